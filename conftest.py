@@ -1,0 +1,35 @@
+"""Shared by the tests and the doctests."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, find, settings
+
+import fnhooks as fh
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("EXAMPLES", 100)),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+def fired(trigger, steps, batches=100):
+    """The steps at which a hook under `trigger` runs."""
+    seen = []
+    hook = trigger(fh.tap(lambda state, step: seen.append(step)))
+    fh.fit(fh.State(), range(batches), lambda state, batch: None, hook, max_steps=steps)
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch, doctest_namespace):
+    monkeypatch.chdir(tmp_path)
+    doctest_namespace.update(fh=fh, torch=torch, os=os, fired=fired, find=find)

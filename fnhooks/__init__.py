@@ -1,0 +1,117 @@
+"""Functional hooks for everything that happens around a PyTorch training step."""
+
+from fnhooks.averaging import ema
+from fnhooks.checkpoints import checkpoint, restore_best, save_best
+from fnhooks.combinators import (
+    Trigger,
+    at,
+    at_end,
+    at_start,
+    between,
+    chain,
+    every,
+    every_epoch,
+    every_seconds,
+    main_process,
+    on,
+    once_reached,
+    stop_if,
+    tap,
+    when,
+)
+from fnhooks.control import (
+    CancelToken,
+    debug_shell,
+    pause_after,
+    run_command,
+    stop_on_cancel,
+    stop_on_file,
+)
+from fnhooks.current import emit
+from fnhooks.declared import declare, managed
+from fnhooks.evaluation import average
+from fnhooks.feeds import Group
+from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
+from fnhooks.logs import log
+from fnhooks.loop import Run, fit, running
+from fnhooks.pace import eta, throughput
+from fnhooks.previews import preview
+from fnhooks.profiling import profile, time_report
+from fnhooks.progress import progress_bar
+from fnhooks.ranks import gather
+from fnhooks.rates import lr_schedule
+from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
+from fnhooks.scopes import Scope
+from fnhooks.signals import pause_on_signal
+from fnhooks.sinks import console, jsonl, tensorboard, wandb, wandb_upload
+from fnhooks.state import Best, Hook, State, Timing
+from fnhooks.training import backprop, to_device
+from fnhooks.weights import load_weights
+
+__all__ = [
+    "At",
+    "Best",
+    "Between",
+    "CancelToken",
+    "Every",
+    "Group",
+    "Hook",
+    "Logarithmic",
+    "Run",
+    "Schedule",
+    "Scope",
+    "State",
+    "Timing",
+    "Trigger",
+    "at",
+    "at_end",
+    "at_start",
+    "average",
+    "backprop",
+    "between",
+    "chain",
+    "checkpoint",
+    "console",
+    "debug_shell",
+    "declare",
+    "early_stop",
+    "ema",
+    "emit",
+    "eta",
+    "evaluate",
+    "every",
+    "every_epoch",
+    "every_seconds",
+    "fail_on_nan",
+    "fit",
+    "gather",
+    "jsonl",
+    "load_weights",
+    "log",
+    "lr_schedule",
+    "main_process",
+    "managed",
+    "on",
+    "once_reached",
+    "pause_after",
+    "pause_on_signal",
+    "preview",
+    "profile",
+    "progress_bar",
+    "restore_best",
+    "run_command",
+    "running",
+    "save_best",
+    "stop_if",
+    "stop_on_cancel",
+    "stop_on_file",
+    "tap",
+    "tensorboard",
+    "throughput",
+    "time_report",
+    "to_device",
+    "track_best",
+    "wandb",
+    "wandb_upload",
+    "when",
+]

@@ -1,0 +1,81 @@
+"""Checks of what users pass in. Each error names the argument, the rule and the value."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def scalar(value: Any) -> int | float | None:
+    """The Python number in a number, a NumPy scalar or a one-element tensor; else None."""
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    return value if isinstance(value, int | float) else None
+
+
+def whole(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int, however it was typed: 1000, 1e3, a NumPy or tensor integer."""
+    found = scalar(value)
+    if found is None or isinstance(found, bool):
+        raise TypeError(f"{name} must be a whole number such as 100, got {value!r}")
+    if not math.isfinite(found) or found != int(found):
+        raise ValueError(f"{name} must be a whole number (round it with int()), got {value!r}")
+    if found < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value!r}")
+    return int(found)
+
+
+def number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+    found = scalar(value)
+    if found is None or isinstance(found, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (math.isfinite(found) and minimum <= found <= maximum):
+        raise ValueError(f"{name} must be finite and in [{minimum}, {maximum}], got {value!r}")
+    return float(found)
+
+
+def positive(name: str, value: Any) -> float:
+    if (found := number(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0, got {value!r}")
+    return found
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, got {value!r}")
+    if not value:
+        raise ValueError(f"{name} must not be empty, got {value!r}")
+    return value
+
+
+def one_of(name: str, value: Any, options: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def function(name: str, value: Any, takes: str, *, optional: bool = False) -> None:
+    if not callable(value) and not (optional and value is None):
+        raise TypeError(f"{name} must be a function of ({takes}), got {value!r}")
+
+
+def path(name: str, value: Any) -> Path:
+    """An absolute path with `~` expanded, so that a later `chdir` changes nothing."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a str or a Path, got {value!r}")
+    return Path(text(name, os.fspath(value))).expanduser().absolute()
+
+
+def extra(module: str, name: str) -> Any:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs the extra fnhooks[{name}]; to add it, run: pip install {name}"
+        ) from error

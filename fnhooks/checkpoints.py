@@ -1,0 +1,240 @@
+"""The hooks that write to a run's folder: checkpoints, and the best model."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from fnhooks import arguments, files, folders, metrics, ranks, weights
+from fnhooks.declared import declare, factory, managed
+from fnhooks.hooks import Mode, track_best, with_best
+from fnhooks.scopes import Scope
+from fnhooks.state import Best, Hook, State
+
+OnSaved: TypeAlias = Callable[[Path], object] | None
+
+
+@factory
+def checkpoint(
+    folder: arguments.PathLike,
+    *,
+    keep: int | None = 3,
+    final: bool = True,
+    background: bool = False,
+    on_saved: OnSaved = None,
+) -> Hook:
+    """Save all that a resume needs, after the chain, and when the run stops.
+
+    >>> hook = fh.every(2)(checkpoint("run", keep=2))
+    >>> _ = fh.fit(fh.State(), range(9), lambda state, batch: None, hook, max_steps=5)
+    >>> sorted(os.listdir("run"))
+    ['checkpoint-000000004.pt', 'checkpoint-000000005.pt']
+    >>> fh.fit(fh.State(), range(9), lambda state, batch: print(batch), hook, resume="run").step
+    5
+    6
+    7
+    8
+    9
+    """
+    path = arguments.path("folder", folder)
+    keep = None if keep is None else arguments.whole("keep", keep)
+    arguments.function("on_saved", on_saved, "path", optional=True)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        if ranks.world().alone:
+            raise ValueError("checkpoint needs every rank's part; take it out of main_process")
+        with folders.owned(path), _Saver(scope, path, keep, on_saved) as saver:
+            if background:
+                saver.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint")
+                scope.on_step(lambda state, _: saver.wait(block=False))
+
+            def ask(state: State) -> None:
+                scope.defer(saver.save, last=True)
+
+            def hook(state: State, step: int) -> tuple[State, bool]:
+                if state.stop_reason is None:  # What `at_end` does must not be resumed from.
+                    ask(state)
+                return state, False
+
+            def stop(state: State) -> None:
+                if final or (scope.under_at_end and not state.paused):
+                    ask(state)
+
+            scope.on_start(saver.start)
+            scope.on_stop(stop)
+            yield hook
+
+    return managed(open, key=f"checkpoint:{path.resolve()}", together=True)
+
+
+class _Saver(contextlib.AbstractContextManager["_Saver"]):
+    def __init__(self, scope: Scope, folder: Path, keep: int | None, on_saved: OnSaved) -> None:
+        self.scope, self.folder, self.keep, self.on_saved = scope, folder, keep, on_saved
+        self.pool: ThreadPoolExecutor | None = None
+        self.in_flight: Future[None] | None = None
+        self.loaded_step: int | None = None
+        self.own = folders.checkpoints(folder) if scope.is_main else {}
+        if self.own and not self._continues(*max(self.own.items())):
+            raise FileExistsError(
+                f"{folder} holds checkpoints, up to step {max(self.own)}, that this run does not "
+                f"continue. Pass resume={str(folder)!r} to go on from them, or use another folder"
+            )
+
+    def _continues(self, step: int, newest: Path) -> bool:
+        if resume := self.scope.resume:
+            return resume.exists() and (resume.samefile(self.folder) or resume.samefile(newest))
+        if step > self.scope.state.step:
+            return False
+        with ranks.alone():
+            return bool(files.read(newest, lazily=True)["run_id"] == self.scope.run_id)
+
+    def start(self, state: State) -> None:
+        # Later files are damaged ones that the resume passed over; they do not count as kept.
+        self.own = {step: path for step, path in self.own.items() if step <= state.step}
+        if (source := self.scope.resumed_from) and source.parent.resolve() == self.folder.resolve():
+            self.loaded_step = state.step
+
+    def save(self, state: State) -> None:
+        if state.step == self.loaded_step:
+            return
+        self.wait()
+        path, content = folders.checkpoint_path(self.folder, state.step), self.scope.snapshot()
+        write = files.prepare(path, content, copy=self.pool is not None)
+        if not self.scope.is_main:
+            return
+        if self.pool:
+            self.in_flight = self.pool.submit(self._finish, write, state.step, path)
+        else:
+            self._finish(write, state.step, path)
+
+    def _finish(self, write: Callable[[], None], step: int, path: Path) -> None:
+        write()
+        self.own[step] = path
+        while self.keep and len(self.own) > self.keep:
+            folders.remove(self.own.pop(min(self.own)))
+        if self.on_saved:
+            self.on_saved(path)
+
+    def wait(self, block: bool = True) -> None:
+        if (save := self.in_flight) and (block or save.done()):
+            self.in_flight = None
+            save.result()
+
+    def __exit__(self, *error: object) -> None:
+        if self.pool:
+            self.pool.shutdown()
+        self.wait()
+
+
+@factory
+def save_best(
+    folder: arguments.PathLike,
+    metric: str,
+    *,
+    mode: Mode,
+    model: str | None = None,
+    on_saved: OnSaved = None,
+) -> Hook:
+    """Track the metric's best value, and write the weights that reached it, at once.
+
+    >>> hook = fh.chain(fh.evaluate(lambda model: 0.5), save_best("run", "val/loss", mode="min"))
+    >>> _ = fh.fit(fh.State(torch.nn.Linear(1, 1)), "ab", lambda state, batch: None, hook)
+    >>> saved = torch.load("run/best-val_loss.pt", weights_only=True)
+    >>> saved["value"], saved["step"], list(saved["model"])
+    (0.5, 1, ['weight', 'bias'])
+    """
+    tracker = track_best(metric, mode=mode)
+    path = folders.best_path(arguments.path("folder", folder), metric)
+    arguments.function("on_saved", on_saved, "path", optional=True)
+    if model is not None:
+        arguments.text("model", model)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        scope.claim(f"best:{metric}", tracker)
+        stored: float | None = None  # The file's value; it may be newer than the checkpoint.
+        first_step: int | None = None
+        foreign = False
+
+        def start(state: State) -> None:
+            nonlocal stored, first_step, foreign
+            weights.pick(state, model)
+            first_step, foreign = state.step, ranks.gather(path.exists(), "a best file")[0]
+            if foreign and (scope.resume or state.step > 0):
+                stored = _stored_value(path, metric, mode, None if scope.resume else scope.run_id)
+                foreign = stored is None
+
+        def hook(state: State, step: int) -> tuple[State, bool]:
+            nonlocal stored, foreign
+            if first_step is None:  # Under `once_reached`, before the weights are loaded.
+                return state, False
+            reading = metrics.read(state, metric)
+            state = with_best(state, metric, reading, mode)
+            is_best = state.best.get(metric) == Best(*reading)
+            if not is_best or not metrics.improves(reading.value, stored, mode):
+                return state, False
+            if reading.step != state.step:
+                if 0 < reading.step <= first_step:  # Judged before this run began.
+                    return state, False
+                raise ValueError(
+                    f"{metric!r} was recorded at step {reading.step}, but the weights are those of "
+                    f"step {state.step}. Put save_best after evaluate, under the same trigger"
+                )
+            if foreign and scope.is_main:
+                folders.set_aside(path)
+            judged = weights.pick(state, model)
+            about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
+            content = {"model": weights.of(judged), "model_names": weights.names_of(judged)}
+            write = files.prepare(
+                path, about | reading._asdict() | content | {"run_id": scope.run_id}
+            )
+            stored, foreign = reading.value, False
+            if scope.is_main:
+                write()
+                if on_saved:
+                    on_saved(path)
+            return state, False
+
+        with folders.owned(path.parent):
+            scope.on_start(start)
+            yield hook
+
+    return managed(open, key=f"save_best:{path}", together=True)
+
+
+def _stored_value(path: Path, metric: str, mode: Mode, run_id: str | None) -> Any:
+    """The value in a best file, or None if this run is not to compete with it."""
+    try:
+        saved = files.read_together(path, lazily=True)
+    except files.DamagedFile as error:
+        warnings.warn(f"fnhooks: {error}; the next best value will replace it", stacklevel=2)
+        return None
+    same = (saved["metric"], saved["mode"]) == (metric, mode) and run_id in (None, saved["run_id"])
+    return saved["value"] if same else None
+
+
+@factory
+def restore_best(folder: arguments.PathLike, metric: str) -> Hook:
+    """Load the weights that `save_best` wrote, into the model that they came from.
+
+    >>> fh.at_end(restore_best("run", "val/loss"))
+    at_end(restore_best('run', 'val/loss'))
+    """
+    path = folders.best_path(arguments.path("folder", folder), arguments.text("metric", metric))
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        if not ranks.gather(path.exists(), "a best file")[0]:  # Also waits for rank 0's write.
+            raise FileNotFoundError(
+                f"there is no {path}; save_best({str(folder)!r}, {metric!r}, ...) writes it at "
+                f"the first finite value. Metrics with a best value: {list(state.best)}"
+            )
+        saved = files.read_together(path)
+        if saved["metric"] != metric:
+            raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
+        weights.load_saved(saved, weights.pick(state, saved["source"]), path)
+        return state, False
+
+    return declare(hook, together=True)

@@ -1,0 +1,451 @@
+"""Triggers, which say when hooks run, and `chain`, which runs them in order."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Iterator
+from typing import NoReturn, SupportsInt
+
+import attrs
+
+from fnhooks import arguments
+from fnhooks.current import current
+from fnhooks.declared import check_hook_shape, declare, describe, factory
+from fnhooks.plan import Branch, Moment, Need, Position, Walk
+from fnhooks.schedules import (
+    At,
+    Between,
+    Every,
+    Schedule,
+    Steps,
+    earliest,
+    latest,
+    ordered_steps,
+    show_steps,
+)
+from fnhooks.state import Hook, Predicate, State
+
+_START = Moment.FRESH | Moment.RESUMED
+_ANY_MOMENT = Moment.STEP | _START | Moment.RELOAD | Moment.END
+
+
+@attrs.frozen(repr=False)
+class Trigger(abc.ABC):
+    """Says when hooks run. Call it with hooks; combine it with `|`, `&` and `~`.
+
+    >>> (every(100) | at_end)(fh.fail_on_nan())
+    (every(100) | at_end)(fail_on_nan())
+    """
+
+    # Bit sets, worked out as the trigger is built, so that folding thousands stays quick.
+    moments: int = attrs.field(default=_ANY_MOMENT, kw_only=True)  # When it can hold.
+    wakes: int = attrs.field(default=0, kw_only=True)  # The moments other than steps it names.
+    needs: int = attrs.field(default=0, kw_only=True)
+
+    @abc.abstractmethod
+    def holds(self, walk: Walk) -> bool:
+        """Whether it is true, asked as usual."""
+
+    def woken(self, walk: Walk) -> bool:
+        """Whether it is true because it names this moment."""
+        return bool(self.wakes & walk.moment) and self.holds(walk)
+
+    def next_check(self, step: int) -> int | None:
+        return step + 1
+
+    def atoms(self) -> Iterator[Trigger]:
+        yield self
+
+    def __call__(self, *hooks: Hook) -> Hook:
+        gated = Combined(self, _flat(hooks))
+        for hook in gated.hooks:
+            if isinstance(hook, Combined) and not self.moments & hook.moments:
+                raise ValueError(f"{self!r} never holds together with {hook!r}; use | or chain")
+        return gated
+
+    def __or__(self, other: Trigger) -> Trigger:
+        return Either.of(self, other, self.moments | _trigger(other).moments)
+
+    def __and__(self, other: Trigger) -> Trigger:
+        if not (moments := self.moments & _trigger(other).moments):
+            raise ValueError(f"{self!r} and {other!r} never hold together; for either, use |")
+        return Both.of(self, other, moments)
+
+    def __invert__(self) -> Trigger:
+        if self.wakes & (_START | Moment.END):
+            raise ValueError(
+                f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
+                "steps. Negate the other parts only"
+            )
+        return Not(self, needs=self.needs)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
+
+
+def _trigger(value: object) -> Trigger:
+    if not isinstance(value, Trigger):
+        raise TypeError(
+            f"a trigger combines only with a trigger, got {describe(value)}; write on(schedule) "
+            "for a schedule, when(predicate) for a function, and (a | b)(hook) to gate a hook"
+        )
+    return value
+
+
+@attrs.frozen(repr=False)
+class On(Trigger):
+    schedule: Schedule
+    text: str = attrs.field(eq=False)
+
+    def holds(self, walk: Walk) -> bool:
+        if walk.step == 0:
+            return bool(self.wakes & walk.moment & Moment.FRESH)
+        return walk.step in self.schedule
+
+    def next_check(self, step: int) -> int | None:
+        return self.schedule.next_check(step)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@attrs.frozen(repr=False)
+class When(Trigger):
+    predicate: Predicate
+
+    def holds(self, walk: Walk) -> bool:
+        return walk.ask(self.predicate)
+
+    def __repr__(self) -> str:
+        return f"when({describe(self.predicate)})"
+
+
+@attrs.frozen(repr=False)
+class EveryEpoch(Trigger):
+    n: int
+
+    def holds(self, walk: Walk) -> bool:
+        state = walk.state
+        return state.epoch_step == 0 and state.epoch > 0 and state.epoch % self.n == 0
+
+    def __repr__(self) -> str:
+        return f"every_epoch({self.n if self.n > 1 else ''})"
+
+
+@attrs.frozen(repr=False)
+class EverySeconds(Trigger):
+    seconds: float
+
+    def holds(self, walk: Walk) -> bool:
+        return walk.waited(self.seconds)
+
+    def __repr__(self) -> str:
+        return f"every_seconds({self.seconds:.12g})"
+
+
+@attrs.frozen(repr=False)
+class OnceReached(Trigger):
+    k: int
+
+    def holds(self, walk: Walk) -> bool:
+        return walk.step == self.k
+
+    def next_check(self, step: int) -> int | None:
+        return self.k if step < self.k else None
+
+    def __repr__(self) -> str:
+        return f"once_reached({self.k})"
+
+
+@attrs.frozen(repr=False)
+class Edge(Trigger):
+    def holds(self, walk: Walk) -> bool:
+        return bool(self.wakes & walk.moment)
+
+    def next_check(self, step: int) -> None:
+        return None
+
+    def __repr__(self) -> str:
+        return "at_end" if self.wakes == Moment.END else "at_start"
+
+
+@attrs.frozen(repr=False)
+class Not(Trigger):
+    part: Trigger
+
+    def holds(self, walk: Walk) -> bool:
+        return not self.part.holds(walk)
+
+    def atoms(self) -> Iterator[Trigger]:
+        return self.part.atoms()
+
+    def __repr__(self) -> str:
+        return f"~{_bracketed(self.part, Joined)}"
+
+
+@attrs.frozen(repr=False)
+class Joined(Trigger):
+    parts: tuple[Trigger, ...]
+
+    @classmethod
+    def of(cls, a: Trigger, b: Trigger, moments: int) -> Trigger:
+        left, right = (side.parts if isinstance(side, cls) else (side,) for side in (a, b))
+        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes, needs=a.needs | b.needs)
+
+    def atoms(self) -> Iterator[Trigger]:
+        for part in self.parts:
+            yield from part.atoms()
+
+
+@attrs.frozen(repr=False)
+class Either(Joined):
+    @functools.cached_property
+    def merged(self) -> tuple[Trigger, ...]:
+        """The parts, with all listed steps in one, so that a fold of `at`s is one look-up."""
+        listed, rest = list[int](), []
+        for part in self.parts:
+            schedule = part.schedule if isinstance(part, On) and not part.wakes else None
+            if isinstance(schedule, At) and isinstance(schedule.members, tuple):
+                listed += schedule.members
+            else:
+                rest.append(part)
+        return (at(listed), *rest) if listed else self.parts
+
+    def holds(self, walk: Walk) -> bool:
+        return any(part.holds(walk) for part in self.merged)
+
+    def woken(self, walk: Walk) -> bool:
+        return any(part.woken(walk) for part in self.merged)
+
+    def next_check(self, step: int) -> int | None:
+        return earliest(part.next_check(step) for part in self.merged)
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self.parts))
+
+
+@attrs.frozen(repr=False)
+class Both(Joined):
+    def holds(self, walk: Walk) -> bool:
+        return all(part.holds(walk) for part in self.parts)
+
+    def woken(self, walk: Walk) -> bool:
+        waker = next((part for part in self.parts if part.woken(walk)), None)
+        return waker is not None and all(p is waker or p.holds(walk) for p in self.parts)
+
+    def next_check(self, step: int) -> int | None:
+        return latest(part.next_check(step) for part in self.parts)
+
+    def __repr__(self) -> str:
+        return " & ".join(_bracketed(part, Either) for part in self.parts)
+
+
+def _bracketed(trigger: Trigger, *kinds: type) -> str:
+    return f"({trigger!r})" if isinstance(trigger, kinds) else repr(trigger)
+
+
+@attrs.frozen(repr=False)
+class Combined:
+    """Hooks in order: a chain, what a trigger gates, or what `main_process` keeps on rank 0."""
+
+    trigger: Trigger | None
+    hooks: tuple[Hook, ...]
+    main_only: bool = False
+
+    @property
+    def moments(self) -> int:
+        return _ANY_MOMENT if self.trigger is None else self.trigger.moments
+
+    def node(self, main_only: bool = False) -> Branch:
+        main_only |= self.main_only
+        children = [
+            hook.node(main_only) if isinstance(hook, Combined) else Position(hook, main_only)
+            for hook in self.hooks
+        ]
+        return Branch(self.trigger, children, main_only)
+
+    def __call__(self, state: State, step: int) -> tuple[State, bool]:
+        """Do this step's work by hand. Step 0 is the start of a fresh run."""
+        root, in_run = self.node(), current.get() is not None
+        for node in root.nodes():
+            if isinstance(node, Position):
+                needs_run = node.declared.open is not None or (in_run and node.main_only)
+            else:
+                needs_run = in_run and bool(node.wakes or node.needs)
+                node.timer = node.timer and f"{node.trigger!r} in {self!r}"
+            if needs_run:
+                raise RuntimeError(
+                    f"{self!r} needs the run's start, end, clock, data or resources, so it cannot "
+                    "be called by hand or from inside a plain function. Put it in the hook that "
+                    "you give to fit() or running()"
+                )
+        moment = Moment.STEP if step else Moment.FRESH
+        walk = Walk(state, step, moment, lambda state: state.timing.elapsed)
+        root.wake(walk, woken=True)
+        if walk.stop is None:
+            return walk.state, False
+        return walk.state.evolve(stop_reason=walk.stop.reason, paused=walk.stop.paused), True
+
+    def __repr__(self) -> str:
+        head = "main_process" if self.main_only else "chain"
+        if self.trigger is not None:
+            head = _bracketed(self.trigger, Joined, Not)
+        return f"{head}({', '.join(map(describe, self.hooks))})"
+
+
+def _flat(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
+    flat: list[Hook] = []
+    for hook in hooks:
+        check_hook_shape(hook)
+        if isinstance(hook, Combined) and hook.trigger is None and not hook.main_only:
+            flat += hook.hooks
+        else:
+            flat.append(hook)
+    return tuple(flat)
+
+
+def plan_of(hook: Hook) -> Branch:
+    return Combined(None, _flat((hook,))).node()
+
+
+def chain(*hooks: Hook) -> Hook:
+    """Run all the hooks in order, and stop afterwards if any of them asked to.
+
+    >>> chain(chain(fh.fail_on_nan()), chain(), fh.progress_bar())
+    chain(fail_on_nan(), progress_bar())
+    """
+    return Combined(None, _flat(hooks))
+
+
+def main_process(*hooks: Hook) -> Hook:
+    """Open and run these hooks on rank 0 only. With one process it changes nothing.
+
+    >>> fired(lambda hook: main_process(every(2)(hook)), steps=4)
+    [2, 4]
+    """
+    return Combined(None, _flat(hooks), main_only=True)
+
+
+def on(schedule: Schedule) -> Trigger:
+    """After the steps of any schedule.
+
+    >>> fired(on(fh.Logarithmic(2, 8)), steps=24)
+    [2, 4, 8, 16, 24]
+    """
+    if not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule must be an instance of Schedule, got {schedule!r}")
+    return On(schedule, f"on({describe(schedule)})")
+
+
+def every(n: SupportsInt) -> Trigger:
+    """After steps n, 2n, 3n, ... of the run.
+
+    >>> fired(every(4), steps=10)
+    [4, 8]
+    """
+    schedule = Every(n)
+    return On(schedule, f"every({schedule.n})")
+
+
+def at(steps: Steps) -> Trigger:
+    """After these steps. Step 0 is before the first step of a fresh run.
+
+    >>> fired(at([3, 0]), steps=10)
+    [0, 3]
+    """
+    members = ordered_steps(steps, minimum=0)
+    text = f"at({show_steps(members)})"
+    if not members or members[0] > 0:
+        return On(At(members), text)
+    moments = _ANY_MOMENT if members[1:] else Moment.FRESH
+    return On(At(members[1:]), text, moments=moments, wakes=Moment.FRESH)
+
+
+def between(first: SupportsInt, last: SupportsInt | None = None) -> Trigger:
+    """After each step from `first` to `last`, both included.
+
+    >>> fired(between(3, 5), steps=10)
+    [3, 4, 5]
+    """
+    schedule = Between(first, last)
+    return On(schedule, repr(schedule).lower())
+
+
+def when(predicate: Predicate) -> Trigger:
+    """After each step at which `predicate(state, step)` is true.
+
+    >>> fired(when(lambda state, step: step > 8), steps=10)
+    [9, 10]
+    """
+    arguments.function("predicate", predicate, "state, step")
+    if isinstance(predicate, Trigger):
+        raise TypeError(f"predicate must be a function, got {predicate!r}; use it without when()")
+    return When(predicate)
+
+
+def every_epoch(n: SupportsInt = 1) -> Trigger:
+    """At the step that took the last batch of every n-th epoch.
+
+    >>> fired(every_epoch(), steps=10, batches=4)
+    [4, 8]
+    """
+    return EveryEpoch(arguments.whole("n", n), needs=Need.LAST_BATCH)
+
+
+def every_seconds(s: float) -> Trigger:
+    """Once `s` seconds of `timing.elapsed` have passed since the hooks beneath it last ran.
+
+    >>> fired(every_seconds(3600), steps=10)
+    []
+    """
+    return EverySeconds(arguments.positive("s", s), needs=Need.TIMER)
+
+
+def once_reached(k: SupportsInt) -> Trigger:
+    """After step k, and again on a resume at or past k, before the checkpoint is loaded.
+
+    >>> fired(once_reached(3), steps=10)
+    [3]
+    """
+    return OnceReached(arguments.whole("k", k), wakes=Moment.RELOAD)
+
+
+at_start: Trigger = Edge(moments=_START, wakes=_START)
+at_end: Trigger = Edge(moments=Moment.END, wakes=Moment.END)
+
+
+@factory
+def tap(fn: Callable[[State, int], object]) -> Hook:
+    """A hook that calls the observer `fn(state, step)` and changes nothing.
+
+    >>> state, stop = tap(lambda state, step: print("step", step))(fh.State(), 7)
+    step 7
+    """
+    arguments.function("fn", fn, "state, step")
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        fn(state, step)
+        return state, False
+
+    return declare(hook, stops=False)
+
+
+@factory
+def stop_if(predicate: Predicate, reason: str | None = None) -> Hook:
+    """A hook that ends the run when `predicate(state, step)` is true.
+
+    >>> hook = stop_if(lambda state, step: state.metrics["loss"] < 1, "good enough")
+    >>> state = fh.fit(fh.State(), [2.0, 0.5, 0.1], lambda state, batch: batch, hook)
+    >>> state.step, state.stop_reason
+    (2, 'good enough')
+    """
+    arguments.function("predicate", predicate, "state, step")
+    why = f"stop_if({describe(predicate)})" if reason is None else arguments.text("reason", reason)
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        if predicate(state, step):
+            return state.evolve(stop_reason=why), True
+        return state, False
+
+    return declare(hook)

@@ -1,0 +1,58 @@
+"""The run that is under way on this thread, for code that is not handed the state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from fnhooks import arguments
+from fnhooks.frozen import freeze
+from fnhooks.schedules import Schedule
+from fnhooks.state import State
+
+
+class Current(Protocol):
+    state: State
+    data: Any  # What `run.batches` was given.
+    in_step: bool
+    emitted: dict[str, list[Any]]
+
+    def keep(self, name: str, stateful: Any) -> None: ...
+
+
+current: ContextVar[Current | None] = ContextVar("fnhooks.current", default=None)
+
+
+def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = None) -> None:
+    """Record a metric from anywhere inside the training step. Elsewhere it does nothing.
+
+    With a `schedule` it records on those steps only, and a callable `value` is called only then.
+
+    >>> def train_step(state, batch):
+    ...     emit("costly", lambda: batch * 100, fh.Every(2))
+    >>> fh.fit(fh.State(), [1, 2, 3], train_step).metrics
+    {'costly': 200}
+    """
+    arguments.text("name", name)
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule must be a Schedule such as Every(100), got {schedule!r}")
+    run = current.get()
+    if run is not None and run.in_step and (schedule is None or run.state.step + 1 in schedule):
+        frozen = freeze(value() if callable(value) else value, copy_arrays=False)
+        run.emitted.setdefault(name, []).append(frozen)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Make `emit` do nothing, also where the block is inside a training step."""
+    run = current.get()
+    if run is None or not run.in_step:
+        yield
+        return
+    run.in_step = False
+    try:
+        yield
+    finally:
+        run.in_step = True

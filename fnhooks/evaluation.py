@@ -1,0 +1,172 @@
+"""Running a model for evaluation: without a trace, and averaged over data and ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fnhooks import arguments, loaders, metrics, ranks, rng
+from fnhooks.current import current, muted
+from fnhooks.declared import describe, factory
+from fnhooks.state import named
+from fnhooks.training import Device, to_device
+
+
+def _modules(model: Any) -> list[Any]:
+    roots = (one for one in named(model).values() if isinstance(one, nn.Module))
+    return [module for root in roots for module in root.modules()]
+
+
+def _is_fsdp(module: Any) -> bool:
+    return hasattr(type(module), "reshard")
+
+
+@contextlib.contextmanager
+def no_trace(model: Any) -> Iterator[None]:
+    """Eval mode and no gradients in the block; after it, all is as it was."""
+    modules, run = _modules(model), current.get()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(rng.preserved(loaders.generators(run and run.data)))
+        stack.enter_context(muted())
+        stack.enter_context(torch.no_grad())
+        stack.callback(_set_modes, [(module, module.training) for module in modules])
+        for module in modules:
+            if isinstance(module, DistributedDataParallel):
+                # Buffers are synced here and not in `forward`, which ranks may call unequally.
+                if module.will_sync_module_buffers() and ranks.world().size > 1:  # type: ignore[no-untyped-call]
+                    module._sync_buffers()  # type: ignore[no-untyped-call]
+                flag = "require_forward_param_sync"
+                stack.callback(setattr, module, flag, getattr(module, flag))
+                setattr(module, flag, False)
+            elif _is_fsdp(module):
+                if ranks.world().alone:
+                    raise RuntimeError("a sharded model needs all ranks; leave main_process out")
+                stack.callback(module.reshard)
+        for root in named(model).values():
+            if isinstance(root, nn.Module):
+                root.eval()
+        yield
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)  # A module may do more in `train` than set the flag.
+    for module, training in modes:
+        if module.training != training:  # A module with two parents.
+            module.training = training
+
+
+@factory
+def average(
+    fn: Callable[[Any, Any], Any],
+    data: Iterable[Any],
+    *,
+    device: Device | None = None,
+    batch_size: Callable[[Any], int] | None = None,
+) -> Callable[[Any], Any]:
+    """A function of the model: the mean of `fn(model, batch)`, weighted by batch size.
+
+    >>> batches = [torch.tensor([1.0, 0.0]), torch.tensor([0.0, 0.0]), torch.tensor([0.0])]
+    >>> average(lambda model, batch: batch.mean(), batches)(None)
+    0.2
+    """
+    arguments.function("fn", fn, "model, batch")
+    arguments.function("batch_size", batch_size, "batch", optional=True)
+    loaders.check_data("data", data, again=True)
+
+    def mean_over_data(model: Any) -> Any:
+        totals: dict[tuple[str, str], Any] = {}
+        named_values = False
+        with rng.preserved(loaders.generators(data)), _passing_over(data) as batches:
+            for batch, counts in _in_step(batches, model):
+                size = (batch_size or _size_of)(batch) * counts
+                result = fn(model, batch if device is None else to_device(batch, device))
+                named_values = isinstance(result, Mapping)
+                values = result if named_values else {"loss": result}
+                for name, value in metrics.flattened(values).items() if size else ():
+                    total = metrics.add(0.0, _batch_mean(name, value, size)) * size
+                    totals[name, "sum"] = totals.get((name, "sum"), 0.0) + total
+                    totals[name, "size"] = totals.get((name, "size"), 0) + size
+        parts, kinds = zip(*ranks.gather((metrics.to_host(totals), named_values)), strict=True)
+        sums = {key: sum(p.get(key, 0) for p in parts) for part in parts for key in part}
+        if not sums:
+            raise ValueError(f"data must hold at least one sample, got an empty {describe(data)}")
+        means = {name: sums[name, "sum"] / sums[name, "size"] for name, _ in sums}
+        return means if any(kinds) else means["loss"]
+
+    return mean_over_data
+
+
+@contextlib.contextmanager
+def _passing_over(data: Any) -> Iterator[Iterable[Any]]:
+    run = current.get()
+    if run and run.data is data and hasattr(data, "_iterator"):
+        data = copy.copy(data)  # A loader that keeps its iterator would lose its training pass.
+        data._iterator = None
+    try:
+        yield data
+    except RuntimeError:
+        loaders.drop_workers(data)  # They may be dead, and `evaluate` tries once more.
+        raise
+
+
+def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
+    """Each batch, and whether it counts. A sharded forward pass needs every rank to take part."""
+    sharded = ranks.world().size > 1 and any(map(_is_fsdp, _modules(model)))
+    last: list[Any] = []
+
+    def others_go_on(more: bool) -> bool:
+        mores, haves = zip(*ranks.gather((more, bool(last)), "a batch to evaluate"), strict=True)
+        if any(mores) and not all(haves):
+            raise ValueError("with a sharded model, data must give every rank at least one batch")
+        return any(mores)
+
+    for batch in batches:
+        last = [batch]
+        if sharded:
+            others_go_on(True)
+        yield batch, True
+    while sharded and others_go_on(False):
+        yield last[0], False
+
+
+def _batch_mean(name: str, value: Any, size: int) -> Any:
+    if metrics.is_scalar(value):
+        return value.detach() if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor) and value.shape == (size,):
+        return value.detach().float().mean()
+    raise TypeError(
+        f"fn must return the batch's mean or a value per sample, got {describe(value)} for {name!r}"
+    )
+
+
+def _size_of(batch: Any) -> int:
+    """The length of the first tensor or array in the batch, or else of a list of samples."""
+    leaves = list(_leaves(batch))
+    for leaf in leaves:
+        if getattr(leaf, "shape", None):
+            return int(leaf.shape[0])
+    if leaves and isinstance(leaves[0], list | tuple):
+        return len(leaves[0])
+    if metrics.is_scalar(batch) or isinstance(batch, str):
+        return 1
+    raise TypeError(f"cannot tell the size of the batch {describe(batch)}; pass batch_size=fn")
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    items = list(batch.values()) if isinstance(batch, Mapping) else batch
+    nested = isinstance(items, list | tuple) and any(
+        isinstance(item, list | tuple | Mapping) or getattr(item, "shape", None) for item in items
+    )
+    if not nested and not isinstance(batch, Mapping):
+        yield batch
+        return
+    for item in items:
+        yield from _leaves(item)

@@ -1,0 +1,202 @@
+"""The format of checkpoints and best files: written whole or not at all, and checked when read."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import struct
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import torch
+
+from fnhooks import ranks, shards
+from fnhooks.encoding import Encoder, decode
+
+FORMAT = 1
+TEMPORARY = ".fnhooks-tmp"
+SHARDS = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
+
+_ZIP_END = b"PK\x05\x06"
+_NO_COMMENT = b"\0\0"  # How every zip archive that `torch.save` writes ends.
+
+
+class DamagedFile(Exception):
+    pass
+
+
+def _seal(checksum: int) -> bytes:
+    """Takes the place of the empty comment of the archive, where `torch.load` ignores it."""
+    comment = b"fnhooks crc32 %08x" % checksum
+    return struct.pack("<H", len(comment)) + comment
+
+
+def _checksum(file: BinaryIO, size: int = sys.maxsize) -> int:
+    checksum = 0
+    while chunk := file.read(min(size, 1 << 20)):
+        checksum, size = zlib.crc32(chunk, checksum), size - len(chunk)
+    return checksum
+
+
+class _Summing:
+    """A file that works out its checksum as it is written."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.checksum, self.flush = file, 0, file.flush
+        self.error: BaseException | None = None
+
+    def write(self, chunk: bytes) -> int:
+        try:
+            self.checksum = zlib.crc32(chunk, self.checksum)
+            return self.file.write(chunk)
+        except BaseException as error:
+            self.error = self.error or error
+            raise
+
+
+def prepare(path: Path, content: dict[str, Any], copy: bool = False) -> Callable[[], None]:
+    """Do the part of a save that needs the live tensors and all ranks, and return the rest.
+
+    The rest is for rank 0. With `copy`, it may run on another thread while training goes on.
+    """
+    encoder = Encoder(copy_tensors=copy and ranks.is_main())
+    encoded = {"format": FORMAT} | {key: encoder.encode(v, key) for key, v in content.items()}
+    if encoder.sharded:
+        encoded["shards"] = _write_shards(path, encoder.sharded)
+    return functools.partial(_write, path, encoded)
+
+
+def shard_folder(path: Path, token: str) -> Path:
+    return path.with_name(f"{path.name}.{token}.shards")
+
+
+def shard_folders(path: Path) -> dict[str, Path]:
+    """The folders of shards that are named after this file, by their token."""
+    matches = filter(None, map(SHARDS.fullmatch, os.listdir(path.parent)))
+    return {m["token"]: path.with_name(m[0]) for m in matches if m["file"] == path.name}
+
+
+def _write_shards(path: Path, tensors: dict[str, Any]) -> dict[str, Any]:
+    # A new name each time, so that the file being replaced stays whole until the very end.
+    token = ranks.gather(os.urandom(4).hex(), "a name for the shards")[0]
+    folder = shard_folder(path, token)
+    try:
+        shards.save(tensors, folder)
+        mine = _share(sorted(os.listdir(folder)))
+        sums = ranks.gather({name: _file_checksum(folder / name) for name in mine}, "checksums")
+        _sync_folder(folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return {"token": token, "files": {k: v for part in sums for k, v in part.items()}}
+
+
+def _write(path: Path, encoded: dict[str, Any]) -> None:
+    def save(file: BinaryIO) -> None:
+        summing = _Summing(file)
+        try:
+            torch.save(encoded, cast(BinaryIO, summing))
+        except RuntimeError:  # torch reports a full disk as "unexpected pos".
+            if summing.error:
+                raise summing.error from None
+            raise
+        file.seek(-len(_NO_COMMENT), os.SEEK_END)
+        file.write(_seal(summing.checksum))
+
+    replace(path, save)
+    remove_shards(path, spare=encoded.get("shards", {}).get("token"))
+
+
+def replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Write beside the target, fsync and rename, so that `path` is always whole."""
+    temporary = path.with_name(f".{path.name}{TEMPORARY}")
+    try:
+        with temporary.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            pass  # Some network file systems cannot, and need not.
+        finally:
+            os.close(descriptor)
+
+
+def remove_shards(path: Path, spare: str | None = None) -> None:
+    for token, folder in shard_folders(path).items():
+        if token != spare:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def read(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+    """Check the whole file, then load it onto the CPU. `lazily` maps its tensors instead."""
+    _check(path)
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+    if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
+        raise ValueError(f"{path} was not written by fnhooks; open it with torch.load")
+    if saved["format"] > FORMAT:
+        raise ValueError(
+            f"{path} has format version {saved['format']}, which is newer than this fnhooks "
+            f"reads (up to {FORMAT}); upgrade fnhooks"
+        )
+    listing = saved.get("shards", {"token": "", "files": {}})
+    folder = shard_folder(path, listing["token"])
+    for name in _share(sorted(listing["files"])):
+        piece = folder / Path(name).name
+        if not piece.is_file() or _file_checksum(piece) != listing["files"][name]:
+            raise DamagedFile(f"{path} is damaged: its shard {piece} is missing or has changed")
+    return cast(dict[str, Any], decode(saved, functools.partial(shards.Shard, folder)))
+
+
+def read_together(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+    """`read` on all ranks of a run: damage that one of them finds is raised on all."""
+    saved, problem = {}, None
+    try:
+        saved = read(path, lazily=lazily)
+    except DamagedFile as error:
+        problem = str(error)
+    if problem := next(filter(None, ranks.gather(problem, "a file's soundness")), None):
+        raise DamagedFile(problem)
+    return saved
+
+
+def _check(path: Path) -> None:
+    with path.open("rb") as file:
+        body = max(0, path.stat().st_size - len(_seal(0)))
+        checksum, tail = zlib.crc32(_NO_COMMENT, _checksum(file, body)), file.read()
+    if tail == _seal(checksum):
+        return
+    # A file that a user has loaded and saved again has no seal, but the archive's own checksums.
+    if tail[-22:].startswith(_ZIP_END) and tail.endswith(_NO_COMMENT):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip() is None:
+                    return
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError):
+            pass
+    raise DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
+
+
+def _file_checksum(path: Path) -> int:
+    with path.open("rb") as file:
+        return _checksum(file)
+
+
+def _share(names: list[str]) -> list[str]:
+    return names[ranks.world().rank :: ranks.world().size]

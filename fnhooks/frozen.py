@@ -1,0 +1,67 @@
+"""Containers that refuse writes, and the copying that keeps an old state unchanged."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "a State is immutable; make a new one with state.record({...}), "
+        "state.remember(key, value) or state.evolve(...)"
+    )
+
+
+# Subclasses rather than proxies: they equal plain dicts and lists, pickle, and read at full speed.
+class FrozenDict(dict[K, V]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+
+class FrozenList(list[V]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenList, (list(self),)
+
+
+_ALREADY_FROZEN = frozenset({int, float, bool, str, type(None), FrozenDict, FrozenList})
+
+
+def freeze(value: Any, copy_arrays: bool = True) -> Any:
+    """A copy of plain data that holds no graph and that the caller can no longer change.
+
+    Without `copy_arrays`, tensors and arrays of more than one element share their storage.
+    """
+    kind = type(value)
+    if kind in _ALREADY_FROZEN:
+        return value
+    if isinstance(value, torch.Tensor):
+        value = value.detach() if value.requires_grad else value
+        return value.clone() if copy_arrays or value.numel() == 1 else value
+    if isinstance(value, Mapping):
+        return FrozenDict({key: freeze(item, copy_arrays) for key, item in value.items()})
+    if isinstance(value, list):
+        return FrozenList([freeze(item, copy_arrays) for item in value])
+    if isinstance(value, tuple):
+        items = [freeze(item, copy_arrays) for item in value]
+        return kind._make(items) if hasattr(kind, "_make") else tuple(items)
+    if isinstance(value, set):
+        return frozenset(value)
+    if isinstance(value, deque) or (copy_arrays and hasattr(value, "__array__")):
+        return copy.copy(value)
+    return value

@@ -1,0 +1,136 @@
+"""The hooks that judge a run: evaluation, the best value, early stopping and NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from fnhooks import arguments, metrics, weights
+from fnhooks.declared import declare, factory
+from fnhooks.evaluation import no_trace
+from fnhooks.state import Best, Hook, State
+
+Mode: TypeAlias = Literal["min", "max"]
+
+
+@factory
+def evaluate(fn: Callable[[Any], Any], *, prefix: str = "val", model: str | None = None) -> Hook:
+    """Record `fn(model)` under `prefix/`. It runs in eval mode and leaves no trace on training.
+
+    >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)
+    >>> state.metrics
+    {'val/acc/top1': 0.9}
+    """
+    arguments.function("fn", fn, "model")
+    if prefix != "":
+        arguments.text("prefix", prefix)
+    if model is not None:
+        arguments.text("model", model)
+
+    def run(judged: Any) -> Any:
+        with no_trace(judged):
+            return fn(judged)
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        judged = weights.pick(state, model)
+        try:
+            result = run(judged)
+        except RuntimeError as error:
+            # A signal to the process group kills loader workers, and this step must still finish.
+            if not str(error).startswith("DataLoader worker"):
+                raise
+            result = run(judged)
+        return state.record(metrics.to_host(metrics.flattened(result, prefix.rstrip("/")))), False
+
+    return declare(hook, together=True)
+
+
+@factory
+def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
+    """Keep the metric's best value and its step in `state.best`.
+
+    >>> fh.fit(fh.State(), [3, 1, 2], lambda s, loss: loss, track_best("loss", mode="min")).best
+    {'loss': Best(value=1.0, step=2)}
+    """
+    arguments.text("metric", metric)
+    arguments.one_of("mode", mode, ("min", "max"))
+    key = metric if name is None else arguments.text("name", name)
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        return with_best(state, key, metrics.read(state, metric), mode), False
+
+    return declare(hook, key=f"best:{key}", together=True)
+
+
+def with_best(state: State, key: str, reading: metrics.Reading, mode: Mode) -> State:
+    best = state.best.get(key)
+    if metrics.improves(reading.value, best.value if best else None, mode):
+        return state.evolve(best={**state.best, key: Best(*reading)})
+    return state
+
+
+@factory
+def early_stop(
+    metric: str,
+    *,
+    mode: Mode,
+    patience: int,
+    min_delta: float = 0.0,
+    relative: bool = False,
+    name: str | None = None,
+) -> Hook:
+    """End the run at the `patience`-th value in a row that is no better.
+
+    >>> hook = early_stop("loss", mode="min", patience=2)
+    >>> fh.fit(fh.State(), [3, 1, 2, 1, 0], lambda state, loss: loss, hook).stop_reason
+    'early_stop: loss has not improved on 1 for 2 evaluations'
+    """
+    arguments.text("metric", metric)
+    arguments.one_of("mode", mode, ("min", "max"))
+    patience = arguments.whole("patience", patience)
+    min_delta = arguments.number("min_delta", min_delta, minimum=0)
+    key = f"early_stop:{metric if name is None else arguments.text('name', name)}"
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        value, recorded = metrics.read(state, metric)
+        seen = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
+        if recorded <= seen["step"]:
+            return state, False
+        best, waited = seen["best"], seen["waited"] + 1
+        if metrics.improves(value, best, mode, min_delta * (abs(best or 0) if relative else 1)):
+            best, waited = value, 0
+        state = state.remember(key, {"best": best, "waited": waited, "step": recorded})
+        if waited < patience:
+            return state, False
+        fault = "been finite" if best is None else f"improved on {best:.6g}"
+        reason = f"early_stop: {metric} has not {fault} for {waited} evaluations"
+        return state.evolve(stop_reason=reason), True
+
+    return declare(hook, key=key, together=True)
+
+
+@factory
+def fail_on_nan(metric: str = "loss") -> Hook:
+    """Raise when the metric is NaN or infinite, so that this step is never saved.
+
+    >>> fail_on_nan()(fh.State().record({"loss": float("nan")}), 17)
+    Traceback (most recent call last):
+    FloatingPointError: loss is nan at step 17
+    """
+    arguments.text("metric", metric)
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        if metric not in state.metrics:
+            raise metrics.MissingMetric(metric, sorted(state.metrics))
+        value = state.metrics[metric]
+        if (number := arguments.scalar(value)) is not None:
+            if not math.isfinite(number):
+                raise FloatingPointError(f"{metric} is {number} at step {step}")
+        elif not torch.as_tensor(value).isfinite().all():
+            raise FloatingPointError(f"{metric} holds nan or inf at step {step}")
+        return state, False
+
+    return declare(hook, stops=False)

@@ -1,0 +1,468 @@
+"""The loop: `fit`, and `running` for people who keep their own. It knows no built-in hook."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, SupportsInt, TypeAlias
+
+from fnhooks import arguments, folders, loaders, ranks, rng, snapshots
+from fnhooks.combinators import OnceReached, Trigger, chain, plan_of
+from fnhooks.current import current
+from fnhooks.declared import describe
+from fnhooks.feeds import Feed, Interrupted
+from fnhooks.frozen import freeze
+from fnhooks.metrics import of_step
+from fnhooks.plan import Branch, Moment, Need, Position, Stop, Walk, blame
+from fnhooks.positions import END, Place, place_at
+from fnhooks.scopes import Life
+from fnhooks.state import Hook, State, Timing, recorded, replace
+
+TrainStep: TypeAlias = Callable[[State, Any], Any]
+
+_NO_HOOK = chain()
+_NO_METRICS: Mapping[str, Any] = freeze({})
+_logger = logging.getLogger("fnhooks")
+
+
+class Bookmark(NamedTuple):
+    """What a returned state carries, so that it can be passed in again."""
+
+    run_id: str
+    place: Place | None = None
+    data_id: int = 0
+    ahead: tuple[Any, ...] = ()
+
+
+def fit(
+    state: State,
+    data: Iterable[Any],
+    train_step: TrainStep,
+    hook: Hook = _NO_HOOK,
+    *,
+    max_steps: SupportsInt | None = None,
+    max_epochs: SupportsInt | None = None,
+    accumulate: SupportsInt = 1,
+    resume: arguments.PathLike | None = None,
+    reopen: bool = False,
+    skip_by_index: bool = False,
+    clock: Callable[[], float] | None = None,
+) -> State:
+    """Call `train_step(state, batch)` and then `hook`, until a limit or a hook stops the run.
+
+    >>> state = fit(State(), [0.3, 0.2, 0.1], lambda state, batch: batch, max_steps=5)
+    >>> state.step, state.epoch, state.metrics, state.stop_reason
+    (5, 1, {'loss': 0.2}, 'reached max_steps=5')
+    """
+    arguments.function("train_step", train_step, "state, batch")
+    _check_data(data, accumulate)
+    with Run(state, hook, max_steps, max_epochs, resume, reopen, clock, data_follows=True) as run:
+        for batch in run.batches(data, accumulate=accumulate, skip_by_index=skip_by_index):
+            run.step(train_step(run.state, batch))
+    return run.state
+
+
+def running(
+    state: State,
+    hook: Hook = _NO_HOOK,
+    *,
+    max_steps: SupportsInt | None = None,
+    max_epochs: SupportsInt | None = None,
+    resume: arguments.PathLike | None = None,
+    reopen: bool = False,
+    clock: Callable[[], float] | None = None,
+) -> Run:
+    """`fit` for your own loop.
+
+    >>> with running(State(), max_steps=3) as run:
+    ...     while not run.stopped:
+    ...         _ = run.step({"reward": run.state.step * 10})
+    >>> run.state.metrics
+    {'reward': 20}
+    """
+    data_follows = max_epochs is not None
+    return Run(state, hook, max_steps, max_epochs, resume, reopen, clock, data_follows)
+
+
+def _check_data(data: Any, accumulate: SupportsInt) -> int:
+    loaders.check_data("data", data)
+    return arguments.whole("accumulate", accumulate)
+
+
+class Run:
+    """What `running` returns: a context manager with `state`, `stopped`, `batches` and `step`.
+
+    >>> with running(State()) as run:
+    ...     [run.step(batch) for batch in run.batches([0.3, 0.2])]
+    [False, True]
+    """
+
+    def __init__(
+        self,
+        state: State,
+        hook: Hook,
+        max_steps: SupportsInt | None,
+        max_epochs: SupportsInt | None,
+        resume: arguments.PathLike | None,
+        reopen: bool,
+        clock: Callable[[], float] | None,
+        data_follows: bool,
+    ) -> None:
+        if not isinstance(state, State):
+            raise TypeError(f"state must be a State(model, optimizer), got {describe(state)}")
+        if resume is not None and state.step > 0:
+            raise ValueError(
+                f"resume needs a state that has not trained, got one at step {state.step}; "
+                "pass a new State, or leave resume out to go on from this one"
+            )
+        arguments.function("clock", clock, "", optional=True)
+        self._max_steps, self._max_epochs = (
+            math.inf if limit is None else arguments.whole(name, limit, minimum=0)
+            for name, limit in (("max_steps", max_steps), ("max_epochs", max_epochs))
+        )
+        self._hook, self._reopen, self._first_epoch = chain(hook), reopen, state.epoch
+        self._data_follows = data_follows  # Then the start waits until the run's length is known.
+        self._bookmark: Bookmark = state._bookmark or Bookmark(os.urandom(8).hex())
+        path = None if resume is None else arguments.path("resume", resume)
+        self._clock = clock or time.perf_counter
+        self._life = Life(state, self._bookmark.run_id, path, self._clock)
+        self._life.snapshot = self._snapshot
+        self._feed: Feed | None = None
+        self._batch: Any = END  # The batch that was handed out and not yet stepped.
+        self._saved_rng: dict[str, Any] | None = None
+        self._earlier_end: Stop | None = None
+        self._entered = self._started = self._may_step = self._at_limit = False
+        self.stopped = False
+
+    @property
+    def state(self) -> State:
+        return self._life.state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._life.state = state
+
+    # 1. Open
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
+        self._entered, life = True, self._life
+        try:
+            token, world = current.set(life), ranks.joined()
+            life.exits.append(lambda *_: current.reset(token))
+            world.__enter__()
+            # No rank may leave while another still saves: torchrun would end that one too.
+            life.exits += [world.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
+            life.exits.append(self._release_data)
+            self._root = root = plan_of(self._hook)
+            self._branches = [node for node in root.nodes() if isinstance(node, Branch)]
+            self._needs_epochs = any(branch.needs & Need.LAST_BATCH for branch in self._branches)
+            self._many_ranks = ranks.world().size > 1
+            life.open(root)
+            if life.resume:
+                self._load(life.resume)
+            if not self._data_follows:
+                self._start()
+        except BaseException as error:
+            life.close(error)
+            raise
+        return self
+
+    def _load(self, resume: Any) -> None:
+        if (found := folders.newest_sound(resume)) is None:
+            return
+        (path, saved), life = found, self._life
+        if saved["kind"] != "checkpoint":
+            raise ValueError(
+                f"resume needs a checkpoint, got the best file {path}; use load_weights"
+            )
+        own = snapshots.own_part(saved)
+        life.state = snapshots.counters(life.state, saved, own)
+        self._reach_again(saved["step"])
+        life.state = snapshots.counters(life.state, saved, own)
+        life.unclaimed = snapshots.load_objects(life.state, saved, path)
+        life.resumed_from, life.run_id = path, saved["run_id"]
+        self._bookmark, self._saved_rng = Bookmark(life.run_id, own["data"]), own["rng"]
+        rng.restore(own["rng"])
+        if saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or self._reopen):
+            self._earlier_end = Stop(False, saved["stop_reason"])
+
+    def _reach_again(self, step: int) -> None:
+        """Repeat each `once_reached` in the order of the steps, for what it does to the model."""
+        triggers = (b.trigger for b in self._branches if isinstance(b.trigger, Trigger))
+        atoms = (atom for trigger in triggers for atom in trigger.atoms())
+        for k in sorted({a.k for a in atoms if isinstance(a, OnceReached) and a.k <= step}):
+            self.state = self.state.evolve(step=k, stop_reason=None, paused=False)
+            self._walk(Moment.RELOAD)
+        self._life.deferred.clear()
+        for node in self._root.nodes():
+            if isinstance(node, Position):
+                node.last_step = -1
+
+    def _start(self) -> None:
+        life, state = self._life, self._life.state
+        self._started, self._first_step = True, state.step
+        fresh = state.step == 0 and not life.resumed_from and not state.stop_reason
+        self._measure()
+        life.counted_until = self._clock()
+        life.apply(life.on_start)
+        self.state = self.state.evolve(stop_reason=None, paused=False)
+        self._due = self._root.next_check(state.step) or math.inf
+        walk = self._walk(Moment.FRESH if fresh else Moment.RESUMED)
+        if self._saved_rng:  # The unbroken run did not start here, so what that drew is undone.
+            rng.restore(self._saved_rng)
+        self._settle(self._earlier_end or walk.stop, walk.timers)
+        if self.stopped and not fresh and not self.state.paused and ranks.is_main():
+            remedy = "raise the limit" if self._at_limit else "pass reopen=True"
+            message = "fnhooks: nothing to train: the run ended at step %d (%s); to go on, %s"
+            _logger.warning(message, state.step, self.state.stop_reason, remedy)
+        self._may_step = life.in_step = not self.stopped
+        self._hooks_done = self._fetched = self._clock()
+
+    def _measure(self) -> None:
+        """Work out the run's length, where that can be done."""
+        state, feed, steps = self.state, self._feed, self._max_steps
+        per_epoch = feed.steps_per_epoch if feed else None
+        if feed and per_epoch:
+            epochs = min(self._max_epochs - state.epoch, 1 if feed.one_shot else math.inf)
+            done = -(-feed.cursor.taken // feed.accumulate)
+            steps = min(steps, state.step + max(0, epochs * per_epoch - done))
+        max_steps = None if steps == math.inf else int(steps)
+        self.state = state.evolve(max_steps=max_steps, steps_per_epoch=per_epoch)
+
+    # 2. Each step
+
+    def batches(
+        self, data: Iterable[Any], *, accumulate: SupportsInt = 1, skip_by_index: bool = False
+    ) -> Iterator[Any]:
+        """The batches to train on, epoch after epoch, from where the run stands until it stops."""
+        accumulate, life, state = _check_data(data, accumulate), self._life, self.state
+        if not life.exits or self._feed:
+            raise RuntimeError(
+                "run.batches is called once, inside `with running(...) as run`; "
+                "for several epochs, pass max_epochs to running"
+            )
+        if self._max_steps == self._max_epochs == math.inf:
+            self._max_epochs = self._first_epoch + 1
+        self._feed = feed = Feed(
+            data,
+            accumulate,
+            skip_by_index=skip_by_index,
+            look_ahead=self._needs_epochs,
+            pending_stop=self._pending_stop if life.on_data_error else None,
+        )
+        life.data, (_, place, data_id, ahead) = data, self._bookmark
+        if not place or (place["epoch"], place["taken"] > 0) != (state.epoch, state.epoch_step > 0):
+            place = place_at(state.epoch, state.epoch_step * accumulate)
+        if state.step or state.epoch or state.epoch_step or life.resumed_from:
+            feed.cursor.aim(place)
+        if feed.one_shot and not life.resumed_from:
+            feed.cursor.go_on(list(ahead) if data_id == id(data) else [])
+        if not self._started:
+            self._start()
+        else:
+            self._measure()
+            self._settle(None)
+        return self._batches(feed)
+
+    def _batches(self, feed: Feed) -> Iterator[Any]:
+        life, clock = self._life, self._clock
+        try:
+            if not self.stopped:
+                began, life.in_step = clock(), False
+                feed.seek()
+                self._hooks_done = clock()
+                life.counted_until += self._hooks_done - began  # A replay is not training time.
+            while not self.stopped:
+                life.in_step = False
+                if (batch := feed.take()) is END:
+                    self._after_last_batch(feed)
+                    continue
+                self._batch, self._fetched, life.in_step = batch, clock(), True
+                yield batch
+        except Interrupted as interruption:
+            self._settle(interruption.args[0])
+        except Exception as error:
+            blame(error, "the data", self.state.step + 1)
+            raise
+
+    def _after_last_batch(self, feed: Feed) -> None:
+        state, self._batch = self.state, END
+        if feed.cursor.epoch > state.epoch:
+            self.state = state.evolve(epoch=feed.cursor.epoch, epoch_step=0)
+            if self._needs_epochs and feed.length and state.step > self._first_step:
+                message = "fnhooks: the data ended before its len(), so every_epoch missed its end"
+                warnings.warn(message, stacklevel=2)
+        elif not feed.one_shot or state.step == 0:
+            raise ValueError(
+                f"data must hold at least one batch, got an empty {type(self._life.data).__name__} "
+                f"in epoch {state.epoch}"
+            )
+        self._settle(None, ran_out=feed.one_shot)
+
+    def step(self, result: Any = None) -> bool:
+        """Count a finished step with its metrics, and run the hooks. True means: stop now."""
+        now, life, feed = self._clock(), self._life, self._feed
+        if not self._may_step or (self._needs_epochs and not feed):
+            raise RuntimeError(self._why_no_step())
+        state, batch, self._batch, life.in_step = life.state, self._batch, END, False
+        step, before = state.step + 1, state.timing
+        step_seconds, data_seconds = now - self._fetched, self._fetched - self._hooks_done
+        changes: dict[str, Any] = {"step": step, "epoch_step": state.epoch_step + 1, "batch": None}
+        epoch_over = False
+        if feed and batch is not END:
+            changes["batch"], taken = batch, feed.cursor.taken
+            if taken >= feed.peek_from:
+                epoch_over, began, now = feed.peek(), now, self._clock()
+                data_seconds += now - began
+            if epoch_over or not taken:
+                epoch_over, changes["epoch"], changes["epoch_step"] = True, state.epoch + 1, 0
+        elapsed = before.elapsed + (now - life.counted_until)
+        in_hooks = before.hook_seconds + (self._hooks_done - life.counted_until)
+        changes["timing"] = tuple.__new__(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
+        life.counted_until, metrics = now, _NO_METRICS
+        if result is not None or life.emitted:
+            metrics = of_step(result, life.emitted)
+            changes |= recorded(state, metrics, step)
+        life.state = replace(state, changes)
+
+        if step >= self._due or life.on_step or epoch_over or step >= self._max_steps:
+            self._run_hooks(step, metrics, epoch_over)
+            now = self._clock()
+        self._hooks_done = self._fetched = now
+        life.in_step = self._may_step
+        return self.stopped
+
+    def _run_hooks(self, step: int, metrics: Mapping[str, Any], epoch_over: bool) -> None:
+        life, stop, timers = self._life, None, tuple[str, ...]()
+        self._may_step = False  # It stays so if a hook raises, since the step is then half done.
+        for callback in life.on_step:
+            life.state = callback(life.state, metrics) or life.state
+        if step >= self._due:
+            walk = self._walk(Moment.STEP)
+            stop, timers, self._due = (
+                walk.stop,
+                walk.timers,
+                self._root.next_check(step) or math.inf,
+            )
+        if stop or life.deferred or epoch_over or step >= self._max_steps:
+            self._settle(stop, timers, epoch_over and bool(self._feed and self._feed.one_shot))
+        self._may_step = not self.stopped
+
+    def _walk(self, moment: Moment) -> Walk:
+        life = self._life
+        walk = Walk(life.state, life.state.step, moment, self._elapsed)
+        try:
+            if moment is Moment.STEP:
+                self._root.run(walk)
+            else:
+                self._root.wake(walk, woken=False)
+        finally:
+            life.state = walk.state
+        if walk.unsure and self._many_ranks:
+            stops = filter(None, ranks.gather(walk.stop, "whether to stop"))
+            walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
+        return walk
+
+    def _elapsed(self, state: State) -> float:
+        return state.timing.elapsed + (self._clock() - self._life.counted_until)
+
+    def _pending_stop(self) -> Stop | None:
+        for hook in self._life.on_data_error:
+            state, stop = hook(self.state, self.state.step)
+            if stop:
+                return Stop(state.paused, state.stop_reason or "the data failed")
+        return None
+
+    def _why_no_step(self) -> str:
+        if self.stopped:
+            return (
+                f"the run has stopped ({self.state.stop_reason}); check run.stopped before a step"
+            )
+        if self._life.exits and not self._feed and (self._data_follows or self._needs_epochs):
+            return "max_epochs and every_epoch count passes of run.batches(data); loop over that"
+        return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
+
+    # 3. Stop
+
+    def _settle(
+        self, stop: Stop | None, timers: tuple[str, ...] = (), ran_out: bool = False
+    ) -> None:
+        """Decide whether the run stops here, and then run the effects that hooks asked for."""
+        life, state = self._life, self.state
+        if self.stopped:
+            return
+        if stop is None or stop.paused:  # A hook's end outranks a limit, and a limit a pause.
+            if state.step >= self._max_steps:
+                stop, self._at_limit = Stop(False, f"reached max_steps={self._max_steps}"), True
+            elif state.epoch >= self._max_epochs:
+                stop, self._at_limit = Stop(False, f"reached max_epochs={self._max_epochs}"), True
+            elif ran_out:
+                stop = Stop(False, "the data ran out: it is a one-shot iterator")
+        if stop:
+            self.stopped, self._may_step, life.in_step = True, False, False
+            self.state = state.evolve(stop_reason=stop.reason, paused=stop.paused)
+            self._count_time()
+            life.apply(life.on_stop)
+        began = self._clock()
+        life.run_deferred()
+        for key in timers:  # A slow checkpoint must not use up its own interval.
+            restarted = self.state.memory[key] + (self._clock() - began)
+            self.state = self.state.remember(key, restarted)
+
+    def _count_time(self) -> None:
+        now, life, timing = self._clock(), self._life, self.state.timing
+        passed, life.counted_until = now - life.counted_until, now
+        totals = {"elapsed": timing.elapsed + passed, "hook_seconds": timing.hook_seconds + passed}
+        self.state = self.state.evolve(timing=timing._replace(**totals))
+
+    def _place(self) -> Place | None:
+        return self._feed.place(self._batch is not END) if self._feed else self._bookmark.place
+
+    def _snapshot(self) -> dict[str, Any]:
+        life = self._life
+        saved = snapshots.take(self.state, self._place())
+        if self.state.step == self._first_step:  # Their owner may ask at the first step.
+            saved["extras"] = life.unclaimed | saved["extras"]
+        return saved | {"run_id": life.run_id, "at_limit": self._at_limit}
+
+    # 4. End, and 5. Close
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        life = self._life
+        try:
+            if error is None:
+                self._end()
+            else:
+                blame(error, "the training step", self.state.step + 1)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            self._may_step = life.in_step = False
+            life.close(error)
+
+    def _release_data(self, *_: object) -> None:
+        # Now, not when the garbage collector comes: there, ending a loader's workers takes seconds.
+        if self._feed:
+            self._feed.close()
+        self._feed = self._life.data = None
+
+    def _end(self) -> None:
+        if not self._started:
+            self._start()
+        if not self.stopped and not self._may_step:
+            return  # The user caught a hook's error, so this state must not be saved.
+        self._settle(Stop(False, "the loop was left"))
+        ahead = tuple(self._feed.cursor.ahead) if self._feed else ()
+        bookmark = Bookmark(self._life.run_id, self._place(), id(self._life.data), ahead)
+        self.state = replace(self.state, {"_bookmark": bookmark})
+        if not self.state.paused:
+            self._walk(Moment.END)
+            self._life.run_deferred()
+            self._count_time()

@@ -1,0 +1,150 @@
+"""Metrics: what a step records, and reading them as the same numbers on every rank."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fnhooks import arguments, ranks
+from fnhooks.declared import describe
+from fnhooks.frozen import freeze
+from fnhooks.state import State
+
+
+class MissingMetric(KeyError):
+    def __init__(self, name: str, recorded: list[str]) -> None:
+        super().__init__(name, recorded)
+
+    def __str__(self) -> str:
+        return (
+            f"the metric {self.args[0]!r} has not been recorded; the recorded names are "
+            f"{self.args[1]}. Check the name, and put this hook after evaluate(...) under the "
+            "same trigger"
+        )
+
+
+class Reading(NamedTuple):
+    value: float
+    step: int
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether it is one real number. A tensor is not read."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return isinstance(value, int | float) or arguments.scalar(value) is not None
+
+
+def is_number_or_text(value: Any) -> bool:
+    return isinstance(value, str) or is_scalar(value)
+
+
+def of_step(result: Any, emitted: dict[str, list[Any]]) -> Mapping[str, Any]:
+    """What the training step returned, over what it emitted."""
+    metrics = {}
+    if emitted:
+        metrics = {name: mean_or_last(values) for name, values in emitted.items()}
+        emitted.clear()
+    if isinstance(result, dict | Mapping):
+        for name, value in result.items():
+            metrics[arguments.text("a metric's name", name)] = freeze(value, False)
+    elif is_scalar(result):
+        metrics["loss"] = freeze(result)
+    elif result is not None:
+        raise TypeError(
+            f"train_step must return a mapping of metrics, a scalar or None, got {describe(result)}"
+        )
+    return metrics
+
+
+def mean_or_last(values: list[Any]) -> Any:
+    if len(values) > 1 and all(map(is_scalar, values)):
+        return sum(values) / len(values)
+    return values[-1]
+
+
+def add(total: Any, value: Any) -> Any:
+    """`total + value` in double precision, on the value's device and without reading it."""
+    if not isinstance(value, torch.Tensor):
+        return total + arguments.scalar(value)
+    if value.ndim or not isinstance(total, torch.Tensor):  # Else the total's precision prevails.
+        value = value.reshape(()).to(torch.float32 if value.is_mps else torch.float64)
+    return total + value
+
+
+def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The values with each scalar as a Python number, in one read for each device."""
+    result, by_device = dict(values), defaultdict(list)
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and is_scalar(value):
+            by_device[value.device].append(name)
+        elif is_scalar(value):
+            result[name] = arguments.scalar(value)
+    for names in by_device.values():
+        stacked = torch.stack([add(0.0, values[name]) for name in names])
+        result.update(zip(names, stacked.tolist(), strict=True))
+    return result
+
+
+def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
+    """A scalar as `loss`, or a nested mapping with its keys joined by `/`, under `prefix`."""
+    if result is None:
+        return {}
+    if not isinstance(result, Mapping):
+        if not is_scalar(result):
+            raise TypeError(f"fn must return a scalar, a mapping or None, got {describe(result)}")
+        result = {"loss": result}
+    flat = {}
+    for key, value in result.items():
+        name = f"{prefix}/{key}" if prefix else str(key)
+        flat.update(flattened(value, name) if isinstance(value, Mapping) else {name: value})
+    return flat
+
+
+def read(state: State, name: str) -> Reading:
+    """A metric's latest value and its step. Ranks that recorded it at that step are averaged."""
+    mine = None
+    if name in state.metrics:
+        if (value := arguments.scalar(state.metrics[name])) is None:
+            raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
+        mine = float(value), state.recorded_at.get(name, state.step)
+    if not (found := [reading for reading in ranks.gather(mine, name) if reading]):
+        raise MissingMetric(name, sorted(state.metrics))
+    step = max(step for _, step in found)
+    return Reading(mean([value for value, recorded in found if recorded == step]), step)
+
+
+def mean(values: list[float]) -> float:
+    """Exactly their value, when all are equal."""
+    return values[0] if len(set(values)) == 1 else sum(values) / len(values)
+
+
+def improves(value: float, best: float | None, mode: str, margin: float = 0.0) -> bool:
+    if not math.isfinite(value):
+        return False
+    return best is None or (value < best - margin if mode == "min" else value > best + margin)
+
+
+def show(name: str, value: Any) -> str:
+    """`name=value` for people, with a time as they would say it."""
+    if isinstance(value, int | float) and name.endswith("_seconds") and math.isfinite(value):
+        return f"{name.removesuffix('_seconds')}={show_seconds(value)}"
+    if isinstance(value, float):
+        return f"{name}={value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{name}={value:.4g}"
+    return f"{name}={value!r}"
+
+
+def show_seconds(seconds: float) -> str:
+    """
+    >>> [show_seconds(seconds) for seconds in (0.25, 59.7, 200, 7300, 200_000)]
+    ['0.25s', '1m 00s', '3m 20s', '2h 01m', '2d 07h']
+    """
+    whole = round(seconds)
+    for unit, size, part, part_size in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
+        if whole >= size:
+            return f"{whole // size}{unit} {whole % size // part_size:02d}{part}"
+    return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{seconds:.2g}s"

@@ -1,0 +1,82 @@
+"""How fast a run goes, and how long it has left. Both are pure functions of `state.timing`."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Literal
+
+from fnhooks import arguments
+from fnhooks.declared import declare, factory
+from fnhooks.state import Hook, State
+
+_STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
+
+
+def _names(name: str | None, kind: str) -> tuple[str, str]:
+    """The memory key, and the prefix of the metrics."""
+    return (kind, "") if name is None else (f"{kind}:{arguments.text('name', name)}", f"{name}/")
+
+
+@factory
+def throughput(*, samples_per_step: float | None = None, name: str | None = None) -> Hook:
+    """Record `steps_per_second` since it last ran, and `samples_per_second` if it can.
+
+    >>> state = fh.State(step=10, timing=fh.Timing(elapsed=20.0))
+    >>> throughput(samples_per_step=64)(state, 10)[0].metrics
+    {'steps_per_second': 0.5, 'samples_per_second': 32.0}
+    """
+    if samples_per_step is not None:
+        samples_per_step = arguments.positive("samples_per_step", samples_per_step)
+    key, prefix = _names(name, "throughput")
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        last_step, then = state.memory.get(key, (0, 0.0))
+        if step <= last_step or (seconds := state.timing.elapsed - then) <= 0:
+            return state, False
+        rates = {f"{prefix}steps_per_second": (step - last_step) / seconds}
+        if samples_per_step:
+            rates[f"{prefix}samples_per_second"] = samples_per_step * (step - last_step) / seconds
+        return state.record(rates).remember(key, (step, state.timing.elapsed)), False
+
+    return declare(hook, key=key, stops=False)
+
+
+@factory
+def eta(
+    *,
+    window: int = 1000,
+    average: Literal["median", "mean"] = "median",
+    until: int | None = None,
+    name: str | None = None,
+) -> Hook:
+    """Record `eta_seconds` to the run's end, and `eta_until_seconds` to the step `until`.
+
+    >>> state = fh.State(step=910, max_steps=1000, timing=fh.Timing(elapsed=1820.0))
+    >>> eta(until=950)(state, 910)[0].metrics
+    {'eta_seconds': 180.0, 'eta_until_seconds': 80.0}
+    """
+    window = arguments.whole("window", window)
+    arguments.one_of("average", average, ("median", "mean"))
+    until = None if until is None else arguments.whole("until", until)
+    key, prefix = _names(name, "eta")
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        timing = state.timing
+        if step < 1 or timing.elapsed <= 0:
+            return state, False
+        # Marks of (step, seconds outside hooks). A median would overlook a rare, slow hook,
+        # so hooks count by their mean over the whole run.
+        marks = [mark for mark in state.memory.get(key, [(0, 0.0)]) if mark[0] < step]
+        if len(marks) > 1 and marks[-1][0] - marks[-2][0] < min(window, step) / _STRETCHES:
+            marks.pop()
+        marks.append((step, timing.elapsed - timing.hook_seconds))
+        while marks[1][0] <= step - window:
+            del marks[0]
+        stretches = itertools.pairwise(marks) if average == "median" else [(marks[0], marks[-1])]
+        paces = sorted((t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in stretches)
+        pace = (paces[len(paces) // 2] + paces[~(len(paces) // 2)]) / 2 + timing.hook_seconds / step
+        ends = {f"{prefix}eta_seconds": state.max_steps, f"{prefix}eta_until_seconds": until}
+        left = {k: max(0.0, (end - step) * pace) for k, end in ends.items() if end is not None}
+        return state.record(left).remember(key, marks), False
+
+    return declare(hook, key=key, stops=False)

@@ -1,0 +1,102 @@
+"""Where the time goes: a profiler trace of some steps, or a report on the whole run."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fnhooks import arguments, ranks
+from fnhooks.declared import carry_on, declare, factory, managed
+from fnhooks.metrics import show_seconds
+from fnhooks.schedules import At, Schedule, Steps
+from fnhooks.scopes import Scope
+from fnhooks.state import Hook, State
+
+
+@factory
+def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
+    """Write a `torch.profiler` trace for each stretch of these steps. It needs no trigger.
+
+    >>> _ = fh.fit(fh.State(), range(9), lambda s, b: None, profile("traces", steps=range(3, 6)))
+    >>> os.listdir("traces")
+    ['steps-3-5.rank-0.pt.trace.json']
+    """
+    path = arguments.path("folder", folder)
+    schedule = steps if isinstance(steps, Schedule) else At(steps)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        path.mkdir(parents=True, exist_ok=True)
+        profiler, first = None, 0
+
+        def finish(state: State) -> None:
+            nonlocal profiler
+            if profiler is not None:
+                running, profiler = profiler, None
+                running.stop()
+                name = f"steps-{first}-{state.step}.rank-{ranks.world().rank}.pt.trace.json"
+                if state.step >= first:
+                    running.export_chrome_trace(str(path / name))
+
+        def switch(state: State) -> None:
+            nonlocal profiler, first
+            if profiler is not None:
+                finish(state)
+            elif state.stop_reason is None:
+                profiler, first = torch.profiler.profile(record_shapes=True), state.step + 1
+                profiler.start()
+
+        def look_ahead(state: State, *_: object) -> None:
+            if (state.step + 1 in schedule) != (profiler is not None):
+                scope.defer(switch, last=True)
+
+        scope.on_start(look_ahead)
+        scope.on_step(look_ahead)
+        try:
+            yield carry_on
+        finally:
+            finish(scope.state)
+
+    return declare(managed(open), stops=False)
+
+
+def _print_report(seconds: Mapping[str, float]) -> None:
+    total = sum(seconds.values()) or 1.0
+    for name, spent in sorted(seconds.items(), key=lambda item: -item[1]):
+        print(f"{spent / total:6.1%}  {show_seconds(spent):>8}  {name}")
+
+
+@factory
+def time_report(report: Callable[[Mapping[str, float]], object] = _print_report) -> Hook:
+    """At the close, report the seconds that this call spent on data, steps and each hook.
+
+    >>> hook = fh.chain(time_report(lambda seconds: print(list(seconds))), fh.fail_on_nan())
+    >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, hook)
+    ['data', 'step', 'time_report(<lambda>)', 'fail_on_nan()']
+    """
+    arguments.function("report", report, "seconds by name")
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        seconds = defaultdict(float, data=0.0, step=0.0)
+
+        def timed(name: str, call: Callable[..., Any], *args: Any) -> Any:
+            began = scope.clock()
+            try:
+                return call(*args)
+            finally:
+                seconds[name] += scope.clock() - began
+
+        def add_step(state: State, _: object) -> None:
+            seconds["data"] += state.timing.data_seconds
+            seconds["step"] += state.timing.step_seconds
+
+        scope.wrap_hooks(lambda name, call: functools.partial(timed, name, call), callbacks=True)
+        scope.on_step(add_step)
+        yield carry_on
+        if scope.is_main:
+            report(dict(seconds))
+
+    return declare(managed(open), stops=False)

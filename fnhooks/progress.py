@@ -1,0 +1,91 @@
+"""The progress bar."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fnhooks import arguments
+from fnhooks.declared import carry_on, declare, factory, managed
+from fnhooks.metrics import is_number_or_text, show, to_host
+from fnhooks.scopes import Scope
+from fnhooks.state import Hook, State
+
+
+class _Bar:
+    """A tqdm bar in a terminal or a notebook; elsewhere, whole lines at a slow pace."""
+
+    def __init__(self, names: tuple[str, ...], refresh_seconds: float | None) -> None:
+        from tqdm.auto import tqdm
+
+        self.tqdm, self.names = tqdm, names
+        self.interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self.interval = refresh_seconds or (0.2 if self.interactive else 30.0)
+        self.bar: Any = None
+        self.first: State | None = None
+        self.next_draw = 0.0
+
+    def start(self, state: State) -> None:
+        self.first = state.evolve(batch=None, metrics={})
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if state.timing.elapsed >= self.next_draw:
+            self.next_draw = state.timing.elapsed + self.interval
+            self.draw(state)
+        return state, False
+
+    def draw(self, state: State) -> None:
+        if (first := self.first) is None:
+            return
+        chosen = {name: state.metrics[name] for name in self.names if name in state.metrics}
+        values = to_host({n: v for n, v in chosen.items() if is_number_or_text(v)})
+        shown: Any = {"total": state.max_steps, "unit": "step", "initial": first.step}
+        shown["postfix"] = ", ".join(show(name, value) for name, value in values.items())
+        if not self.interactive:
+            seconds = state.timing.elapsed - first.timing.elapsed
+            line = self.tqdm.format_meter(state.step, elapsed=seconds, ascii=True, **shown)
+            print(line, file=sys.stderr, flush=True)
+            return
+        if self.bar is None:
+            self.bar = self.tqdm(mininterval=0, miniters=0, dynamic_ncols=True, **shown)
+        self.bar.total = state.max_steps
+        self.bar.set_postfix_str(shown["postfix"], refresh=False)
+        self.bar.update(state.step - self.bar.n)
+
+    def close(self, state: State) -> None:
+        try:
+            self.draw(state)
+        finally:
+            if self.bar is not None:
+                self.bar.close()
+
+
+@factory
+def progress_bar(
+    metrics: str | Iterable[str] = ("loss",), *, refresh_seconds: float | None = None
+) -> Hook:
+    """Show the run's progress and these metrics on stderr. Tensors are read only to redraw.
+
+    >>> progress_bar(["loss", "val/acc"])
+    progress_bar(['loss', 'val/acc'])
+    """
+    listed = (
+        metrics if isinstance(metrics, Iterable) and not isinstance(metrics, str) else [metrics]
+    )
+    names = tuple(arguments.text("each of metrics", name) for name in listed)
+    if refresh_seconds is not None:
+        refresh_seconds = arguments.positive("refresh_seconds", refresh_seconds)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        if not scope.is_main:
+            yield carry_on
+            return
+        bar = _Bar(names, refresh_seconds)
+        scope.on_start(bar.start)
+        try:
+            yield bar.hook
+        finally:
+            bar.close(scope.state)
+
+    return declare(managed(open), stops=False)

@@ -1,0 +1,156 @@
+"""The immutable state that hooks pass along, and the type of a hook."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from fnhooks import arguments
+from fnhooks.frozen import FrozenDict, freeze
+
+
+class Best(NamedTuple):
+    """The best value of a metric, and the step at which it was recorded.
+
+    >>> Best(0.25, step=300).value
+    0.25
+    """
+
+    value: float
+    step: int
+
+
+class Timing(NamedTuple):
+    """Seconds. `elapsed` and `hook_seconds` are totals; the other two are of the last step.
+
+    >>> Timing(elapsed=60.0)
+    Timing(elapsed=60.0, step_seconds=0.0, data_seconds=0.0, hook_seconds=0.0)
+    """
+
+    elapsed: float = 0.0
+    step_seconds: float = 0.0
+    data_seconds: float = 0.0
+    hook_seconds: float = 0.0
+
+
+def has_state_dict(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _one_or_named(value: Any) -> Any:
+    return FrozenDict(value) if isinstance(value, Mapping) else value
+
+
+def _extras(extras: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(extras, Mapping):
+        raise TypeError(f"extras must be a mapping of names to objects, got {extras!r}")
+    for name, extra in extras.items():
+        if not has_state_dict(extra):
+            raise TypeError(
+                f"extras[{name!r}] must have state_dict and load_state_dict, got {extra!r}; "
+                "keep plain data with state.remember(key, value)"
+            )
+    return FrozenDict(extras)
+
+
+def _frozen(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return FrozenDict({name: freeze(value) for name, value in values.items()})
+
+
+def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(values, dict) and not isinstance(values, Mapping):
+        raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
+    frozen = {}
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a metric's name must be a string, got {name!r}")
+        frozen[name] = freeze(value, False)
+    return FrozenDict(frozen)
+
+
+@attrs.frozen(slots=False)
+class State:
+    """Where a run stands. It never changes, but the model and optimizer are shared references.
+
+    >>> old = State()
+    >>> new = old.record({"loss": 0.5}).remember("seen", [1, 2])
+    >>> old.metrics, new.metrics, new.memory
+    ({}, {'loss': 0.5}, {'seen': [1, 2]})
+    """
+
+    model: Any = attrs.field(default=None, converter=_one_or_named, repr=False)
+    optimizer: Any = attrs.field(default=None, converter=_one_or_named, repr=False)
+    extras: Mapping[str, Any] = attrs.field(
+        factory=dict, converter=_extras, repr=False, kw_only=True
+    )
+    step: int = attrs.field(default=0, kw_only=True)
+    max_steps: int | None = attrs.field(default=None, kw_only=True)
+    epoch: int = attrs.field(default=0, kw_only=True)
+    epoch_step: int = attrs.field(default=0, kw_only=True)
+    steps_per_epoch: int | None = attrs.field(default=None, kw_only=True)
+    batch: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
+    metrics: Mapping[str, Any] = attrs.field(factory=dict, converter=_metrics, kw_only=True)
+    recorded_at: Mapping[str, int] = attrs.field(
+        factory=dict, converter=_frozen, repr=False, kw_only=True
+    )
+    best: Mapping[str, Best] = attrs.field(factory=dict, converter=_frozen, kw_only=True)
+    timing: Timing = attrs.field(factory=Timing, kw_only=True)
+    memory: Mapping[str, Any] = attrs.field(factory=dict, converter=_frozen, kw_only=True)
+    stop_reason: str | None = attrs.field(default=None, kw_only=True)
+    paused: bool = attrs.field(default=False, kw_only=True)
+    # The run's id and data position, so that a returned state can be passed in again.
+    _bookmark: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
+
+    def evolve(self, **changes: Any) -> State:
+        """A new state with these fields changed."""
+        for name, value in changes.items():
+            if name not in _CONVERTERS:
+                raise TypeError(f"State has no field {name!r}; it has {', '.join(_CONVERTERS)}")
+            if convert := _CONVERTERS[name]:
+                changes[name] = convert(value)
+        return replace(self, changes)
+
+    def record(self, metrics: Mapping[str, Any]) -> State:
+        """A new state with these metrics, detached, recorded at this step."""
+        return replace(self, recorded(self, _metrics(metrics), self.step))
+
+    def remember(self, key: str, value: Any) -> State:
+        """A new state with a frozen copy of `value` in its memory."""
+        memory = {**self.memory, arguments.text("key", key): freeze(value)}
+        return replace(self, {"memory": FrozenDict(memory)})
+
+    def pause(self, reason: str) -> State:
+        """A new state that, returned with `True`, pauses the run instead of ending it."""
+        return replace(self, {"stop_reason": arguments.text("reason", reason), "paused": True})
+
+
+Hook: TypeAlias = Callable[[State, int], tuple[State, bool]]
+Predicate: TypeAlias = Callable[[State, int], object]
+
+_CONVERTERS: dict[str, Any] = {
+    field.name: field.converter for field in attrs.fields(State) if field.name[0] != "_"
+}
+
+
+def replace(state: State, changes: dict[str, Any]) -> State:
+    """`evolve` for values that are frozen already. It runs at every step, so skips `__init__`."""
+    new = object.__new__(type(state))
+    object.__setattr__(new, "__dict__", state.__dict__ | changes)
+    return new
+
+
+def recorded(state: State, frozen: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """The fields that change when these frozen metrics are recorded at `step`."""
+    return {
+        "metrics": FrozenDict(state.metrics, **frozen),
+        "recorded_at": FrozenDict(state.recorded_at, **dict.fromkeys(frozen, step)),
+    }
+
+
+def named(one_or_many: Any) -> Mapping[str, Any]:
+    """A state's model or optimizer as a mapping. A single one has the name ""."""
+    if isinstance(one_or_many, Mapping):
+        return one_or_many
+    return {} if one_or_many is None else {"": one_or_many}

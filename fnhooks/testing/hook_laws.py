@@ -1,0 +1,166 @@
+"""`check_hook`: the laws that a hook must keep for a resume to be exact."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hypothesis import strategies as st
+from toolz import keyfilter, valmap
+
+import fnhooks as fh
+from fnhooks import arguments, folders
+from fnhooks.declared import carry_on, describe
+from fnhooks.encoding import Encoder
+from fnhooks.testing.replays import Rows, numbered, run_rows
+from fnhooks.testing.strategies import for_all, metric_curves
+
+_EPOCH = 7
+
+
+def check_hook(
+    make_hook: Callable[[], fh.Hook],
+    *,
+    metrics: str | Iterable[Any] | st.SearchStrategy[Any] = ("loss",),
+    steps: int = 30,
+    make_state: Callable[[], fh.State] = fh.State,
+) -> None:
+    """Raise `AssertionError` if the hooks from `make_hook()` would not survive a resume.
+
+    `metrics` names the metrics to make up, for runs of `steps`. Or it gives them: as rows, as a
+    mapping of names to lists, or as a strategy of either.
+
+    >>> import itertools
+    >>> def make_counter():
+    ...     calls = itertools.count(1)
+    ...     return lambda state, step: (state, next(calls) >= 3)
+    >>> check_hook(make_counter)
+    Traceback (most recent call last):
+    AssertionError: <lambda> breaks the law that a resumed run decides the same: cut after step 1...
+    """
+    arguments.function("make_hook", make_hook, "")
+    arguments.function("make_state", make_state, "")
+    try:
+        hook = make_hook()
+    except TypeError as error:
+        raise TypeError(
+            f"make_hook must build a hook, as `lambda: my_hook()` does, got {describe(make_hook)}"
+        ) from error
+    steps = arguments.whole("steps", steps)
+
+    def check(given: Any) -> None:
+        if isinstance(given, Mapping):
+            given = [
+                dict(zip(given, values, strict=True))
+                for values in zip(*given.values(), strict=True)
+            ]
+        if not (rows := numbered(given)):
+            return
+        try:
+            _check_cuts(make_hook, make_state, rows)
+        except _Broken as broken:
+            raise AssertionError(f"{describe(hook)} breaks the law that {broken}") from None
+
+    if isinstance(metrics, st.SearchStrategy):
+        return for_all(metrics, check, examples=10)
+    given = [metrics] if isinstance(metrics, str) else metrics
+    given = given if isinstance(given, Mapping) else list(given)
+    if isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        return check(given)
+    # Plain curves first, since they make the clearest message.
+    for curve in (
+        [1.0] * steps,
+        [1 / n for n in range(1, steps + 1)],
+        list(map(float, range(steps))),
+    ):
+        check([dict.fromkeys(given, value) for value in curve])
+    curves = st.fixed_dictionaries(dict.fromkeys(given, metric_curves(steps, steps)))
+    return for_all(curves, check, examples=6)
+
+
+class _Broken(Exception):
+    pass
+
+
+def _check_cuts(
+    make_hook: Callable[[], fh.Hook], make_state: Callable[[], fh.State], rows: Rows
+) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        unbroken = _trace(
+            fh.chain(make_hook(), fh.checkpoint(folder, keep=None)), make_state(), rows
+        )
+        for cut, path in list(folders.checkpoints(folder).items())[:-1]:
+            resumed = _trace(make_hook(), make_state(), rows, path)
+            for step, found in resumed.items():
+                for what, expected in unbroken.get(step, found).items():
+                    if found[what] != expected:
+                        raise _Broken(
+                            f"a resumed run decides the same: cut after step {cut}, its {what} at "
+                            f"step {step} is {found[what]}, but {expected} without the cut. Keep "
+                            "what it counts in state.memory with state.remember(key, value), not "
+                            f"in a closure or on self. Metrics: {list(rows.values())[:step]}"
+                        )
+
+
+def _trace(
+    hook: fh.Hook, state: fh.State, rows: Rows, resume: Path | None = None
+) -> dict[int, dict[str, str]]:
+    """What the run has decided by the end of each step."""
+    trace = {}
+
+    def note(state: fh.State) -> None:
+        now = keyfilter(lambda name: state.recorded_at.get(name) == state.step, state.metrics)
+        stop = "pause" if state.paused else "stop" if state.stop_reason else "go on"
+        decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": state.memory}
+        trace[state.step] = {"decision": repr(stop), **valmap(_fingerprint, decided)}
+
+    def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
+        scope.wrap_hooks(_lawful)
+        scope.on_step(lambda state, _: scope.defer(note, last=True))
+        yield carry_on
+
+    run_rows(state, fh.chain(fh.managed(watch), hook), rows, _EPOCH, resume=resume)
+    return trace
+
+
+def _lawful(name: str, call: Callable[..., Any]) -> fh.Hook:
+    def hook(state: fh.State, step: int) -> Any:
+        unchanged = f"the old state is left alone, at step {step}"
+        before = _fingerprint([state.metrics, state.memory, state.best, state.step])
+        try:
+            result = call(state, step)
+        except (TypeError, AttributeError) as error:
+            if "immutable" in str(error) or type(error).__name__ == "FrozenInstanceError":
+                raise _Broken(
+                    f"{unchanged}: return state.record(...) or state.remember(...)"
+                ) from error
+            raise
+        if _fingerprint([state.metrics, state.memory, state.best, state.step]) != before:
+            raise _Broken(f"{unchanged}: it changed a value in place; work on a copy")
+        pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], fh.State)
+        if not pair or not isinstance(arguments.scalar(result[1]), bool):
+            found = f"at step {step}: got {describe(result)}"
+            raise _Broken(f"a hook returns (state, stop), a State and a bool, {found}")
+        try:
+            Encoder().encode(result[0].memory, "memory")
+        except TypeError as error:
+            raise _Broken(f"it remembers only what can be saved, at step {step}: {error}") from None
+        return result
+
+    return hook
+
+
+def _fingerprint(value: Any) -> str:
+    """Text that is equal for equal values, NaN included."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{k!r}: {_fingerprint(v)}" for k, v in value.items())) + "}"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(_fingerprint, value))) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_fingerprint, value)) + "]"
+    if hasattr(value, "tolist"):
+        return repr(value.tolist())
+    return type(value).__name__ if " at 0x" in repr(value) else repr(value)

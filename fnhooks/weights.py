@@ -1,0 +1,141 @@
+"""A model's weights under the names that they have without compile, DDP or DataParallel."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
+
+from fnhooks import arguments, files, shards
+from fnhooks.state import State, named
+
+_PARALLEL = (DistributedDataParallel, nn.DataParallel)
+
+
+def bare(model: Any) -> Any:
+    """The module inside any wrappers around the whole of it."""
+    while isinstance(model, _PARALLEL) or hasattr(model, "_orig_mod"):
+        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
+    return model
+
+
+def pick(state: State, name: str | None) -> Any:
+    """The state's model, or the one that `model=` names among its models and extras."""
+    if name is None:
+        return state.model
+    models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
+    models |= {key: model for key, model in named(state.model).items() if key}
+    if name not in models:
+        raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
+    model = models[name]
+    return model.module if isinstance(model, AveragedModel) else model
+
+
+def _plain_name(model: Any, key: str) -> str:
+    kept = []
+    for part in key.split("."):
+        if part != "_orig_mod" and not (part == "module" and isinstance(model, _PARALLEL)):
+            kept.append(part)
+        model = getattr(model, "_modules", {}).get(part)
+    return ".".join(kept)
+
+
+def of(model: Any) -> Any:
+    """The weights of a model, or of each in a mapping; any other object's `state_dict`."""
+    if isinstance(model, Mapping):
+        return {name: of(one) for name, one in model.items()}
+    if not isinstance(model, nn.Module):
+        return None if model is None else model.state_dict()
+    own: Any = model.state_dict()
+    weights: Any = OrderedDict((_plain_name(model, key), value) for key, value in own.items())
+    weights._metadata = {_plain_name(model, k): v for k, v in getattr(own, "_metadata", {}).items()}
+    return weights
+
+
+def names_of(one_or_many: Any) -> list[str] | None:
+    return list(one_or_many) if isinstance(one_or_many, Mapping) else None
+
+
+def pairs(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
+    """Each live model or optimizer with what the file holds for it."""
+    stored = saved[field] if saved[f"{field}_names"] is not None else {"": saved[field]}
+    stored = {name: value for name, value in stored.items() if value is not None}
+    if set(stored) != set(named(live)):
+        wanted, held = ([name or f"one {field}" for name in side] for side in (named(live), stored))
+        raise ValueError(f"it holds {held} for the {field}, but was given {wanted}")
+    return [(one, stored[name]) for name, one in named(live).items()]
+
+
+def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
+    """Raise before anything is loaded, since torch would load the part that fits."""
+    if not isinstance(model, nn.Module):
+        return
+    own = of(model)
+    faults = [f"{key} is missing from the file" for key in own if strict and key not in weights]
+    faults += [f"{key} is not in the model" for key in weights if strict and key not in own]
+    for key, parameter in model.named_parameters():
+        value = weights.get(name := _plain_name(model, key))
+        if value is not None and not nn.parameter.is_lazy(parameter):
+            saved, live = list(value.shape), list(parameter.shape)
+            faults += [f"{name} has shape {saved}, not {live}"] * (saved != live)
+    if faults:
+        raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
+
+
+def load(model: Any, weights: Any, strict: bool = True) -> None:
+    if not isinstance(model, nn.Module):
+        model.load_state_dict(shards.placed(weights, {}))
+        return
+    own: Any = model.state_dict()
+    names = {key: name for key in own if (name := _plain_name(model, key)) in weights}
+    renamed: Any = OrderedDict((key, weights[name]) for key, name in names.items())
+    versions = getattr(weights, "_metadata", {})
+    renamed._metadata = {
+        key: versions.get(_plain_name(model, key), now)
+        for key, now in getattr(own, "_metadata", {}).items()
+    }
+    model.load_state_dict(shards.placed(renamed, own), strict=strict)
+
+
+def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
+    try:
+        matched = pairs(model, saved, "model")
+        for one, weights in matched:
+            check_fit(one, weights, strict)
+    except ValueError as error:
+        raise ValueError(f"{path} is sound but does not fit the model: {error}") from None
+    for one, weights in matched:
+        load(one, weights, strict)
+
+
+def load_weights(
+    path: arguments.PathLike, model: Any, *, name: str | None = None, strict: bool = True
+) -> None:
+    """Load the weights in a checkpoint or best file into `model`.
+
+    `name` picks one of several models, or an `ema`. `strict=False` allows for missing
+    and extra layers.
+
+    >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    >>> _ = fh.fit(fh.State(trained), [0], lambda state, batch: None, fh.checkpoint("run"))
+    >>> load_weights("run/checkpoint-000000001.pt", fresh)
+    >>> fresh.weight.equal(trained.weight)
+    True
+    """
+    path = arguments.path("path", path)
+    if not path.is_file():
+        raise FileNotFoundError(f"path must be a checkpoint or best file, got {str(path)!r}")
+    saved = files.read_together(path)
+    if name is not None and name != saved.get("source"):
+        held = {**saved.get("extras", {}), **(saved["model"] if saved["model_names"] else {})}
+        if name not in held:
+            raise ValueError(f"name must be one of {list(held)} in {path}, got {name!r}")
+        weights = held[name]
+        if "n_averaged" in weights and not isinstance(model, AveragedModel):
+            weights = {k.removeprefix("module."): v for k, v in weights.items() if "." in k}
+        saved = {"model": weights, "model_names": None}
+    load_saved(saved, model, path, strict)
