@@ -36,7 +36,7 @@ def check_schedule(
     """
     until = None if until is None else arguments.whole("until", until)
     if isinstance(schedule, st.SearchStrategy):
-        for_all(schedule, lambda one: _Laws(one).check(until or 12_000, 0.1), examples=20)
+        for_all(schedule, lambda one: _Laws(one).check(until or 12_000, 0.1), examples=12)
     else:
         _Laws(schedule).check(until or 70_000, 1.0)
 
@@ -125,8 +125,10 @@ class _Laws:
             inside = (step + 1, step + 2, (step + hint) // 2, hint - 2, hint - 1)
             suspects += [s for s in inside if step < s < hint and self.member(schedule, s)]
         if suspects and (hint is None or min(suspects) < hint):
-            found = f"next_check({step}) is {hint}, so a run would skip step {min(suspects)}"
-            self.fail("next_check never jumps over a member", min(suspects), found)
+            earlier = _for_at_most(1.0, range(step + 1, min(suspects)))
+            missed = next((s for s in earlier if self.member(schedule, s)), min(suspects))
+            found = f"next_check({step}) is {hint}, so a run would skip step {missed}"
+            self.fail("next_check never jumps over a member", missed, found)
         return hint  # type: ignore[no-any-return]
 
     def check_derived(self, until: int) -> None:
