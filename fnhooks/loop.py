@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -189,6 +190,8 @@ class Run:
         life.resumed_from, life.run_id = path, saved["run_id"]
         self._bookmark, self._saved_rng = Bookmark(life.run_id, own["data"]), own["rng"]
         rng.restore(own["rng"])
+        if saved["step"] and ranks.world().size > 2:
+            life.on_step.append(functools.partial(snapshots.check_first_step, saved["step"] + 1))
         if saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or self._reopen):
             self._earlier_end = Stop(False, saved["stop_reason"])
 

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fnhooks import arguments, metrics
-from fnhooks.current import current
+from fnhooks import arguments, metrics, ranks, rng
+from fnhooks.current import current, muted
 from fnhooks.declared import describe, factory
 from fnhooks.encoding import is_sharded
 from fnhooks.feeds import Group
 from fnhooks.frozen import freeze
 from fnhooks.state import State, named
+from fnhooks.weights import sums_in_first_order
 
 T = TypeVar("T")
 Device = torch.device | str | int
@@ -110,6 +111,9 @@ def backprop(
             )
         if scaler is not None and (run := current.get()) and scaler not in state.extras.values():
             run.keep("backprop:scaler", scaler)  # Its scale is part of what a resume needs.
+        if state.step and ranks.world().size > 2 and any(map(sums_in_first_order, models)):
+            with _undone(models):  # After a resume, a rehearsal brings DDP to where it was.
+                backward(state, batch[0] if isinstance(batch, Group) else batch, 1)
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
         if isinstance(batch, Group):
@@ -135,6 +139,15 @@ def backprop(
 
 def _is_training(model: Any) -> bool:
     return getattr(model, "training", True) or any(part.training for part in model.modules())
+
+
+@contextlib.contextmanager
+def _undone(models: Any) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for model in models for buffer in model.buffers()]
+    with rng.preserved(), muted():
+        yield
+    for buffer, before in buffers:
+        buffer.copy_(before)
 
 
 def _parameters(state: State) -> list[torch.Tensor]:

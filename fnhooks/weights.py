@@ -23,6 +23,17 @@ def bare(model: Any) -> Any:
     return model
 
 
+def sums_in_first_order(model: Any) -> bool:
+    """Whether it is a DDP that has yet to regroup its gradients, as it does after one step.
+
+    From three ranks on, the grouping sets the order of the sum, and so its last bits.
+    """
+    ddp = getattr(model, "_orig_mod", model)
+    if not isinstance(ddp, DistributedDataParallel) or ddp._has_rebuilt_buckets:
+        return False
+    return ddp.process_group.size() > 2 and not ddp.find_unused_parameters
+
+
 def pick(state: State, name: str | None) -> Any:
     """The state's model, or the one that `model=` names among its models and extras."""
     if name is None:

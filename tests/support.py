@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -207,7 +208,16 @@ def rows_in(path):
 
 
 def child_env():
-    return os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT}"}
+    path = f"{ROOT / 'tests'}{os.pathsep}{ROOT}"
+    return os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+
+
+def torchrun(ranks=2):
+    """The arguments that launch a script on several ranks, which meet on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
 
 
 def start(*arguments, **options):
@@ -229,6 +239,8 @@ def finish(process, code=0, timeout=200):
 def wait_for(condition, process=None, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
+        if time.monotonic() > deadline:
+            process and process.terminate()
+            raise TimeoutError("waited in vain")
         assert process is None or process.poll() is None, process.communicate()
         time.sleep(0.005)

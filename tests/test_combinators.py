@@ -219,7 +219,8 @@ def test_reprs_read_as_the_expression():
     )
     assert repr(hook) == (
         "chain(every(100)(sample), (~(at([1, 3]) | every_epoch(2)) & (between(5) | at_end))"
-        "(fail_on_nan()), main_process(every_seconds(1.5)(early_stop('a', mode='min', patience=2))))"
+        "(fail_on_nan()), "
+        "main_process(every_seconds(1.5)(early_stop('a', mode='min', patience=2))))"
     )
 
 

@@ -231,12 +231,12 @@ def test_a_new_process_resumes_exactly():
     code = """
 import support as s, fnhooks as fh
 for cut in (5, 7):
-    options = {"max_steps": 12, "resume": f"{cut}"}
-    fh.fit(s.new_state(9), s.shuffled(), fh.backprop(s.noisy_mse), fh.checkpoint(f"{cut}"), **options)
+    step, hook = fh.backprop(s.noisy_mse), fh.checkpoint(f"{cut}")
+    fh.fit(s.new_state(9), s.shuffled(), step, hook, max_steps=12, resume=f"{cut}")
 """
     whole = train(shuffled)
     for cut in (5, 7):
-        train(shuffled, lambda state: fh.checkpoint(f"{cut}"), max_steps=cut)
+        train(shuffled, lambda state: fh.chain(), fh.checkpoint(f"{cut}"), max_steps=cut)
     finish(start("-c", code))
     for cut in (5, 7):
         assert_same(load(f"{cut}/checkpoint-000000012.pt")["model"], whole.model.state_dict())

@@ -1,0 +1,382 @@
+"""What the ranks run under torchrun. One job serves many scenarios, since a launch is slow."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import (
+    ROOT,
+    Clock,
+    NoLength,
+    Plain,
+    assert_same,
+    assert_same_run,
+    echo,
+    end_at,
+    fired,
+    load,
+    mse,
+    network,
+    noisy_mse,
+    noting,
+    pause_at,
+    rows_in,
+    run,
+    samples,
+    saved_steps,
+    seed,
+    wait_for,
+)
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+
+import fnhooks as fh
+from fnhooks import online
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def on_rank(rank, hook):
+    return hook if rank == RANK else noting([])
+
+
+def loader(dataset=None, **options):
+    dataset = dataset or samples(20 * SIZE)
+    return DataLoader(dataset, 4, sampler=DistributedSampler(dataset), **options)
+
+
+def ddp_state(value=0):
+    seed(value + RANK)
+    model = DDP(network())
+    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(3, 7), nn.Dropout(0.3), nn.Linear(7, 1))
+
+
+def fsdp_state(value=0):
+    from torch.distributed.fsdp import fully_shard
+
+    seed(value)
+    model = mlp()
+    fully_shard(model[0])
+    fully_shard(model)
+    seed(value + RANK)
+    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05))
+
+
+def whole(model):
+    return {name: value.full_tensor() for name, value in model.state_dict().items()}
+
+
+def train(state, *hooks, data=None, **options):
+    options = {"max_steps": 8, "accumulate": 2} | options
+    step = fh.backprop(noisy_mse, clip_norm=0.5)
+    return fh.fit(state, data or loader(), step, fh.chain(*hooks), **options)
+
+
+def judge(folder):
+    unequal = [samples()[n : n + 4] for n in range(1 + 2 * RANK)]
+    hooks = fh.evaluate(fh.average(mse, unequal)), fh.save_best(folder, "val/loss", mode="min")
+    return fh.every(2)(*hooks)
+
+
+@contextlib.contextmanager
+def counting(module, name):
+    original, calls = getattr(module, name), []
+    setattr(module, name, lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+    try:
+        yield calls
+    finally:
+        setattr(module, name, original)
+
+
+@scenario
+def a_stop_on_one_rank_stops_all_with_its_reason():
+    token = fh.CancelToken()
+    cancel = fh.at(3)(on_rank(1, fh.tap(lambda state, step: token.cancel())))
+    touch = fh.at(3)(on_rank(0, fh.tap(lambda state, step: Path("STOP0").touch())))
+    for hook, paused, reason in (
+        (lambda state, step: end_at(3 + 9 * (1 - RANK))(state, step), False, "asked"),
+        (fh.when(lambda state, step: RANK == 1)(pause_at(3)), True, "cut"),
+        (fh.main_process(fh.every(3)(end_at(3))), False, "asked"),
+        (end_at(3) if RANK else pause_at(3), False, "asked"),
+        (fh.chain(touch, fh.stop_on_file(f"STOP{RANK}")), False, "STOP0"),
+        (fh.chain(cancel, fh.stop_on_cancel(token, pause=True)), True, "cancelled"),
+    ):
+        state = train(ddp_state(), hook)
+        assert (state.step, state.paused) == (3, paused) and reason in state.stop_reason
+
+
+@scenario
+def clock_triggers_follow_rank_0():
+    clock = Clock()
+    options = {"step": clock.takes(19.9 if RANK else 20.1), "clock": clock}
+    assert fired(fh.every_seconds(60), 7, **options) == [3, 6]
+    assert run(fh.pause_after(40), 9, **options).step == 2
+
+
+@scenario
+def a_when_that_differs_cannot_split_hooks_that_need_all_ranks():
+    trigger = fh.when(lambda state, step: step == 2 + RANK)
+    train(ddp_state(), trigger(fh.checkpoint("a", final=False)))
+    assert saved_steps("a") == [2, 3] and fired(trigger, 5) == [2 + RANK]
+
+
+@scenario
+def ranks_agree_only_where_they_could_differ():
+    quiet = fh.chain(noting([]), fh.eta(), fh.every(50)(end_at(0)))
+    with counting(dist, "all_to_all_single") as calls:
+        run(quiet, 100)
+    assert len(calls) == 4  # The data's length, two steps, and the close.
+
+
+@scenario
+def ranks_that_are_out_of_step_get_an_error():
+    lopsided = fh.evaluate(lambda model: None if RANK else fh.average(mse, [samples()[:]])(mlp()))
+    with pytest.raises(RuntimeError, match="main_process"):
+        run(lopsided, 1)
+
+
+@scenario
+def rank_0_is_the_one_writer():
+    events, rows, saved = [], [], []
+
+    @fh.managed
+    def mine(scope):
+        events.append("open")
+        yield noting(events)
+        events.append("close")
+
+    hook = fh.chain(
+        fh.main_process(fh.every(2)(mine)),
+        fh.every(2)(fh.log(fh.jsonl("a/log"), lambda step, row: rows.append(row))),
+        fh.at(2)(fh.checkpoint("a", final=False, on_saved=saved.append)),
+        fh.at(1)(fh.run_command(f"touch a/command-{RANK}")),
+        fh.progress_bar(),
+    )
+    with open(f"err{RANK}", "w") as err, contextlib.redirect_stderr(err):
+        run(hook, 4)
+    assert (events, len(rows), len(saved)) == (
+        ([], 0, 0) if RANK else (["open", 2, 4, "close"], 2, 1)
+    )
+    assert sorted(os.listdir("a")) == ["checkpoint-000000002.pt", "command-0", "log"]
+    assert bool(Path(f"err{RANK}").read_text()) == (RANK == 0)
+
+
+@scenario
+def logged_values_are_averaged_and_sums_are_totals():
+    hook = fh.every(2)(fh.log(fh.jsonl("log"), reduce={"seen": "sum"}))
+    run(hook, 2, [{"loss": torch.tensor(n + 10.0 * RANK), "seen": 3} for n in (1, 2)], echo)
+    assert [(row["loss"], row["seen"]) for row in rows_in("log")] == [(6.5, 12)]
+
+
+@scenario
+def average_weights_by_each_ranks_samples():
+    values = torch.tensor([1.0, 0, 0, 0, 0])
+    for mine in (values[RANK::2], values[: 5 * RANK]):
+        hook = fh.evaluate(fh.average(lambda model, batch: batch.mean(), DataLoader(mine, 2)))
+        assert run(hook, 1).metrics == {"val/loss": 0.2}
+
+
+@scenario
+def decisions_see_one_value_also_when_only_rank_0_computed_it():
+    losses, state = iter([3, 1, 5, 5, 0]), ddp_state()
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=0)
+    state = train(
+        state,
+        fh.main_process(fh.evaluate(lambda model: model(samples()[:][0]).sum() * 0 + next(losses))),
+        fh.save_best("a", "val/loss", mode="min"),
+        fh.lr_schedule(plateau, metric="val/loss"),
+        online.detect_shift("val/loss", window=2, threshold=1),
+        fh.early_stop("val/loss", mode="min", patience=2),
+    )
+    assert (state.step, state.best, state.metrics["shift/jump"]) == (4, {"val/loss": (1, 2)}, 3)
+    assert state.optimizer.param_groups[0]["lr"] == pytest.approx(0.0005)
+    assert run(fh.track_best("loss", mode="min"), 1, [RANK], echo).best == {"loss": (0.5, 1)}
+
+
+@scenario
+def ddp_equals_the_hand_written_loop_and_syncs_once_a_step():
+    plain, data = ddp_state(), loader()
+    for epoch in range(2):
+        data.sampler.set_epoch(epoch)
+        batches = list(data)
+        for group in (batches[:2], batches[2:4], batches[4:]):
+            plain.optimizer.zero_grad()
+            for batch in group:
+                with contextlib.nullcontext() if batch is group[-1] else plain.model.no_sync():
+                    (noisy_mse(plain.model, batch) / len(group)).backward()
+            nn.utils.clip_grad_norm_(plain.model.parameters(), 0.5)
+            plain.optimizer.step()
+    state, syncs = ddp_state(), []
+
+    def all_reduce(_, bucket):
+        syncs.append(1)
+        work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+        return work.get_future().then(lambda future: future.value()[0])
+
+    train(state, fh.between(1, 5)(judge("a")), max_steps=6)
+    assert_same([state.model, state.optimizer], [plain.model, plain.optimizer])
+    (state := ddp_state()).model.register_comm_hook(None, all_reduce)
+    assert train(state).step == len(syncs)
+
+
+@scenario
+def unequal_training_data_ends_cleanly():
+    batches = list(DataLoader(samples(), 4))[: 3 + 2 * RANK]
+    for data in (batches, NoLength(batches)):
+        for hook in (fh.chain(), fh.every_epoch()(judge(f"a{id(data)}"))):
+            with (
+                pytest.warns(UserWarning, match="more batches")
+                if RANK
+                else contextlib.nullcontext()
+            ):
+                state = train(ddp_state(), hook, data=data, max_steps=None, max_epochs=2)
+            assert (state.step, state.epoch) == (4, 2)
+
+
+@scenario
+def ddp_resumes_exactly_and_all_ranks_fall_back_together():
+    def hooks(folder):
+        return judge(folder), fh.every(3)(fh.log(fh.jsonl(f"{folder}/log")))
+
+    unbroken = train(ddp_state(), *hooks("a"))
+    train(ddp_state(), *hooks("b"), fh.checkpoint("b", background=True), pause_at(5))
+    if RANK == 0:
+        os.truncate("b/checkpoint-000000005.pt", 100)
+    dist.barrier()
+    with pytest.warns(UserWarning, match="damaged"):
+        resumed = train(ddp_state(7), *hooks("b"), resume="b")
+    assert_same_run(resumed, unbroken)
+    assert rows_in("a/log") == rows_in("b/log")
+
+
+@scenario
+def sharded_clipping_uses_the_whole_norm():
+    seed(0)
+    plain, batch = mlp().eval(), samples()[:]
+    mse(plain, batch).backward()
+    norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+    state = fsdp_state()
+    state.model[1].eval()
+    state = fh.fit(state, [batch], fh.backprop(mse, clip_norm=0.5))
+    torch.testing.assert_close(state.metrics["grad_norm"], norm)
+    for sharded, expected in zip(state.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(sharded.grad.full_tensor(), expected.grad)
+
+
+@scenario
+def fsdp_is_saved_sharded_pruned_checked_and_resumed_exactly():
+    unbroken = train(fsdp_state())
+    train(fsdp_state(), judge("a"), fh.checkpoint("a", keep=2, background=True), pause_at(5))
+    assert saved_steps("a") == [4, 5] and len(list(Path("a").glob("*.shards"))) == 3
+    dist.barrier()
+    if RANK == 0:
+        (piece,) = Path("a").glob("checkpoint-000000005*/__1_0.distcp")
+        content = bytearray(piece.read_bytes())
+        content[len(content) // 2] ^= 1
+        piece.write_bytes(content)
+    dist.barrier()
+    with pytest.warns(UserWarning, match="__1_0.distcp"):
+        resumed = train(fsdp_state(7), judge("a"), fh.checkpoint("a", keep=2), resume="a")
+    assert_same(weights := whole(resumed.model), whole(unbroken.model))
+    assert len(list(Path("a").glob("*.shards"))) == 3
+    torch.save(weights, f"whole{RANK}.pt")
+    run(fh.restore_best("a", "val/loss"), 1, state=(restored := fsdp_state(8)))
+    fh.load_weights("a/best-val_loss.pt", plain := mlp())
+    assert_same(whole(restored.model), dict(plain.state_dict()))
+
+
+@scenario
+def accelerate_works_in_an_own_loop_and_resumes_exactly():
+    sys.path.append(str(ROOT / "examples"))
+    from accelerate import Accelerator
+    from own_loop_accelerate import train
+
+    accelerator = Accelerator(cpu=True)
+    assert accelerator.num_processes == 2
+    unbroken = train(accelerator, "a", 20)
+    for steps in (8, 11, 20):
+        resumed = train(accelerator, "b", steps)
+    assert_same([resumed.model, resumed.optimizer], [unbroken.model, unbroken.optimizer])
+    assert "0.weight" in load("b/checkpoint-000000020.pt")["model"]
+
+
+def scenarios(*names):
+    home = Path.cwd()
+    warnings.filterwarnings("error", "fnhooks")
+    for name in names or SCENARIOS:
+        (home / name).mkdir(exist_ok=True)
+        os.chdir(home / name)
+        try:
+            SCENARIOS[name]()
+        except BaseException:
+            Path(f"result{RANK}").write_text(traceback.format_exc())
+            raise
+        Path(f"result{RANK}").write_text("passed")
+        dist.barrier()
+
+
+def three_ranks():
+    """With more than two ranks, the order of DDP's sums changes the last bits."""
+    warnings.filterwarnings("error", "fnhooks")
+    unbroken = train(ddp_state(), fh.at(4)(fh.checkpoint("a", final=False)))
+    assert_same_run(train(ddp_state(7), resume="a"), unbroken)
+    with pytest.warns(UserWarning, match="last bits"):
+        fh.fit(
+            ddp_state(), loader(), lambda s, b: mse(s.model, b).backward(), max_steps=5, resume="a"
+        )
+
+
+def error():
+    def boom(state, step):
+        if RANK == 1 and step == 3:
+            raise ZeroDivisionError("only on rank 1")
+        return state, False
+
+    train(ddp_state(), fh.checkpoint("a"), fh.log(fh.jsonl("log")), boom, fh.pause_on_signal())
+
+
+class Stalling(Plain):
+    def __getitem__(self, index):
+        if RANK == 1 and self.reads >= 8 and not Path("ready").exists():
+            wait_for(Path("stepped").exists)
+            time.sleep(1)  # By now rank 1 waits for this batch, and rank 0 has its own.
+            Path("ready").touch()
+            time.sleep(100)
+        return super().__getitem__(index)
+
+
+def preempted():
+    stepped = fh.at(1)(fh.tap(lambda state, step: Path("stepped").touch()))
+    hooks = stepped, fh.every(99)(fh.checkpoint("a")), fh.pause_on_signal()
+    resumed = train(ddp_state(), *hooks, data=loader(Stalling(40), num_workers=1), resume="a")
+    assert_same_run(resumed, train(ddp_state(), data=loader(Plain(40), num_workers=1)))
+    print("finished")
+
+
+def shell():
+    state = run(fh.every(2)(fh.debug_shell("SHELL", shell="pdb")), 9)
+    sys.stdout.write(f"rank {RANK}: {state.step} {state.stop_reason}\n")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]](*sys.argv[2:])
+    dist.destroy_process_group()
