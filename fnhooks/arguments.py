@@ -16,7 +16,7 @@ def scalar(value: Any) -> int | float | None:
     """The Python number in a number, a NumPy scalar or a one-element tensor; else None."""
     if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
         value = value.item()
-    return value if isinstance(value, int | float) else None
+    return value if isinstance(value, (int, float)) else None
 
 
 def whole(name: str, value: Any, minimum: int = 1) -> int:

@@ -51,7 +51,11 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
     if kind in _ALREADY_FROZEN:
         return value
     if isinstance(value, torch.Tensor):
-        value = value.detach() if value.requires_grad else value
+        if value.requires_grad:
+            # A result of the forward pass has no other writer, unlike a parameter or its view.
+            if not (copy_arrays or value.is_leaf or value._is_view()):
+                return value.detach()
+            value = value.detach()
         return value.clone() if copy_arrays or value.numel() == 1 else value
     if isinstance(value, Mapping):
         return FrozenDict({key: freeze(item, copy_arrays) for key, item in value.items()})

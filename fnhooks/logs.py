@@ -84,7 +84,7 @@ class _Rows:
         return state.remember(self.key, {"step": step, "sums": {}, **times})
 
     def add_step(self, state: State, values: Mapping[str, Any]) -> State:
-        if others := [name for name in self.rules if name not in values]:
+        if self.rules and (others := [name for name in self.rules if name not in values]):
             self.scope.defer(lambda later: self._add(later, _recorded_now(later, others)))
         return self._add(state, values)
 

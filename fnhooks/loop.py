@@ -21,7 +21,7 @@ from fnhooks.metrics import of_step
 from fnhooks.plan import Branch, Moment, Need, Position, Stop, Walk, blame
 from fnhooks.positions import END, Place, place_at
 from fnhooks.scopes import Life
-from fnhooks.state import Hook, State, Timing, recorded, replace
+from fnhooks.state import Hook, State, Timing, from_fields, record_in, replace
 
 TrainStep: TypeAlias = Callable[[State, Any], Any]
 
@@ -313,26 +313,29 @@ class Run:
         now, life, feed = self._clock(), self._life, self._feed
         if not self._may_step or (self._needs_epochs and not feed):
             raise RuntimeError(self._why_no_step())
-        state, batch, self._batch, life.in_step = life.state, self._batch, END, False
-        step, before = state.step + 1, state.timing
+        state, batch = life.state, self._batch
+        self._batch, life.in_step = END, False
+        fields = state.__dict__.copy()  # One new state a step, made the quick way.
+        fields["step"] = step = state.step + 1
+        fields["epoch_step"] += 1
+        fields["batch"] = None if batch is END else batch
         step_seconds, data_seconds = now - self._fetched, self._fetched - self._hooks_done
-        changes: dict[str, Any] = {"step": step, "epoch_step": state.epoch_step + 1, "batch": None}
         epoch_over = False
         if feed and batch is not END:
-            changes["batch"], taken = batch, feed.cursor.taken
-            if taken >= feed.peek_from:
+            if (taken := feed.cursor.taken) >= feed.peek_from:
                 epoch_over, began, now = feed.peek(), now, self._clock()
                 data_seconds += now - began
             if epoch_over or not taken:
-                epoch_over, changes["epoch"], changes["epoch_step"] = True, state.epoch + 1, 0
-        elapsed = before.elapsed + (now - life.counted_until)
-        in_hooks = before.hook_seconds + (self._hooks_done - life.counted_until)
-        changes["timing"] = tuple.__new__(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
+                epoch_over, fields["epoch"], fields["epoch_step"] = True, state.epoch + 1, 0
+        elapsed, _, _, in_hooks = state.timing
+        elapsed += now - life.counted_until
+        in_hooks += self._hooks_done - life.counted_until
+        fields["timing"] = tuple.__new__(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
         life.counted_until, metrics = now, _NO_METRICS
         if result is not None or life.emitted:
             metrics = of_step(result, life.emitted)
-            changes |= recorded(state, metrics, step)
-        life.state = replace(state, changes)
+            record_in(fields, metrics)
+        life.state = from_fields(fields)
 
         if step >= self._due or life.on_step or epoch_over or step >= self._max_steps:
             self._run_hooks(step, metrics, epoch_over)

@@ -36,7 +36,7 @@ def is_scalar(value: Any) -> bool:
     """Whether it is one real number. A tensor is not read."""
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, int | float) or arguments.scalar(value) is not None
+    return isinstance(value, (int, float)) or arguments.scalar(value) is not None
 
 
 def is_number_or_text(value: Any) -> bool:
@@ -49,7 +49,7 @@ def of_step(result: Any, emitted: dict[str, list[Any]]) -> Mapping[str, Any]:
     if emitted:
         metrics = {name: mean_or_last(values) for name, values in emitted.items()}
         emitted.clear()
-    if isinstance(result, dict | Mapping):
+    if isinstance(result, (dict, Mapping)):
         for name, value in result.items():
             metrics[arguments.text("a metric's name", name)] = freeze(value, False)
     elif is_scalar(result):

@@ -81,12 +81,16 @@ def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
     for name, optimizer in optimizers.items():
         groups, prefix = optimizer.param_groups, f"lr/{name}" if name else "lr"
         # The base rates count too, or the name would change where a warm-up passes through 0.
-        if len({(float(g["lr"]), float(g.get("initial_lr", 0))) for g in groups}) == 1:
+        if (
+            len(groups) == 1
+            or len({(float(g["lr"]), float(g.get("initial_lr", 0))) for g in groups}) == 1
+        ):
             used[prefix] = groups[0]["lr"]
         else:
             used |= {f"{prefix}/{g.get('name', i)}": g["lr"] for i, g in enumerate(groups)}
-    # An earlier scheduler in the chain has recorded them, and changed them since.
-    return state.record({k: v for k, v in used.items() if state.recorded_at.get(k) != state.step})
+    if state.recorded_at.get(next(iter(used))) == state.step:
+        return state  # An earlier scheduler in the chain has recorded them, and changed them since.
+    return state.record(used)
 
 
 def _inner(optimizer: Any) -> Any:
@@ -107,9 +111,10 @@ def _stepping(
     key = ":".join(filter(None, ("lr_schedule", owner, label)))
     scope.claim(key)
     scope.keep(key, source)
+    stepped = {owner: chosen[owner]}
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        state = _record_used(state, {owner: named(state.optimizer)[owner]})
+        state = _record_used(state, stepped)
         if metric is None:
             source.step()
         elif (reading := metrics.read(state, metric)).step > state.memory.get(key, -1):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, final
 
 import attrs
 
@@ -60,7 +60,7 @@ def _frozen(values: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(values, dict) and not isinstance(values, Mapping):
+    if not isinstance(values, (dict, Mapping)):
         raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
     frozen = {}
     for name, value in values.items():
@@ -70,6 +70,7 @@ def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
     return FrozenDict(frozen)
 
 
+@final
 @attrs.frozen(slots=False)
 class State:
     """Where a run stands. It never changes, but the model and optimizer are shared references.
@@ -114,12 +115,15 @@ class State:
 
     def record(self, metrics: Mapping[str, Any]) -> State:
         """A new state with these metrics, detached, recorded at this step."""
-        return replace(self, recorded(self, _metrics(metrics), self.step))
+        fields = self.__dict__.copy()
+        record_in(fields, _metrics(metrics))
+        return from_fields(fields)
 
     def remember(self, key: str, value: Any) -> State:
         """A new state with a frozen copy of `value` in its memory."""
-        memory = {**self.memory, arguments.text("key", key): freeze(value)}
-        return replace(self, {"memory": FrozenDict(memory)})
+        fields = self.__dict__.copy()
+        fields["memory"] = FrozenDict({**self.memory, arguments.text("key", key): freeze(value)})
+        return from_fields(fields)
 
     def pause(self, reason: str) -> State:
         """A new state that, returned with `True`, pauses the run instead of ending it."""
@@ -129,28 +133,34 @@ class State:
 Hook: TypeAlias = Callable[[State, int], tuple[State, bool]]
 Predicate: TypeAlias = Callable[[State, int], object]
 
+_allocate, _set_fields = object.__new__, vars(State)["__dict__"].__set__
 _CONVERTERS: dict[str, Any] = {
     field.name: field.converter for field in attrs.fields(State) if field.name[0] != "_"
 }
 
 
 def replace(state: State, changes: dict[str, Any]) -> State:
-    """`evolve` for values that are frozen already. It runs at every step, so skips `__init__`."""
-    new = object.__new__(type(state))
-    object.__setattr__(new, "__dict__", state.__dict__ | changes)
-    return new
+    """`evolve` for values that are frozen already."""
+    return from_fields(state.__dict__ | changes)
 
 
-def recorded(state: State, frozen: Mapping[str, Any], step: int) -> dict[str, Any]:
-    """The fields that change when these frozen metrics are recorded at `step`."""
-    return {
-        "metrics": FrozenDict(state.metrics, **frozen),
-        "recorded_at": FrozenDict(state.recorded_at, **dict.fromkeys(frozen, step)),
-    }
+def from_fields(fields: dict[str, Any]) -> State:
+    """This runs several times a step, where `__init__` would be most of the loop's cost."""
+    state = _allocate(State)
+    _set_fields(state, fields)
+    return state
+
+
+def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
+    """Record these frozen metrics in the fields of a state that is being made."""
+    fields["metrics"] = FrozenDict(fields["metrics"], **frozen)
+    fields["recorded_at"] = FrozenDict(
+        fields["recorded_at"], **dict.fromkeys(frozen, fields["step"])
+    )
 
 
 def named(one_or_many: Any) -> Mapping[str, Any]:
     """A state's model or optimizer as a mapping. A single one has the name ""."""
-    if isinstance(one_or_many, Mapping):
+    if isinstance(one_or_many, dict):  # A state makes a dict of any mapping.
         return one_or_many
     return {} if one_or_many is None else {"": one_or_many}

@@ -88,7 +88,8 @@ def backprop(
         else:
             with torch.autocast(_parameters(state)[0].device.type, autocast):
                 result = loss_fn(state.model, batch)
-        values = dict(result) if isinstance(result, dict | Mapping) else {"loss": result}
+        is_named = not isinstance(result, torch.Tensor) and isinstance(result, Mapping)
+        values = dict(result) if is_named else {"loss": result}
         loss = values.get("loss")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TypeError(

@@ -73,6 +73,7 @@ def names_of(one_or_many: Any) -> list[str] | None:
 
 def pairs(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
     """Each live model or optimizer with what the file holds for it."""
+    live = dict(live) if isinstance(live, Mapping) else live
     stored = saved[field] if saved[f"{field}_names"] is not None else {"": saved[field]}
     stored = {name: value for name, value in stored.items() if value is not None}
     if set(stored) != set(named(live)):

@@ -1,0 +1,67 @@
+"""A checkpoint of 300 MB: training's wait for it, and the memory that it takes."""
+
+import functools
+import os
+import resource
+import sys
+import tempfile
+import time
+
+import torch
+from measuring import interleaved, report
+from torch import nn
+
+import fnhooks as fh
+
+
+def peak_megabytes():
+    unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def torch_save(model, fsync):
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        began = time.perf_counter()
+        torch.save(model.state_dict(), path := f"{folder}/model.pt")
+        if fsync:
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+        return time.perf_counter() - began
+
+
+def checkpoint(model, background):
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        hook = fh.checkpoint(folder, background=background, final=False)
+        with fh.running(fh.State(model), hook) as run:
+            began = time.perf_counter()
+            run.step()
+            return time.perf_counter() - began
+
+
+def main():
+    model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(75)))
+    before = peak_megabytes()
+    checkpoint(model, background=False)
+    grown = peak_megabytes() - before
+    contenders = {
+        "save": functools.partial(torch_save, model, fsync=False),
+        "background": functools.partial(checkpoint, model, background=True),
+        "fsync": functools.partial(torch_save, model, fsync=True),
+        "foreground": functools.partial(checkpoint, model, background=False),
+    }
+    times = interleaved(contenders, rounds=11)
+    report(
+        "wait for 300 MB in the background / `torch.save`", times["background"], times["save"], 0.2
+    )
+    report(
+        "300 MB in the foreground / `torch.save` and fsync",
+        times["foreground"],
+        times["fsync"],
+        1.5,
+    )
+    verdict = "met" if grown < 30 else "MISSED"
+    print(f"| peak memory added by that save | {grown:.1f} MB | no second copy | {verdict} |")
+
+
+if __name__ == "__main__":
+    main()
