@@ -28,7 +28,7 @@ from fnhooks.control import (
     stop_on_file,
 )
 from fnhooks.current import emit
-from fnhooks.declared import declare, managed
+from fnhooks.declared import declare
 from fnhooks.evaluation import average
 from fnhooks.feeds import Group
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
@@ -41,7 +41,7 @@ from fnhooks.progress import progress_bar
 from fnhooks.ranks import gather
 from fnhooks.rates import lr_schedule
 from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
-from fnhooks.scopes import Scope
+from fnhooks.scopes import Scope, managed
 from fnhooks.signals import pause_on_signal
 from fnhooks.sinks import console, jsonl, tensorboard, wandb, wandb_upload
 from fnhooks.state import Best, Hook, State, Timing

@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fnhooks import arguments, weights
-from fnhooks.declared import describe, factory, managed
+from fnhooks.declared import describe, factory
 from fnhooks.encoding import is_sharded
-from fnhooks.scopes import Scope
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State, named
 
 

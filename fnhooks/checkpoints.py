@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fnhooks import arguments, files, folders, metrics, ranks, weights
-from fnhooks.declared import declare, factory, managed
+from fnhooks.declared import declare, factory
 from fnhooks.hooks import Mode, track_best, with_best
-from fnhooks.scopes import Scope
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Best, Hook, State
 
 OnSaved: TypeAlias = Callable[[Path], object] | None

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fnhooks import arguments, metrics, ranks, rng
-from fnhooks.declared import declare, describe, factory, managed
-from fnhooks.scopes import Scope
+from fnhooks.declared import declare, describe, factory
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State
 
 _logger = logging.getLogger("fnhooks")

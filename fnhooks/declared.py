@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import reprlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
 
 import attrs
 
 from fnhooks import arguments
 from fnhooks.state import Hook, State
 
-if TYPE_CHECKING:
-    from fnhooks.scopes import Scope
-
 P = ParamSpec("P")
 T = TypeVar("T")
-Opener = Callable[["Scope"], contextlib.AbstractContextManager[Hook]]
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
@@ -78,7 +73,7 @@ class Built:
 class Declared(Built):
     """A hook that is either `call` itself, or what `open` yields."""
 
-    open: Opener | None = attrs.field(default=None, eq=False)
+    open: Callable[..., Any] | None = attrs.field(default=None, eq=False)
     key: str | None = None
     together: bool = False
     stops: bool = True
@@ -126,31 +121,6 @@ def declare(
     key = declared.key if key is None else arguments.text("key", key)
     together, stops = together or declared.together, stops and declared.stops
     return attrs.evolve(declared, key=key, together=together, stops=stops)
-
-
-def managed(
-    open: Callable[[Scope], Iterator[Hook]] | Opener,
-    *,
-    key: str | None = None,
-    together: bool = False,
-) -> Hook:
-    """A hook that owns a resource: `open(scope)` yields the hook, and is closed with the run.
-
-    >>> @managed
-    ... def announce(scope):
-    ...     try:
-    ...         yield fh.tap(lambda state, step: print("step", step))
-    ...     finally:
-    ...         print("closed at", scope.state.step)
-    >>> _ = fh.fit(fh.State(), "abc", lambda state, batch: None, fh.every(2)(announce))
-    step 2
-    closed at 3
-    """
-    arguments.function("open", open, "scope")
-    opener: Any = open
-    if inspect.isgeneratorfunction(open):
-        opener = contextlib.contextmanager(open)
-    return declare(Declared(open, None, opener), key=key, together=together)
 
 
 def carry_on(state: State, step: int) -> tuple[State, bool]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fnhooks import arguments, folders
-from fnhooks.declared import carry_on, declare, factory, managed
-from fnhooks.scopes import Scope
+from fnhooks.declared import carry_on, declare, factory
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State
 
 _KEY = "frame_rate"

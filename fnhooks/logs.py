@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from fnhooks import arguments, metrics, ranks
-from fnhooks.declared import describe, factory, managed
+from fnhooks.declared import describe, factory
 from fnhooks.frozen import FrozenDict
-from fnhooks.scopes import Scope
+from fnhooks.scopes import Scope, managed
 from fnhooks.sinks import Row, Sink, Write, as_sink
 from fnhooks.state import Hook, State
 

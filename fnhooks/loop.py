@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import math
 import os
@@ -11,16 +10,16 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, SupportsInt, TypeAlias
 
-from fnhooks import arguments, folders, loaders, ranks, rng, snapshots
-from fnhooks.combinators import OnceReached, Trigger, chain, plan_of
-from fnhooks.current import current
+from fnhooks import arguments, loaders, ranks, resuming, rng, snapshots
+from fnhooks.combinators import chain
 from fnhooks.declared import describe
 from fnhooks.feeds import Feed, Interrupted
 from fnhooks.frozen import freeze
+from fnhooks.lifecycle import Life
 from fnhooks.metrics import of_step
-from fnhooks.plan import Branch, Moment, Need, Position, Stop, Walk, blame
+from fnhooks.plan import Branch, Moment, Need, Stop, blame
 from fnhooks.positions import END, Place, place_at
-from fnhooks.scopes import Life
+from fnhooks.scopes import open_hooks
 from fnhooks.state import Hook, State, Timing, from_fields, record_in, replace
 
 TrainStep: TypeAlias = Callable[[State, Any], Any]
@@ -125,17 +124,16 @@ class Run:
             math.inf if limit is None else arguments.whole(name, limit, minimum=0)
             for name, limit in (("max_steps", max_steps), ("max_epochs", max_epochs))
         )
-        self._hook, self._reopen, self._first_epoch = chain(hook), reopen, state.epoch
+        self._reopen, self._first_epoch = reopen, state.epoch
         self._data_follows = data_follows  # Then the start waits until the run's length is known.
         self._bookmark: Bookmark = state._bookmark or Bookmark(os.urandom(8).hex())
         path = None if resume is None else arguments.path("resume", resume)
         self._clock = clock or time.perf_counter
-        self._life = Life(state, self._bookmark.run_id, path, self._clock)
+        self._life = Life(state, chain(hook), self._bookmark.run_id, path, self._clock)
         self._life.snapshot = self._snapshot
         self._feed: Feed | None = None
         self._batch: Any = END  # The batch that was handed out and not yet stepped.
-        self._saved_rng: dict[str, Any] | None = None
-        self._earlier_end: Stop | None = None
+        self._resumed: resuming.Resumed | None = None
         self._entered = self._started = self._may_step = self._at_limit = False
         self.stopped = False
 
@@ -154,58 +152,19 @@ class Run:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         self._entered, life = True, self._life
         try:
-            token, world = current.set(life), ranks.joined()
-            life.exits.append(lambda *_: current.reset(token))
-            world.__enter__()
-            # No rank may leave while another still saves: torchrun would end that one too.
-            life.exits += [world.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
+            life.enter()
             life.exits.append(self._release_data)
-            self._root = root = plan_of(self._hook)
-            self._branches = [node for node in root.nodes() if isinstance(node, Branch)]
-            self._needs_epochs = any(branch.needs & Need.LAST_BATCH for branch in self._branches)
-            self._many_ranks = ranks.world().size > 1
-            life.open(root)
-            if life.resume:
-                self._load(life.resume)
+            branches = (node for node in life.root.nodes() if isinstance(node, Branch))
+            self._needs_epochs = any(branch.needs & Need.LAST_BATCH for branch in branches)
+            open_hooks(life)
+            if resumed := resuming.resume(life):
+                self._resumed, self._bookmark = resumed, Bookmark(life.run_id, resumed.place)
             if not self._data_follows:
                 self._start()
         except BaseException as error:
             life.close(error)
             raise
         return self
-
-    def _load(self, resume: Any) -> None:
-        if (found := folders.newest_sound(resume)) is None:
-            return
-        (path, saved), life = found, self._life
-        if saved["kind"] != "checkpoint":
-            raise ValueError(
-                f"resume needs a checkpoint, got the best file {path}; use load_weights"
-            )
-        own = snapshots.own_part(saved)
-        life.state = snapshots.counters(life.state, saved, own)
-        self._reach_again(saved["step"])
-        life.state = snapshots.counters(life.state, saved, own)
-        life.unclaimed = snapshots.load_objects(life.state, saved, path)
-        life.resumed_from, life.run_id = path, saved["run_id"]
-        self._bookmark, self._saved_rng = Bookmark(life.run_id, own["data"]), own["rng"]
-        rng.restore(own["rng"])
-        if saved["step"] and ranks.world().size > 2:
-            life.on_step.append(functools.partial(snapshots.check_first_step, saved["step"] + 1))
-        if saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or self._reopen):
-            self._earlier_end = Stop(False, saved["stop_reason"])
-
-    def _reach_again(self, step: int) -> None:
-        """Repeat each `once_reached` in the order of the steps, for what it does to the model."""
-        triggers = (b.trigger for b in self._branches if isinstance(b.trigger, Trigger))
-        atoms = (atom for trigger in triggers for atom in trigger.atoms())
-        for k in sorted({a.k for a in atoms if isinstance(a, OnceReached) and a.k <= step}):
-            self.state = self.state.evolve(step=k, stop_reason=None, paused=False)
-            self._walk(Moment.RELOAD)
-        self._life.deferred.clear()
-        for node in self._root.nodes():
-            if isinstance(node, Position):
-                node.last_step = -1
 
     def _start(self) -> None:
         life, state = self._life, self._life.state
@@ -215,11 +174,12 @@ class Run:
         life.counted_until = self._clock()
         life.apply(life.on_start)
         self.state = self.state.evolve(stop_reason=None, paused=False)
-        self._due = self._root.next_check(state.step) or math.inf
-        walk = self._walk(Moment.FRESH if fresh else Moment.RESUMED)
-        if self._saved_rng:  # The unbroken run did not start here, so what that drew is undone.
-            rng.restore(self._saved_rng)
-        self._settle(self._earlier_end or walk.stop, walk.timers)
+        self._due = life.root.next_check(state.step) or math.inf
+        stop = life.walk(Moment.FRESH if fresh else Moment.RESUMED).stop
+        if self._resumed:
+            rng.restore(self._resumed.rng)  # The unbroken run did not start here, and drew nothing.
+            stop = stop if self._reopen else self._resumed.end or stop
+        self._settle(stop)
         if self.stopped and not fresh and not self.state.paused and ranks.is_main():
             remedy = "raise the limit" if self._at_limit else "pass reopen=True"
             message = "fnhooks: nothing to train: the run ended at step %d (%s); to go on, %s"
@@ -257,7 +217,7 @@ class Run:
             accumulate,
             skip_by_index=skip_by_index,
             look_ahead=self._needs_epochs,
-            pending_stop=self._pending_stop if life.on_data_error else None,
+            pending_stop=life.pending_stop if life.on_data_error else None,
         )
         life.data, (_, place, data_id, ahead) = data, self._bookmark
         if not place or (place["epoch"], place["taken"] > 0) != (state.epoch, state.epoch_step > 0):
@@ -289,6 +249,7 @@ class Run:
                 self._batch, self._fetched, life.in_step = batch, clock(), True
                 yield batch
         except Interrupted as interruption:
+            self._batch = END
             self._settle(interruption.args[0])
         except Exception as error:
             blame(error, "the data", self.state.step + 1)
@@ -345,45 +306,15 @@ class Run:
         return self.stopped
 
     def _run_hooks(self, step: int, metrics: Mapping[str, Any], epoch_over: bool) -> None:
-        life, stop, timers = self._life, None, tuple[str, ...]()
+        life, stop = self._life, None
         self._may_step = False  # It stays so if a hook raises, since the step is then half done.
         for callback in life.on_step:
             life.state = callback(life.state, metrics) or life.state
         if step >= self._due:
-            walk = self._walk(Moment.STEP)
-            stop, timers, self._due = (
-                walk.stop,
-                walk.timers,
-                self._root.next_check(step) or math.inf,
-            )
+            stop, self._due = life.walk(Moment.STEP).stop, life.root.next_check(step) or math.inf
         if stop or life.deferred or epoch_over or step >= self._max_steps:
-            self._settle(stop, timers, epoch_over and bool(self._feed and self._feed.one_shot))
+            self._settle(stop, ran_out=epoch_over and bool(self._feed and self._feed.one_shot))
         self._may_step = not self.stopped
-
-    def _walk(self, moment: Moment) -> Walk:
-        life = self._life
-        walk = Walk(life.state, life.state.step, moment, self._elapsed)
-        try:
-            if moment is Moment.STEP:
-                self._root.run(walk)
-            else:
-                self._root.wake(walk, woken=False)
-        finally:
-            life.state = walk.state
-        if walk.unsure and self._many_ranks:
-            stops = filter(None, ranks.gather(walk.stop, "whether to stop"))
-            walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
-        return walk
-
-    def _elapsed(self, state: State) -> float:
-        return state.timing.elapsed + (self._clock() - self._life.counted_until)
-
-    def _pending_stop(self) -> Stop | None:
-        for hook in self._life.on_data_error:
-            state, stop = hook(self.state, self.state.step)
-            if stop:
-                return Stop(state.paused, state.stop_reason or "the data failed")
-        return None
 
     def _why_no_step(self) -> str:
         if self.stopped:
@@ -396,9 +327,7 @@ class Run:
 
     # 3. Stop
 
-    def _settle(
-        self, stop: Stop | None, timers: tuple[str, ...] = (), ran_out: bool = False
-    ) -> None:
+    def _settle(self, stop: Stop | None, ran_out: bool = False) -> None:
         """Decide whether the run stops here, and then run the effects that hooks asked for."""
         life, state = self._life, self.state
         if self.stopped:
@@ -413,19 +342,9 @@ class Run:
         if stop:
             self.stopped, self._may_step, life.in_step = True, False, False
             self.state = state.evolve(stop_reason=stop.reason, paused=stop.paused)
-            self._count_time()
+            self._life.count_time()
             life.apply(life.on_stop)
-        began = self._clock()
         life.run_deferred()
-        for key in timers:  # A slow checkpoint must not use up its own interval.
-            restarted = self.state.memory[key] + (self._clock() - began)
-            self.state = self.state.remember(key, restarted)
-
-    def _count_time(self) -> None:
-        now, life, timing = self._clock(), self._life, self.state.timing
-        passed, life.counted_until = now - life.counted_until, now
-        totals = {"elapsed": timing.elapsed + passed, "hook_seconds": timing.hook_seconds + passed}
-        self.state = self.state.evolve(timing=timing._replace(**totals))
 
     def _place(self) -> Place | None:
         return self._feed.place(self._batch is not END) if self._feed else self._bookmark.place
@@ -469,6 +388,6 @@ class Run:
         bookmark = Bookmark(self._life.run_id, self._place(), id(self._life.data), ahead)
         self.state = replace(self.state, {"_bookmark": bookmark})
         if not self.state.paused:
-            self._walk(Moment.END)
+            self._life.walk(Moment.END)
             self._life.run_deferred()
-            self._count_time()
+            self._life.count_time()

@@ -53,7 +53,7 @@ def of_step(result: Any, emitted: dict[str, list[Any]]) -> Mapping[str, Any]:
         for name, value in result.items():
             metrics[arguments.text("a metric's name", name)] = freeze(value, False)
     elif is_scalar(result):
-        metrics["loss"] = freeze(result)
+        metrics["loss"] = freeze(result, False)
     elif result is not None:
         raise TypeError(
             f"train_step must return a mapping of metrics, a scalar or None, got {describe(result)}"

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from fnhooks import arguments, ranks
-from fnhooks.declared import carry_on, declare, factory, managed
+from fnhooks.declared import carry_on, declare, factory
 from fnhooks.metrics import show_seconds
 from fnhooks.schedules import At, Schedule, Steps
-from fnhooks.scopes import Scope
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks import arguments
-from fnhooks.declared import carry_on, declare, factory, managed
+from fnhooks.declared import carry_on, declare, factory
 from fnhooks.metrics import is_number_or_text, show, to_host
-from fnhooks.scopes import Scope
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State
 
 

@@ -41,7 +41,8 @@ def is_main() -> bool:
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
     """Let the ranks talk during a run, over gloo on the CPU so that no GPU has to wait."""
-    if world().alone or not (dist.is_available() and dist.is_initialized()):
+    launched = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if world().alone or not launched:
         yield
         return
     group = dist.new_group(backend="gloo", timeout=_TIMEOUT)

@@ -10,8 +10,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnhooks import arguments, metrics
-from fnhooks.declared import describe, factory, managed
-from fnhooks.scopes import Scope
+from fnhooks.declared import describe, factory
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State, has_state_dict, named
 
 
@@ -135,6 +135,8 @@ def _scaling(
 
     # Deferred, so that it covers a group that a later hook in the chain adds.
     def scale(state: State) -> State:
+        if state.stop_reason and not state.paused:  # There is no next step to ask `source` about.
+            return state.remember(key, state.step)
         factor = arguments.number("the factor from source", source(state, state.step), minimum=0)
         for one in chosen_optimizers(state, optimizer).values():
             for group in one.param_groups:

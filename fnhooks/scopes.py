@@ -1,114 +1,44 @@
-"""The life of a run's resources, and the `Scope` through which a managed hook takes part in it."""
+"""`managed` hooks, and the `Scope` through which they take part in a run."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from fnhooks import ranks, weights
-from fnhooks.declared import carry_on, describe
-from fnhooks.plan import Branch, Moment, Position, blame
+from fnhooks import arguments, ranks
+from fnhooks.declared import Declared, carry_on, declare, describe
+from fnhooks.lifecycle import Effect, Life, Wrapper
+from fnhooks.plan import Moment, Position, blame
 from fnhooks.state import Hook, State
 
-Effect: TypeAlias = Callable[[State], State | None]
-Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
+def managed(
+    open: Callable[[Scope], Iterator[Hook] | contextlib.AbstractContextManager[Hook]],
+    *,
+    key: str | None = None,
+    together: bool = False,
+) -> Hook:
+    """A hook that owns a resource: `open(scope)` yields the hook, and is closed with the run.
 
-class Life:
-    """What the loop shares with its hooks."""
-
-    snapshot: Callable[[], dict[str, Any]]
-
-    def __init__(
-        self, state: State, run_id: str, resume: Path | None, clock: Callable[[], float]
-    ) -> None:
-        self.state, self.run_id, self.resume, self.clock = state, run_id, resume, clock
-        self.resumed_from: Path | None = None
-        self.counted_until = 0.0  # The clock's reading that `timing.elapsed` stands for.
-        self.data: Any = None
-        self.in_step = False
-        self.emitted: dict[str, list[Any]] = {}
-        self.unclaimed: dict[str, Any] = {}  # Saved extras that nobody has asked to keep so far.
-        self.on_start: list[Effect] = []
-        self.on_step: list[Callable[[State, Mapping[str, Any]], State | None]] = []
-        self.on_stop: list[Effect] = []
-        self.on_data_error: list[Hook] = []
-        self.deferred: list[tuple[bool, Effect, Effect]] = []  # (last, as given, guarded)
-        self.wrappers: list[tuple[Wrapper, bool]] = []
-        self.owners: dict[str, object] = {}
-        self.exits: list[Callable[..., object]] = []
-        self.last_exits: list[Callable[..., object]] = []
-
-    def keep(self, name: str, stateful: Any) -> None:
-        self.state = self.state.evolve(extras={**self.state.extras, name: stateful})
-        if name in self.unclaimed:
-            weights.load(stateful, self.unclaimed.pop(name))
-
-    def claim(self, key: str, owner: object) -> None:
-        first = self.owners.setdefault(key, owner)
-        if first is not owner and first != owner:
-            raise ValueError(
-                f"{describe(first)} and {describe(owner)} would both use {key!r}. Give one of them "
-                "a name= of its own (or its own folder or file), or join their triggers with |"
-            )
-
-    def claim_numbered(self, key: str) -> str:
-        names = itertools.chain([key], (f"{key}#{number}" for number in itertools.count(2)))
-        free = next(name for name in names if name not in self.owners)
-        self.owners[free] = object()
-        return free
-
-    def open(self, root: Branch) -> None:
-        """Claim every key, then open each resource once, wherever it stands in the tree."""
-        positions: list[Position] = []
-        resources: dict[object, list[Position]] = defaultdict(list)
-        for node in root.nodes():
-            if isinstance(node, Position):
-                positions.append(node)
-                if node.declared.key:
-                    self.claim(node.declared.key, node.declared)
-                if node.main_only and not ranks.is_main():
-                    node.call = carry_on
-                elif node.declared.open:
-                    resources[node.declared.key or id(node.hook), node.main_only].append(node)
-            elif node.timer:
-                beneath = (n.name.split("(")[0] for n in node.nodes() if isinstance(n, Position))
-                node.timer = self.claim_numbered(f"{node.timer}:{next(beneath, '')}")
-        for places in resources.values():
-            hook = Scope(self, places)._open()
-            for position in places:
-                position.call = hook
-        for position in positions:
-            if position.main_only:
-                position.call = ranks.alone()(position.call)
-            for wrap, _ in self.wrappers:
-                position.call = wrap(position.name, position.call)
-
-    def apply(self, effects: list[Effect]) -> None:
-        for effect in effects:
-            self.state = effect(self.state) or self.state
-
-    def run_deferred(self) -> None:
-        while self.deferred:
-            first = min(range(len(self.deferred)), key=lambda index: self.deferred[index][0])
-            self.apply([self.deferred.pop(first)[2]])
-
-    def close(self, error: BaseException | None) -> None:
-        """Close all in reverse order. No failure skips the rest or hides an earlier one."""
-        original = error
-        while exits := self.exits or self.last_exits:
-            try:
-                exits.pop()(error and type(error), error, error and error.__traceback__)
-            except BaseException as failure:
-                if error is not None and failure is not error:
-                    error.add_note(f"fnhooks: closing failed too, with {failure!r}")
-                error = error or failure
-        if error is not None and original is None:
-            raise error
+    >>> @managed
+    ... def announce(scope):
+    ...     try:
+    ...         yield fh.tap(lambda state, step: print("step", step))
+    ...     finally:
+    ...         print("closed at", scope.state.step)
+    >>> _ = fh.fit(fh.State(), "abc", lambda state, batch: None, fh.every(2)(announce))
+    step 2
+    closed at 3
+    """
+    arguments.function("open", open, "scope")
+    opener: Any = open
+    if inspect.isgeneratorfunction(open):
+        opener = contextlib.contextmanager(open)
+    return declare(Declared(open, None, opener), key=key, together=together)
 
 
 class Scope:
@@ -246,3 +176,30 @@ class Scope:
         if not callable(hook):
             raise TypeError(f"{self._name} must yield a hook, got {describe(hook)}")
         return hook
+
+
+def open_hooks(life: Life) -> None:
+    """Claim every key, then open each resource once, wherever it stands in the tree."""
+    positions: list[Position] = []
+    resources: dict[object, list[Position]] = defaultdict(list)
+    for node in life.root.nodes():
+        if isinstance(node, Position):
+            positions.append(node)
+            if node.declared.key:
+                life.claim(node.declared.key, node.declared)
+            if node.main_only and not ranks.is_main():
+                node.call = carry_on
+            elif node.declared.open:
+                resources[node.declared.key or id(node.hook), node.main_only].append(node)
+        elif node.timer:
+            beneath = (n.name.split("(")[0] for n in node.nodes() if isinstance(n, Position))
+            node.timer = life.claim_numbered(f"{node.timer}:{next(beneath, '')}")
+    for places in resources.values():
+        hook = Scope(life, places)._open()
+        for position in places:
+            position.call = hook
+    for position in positions:
+        if position.main_only:
+            position.call = ranks.alone()(position.call)
+        for wrap, _ in life.wrappers:
+            position.call = wrap(position.name, position.call)

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.declared import carry_on, factory, managed
-from fnhooks.scopes import Scope
+from fnhooks.declared import carry_on, factory
+from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State
 
 

@@ -110,15 +110,6 @@ def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, A
     return unclaimed
 
 
-def check_first_step(first: int, state: State, metrics: object) -> None:
-    if state.step == first and any(map(weights.sums_in_first_order, named(state.model).values())):
-        warnings.warn(
-            "fnhooks: this resume may differ in the last bits: on three or more ranks, a new DDP "
-            "sums its first gradients in another order. backprop() makes up for that",
-            stacklevel=2,
-        )
-
-
 def _check_optimizer(optimizer: Any, stored: dict[str, Any], stored_type: str) -> None:
     if stored_type != _type_of(optimizer):
         raise ValueError(f"its optimizer is {stored_type}, not {_type_of(optimizer)}")

@@ -40,6 +40,11 @@ def has_state_dict(value: Any) -> bool:
 
 
 def _one_or_named(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        raise TypeError(
+            "model and optimizer must each be one object, or a mapping of names to objects such "
+            f"as {{'g': ..., 'd': ...}}, got a {type(value).__name__}"
+        )
     return FrozenDict(value) if isinstance(value, Mapping) else value
 
 

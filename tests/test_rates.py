@@ -53,6 +53,13 @@ def test_a_function_gives_the_first_rate_and_follows_the_new_length():
     assert (used[0], len(used)) == (0.75, 15)
 
 
+def test_a_function_is_not_asked_about_a_step_after_the_end():
+    hook = fh.chain(fh.lr_schedule(lambda state, step: [1, 2, 3][step]), fh.checkpoint("a"))
+    assert rates_used(sgd(1.0), hook, 2) == [1, 2]
+    assert rates_used(sgd(1.0), hook, 3, resume="a") == [3]
+    assert rates_used(sgd(1.0), hook, 1, resume="a") == []
+
+
 def test_a_function_knows_a_length_in_epochs_in_an_own_loop():
     hook = fh.lr_schedule(lambda state, step: (step + 1) / state.max_steps)
     with fh.running(fh.State(None, optimizer := sgd(1.0)), hook, max_epochs=2) as own:

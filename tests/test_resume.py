@@ -1,5 +1,6 @@
 """An interrupted run equals an unbroken one."""
 
+import contextlib
 import random
 import shutil
 import tempfile
@@ -216,12 +217,11 @@ def test_any_hooks_loader_and_cuts_give_the_unbroken_run(parts, name, accumulate
         decisions = []
         whole = attempt(a)
         expected, decisions = set(decisions), []
-        for step, cut in cuts:
-            try:
-                attempt(b, cut(step))
-            except ZeroDivisionError:
-                continue
-        assert_same_run(attempt(b), whole)
+        for step, cut in [*cuts, (0, pause_at)]:
+            with contextlib.suppress(ZeroDivisionError):
+                if not (resumed := attempt(b, cut(step))).paused:
+                    break
+        assert_same_run(resumed, whole)
         assert set(decisions) == expected
         for best in Path(a).glob("best*"):
             assert_same(load(best)["model"], load(Path(b, best.name))["model"])

@@ -57,6 +57,8 @@ def test_a_state_can_be_copied_and_pickled():
 
 
 def test_mistakes_are_named():
+    with pytest.raises(TypeError, match="mapping of names"):
+        fh.State(optimizer=[1, 2])
     with pytest.raises(TypeError, match="no field 'stepp'"):
         fh.State().evolve(stepp=1)
     with pytest.raises(TypeError, match=r"extras\['n'\] must have state_dict"):

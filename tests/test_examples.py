@@ -1,0 +1,79 @@
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, assert_same, finish, load, rows_in, saved_steps, start, torchrun, wait_for
+from torch.utils.data import DataLoader
+
+import fnhooks as fh
+
+EXAMPLES = ROOT / "examples"
+sys.path.append(str(EXAMPLES))
+
+
+def test_digits_with_its_hook_equals_the_hand_written_loop():
+    import digits
+
+    train, val, test = digits.splits()
+    loader, plain = DataLoader(train, 32, shuffle=True), digits.new_state()
+    for _ in range(3):
+        for batch in loader:
+            plain.optimizer.zero_grad()
+            digits.loss_fn(plain.model, batch).backward()
+            plain.optimizer.step()
+    hook = digits.make_hook("a", val, test)
+    fh.fit(digits.new_state(), loader, fh.backprop(digits.loss_fn), hook, max_epochs=3)
+    assert_same(load("a/checkpoint-000000114.pt")["model"], plain.model.state_dict())
+
+
+def test_the_demo_carries_on_after_a_kill_and_scores_its_best_model():
+    demo = start(EXAMPLES / "digits.py")
+    wait_for(lambda: saved_steps("runs/digits")[-1:] >= [200], demo)
+    demo.kill()
+    finish(demo, -signal.SIGKILL)
+    out, progress = finish(start(EXAMPLES / "digits.py"))
+    assert int(re.search(r"(\d+)/3800", progress)[1]) > 200 and "early_stop" in out
+    step, accuracy = re.search(r"best model: step (\d+), test accuracy ([\d.]+)%", out).groups()
+    assert float(accuracy) >= 96 and int(step) == load("runs/digits/best-val_loss.pt")["step"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_language_model_ends_with_the_same_weights_after_sigterm(ranks):
+    def launch(folder):
+        launcher = torchrun(ranks) if ranks > 1 else []
+        return start(*launcher, EXAMPLES / "language_model.py", "--folder", folder, "--steps", 60)
+
+    whole, _ = finish(launch("a"))
+    job, log = launch("b"), Path("b/metrics.jsonl")
+    wait_for(lambda: log.exists() and log.read_text(), job)
+    job.terminate()
+    finish(job, -signal.SIGTERM if ranks == 1 else 1)
+    assert 25 <= saved_steps("b")[-1] < 60
+    assert finish(launch("b"))[0].splitlines()[-1] == whole.splitlines()[-1]
+    first, *_, last = rows_in(log)
+    assert last["val/loss"] < 3.5 and first["eta_seconds"] > 0 and first["tokens_per_second"] > 0
+    assert "sample/text" in first and any(Path("b").glob("events.out.tfevents.*"))
+
+
+def test_adapting_on_shift_keeps_most_of_the_gain_on_few_steps(monkeypatch, capsys):
+    import online_adaptation
+
+    monkeypatch.setattr(sys, "argv", ["online_adaptation.py"])
+    online_adaptation.main()
+    out = capsys.readouterr().out
+    rows = {
+        name: (float(acc), float(share))
+        for name, acc, share in re.findall(r"(\w+) +(\S+)% +(\S+)%", out)
+    }
+    assert rows["always"][0] > rows["never"][0] + 10 and rows["on_shift"][1] <= 30
+    assert float(re.search(r"keeps (\S+)%", out)[1]) >= 95
+    assert Path("runs/online_adaptation.png").stat().st_size > 10_000
+
+
+def test_the_custom_schedule_keeps_the_laws():
+    import custom_schedule
+
+    custom_schedule.test_squares_keeps_the_laws()
+    assert list(custom_schedule.Squares(2).steps(20)) == [2, 8, 18]

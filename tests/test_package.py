@@ -1,0 +1,125 @@
+"""The package as a whole: its docs, its imports and its types."""
+
+import ast
+import graphlib
+import importlib
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import ROOT, finish, start
+
+import fnhooks as fh
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = [
+    (module, name)
+    for module in map(importlib.import_module, ("fnhooks", "fnhooks.online", "fnhooks.testing"))
+    for name in module.__all__
+]
+
+
+def blocks(page):
+    """Each Python block, with the output that the page shows right after it."""
+    return re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_every_code_block_runs_and_prints_what_the_page_shows(page, capsys):
+    names = {"__name__": "__main__"}
+    for code, shown in blocks(page):
+        capsys.readouterr()
+        exec(compile(code, str(page), "exec"), names)
+        assert not shown or capsys.readouterr().out == shown
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name}: {target}"
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not anchor or anchor in slugs, f"{page.name}: {anchor}"
+
+
+def test_the_reference_gives_every_public_name_with_its_arguments():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    for module, name in PUBLIC:
+        value = getattr(module, name)
+        assert re.search(rf"`{name}\b", reference), name
+        if inspect.isfunction(value):
+            written = max(re.findall(rf"`{name}\((.*?)\)`", reference), key=len)
+            for argument in inspect.signature(value).parameters:
+                assert re.search(rf"\b{argument}\b", written), f"{name}: {argument}"
+
+
+def test_every_public_function_and_class_has_a_doctest():
+    for module, name in PUBLIC:
+        if inspect.isfunction(value := getattr(module, name)) or inspect.isclass(value):
+            assert ">>>" in value.__doc__, name
+
+
+def test_imports_run_one_way_and_the_loop_knows_no_built_in_hook():
+    imports = {}
+    for path in (ROOT / "fnhooks").glob("[a-z]*.py"):
+        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+        names = [f"{node.module}.{alias.name}".split(".") for node in nodes for alias in node.names]
+        imports[path.stem] = {parts[1] for parts in names if parts[0] == "fnhooks"}
+    reached = {}
+    for module in graphlib.TopologicalSorter(imports).static_order():
+        direct = imports.get(module, set())
+        reached[module] = direct.union(*(reached[name] for name in direct))
+    hooks = {
+        inspect.unwrap(f).__module__[8:] for f in vars(fh).values() if hasattr(f, "__wrapped__")
+    }
+    assert len(hooks) > 10 and reached["loop"] & hooks == {"combinators"}
+    assert not any("loop" in reached[module] for module in hooks)
+    assert reached["schedules"] == {"arguments"}
+
+
+def test_the_core_works_without_numpy_or_any_extra():
+    hidden = ["numpy", "hypothesis", "tensorboard", "wandb", "IPython"]
+    extras = """
+        for use in (lambda: __import__("fnhooks.testing"), lambda: fh.tensorboard("a"),
+                    lambda: fh.wandb("a"), lambda: fh.debug_shell("a", shell="ipython")):
+            try:
+                use()
+            except ImportError as error:
+                print(error)
+    """
+    first = blocks(ROOT / "README.md")[0][0]
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n{first}\n{first}"
+    out, errors = finish(start("-c", code + textwrap.dedent(extras)))
+    assert re.findall(r"fnhooks\[(\w+)\]", out) == ["hypothesis", "tensorboard", "wandb", "ipython"]
+    assert "nothing to train" in errors
+
+
+def test_strict_mypy_accepts_composed_hooks_and_catches_a_wrong_one(monkeypatch):
+    Path("user.py").write_text("""\
+from collections.abc import Iterator
+import fnhooks as fh
+
+@fh.every(1e3)
+def right(state: fh.State, step: int) -> tuple[fh.State, bool]:
+    return state.record({"a": 1}), False
+
+@fh.managed
+def owner(scope: fh.Scope) -> Iterator[fh.Hook]:
+    yield right
+
+def wrong(state: fh.State) -> fh.State:
+    return state
+
+judge = fh.at([1, 2]) | ~fh.when(lambda state, step: step > 3) | fh.at_end
+hook: fh.Hook = fh.chain(right, judge(owner, fh.log(fh.console(), lambda step, row: None)))
+step: int = fh.fit(fh.State(), [1], fh.backprop(lambda model, batch: batch), hook).step
+fh.chain(wrong)
+fh.track_best("loss", mode="lowest")
+""")
+    monkeypatch.setenv("MYPYPATH", str(ROOT))
+    options = ["--strict", "--follow-imports=silent", f"--cache-dir={ROOT / '.mypy_cache'}"]
+    out, _ = finish(start("-m", "mypy", *options, "user.py"), code=1)
+    assert re.findall(r"user\.py:(\d+): error", out) == ["18", "19"]
