@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fnhooks import files, folders
+from fnhooks import arguments, files, folders
 
 
 def lines(path: Path) -> Iterator[tuple[str, dict[str, Any] | None]]:
@@ -17,13 +18,15 @@ def lines(path: Path) -> Iterator[tuple[str, dict[str, Any] | None]]:
     with path.open("rb") as raw:
         wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape") as file:
-        for line in file:
-            if line.strip():
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    row = None
-                yield line, row if isinstance(row, dict) and type(row.get("step")) is int else None
+        yield from ((line, _row(line)) for line in file if line.strip())
+
+
+def _row(line: str) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+        return {**row, "step": arguments.whole("step", float(row["step"]), minimum=0)}
+    except (ValueError, TypeError, KeyError):
+        return None
 
 
 def _encoded(row: dict[str, Any]) -> bytes:
@@ -60,9 +63,11 @@ class Writer:
         self.file.truncate(self.end)
 
     def _kept(self, step: int) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
-        for line, row in lines(self.path):
-            # What is no row was torn by a kill, or is a note of the user's, which stays.
-            if row["step"] <= step if row else not line.lstrip().startswith(("{", "\0")):
+        then_nothing = itertools.chain(lines(self.path), [("", None)])
+        for (line, row), (after, _) in itertools.pairwise(then_nothing):
+            # A kill can tear only the last line. Any other that is no row is the user's, and stays.
+            torn = not after and line.startswith(("{", "\0"))
+            if row["step"] <= step if row else not torn:
                 yield line.rstrip().encode(errors="surrogateescape") + b"\n", row
 
     def write(self, row: dict[str, Any], repeated: bool) -> None:

@@ -82,7 +82,7 @@ class Life:
                 self.root.wake(walk, woken=False)
         finally:
             self.state = walk.state
-        if walk.unsure and self._many_ranks:
+        if walk.unsure and self._many_ranks and moment is not Moment.END:  # There, none can stop.
             stops = filter(None, ranks.gather(walk.stop, "whether to stop"))
             walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
         self._timers = walk.timers

@@ -136,6 +136,7 @@ def a_when_that_differs_cannot_split_hooks_that_need_all_ranks():
     trigger = fh.when(lambda state, step: step == 2 + RANK)
     train(ddp_state(), trigger(fh.checkpoint("a", final=False)))
     assert saved_steps("a") == [2, 3] and fired(trigger, 5) == [2 + RANK]
+    assert run((trigger | fh.at_end)(end_at(0)), 2).step == 2
 
 
 @scenario
@@ -301,6 +302,17 @@ def fsdp_is_saved_sharded_pruned_checked_and_resumed_exactly():
     run(fh.restore_best("a", "val/loss"), 1, state=(restored := fsdp_state(8)))
     fh.load_weights("a/best-val_loss.pt", plain := mlp())
     assert_same(whole(restored.model), dict(plain.state_dict()))
+
+
+@scenario
+def a_checkpoint_of_one_process_resumes_on_two_sharded_ranks():
+    with pytest.warns(UserWarning, match="1 rank.*data order differs"):
+        state = train(fsdp_state(3), resume="../single", max_steps=3)
+    saved = load("../single/checkpoint-000000003.pt")
+    assert_same(whole(state.model), dict(saved["model"]))
+    moments = state.optimizer.state[state.model[0].weight]["exp_avg"].full_tensor()
+    assert_same(moments, saved["optimizer"]["state"][0]["exp_avg"])
+    assert train(state).step == 8
 
 
 @scenario

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import struct
 from pathlib import Path
 
@@ -144,6 +145,7 @@ def test_resuming_a_finished_run_adds_no_row_but_mends_a_missing_one():
         lambda text: ("\n" + text.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: re.sub(r'("step": \d)', r"\1.0", text).encode(),
     ],
 )
 def test_a_torn_or_resaved_file_resumes(edit):
@@ -151,6 +153,14 @@ def test_a_torn_or_resaved_file_resumes(edit):
     LOG.write_bytes(edit(LOG.read_text()))
     logged(resume="a")
     assert [row["step"] for row in rows_in(LOG)] == list(range(1, 9))
+
+
+def test_a_resume_keeps_lines_that_are_the_users():
+    logged(fh.checkpoint("a"), pause_at(4))
+    notes = '# my notes\n{"config": 1}\n'
+    LOG.write_text(notes + LOG.read_text())
+    logged(resume="a")
+    assert LOG.read_text().startswith(notes + '{"step": 1,')
 
 
 def test_a_fresh_run_never_destroys_an_older_log():

@@ -12,6 +12,7 @@ from support import (
     child_env,
     finish,
     load,
+    mse,
     run,
     saved_steps,
     shuffled,
@@ -32,6 +33,8 @@ def launch(job, ranks=2, **options):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    state = fh.State(model := rank_jobs.mlp(), torch.optim.Adam(model.parameters()))
+    run(fh.checkpoint(folder / "single"), 3, shuffled(), fh.backprop(mse), state)
     return folder, finish(launch("scenarios", cwd=folder), code=None)[1]
 
 

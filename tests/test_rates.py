@@ -38,6 +38,27 @@ def test_a_scheduler_resumes_wherever_the_checkpoint_stands(order):
     assert attempt(2) == [1, 0.5] and attempt(4) == [0.25, 0.125]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: torch_lr.OneCycleLR(o, 2.0, total_steps=9),
+        lambda o: torch_lr.CyclicLR(o, 0.1, 1.0, step_size_up=2),
+        lambda o: torch_lr.CosineAnnealingWarmRestarts(o, 2, 2),
+        lambda o: torch_lr.SequentialLR(o, [torch_lr.LinearLR(o), torch_lr.StepLR(o, 2)], [4]),
+        lambda o: torch_lr.LambdaLR(o, lambda step: np.float32(0.9) ** step),
+        lambda o: torch.optim.swa_utils.SWALR(o, 0.1, anneal_epochs=6),
+    ],
+)
+def test_stock_schedulers_resume_exactly(make):
+    def attempt(steps, **options):
+        hook = fh.chain(
+            fh.lr_schedule(make(optimizer := sgd(1.0))), fh.checkpoint(f"{len(options)}")
+        )
+        return rates_used(optimizer, hook, steps, **options)
+
+    assert attempt(3, resume="1") + attempt(8, resume="1") == attempt(8)
+
+
 def test_a_scheduler_advances_once_a_step_under_accumulation():
     scheduler = torch_lr.StepLR(optimizer := sgd(1.0), 1)
     rates_used(optimizer, fh.lr_schedule(scheduler), None, data=range(24), accumulate=4)

@@ -145,6 +145,7 @@ def test_metrics_can_be_given_in_several_ways(metrics):
     "make_hook",
     [
         lambda: fh.early_stop("loss", mode="min", patience=3, min_delta=0.1, relative=True),
+        fh.fail_on_nan,
         lambda: fh.every(2)(fh.track_best("loss", mode="max"), fh.throughput(), fh.eta()),
         lambda: fh.every_seconds(2.5)(fh.early_stop("loss", mode="max", patience=2)),
         lambda: fh.chain(

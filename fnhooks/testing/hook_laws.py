@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -122,7 +123,8 @@ def _trace(
         scope.on_step(lambda state, _: scope.defer(note, last=True))
         yield carry_on
 
-    run_rows(state, fh.chain(fh.managed(watch), hook), rows, _EPOCH, resume=resume)
+    with contextlib.suppress(FloatingPointError):  # How `fail_on_nan` answers a made-up NaN.
+        run_rows(state, fh.chain(fh.managed(watch), hook), rows, _EPOCH, resume=resume)
     return trace
 
 

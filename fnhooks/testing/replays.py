@@ -108,6 +108,7 @@ def _read(path: arguments.PathLike) -> tuple[Rows, int | None]:
             warnings.warn(f"fnhooks: {path} has a line that is no row: {line[:60]!r}", stacklevel=3)
             continue
         step, _, fraction = row.pop("step"), row.pop("epoch", 0), row.pop("epoch_fraction", 0)
-        per_epoch = round(step / fraction) if fraction else per_epoch
+        if isinstance(fraction, int | float) and fraction > 0:
+            per_epoch = round(step / fraction)
         rows.setdefault(step, {}).update({k: math.nan if v is None else v for k, v in row.items()})
     return rows, per_epoch

@@ -49,7 +49,10 @@ class _Laws:
         self.answers: dict[int, bool] = {}
 
     def fresh(self) -> fh.Schedule:
-        return copy.deepcopy(self.unasked)
+        try:
+            return copy.deepcopy(self.unasked)
+        except TypeError:  # It holds a generator or a lock.
+            return self.unasked
 
     def fail(self, law: str, step: int, found: str) -> NoReturn:
         name = describe(self.unasked)
