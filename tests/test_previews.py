@@ -42,6 +42,12 @@ def test_counting_agrees_with_listing(schedule, until):
     assert [counted.nth(n + 1) for n in range(counted.up_to(until))] == steps
 
 
+@given(*[st.integers(1, 12)] * 4)
+def test_two_ranges_are_counted_where_they_meet(a, b, m, n):
+    both = fh.At(range(a, 200, m)) & fh.At(range(b, 200, n))
+    assert tally(both, 200).up_to(200) == len(set(range(a, 200, m)) & set(range(b, 200, n)))
+
+
 def test_a_billion_steps_are_counted_and_not_visited():
     trigger = (fh.every(2) | fh.every(3) | fh.every(1_000_003)) & ~fh.between(1, 6)
     multiples = sum(1 for k in range(1, 1000) if k % 2 and k % 3)

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,11 +43,13 @@ def train(where=None, *hooks, **options):
         if where == "step":
             Path("ready").touch()
             wait_for(Path("sent").exists)
+            time.sleep(0.5)  # So that the workers die while the chain is running.
 
     validation = DataLoader(Slow(where == "evaluation"), 4, num_workers=2, persistent_workers=True)
     hook = fh.chain(
         fh.pause_on_signal(),
-        fh.at(3)(fh.tap(wait), fh.evaluate(fh.average(noisy_mse, validation))),
+        fh.at(1)(fh.tap(wait)),
+        fh.at(3)(fh.evaluate(fh.average(noisy_mse, validation))),
         *hooks,
     )
     loader = DataLoader(Slow(where == "fetch"), 4, num_workers=2)
