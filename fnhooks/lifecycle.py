@@ -11,7 +11,7 @@ from fnhooks import ranks, weights
 from fnhooks.combinators import plan_of
 from fnhooks.current import current
 from fnhooks.declared import describe
-from fnhooks.plan import Branch, Moment, Stop, Walk
+from fnhooks.plan import Branch, Moment, Position, Stop, Walk
 from fnhooks.state import Hook, State
 
 Effect: TypeAlias = Callable[[State], State | None]
@@ -19,13 +19,12 @@ Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
 class Life:
-    root: Branch
     snapshot: Callable[[], dict[str, Any]]
 
     def __init__(
         self, state: State, hook: Hook, run_id: str, resume: Path | None, clock: Callable[[], float]
     ) -> None:
-        self.hook = hook
+        self.hook, self.root = hook, Branch(None, [], main_only=False)
         self.state, self.run_id, self.resume, self.clock = state, run_id, resume, clock
         self.resumed_from: Path | None = None
         self.counted_until = 0.0  # The clock's reading that `timing.elapsed` stands for.
@@ -130,5 +129,16 @@ class Life:
                     error = failure
                 elif failure is not error:
                     error.add_note(f"fnhooks: closing failed too, with {failure!r}")
+        self._untie()
         if error is not None and original is None:
             raise error
+
+    def _untie(self) -> None:
+        """Break the cycles through the hooks, which would hold the model until a collection."""
+        for node in self.root.nodes():
+            if isinstance(node, Position):
+                node.call = node.hook
+        for held in (self.on_start, self.on_step, self.on_stop, self.on_data_error):
+            held.clear()
+        self.deferred, self.wrappers = [], []
+        del self.snapshot

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import random
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -169,6 +170,27 @@ def test_memory_does_not_grow_with_the_steps():
     finally:
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 20_000
+
+
+def test_a_finished_run_does_not_keep_its_model_alive():
+    def train():
+        judge = fh.evaluate(fh.average(mse, shuffled())), fh.save_best("a", "val/loss", mode="min")
+        hook = fh.chain(
+            fh.lr_schedule(lambda state, step: 1),
+            fh.every(2)(*judge, fh.checkpoint("a", background=True), fh.log(fh.jsonl("a/log"))),
+            fh.progress_bar(),
+            fh.pause_on_signal(),
+        )
+        return weakref.ref(
+            fh.fit(new_state(), shuffled(), fh.backprop(mse), hook, accumulate=2).model
+        )
+
+    new_state()  # The first optimizer imports much, and that holds on to its callers for a while.
+    gc.disable()
+    try:
+        assert train()() is None
+    finally:
+        gc.enable()
 
 
 def test_timing_tells_data_step_and_hooks_apart():
