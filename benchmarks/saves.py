@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import time
 
 import torch
@@ -29,10 +30,16 @@ def torch_save(model, fsync):
         return time.perf_counter() - began
 
 
-def checkpoint(model, background):
+def checkpoint(model, background, earlier_saves=0):
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        hook = fh.checkpoint(folder, background=background, final=False)
+        saved = threading.Semaphore(0)
+        hook = fh.checkpoint(
+            folder, background=background, final=False, on_saved=lambda path: saved.release()
+        )
         with fh.running(fh.State(model), hook) as run:
+            for _ in range(earlier_saves):
+                run.step()
+                saved.acquire()
             began = time.perf_counter()
             run.step()
             return time.perf_counter() - began
@@ -45,14 +52,15 @@ def main():
     grown = peak_megabytes() - before
     contenders = {
         "save": functools.partial(torch_save, model, fsync=False),
-        "background": functools.partial(checkpoint, model, background=True),
+        "first": functools.partial(checkpoint, model, background=True),
+        "later": functools.partial(checkpoint, model, background=True, earlier_saves=1),
         "fsync": functools.partial(torch_save, model, fsync=True),
         "foreground": functools.partial(checkpoint, model, background=False),
     }
     times = interleaved(contenders, rounds=11)
-    report(
-        "wait for 300 MB in the background / `torch.save`", times["background"], times["save"], 0.2
-    )
+    for which in ("first", "later"):
+        work = f"wait for 300 MB in the background, a {which} save / `torch.save`"
+        report(work, times[which], times["save"], 0.2)
     report(
         "300 MB in the foreground / `torch.save` and fsync",
         times["foreground"],

@@ -1,6 +1,7 @@
 """The digits model with the README's whole hook, against a hand-written loop for the same work.
 
-It also runs under torchrun.
+The loops are generators that take turns every few steps, since a shared machine's speed drifts
+by more than the difference between them. It also runs under torchrun.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from measuring import interleaved, report
+from measuring import report
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 from tqdm import tqdm
@@ -28,7 +29,7 @@ import fnhooks as fh
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import digits
 
-STEPS = 1000
+STEPS, TURN = 1000, 20
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -46,7 +47,11 @@ def with_fnhooks(model, optimizer, scheduler, loader, val, folder):
         fh.pause_on_signal(),
     )
     step = fh.backprop(digits.loss_fn)
-    fh.fit(fh.State(model, optimizer), loader, step, hook, max_steps=STEPS, resume=folder)
+    with fh.running(fh.State(model, optimizer), hook, max_steps=STEPS, resume=folder) as run:
+        for number, batch in enumerate(run.batches(loader), 1):
+            run.step(step(run.state, batch))
+            if number % TURN == 0:
+                yield
 
 
 def save(content, path):
@@ -71,7 +76,7 @@ def by_hand(model, optimizer, scheduler, loader, val, folder, agree_on_stop=True
             yield from loader
 
     stop, best, waited, total = torch.zeros(1), float("inf"), 0, 0
-    before = signal.signal(signal.SIGTERM, lambda *_: stop.fill_(1))
+    signal.signal(signal.SIGTERM, lambda *_: stop.fill_(1))
     with open(f"{folder}/metrics.jsonl", "a") as log, tqdm(total=STEPS, disable=RANK > 0) as bar:
         for step, batch in zip(range(1, STEPS + 1), batches(), strict=False):
             optimizer.zero_grad()
@@ -102,37 +107,51 @@ def by_hand(model, optimizer, scheduler, loader, val, folder, agree_on_stop=True
             bar.update()
             if stop or waited >= 5:
                 break
-    signal.signal(signal.SIGTERM, before)
+            if step % TURN == 0:
+                yield
 
 
-def seconds(loop, train, val, weights):
-    state = digits.new_state()
-    model = DistributedDataParallel(state.model) if RANKS > 1 else state.model
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(state.optimizer, STEPS)
-    loader = DataLoader(train, 32, sampler=DistributedSampler(train, RANKS, RANK))
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+def one_round(loops, train, val):
+    """The seconds that each loop takes. Each has its own model, folder and random numbers."""
+    running, rng, models, seconds = {}, {}, [], dict.fromkeys(loops, 0.0)
+    with tempfile.TemporaryDirectory() as own, contextlib.redirect_stderr(io.StringIO()):
+        shared = [own]
         if RANKS > 1:
-            dist.broadcast_object_list(shared := [folder])
-            folder = shared[0]
-        began = time.perf_counter()
-        loop(model, state.optimizer, scheduler, loader, DataLoader(val, 256), folder)
-        taken = time.perf_counter() - began
+            dist.broadcast_object_list(shared)
+        for name, loop in loops.items():
+            state = digits.new_state()
+            model = DistributedDataParallel(state.model) if RANKS > 1 else state.model
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(state.optimizer, STEPS)
+            loader = DataLoader(train, 32, sampler=DistributedSampler(train, RANKS, RANK))
+            (folder := Path(shared[0], name)).mkdir(exist_ok=True)
+            running[name] = loop(
+                model, state.optimizer, scheduler, loader, DataLoader(val, 256), folder
+            )
+            rng[name] = torch.get_rng_state()
+            models.append(state.model)
+        for turn in range(STEPS // TURN + 1):  # In the last turn, they close.
+            for name in list(loops)[:: 1 if turn % 2 else -1]:
+                torch.set_rng_state(rng[name])
+                began = time.perf_counter()
+                next(running[name], None)
+                seconds[name] += time.perf_counter() - began
+                rng[name] = torch.get_rng_state()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if RANKS > 1:
             dist.barrier()
-    weights.add(state.model[-1].weight.sum().item())
-    return taken
+    assert all(model[-1].weight.equal(models[0][-1].weight) for model in models), "unequal work"
+    return seconds
 
 
 def main():
     torch.set_num_threads(1)
     train, val, _ = digits.splits()
-    loops, weights = {"ours": with_fnhooks, "hand": by_hand}, set()
+    loops = {"ours": with_fnhooks, "hand": by_hand}
     if RANKS > 1:
         dist.init_process_group("gloo")
         loops["deaf"] = functools.partial(by_hand, agree_on_stop=False)
-    contenders = {k: functools.partial(seconds, v, train, val, weights) for k, v in loops.items()}
-    times = interleaved(contenders, rounds=25 if RANKS == 1 else 11)
-    assert len(weights) == 1, "the loops did not do the same training"
+    rounds = [one_round(loops, train, val) for _ in range(8 if RANKS == 1 else 6)][1:]
+    times = {name: [seconds[name] for seconds in rounds] for name in loops}
     if RANKS == 1:
         report("digits with the whole hook / by hand", times["ours"], times["hand"], 1.03)
         return

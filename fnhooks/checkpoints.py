@@ -75,6 +75,7 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
     def __init__(self, scope: Scope, folder: Path, keep: int | None, on_saved: OnSaved) -> None:
         self.scope, self.folder, self.keep, self.on_saved = scope, folder, keep, on_saved
         self.pool: ThreadPoolExecutor | None = None
+        self.buffers: dict[str, Any] = {}
         self.in_flight: Future[None] | None = None
         self.loaded_step: int | None = None
         self.own = folders.checkpoints(folder) if scope.is_main else {}
@@ -103,7 +104,7 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
             return
         self.wait()
         path, content = folders.checkpoint_path(self.folder, state.step), self.scope.snapshot()
-        write = files.prepare(path, content, copy=self.pool is not None)
+        write = files.prepare(path, content, self.buffers if self.pool else None)
         if not self.scope.is_main:
             return
         if self.pool:

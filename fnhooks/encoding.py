@@ -63,10 +63,14 @@ def is_sharded(value: Any) -> bool:
 
 
 class Encoder:
-    """Copies a value's containers into loadable ones, and sets sharded tensors aside."""
+    """Copies a value's containers into loadable ones, and sets sharded tensors aside.
 
-    def __init__(self, copy_tensors: bool = False) -> None:
-        self.copy_tensors = copy_tensors
+    With `buffers`, tensors are copied to the CPU too, into those of an earlier call where they
+    fit, since new memory is slower to fill.
+    """
+
+    def __init__(self, buffers: dict[str, torch.Tensor] | None = None) -> None:
+        self.buffers = buffers
         self.sharded: dict[str, Any] = {}
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # (original, copy)
 
@@ -118,15 +122,25 @@ class Encoder:
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
         if type(tensor) is not torch.Tensor:
             raise _refusal(value, where)
-        if not self.copy_tensors:
+        if self.buffers is None:
             return tensor
         # Tied weights are copied once, and so stay tied in the file.
         same: Any = where
         if tensor.layout == torch.strided:
             same = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if same not in self._copies:
-            self._copies[same] = tensor, tensor.to("cpu", copy=True)
+            buffer = self.buffers.get(where)
+            if buffer is not None and _fits(buffer, tensor):
+                buffer.copy_(tensor)
+            else:
+                buffer = self.buffers[where] = tensor.to("cpu", copy=True)
+            self._copies[same] = tensor, buffer
         return self._copies[same][1]
+
+
+def _fits(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
+    dense = buffer.layout == tensor.layout == torch.strided and not tensor.is_quantized
+    return dense and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype)
 
 
 def _refusal(value: Any, where: str) -> TypeError:

@@ -60,12 +60,14 @@ class _Summing:
             raise
 
 
-def prepare(path: Path, content: dict[str, Any], copy: bool = False) -> Callable[[], None]:
+def prepare(
+    path: Path, content: dict[str, Any], buffers: dict[str, torch.Tensor] | None = None
+) -> Callable[[], None]:
     """Do the part of a save that needs the live tensors and all ranks, and return the rest.
 
-    The rest is for rank 0. With `copy`, it may run on another thread while training goes on.
+    The rest is for rank 0. With `buffers` to copy into, it may run while training goes on.
     """
-    encoder = Encoder(copy_tensors=copy and ranks.is_main())
+    encoder = Encoder(buffers if ranks.is_main() else None)
     encoded = {"format": FORMAT} | {key: encoder.encode(v, key) for key, v in content.items()}
     if encoder.sharded:
         encoded["shards"] = _write_shards(path, encoder.sharded)

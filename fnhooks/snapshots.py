@@ -26,7 +26,7 @@ def take(state: State, place: Place | None) -> dict[str, Any]:
     per_rank = [mine]
     if ranks.world().size > 1:
         # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
-        encoder = Encoder(copy_tensors=True)
+        encoder = Encoder(buffers={})
         message = mine if ranks.is_main() else mine | own
         message = {key: encoder.encode(value, key) for key, value in message.items()}
         per_rank = decode(ranks.gather(message, "a checkpoint"))
