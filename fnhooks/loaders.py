@@ -76,6 +76,10 @@ def is_in_memory(data: Any) -> bool:
 
 
 def is_stateful(data: Any) -> bool:
+    dataset = data.dataset if isinstance(data, DataLoader) else None
+    if isinstance(dataset, IterableDataset) and not has_state_dict(dataset):
+        # torchdata would replay it too, but counts those batches twice, which spoils the next save.
+        return False
     # Accelerate's loaders have the two methods even where they do not work.
     return has_state_dict(data) and getattr(data, "use_stateful_dataloader", True)
 

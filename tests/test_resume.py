@@ -152,6 +152,15 @@ def test_a_resume_at_any_step_is_exact(name, look_ahead):
         assert_same_run(resumed, whole)
 
 
+@pytest.mark.parametrize("name", [*LOADERS, "torchdata workers", "persistent"])
+def test_a_run_that_is_resumed_again_and_again_is_exact(name):
+    make = (LOADERS | WORKER_LOADERS)[name]
+    for steps in (1, 2, 4, 5, 6, 7, 12):
+        options = {"value": steps - 1, "max_steps": steps, "resume": "a"}
+        resumed = train(make, lambda state: fh.checkpoint("a"), **options)
+    assert_same_run(resumed, train(make))
+
+
 @pytest.mark.parametrize("name", WORKER_LOADERS)
 def test_a_resume_with_workers_is_exact(name):
     whole = train(WORKER_LOADERS[name], lambda state: fh.checkpoint("a", keep=None))
