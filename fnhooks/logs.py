@@ -12,7 +12,7 @@ from fnhooks.declared import describe, factory
 from fnhooks.frozen import FrozenDict
 from fnhooks.scopes import Scope, managed
 from fnhooks.sinks import Row, Sink, Write, as_sink
-from fnhooks.state import Hook, State
+from fnhooks.state import Hook, State, has_ended
 
 _COLUMNS = ("step", "epoch", "epoch_fraction")
 
@@ -72,7 +72,7 @@ class _Rows:
         self.started, self.written = True, state.metrics
         if self.key not in state.memory:
             return self._restart(state, state.step or -1)
-        if self.scope.resumed_from and state.stop_reason and not state.paused:
+        if self.scope.resumed_from and has_ended(state):
             # The closing row comes after the last checkpoint, so a kill may have prevented it.
             self.repeated_step = state.step
             return self.write(state)
@@ -110,7 +110,7 @@ class _Rows:
 
     def write_unless_ended(self, state: State) -> State:
         # An ended run's row waits for the close, to share its step with a closing evaluation.
-        return state if state.stop_reason and not state.paused else self.write(state)
+        return state if has_ended(state) else self.write(state)
 
     def write(self, state: State) -> State:
         if not self.started:

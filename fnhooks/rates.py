@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from fnhooks import arguments, metrics
 from fnhooks.declared import describe, factory
 from fnhooks.scopes import Scope, managed
-from fnhooks.state import Hook, State, has_state_dict, named
+from fnhooks.state import Hook, State, bare_optimizer, has_ended, has_state_dict, named
 
 
 @factory
@@ -93,17 +93,15 @@ def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
     return state.record(used)
 
 
-def _inner(optimizer: Any) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
-
-
 @contextlib.contextmanager
 def _stepping(
     scope: Scope, source: Any, optimizer: str | None, metric: str | None, label: str
 ) -> Iterator[Hook]:
-    bound = _inner(getattr(source, "scheduler", source).optimizer)
+    bound = bare_optimizer(getattr(source, "scheduler", source).optimizer)
     chosen = chosen_optimizers(scope.state, optimizer)
-    if (owner := next((name for name in chosen if _inner(chosen[name]) is bound), None)) is None:
+    if (
+        owner := next((name for name in chosen if bare_optimizer(chosen[name]) is bound), None)
+    ) is None:
         raise ValueError(
             f"source must be bound to the state's optimizer, got {describe(source)} of another "
             "one; build the scheduler from the optimizer that you give to State"
@@ -135,7 +133,7 @@ def _scaling(
 
     # Deferred, so that it covers a group that a later hook in the chain adds.
     def scale(state: State) -> State:
-        if state.stop_reason and not state.paused:  # There is no next step to ask `source` about.
+        if has_ended(state):  # There is no next step to ask `source` about.
             return state.remember(key, state.step)
         factor = arguments.number("the factor from source", source(state, state.step), minimum=0)
         for one in chosen_optimizers(state, optimizer).values():

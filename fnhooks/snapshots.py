@@ -11,7 +11,7 @@ import torch
 from fnhooks import arguments, ranks, rng, shards, weights
 from fnhooks.encoding import Encoder, decode
 from fnhooks.positions import Place, place_at
-from fnhooks.state import Best, State, Timing, named
+from fnhooks.state import Best, State, Timing, bare_optimizer, named
 
 _COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 _PER_RANK = ("metrics", "recorded_at", "memory")
@@ -54,7 +54,7 @@ def _kept(value: Any) -> Any:
 
 
 def _type_of(optimizer: Any) -> str:
-    return type(getattr(optimizer, "optimizer", optimizer)).__name__  # Accelerate wraps it.
+    return type(bare_optimizer(optimizer)).__name__
 
 
 def own_part(saved: dict[str, Any]) -> dict[str, Any]:

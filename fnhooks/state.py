@@ -164,6 +164,14 @@ def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
     )
 
 
+def has_ended(state: State) -> bool:
+    return bool(state.stop_reason) and not state.paused
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
+
+
 def named(one_or_many: Any) -> Mapping[str, Any]:
     """A state's model or optimizer as a mapping. A single one has the name ""."""
     if isinstance(one_or_many, dict):  # A state makes a dict of any mapping.
