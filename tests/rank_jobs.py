@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 import time
 import traceback
@@ -9,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import released_runs
 import torch
 import torch.distributed as dist
 from support import (
@@ -328,6 +330,16 @@ def accelerate_works_in_an_own_loop_and_resumes_exactly():
         resumed = train(accelerator, "b", steps)
     assert_same([resumed.model, resumed.optimizer], [unbroken.model, unbroken.optimizer])
     assert "0.weight" in load("b/checkpoint-000000020.pt")["model"]
+
+
+@scenario
+def paused_runs_of_version_1_go_on_as_they_did_then():
+    version = ROOT / "tests" / "fixtures" / "version-1"
+    for build in released_runs.ON_RANKS:
+        if RANK == 0:
+            shutil.copytree(version / build.__name__, build.__name__)
+        dist.barrier()
+        released_runs.check(build, version, build.__name__)
 
 
 def scenarios(*names):

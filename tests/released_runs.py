@@ -1,0 +1,173 @@
+"""Runs whose first half a release has stored in `fixtures/`, with what it did in the second.
+
+To pin a release, run this file with that release's code, alone and then on two ranks:
+
+    python tests/released_runs.py tests/fixtures/version-N
+    torchrun --nproc-per-node 2 tests/released_runs.py tests/fixtures/version-N
+"""
+
+import json
+import os
+import pickle
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from support import Clock, NoLength, mse, network, pause_at, rows_in, samples, seed
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import fnhooks as fh
+from fnhooks import online
+
+RANK = int(os.environ.get("RANK", 0))
+CUT, STEPS = 7, 16
+
+
+class Numbered(Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        x, y = samples()[index]
+        return x + torch.rand(3), y, index
+
+
+def state_of(model):
+    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05))
+
+
+def mid_epoch(folder):
+    return state_of(network()), DataLoader(Numbered(), 4, shuffle=True), fh.chain()
+
+
+def looking_ahead(folder):
+    items = [(*samples()[index], index) for index in range(20)]
+    loader = DataLoader(items, 4, shuffle=True, generator=torch.Generator().manual_seed(3))
+    epochs = fh.every_epoch()(lambda state, step: (state.record({"epoch_at": step}), False))
+    data = NoLength(None)
+    data.items = data.dataset = loader
+    return state_of(network()), data, epochs
+
+
+def with_memory(folder):
+    state = state_of(network())
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=1, factor=0.5)
+    scores = dict(zip(range(2, 17, 2), [5, 3, 4, 4, 2.5, 6, 7, 8], strict=True))
+    hook = fh.chain(
+        fh.every(2)(
+            lambda state, step: (state.record({"score": scores[step]}), False),
+            fh.save_best(folder, "score", mode="min"),
+            fh.track_best("score", mode="max", name="worst"),
+            fh.early_stop("score", mode="min", patience=3),
+            fh.lr_schedule(plateau, metric="score"),
+        ),
+        fh.ema(0.9),
+        fh.every_seconds(3)(fh.throughput(), fh.eta()),
+        online.frame_rate(),
+        fh.every(3)(fh.log(fh.jsonl(f"{folder}/log.jsonl"), reduce={"n": "sum", "r": "rate"})),
+    )
+    return state, DataLoader(Numbered(), 4, shuffle=True), hook
+
+
+def adapting(folder):
+    hook = fh.chain(
+        lambda state, step: (state.record({"level": step // 4}), False),
+        online.detect_shift("level", window=2, threshold=0.5),
+        online.adapt(source_level=0, far_level=4, base_steps=4, lr=0.01),
+    )
+    return state_of(network()), DataLoader(Numbered(), 4, shuffle=True), hook
+
+
+def rate_function(folder):
+    hook = fh.every(3)(fh.lr_schedule(lambda state, step: 0.9**step))
+    return state_of(network()), DataLoader(Numbered(), 4, shuffle=True), hook
+
+
+def split():
+    return DataLoader(data := Numbered(), 2, sampler=DistributedSampler(data))
+
+
+def two_ranks(folder):
+    return state_of(nn.parallel.DistributedDataParallel(network())), split(), fh.chain()
+
+
+def sharded(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Sequential(nn.Linear(3, 7), nn.Dropout(0.3), nn.Linear(7, 1)))
+    return state_of(model), split(), fh.chain()
+
+
+ALONE = [mid_epoch, looking_ahead, with_memory, adapting, rate_function]
+ON_RANKS = [two_ranks, sharded]
+
+
+def trace(build, folder, value, *hooks):
+    """The samples, draws, metrics and decisions of each step."""
+    seed(value + RANK)
+    state, data, hook = build(folder)
+    steps, clock = [], Clock()
+    update = fh.backprop(mse, scaler=torch.amp.GradScaler("cpu", 4, growth_interval=3))
+
+    def step(state, batch):
+        clock.now += 1
+        return update(state, batch) | {"n": 1, "r": 2}
+
+    def note(state, step):
+        seen = {"step": step, "epoch": state.epoch, "samples": state.batch[2].tolist()}
+        seen["draws"] = [torch.randint(9999, ()).item(), random.randrange(9999)]
+        seen["draws"].append(int(np.random.randint(9999)))
+        seen["best"] = {name: list(best) for name, best in state.best.items()}
+        seen["scale"] = state.extras["backprop:scaler"].get_scale()
+        steps.append((seen, {name: float(value) for name, value in state.metrics.items()}))
+
+    hook = fh.chain(hook, fh.tap(note), fh.at(CUT)(fh.checkpoint(folder, final=False)), *hooks)
+    state = fh.fit(state, data, step, hook, max_steps=STEPS, resume=folder, clock=clock)
+    log = Path(folder, "log.jsonl")
+    rows = rows_in(log) if log.exists() else []
+    return {"steps": steps, "reason": state.stop_reason, "rows": rows}
+
+
+def check(build, version, copy):
+    """Resume `copy` of the stored folder, and compare with what the release did."""
+    expected = json.loads((version / f"{build.__name__}.rank-{RANK}.json").read_text())
+    found = trace(build, copy, 99)
+    assert found["reason"] == expected["reason"] and found["steps"][0][0]["step"] == CUT + 1
+    for (seen, metrics), (then, old) in zip(found["steps"], expected["steps"], strict=True):
+        assert seen == then and metrics == pytest.approx(old, rel=1e-3)
+    assert found["rows"] == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]
+
+
+def returned_state():
+    hook = fh.chain(fh.ema(0.5), lambda state, step: (state.remember("k", [{"a": step}]), False))
+    seed(0)
+    state, data, _ = mid_epoch(None)
+    return fh.fit(state, data, fh.backprop(mse), hook, max_steps=4, accumulate=2)
+
+
+def store(version):
+    for build in ON_RANKS if dist.is_initialized() else ALONE:
+        folder, copy = version / build.__name__, Path(tempfile.gettempdir(), build.__name__)
+        trace(build, folder, 0, pause_at(CUT))
+        if RANK == 0:
+            shutil.rmtree(copy, ignore_errors=True)
+            shutil.copytree(folder, copy)
+        if dist.is_initialized():
+            dist.barrier()
+        found = trace(build, copy, 1)
+        (version / f"{build.__name__}.rank-{RANK}.json").write_text(json.dumps(found) + "\n")
+    if not dist.is_initialized():
+        (version / "state.pickle").write_bytes(pickle.dumps(returned_state()))
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    store(Path(sys.argv[1]))
