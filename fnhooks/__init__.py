@@ -1,6 +1,6 @@
 """Functional hooks for everything that happens around a PyTorch training step."""
 
-from fnhooks.averaging import ema
+from fnhooks.base.ranks import gather
 from fnhooks.checkpoints import checkpoint, restore_best, save_best
 from fnhooks.combinators import (
     Trigger,
@@ -19,7 +19,8 @@ from fnhooks.combinators import (
     tap,
     when,
 )
-from fnhooks.control import (
+from fnhooks.control.signals import pause_on_signal
+from fnhooks.control.stops import (
     CancelToken,
     debug_shell,
     pause_after,
@@ -28,25 +29,24 @@ from fnhooks.control import (
     stop_on_file,
 )
 from fnhooks.current import emit
-from fnhooks.declared import declare
-from fnhooks.evaluation import average
-from fnhooks.feeds import Group
+from fnhooks.data.feed import Group
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
-from fnhooks.logs import log
 from fnhooks.loop import Run, fit, running
-from fnhooks.pace import eta, throughput
-from fnhooks.previews import preview
-from fnhooks.profiling import profile, time_report
-from fnhooks.progress import progress_bar
-from fnhooks.ranks import gather
-from fnhooks.rates import lr_schedule
+from fnhooks.previews.table import preview
+from fnhooks.reports.logs import log
+from fnhooks.reports.pace import eta, throughput
+from fnhooks.reports.profiling import profile, time_report
+from fnhooks.reports.progress import progress_bar
+from fnhooks.reports.sinks import console, jsonl, tensorboard, wandb, wandb_upload
+from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
-from fnhooks.scopes import Scope, managed
-from fnhooks.signals import pause_on_signal
-from fnhooks.sinks import console, jsonl, tensorboard, wandb, wandb_upload
 from fnhooks.state import Best, Hook, State, Timing
-from fnhooks.training import backprop, to_device
-from fnhooks.weights import load_weights
+from fnhooks.storage.weights import load_weights
+from fnhooks.training.averaging import ema
+from fnhooks.training.evaluation import average
+from fnhooks.training.rates import lr_schedule
+from fnhooks.training.step import backprop, to_device
+from fnhooks.tree.declared import declare
 
 __all__ = [
     "At",

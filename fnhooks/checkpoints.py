@@ -9,11 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fnhooks import arguments, files, folders, metrics, ranks, weights
-from fnhooks.declared import declare, factory
+from fnhooks import metrics
+from fnhooks.base import arguments, ranks
 from fnhooks.hooks import Mode, track_best, with_best
-from fnhooks.scopes import Scope, managed
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Best, Hook, State
+from fnhooks.storage import files, folders, weights
+from fnhooks.tree.declared import declare, factory
 
 OnSaved: TypeAlias = Callable[[Path], object] | None
 

@@ -9,10 +9,8 @@ from typing import NoReturn, SupportsInt
 
 import attrs
 
-from fnhooks import arguments
+from fnhooks.base import arguments
 from fnhooks.current import current
-from fnhooks.declared import check_hook_shape, declare, describe, factory
-from fnhooks.plan import Branch, Moment, Need, Position, Walk
 from fnhooks.schedules import (
     At,
     Between,
@@ -25,6 +23,8 @@ from fnhooks.schedules import (
     show_steps,
 )
 from fnhooks.state import Hook, Predicate, State
+from fnhooks.tree.declared import check_hook_shape, declare, describe, factory
+from fnhooks.tree.plan import Branch, Moment, Need, Position, Walk
 
 _START = Moment.FRESH | Moment.RESUMED
 _ANY_MOMENT = Moment.STEP | _START | Moment.RELOAD | Moment.END

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from fnhooks import arguments
-from fnhooks.frozen import freeze
+from fnhooks.base import arguments
+from fnhooks.base.frozen import freeze
 from fnhooks.schedules import Schedule
 from fnhooks.state import State
 

@@ -8,10 +8,12 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from fnhooks import arguments, metrics, weights
-from fnhooks.declared import declare, factory
-from fnhooks.evaluation import no_trace
+from fnhooks import metrics
+from fnhooks.base import arguments
 from fnhooks.state import Best, Hook, State
+from fnhooks.storage import weights
+from fnhooks.training.evaluation import no_trace
+from fnhooks.tree.declared import declare, factory
 
 Mode: TypeAlias = Literal["min", "max"]
 

@@ -10,17 +10,19 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, SupportsInt, TypeAlias
 
-from fnhooks import arguments, loaders, ranks, resuming, rng, snapshots
+from fnhooks.base import arguments, ranks, rng
+from fnhooks.base.frozen import freeze
 from fnhooks.combinators import chain
-from fnhooks.declared import describe
-from fnhooks.feeds import Feed, Interrupted
-from fnhooks.frozen import freeze
-from fnhooks.lifecycle import Life
+from fnhooks.data import loaders
+from fnhooks.data.cursor import END, Place, place_at
+from fnhooks.data.feed import Feed, Interrupted
 from fnhooks.metrics import of_step
-from fnhooks.plan import Branch, Moment, Need, Stop, blame
-from fnhooks.positions import END, Place, place_at
-from fnhooks.scopes import open_hooks
+from fnhooks.run import resuming, snapshots
+from fnhooks.run.runtime import Life
+from fnhooks.run.scope import open_hooks
 from fnhooks.state import Hook, State, Timing, from_fields, record_in, replace
+from fnhooks.tree.declared import describe
+from fnhooks.tree.plan import Branch, Moment, Need, Stop, blame
 
 TrainStep: TypeAlias = Callable[[State, Any], Any]
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks import arguments, ranks
-from fnhooks.declared import describe
-from fnhooks.frozen import freeze
+from fnhooks.base import arguments, ranks
+from fnhooks.base.frozen import freeze
 from fnhooks.state import State
+from fnhooks.tree.declared import describe
 
 
 class MissingMetric(KeyError):

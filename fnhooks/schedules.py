@@ -10,7 +10,7 @@ from typing import Any, SupportsInt, TypeAlias
 
 import attrs
 
-from fnhooks import arguments
+from fnhooks.base import arguments
 
 Steps: TypeAlias = SupportsInt | Iterable[SupportsInt]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias, final
 
 import attrs
 
-from fnhooks import arguments
-from fnhooks.frozen import FrozenDict, freeze
+from fnhooks.base import arguments
+from fnhooks.base.frozen import FrozenDict, freeze
 
 
 class Best(NamedTuple):

@@ -38,7 +38,7 @@ from support import (
 from torch import nn
 
 import fnhooks as fh
-from fnhooks import files
+from fnhooks.storage import files
 
 
 def count(hook, steps, **options):

@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.declared import carry_on, factory
-from fnhooks.scopes import Scope, managed
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
+from fnhooks.tree.declared import carry_on, factory
 
 
 @factory

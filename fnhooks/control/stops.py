@@ -16,10 +16,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from fnhooks import arguments, metrics, ranks, rng
-from fnhooks.declared import declare, describe, factory
-from fnhooks.scopes import Scope, managed
+from fnhooks import metrics
+from fnhooks.base import arguments, ranks, rng
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
+from fnhooks.tree.declared import declare, describe, factory
 
 _logger = logging.getLogger("fnhooks")
 

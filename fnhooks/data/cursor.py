@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import DataLoader
 
-from fnhooks import loaders, ranks, rng
+from fnhooks.base import ranks, rng
+from fnhooks.data import loaders
 
 Place: TypeAlias = dict[str, Any]
 

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fnhooks import loaders, ranks, rng
-from fnhooks.plan import Stop
-from fnhooks.positions import END, Cursor, Place
+from fnhooks.base import ranks, rng
+from fnhooks.data import loaders
+from fnhooks.data.cursor import END, Cursor, Place
+from fnhooks.tree.plan import Stop
 
 
 class Group(list[Any]):

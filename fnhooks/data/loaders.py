@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from fnhooks import rng
-from fnhooks.declared import describe
+from fnhooks.base import rng
 from fnhooks.state import has_state_dict
+from fnhooks.tree.declared import describe
 
 _HOLDS_ONE = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _HOLDS_MANY = ("loaders", "datasets")

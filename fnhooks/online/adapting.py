@@ -1,8 +1,4 @@
-"""Online adaptation: train on a stream only when its domain shifts.
-
-After HAMLET (Colomer et al., "To Adapt or Not to Adapt?", ICCV 2023). These are ordinary hooks,
-and all that they remember is in `state.memory`.
-"""
+"""Detecting a shift of domain, and turning it into a plan for training."""
 
 from __future__ import annotations
 
@@ -18,7 +14,6 @@ from fnhooks import (
     Scope,
     State,
     Trigger,
-    arguments,
     backprop,
     declare,
     gather,
@@ -26,23 +21,10 @@ from fnhooks import (
     to_device,
     when,
 )
-from fnhooks.declared import factory
-from fnhooks.frames import frame_rate
+from fnhooks.base import arguments
 from fnhooks.metrics import MissingMetric, add, is_scalar
-from fnhooks.rates import base_rate, chosen_optimizers, set_rate
-from fnhooks.streams import live, paired
-
-__all__ = [
-    "Adaptation",
-    "adapt",
-    "adaptation",
-    "adaptive_step",
-    "detect_shift",
-    "frame_rate",
-    "live",
-    "on_shift",
-    "paired",
-]
+from fnhooks.training.rates import base_rate, chosen_optimizers, set_rate
+from fnhooks.tree.declared import factory
 
 _DETECTOR = "detect_shift:"
 _EMPTY_WINDOW = {"steps": 0, "total": 0.0, "finite": 0}

@@ -8,10 +8,11 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from fnhooks import arguments, folders
-from fnhooks.declared import carry_on, declare, factory
-from fnhooks.scopes import Scope, managed
+from fnhooks.base import arguments
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
+from fnhooks.storage import folders
+from fnhooks.tree.declared import carry_on, declare, factory
 
 _KEY = "frame_rate"
 _HEADER_SIZE = 128

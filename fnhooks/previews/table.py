@@ -8,7 +8,7 @@ from typing import NamedTuple, SupportsInt
 
 import attrs
 
-from fnhooks import arguments, counting
+from fnhooks.base import arguments
 from fnhooks.combinators import (
     Both,
     Combined,
@@ -23,10 +23,11 @@ from fnhooks.combinators import (
     When,
     chain,
 )
-from fnhooks.declared import describe
-from fnhooks.plan import Moment
+from fnhooks.previews import counting
 from fnhooks.schedules import At, Between, Every, Intersection, Schedule, Union
 from fnhooks.state import Hook
+from fnhooks.tree.declared import describe
+from fnhooks.tree.plan import Moment
 
 _WIDTH = 24
 _NEVER, _ALWAYS = At([]), Between(1)

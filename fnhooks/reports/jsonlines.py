@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fnhooks import arguments, files, folders
+from fnhooks.base import arguments
+from fnhooks.storage import files, folders
 
 
 def lines(path: Path) -> Iterator[tuple[str, dict[str, Any] | None]]:

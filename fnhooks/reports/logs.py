@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from fnhooks import arguments, metrics, ranks
-from fnhooks.declared import describe, factory
-from fnhooks.frozen import FrozenDict
-from fnhooks.scopes import Scope, managed
-from fnhooks.sinks import Row, Sink, Write, as_sink
+from fnhooks import metrics
+from fnhooks.base import arguments, ranks
+from fnhooks.base.frozen import FrozenDict
+from fnhooks.reports.sinks import Row, Sink, Write, as_sink
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
+from fnhooks.tree.declared import describe, factory
 
 _COLUMNS = ("step", "epoch", "epoch_fraction")
 

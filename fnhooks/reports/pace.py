@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Literal
 
-from fnhooks import arguments
-from fnhooks.declared import declare, factory
+from fnhooks.base import arguments
 from fnhooks.state import Hook, State
+from fnhooks.tree.declared import declare, factory
 
 _STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
 

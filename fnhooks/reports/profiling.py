@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from fnhooks import arguments, ranks
-from fnhooks.declared import carry_on, declare, factory
+from fnhooks.base import arguments, ranks
 from fnhooks.metrics import show_seconds
+from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Schedule, Steps
-from fnhooks.scopes import Scope, managed
 from fnhooks.state import Hook, State
+from fnhooks.tree.declared import carry_on, declare, factory
 
 
 @factory

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fnhooks import arguments
-from fnhooks.declared import carry_on, declare, factory
+from fnhooks.base import arguments
 from fnhooks.metrics import is_number_or_text, show, to_host
-from fnhooks.scopes import Scope, managed
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
+from fnhooks.tree.declared import carry_on, declare, factory
 
 
 class _Bar:

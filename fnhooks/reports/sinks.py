@@ -11,11 +11,13 @@ from typing import Any, NoReturn, TypeAlias
 
 import attrs
 
-from fnhooks import arguments, files, jsonlines
-from fnhooks.declared import Built, describe, factory, is_our_factory
+from fnhooks.base import arguments
 from fnhooks.metrics import show
-from fnhooks.scopes import Scope
+from fnhooks.reports import jsonlines
+from fnhooks.run.scope import Scope
 from fnhooks.state import State
+from fnhooks.storage import files
+from fnhooks.tree.declared import Built, describe, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
 # The flag says that a resume offers an ended run's last row again; it may have been written.

@@ -6,12 +6,14 @@ import functools
 import warnings
 from typing import Any, NamedTuple
 
-from fnhooks import folders, ranks, rng, snapshots, weights
+from fnhooks.base import ranks, rng
 from fnhooks.combinators import OnceReached, Trigger
-from fnhooks.lifecycle import Life
-from fnhooks.plan import Branch, Moment, Position, Stop
-from fnhooks.positions import Place
+from fnhooks.data.cursor import Place
+from fnhooks.run import snapshots
+from fnhooks.run.runtime import Life
 from fnhooks.state import State, named
+from fnhooks.storage import folders, weights
+from fnhooks.tree.plan import Branch, Moment, Position, Stop
 
 
 class Resumed(NamedTuple):

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fnhooks import ranks, weights
+from fnhooks.base import ranks
 from fnhooks.combinators import plan_of
 from fnhooks.current import current
-from fnhooks.declared import describe
-from fnhooks.plan import Branch, Moment, Position, Stop, Walk
 from fnhooks.state import Hook, State
+from fnhooks.storage import weights
+from fnhooks.tree.declared import describe
+from fnhooks.tree.plan import Branch, Moment, Position, Stop, Walk
 
 Effect: TypeAlias = Callable[[State], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]

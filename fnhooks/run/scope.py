@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fnhooks import arguments, ranks
-from fnhooks.declared import Declared, carry_on, declare, describe
-from fnhooks.lifecycle import Effect, Life, Wrapper
-from fnhooks.plan import Moment, Position, blame
+from fnhooks.base import arguments, ranks
+from fnhooks.run.runtime import Effect, Life, Wrapper
 from fnhooks.state import Hook, State
+from fnhooks.tree.declared import Declared, carry_on, declare, describe
+from fnhooks.tree.plan import Moment, Position, blame
 
 
 def managed(

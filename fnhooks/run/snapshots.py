@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from fnhooks import arguments, ranks, rng, shards, weights
-from fnhooks.encoding import Encoder, decode
-from fnhooks.positions import Place, place_at
+from fnhooks.base import arguments, ranks, rng
+from fnhooks.data.cursor import Place, place_at
 from fnhooks.state import Best, State, Timing, bare_optimizer, named
+from fnhooks.storage import shards, weights
+from fnhooks.storage.encoding import Encoder, decode
 
 _COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 _PER_RANK = ("metrics", "recorded_at", "memory")

@@ -16,8 +16,9 @@ from typing import Any, BinaryIO, cast
 
 import torch
 
-from fnhooks import ranks, shards
-from fnhooks.encoding import Encoder, decode
+from fnhooks.base import ranks
+from fnhooks.storage import shards
+from fnhooks.storage.encoding import Encoder, decode
 
 FORMAT = 1
 TEMPORARY = ".fnhooks-tmp"

@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fnhooks import files, ranks
+from fnhooks.base import ranks
 from fnhooks.current import current
+from fnhooks.storage import files
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{9,})\.pt")
 _LOCK = ".fnhooks-lock"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks import ranks
-from fnhooks.encoding import is_sharded
+from fnhooks.base import ranks
+from fnhooks.storage.encoding import is_sharded
 
 
 class Shard(NamedTuple):

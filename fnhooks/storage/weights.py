@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from fnhooks import arguments, files, shards
+from fnhooks.base import arguments
 from fnhooks.state import State, named
+from fnhooks.storage import files, shards
 
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 

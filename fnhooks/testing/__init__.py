@@ -1,6 +1,6 @@
 """Property tests for schedules and hooks, and replays of logged runs. It needs Hypothesis."""
 
-from fnhooks import arguments
+from fnhooks.base import arguments
 
 arguments.extra("hypothesis", "hypothesis")
 

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from toolz import keyfilter, valmap
 
 import fnhooks as fh
-from fnhooks import arguments, folders
-from fnhooks.declared import carry_on, describe
-from fnhooks.encoding import Encoder
+from fnhooks.base import arguments
+from fnhooks.storage import folders
+from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
+from fnhooks.tree.declared import carry_on, describe
 
 _EPOCH = 7
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fnhooks as fh
-from fnhooks import arguments, jsonlines
-from fnhooks.declared import carry_on
+from fnhooks.base import arguments
 from fnhooks.metrics import MissingMetric
+from fnhooks.reports import jsonlines
+from fnhooks.tree.declared import carry_on
 
 Rows = Mapping[int, Mapping[str, Any]]  # By step.
 

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 from hypothesis import strategies as st
 
 import fnhooks as fh
-from fnhooks import arguments
-from fnhooks.declared import describe
+from fnhooks.base import arguments
 from fnhooks.testing.strategies import for_all, landmarks
+from fnhooks.tree.declared import describe
 
 _FARTHEST = 10**10
 

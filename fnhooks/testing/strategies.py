@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
 import fnhooks as fh
-from fnhooks import arguments
+from fnhooks.base import arguments
 
 T = TypeVar("T")
 

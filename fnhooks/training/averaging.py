@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from fnhooks import arguments, weights
-from fnhooks.declared import describe, factory
-from fnhooks.encoding import is_sharded
-from fnhooks.scopes import Scope, managed
+from fnhooks.base import arguments
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, named
+from fnhooks.storage import weights
+from fnhooks.storage.encoding import is_sharded
+from fnhooks.tree.declared import describe, factory
 
 
 @factory

@@ -11,11 +11,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fnhooks import arguments, loaders, metrics, ranks, rng
+from fnhooks import metrics
+from fnhooks.base import arguments, ranks, rng
 from fnhooks.current import current, muted
-from fnhooks.declared import describe, factory
+from fnhooks.data import loaders
 from fnhooks.state import named
-from fnhooks.training import Device, to_device
+from fnhooks.training.step import Device, to_device
+from fnhooks.tree.declared import describe, factory
 
 
 def _modules(model: Any) -> list[Any]:

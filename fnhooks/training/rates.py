@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from fnhooks import arguments, metrics
-from fnhooks.declared import describe, factory
-from fnhooks.scopes import Scope, managed
+from fnhooks import metrics
+from fnhooks.base import arguments
+from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, bare_optimizer, has_ended, has_state_dict, named
+from fnhooks.tree.declared import describe, factory
 
 
 @factory

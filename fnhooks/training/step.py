@@ -11,14 +11,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fnhooks import arguments, metrics, ranks, rng
+from fnhooks import metrics
+from fnhooks.base import arguments, ranks, rng
+from fnhooks.base.frozen import freeze
 from fnhooks.current import current, muted
-from fnhooks.declared import describe, factory
-from fnhooks.encoding import is_sharded
-from fnhooks.feeds import Group
-from fnhooks.frozen import freeze
+from fnhooks.data.feed import Group
 from fnhooks.state import State, named
-from fnhooks.weights import sums_in_first_order
+from fnhooks.storage.encoding import is_sharded
+from fnhooks.storage.weights import sums_in_first_order
+from fnhooks.tree.declared import describe, factory
 
 T = TypeVar("T")
 Device = torch.device | str | int

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import attrs
 
-from fnhooks import arguments
+from fnhooks.base import arguments
 from fnhooks.state import Hook, State
 
 P = ParamSpec("P")

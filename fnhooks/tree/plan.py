@@ -8,10 +8,10 @@ import heapq
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from fnhooks import arguments, ranks
-from fnhooks.declared import Declared, describe
+from fnhooks.base import arguments, ranks
 from fnhooks.schedules import latest
 from fnhooks.state import Hook, Predicate, State, replace
+from fnhooks.tree.declared import Declared, describe
 
 
 class Moment(enum.IntEnum):

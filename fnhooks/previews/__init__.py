@@ -1,0 +1,1 @@
+"""What fires when, worked out without a run."""

@@ -1,0 +1,1 @@
+"""One run's phases, its hooks' view of it, and saving and restoring it."""

@@ -1,0 +1,1 @@
+"""Executing a tree of hooks."""
