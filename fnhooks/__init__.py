@@ -1,5 +1,8 @@
 """Functional hooks for everything that happens around a PyTorch training step."""
 
+import sys
+
+from fnhooks.base import frozen as _frozen
 from fnhooks.base.ranks import gather
 from fnhooks.checkpoints import checkpoint, restore_best, save_best
 from fnhooks.combinators import (
@@ -19,16 +22,17 @@ from fnhooks.combinators import (
     tap,
     when,
 )
+from fnhooks.control.commands import run_command
+from fnhooks.control.shell import debug_shell
 from fnhooks.control.signals import pause_on_signal
 from fnhooks.control.stops import (
     CancelToken,
-    debug_shell,
     pause_after,
-    run_command,
     stop_on_cancel,
     stop_on_file,
 )
 from fnhooks.current import emit
+from fnhooks.data import feed as _feed
 from fnhooks.data.feed import Group
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
 from fnhooks.loop import Run, fit, running
@@ -41,6 +45,7 @@ from fnhooks.reports.sinks import console, jsonl, tensorboard, wandb, wandb_uplo
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
 from fnhooks.state import Best, Hook, State, Timing
+from fnhooks.storage.files import DamagedFile
 from fnhooks.storage.weights import load_weights
 from fnhooks.training.averaging import ema
 from fnhooks.training.evaluation import average
@@ -48,11 +53,15 @@ from fnhooks.training.rates import lr_schedule
 from fnhooks.training.step import backprop, to_device
 from fnhooks.tree.declared import declare
 
+# Pickled states name these modules.
+sys.modules.update({"fnhooks.frozen": _frozen, "fnhooks.feeds": _feed})
+
 __all__ = [
     "At",
     "Best",
     "Between",
     "CancelToken",
+    "DamagedFile",
     "Every",
     "Group",
     "Hook",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Any, TypeAlias
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
-from fnhooks.hooks import Mode, track_best, with_best
+from fnhooks.base.messages import warn
+from fnhooks.metrics import Mode, with_best
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Best, Hook, State
 from fnhooks.storage import files, folders, weights
@@ -150,14 +150,15 @@ def save_best(
     >>> saved["value"], saved["step"], list(saved["model"])
     (0.5, 1, ['weight', 'bias'])
     """
-    tracker = track_best(metric, mode=mode)
+    arguments.text("metric", metric)
+    arguments.one_of("mode", mode, ("min", "max"))
     path = folders.best_path(arguments.path("folder", folder), metric)
     arguments.function("on_saved", on_saved, "path", optional=True)
     if model is not None:
         arguments.text("model", model)
 
     def open(scope: Scope) -> Iterator[Hook]:
-        scope.claim(f"best:{metric}", tracker)
+        scope.claim(f"best:{metric}", (metric, mode))
         stored: float | None = None  # The file's value; it may be newer than the checkpoint.
         first_step: int | None = None
         foreign = False
@@ -213,7 +214,7 @@ def _stored_value(path: Path, metric: str, mode: Mode, run_id: str | None) -> An
     try:
         saved = files.read_together(path, lazily=True)
     except files.DamagedFile as error:
-        warnings.warn(f"fnhooks: {error}; the next best value will replace it", stacklevel=2)
+        warn(f"{error}; the next best value will replace it")
         return None
     same = (saved["metric"], saved["mode"]) == (metric, mode) and run_id in (None, saved["run_id"])
     return saved["value"] if same else None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import abc
 import functools
-from collections.abc import Callable, Iterator
-from typing import NoReturn, SupportsInt
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, SupportsInt, TypeVar
 
 import attrs
 
 from fnhooks.base import arguments
+from fnhooks.base.messages import describe
 from fnhooks.current import current
 from fnhooks.schedules import (
     At,
@@ -23,39 +24,61 @@ from fnhooks.schedules import (
     show_steps,
 )
 from fnhooks.state import Hook, Predicate, State
-from fnhooks.tree.declared import check_hook_shape, declare, describe, factory
-from fnhooks.tree.plan import Branch, Moment, Need, Position, Walk
+from fnhooks.tree.declared import check_hook_shape, declare, factory
+from fnhooks.tree.plan import Branch, Moment, Position, Walk
+
+T = TypeVar("T")
 
 _START = Moment.FRESH | Moment.RESUMED
-_ANY_MOMENT = Moment.STEP | _START | Moment.RELOAD | Moment.END
+_ANY_MOMENT = sum(Moment)
+
+
+class Logic(Protocol[T]):
+    """What a trigger is worked out in: bools during a run, and sets of steps for a preview."""
+
+    @property
+    def moment(self) -> Moment: ...
+    def atom(self, trigger: Trigger) -> T: ...
+    def negated(self, trigger: Trigger) -> T: ...
+    def any(self, values: Iterable[T], /) -> T: ...
+    def all(self, values: Iterable[T], /) -> T: ...
 
 
 @attrs.frozen(repr=False)
-class Trigger(abc.ABC):
+class Trigger:
     """Says when hooks run. Call it with hooks; combine it with `|`, `&` and `~`.
 
-    >>> (every(100) | at_end)(fh.fail_on_nan())
-    (every(100) | at_end)(fail_on_nan())
+    Examples:
+        >>> (every(100) | at_end)(fh.fail_on_nan())
+        (every(100) | at_end)(fail_on_nan())
     """
 
+    remembers: ClassVar[bool] = False
     # Bit sets, worked out as the trigger is built, so that folding thousands stays quick.
     moments: int = attrs.field(default=_ANY_MOMENT, kw_only=True)  # When it can hold.
     wakes: int = attrs.field(default=0, kw_only=True)  # The moments other than steps it names.
-    needs: int = attrs.field(default=0, kw_only=True)
 
-    @abc.abstractmethod
-    def holds(self, walk: Walk) -> bool:
+    def holds(self, logic: Logic[T]) -> T:
         """Whether it is true, asked as usual."""
+        return logic.atom(self)
 
-    def woken(self, walk: Walk) -> bool:
+    def woken(self, logic: Logic[T]) -> T:
         """Whether it is true because it names this moment."""
-        return bool(self.wakes & walk.moment) and self.holds(walk)
-
-    def next_check(self, step: int) -> int | None:
-        return step + 1
+        return self.holds(logic) if self.wakes & logic.moment else logic.any(())
 
     def atoms(self) -> Iterator[Trigger]:
         yield self
+
+    def fires(self, walk: Walk) -> bool:
+        """An atom's answer during a run."""
+        raise NotImplementedError
+
+    def planned(self, steps_per_epoch: int | None) -> Schedule | str:
+        """An atom's steps, or what they depend on."""
+        return "the state"
+
+    def next_check(self, step: int) -> int | None:
+        return step + 1
 
     def __call__(self, *hooks: Hook) -> Hook:
         gated = Combined(self, _flat(hooks))
@@ -78,7 +101,7 @@ class Trigger(abc.ABC):
                 f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
                 "steps. Negate the other parts only"
             )
-        return Not(self, needs=self.needs)
+        return Not(self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
@@ -94,14 +117,29 @@ def _trigger(value: object) -> Trigger:
 
 
 @attrs.frozen(repr=False)
+class Remembering(Trigger):
+    """An atom with memory. The run gives it a key in `state.memory`, and keeps that up to date."""
+
+    remembers: ClassVar[bool] = True
+
+    def memory_key(self, first_hook: str) -> str:
+        raise NotImplementedError
+
+    def after_hooks(self, memory: Any, elapsed: float) -> Any:
+        """Its memory once the hooks beneath it have run."""
+        return memory
+
+
+@attrs.frozen(repr=False)
 class On(Trigger):
     schedule: Schedule
     text: str = attrs.field(eq=False)
 
-    def holds(self, walk: Walk) -> bool:
-        if walk.step == 0:
-            return bool(self.wakes & walk.moment & Moment.FRESH)
-        return walk.step in self.schedule
+    def fires(self, walk: Walk) -> bool:
+        return walk.step in self.schedule if walk.step else bool(self.wakes & walk.moment)
+
+    def planned(self, steps_per_epoch: int | None) -> Schedule:
+        return self.schedule
 
     def next_check(self, step: int) -> int | None:
         return self.schedule.next_check(step)
@@ -114,8 +152,8 @@ class On(Trigger):
 class When(Trigger):
     predicate: Predicate
 
-    def holds(self, walk: Walk) -> bool:
-        return walk.ask(self.predicate)
+    def fires(self, walk: Walk) -> bool:
+        return walk.agreed(lambda: self.predicate(walk.state, walk.step), any)
 
     def __repr__(self) -> str:
         return f"when({describe(self.predicate)})"
@@ -125,57 +163,55 @@ class When(Trigger):
 class EveryEpoch(Trigger):
     n: int
 
-    def holds(self, walk: Walk) -> bool:
+    def fires(self, walk: Walk) -> bool:
         state = walk.state
         return state.epoch_step == 0 and state.epoch > 0 and state.epoch % self.n == 0
+
+    def planned(self, steps_per_epoch: int | None) -> Schedule | str:
+        return Every(self.n * steps_per_epoch) if steps_per_epoch else "steps_per_epoch"
 
     def __repr__(self) -> str:
         return f"every_epoch({self.n if self.n > 1 else ''})"
 
 
 @attrs.frozen(repr=False)
-class EverySeconds(Trigger):
+class EverySeconds(Remembering):
     seconds: float
 
-    def holds(self, walk: Walk) -> bool:
-        return walk.waited(self.seconds)
+    def memory_key(self, first_hook: str) -> str:
+        return f"every_seconds:{first_hook}"
+
+    def after_hooks(self, memory: Any, elapsed: float) -> float:
+        return elapsed
+
+    def fires(self, walk: Walk) -> bool:
+        waited = walk.state.timing.elapsed - (walk.memory(self) or 0.0)
+        return walk.agreed(lambda: waited >= self.seconds, operator.itemgetter(0))
+
+    def planned(self, steps_per_epoch: int | None) -> str:
+        return "the clock"
 
     def __repr__(self) -> str:
         return f"every_seconds({self.seconds:.12g})"
 
 
 @attrs.frozen(repr=False)
-class OnceReached(Trigger):
+class OnceReached(On):
     k: int
-
-    def holds(self, walk: Walk) -> bool:
-        return walk.step == self.k
-
-    def next_check(self, step: int) -> int | None:
-        return self.k if step < self.k else None
-
-    def __repr__(self) -> str:
-        return f"once_reached({self.k})"
 
 
 @attrs.frozen(repr=False)
-class Edge(Trigger):
-    def holds(self, walk: Walk) -> bool:
+class Edge(On):
+    def fires(self, walk: Walk) -> bool:
         return bool(self.wakes & walk.moment)
-
-    def next_check(self, step: int) -> None:
-        return None
-
-    def __repr__(self) -> str:
-        return "at_end" if self.wakes == Moment.END else "at_start"
 
 
 @attrs.frozen(repr=False)
 class Not(Trigger):
     part: Trigger
 
-    def holds(self, walk: Walk) -> bool:
-        return not self.part.holds(walk)
+    def holds(self, logic: Logic[T]) -> T:
+        return logic.negated(self.part)
 
     def atoms(self) -> Iterator[Trigger]:
         return self.part.atoms()
@@ -191,7 +227,7 @@ class Joined(Trigger):
     @classmethod
     def of(cls, a: Trigger, b: Trigger, moments: int) -> Trigger:
         left, right = (side.parts if isinstance(side, cls) else (side,) for side in (a, b))
-        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes, needs=a.needs | b.needs)
+        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes)
 
     def atoms(self) -> Iterator[Trigger]:
         for part in self.parts:
@@ -212,11 +248,11 @@ class Either(Joined):
                 rest.append(part)
         return (at(listed), *rest) if listed else self.parts
 
-    def holds(self, walk: Walk) -> bool:
-        return any(part.holds(walk) for part in self.merged)
+    def holds(self, logic: Logic[T]) -> T:
+        return logic.any(part.holds(logic) for part in self.merged)
 
-    def woken(self, walk: Walk) -> bool:
-        return any(part.woken(walk) for part in self.merged)
+    def woken(self, logic: Logic[T]) -> T:
+        return logic.any(part.woken(logic) for part in self.merged)
 
     def next_check(self, step: int) -> int | None:
         return earliest(part.next_check(step) for part in self.merged)
@@ -227,12 +263,15 @@ class Either(Joined):
 
 @attrs.frozen(repr=False)
 class Both(Joined):
-    def holds(self, walk: Walk) -> bool:
-        return all(part.holds(walk) for part in self.parts)
+    def holds(self, logic: Logic[T]) -> T:
+        return logic.all(part.holds(logic) for part in self.parts)
 
-    def woken(self, walk: Walk) -> bool:
-        waker = next((part for part in self.parts if part.woken(walk)), None)
-        return waker is not None and all(p is waker or p.holds(walk) for p in self.parts)
+    def woken(self, logic: Logic[T]) -> T:
+        def through(waker: Trigger) -> Iterator[T]:
+            yield waker.woken(logic)
+            yield from (part.holds(logic) for part in self.parts if part is not waker)
+
+        return logic.any(logic.all(through(p)) for p in self.parts if p.wakes & logic.moment)
 
     def next_check(self, step: int) -> int | None:
         return latest(part.next_check(step) for part in self.parts)
@@ -257,23 +296,15 @@ class Combined:
     def moments(self) -> int:
         return _ANY_MOMENT if self.trigger is None else self.trigger.moments
 
-    def node(self, main_only: bool = False) -> Branch:
-        main_only |= self.main_only
-        children = [
-            hook.node(main_only) if isinstance(hook, Combined) else Position(hook, main_only)
-            for hook in self.hooks
-        ]
-        return Branch(self.trigger, children, main_only)
-
     def __call__(self, state: State, step: int) -> tuple[State, bool]:
         """Do this step's work by hand. Step 0 is the start of a fresh run."""
-        root, in_run = self.node(), current.get() is not None
+        root, in_run = plan_of(self), current.get() is not None
         for node in root.nodes():
             if isinstance(node, Position):
                 needs_run = node.declared.open is not None or (in_run and node.main_only)
             else:
-                needs_run = in_run and bool(node.wakes or node.needs)
-                node.timer = node.timer and f"{node.trigger!r} in {self!r}"
+                needs_run = in_run and any(atom.wakes or atom.remembers for atom in node.atoms)
+                node.keys = dict.fromkeys(node.keys, f"{node.trigger!r} in {self!r}")
             if needs_run:
                 raise RuntimeError(
                     f"{self!r} needs the run's start, end, clock, data or resources, so it cannot "
@@ -305,8 +336,36 @@ def _flat(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
     return tuple(flat)
 
 
-def plan_of(hook: Hook) -> Branch:
-    return Combined(None, _flat((hook,))).node()
+class Placement(NamedTuple):
+    """A single hook, with what stands above it."""
+
+    hook: Hook
+    triggers: tuple[Trigger, ...]
+    main_only: bool
+
+
+def placements(
+    hook: Hook, triggers: tuple[Trigger, ...] = (), main_only: bool = False
+) -> Iterator[Placement]:
+    if not isinstance(hook, Combined):
+        yield Placement(hook, triggers, main_only)
+        return
+    triggers = triggers if hook.trigger is None else (*triggers, hook.trigger)
+    for inner in hook.hooks:
+        yield from placements(inner, triggers, main_only or hook.main_only)
+
+
+def plan_of(
+    hook: Hook, leaf: Callable[[Hook, bool], Branch | Position] = Position, main_only: bool = False
+) -> Branch:
+    """The tree that executes `hook`, with what `leaf` makes of each single hook."""
+    combined = hook if isinstance(hook, Combined) else Combined(None, (hook,))
+    main_only |= combined.main_only
+    children = [
+        plan_of(inner, leaf, main_only) if isinstance(inner, Combined) else leaf(inner, main_only)
+        for inner in combined.hooks
+    ]
+    return Branch(combined.trigger, children, main_only)
 
 
 def chain(*hooks: Hook) -> Hook:
@@ -390,7 +449,7 @@ def every_epoch(n: SupportsInt = 1) -> Trigger:
     >>> fired(every_epoch(), steps=10, batches=4)
     [4, 8]
     """
-    return EveryEpoch(arguments.whole("n", n), needs=Need.LAST_BATCH)
+    return EveryEpoch(arguments.whole("n", n), wakes=Moment.EPOCH)
 
 
 def every_seconds(s: float) -> Trigger:
@@ -399,7 +458,7 @@ def every_seconds(s: float) -> Trigger:
     >>> fired(every_seconds(3600), steps=10)
     []
     """
-    return EverySeconds(arguments.positive("s", s), needs=Need.TIMER)
+    return EverySeconds(arguments.positive("s", s))
 
 
 def once_reached(k: SupportsInt) -> Trigger:
@@ -408,11 +467,12 @@ def once_reached(k: SupportsInt) -> Trigger:
     >>> fired(once_reached(3), steps=10)
     [3]
     """
-    return OnceReached(arguments.whole("k", k), wakes=Moment.RELOAD)
+    k = arguments.whole("k", k)
+    return OnceReached(At(k), f"once_reached({k})", k, wakes=Moment.RELOAD)
 
 
-at_start: Trigger = Edge(moments=_START, wakes=_START)
-at_end: Trigger = Edge(moments=Moment.END, wakes=Moment.END)
+at_start: Trigger = Edge(At([]), "at_start", moments=_START, wakes=_START)
+at_end: Trigger = Edge(At([]), "at_end", moments=Moment.END, wakes=Moment.END)
 
 
 @factory

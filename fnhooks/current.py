@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -13,12 +14,24 @@ from fnhooks.schedules import Schedule
 from fnhooks.state import State
 
 
+class Phase(enum.Enum):
+    NEW = "not yet entered"
+    OPEN = "its hooks are open, and it waits for its data to start"
+    FETCHING = "it is fetching a batch"
+    TRAINING = "the user's step is under way"
+    HOOKS = "its hooks are running, or one of them has raised"
+    STOPPED = "it has ended or paused"
+    FAILED = "it was closed without stopping"
+
+
 class Current(Protocol):
     state: State
-    data: Any  # What `run.batches` was given.
-    in_step: bool
+    phase: Phase
     emitted: dict[str, list[Any]]
 
+    @property
+    def data(self) -> Any: ...
+    def claim_numbered(self, key: str) -> str: ...
     def keep(self, name: str, stateful: Any) -> None: ...
 
 
@@ -39,7 +52,7 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     if schedule is not None and not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a Schedule such as Every(100), got {schedule!r}")
     run = current.get()
-    if run is not None and run.in_step and (schedule is None or run.state.step + 1 in schedule):
+    if run and run.phase is Phase.TRAINING and (schedule is None or run.state.step + 1 in schedule):
         frozen = freeze(value() if callable(value) else value, copy_arrays=False)
         run.emitted.setdefault(name, []).append(frozen)
 
@@ -48,11 +61,11 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
 def muted() -> Iterator[None]:
     """Make `emit` do nothing, also where the block is inside a training step."""
     run = current.get()
-    if run is None or not run.in_step:
+    if run is None or run.phase is not Phase.TRAINING:
         yield
         return
-    run.in_step = False
+    run.phase = Phase.HOOKS
     try:
         yield
     finally:
-        run.in_step = True
+        run.phase = Phase.TRAINING

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 
 from fnhooks import metrics
 from fnhooks.base import arguments
-from fnhooks.state import Best, Hook, State
+from fnhooks.metrics import Mode, with_best
+from fnhooks.state import Best as Best  # It has been importable from here since the first release.
+from fnhooks.state import Hook, State
 from fnhooks.storage import weights
 from fnhooks.training.evaluation import no_trace
-from fnhooks.tree.declared import declare, factory
-
-Mode: TypeAlias = Literal["min", "max"]
+from fnhooks.tree.declared import Declared, declare, factory
 
 
 @factory
@@ -64,14 +64,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     def hook(state: State, step: int) -> tuple[State, bool]:
         return with_best(state, key, metrics.read(state, metric), mode), False
 
-    return declare(hook, key=f"best:{key}", together=True)
-
-
-def with_best(state: State, key: str, reading: metrics.Reading, mode: Mode) -> State:
-    best = state.best.get(key)
-    if metrics.improves(reading.value, best.value if best else None, mode):
-        return state.evolve(best={**state.best, key: Best(*reading)})
-    return state
+    return Declared(hook, hook, key=f"best:{key}", meaning=(metric, mode), together=True)
 
 
 @factory

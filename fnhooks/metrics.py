@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
-from fnhooks.state import State
-from fnhooks.tree.declared import describe
+from fnhooks.base.messages import describe
+from fnhooks.state import Best, State
+
+Mode: TypeAlias = Literal["min", "max"]
 
 
 class MissingMetric(KeyError):
@@ -148,3 +150,10 @@ def show_seconds(seconds: float) -> str:
         if whole >= size:
             return f"{whole // size}{unit} {whole % size // part_size:02d}{part}"
     return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{seconds:.2g}s"
+
+
+def with_best(state: State, key: str, reading: Reading, mode: Mode) -> State:
+    best = state.best.get(key)
+    if improves(reading.value, best.value if best else None, mode):
+        return state.evolve(best={**state.best, key: Best(*reading)})
+    return state

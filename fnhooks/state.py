@@ -35,6 +35,13 @@ class Timing(NamedTuple):
     hook_seconds: float = 0.0
 
 
+class Stop(NamedTuple):
+    """A request to stop. An end sorts before a pause."""
+
+    paused: bool
+    reason: str
+
+
 def has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
@@ -166,10 +173,6 @@ def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
 
 def has_ended(state: State) -> bool:
     return bool(state.stop_reason) and not state.paused
-
-
-def bare_optimizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
 
 
 def named(one_or_many: Any) -> Mapping[str, Any]:

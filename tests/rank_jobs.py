@@ -183,6 +183,14 @@ def rank_0_is_the_one_writer():
 
 
 @scenario
+def one_log_inside_and_outside_main_process_writes_each_row_once():
+    log = fh.log(fh.jsonl("log"))
+    inside = fh.main_process(fh.when(lambda state, step: step % 2 == 0)(log))
+    run(fh.chain(fh.every(4)(log), inside), 4, range(RANK, 9), echo)
+    assert [(row["step"], row["loss"]) for row in rows_in("log")] == [(2, 1), (4, 3)]
+
+
+@scenario
 def logged_values_are_averaged_and_sums_are_totals():
     hook = fh.every(2)(fh.log(fh.jsonl("log"), reduce={"seen": "sum"}))
     run(hook, 2, [{"loss": torch.tensor(n + 10.0 * RANK), "seen": 3} for n in (1, 2)], echo)

@@ -137,10 +137,10 @@ def test_damage_falls_back_and_never_starts_from_zero():
     with pytest.warns(UserWarning, match=path(4).name):
         count(fh.chain(noting(seen := []), fh.checkpoint("a", keep=1)), 3, resume="a")
     assert seen == [3] and saved_steps("a") == [3, 4]
-    with pytest.raises(files.DamagedFile):
+    with pytest.raises(fh.DamagedFile):
         count(fh.chain(), 5, resume=path(4))
     os.truncate(path(3), 0)
-    with pytest.warns(UserWarning), pytest.raises(files.DamagedFile, match="every checkpoint"):
+    with pytest.warns(UserWarning), pytest.raises(fh.DamagedFile, match="every checkpoint"):
         count(fh.chain(), 5, resume="a")
 
 
@@ -153,7 +153,7 @@ def test_any_flipped_bit_and_any_truncation_is_found():
         flipped[place] ^= 1 << chance.randrange(8)
         for damaged in (flipped, whole[:place]):
             path(1).write_bytes(damaged)
-            with pytest.raises(files.DamagedFile):
+            with pytest.raises(fh.DamagedFile):
                 files.read(path(1))
 
 
@@ -424,3 +424,14 @@ def test_an_ema_added_on_a_resume_starts_from_the_loaded_weights():
     with pytest.warns(UserWarning, match="does not hold 'ema'"):
         state = count(fh.every(100)(fh.ema(0.5)), 6, resume="a")
     assert state.extras["ema"].module.weight == 5
+
+
+def test_a_buffer_of_another_shape_is_found_before_anything_is_loaded():
+    def model(size):
+        return nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(size, affine=False))
+
+    run(fh.checkpoint("a"), 1, state=fh.State(model(2)))
+    before = (other := model(3))[0].weight.clone()
+    with pytest.raises(ValueError, match=r"running_mean has shape \[2\], not \[3\]"):
+        fh.load_weights(path(1), other)
+    assert other[0].weight.equal(before)

@@ -1,13 +1,12 @@
 """The package as a whole: its docs, its imports and its types."""
 
-import ast
-import graphlib
 import importlib
 import inspect
 import re
 import textwrap
 from pathlib import Path
 
+import grimp
 import pytest
 from support import ROOT, finish, start
 
@@ -62,22 +61,12 @@ def test_every_public_function_and_class_has_a_doctest():
             assert ">>>" in value.__doc__, name
 
 
-def test_imports_run_one_way_and_the_loop_knows_no_built_in_hook():
-    imports = {}
-    for path in (ROOT / "fnhooks").glob("[a-z]*.py"):
-        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
-        names = [f"{node.module}.{alias.name}".split(".") for node in nodes for alias in node.names]
-        imports[path.stem] = {parts[1] for parts in names if parts[0] == "fnhooks"}
-    reached = {}
-    for module in graphlib.TopologicalSorter(imports).static_order():
-        direct = imports.get(module, set())
-        reached[module] = direct.union(*(reached[name] for name in direct))
-    hooks = {
-        inspect.unwrap(f).__module__[8:] for f in vars(fh).values() if hasattr(f, "__wrapped__")
-    }
-    assert len(hooks) > 10 and reached["loop"] & hooks == {"combinators"}
-    assert not any("loop" in reached[module] for module in hooks)
-    assert reached["schedules"] == {"arguments"}
+def test_the_loop_knows_no_built_in_hook():
+    graph = grimp.build_graph("fnhooks", cache_dir=None)
+    hooks = {inspect.unwrap(f).__module__ for f in vars(fh).values() if hasattr(f, "__wrapped__")}
+    reached = graph.find_upstream_modules("fnhooks.loop")
+    assert len(hooks) > 10 and reached & hooks == {"fnhooks.combinators"}
+    assert not any("fnhooks.loop" in graph.find_upstream_modules(module) for module in hooks)
 
 
 def test_the_core_works_without_numpy_or_any_extra():

@@ -1,3 +1,4 @@
+import collections
 import copy
 import pickle
 
@@ -65,3 +66,21 @@ def test_mistakes_are_named():
         fh.State(extras={"n": 3})
     with pytest.raises(TypeError, match="name must be a string, got 1"):
         fh.State().record({1: 2})
+
+
+def test_a_remembered_deque_cannot_be_changed_but_its_copy_can():
+    window = collections.deque([[1]], maxlen=2)
+    state = fh.State().remember("k", window)
+    window[0].append(2)
+    with pytest.raises(TypeError, match="immutable"):
+        state.memory["k"].append(3)
+    (changed := state.memory["k"].copy()).extend([3, 4])
+    assert (list(pickle.loads(pickle.dumps(state)).memory["k"]), list(changed)) == ([[1]], [3, 4])
+
+
+def test_a_states_mappings_move_to_a_device():
+    state = (
+        fh.State().record({"a": [torch.ones(2)]}).remember("k", collections.deque([torch.ones(1)]))
+    )
+    assert fh.to_device(state.metrics, "meta")["a"][0].is_meta
+    assert fh.to_device(state.memory, "meta")["k"][0].is_meta

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import math
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
+
+from fnhooks.base.messages import describe
+
+T = TypeVar("T")
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -62,6 +67,23 @@ def one_of(name: str, value: Any, options: Collection[str]) -> None:
 def function(name: str, value: Any, takes: str, *, optional: bool = False) -> None:
     if not callable(value) and not (optional and value is None):
         raise TypeError(f"{name} must be a function of ({takes}), got {value!r}")
+
+
+def takes(function: Any, count: int) -> bool:
+    """Whether it can be called with so many arguments, as far as its signature tells."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A builtin with no signature; its first call will tell.
+        pass
+    return True
+
+
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {describe(value)}")
+    return value
 
 
 def path(name: str, value: Any) -> Path:

@@ -39,6 +39,21 @@ class FrozenList(list[V]):
         return FrozenList, (list(self),)
 
 
+class FrozenDeque(deque[V]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = appendleft = clear = extend = extendleft = insert = _refuse
+    pop = popleft = remove = reverse = rotate = _refuse
+
+    def copy(self) -> deque[V]:  # type: ignore[override]
+        return deque(self, self.maxlen)
+
+    __copy__ = copy  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDeque, (list(self), self.maxlen)
+
+
 _ALREADY_FROZEN = frozenset({int, float, bool, str, type(None), FrozenDict, FrozenList})
 
 
@@ -51,11 +66,8 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
     if kind in _ALREADY_FROZEN:
         return value
     if isinstance(value, torch.Tensor):
-        if value.requires_grad:
-            # A result of the forward pass has no other writer, unlike a parameter or its view.
-            if not (copy_arrays or value.is_leaf or value._is_view()):
-                return value.detach()
-            value = value.detach()
+        value = value.detach() if value.requires_grad else value
+        # One element is copied always: a parameter or a CUDA graph writes to it again.
         return value.clone() if copy_arrays or value.numel() == 1 else value
     if isinstance(value, Mapping):
         return FrozenDict({key: freeze(item, copy_arrays) for key, item in value.items()})
@@ -66,6 +78,10 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
         return kind._make(items) if hasattr(kind, "_make") else tuple(items)
     if isinstance(value, set):
         return frozenset(value)
-    if isinstance(value, deque) or (copy_arrays and hasattr(value, "__array__")):
+    if isinstance(value, deque):
+        return FrozenDeque([freeze(item, copy_arrays) for item in value], value.maxlen)
+    if isinstance(value, bytearray):
+        return bytes(value)
+    if copy_arrays and hasattr(value, "__array__"):
         return copy.copy(value)
     return value

@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from fnhooks.base.messages import warn
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.declared import carry_on, factory
@@ -31,8 +31,7 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         if threading.current_thread() is not threading.main_thread():
-            message = "fnhooks: pause_on_signal works on the main thread only; training goes on"
-            warnings.warn(message, stacklevel=2)
+            warn("pause_on_signal works on the main thread only; training goes on")
             yield carry_on
             return
         received: list[signal.Signals] = []

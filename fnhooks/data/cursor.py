@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from torch.utils.data import DataLoader
 
-from fnhooks.base import ranks, rng
+from fnhooks.base import ranks, rng, wrappers
+from fnhooks.base.messages import warn
 from fnhooks.data import loaders
 
 Place: TypeAlias = dict[str, Any]
@@ -30,22 +30,22 @@ class Cursor:
     def __init__(self, data: Iterable[Any], skip_by_index: bool = False) -> None:
         self.data: Any = data
         self.length = loaders.length(data)
-        self.epoch = self.taken = 0
-        self.ahead: list[Any] = []  # The batch that `peek` has fetched.
+        self.epoch = self.taken = self.last_length = 0
+        self.ahead: list[Any] = []  # What is fetched but not taken; END may be the last of it.
         self._skip_by_index = skip_by_index
         self._stateful, self._in_memory = loaders.is_stateful(data), loaders.is_in_memory(data)
         self._generators = loaders.generators(data)
         self._epoch_setters = loaders.epoch_setters(data)
         self._items: Iterator[Any] | None = None
         self._start: Place | None = None  # How the latest pass began.
-        self._peek: Place | None = None  # How things stood before `peek`.
+        self._peek: Place | None = None  # How things stood before `ahead` was fetched.
         self._goal: Place | None = None  # Where `seek` will go.
         self._used = self._just_loaded = False
 
     def take(self) -> Any:
         """The next batch, or END once between two passes."""
         if self.ahead:
-            batch, self._peek = self.ahead.pop(), None
+            batch, self._peek = self.ahead.pop(0), None
         elif self._items is not None:
             batch = next(self._items, END)
         else:
@@ -67,18 +67,30 @@ class Cursor:
 
     def peek(self) -> bool:
         """Whether the pass is over. If not, the batch that showed it waits for `take`."""
-        assert self._items is not None
         if not self.ahead:
-            self._peek = {**self._random(), "loader": copy.deepcopy(self._loader_state())}
-            if (batch := next(self._items, END)) is END:
-                self.end_pass()
-                return True
-            self.ahead.append(batch)
-        return False
+            assert self._items is not None
+            self._peek = self.mark()
+            self.ahead.append(next(self._items, END))
+        if over := self.ahead[0] is END:
+            self.end_pass()
+        return over
+
+    def mark(self) -> Place:
+        """What it takes to fetch the next batch again."""
+        return self._peek or {**self._random(), "loader": copy.deepcopy(self._loader_state())}
+
+    def put_back(self, batches: list[Any], mark: Place | None) -> None:
+        """Undo the taking of these batches. Without a mark, that drew no random number."""
+        if ended := not self.taken:
+            self.epoch, self.taken = self.epoch - 1, self.last_length
+        self.taken -= len(batches)
+        self.ahead[:0] = batches + [END] * ended
+        unmarked = (not self.taken and self._start) or {"generators": None}
+        self._peek = {"loader": None, **(mark or unmarked), "count": len(self.ahead)}
 
     def end_pass(self) -> None:
         self.epoch += self.taken > 0
-        self.taken, self._items, self._peek = 0, None, None
+        self.last_length, self.taken, self._items, self._peek = self.taken, 0, None, None
         self.ahead.clear()
 
     def close(self) -> None:
@@ -87,7 +99,7 @@ class Cursor:
 
     def _begin(self) -> Iterator[Any]:
         if not self._in_memory:
-            self._start = {**self._random(), "workers_started": loaders.workers_started(self.data)}
+            self._start = {**self._random(), "workers_started": wrappers.workers_started(self.data)}
         for set_epoch in self._epoch_setters:
             set_epoch(self.epoch)
         items: Iterator[Any] = iter(self.data)
@@ -113,8 +125,8 @@ class Cursor:
             "epoch": self.epoch,
             "taken": self.taken,
             "length": self.length,
-            "start": self._start if self.taken else None,
-            "workers_started": loaders.workers_started(self.data),
+            "start": self._start if self.taken or self.ahead else None,
+            "workers_started": wrappers.workers_started(self.data),
             "generators": list(map(rng.get_state, self._generators)),
             "loader": self._peek["loader"] if self._peek else self._loader_state(),
             "peek": self._peek,
@@ -129,7 +141,7 @@ class Cursor:
     def go_on(self, ahead: list[Any]) -> None:
         """Skip nothing: the data is an iterator that stands at the goal already."""
         goal, self._goal = self._goal, None
-        if goal and self.taken:
+        if goal and (self.taken or ahead):
             self._items, self._used = iter(self.data), True
             self._start, self._peek, self.ahead = goal["start"], goal["peek"], list(ahead)
 
@@ -153,10 +165,15 @@ class Cursor:
             elif started:
                 iter(self.data)
             if goal["peek"]:
-                self._set_random(goal["peek"])
-                self.peek()
+                self._fetch_again(goal["peek"])
         self._set_random(goal)
         self._goal = None
+
+    def _fetch_again(self, peek: Place) -> None:
+        self._set_random(peek)
+        self._peek = peek
+        for _ in range(peek.get("count", 1)):
+            self.ahead.append(self._first() if self._items is None else next(self._items, END))
 
     def _load(self, goal: Place) -> None:
         self.data.load_state_dict(goal["loader"])
@@ -219,4 +236,4 @@ def _check_workers(loader: Any, started: bool, own_state: bool) -> None:
 
 
 def _inexact(cause: str) -> None:
-    warnings.warn(f"fnhooks: this resume may not be exact: {cause}", stacklevel=2)
+    warn(f"this resume may not be exact: {cause}")

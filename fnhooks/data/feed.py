@@ -1,24 +1,25 @@
-"""What each step is fed: groups of batches, the ends of epochs, and the same count on all ranks."""
+"""The owner of the place in the data: groups, the ends of epochs, and one count on all ranks."""
 
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fnhooks.base import ranks, rng
+from fnhooks.base.messages import warn
 from fnhooks.data import loaders
-from fnhooks.data.cursor import END, Cursor, Place
-from fnhooks.tree.plan import Stop
+from fnhooks.data.cursor import END, Cursor, Place, place_at
+from fnhooks.state import State, Stop
 
 
 class Group(list[Any]):
     """The batches of one step under `accumulate=`. Its type tells it from a batch that is a list.
 
-    >>> _ = fh.fit(fh.State(), range(3), lambda state, group: print(group), accumulate=2)
-    [0, 1]
-    [2]
+    Examples:
+        >>> _ = fh.fit(fh.State(), range(3), lambda state, group: print(group), accumulate=2)
+        [0, 1]
+        [2]
     """
 
 
@@ -32,14 +33,16 @@ class Feed:
     def __init__(
         self,
         data: Iterable[Any],
-        accumulate: int,
         *,
+        accumulate: int,
         skip_by_index: bool,
         look_ahead: bool,
+        may_leave: bool,  # Whether the loop may be left between a fetch and its step.
         pending_stop: Callable[[], Stop | None] | None,
     ) -> None:
         self.cursor = cursor = Cursor(data, skip_by_index)
-        self.accumulate, self.one_shot = accumulate, loaders.is_one_shot(data)
+        self.accumulate = accumulate
+        self.one_shot, self.live = loaders.is_one_shot(data), loaders.is_live(data)
         guarded = pending_stop is not None and loaders.has_workers(data)
         mine = cursor.length, loaders.is_streamed(data), guarded
         lengths, streamed, guards = zip(*ranks.gather(mine, "the data"), strict=True)
@@ -47,34 +50,59 @@ class Feed:
         self.steps_per_epoch = None if self.length is None else -(-self.length // accumulate)
         self._pending_stop, self._guarded = pending_stop, any(guards)
         self._uneven = len(lengths) > 1 and (any(streamed) or set(lengths) != {self.length or -1})
+        self._plain = accumulate == 1 and not self._guarded and not self._uneven
+        self._marks = may_leave and not self.live and not loaders.fetches_quietly(data)
+        # With a length, the look ahead finds the end and so fetches nothing.
+        self._peek_from = math.inf if self.live else self.length or (1 if look_ahead else math.inf)
+        self._held: Any = END  # What was taken and is not yet trained on.
+        self._mark: Place | None = None  # How things stood before it was taken.
         self._stop: Stop | None = None
         self._warned = False
-        # With a length, the look ahead finds the end and so fetches nothing.
-        self.peek_from = self.length or (1 if look_ahead else math.inf)
-        if loaders.is_live(data):
-            self.peek_from = math.inf
-        self.take: Callable[[], Any] = self._take_group
-        if accumulate == 1 and not self._guarded and not self._uneven:
-            self.take = cursor.take
+        self.at_edge = False  # Whether what was taken may be the last of its epoch.
+
+    def aim(self, state: State, place: Place | None, resumed: bool, ahead: Sequence[Any]) -> None:
+        """Note where `state` stands: at `place`, unless its counters have moved on since."""
+        counters = state.epoch, state.epoch_step
+        if not place or (place["epoch"], place.get("epoch_step", state.epoch_step)) != counters:
+            place = place_at(state.epoch, state.epoch_step * self.accumulate)
+        if state.step or any(counters) or resumed or place["peek"]:
+            self.cursor.aim(place)
+        if self.one_shot and not resumed:
+            self.cursor.go_on(list(ahead))
+
+    def place(self, state: State) -> Place:
+        return self.cursor.place() | {"epoch_step": state.epoch_step}
+
+    def steps_until(self, epoch: float) -> float:
+        """The steps that are left until so many epochs are finished. Infinite if not known."""
+        if not self.steps_per_epoch:
+            return math.inf
+        epochs = min(epoch - self.cursor.epoch, 1 if self.one_shot else math.inf)
+        return max(0, epochs * self.steps_per_epoch + self.cursor.taken // -self.accumulate)
+
+    @property
+    def fell_short(self) -> bool:
+        """Whether the last epoch had fewer batches than the data's length."""
+        return self.cursor.last_length < (self.length or 0)
 
     def seek(self) -> None:
-        try:
-            self.cursor.seek()
-        except Exception:
-            if not self._excused():
-                raise
+        self._excusing(self.cursor.seek)
+
+    def take(self) -> Any:
+        cursor = self.cursor
+        if self._marks:
+            self._mark = cursor.mark()
+        self._held = batch = cursor.take() if self._plain else self._take_group()
+        self.at_edge = cursor.taken >= self._peek_from or not cursor.taken
+        return batch
 
     def _take_group(self) -> Any:
         cursor, group = self.cursor, Group()
         before = (cursor.place(), rng.capture()) if self._guarded else None
-        try:
-            while len(group) < self.accumulate and not self._stop:
-                if (batch := cursor.take()) is END:
-                    break
-                group.append(batch)
-        except Exception:
-            if not self._excused():
-                raise
+        while len(group) < self.accumulate and not self._stop:
+            if (batch := self._excusing(cursor.take)) is END:
+                break
+            group.append(batch)
         size, stop = len(group), self._stop
         if self._guarded or self._uneven:
             sizes, stops = zip(*ranks.gather((size, stop), "the next batch"), strict=True)
@@ -82,6 +110,7 @@ class Feed:
         if before and stop:
             cursor.aim(before[0])
             rng.restore(before[1])
+            self._held = END
             raise Interrupted(stop)
         if size < len(group):
             cursor.taken -= len(group) - size
@@ -89,42 +118,51 @@ class Feed:
             self._cut_short()
         return END if not group else group if self.accumulate > 1 else group[0]
 
-    def peek(self) -> bool:
+    def trained(self) -> Any:
+        """Count what was taken as trained on, and return it."""
+        batch, self._held = self._held, END
+        if batch is END:
+            batch, self.at_edge = None, False
+        return batch
+
+    def put_back(self) -> None:
+        """Count what was taken and not trained on as still to come."""
+        held, self._held = self._held, END
+        if held is not END:
+            self.cursor.put_back(list(held) if self.accumulate > 1 else [held], self._mark)
+
+    def ends_epoch(self) -> bool:
         """Whether the batches just trained on were the last of their epoch."""
-        try:
-            over = self.cursor.peek()
-        except Exception:
-            if not self._excused():
-                raise
-            over = False
+        if not self.cursor.taken:
+            return True
+        over = self._excusing(self.cursor.peek) is True
         if self._uneven and any(ranks.gather(over, "the end of an epoch")) and not over:
             self._cut_short()
             return True
         return over
 
-    def _excused(self) -> bool:
-        if self._guarded and self._pending_stop:
-            self._stop = self._pending_stop()
-        return self._stop is not None
+    def _excusing(self, fetch: Callable[[], Any]) -> Any:
+        """`fetch()`, or END if it fails while a stop is pending."""
+        try:
+            return fetch()
+        except Exception:
+            if self._guarded and self._pending_stop:
+                self._stop = self._pending_stop()
+            if self._stop is None:
+                raise
+            return END
 
     def _cut_short(self) -> None:
         if self.cursor.taken:
             self.cursor.end_pass()
         if not self._warned:
             self._warned = True
-            warnings.warn(
-                f"fnhooks: rank {ranks.world().rank} has more batches than another rank. "
-                "Each epoch ends with the shortest rank, and the rest is left out",
-                stacklevel=2,
+            warn(
+                f"rank {ranks.world().rank} has more batches than another rank. "
+                "Each epoch ends with the shortest rank, and the rest is left out"
             )
 
     def close(self) -> None:
+        """End a loader's workers now. In the garbage collector, that takes seconds."""
         self.cursor.close()
-        del self.cursor, self.take
-
-    def place(self, untrained: bool) -> Place:
-        """The position; with `untrained`, the one before the batches that were last taken."""
-        place = self.cursor.place()
-        if untrained and place["taken"]:
-            return {**place, "taken": place["taken"] - self.accumulate, "loader": None}
-        return place
+        self._pending_stop = None

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from fnhooks.base import rng
+from fnhooks.base import rng, wrappers
+from fnhooks.base.messages import describe
 from fnhooks.state import has_state_dict
-from fnhooks.tree.declared import describe
 
 _HOLDS_ONE = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _HOLDS_MANY = ("loaders", "datasets")
@@ -93,18 +93,9 @@ def has_workers(data: Any) -> bool:
     return any(isinstance(part, DataLoader) and part.num_workers > 0 for part in parts(data))
 
 
-def keeps_workers(data: Any) -> bool:
-    return isinstance(data, DataLoader) and data.persistent_workers
-
-
-def workers_started(data: Any) -> bool:
-    return keeps_workers(data) and data._iterator is not None
-
-
 def drop_workers(data: Any) -> None:
-    """Make a loader with persistent workers start new ones at its next pass."""
-    for part in filter(keeps_workers, parts(data)):
-        part._iterator = None
+    for part in parts(data):
+        wrappers.drop_workers(part)
 
 
 def is_indexed(data: Any) -> bool:
@@ -120,6 +111,15 @@ def is_surely_fixed(loader: Any) -> bool:
         dataset = dataset.dataset
     plain = type(dataset) is TensorDataset or is_in_memory(dataset)
     return plain and loader.collate_fn is default_collate
+
+
+def fetches_quietly(data: Any) -> bool:
+    """Whether its kind shows that a fetch within a pass changes no generator."""
+    if not is_indexed(data):
+        return is_in_memory(data)
+    samplers = (data.sampler, data.batch_sampler or data.sampler)
+    stock = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
+    return stock and not generators(data) and bool(data.num_workers or is_surely_fixed(data))
 
 
 def seems_random(loader: Any) -> bool:

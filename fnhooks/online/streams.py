@@ -6,9 +6,9 @@ import queue
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+from fnhooks.base.messages import describe
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.tree.declared import describe
 
 
 class _Live:

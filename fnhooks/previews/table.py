@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple, SupportsInt
 
 import attrs
 
 from fnhooks.base import arguments
-from fnhooks.combinators import (
-    Both,
-    Combined,
-    Edge,
-    Either,
-    EveryEpoch,
-    EverySeconds,
-    Not,
-    On,
-    OnceReached,
-    Trigger,
-    When,
-    chain,
-)
+from fnhooks.base.messages import describe
+from fnhooks.combinators import Both, Trigger, When, chain, placements
 from fnhooks.previews import counting
-from fnhooks.schedules import At, Between, Every, Intersection, Schedule, Union
+from fnhooks.schedules import At, Between, Intersection, Schedule, Union
 from fnhooks.state import Hook
-from fnhooks.tree.declared import describe
 from fnhooks.tree.plan import Moment
 
 _WIDTH = 24
@@ -82,27 +69,13 @@ def preview(
     """
     end = arguments.whole("max_steps", max_steps)
     epoch = None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)
-    return Preview(tuple(_row(*position, end, epoch) for position in _positions(chain(hook))), end)
-
-
-def _positions(
-    hook: Hook, above: tuple[Trigger, ...] = ()
-) -> Iterator[tuple[Hook, tuple[Trigger, ...]]]:
-    if not isinstance(hook, Combined):
-        yield hook, above
-        return
-    for inner in hook.hooks:
-        yield from _positions(inner, above if hook.trigger is None else (*above, hook.trigger))
+    return Preview(tuple(_row(*place[:2], end, epoch) for place in placements(chain(hook))), end)
 
 
 def _row(hook: Hook, above: tuple[Trigger, ...], end: int, epoch: int | None) -> Row:
     trigger = above[0] if len(above) == 1 else Both(above)
-    causes = {
-        When: "the state",
-        EverySeconds: "the clock",
-        EveryEpoch: None if epoch else "steps_per_epoch",
-    }
-    unknown = dict.fromkeys(filter(None, (causes.get(type(atom)) for atom in trigger.atoms())))
+    plans = (atom.planned(epoch) for atom in trigger.atoms())
+    unknown = dict.fromkeys(plan for plan in plans if isinstance(plan, str))
     sure = _Firings(trigger, end, epoch, maybe=False)
     possible = _Firings(trigger, end, epoch, maybe=True) if unknown else sure
     edges = [-1, *(end * column // _WIDTH for column in range(1, _WIDTH + 1))]
@@ -126,11 +99,11 @@ class _Firings:
     """The steps at which a trigger fires for sure, or with `maybe`, at which it can."""
 
     def __init__(self, trigger: Trigger, end: int, epoch: int | None, maybe: bool) -> None:
-        self.end, self.epoch = end, epoch
-        schedule = self._holds(trigger, Moment.STEP, maybe)
-        if end in self._woken(trigger, Moment.END, maybe):
+        self.end = end
+        schedule = trigger.holds(_Sets(Moment.STEP, epoch, maybe))
+        if end in trigger.woken(_Sets(Moment.END, epoch, maybe)):
             schedule |= At(end)
-        self.at_zero = 1 in self._woken(trigger, Moment.FRESH, maybe)
+        self.at_zero = 1 in trigger.woken(_Sets(Moment.FRESH, epoch, maybe))
         self.steps = counting.tally(schedule, end)
 
     def up_to(self, step: int) -> int:
@@ -143,26 +116,27 @@ class _Firings:
         count = self.steps.up_to(self.end)
         return self.steps.nth(count) if count else self.first()
 
-    def _holds(self, trigger: Trigger, moment: Moment, maybe: bool) -> Schedule:
-        """Where it is true when asked as usual. At the start, that is always or never."""
-        if isinstance(trigger, Not):
-            return ~self._holds(trigger.part, moment, not maybe)
-        if isinstance(trigger, Both | Either):
-            listed = trigger.merged if isinstance(trigger, Either) else trigger.parts
-            parts = tuple(self._holds(part, moment, maybe) for part in listed)
-            return Union(parts) if isinstance(trigger, Either) else Intersection((_ALWAYS, *parts))
-        if isinstance(trigger, Edge) or (moment is Moment.FRESH and not isinstance(trigger, When)):
-            return _ALWAYS if trigger.wakes & moment else _NEVER
-        if isinstance(trigger, On):
-            return trigger.schedule
-        if isinstance(trigger, OnceReached):
-            return At(trigger.k)
-        if isinstance(trigger, EveryEpoch) and self.epoch:
-            return Every(trigger.n * self.epoch)
-        return _ALWAYS if maybe else _NEVER
 
-    def _woken(self, trigger: Trigger, moment: Moment, maybe: bool) -> Schedule:
-        if not isinstance(trigger, Both | Either):
-            return self._holds(trigger, moment, maybe) if trigger.wakes & moment else _NEVER
-        woken = Union(tuple(self._woken(part, moment, maybe) for part in trigger.parts))
-        return woken & self._holds(trigger, moment, maybe)
+class _Sets(NamedTuple):
+    """The logic whose values are sets of steps. At the start, each is all or none."""
+
+    moment: Moment
+    steps_per_epoch: int | None
+    maybe: bool  # The answer to what only a run can tell.
+
+    def atom(self, trigger: Trigger) -> Schedule:
+        if trigger.wakes & self.moment:
+            return _ALWAYS
+        if self.moment is Moment.FRESH and not isinstance(trigger, When):
+            return _NEVER
+        plan = trigger.planned(self.steps_per_epoch)
+        return plan if isinstance(plan, Schedule) else _ALWAYS if self.maybe else _NEVER
+
+    def negated(self, trigger: Trigger) -> Schedule:
+        return ~trigger.holds(self._replace(maybe=not self.maybe))
+
+    def any(self, values: Iterable[Schedule]) -> Schedule:
+        return Union(tuple(values))
+
+    def all(self, values: Iterable[Schedule]) -> Schedule:
+        return Intersection((_ALWAYS, *values))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import FrozenDict
+from fnhooks.base.messages import describe, warn
 from fnhooks.reports.sinks import Row, Sink, Write, as_sink
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
-from fnhooks.tree.declared import describe, factory
+from fnhooks.tree.declared import factory
 
 _COLUMNS = ("step", "epoch", "epoch_fraction")
 
@@ -41,7 +41,7 @@ def log(
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
             writers = [stack.enter_context(_tolerant(s, scope)) for s in opened if scope.is_main]
-            key = scope.claim_numbered("log:" + ",".join(sink.label for sink in opened))
+            key = scope.claim_numbered("log:" + ",".join(str(sink.key) for sink in opened))
             rows = _Rows(scope, key, rules, writers)
             try:
                 yield rows.hook
@@ -175,9 +175,10 @@ def _tolerant(sink: Sink, scope: Scope) -> Iterator[Write]:
             if not failing:
                 failing, step = True, scope.state.step
                 message = f"the sink {describe(sink)} failed at step {step}, with {error!r}"
-                warnings.warn(f"fnhooks: {message}; training goes on", stacklevel=2)
+                warn(f"{message}; training goes on")
 
     stack = contextlib.ExitStack()
+    assert sink.open
     write = stack.enter_context(sink.open(scope))
     try:
         yield lambda row, repeated: attempt(write, row, repeated)

@@ -4,39 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
-
-import attrs
+from typing import Any, TypeAlias
 
 from fnhooks.base import arguments
+from fnhooks.base.messages import describe, warn
 from fnhooks.metrics import show
 from fnhooks.reports import jsonlines
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files
-from fnhooks.tree.declared import Built, describe, factory, is_our_factory
+from fnhooks.tree.declared import Declared, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
 # The flag says that a resume offers an ended run's last row again; it may have been written.
 Write: TypeAlias = Callable[[Row, bool], None]
+Sink: TypeAlias = Declared
 
 
-@attrs.frozen(repr=False)
-class Sink(Built):
-    label: str  # Its part of the log's memory key, so it holds no folder: that may move.
-
-    def open(self, scope: Scope) -> contextlib.AbstractContextManager[Write]:
-        return contextlib.contextmanager(self.call)(scope)
-
-    def __call__(self, *args: Any) -> NoReturn:
-        raise TypeError(f"{self!r} is opened and written by a run; give it to log(...)")
+def _sink(open: Callable[[Scope], Iterator[Write]], label: str, origin: Any = None) -> Sink:
+    """`label` is its part of the log's memory key, so it holds no folder: that may move."""
+    return Declared(origin, open=contextlib.contextmanager(open), kind="sink", key=label)
 
 
 def as_sink(sink: Any) -> Sink:
-    if isinstance(sink, Sink):
+    if isinstance(sink, Declared) and sink.kind == "sink":
         return sink
     if is_our_factory(sink):
         raise TypeError(
@@ -51,7 +44,7 @@ def as_sink(sink: Any) -> Sink:
     def open(scope: Scope) -> Iterator[Write]:
         yield lambda row, repeated: None if repeated else sink(row["step"], row)
 
-    return Sink(sink, open, getattr(sink, "__name__", type(sink).__name__))
+    return _sink(open, getattr(sink, "__name__", type(sink).__name__), sink)
 
 
 @factory
@@ -78,7 +71,7 @@ def console() -> Sink:
 
         yield write
 
-    return Sink(None, open, "console")
+    return _sink(open, "console")
 
 
 @factory
@@ -97,7 +90,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
             scope.on_start(lambda state: writer.start(state.step, bool(scope.resumed_from)))
             yield writer.write
 
-    return Sink(None, open, file.name)
+    return _sink(open, file.name)
 
 
 @factory
@@ -138,7 +131,7 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
             if writer is not None:
                 writer.close()
 
-    return Sink(None, open, "tensorboard")
+    return _sink(open, "tensorboard")
 
 
 def _tags_at(folder: Path, step: int) -> set[str]:
@@ -182,7 +175,7 @@ def wandb(run: Any) -> Sink:
             final | {f"best/{k}": best.value for k, best in scope.state.best.items()}
         )
 
-    return Sink(None, open, "wandb")
+    return _sink(open, "wandb")
 
 
 @factory
@@ -205,8 +198,7 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
                 artifact.add_dir(str(folder), folder.name)
             run.log_artifact(artifact)
         except Exception as error:
-            message = f"fnhooks: uploading {path} failed, with {error!r}; training goes on"
-            warnings.warn(message, stacklevel=2)
+            warn(f"uploading {path} failed, with {error!r}; training goes on")
 
     return upload
 

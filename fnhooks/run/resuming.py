@@ -3,62 +3,52 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from typing import Any, NamedTuple
 
-from fnhooks.base import ranks, rng
-from fnhooks.combinators import OnceReached, Trigger
-from fnhooks.data.cursor import Place
+from fnhooks.base import ranks, rng, wrappers
+from fnhooks.base.messages import warn
+from fnhooks.combinators import OnceReached
 from fnhooks.run import snapshots
-from fnhooks.run.runtime import Life
-from fnhooks.state import State, named
-from fnhooks.storage import folders, weights
-from fnhooks.tree.plan import Branch, Moment, Position, Stop
+from fnhooks.run.runtime import Origin, Runtime
+from fnhooks.state import State, Stop, named
+from fnhooks.storage import folders
+from fnhooks.tree.plan import Moment
 
 
-class Resumed(NamedTuple):
-    place: Place | None
-    rng: dict[str, Any]
-    end: Stop | None  # How the run ended, unless a limit ended it.
-
-
-def resume(life: Life) -> Resumed | None:
-    if life.resume is None or (found := folders.newest_sound(life.resume)) is None:
-        return None
+def resume(run: Runtime, reopen: bool) -> None:
+    if run.origin.resume is None or (found := folders.newest_sound(run.origin.resume)) is None:
+        return
     path, saved = found
     if saved["kind"] != "checkpoint":
         raise ValueError(f"resume needs a checkpoint, got the best file {path}; use load_weights")
     own = snapshots.own_part(saved)
-    life.state = snapshots.counters(life.state, saved, own)
-    _reach_again(life, saved["step"])
-    life.state = snapshots.counters(life.state, saved, own)
-    life.unclaimed = snapshots.load_objects(life.state, saved, path)
-    life.resumed_from, life.run_id = path, saved["run_id"]
+    run.state = snapshots.counters(run.state, saved, own)
+    _reach_again(run, saved["step"])
+    run.state = snapshots.counters(run.state, saved, own)
+    unclaimed = snapshots.load_objects(run.state, saved, path)
+    ended = saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or reopen)
+    end = Stop(False, saved["stop_reason"]) if ended else None
+    run.origin = Origin(saved["step"], run.origin.resume, path, unclaimed, own["rng"], end)
+    run.bookmark = run.bookmark._replace(run_id=saved["run_id"], place=own["data"])
     rng.restore(own["rng"])
     if saved["step"] and ranks.world().size > 2:
-        life.on_step.append(functools.partial(_check_first_step, saved["step"] + 1))
-    ended = saved["stop_reason"] and not saved["paused"] and not saved["at_limit"]
-    return Resumed(own["data"], own["rng"], Stop(False, saved["stop_reason"]) if ended else None)
+        run.callbacks.on_step.append(functools.partial(_check_first_step, saved["step"] + 1))
 
 
-def _reach_again(life: Life, step: int) -> None:
+def _reach_again(run: Runtime, step: int) -> None:
     """Repeat each `once_reached` in the order of the steps, for what it does to the model."""
-    nodes = list(life.root.nodes())
-    triggers = (node.trigger for node in nodes if isinstance(node, Branch))
-    atoms = (atom for one in triggers if isinstance(one, Trigger) for atom in one.atoms())
+    atoms = (atom for branch in run.tree.branches() for atom in branch.atoms)
     for k in sorted({a.k for a in atoms if isinstance(a, OnceReached) and a.k <= step}):
-        life.state = life.state.evolve(step=k, stop_reason=None, paused=False)
-        life.walk(Moment.RELOAD)
-    life.deferred.clear()
-    for node in nodes:
-        if isinstance(node, Position):
-            node.last_step = -1
+        run.state = run.state.evolve(step=k, stop_reason=None, paused=False)
+        run.walk(Moment.RELOAD)
+    for effects in run.callbacks.deferred:
+        effects.clear()
+    for position in run.tree.positions():
+        position.last_step = -1
 
 
 def _check_first_step(first: int, state: State, metrics: object) -> None:
-    if state.step == first and any(map(weights.sums_in_first_order, named(state.model).values())):
-        warnings.warn(
-            "fnhooks: this resume may differ in the last bits: on three or more ranks, a new DDP "
-            "sums its first gradients in another order. backprop() makes up for that",
-            stacklevel=2,
+    if state.step == first and any(map(wrappers.sums_in_first_order, named(state.model).values())):
+        warn(
+            "this resume may differ in the last bits: on three or more ranks, a new DDP "
+            "sums its first gradients in another order. backprop() makes up for that"
         )

@@ -1,105 +1,138 @@
-"""What the loop shares with its hooks: the state, callbacks, deferred effects and closing."""
+"""What the loop shares with its hooks: the state, the phase, callbacks and deferred effects."""
 
 from __future__ import annotations
 
 import itertools
+import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
 
 from fnhooks.base import ranks
-from fnhooks.combinators import plan_of
-from fnhooks.current import current
-from fnhooks.state import Hook, State
+from fnhooks.base.messages import describe
+from fnhooks.current import Phase
+from fnhooks.data.cursor import Place
+from fnhooks.data.feed import Feed
+from fnhooks.run.clock import Clock
+from fnhooks.run.limits import Limits
+from fnhooks.state import Hook, State, Stop
 from fnhooks.storage import weights
-from fnhooks.tree.declared import describe
-from fnhooks.tree.plan import Branch, Moment, Position, Stop, Walk
+from fnhooks.tree.plan import Branch, Moment, Walk
 
 Effect: TypeAlias = Callable[[State], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
-class Life:
-    snapshot: Callable[[], dict[str, Any]]
+class Bookmark(NamedTuple):
+    """What a returned state carries, so that it can be passed in again."""
 
-    def __init__(
-        self, state: State, hook: Hook, run_id: str, resume: Path | None, clock: Callable[[], float]
-    ) -> None:
-        self.hook, self.root = hook, Branch(None, [], main_only=False)
-        self.state, self.run_id, self.resume, self.clock = state, run_id, resume, clock
-        self.resumed_from: Path | None = None
-        self.counted_until = 0.0  # The clock's reading that `timing.elapsed` stands for.
-        self.data: Any = None
-        self.in_step = False
+    run_id: str
+    place: Place | None = None
+    iterator: Any = None  # The one that the batches `ahead` came from.
+    ahead: tuple[Any, ...] = ()
+    kept: tuple[str, ...] | None = None  # The extras that hooks added. None: it is not known.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bookmark, tuple(self._replace(iterator=None, ahead=()))
+
+    def __deepcopy__(self, memo: object) -> Bookmark:
+        return self
+
+
+@attrs.define
+class Origin:
+    """Where a run comes from."""
+
+    step: int
+    resume: Path | None  # What it was given.
+    file: Path | None = None  # The checkpoint that was loaded; the rest are from that file.
+    unclaimed: dict[str, Any] = attrs.Factory(dict)  # Extras that nobody has asked for so far.
+    rng: dict[str, Any] | None = None
+    end: Stop | None = None  # How it ended, unless a limit ended it.
+
+
+@attrs.define
+class Callbacks:
+    on_start: list[Effect] = attrs.Factory(list)
+    on_step: list[Callable[[State, Mapping[str, Any]], State | None]] = attrs.Factory(list)
+    on_stop: list[Effect] = attrs.Factory(list)
+    on_data_error: list[Hook] = attrs.Factory(list)
+    wrappers: list[tuple[Wrapper, bool]] = attrs.Factory(list)
+    # Each effect as it was given, with its guarded form. The second dict runs last.
+    deferred: tuple[dict[Any, Effect], dict[Any, Effect]] = attrs.Factory(lambda: ({}, {}))
+    # What to close, in reverse order. The second list waits until the ranks have met.
+    exits: tuple[list[Any], list[Any]] = attrs.Factory(lambda: ([], []))
+
+
+class Runtime:
+    def __init__(self, state: State, limits: Limits, resume: Path | None, clock: Clock) -> None:
+        self.state, self.limits, self.clock = state, limits, clock
+        self.phase = Phase.NEW
+        self.origin = Origin(state.step, resume)
+        self.bookmark: Bookmark = state._bookmark or Bookmark(os.urandom(8).hex(), kept=())
+        self.feed: Feed | None = None
+        self.tree = Branch(None, [], main_only=False)
+        self.due: float = math.inf  # The next step at which the tree has work.
+        self.callbacks = Callbacks()
+        self.owners: dict[str, tuple[object, object]] = {}  # Each key's owner, and its name.
         self.emitted: dict[str, list[Any]] = {}
-        self.unclaimed: dict[str, Any] = {}  # Saved extras that nobody has asked to keep so far.
-        self.on_start: list[Effect] = []
-        self.on_step: list[Callable[[State, Mapping[str, Any]], State | None]] = []
-        self.on_stop: list[Effect] = []
-        self.on_data_error: list[Hook] = []
-        self.deferred: list[tuple[bool, Effect, Effect]] = []  # (last, as given, guarded)
-        self.wrappers: list[tuple[Wrapper, bool]] = []
-        self._timers: tuple[str, ...] = ()  # Those that the latest walk restarted.
-        self.owners: dict[str, object] = {}
-        self.exits: list[Callable[..., object]] = []
-        self.last_exits: list[Callable[..., object]] = []
 
-    def enter(self) -> None:
-        """Become this thread's current run, meet the other ranks, and plan the hook."""
-        token, world = current.set(self), ranks.joined()
-        self.exits.append(lambda *_: current.reset(token))
-        world.__enter__()
-        # No rank may leave while another still saves: torchrun would end that one too.
-        self.exits += [world.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
-        self.root, self._many_ranks = plan_of(self.hook), ranks.world().size > 1
+    @property
+    def data(self) -> Any:
+        return self.feed and self.feed.cursor.data
 
-    def keep(self, name: str, stateful: Any) -> None:
-        self.state = self.state.evolve(extras={**self.state.extras, name: stateful})
-        if name in self.unclaimed:
-            weights.load(stateful, self.unclaimed.pop(name))
+    def place(self) -> Place | None:
+        return self.feed.place(self.state) if self.feed else self.bookmark.place
 
-    def claim(self, key: str, owner: object) -> None:
-        first = self.owners.setdefault(key, owner)
+    def claim(self, key: str, owner: object, name: object) -> None:
+        first, first_name = self.owners.setdefault(key, (owner, name))
         if first is not owner and first != owner:
             raise ValueError(
-                f"{describe(first)} and {describe(owner)} would both use {key!r}. Give one of them "
-                "a name= of its own (or its own folder or file), or join their triggers with |"
+                f"{describe(first_name)} and {describe(name)} would both use {key!r}. Give one of "
+                "them a name= of its own (or its own folder or file), or join their triggers with |"
             )
 
     def claim_numbered(self, key: str) -> str:
         names = itertools.chain([key], (f"{key}#{number}" for number in itertools.count(2)))
         free = next(name for name in names if name not in self.owners)
-        self.owners[free] = object()
+        self.owners[free] = object(), key
         return free
+
+    def keep(self, name: str, stateful: Any) -> None:
+        """Add to the extras. It replaces only what a hook of an earlier call has added."""
+        extras, kept = self.state.extras, self.bookmark.kept
+        self.claim(f"extras[{name!r}]", id(stateful), stateful)
+        if extras.get(name, stateful) is not stateful and kept is not None and name not in kept:
+            raise ValueError(
+                f"a hook saves {describe(stateful)} as extras[{name!r}], but the state has "
+                f"{describe(extras[name])} under that name; rename one of them"
+            )
+        if kept is not None and name not in extras:
+            self.bookmark = self.bookmark._replace(kept=(*kept, name))
+        self.state = self.state.evolve(extras={**extras, name: stateful})
+        if name in self.origin.unclaimed:
+            weights.load(stateful, self.origin.unclaimed.pop(name))
 
     def walk(self, moment: Moment) -> Walk:
         """Run the hooks that are due, and have all ranks agree on whether to stop."""
-        walk = Walk(self.state, self.state.step, moment, self._elapsed)
+        walk = Walk(self.state, self.state.step, moment, self.clock.elapsed)
         try:
             if moment is Moment.STEP:
-                self.root.run(walk)
+                self.tree.run(walk)
             else:
-                self.root.wake(walk, woken=False)
+                self.tree.wake(walk, woken=False)
         finally:
             self.state = walk.state
-        if walk.unsure and self._many_ranks and moment is not Moment.END:  # There, none can stop.
+        if walk.unsure and ranks.world().size > 1 and moment is not Moment.END:  # None stop there.
             stops = filter(None, ranks.gather(walk.stop, "whether to stop"))
             walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
-        self._timers = walk.timers
         return walk
 
-    def _elapsed(self, state: State) -> float:
-        return state.timing.elapsed + (self.clock() - self.counted_until)
-
-    def count_time(self) -> None:
-        """Add the time since the last step to the totals."""
-        now, timing = self.clock(), self.state.timing
-        passed, self.counted_until = now - self.counted_until, now
-        totals = {"elapsed": timing.elapsed + passed, "hook_seconds": timing.hook_seconds + passed}
-        self.state = self.state.evolve(timing=timing._replace(**totals))
-
     def pending_stop(self) -> Stop | None:
-        for hook in self.on_data_error:
+        for hook in self.callbacks.on_data_error:
             state, stop = hook(self.state, self.state.step)
             if stop:
                 return Stop(state.paused, state.stop_reason or "the data failed")
@@ -109,37 +142,10 @@ class Life:
         for effect in effects:
             self.state = effect(self.state) or self.state
 
-    def run_deferred(self) -> None:
-        began = self.clock()
-        while self.deferred:
-            first = min(range(len(self.deferred)), key=lambda index: self.deferred[index][0])
-            self.apply([self.deferred.pop(first)[2]])
-        timers, self._timers = self._timers, ()
-        for key in timers:  # A slow checkpoint must not use up its own interval.
-            self.state = self.state.remember(key, self.state.memory[key] + (self.clock() - began))
-
-    def close(self, error: BaseException | None) -> None:
-        """Close all in reverse order. No failure skips the rest or hides an earlier one."""
-        original = error
-        while exits := self.exits or self.last_exits:
-            raised = (None,) * 3 if error is None else (type(error), error, error.__traceback__)
-            try:
-                exits.pop()(*raised)
-            except BaseException as failure:
-                if error is None:
-                    error = failure
-                elif failure is not error:
-                    error.add_note(f"fnhooks: closing failed too, with {failure!r}")
-        self._untie()
-        if error is not None and original is None:
-            raise error
-
-    def _untie(self) -> None:
-        """Break the cycles through the hooks, which would hold the model until a collection."""
-        for node in self.root.nodes():
-            if isinstance(node, Position):
-                node.call = node.hook
-        for held in (self.on_start, self.on_step, self.on_stop, self.on_data_error):
-            held.clear()
-        self.deferred, self.wrappers = [], []
-        del self.snapshot
+    def run_deferred(self, walk: Walk | None) -> None:
+        began, (first, last) = self.clock.read(), self.callbacks.deferred
+        while effects := first or last:
+            self.state = effects.pop(next(iter(effects)))(self.state) or self.state
+        for branch, elapsed in walk.fired if walk else ():
+            # A slow checkpoint must not use up its own interval.
+            self.state = branch.after_hooks(self.state, elapsed + (self.clock.read() - began))

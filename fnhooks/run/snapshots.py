@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fnhooks.base import arguments, ranks, rng
-from fnhooks.data.cursor import Place, place_at
-from fnhooks.state import Best, State, Timing, bare_optimizer, named
+from fnhooks.base.messages import warn
+from fnhooks.base.wrappers import bare_optimizer
+from fnhooks.data.cursor import place_at
+from fnhooks.run.runtime import Runtime
+from fnhooks.state import Best, State, Timing, named
 from fnhooks.storage import shards, weights
 from fnhooks.storage.encoding import Encoder, decode
 
@@ -18,8 +20,9 @@ _COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "sto
 _PER_RANK = ("metrics", "recorded_at", "memory")
 
 
-def take(state: State, place: Place | None) -> dict[str, Any]:
+def take(run: Runtime) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it; its tensors are the live ones."""
+    state, place = run.state, run.place()
     metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
     recorded_at = {name: state.recorded_at.get(name, state.step) for name in metrics}
     mine = {"rng": rng.capture(), "data": place}
@@ -42,9 +45,17 @@ def take(state: State, place: Place | None) -> dict[str, Any]:
         "optimizer": weights.of(state.optimizer),
         "optimizer_names": weights.names_of(state.optimizer),
         "optimizer_types": {name: _type_of(one) for name, one in named(state.optimizer).items()},
-        "extras": weights.of(state.extras),
+        "extras": _waiting(run) | weights.of(state.extras),
         "ranks": per_rank,
+        "run_id": run.bookmark.run_id,
+        "at_limit": run.limits.ended(state),
     }
+
+
+def _waiting(run: Runtime) -> dict[str, Any]:
+    """The loaded extras whose owner may still ask: all at first, and later the scalers."""
+    first = run.state.step == run.origin.step
+    return {k: v for k, v in run.origin.unclaimed.items() if first or k.startswith("backprop:")}
 
 
 def _kept(value: Any) -> Any:
@@ -64,10 +75,9 @@ def own_part(saved: dict[str, Any]) -> dict[str, Any]:
     shared = {name: saved[name] for name in _PER_RANK}
     if len(saved["ranks"]) == size:
         return shared | saved["ranks"][rank]  # type: ignore[no-any-return]
-    warnings.warn(
-        f"fnhooks: this resume is not exact: the checkpoint is from {len(saved['ranks'])} rank(s) "
-        f"and this run has {size}, so the data order differs. Weights and optimizer are loaded",
-        stacklevel=2,
+    warn(
+        f"this resume is not exact: the checkpoint is from {len(saved['ranks'])} rank(s) "
+        f"and this run has {size}, so the data order differs. Weights and optimizer are loaded"
     )
     place = saved["ranks"][0]["data"]
     if place is not None:  # The same share of the epoch is left.
@@ -107,7 +117,7 @@ def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, A
         if name in unclaimed:
             weights.load(extra, unclaimed.pop(name))
         else:
-            warnings.warn(f"fnhooks: {path} does not hold {name!r}; it starts afresh", stacklevel=2)
+            warn(f"{path} does not hold {name!r}; it starts afresh")
     return unclaimed
 
 

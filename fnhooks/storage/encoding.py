@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fnhooks.base import wrappers
+
 TAG = "__fnhooks__"
 
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
@@ -57,11 +59,6 @@ def _recipe(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def is_sharded(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
 class Encoder:
     """Copies a value's containers into loadable ones, and sets sharded tensors aside.
 
@@ -98,14 +95,11 @@ class Encoder:
             return str(value)
         raise _refusal(value, where)
 
-    def _mapping(self, value: Mapping[Any, Any], where: str) -> dict[Any, Any]:
+    def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
         items = {self._key(k, where): self.encode(v, f"{where}[{k!r}]") for k, v in value.items()}
-        if not isinstance(value, Counter | OrderedDict):
-            return items
-        result: Any = Counter(items) if isinstance(value, Counter) else OrderedDict(items)
-        if hasattr(value, "_metadata"):  # The version of each module in a `state_dict`.
-            result._metadata = self.encode(value._metadata, where)
-        return result  # type: ignore[no-any-return]
+        if isinstance(value, OrderedDict):
+            return wrappers.with_versions(items, self.encode(wrappers.versions(value), where))
+        return Counter(items) if isinstance(value, Counter) else items
 
     def _key(self, key: Any, where: str) -> Any:
         encoded = self.encode(key, f"a key of {where}")
@@ -117,7 +111,7 @@ class Encoder:
 
     def _tensor(self, value: torch.Tensor, where: str) -> Any:
         tensor = value.detach()
-        if is_sharded(tensor):
+        if wrappers.is_sharded(tensor):
             self.sharded[where] = tensor
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
         if type(tensor) is not torch.Tensor:

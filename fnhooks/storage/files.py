@@ -29,7 +29,16 @@ _NO_COMMENT = b"\0\0"  # How every zip archive that `torch.save` writes ends.
 
 
 class DamagedFile(Exception):
-    pass
+    """A checkpoint or best file is cut short, or does not match its checksum.
+
+    Examples:
+        >>> open("empty.pt", "w").close()
+        >>> try:
+        ...     fh.load_weights("empty.pt", torch.nn.Linear(1, 1))
+        ... except DamagedFile as error:
+        ...     print(error)
+        /...empty.pt is damaged: it is cut short or does not match its checksum
+    """
 
 
 def _seal(checksum: int) -> bytes:

@@ -9,12 +9,12 @@ import re
 import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fnhooks.base import ranks
+from fnhooks.base.messages import warn
 from fnhooks.current import current
 from fnhooks.storage import files
 
@@ -52,7 +52,7 @@ def set_aside(path: Path) -> None:
     path.rename(free)
     for token, folder in files.shard_folders(path).items():
         folder.rename(files.shard_folder(free, token))
-    warnings.warn(f"fnhooks: {path} is from another run and is now {free.name}", stacklevel=2)
+    warn(f"{path} is from another run and is now {free.name}")
 
 
 def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -66,7 +66,7 @@ def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
         try:
             return resume / name, files.read_together(resume / name)
         except files.DamagedFile as error:
-            warnings.warn(f"fnhooks: {error}; trying the checkpoint before it", stacklevel=2)
+            warn(f"{error}; trying the checkpoint before it")
     if names:
         raise files.DamagedFile(
             f"every checkpoint in {resume} is damaged: {', '.join(names)}. "
@@ -116,7 +116,7 @@ def _locked(folder: Path) -> Iterator[None]:
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise _in_use(folder) from None
-                warnings.warn(f"fnhooks: cannot lock {folder}: {error}", stacklevel=2)
+                warn(f"cannot lock {folder}: {error}")
             if os.fstat(file.fileno()).st_nlink:  # Else its last owner has just removed it.
                 try:
                     yield

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fnhooks.base import ranks
-from fnhooks.storage.encoding import is_sharded
+from fnhooks.base.wrappers import is_sharded
 
 
 class Shard(NamedTuple):

@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+from toolz import keymap
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from fnhooks.base import arguments
+from fnhooks.base import arguments, wrappers
+from fnhooks.base.wrappers import plain_name
 from fnhooks.state import State, named
 from fnhooks.storage import files, shards
-
-_PARALLEL = (DistributedDataParallel, nn.DataParallel)
-
-
-def bare(model: Any) -> Any:
-    """The module inside any wrappers around the whole of it."""
-    while isinstance(model, _PARALLEL) or hasattr(model, "_orig_mod"):
-        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
-    return model
-
-
-def sums_in_first_order(model: Any) -> bool:
-    """Whether it is a DDP that has yet to regroup its gradients, as it does after one step.
-
-    From three ranks on, the grouping sets the order of the sum, and so its last bits.
-    """
-    ddp = getattr(model, "_orig_mod", model)
-    if not isinstance(ddp, DistributedDataParallel) or ddp._has_rebuilt_buckets:
-        return False
-    return ddp.process_group.size() > 2 and not ddp.find_unused_parameters
 
 
 def pick(state: State, name: str | None) -> Any:
@@ -47,25 +28,14 @@ def pick(state: State, name: str | None) -> Any:
     return model.module if isinstance(model, AveragedModel) else model
 
 
-def _plain_name(model: Any, key: str) -> str:
-    kept = []
-    for part in key.split("."):
-        if part != "_orig_mod" and not (part == "module" and isinstance(model, _PARALLEL)):
-            kept.append(part)
-        model = getattr(model, "_modules", {}).get(part)
-    return ".".join(kept)
-
-
 def of(model: Any) -> Any:
     """The weights of a model, or of each in a mapping; any other object's `state_dict`."""
     if isinstance(model, Mapping):
         return {name: of(one) for name, one in model.items()}
     if not isinstance(model, nn.Module):
         return None if model is None else model.state_dict()
-    own: Any = model.state_dict()
-    weights: Any = OrderedDict((_plain_name(model, key), value) for key, value in own.items())
-    weights._metadata = {_plain_name(model, k): v for k, v in getattr(own, "_metadata", {}).items()}
-    return weights
+    own, plain = model.state_dict(), functools.partial(plain_name, model)
+    return wrappers.with_versions(keymap(plain, own), keymap(plain, wrappers.versions(own)))
 
 
 def names_of(one_or_many: Any) -> list[str] | None:
@@ -90,10 +60,14 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
     own = of(model)
     faults = [f"{key} is missing from the file" for key in own if strict and key not in weights]
     faults += [f"{key} is not in the model" for key in weights if strict and key not in own]
-    for key, parameter in model.named_parameters():
-        value = weights.get(name := _plain_name(model, key))
-        if value is not None and not nn.parameter.is_lazy(parameter):
-            saved, live = list(value.shape), list(parameter.shape)
+    tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    for path, module in model.named_modules(remove_duplicate=False):
+        if not wrappers.resizes_on_load(module):
+            tensors |= module.named_buffers(path, recurse=False)
+    for key, tensor in tensors.items():
+        value = weights.get(name := plain_name(model, key))
+        if value is not None and not nn.parameter.is_lazy(tensor):
+            saved, live = list(value.shape), list(tensor.shape)
             faults += [f"{name} has shape {saved}, not {live}"] * (saved != live)
     if faults:
         raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
@@ -104,13 +78,12 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
         model.load_state_dict(shards.placed(weights, {}))
         return
     own: Any = model.state_dict()
-    names = {key: name for key in own if (name := _plain_name(model, key)) in weights}
-    renamed: Any = OrderedDict((key, weights[name]) for key, name in names.items())
-    versions = getattr(weights, "_metadata", {})
-    renamed._metadata = {
-        key: versions.get(_plain_name(model, key), now)
-        for key, now in getattr(own, "_metadata", {}).items()
+    names = {key: name for key in own if (name := plain_name(model, key)) in weights}
+    saved = wrappers.versions(weights)
+    versions = {
+        k: saved.get(plain_name(model, k), now) for k, now in wrappers.versions(own).items()
     }
+    renamed = wrappers.with_versions({key: weights[name] for key, name in names.items()}, versions)
     model.load_state_dict(shards.placed(renamed, own), strict=strict)
 
 

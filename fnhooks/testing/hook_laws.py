@@ -13,11 +13,12 @@ from toolz import keyfilter, valmap
 
 import fnhooks as fh
 from fnhooks.base import arguments
+from fnhooks.base.messages import describe
 from fnhooks.storage import folders
 from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
-from fnhooks.tree.declared import carry_on, describe
+from fnhooks.tree.declared import carry_on
 
 _EPOCH = 7
 

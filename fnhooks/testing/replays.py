@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fnhooks as fh
 from fnhooks.base import arguments
+from fnhooks.base.messages import warn
 from fnhooks.metrics import MissingMetric
 from fnhooks.reports import jsonlines
 from fnhooks.tree.declared import carry_on
@@ -106,7 +106,7 @@ def _read(path: arguments.PathLike) -> tuple[Rows, int | None]:
     per_epoch = None
     for line, row in jsonlines.lines(arguments.path("rows", path)):
         if row is None:
-            warnings.warn(f"fnhooks: {path} has a line that is no row: {line[:60]!r}", stacklevel=3)
+            warn(f"{path} has a line that is no row: {line[:60]!r}")
             continue
         step, _, fraction = row.pop("step"), row.pop("epoch", 0), row.pop("epoch_fraction", 0)
         if isinstance(fraction, int | float) and fraction > 0:

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import fnhooks as fh
 from fnhooks.base import arguments
+from fnhooks.base.messages import describe
 from fnhooks.testing.strategies import for_all, landmarks
-from fnhooks.tree.declared import describe
 
 _FARTHEST = 10**10
 

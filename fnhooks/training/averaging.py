@@ -8,12 +8,13 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from fnhooks.base import arguments
+from fnhooks.base import arguments, wrappers
+from fnhooks.base.messages import describe
+from fnhooks.base.wrappers import is_sharded
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, named
 from fnhooks.storage import weights
-from fnhooks.storage.encoding import is_sharded
-from fnhooks.tree.declared import describe, factory
+from fnhooks.tree.declared import factory
 
 
 @factory
@@ -28,7 +29,7 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
     arguments.text("name", name)
 
     def source(state: State) -> Any:
-        return weights.bare(weights.pick(state, model))
+        return wrappers.bare(weights.pick(state, model))
 
     def open(scope: Scope) -> Iterator[Hook]:
         original, averaged = source(scope.state), scope.state.extras.get(name)

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks, rng
+from fnhooks.base import arguments, ranks, rng, wrappers
+from fnhooks.base.messages import describe
 from fnhooks.current import current, muted
 from fnhooks.data import loaders
 from fnhooks.state import named
 from fnhooks.training.step import Device, to_device
-from fnhooks.tree.declared import describe, factory
+from fnhooks.tree.declared import factory
 
 
 def _modules(model: Any) -> list[Any]:
     roots = (one for one in named(model).values() if isinstance(one, nn.Module))
     return [module for root in roots for module in root.modules()]
-
-
-def _is_fsdp(module: Any) -> bool:
-    return hasattr(type(module), "reshard")
 
 
 @contextlib.contextmanager
@@ -39,17 +34,7 @@ def no_trace(model: Any) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in modules])
         for module in modules:
-            if isinstance(module, DistributedDataParallel):
-                # Buffers are synced here and not in `forward`, which ranks may call unequally.
-                if module.will_sync_module_buffers() and ranks.world().size > 1:  # type: ignore[no-untyped-call]
-                    module._sync_buffers()  # type: ignore[no-untyped-call]
-                flag = "require_forward_param_sync"
-                stack.callback(setattr, module, flag, getattr(module, flag))
-                setattr(module, flag, False)
-            elif _is_fsdp(module):
-                if ranks.world().alone:
-                    raise RuntimeError("a sharded model needs all ranks; leave main_process out")
-                stack.callback(module.reshard)
+            wrappers.ready_for_evaluation(module, stack)
         for root in named(model).values():
             if isinstance(root, nn.Module):
                 root.eval()
@@ -109,9 +94,8 @@ def average(
 @contextlib.contextmanager
 def _passing_over(data: Any) -> Iterator[Iterable[Any]]:
     run = current.get()
-    if run and run.data is data and hasattr(data, "_iterator"):
-        data = copy.copy(data)  # A loader that keeps its iterator would lose its training pass.
-        data._iterator = None
+    if run and run.data is data:
+        data = wrappers.with_own_iterator(data)  # Or it would lose its training pass.
     try:
         yield data
     except RuntimeError:
@@ -121,7 +105,7 @@ def _passing_over(data: Any) -> Iterator[Iterable[Any]]:
 
 def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
     """Each batch, and whether it counts. A sharded forward pass needs every rank to take part."""
-    sharded = ranks.world().size > 1 and any(map(_is_fsdp, _modules(model)))
+    sharded = ranks.world().size > 1 and any(map(wrappers.is_fsdp, _modules(model)))
     last: list[Any] = []
 
     def others_go_on(more: bool) -> bool:

@@ -11,9 +11,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnhooks import metrics
 from fnhooks.base import arguments
+from fnhooks.base.messages import describe
+from fnhooks.base.wrappers import bare_optimizer
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, bare_optimizer, has_ended, has_state_dict, named
-from fnhooks.tree.declared import describe, factory
+from fnhooks.state import Hook, State, has_ended, has_state_dict, named
+from fnhooks.tree.declared import factory
 
 
 @factory

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.frozen import freeze
+from fnhooks.base import arguments, ranks, rng, wrappers
+from fnhooks.base.frozen import FrozenDict, freeze
+from fnhooks.base.messages import describe, warn
+from fnhooks.base.wrappers import is_sharded
 from fnhooks.current import current, muted
 from fnhooks.data.feed import Group
 from fnhooks.state import State, named
-from fnhooks.storage.encoding import is_sharded
-from fnhooks.storage.weights import sums_in_first_order
-from fnhooks.tree.declared import describe, factory
+from fnhooks.tree.declared import factory
 
 T = TypeVar("T")
 Device = torch.device | str | int
@@ -38,11 +38,15 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
         if callable(getattr(value, "to", None)):  # A PackedSequence, or a tokenizer's output.
             return value.to(device)
         if isinstance(value, Mapping):
-            moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-            moved.update({key: move(item) for key, item in value.items()})
+            writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
+            moved: Any = copy.copy(value) if writable else {}
+            for key, item in value.items():
+                moved[key] = move(item)
             return moved
         if isinstance(value, list | tuple):
             return getattr(value, "_make", type(value))(map(move, value))
+        if isinstance(value, deque):
+            return deque(map(move, value), value.maxlen)
         if fields := getattr(value, "__dataclass_fields__", None):
             value = copy.copy(value)
             for name in fields:
@@ -108,12 +112,14 @@ def backprop(
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
         if not warned and models and not any(map(_is_training, models)):
             warned = True
-            warnings.warn(
-                "fnhooks: the whole model is in eval mode; call model.train()", stacklevel=2
-            )
-        if scaler is not None and (run := current.get()) and scaler not in state.extras.values():
-            run.keep("backprop:scaler", scaler)  # Its scale is part of what a resume needs.
-        if state.step and ranks.world().size > 2 and any(map(sums_in_first_order, models)):
+            warn("the whole model is in eval mode; call model.train()")
+        if (
+            scaler is not None
+            and (run := current.get())
+            and scaler not in run.state.extras.values()
+        ):
+            run.keep(run.claim_numbered("backprop:scaler"), scaler)  # A resume needs its scale.
+        if state.step and ranks.world().size > 2 and any(map(wrappers.sums_in_first_order, models)):
             with _undone(models):  # After a resume, a rehearsal brings DDP to where it was.
                 backward(state, batch[0] if isinstance(batch, Group) else batch, 1)
         for optimizer in optimizers:
@@ -166,22 +172,8 @@ def _accumulated(
 ) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         for model in models:
-            stack.enter_context(_without_sync(model))
+            stack.enter_context(wrappers.without_sync(model))
         results = [freeze(backward(batch), copy_arrays=False) for batch in group[:-1]]
     results.append(freeze(backward(group[-1]), copy_arrays=False))
     names = dict.fromkeys(name for result in results for name in result)
     return {n: metrics.mean_or_last([r[n] for r in results if n in r]) for n in names}
-
-
-@contextlib.contextmanager
-def _without_sync(model: Any) -> Iterator[None]:
-    """Keep the gradients of DDP and FSDP2 on their rank."""
-    if hasattr(model, "set_requires_gradient_sync"):
-        model.set_requires_gradient_sync(False)
-        try:
-            yield
-        finally:
-            model.set_requires_gradient_sync(True)
-    else:
-        with getattr(model, "no_sync", contextlib.nullcontext)():
-            yield

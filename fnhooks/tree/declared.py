@@ -4,46 +4,28 @@ from __future__ import annotations
 
 import functools
 import inspect
-import reprlib
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import attrs
 
 from fnhooks.base import arguments
+from fnhooks.base.messages import describe
 from fnhooks.state import Hook, State
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 120
-
-
-def describe(value: Any) -> str:
-    """A short name for messages and reprs, without an address or a model's whole structure."""
-    if inspect.isroutine(value):
-        return str(value.__name__)
-    if isinstance(value, functools.partial):
-        return describe(value.func)
-    if type(value).__module__.startswith("fnhooks.") and attrs.has(type(value)):
-        return repr(value)
-    if " at 0x" in (text := _short.repr(value)) or "\n" in text:
-        return f"<{type(value).__name__}>"
-    return text
-
 
 @attrs.frozen(repr=False)
 class Call:
-    """The call that built a value. Built-ins print, compare and pickle as this."""
+    """The call that built a value. It compares by what was meant, and prints as it was typed."""
 
     function: Callable[..., Any]
-    args: tuple[Any, ...] = attrs.field(hash=False)
-    kwargs: dict[str, Any] = attrs.field(hash=False)
-
-    def __call__(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+    args: tuple[Any, ...] = attrs.field(eq=False)
+    kwargs: dict[str, Any] = attrs.field(eq=False)
+    meant: dict[str, Any] = attrs.field(hash=False)
 
     def __repr__(self) -> str:
         named = (f"{name}={describe(value)}" for name, value in self.kwargs.items())
@@ -51,34 +33,22 @@ class Call:
 
 
 @attrs.frozen(repr=False)
-class Built:
-    """A function with a memory of where it came from: a `Call`, or the user's own function."""
+class Declared:
+    """A hook, sink or function, as a value. It is either `call` itself, or what `open` yields."""
 
-    origin: Any
-    call: Any = attrs.field(eq=False)
-
-    def __call__(self, *args: Any) -> Any:
-        return self.call(*args)
-
-    def __repr__(self) -> str:
-        return describe(self.origin)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if isinstance(self.origin, Call):  # Its closures cannot be pickled, but can be built again.
-            return self.origin, ()
-        return object.__reduce_ex__(self, protocol)
-
-
-@attrs.frozen(repr=False)
-class Declared(Built):
-    """A hook that is either `call` itself, or what `open` yields."""
-
+    origin: Any  # A `Call`, or the user's own function.
+    call: Any = attrs.field(default=None, eq=False)
     open: Callable[..., Any] | None = attrs.field(default=None, eq=False)
+    kind: Literal["hook", "sink", "function"] = "hook"
     key: str | None = None
     together: bool = False
     stops: bool = True
+    # Hooks with one meaning may share `key`, since what they keep there is the same whoever runs.
+    meaning: object = None
 
     def __call__(self, *args: Any) -> Any:
+        if self.kind == "sink":
+            raise TypeError(f"{self!r} is opened and written by a run; give it to log(...)")
         if self.call is None:
             raise RuntimeError(
                 f"{self!r} owns a resource, so it cannot be called by hand or from inside a plain "
@@ -86,16 +56,36 @@ class Declared(Built):
             )
         return self.call(*args)
 
+    def __repr__(self) -> str:
+        return describe(self.origin)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if isinstance(self.origin, Call):  # Its closures cannot be pickled, but can be built again.
+            return _built_again, (self.origin, self.key, self.together, self.stops)
+        return object.__reduce_ex__(self, protocol)
+
+
+def _built_again(call: Call, key: str | None, together: bool, stops: bool) -> Declared:
+    built: Declared = call.function(*call.args, **call.kwargs)
+    return attrs.evolve(built, key=key, together=together, stops=stops)
+
+
+def declared(hook: Any) -> Declared:
+    return hook if isinstance(hook, Declared) else Declared(hook, hook)
+
 
 def factory(build: Callable[P, T]) -> Callable[P, T]:
     """Make the function that a built-in returns a frozen value that reads as the call."""
+    signature = functools.cache(lambda: inspect.signature(build))
 
     @functools.wraps(build)
     def built(*args: P.args, **kwargs: P.kwargs) -> T:
-        value, origin = build(*args, **kwargs), Call(built, args, kwargs)
-        if isinstance(value, Built):
+        value, bound = build(*args, **kwargs), signature().bind(*args, **kwargs)
+        bound.apply_defaults()
+        origin = Call(built, args, kwargs, bound.arguments)
+        if isinstance(value, Declared):
             return cast(T, attrs.evolve(value, origin=origin))
-        return cast(T, Built(origin, value))
+        return cast(T, Declared(origin, value, kind="function"))
 
     return built
 
@@ -103,37 +93,45 @@ def factory(build: Callable[P, T]) -> Callable[P, T]:
 def declare(
     hook: Hook, *, key: str | None = None, together: bool = False, stops: bool = True
 ) -> Hook:
-    """Say what a run must know of a hook.
+    """Tell a run what it must know of a hook. Most hooks work without this.
 
-    `key` is the memory key that it uses: a run refuses two different hooks with one key.
-    `together` says that all ranks must run it at the same steps, and that they stop alike.
-    `stops=False` promises that it never stops a run, so ranks need not compare notes after it.
+    Args:
+        hook: One hook, not a combined one.
+        key: The memory key that it uses. A run refuses two different hooks with one key.
+        together: All ranks must run it at the same steps, and they stop alike. A hook that calls
+            `gather` needs this.
+        stops: `False` promises that it never stops a run, so ranks need not agree after it.
 
-    >>> def count(state, step):
-    ...     return state.remember("count", state.memory.get("count", 0) + 1), False
-    >>> fh.fit(fh.State(), "abc", lambda state, batch: None, declare(count, key="count")).memory
-    {'count': 3}
+    Examples:
+        >>> def count(state, step):
+        ...     return state.remember("count", state.memory.get("count", 0) + 1), False
+        >>> fh.fit(fh.State(), "abc", lambda s, batch: None, declare(count, key="count")).memory
+        {'count': 3}
     """
     check_hook_shape(hook)
-    if hasattr(hook, "node"):
+    if _is_ours(hook, "Combined"):
         raise TypeError(f"hook must be a single hook, got the combined hook {hook!r}")
-    declared = hook if isinstance(hook, Declared) else Declared(hook, hook)
-    key = declared.key if key is None else arguments.text("key", key)
-    together, stops = together or declared.together, stops and declared.stops
-    return attrs.evolve(declared, key=key, together=together, stops=stops)
+    old = declared(hook)
+    key = old.key if key is None else arguments.text("key", key)
+    return attrs.evolve(old, key=key, together=together or old.together, stops=stops and old.stops)
 
 
 def carry_on(state: State, step: int) -> tuple[State, bool]:
     return state, False
 
 
+def _is_ours(value: Any, name: str) -> bool:
+    """`isinstance`, for a class of a module that imports this one."""
+    return any(c.__name__ == name and "fnhooks." in c.__module__ for c in type(value).__mro__)
+
+
 def check_hook_shape(hook: Any) -> None:
     """Refuse now what could only fail at its first step."""
-    if isinstance(hook, Declared) or hasattr(hook, "node"):
+    if hook.kind == "hook" if isinstance(hook, Declared) else _is_ours(hook, "Combined"):
         return
-    if hasattr(hook, "wakes"):
+    if _is_ours(hook, "Trigger"):
         fix = f"a trigger gates hooks: write ({hook!r})(your_hook)"
-    elif hasattr(hook, "next_check"):
+    elif _is_ours(hook, "Schedule"):
         fix = "a schedule needs a trigger: write on(schedule)(your_hook)"
     elif isinstance(hook, list | tuple):
         fix = "unpack it with *"
@@ -141,7 +139,7 @@ def check_hook_shape(hook: Any) -> None:
         fix = f"call it first: {hook.__name__}(...)"
     elif inspect.isgeneratorfunction(hook):
         fix = "wrap a generator function with managed(...)"
-    elif isinstance(hook, Built) or not callable(hook) or not _takes_state_and_step(hook):
+    elif isinstance(hook, Declared) or not callable(hook) or not arguments.takes(hook, 2):
         fix = "if it makes a hook, call it first; if it is a sink, put it in log(...)"
     else:
         return
@@ -155,13 +153,3 @@ def is_our_factory(value: Any) -> bool:
         return False
     module = sys.modules.get(value.__module__)
     return str(value.__module__).startswith("fnhooks.") and value in vars(module).values()
-
-
-def _takes_state_and_step(function: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(None, None)
-    except TypeError:
-        return False
-    except ValueError:  # A builtin with no signature; its first call will tell.
-        pass
-    return True

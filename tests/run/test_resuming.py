@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    ROOT,
     Augmented,
     Clock,
     NoLength,
@@ -399,7 +400,7 @@ def test_a_moved_folder_still_works(monkeypatch, tmp_path):
 
 
 def test_the_version_1_files_always_load():
-    folder = Path(__file__).parent / "fixtures" / "version-1"
+    folder = ROOT / "tests" / "fixtures" / "version-1"
     state = new_state(5)
     scheduler = torch.optim.lr_scheduler.StepLR(state.optimizer, 2, 0.5)
     hook = fh.chain(

@@ -1,0 +1,72 @@
+"""A shell in a running job."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from fnhooks.base import arguments, rng
+from fnhooks.base.messages import describe, warn
+from fnhooks.control.stops import consumed
+from fnhooks.run.scope import Scope, managed
+from fnhooks.state import Hook, State
+from fnhooks.tree.declared import factory
+
+
+@factory
+def debug_shell(
+    path: arguments.PathLike, *, shell: Literal["ipython", "pdb"] | None = None
+) -> Hook:
+    """When the file appears, open a shell with `state` and `step`. Leave it to train on.
+
+    >>> fh.every(10)(debug_shell("runs/a/SHELL", shell="pdb"))
+    every(10)(debug_shell('runs/a/SHELL', shell='pdb'))
+    """
+    file = arguments.path("path", path)
+    shell = shell or ("ipython" if importlib.util.find_spec("IPython") else "pdb")
+    arguments.one_of("shell", shell, ("ipython", "pdb"))
+    if shell == "ipython" and not importlib.util.find_spec("IPython"):
+        arguments.extra("IPython", "ipython")
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        def hook(state: State, step: int) -> tuple[State, bool]:
+            if not scope.is_main or not consumed(file):
+                return state, False
+            if not _has_terminal():
+                warn(f"no terminal for debug_shell at step {step}")
+                return state, False
+            names: dict[str, Any] = {"state": state, "step": step}
+            with scope.off_the_clock(), rng.preserved():
+                _interact(shell, names)
+            if isinstance(rebound := names.get("state"), State) and rebound.step == state.step:
+                return rebound, rebound.stop_reason != state.stop_reason
+            warn(f"state must stay this step's State, got {describe(rebound)}; ignored")
+            return state, False
+
+        yield hook
+
+    return managed(open)
+
+
+def _has_terminal() -> bool:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return False
+    with contextlib.suppress(OSError, AttributeError):
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()  # A background job would freeze.
+    return True
+
+
+def _interact(shell: str, names: dict[str, Any]) -> None:
+    leave = "exit" if shell == "ipython" else "c"
+    print(f"\nfnhooks: `state` and `step` are those of step {names['step']}; `{leave}` trains on.")
+    if shell == "ipython":
+        embed = arguments.extra("IPython.terminal.embed", "ipython")
+        embed.InteractiveShellEmbed(banner1="", confirm_exit=False)(local_ns=names)
+    else:
+        import pdb
+
+        pdb.Pdb(nosigint=True).run("None", names)

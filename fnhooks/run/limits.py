@@ -1,0 +1,42 @@
+"""How long a run may go on."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, SupportsInt
+
+from fnhooks.base import arguments
+from fnhooks.data.feed import Feed
+from fnhooks.state import State, Stop
+
+
+class Limits(NamedTuple):
+    """Each is infinite where it was not given."""
+
+    steps: float
+    epochs: float
+
+    @classmethod
+    def of(cls, max_steps: SupportsInt | None, max_epochs: SupportsInt | None) -> Limits:
+        given = {"max_steps": max_steps, "max_epochs": max_epochs}
+        return cls(*(math.inf if v is None else arguments.whole(k, v, 0) for k, v in given.items()))
+
+    def or_one_pass(self, state: State) -> Limits:
+        return Limits(math.inf, state.epoch + 1) if min(self) == math.inf else self
+
+    def reached(self, state: State) -> Stop | None:
+        if state.step >= self.steps:
+            return Stop(False, f"reached max_steps={self.steps}")
+        if state.epoch >= self.epochs:
+            return Stop(False, f"reached max_epochs={self.epochs}")
+        return None
+
+    def ended(self, state: State) -> bool:
+        """Whether it is a limit that ended this state's run."""
+        return self.reached(state) == (False, state.stop_reason)
+
+    def measured(self, state: State, feed: Feed | None) -> State:
+        """The state with the run's length, where that can be worked out."""
+        steps = min(self.steps, state.step + feed.steps_until(self.epochs)) if feed else self.steps
+        max_steps = None if steps == math.inf else int(steps)
+        return state.evolve(max_steps=max_steps, steps_per_epoch=feed and feed.steps_per_epoch)

@@ -1,0 +1,173 @@
+"""What happens as a run starts, takes its data, counts a step, stops and ends."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from fnhooks.base import ranks, rng
+from fnhooks.base.frozen import FrozenDict
+from fnhooks.base.messages import blame, warn
+from fnhooks.combinators import EveryEpoch
+from fnhooks.current import Phase
+from fnhooks.data.cursor import END
+from fnhooks.data.feed import Feed, Interrupted
+from fnhooks.metrics import of_step
+from fnhooks.run.runtime import Runtime
+from fnhooks.state import Stop, Timing, from_fields, record_in, replace
+from fnhooks.tree.plan import Moment, Walk
+
+# Looking a member up on its enum would take a twentieth of an empty step.
+FETCHING, TRAINING, HOOKS = Phase.FETCHING, Phase.TRAINING, Phase.HOOKS
+_NO_METRICS: Mapping[str, Any] = FrozenDict()
+_RAN_OUT = Stop(False, "the data ran out: it is a one-shot iterator")
+
+
+def counts_epochs(run: Runtime) -> bool:
+    return any(isinstance(a, EveryEpoch) for branch in run.tree.branches() for a in branch.atoms)
+
+
+def start(run: Runtime) -> None:
+    origin, state, clock = run.origin, run.state, run.clock
+    fresh = state.step == 0 and not origin.file and not state.stop_reason
+    run.phase, run.state = HOOKS, run.limits.measured(state, run.feed)
+    clock.counted = clock.read()
+    run.apply(run.callbacks.on_start)
+    run.state = run.state.evolve(stop_reason=None, paused=False)
+    run.due = run.tree.next_check(state.step) or math.inf
+    walk = run.walk(Moment.FRESH if fresh else Moment.RESUMED)
+    if origin.rng:
+        rng.restore(origin.rng)  # The unbroken run did not start here, and drew nothing.
+    settle(run, origin.end or walk.stop, walk)
+    if run.phase is Phase.STOPPED and not fresh and not run.state.paused and ranks.is_main():
+        remedy = "raise the limit" if run.limits.ended(run.state) else "pass reopen=True"
+        message = "fnhooks: nothing to train: the run ended at step %d (%s); to go on, %s"
+        logging.getLogger("fnhooks").warning(message, state.step, run.state.stop_reason, remedy)
+    clock.hooks_done = clock.fetched = clock.read()
+
+
+def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
+    """Give the run its data, and with that its length."""
+    pending_stop = run.pending_stop if run.callbacks.on_data_error else None
+    run.feed = feed = Feed(
+        data, look_ahead=counts_epochs(run), pending_stop=pending_stop, **options
+    )
+    run.callbacks.exits[0].append(lambda *_: feed.close())
+    _, place, iterator, ahead, *_ = run.bookmark
+    feed.aim(run.state, place, bool(run.origin.file), ahead if iterator is data else ())
+    if run.phase is Phase.OPEN:
+        start(run)
+    elif run.phase is TRAINING:
+        run.state = run.limits.measured(run.state, feed)
+        settle(run, None)
+    return feed
+
+
+def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
+    clock = run.clock
+    try:
+        if run.phase is TRAINING:
+            run.phase = FETCHING
+            with clock.stopped():  # A replay is not training time.
+                feed.seek()
+            run.phase = TRAINING
+        while run.phase is TRAINING:
+            run.phase = FETCHING
+            if (batch := feed.take()) is END:
+                _after_last_batch(run, feed)
+            else:
+                clock.fetched, run.phase = clock.read(), TRAINING
+                yield batch
+    except Interrupted as interruption:
+        settle(run, interruption.args[0])
+    except Exception as error:
+        blame(error, "the data", run.state.step + 1)
+        run.phase = TRAINING if run.phase is FETCHING else run.phase
+        raise
+
+
+def _after_last_batch(run: Runtime, feed: Feed) -> None:
+    """An epoch has ended that no step saw the end of."""
+    state, walk, run.phase = run.state, None, HOOKS
+    if feed.cursor.epoch > state.epoch:
+        run.state = state.evolve(epoch=feed.cursor.epoch, epoch_step=0)
+        if counts_epochs(run) and not feed.live:
+            if feed.fell_short and state.step > run.origin.step:
+                warn("the data ended before its len(), so every_epoch ran after the step's hooks")
+            walk = run.walk(Moment.EPOCH)
+    elif not feed.one_shot or state.step == 0:
+        raise ValueError(
+            f"data must hold at least one batch, got an empty {type(run.data).__name__} "
+            f"in epoch {state.epoch}"
+        )
+    settle(run, walk.stop if walk else None, walk, ran_out=feed.one_shot)
+
+
+def count_step(run: Runtime, result: Any) -> tuple[Mapping[str, Any], bool]:
+    """Make the step's one new state. Returns its own metrics, and whether it ended an epoch."""
+    clock, feed, state = run.clock, run.feed, run.state
+    now = clock.read()
+    fields = state.__dict__.copy()
+    fields["step"] += 1
+    fields["epoch_step"] += 1
+    step_seconds, data_seconds = now - clock.fetched, clock.fetched - clock.hooks_done
+    metrics, epoch_over = _NO_METRICS, False
+    if result is not None or run.emitted:
+        metrics = of_step(result, run.emitted)
+        record_in(fields, metrics)
+    run.phase = HOOKS  # It stays so if a hook raises, since the step is then half done.
+    fields["batch"] = feed and feed.trained()
+    if feed and feed.at_edge:
+        epoch_over, began, now = feed.ends_epoch(), now, clock.read()
+        data_seconds += now - began
+        if epoch_over:
+            fields["epoch"], fields["epoch_step"] = state.epoch + 1, 0
+    elapsed, _, _, in_hooks = state.timing
+    elapsed += now - clock.counted
+    in_hooks += clock.hooks_done - clock.counted
+    fields["timing"] = tuple.__new__(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
+    clock.counted = clock.hooks_done = clock.fetched = now
+    run.state = from_fields(fields)
+    return metrics, epoch_over
+
+
+def run_hooks(run: Runtime, metrics: Mapping[str, Any], epoch_over: bool) -> None:
+    step, walk = run.state.step, None
+    for callback in run.callbacks.on_step:
+        run.state = callback(run.state, metrics) or run.state
+    if step >= run.due:
+        walk, run.due = run.walk(Moment.STEP), run.tree.next_check(step) or math.inf
+    stop = walk.stop if walk else None
+    if stop or any(run.callbacks.deferred) or epoch_over or step >= run.limits.steps:
+        settle(run, stop, walk, ran_out=epoch_over and bool(run.feed and run.feed.one_shot))
+    else:
+        run.phase = TRAINING
+    run.clock.hooks_done = run.clock.fetched = run.clock.read()
+
+
+def settle(
+    run: Runtime, stop: Stop | None, walk: Walk | None = None, ran_out: bool = False
+) -> None:
+    """Decide whether the run stops here, and then run the effects that hooks asked for."""
+    if stop is None or stop.paused:  # A hook's end outranks a limit, and a limit a pause.
+        stop = run.limits.reached(run.state) or (_RAN_OUT if ran_out else stop)
+    run.phase = HOOKS
+    if stop:
+        stopped = run.state.evolve(stop_reason=stop.reason, paused=stop.paused)
+        run.state = run.clock.with_hook_time(stopped)
+        run.apply(run.callbacks.on_stop)
+    run.run_deferred(walk)
+    run.phase = Phase.STOPPED if stop else TRAINING
+
+
+def end(run: Runtime) -> None:
+    run.bookmark = run.bookmark._replace(place=run.place())
+    if run.feed:
+        ahead = tuple(run.feed.cursor.ahead) if run.feed.one_shot else ()
+        run.bookmark = run.bookmark._replace(iterator=run.data if ahead else None, ahead=ahead)
+    run.state = replace(run.state, {"_bookmark": run.bookmark})
+    if not run.state.paused:
+        run.run_deferred(run.walk(Moment.END))
+        run.state = run.clock.with_hook_time(run.state)

@@ -1,0 +1,111 @@
+"""Opening a run's hooks, and closing them on every way out."""
+
+from __future__ import annotations
+
+from toolz import groupby
+
+from fnhooks.base import ranks
+from fnhooks.base.messages import describe, warn
+from fnhooks.combinators import Combined, Placement, placements, plan_of
+from fnhooks.current import current
+from fnhooks.run.runtime import Callbacks, Runtime
+from fnhooks.run.scope import Scope
+from fnhooks.state import Hook
+from fnhooks.tree.declared import carry_on, declared
+from fnhooks.tree.plan import Branch, Moment, Position
+
+
+def open_all(run: Runtime, hook: Hook) -> None:
+    """Become this thread's current run, meet the other ranks, open the hook and plan it."""
+    token, world, exits = current.set(run), ranks.joined(), run.callbacks.exits[0]
+    exits.append(lambda *_: current.reset(token))
+    world.__enter__()
+    # No rank may leave while another still saves: torchrun would end that one too.
+    exits += [world.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
+    opened = _Opened(run)
+    opened.open(list(placements(hook)))
+    run.tree = opened.plan(hook)
+    for branch in run.tree.branches():
+        for atom in branch.keys:
+            beneath = next(iter(branch.positions()), "")
+            branch.keys[atom] = run.claim_numbered(atom.memory_key(str(beneath).split("(")[0]))
+    for position in run.tree.positions():
+        if position.main_only:
+            position.call = ranks.alone()(position.call) if ranks.is_main() else carry_on
+        for wrap, _ in run.callbacks.wrappers:
+            position.call = wrap(str(position), position.call)
+
+
+def _identity(hook: Hook) -> object:
+    return declared(hook).key or id(hook)
+
+
+class _Opened:
+    """Each resource is opened once, however often it stands in the tree."""
+
+    def __init__(self, run: Runtime) -> None:
+        self.run = run
+        self.yielded: dict[object, Hook] = {}
+        self.on_all_ranks: set[object] = set()
+
+    def open(self, found: list[Placement]) -> None:
+        for place in found:  # Every key first, so that a clash is refused before anything opens.
+            if (hook := declared(place.hook)).key:
+                self.run.claim(hook.key, hook.meaning or hook, hook)
+        for identity, places in groupby(lambda place: _identity(place.hook), found).items():
+            hook, everywhere = declared(places[0].hook), not all(p.main_only for p in places)
+            if everywhere and hook.together and hook.open:
+                self.on_all_ranks.add(identity)
+            if not hook.open:
+                _check_periods(places)
+            elif identity not in self.yielded and (everywhere or ranks.is_main()):
+                self.yielded[identity] = inner = Scope(self.run, places)._open(hook.open)
+                if _is_tree(inner):
+                    self.open([deeper for p in places for deeper in placements(inner, *p[1:])])
+
+    def plan(self, hook: Hook, main_only: bool = False) -> Branch:
+        return plan_of(hook, self._node, main_only)
+
+    def _node(self, hook: Hook, main_only: bool) -> Branch | Position:
+        main_only = main_only and _identity(hook) not in self.on_all_ranks
+        position, inner = Position(hook, main_only), self.yielded.get(_identity(hook))
+        if inner is None or not _is_tree(inner):
+            position.call = inner or position.call
+            return position
+        position.call = carry_on  # It stays for what it has declared to the other ranks.
+        outer = [position] if position.may_differ or position.together else []
+        return Branch(None, [*outer, self.plan(inner, main_only)], main_only)
+
+
+def _is_tree(hook: Hook) -> bool:
+    said = declared(hook)
+    return isinstance(hook, Combined) or bool(said.open or said.key or said.together)
+
+
+def _check_periods(places: list[Placement]) -> None:
+    hook = declared(places[0].hook)
+    periods = [p.triggers for p in places if all(t.moments & Moment.STEP for t in p.triggers)]
+    if hook.key and not hook.meaning and any(period != periods[0] for period in periods):
+        warn(
+            f"{describe(hook)} stands under different triggers, and both count in the memory "
+            f"{hook.key!r}. Give one a name= of its own, or join the triggers with |"
+        )
+
+
+def close_all(run: Runtime, error: BaseException | None) -> None:
+    """Close all in reverse order. No failure skips the rest or hides an earlier one."""
+    original, (first, last) = error, run.callbacks.exits
+    while exits := first or last:
+        raised = (None,) * 3 if error is None else (type(error), error, error.__traceback__)
+        try:
+            exits.pop()(*raised)
+        except BaseException as failure:
+            if error is None:
+                error = failure
+            elif failure is not error:
+                error.add_note(f"fnhooks: closing failed too, with {failure!r}")
+    # Break the cycles through the hooks, which would hold the model until a collection.
+    run.callbacks.wrappers.clear()
+    run.tree, run.callbacks = Branch(None, [], main_only=False), Callbacks()
+    if error is not None and original is None:
+        raise error

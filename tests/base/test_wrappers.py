@@ -1,0 +1,37 @@
+"""The private attributes of torch that we lean on, so that a new torch names the one it drops."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from support import ROOT
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+USED = {
+    "_orig_mod": lambda: torch.compile(nn.ReLU()),
+    "_modules": nn.ReLU,
+    "_metadata": lambda: nn.ReLU().state_dict(),
+    "_load_from_state_dict": nn.ReLU,
+    "_load_state_dict_pre_hooks": nn.ReLU,
+    "_iterator": lambda: DataLoader([0]),
+    "_has_rebuilt_buckets": lambda: DistributedDataParallel,
+    "_sync_buffers": lambda: DistributedDataParallel,
+    "will_sync_module_buffers": lambda: DistributedDataParallel,
+    "require_forward_param_sync": lambda: DistributedDataParallel,
+}
+
+
+@pytest.mark.parametrize("name", USED)
+def test_torch_still_has_the_attribute(name):
+    owner = USED[name]()
+    in_source = inspect.isclass(owner) and f"self.{name}" in inspect.getsource(owner)
+    assert in_source or hasattr(owner, name), f"torch {torch.__version__} has dropped {name}"
+
+
+def test_they_are_all_listed_and_used_in_one_module():
+    for path in (ROOT / "fnhooks").rglob("*.py"):
+        private = set(re.findall(r'[."](_[a-z]\w+)', path.read_text()))
+        assert private <= USED.keys() if path.name == "wrappers.py" else not private & USED.keys()
