@@ -1,6 +1,7 @@
 """Shared by the tests and the doctests."""
 
 import os
+import signal
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
 
 
 def fired(trigger, steps, batches=100):

@@ -65,13 +65,19 @@ def make_hook(folder, val, test):
     )
 
 
+def train(folder, *hooks):
+    train, val, test = splits()
+    loader, hook = (
+        DataLoader(train, 32, shuffle=True),
+        fh.chain(make_hook(folder, val, test), *hooks),
+    )
+    return fh.fit(new_state(), loader, fh.backprop(loss_fn), hook, max_epochs=100, resume=folder)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default="runs/digits")
-    folder = parser.parse_args().folder
-    train, val, test = splits()
-    loader, hook = DataLoader(train, 32, shuffle=True), make_hook(folder, val, test)
-    state = fh.fit(new_state(), loader, fh.backprop(loss_fn), hook, max_epochs=100, resume=folder)
+    state = train(parser.parse_args().folder)
     best = state.best["val/loss"]
     print(f"stopped at step {state.step}: {state.stop_reason}")
     print(f"best model: step {best.step}, test accuracy {state.metrics['test/acc']:.2%}")

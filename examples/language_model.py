@@ -50,6 +50,7 @@ class Transformer(nn.Module):
 
 
 def loss_fn(model, chunks):
+    fh.emit("tokens_per_second", chunks[:, 1:].numel())  # The log makes a rate of it.
     return functional.cross_entropy(model(chunks[:, :-1]).transpose(1, 2), chunks[:, 1:])
 
 
@@ -66,16 +67,8 @@ def warm_up_and_cosine(state, step):
     return warm_up * (1 + math.cos(math.pi * step / state.max_steps)) / 2
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", default="runs/language_model")
-    parser.add_argument("--steps", type=int, default=1000)
-    options = parser.parse_args()
-    folder, rank, ranks = options.folder, 0, 1
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-
+def train(folder, steps, *hooks):
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     chunks = torch.tensor([INDEX[character] for character in TEXT]).unfold(0, CONTEXT + 1, CONTEXT)
     train, val = chunks[:-128], chunks[-128:]
     loader = DataLoader(train, 8, sampler=DistributedSampler(train, ranks, rank))
@@ -84,12 +77,7 @@ def main():
     torch.manual_seed(rank)
     model = Transformer() if ranks == 1 else DistributedDataParallel(Transformer())
     state = fh.State(model, torch.optim.AdamW(model.parameters(), lr=5e-3))
-    update = fh.backprop(loss_fn, clip_norm=1.0)
-
-    def train_step(state, group):
-        tokens = sum(batch[:, 1:].numel() for batch in group)
-        return update(state, group) | {"tokens_per_second": tokens}
-
+    step = fh.backprop(loss_fn, clip_norm=1.0)
     sinks = fh.console(), fh.jsonl(f"{folder}/metrics.jsonl"), fh.tensorboard(folder)
     hook = fh.chain(
         fh.lr_schedule(warm_up_and_cosine),
@@ -100,18 +88,26 @@ def main():
         fh.on(fh.Logarithmic(25, 400))(fh.main_process(fh.evaluate(sample, prefix="sample"))),
         fh.every(25)(fh.eta(), fh.log(*sinks, reduce={"tokens_per_second": "rate"})),
         fh.every_seconds(30)(fh.checkpoint(folder)),
+        *hooks,
         fh.pause_on_signal(),
     )
-    state = fh.fit(
-        state, loader, train_step, hook, max_steps=options.steps, accumulate=2, resume=folder
-    )
+    return fh.fit(state, loader, step, hook, max_steps=steps, accumulate=2, resume=folder)
 
-    if rank == 0:
-        weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--folder", default="runs/language_model")
+    parser.add_argument("--steps", type=int, default=1000)
+    options = parser.parse_args()
+    if launched := "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    state = train(options.folder, options.steps)
+    if not launched or dist.get_rank() == 0:
+        weights = b"".join(p.detach().numpy().tobytes() for p in state.model.parameters())
         print(
             f"best: {state.best['val/loss']}\nweights: {hashlib.sha256(weights).hexdigest()[:16]}"
         )
-    if ranks > 1:
+    if launched:
         dist.destroy_process_group()
 
 

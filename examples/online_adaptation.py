@@ -61,7 +61,7 @@ def adaptation_loss(model, batch, mix):
     return mix * target_loss + (1 - mix) * supervised(model, source)
 
 
-def follow(original, clean, stream, train):
+def follow(original, clean, stream, train, *hooks, resume=None):
     def predict(model, batch):
         (frames, labels), _ = batch
         # The level comes from the unadapted model, so it moves with the fog and not with training.
@@ -79,9 +79,10 @@ def follow(original, clean, stream, train):
     model = copy.deepcopy(original)
     state = fh.fit(
         fh.State(model, torch.optim.Adam(model.parameters(), lr=LR)),
-        online.paired(online.live(stream), DataLoader(clean, BATCH, shuffle=True)),
+        online.paired(stream, DataLoader(clean, BATCH, shuffle=True)),
         online.adaptive_step(predict, adaptation_loss, train=train),
-        fh.chain(hook, logged, online.frame_rate(frames_per_step=BATCH)),
+        fh.chain(hook, logged, online.frame_rate(frames_per_step=BATCH), *hooks),
+        resume=resume,
     )
     rows = [row for row in rows if "acc" in row]
     means = {name: sum(row[name] for row in rows) / len(rows) for name in ("acc", "trained")}
@@ -93,7 +94,9 @@ def compare(seed):
     clean, held_out = splits(seed)
     model = pretrained(clean)
     ways = "never", "always", "on_shift"
-    return {train: follow(model, clean, camera(held_out, seed), train) for train in ways}
+    return {
+        train: follow(model, clean, online.live(camera(held_out, seed)), train) for train in ways
+    }
 
 
 def plot(results, path):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fnhooks as fh
 
 
-def train(accelerator, folder, steps):
+def train(accelerator, folder, steps, *hooks):
     torch.manual_seed(0)
     x = torch.randn(256, 8)
     loader = DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), 16, shuffle=True)
@@ -25,6 +25,7 @@ def train(accelerator, folder, steps):
     hook = fh.chain(
         fh.lr_schedule(lambda state, step: 0.99**step),
         fh.every(25)(fh.log(fh.console()), fh.checkpoint(folder)),
+        *hooks,
         fh.pause_on_signal(),
     )
     with fh.running(fh.State(model, optimizer), hook, max_steps=steps, resume=folder) as run:

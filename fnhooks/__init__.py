@@ -48,9 +48,10 @@ from fnhooks.state import Best, Hook, State, Timing
 from fnhooks.storage.files import DamagedFile
 from fnhooks.storage.weights import load_weights
 from fnhooks.training.averaging import ema
+from fnhooks.training.devices import to_device
 from fnhooks.training.evaluation import average
 from fnhooks.training.rates import lr_schedule
-from fnhooks.training.step import backprop, to_device
+from fnhooks.training.step import backprop
 from fnhooks.tree.declared import declare
 
 # Pickled states name these modules.

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks
+from fnhooks.base import arguments, ranks, wrappers
 from fnhooks.base.messages import warn
 from fnhooks.metrics import Mode, with_best
+from fnhooks.run import snapshots
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Best, Hook, State
+from fnhooks.state import Best, Hook, State, has_ended, named
 from fnhooks.storage import files, folders, weights
+from fnhooks.storage.encoding import Encoder
+from fnhooks.training.evaluation import in_train_mode, judged
 from fnhooks.tree.declared import declare, factory
 
 OnSaved: TypeAlias = Callable[[Path], object] | None
@@ -66,6 +69,11 @@ def checkpoint(
                 if final or (scope.under_at_end and not state.paused):
                     ask(state)
 
+            def first_step(state: State, _: object) -> None:
+                if not saver.tried:
+                    scope.defer(saver.try_out, last=True)
+
+            scope.on_step(first_step)
             scope.on_start(saver.start)
             scope.on_stop(stop)
             yield hook
@@ -80,6 +88,10 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
         self.buffers: dict[str, Any] = {}
         self.in_flight: Future[None] | None = None
         self.loaded_step: int | None = None
+        self.tried = False
+        models = named(scope.state.model).values()
+        if ranks.world().size > 1 and any(map(wrappers.is_flat_fsdp, models)):
+            warn(snapshots.FLAT_FSDP)
         self.own = folders.checkpoints(folder) if scope.is_main else {}
         if self.own and not self._continues(*max(self.own.items())):
             raise FileExistsError(
@@ -101,18 +113,25 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
         if (source := self.scope.resumed_from) and source.parent.resolve() == self.folder.resolve():
             self.loaded_step = state.step
 
+    def try_out(self, state: State) -> None:
+        """Find now what could not be saved, and not hours from now."""
+        if not self.tried:
+            self.tried = True
+            files.encoded(self.scope.snapshot(), Encoder())
+
     def save(self, state: State) -> None:
         if state.step == self.loaded_step:
             return
+        self.tried = True
         self.wait()
+        ranks.wait("an earlier save")
         path, content = folders.checkpoint_path(self.folder, state.step), self.scope.snapshot()
         write = files.prepare(path, content, self.buffers if self.pool else None)
-        if not self.scope.is_main:
-            return
-        if self.pool:
+        if self.scope.is_main and self.pool:
             self.in_flight = self.pool.submit(self._finish, write, state.step, path)
-        else:
+        elif self.scope.is_main:
             self._finish(write, state.step, path)
+        ranks.wait("a save")
 
     def _finish(self, write: Callable[[], None], step: int, path: Path) -> None:
         write()
@@ -189,17 +208,18 @@ def save_best(
                 )
             if foreign and scope.is_main:
                 folders.set_aside(path)
-            judged = weights.pick(state, model)
             about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
-            content = {"model": weights.of(judged), "model_names": weights.names_of(judged)}
-            write = files.prepare(
-                path, about | reading._asdict() | content | {"run_id": scope.run_id}
-            )
+            with judged(state, model) as picked:
+                content = {"model": weights.of(picked), "model_names": weights.names_of(picked)}
+                write = files.prepare(
+                    path, about | reading._asdict() | content | {"run_id": scope.run_id}
+                )
+                if scope.is_main:
+                    write()
             stored, foreign = reading.value, False
-            if scope.is_main:
-                write()
-                if on_saved:
-                    on_saved(path)
+            if on_saved and scope.is_main:
+                on_saved(path)
+            ranks.wait("a best file")
             return state, False
 
         with folders.owned(path.parent):
@@ -238,7 +258,21 @@ def restore_best(folder: arguments.PathLike, metric: str) -> Hook:
         saved = files.read_together(path)
         if saved["metric"] != metric:
             raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
-        weights.load_saved(saved, weights.pick(state, saved["source"]), path)
+        _restore(state, saved, path)
         return state, False
 
     return declare(hook, together=True)
+
+
+def _restore(state: State, saved: dict[str, Any], path: Path) -> None:
+    extra = state.extras.get(saved["source"])
+    if hasattr(extra, "standing_in"):
+        loaded = {f"module.{key}": value for key, value in saved["model"].items()}
+        weights.load(extra, loaded | {"n_averaged": extra.n_averaged})  # type: ignore[union-attr]
+        return
+    switched = in_train_mode(state) if extra is None else []
+    for optimizer in switched:
+        optimizer.eval()  # The file has the weights of that mode.
+    weights.load_saved(saved, weights.pick(state, saved["source"]), path)
+    for optimizer in () if has_ended(state) else switched:
+        optimizer.train()

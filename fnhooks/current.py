@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from fnhooks.base import arguments
 from fnhooks.base.frozen import freeze
 from fnhooks.schedules import Schedule
-from fnhooks.state import State
+from fnhooks.state import State, Stop
 
 
 class Phase(enum.Enum):
@@ -28,14 +28,22 @@ class Current(Protocol):
     state: State
     phase: Phase
     emitted: dict[str, list[Any]]
+    weighing: Any
 
     @property
     def data(self) -> Any: ...
+    @property
+    def first_step(self) -> int: ...
+    def pending_stop(self) -> Stop | None: ...
+    def is_claimed(self, key: str) -> bool: ...
     def claim_numbered(self, key: str) -> str: ...
     def keep(self, name: str, stateful: Any) -> None: ...
 
 
 current: ContextVar[Current | None] = ContextVar("fnhooks.current", default=None)
+_collector: ContextVar[tuple[Current | None, dict[str, list[Any]]] | None] = ContextVar(
+    "fnhooks.collector", default=None
+)
 
 
 def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = None) -> None:
@@ -51,21 +59,24 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     arguments.text("name", name)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a Schedule such as Every(100), got {schedule!r}")
-    run = current.get()
-    if run and run.phase is Phase.TRAINING and (schedule is None or run.state.step + 1 in schedule):
+    run, collector = current.get(), _collector.get()
+    in_step = run is not None and run.phase is Phase.TRAINING
+    if collector and collector[0] is run:  # Else it belongs to a run round this one.
+        emitted = collector[1]
+    elif run and in_step:
+        emitted = run.emitted
+    else:
+        return
+    if schedule is None or (run and run.state.step + in_step in schedule):
         frozen = freeze(value() if callable(value) else value, copy_arrays=False)
-        run.emitted.setdefault(name, []).append(frozen)
+        emitted.setdefault(name, []).append(frozen)
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Make `emit` do nothing, also where the block is inside a training step."""
-    run = current.get()
-    if run is None or run.phase is not Phase.TRAINING:
-        yield
-        return
-    run.phase = Phase.HOOKS
+def collecting() -> Iterator[dict[str, list[Any]]]:
+    """What is emitted in the block goes to the dict that this yields, and not to the step."""
+    token = _collector.set((current.get(), emitted := dict[str, list[Any]]()))
     try:
-        yield
+        yield emitted
     finally:
-        run.phase = Phase.TRAINING
+        _collector.reset(token)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from fnhooks import metrics
-from fnhooks.base import arguments
+from fnhooks.base import arguments, wrappers
+from fnhooks.current import collecting, current
 from fnhooks.metrics import Mode, with_best
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
-from fnhooks.storage import weights
-from fnhooks.training.evaluation import no_trace
+from fnhooks.training.evaluation import judged, no_trace
 from fnhooks.tree.declared import Declared, declare, factory
 
 
@@ -32,19 +32,21 @@ def evaluate(fn: Callable[[Any], Any], *, prefix: str = "val", model: str | None
     if model is not None:
         arguments.text("model", model)
 
-    def run(judged: Any) -> Any:
-        with no_trace(judged):
-            return fn(judged)
+    def run(state: State) -> Any:
+        with judged(state, model) as picked, no_trace(picked), collecting():
+            return fn(picked)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        judged = weights.pick(state, model)
         try:
-            result = run(judged)
-        except RuntimeError as error:
-            # A signal to the process group kills loader workers, and this step must still finish.
-            if not str(error).startswith("DataLoader worker"):
+            result = run(state)
+        except Exception as error:
+            # A signal to the process group kills loader workers, which shows as any of several
+            # errors. This step must still finish, so that the run can pause after it.
+            pausing = (this := current.get()) is not None and this.pending_stop()
+            if not pausing and not str(error).startswith("DataLoader worker"):
                 raise
-            result = run(judged)
+            wrappers.drop_dead_workers()
+            result = run(state)
         return state.record(metrics.to_host(metrics.flattened(result, prefix.rstrip("/")))), False
 
     return declare(hook, together=True)

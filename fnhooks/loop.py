@@ -33,6 +33,7 @@ def fit(
     accumulate: SupportsInt = 1,
     resume: arguments.PathLike | None = None,
     reopen: bool = False,
+    retune: bool = False,
     skip_by_index: bool = False,
     clock: Callable[[], float] | None = None,
 ) -> State:
@@ -51,6 +52,8 @@ def fit(
         resume: A checkpoint file, or a folder to take the newest sound checkpoint from. A folder
             with none gives a fresh start, so pass it from the first run on.
         reopen: Go on with a run that a hook has ended.
+        retune: On a resume, let the script's optimizer and scheduler settings win over the
+            checkpoint's. Moments are kept, and a scheduler is brought to the saved position.
         skip_by_index: On a resume, let a loader with workers skip the finished batches without
             loading them. That is exact unless the dataset draws random numbers.
         clock: Replaces `time.perf_counter`, for tests.
@@ -65,8 +68,8 @@ def fit(
     """
     arguments.function("train_step", train_step, "state, batch")
     _check_data(data, accumulate)
-    with Run(state, hook, max_steps, max_epochs, resume, reopen, clock, data_follows=True) as run:
-        for batch in run._batches(data, accumulate, skip_by_index, may_leave=False):
+    with Run(state, hook, max_steps, max_epochs, resume, reopen, clock, True, retune) as run:
+        for batch in run.batches(data, accumulate=accumulate, skip_by_index=skip_by_index):
             run.step(train_step(run.state, batch))
     return run.state
 
@@ -79,6 +82,7 @@ def running(
     max_epochs: SupportsInt | None = None,
     resume: arguments.PathLike | None = None,
     reopen: bool = False,
+    retune: bool = False,
     clock: Callable[[], float] | None = None,
 ) -> Run:
     """`fit` for your own loop. Enter the `Run` that it returns, and call its `step`.
@@ -91,6 +95,7 @@ def running(
             that `at_start` sees the run's length.
         resume: As for `fit`.
         reopen: As for `fit`.
+        retune: As for `fit`.
         clock: As for `fit`.
 
     Examples:
@@ -100,7 +105,7 @@ def running(
         >>> run.state.metrics
         {'reward': 20}
     """
-    return Run(state, hook, max_steps, max_epochs, resume, reopen, clock, max_epochs is not None)
+    return Run(state, hook, max_steps, max_epochs, resume, reopen, clock, False, retune)
 
 
 def _check_data(data: Any, accumulate: SupportsInt) -> int:
@@ -126,7 +131,8 @@ class Run:
         resume: arguments.PathLike | None,
         reopen: bool,
         clock: Callable[[], float] | None,
-        data_follows: bool,
+        in_fit: bool,
+        retune: bool = False,
     ) -> None:
         arguments.instance("state", state, State)
         if resume is not None and state.step > 0:
@@ -138,8 +144,11 @@ class Run:
         path = None if resume is None else arguments.path("resume", resume)
         limits = Limits.of(max_steps, max_epochs)
         self._run = Runtime(state, limits, path, Clock(clock or time.perf_counter))
-        self._hook, self._reopen, self._one_pass = chain(hook), reopen, limits.or_one_pass(state)
-        self._data_follows = data_follows  # Then the start waits until the run's length is known.
+        self._hook, self._one_pass = chain(hook), limits.or_one_pass(state)
+        self._resume = {"reopen": reopen, "retune": retune}
+        self._in_fit = in_fit
+        # Where data is sure to follow, the start waits until it tells the run's length.
+        self._needs_data = in_fit or max_epochs is not None
 
     @property
     def state(self) -> State:
@@ -163,10 +172,12 @@ class Run:
             # 1. Open.
             run.phase = Phase.OPEN
             resources.open_all(run, self._hook)
-            resuming.resume(run, self._reopen)
-            self._needs_data = self._data_follows or phases.counts_epochs(run)
-            if not self._data_follows:
+            resuming.resume(run, **self._resume)
+            if not self._needs_data:
                 phases.start(run)
+            self._needs_data |= phases.counts_epochs(run)
+            if not self._in_fit:
+                phases.before_block(run)
         except BaseException as error:
             self._close(error)
             raise
@@ -179,11 +190,6 @@ class Run:
 
         `data`, `accumulate` and `skip_by_index` are as for `fit`.
         """
-        return self._batches(data, accumulate, skip_by_index, may_leave=True)
-
-    def _batches(
-        self, data: Iterable[Any], accumulate: SupportsInt, skip_by_index: bool, may_leave: bool
-    ) -> Iterator[Any]:
         run, k = self._run, _check_data(data, accumulate)
         if not run.callbacks.exits[0] or run.feed:
             raise RuntimeError(
@@ -191,7 +197,7 @@ class Run:
                 "for several epochs, pass max_epochs to running"
             )
         run.limits, self._needs_data = self._one_pass, False
-        options = {"accumulate": k, "skip_by_index": skip_by_index, "may_leave": may_leave}
+        options = {"accumulate": k, "skip_by_index": skip_by_index, "may_leave": not self._in_fit}
         return phases.batches(run, phases.take_data(run, data, **options))
 
     def step(self, result: Any = None) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import attrs
 import torch
+from toolz import valmap
 
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
@@ -45,37 +47,91 @@ def is_number_or_text(value: Any) -> bool:
     return isinstance(value, str) or is_scalar(value)
 
 
-def of_step(result: Any, emitted: dict[str, list[Any]]) -> Mapping[str, Any]:
-    """What the training step returned, over what it emitted."""
-    metrics = {}
+@attrs.define
+class Weighing:
+    """How a step's values count in a row, where that is not once each."""
+
+    weight: float = 1  # Of the values in `totals`, in a mean.
+    totals: dict[str, tuple[Any, Any]] = attrs.Factory(dict)  # (a group's mean, its total)
+    finite_only: Container[str] = ()
+
+    def of(self, name: str, value: Any) -> tuple[Any, Any]:
+        """The value's weight in a mean, and its part of a sum."""
+        weight, total = 1 if name not in self.totals else self.weight, value
+        if name in self.totals and self.totals[name][0] is value:
+            total = self.totals[name][1]
+        if name not in self.finite_only:
+            return weight, total
+        if not isinstance(value, torch.Tensor):
+            return (weight, total) if math.isfinite(value) else (0, 0)
+        finite = value.isfinite().reshape(())
+        return finite * weight, torch.where(finite, total, 0)
+
+
+class Weighed(dict[str, Any]):
+    """A step's own metrics, with their weighing."""
+
+    weighing: Weighing
+
+
+def of_step(
+    result: Any, emitted: dict[str, list[Any]], weighing: Weighing | None, batches: int
+) -> dict[str, Any]:
+    """What the training step returned, over what it emitted, in a step of so many batches."""
+    if isinstance(result, torch.Tensor) or not isinstance(result, (dict, Mapping)):
+        if result is not None and not is_scalar(result):
+            raise TypeError(
+                "train_step must return a mapping of metrics, a scalar or None, "
+                f"got {describe(result)}"
+            )
+        result = {} if result is None else {"loss": result}
     if emitted:
-        metrics = {name: mean_or_last(values) for name, values in emitted.items()}
+        weighing, means = weighing or Weighing(), valmap(mean_or_last, emitted)
+        for name, values in emitted.items():
+            if name in weighing.totals:  # `backprop` has combined them, and `emit` has copied that.
+                if name not in result:
+                    weighing.totals[name] = means[name], weighing.totals[name][1]
+            elif len(values) > 1 and batches > 1 and is_scalar(means[name]):
+                total = (
+                    sum(map(widened, values)) if len(values) <= batches else means[name] * batches
+                )
+                weighing.totals[name] = means[name], total
+        result = means | dict(result)
         emitted.clear()
-    if isinstance(result, (dict, Mapping)):
-        for name, value in result.items():
-            metrics[arguments.text("a metric's name", name)] = freeze(value, False)
-    elif is_scalar(result):
-        metrics["loss"] = freeze(result, False)
-    elif result is not None:
-        raise TypeError(
-            f"train_step must return a mapping of metrics, a scalar or None, got {describe(result)}"
-        )
+    metrics = {} if weighing is None else Weighed()
+    for name, value in result.items():
+        metrics[name if type(name) is str and name else arguments.text("a metric's name", name)] = (
+            frozen
+        ) = freeze(value, False)
+        if weighing and name in weighing.totals and weighing.totals[name][0] is value:
+            weighing.totals[name] = frozen, weighing.totals[name][1]
+    if weighing:
+        metrics.weighing = weighing  # type: ignore[attr-defined]
     return metrics
+
+
+def is_half(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize < 4
+
+
+def widened(value: Any) -> Any:
+    """The value in a type that can hold a sum of such values."""
+    if not isinstance(value, torch.Tensor):
+        return value.item() if getattr(value, "itemsize", 4) < 4 else value
+    return value.float() if is_half(value) else value.long() if value.itemsize < 4 else value
+
+
+def double(value: Any, shape: tuple[int, ...] = ()) -> Any:
+    """A scalar in the highest precision of its device, without reading it."""
+    if not isinstance(value, torch.Tensor):
+        return arguments.scalar(value)
+    return value.reshape(shape).to(torch.float32 if value.is_mps else torch.float64)
 
 
 def mean_or_last(values: list[Any]) -> Any:
     if len(values) > 1 and all(map(is_scalar, values)):
-        return sum(values) / len(values)
+        return sum(map(widened, values)) / len(values)
     return values[-1]
-
-
-def add(total: Any, value: Any) -> Any:
-    """`total + value` in double precision, on the value's device and without reading it."""
-    if not isinstance(value, torch.Tensor):
-        return total + arguments.scalar(value)
-    if value.ndim or not isinstance(total, torch.Tensor):  # Else the total's precision prevails.
-        value = value.reshape(()).to(torch.float32 if value.is_mps else torch.float64)
-    return total + value
 
 
 def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -87,7 +143,7 @@ def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
         elif is_scalar(value):
             result[name] = arguments.scalar(value)
     for names in by_device.values():
-        stacked = torch.stack([add(0.0, values[name]) for name in names])
+        stacked = torch.stack([double(values[name]) for name in names])
         result.update(zip(names, stacked.tolist(), strict=True))
     return result
 

@@ -1,6 +1,8 @@
 """What the ranks run under torchrun. One job serves many scenarios, since a launch is slow."""
 
 import contextlib
+import copy
+import datetime
 import os
 import shutil
 import sys
@@ -42,6 +44,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
 from fnhooks import online
+from fnhooks.testing import check_resume
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SCENARIOS = {}
@@ -340,6 +343,116 @@ def accelerate_works_in_an_own_loop_and_resumes_exactly():
     assert "0.weight" in load("b/checkpoint-000000020.pt")["model"]
 
 
+def resumes_exactly(make_state, *hooks, same=assert_same_run):
+    unbroken = train(make_state(0), *hooks)
+    train(make_state(0), *hooks, fh.checkpoint("a", keep=1), pause_at(4))
+    same(train(make_state(7), *hooks, resume="a"), unbroken)
+    return unbroken
+
+
+def same_model(a, b):
+    assert_same(a.model, b.model)
+
+
+@scenario
+def a_zero_redundancy_optimizer_resumes_exactly():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def make_state(value):
+        model = ddp_state(value).model
+        return fh.State(
+            model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.05)
+        )
+
+    resumes_exactly(make_state, fh.lr_schedule(lambda state, step: 0.9**step), same=same_model)
+
+
+def static_state(value):
+    seed(value + RANK)
+    model = DDP(network(), static_graph=True)
+    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05))
+
+
+@scenario
+def a_static_graph_accumulates_and_resumes_exactly():
+    resumes_exactly(static_state)
+
+
+@scenario
+def the_older_fsdp_warns_at_the_start_and_is_not_resumed():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def state():
+        model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))
+        return fh.State(model, torch.optim.Adam(model.parameters()))
+
+    with pytest.warns(UserWarning, match="only rank 0's part"):
+        run(fh.checkpoint("a"), 1, state=state())
+    with pytest.raises(ValueError, match="fully_shard"):
+        run(fh.chain(), 2, state=state(), resume="a")
+
+
+@scenario
+def a_sharded_model_has_an_average_that_is_judged_saved_and_resumed():
+    batch = samples()[:]
+    judge = fh.evaluate(lambda model: mse(model, batch), model="ema")
+
+    def same(a, b):
+        assert_same([whole(a.model), a.metrics], [whole(b.model), b.metrics])
+
+    state = resumes_exactly(fsdp_state, fh.ema(0.5), judge, same=same)
+    assert_same(whole(state.model), whole(train(fsdp_state()).model))
+    best = fh.at(8)(judge, fh.save_best("b", "val/loss", mode="min", model="ema"))
+    train(fsdp_state(), fh.ema(0.5), best, fh.at_end(fh.restore_best("b", "val/loss")))
+    fh.load_weights("b/best-val_loss.pt", plain := mlp().eval())
+    assert mse(plain, batch).item() == pytest.approx(state.metrics["val/loss"])
+    assert not plain[0].weight.equal(whole(state.model)["0.weight"])
+
+
+@scenario
+def a_weighed_step_is_one_large_batch_over_all_ranks():
+    seed(0)
+    plain, (x, y) = nn.Linear(3, 1), samples(10)[:]
+    state = fh.State(model := DDP(copy.deepcopy(plain)), torch.optim.SGD(model.parameters()))
+    (loss := mse(plain, (x, y))).backward()
+    batches = list(zip(x.split([1, 2, 3, 4]), y.split([1, 2, 3, 4]), strict=True))[RANK::2]
+    step = fh.backprop(mse, batch_size=lambda batch: len(batch[0]))
+    state = fh.fit(state, batches, step, fh.log(fh.jsonl("log")), accumulate=2)
+    torch.testing.assert_close(model.module.weight.grad, plain.weight.grad)
+    assert [state.metrics["loss"], rows_in("log")[0]["loss"]] == pytest.approx([loss.item()] * 2)
+
+
+@scenario
+def another_batch_size_goes_on_from_the_same_sample():
+    def seen_with(size, *hooks):
+        data = DataLoader(range(40), size, sampler=DistributedSampler(range(40)))
+        hook = fh.chain(noting(seen := [], lambda state: state.batch), fh.checkpoint("a"), *hooks)
+        fh.fit(fh.State(), data, lambda state, batch: None, hook, resume="a")
+        return torch.cat(seen).tolist()
+
+    assert seen_with(3, pause_at(2)) + seen_with(4) == list(DistributedSampler(range(40)))
+
+
+@scenario
+def slow_work_on_rank_0_does_not_time_the_training_group_out():
+    def slow(*_):
+        time.sleep(1.5)
+
+    seed(RANK)
+    model = DDP(network(), process_group=dist.new_group(timeout=datetime.timedelta(seconds=1)))
+    hooks = (
+        fh.at(1)(fh.checkpoint("a", final=False, on_saved=slow)),
+        fh.at(2)(fh.run_command("sleep 1.5")),
+        fh.at(3)(fh.main_process(fh.tap(slow))),
+    )
+    assert train(fh.State(model, torch.optim.SGD(model.parameters())), *hooks).step == 8
+
+
+@scenario
+def a_script_on_ranks_can_be_checked():
+    check_resume(lambda hook, folder: train(ddp_state(), hook, resume=folder), cuts=[4])
+
+
 @scenario
 def paused_runs_of_version_1_go_on_as_they_did_then():
     version = ROOT / "tests" / "fixtures" / "version-1"
@@ -370,6 +483,8 @@ def three_ranks():
     warnings.filterwarnings("error", "fnhooks")
     unbroken = train(ddp_state(), fh.at(4)(fh.checkpoint("a", final=False)))
     assert_same_run(train(ddp_state(7), resume="a"), unbroken)
+    unbroken = train(static_state(0), fh.at(4)(fh.checkpoint("b", final=False)))
+    assert_same_run(train(static_state(7), resume="b"), unbroken)
     with pytest.warns(UserWarning, match="last bits"):
         fh.fit(
             ddp_state(), loader(), lambda s, b: mse(s.model, b).backward(), max_steps=5, resume="a"

@@ -90,6 +90,19 @@ class NoLength:
             yield item
 
 
+class Wrapped:
+    """A user's own class round a loader, such as one that moves batches to a device."""
+
+    def __init__(self, loader):
+        self.inner = loader
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __iter__(self):
+        yield from self.inner
+
+
 class Reads(torch.overrides.TorchFunctionMode):
     """Counts the calls that would make the host wait for a GPU."""
 

@@ -435,3 +435,21 @@ def test_a_buffer_of_another_shape_is_found_before_anything_is_loaded():
     with pytest.raises(ValueError, match=r"running_mean has shape \[2\], not \[3\]"):
         fh.load_weights(path(1), other)
     assert other[0].weight.equal(before)
+
+
+def test_a_checkpoint_is_written_front_to_back():
+    os.mkdir("a")
+
+    def pipe_in_place(state, step):  # A pipe refuses a seek, as a bucket's mount does.
+        os.mkfifo(temporary := f"a/.{path(1).name}.fnhooks-tmp")
+        copying.append(
+            threading.Thread(
+                target=lambda: Path("copy.pt").write_bytes(Path(temporary).read_bytes())
+            )
+        )
+        copying[0].start()
+
+    copying = []
+    count(fh.chain(fh.tap(pipe_in_place), fh.checkpoint("a")), 1)
+    copying[0].join()
+    assert files.read(Path("copy.pt"))["step"] == 1

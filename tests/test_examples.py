@@ -1,13 +1,16 @@
+import importlib
 import re
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, assert_same, finish, load, rows_in, saved_steps, start, torchrun, wait_for
 from torch.utils.data import DataLoader
 
 import fnhooks as fh
+from fnhooks.testing import check_resume
 
 EXAMPLES = ROOT / "examples"
 sys.path.append(str(EXAMPLES))
@@ -77,3 +80,29 @@ def test_the_custom_schedule_keeps_the_laws():
 
     custom_schedule.test_squares_keeps_the_laws()
     assert list(custom_schedule.Squares(2).steps(20)) == [2, 8, 18]
+
+
+def checked(name):
+    example = importlib.import_module(name)
+    if name == "digits":
+        return lambda hook, folder: example.train(folder, hook)
+    if name == "language_model":
+        return lambda hook, folder: example.train(folder, 50, hook)
+    if name == "own_loop_accelerate":
+        return lambda hook, folder: example.train(example.Accelerator(cpu=True), folder, 50, hook)
+    clean, held_out = example.splits(0)
+    model = example.pretrained(clean)
+
+    def follow(hook, folder):  # A recording stands in for the camera, whose frames would be gone.
+        torch.manual_seed(0)
+        example.follow(model, clean, example.camera(held_out, 0), "always", hook, resume=folder)
+
+    return follow
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("digits", 42), ("language_model", 4), ("own_loop_accelerate", 20), ("online_adaptation", 12)],
+)
+def test_the_example_resumes_exactly(name, steps):
+    check_resume(checked(name), steps=steps)

@@ -72,7 +72,9 @@ def test_the_loop_knows_no_built_in_hook():
 def test_the_core_works_without_numpy_or_any_extra():
     hidden = ["numpy", "hypothesis", "tensorboard", "wandb", "IPython"]
     extras = """
-        for use in (lambda: __import__("fnhooks.testing"), lambda: fh.tensorboard("a"),
+        from fnhooks import testing
+        assert testing.check_resume
+        for use in (lambda: testing.check_hook, lambda: fh.tensorboard("a"),
                     lambda: fh.wandb("a"), lambda: fh.debug_shell("a", shell="ipython")):
             try:
                 use()

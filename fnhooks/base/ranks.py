@@ -89,6 +89,18 @@ def gather(value: T, topic: str = "gather") -> list[T]:
     return [pickle.loads(slot[_HEADER.size :]) for slot in slots]
 
 
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over the ranks, on the tensor's device. The host does not wait for it."""
+    if world().size > 1:
+        dist.all_reduce(tensor := tensor.clone(), group=world().group if tensor.is_cpu else None)
+    return tensor
+
+
+def wait(topic: str) -> None:
+    """Wait for rank 0's slow work here, where no time-out of the training's group applies."""
+    gather(None, topic)
+
+
 def _exchange(message: bytes, width: int) -> list[bytearray]:
     _, size, group, _ = world()
     mine, received = bytearray(message.ljust(width, b"\0") * size), bytearray(size * width)

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
+import gc
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -14,9 +17,10 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from fnhooks.base import ranks
+from fnhooks.base import arguments, ranks
 
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
@@ -30,6 +34,41 @@ def bare(model: Any) -> Any:
 
 def bare_optimizer(optimizer: Any) -> Any:
     return getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
+
+
+def bare_scheduler(scheduler: Any) -> Any:
+    return getattr(scheduler, "scheduler", scheduler)
+
+
+def takes_metric(scheduler: Any) -> bool:
+    """Whether its `step` needs a value, as `ReduceLROnPlateau`'s does."""
+    return not arguments.takes(bare_scheduler(scheduler).step, 0)
+
+
+def moments(optimizer: Any) -> Any:
+    """The state of each parameter that this rank updates."""
+    optimizer = bare_optimizer(optimizer)
+    return getattr(optimizer.optim if is_zero(optimizer) else optimizer, "state", {})
+
+
+def is_zero(optimizer: Any) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
+def state_of(value: Any) -> Any:
+    """The `state_dict` of anything but a module. All ranks must call it."""
+    if hasattr(value, "param_groups") and is_zero(optimizer := bare_optimizer(value)):
+        optimizer.consolidate_state_dict()
+        return value.state_dict() if optimizer.rank == 0 else {}
+    state = value.state_dict()
+    return _without_functions(state) if isinstance(bare_scheduler(value), LRScheduler) else state
+
+
+def _without_functions(state: Any) -> Any:
+    """Some schedulers of some versions list one of their methods, which the script gives anew."""
+    if type(state) is dict:
+        return {k: _without_functions(v) for k, v in state.items() if not inspect.isroutine(v)}
+    return list(map(_without_functions, state)) if type(state) is list else state
 
 
 def plain_name(model: Any, key: str) -> str:
@@ -60,6 +99,14 @@ def resizes_on_load(module: nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks) or not loader.__module__.startswith("torch.nn.")
 
 
+def bytes_of(tensor: Any) -> Any:
+    """A dense tensor's bytes on the CPU, as a buffer. It needs no NumPy."""
+    flat = tensor.detach().resolve_conj().cpu().contiguous()
+    view = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    view.owner = flat  # It must outlive the view.
+    return view
+
+
 def is_sharded(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
@@ -69,15 +116,24 @@ def is_fsdp(module: Any) -> bool:
     return hasattr(type(module), "reshard")
 
 
-def sums_in_first_order(model: Any) -> bool:
-    """Whether it is a DDP that has yet to regroup its gradients, as it does after one step.
+def is_flat_fsdp(model: Any) -> bool:
+    """Whether it holds the older `FullyShardedDataParallel`, whose optimizers are a rank's own."""
+    module = sys.modules.get("torch.distributed.fsdp")
+    parts = model.modules() if module and isinstance(model, nn.Module) else ()
+    return any(isinstance(part, module.FullyShardedDataParallel) for part in parts)  # type: ignore[union-attr]
+
+
+def passes_to_regroup(model: Any) -> int:
+    """The backward passes after which a new DDP regroups its gradients; 0 if that is of no effect.
 
     From three ranks on, the grouping sets the order of the sum, and so its last bits.
     """
     ddp = getattr(model, "_orig_mod", model)
     if not isinstance(ddp, DistributedDataParallel) or ddp._has_rebuilt_buckets:
-        return False
-    return ddp.process_group.size() > 2 and not ddp.find_unused_parameters
+        return 0
+    if ddp.process_group.size() <= 2:
+        return 0
+    return 2 if ddp.static_graph else int(not ddp.find_unused_parameters)
 
 
 @contextlib.contextmanager
@@ -89,6 +145,8 @@ def without_sync(model: Any) -> Iterator[None]:
             yield
         finally:
             model.set_requires_gradient_sync(True)
+    elif getattr(model, "static_graph", False) is True:
+        yield  # Its first pass must sync. All do, so that the first after a resume is no different.
     else:
         with getattr(model, "no_sync", contextlib.nullcontext)():
             yield
@@ -117,6 +175,15 @@ def drop_workers(data: Any) -> None:
     """Make a loader with persistent workers start new ones at its next pass."""
     if workers_started(data):
         data._iterator = None
+
+
+def drop_dead_workers() -> None:
+    """`drop_workers` for each loader of the process that has lost one, whoever holds it."""
+    for value in gc.get_objects():
+        if issubclass(type(value), DataLoader) and getattr(value, "_iterator", None) is not None:
+            with contextlib.suppress(AttributeError, AssertionError):  # A loader of another kind.
+                if not all(worker.is_alive() for worker in value._iterator._workers):
+                    drop_workers(value)
 
 
 def with_own_iterator(data: Any) -> Any:

@@ -61,7 +61,7 @@ def run_command(
                 )
         return state, False
 
-    return declare(hook, stops=False)
+    return declare(hook)  # Ranks agree after it, and so wait for it on our own group.
 
 
 def _filled(template: list[Any], values: dict[str, Any]) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
+from toolz import valmap
 from torch.utils.data import DataLoader
 
 from fnhooks.base import ranks, rng, wrappers
-from fnhooks.base.messages import warn
-from fnhooks.data import loaders
+from fnhooks.data import doubts, loaders
+from fnhooks.data.indices import indices_of
 
 Place: TypeAlias = dict[str, Any]
 
@@ -31,15 +34,19 @@ class Cursor:
         self.data: Any = data
         self.length = loaders.length(data)
         self.epoch = self.taken = self.last_length = 0
+        self.shift = (
+            0  # After a change of batch size, by how much this pass's first batch is short.
+        )
         self.ahead: list[Any] = []  # What is fetched but not taken; END may be the last of it.
         self._skip_by_index = skip_by_index
         self._stateful, self._in_memory = loaders.is_stateful(data), loaders.is_in_memory(data)
-        self._generators = loaders.generators(data)
-        self._epoch_setters = loaders.epoch_setters(data)
+        self._loaders = loaders.inner_loaders(data)
+        self._generators = loaders.stock_generators(data), loaders.other_generators(data)
         self._items: Iterator[Any] | None = None
         self._start: Place | None = None  # How the latest pass began.
         self._peek: Place | None = None  # How things stood before `ahead` was fetched.
         self._goal: Place | None = None  # Where `seek` will go.
+        self._passes = 0
         self._used = self._just_loaded = False
 
     def take(self) -> Any:
@@ -63,6 +70,8 @@ class Cursor:
             # A state that was taken after a pass gives the empty rest of that pass first.
             self._set_random(self._start)
             batch = next(self._begin(), END)
+        if self._passes == 2 and self.epoch and self._loaders:
+            doubts.check_epoch_arrived(self.data)
         return batch
 
     def peek(self) -> bool:
@@ -83,6 +92,7 @@ class Cursor:
         """Undo the taking of these batches. Without a mark, that drew no random number."""
         if ended := not self.taken:
             self.epoch, self.taken = self.epoch - 1, self.last_length
+            self.shift = (self._start or {}).get("shift", 0)
         self.taken -= len(batches)
         self.ahead[:0] = batches + [END] * ended
         unmarked = (not self.taken and self._start) or {"generators": None}
@@ -90,31 +100,59 @@ class Cursor:
 
     def end_pass(self) -> None:
         self.epoch += self.taken > 0
-        self.last_length, self.taken, self._items, self._peek = self.taken, 0, None, None
+        self.last_length, self.taken, self.shift = self.taken, 0, 0
+        self._items = self._peek = None
         self.ahead.clear()
 
     def close(self) -> None:
         """Let go of the iterator, which ends a loader's workers."""
         self._items = None
 
-    def _begin(self) -> Iterator[Any]:
+    def pass_length(self) -> int | None:
+        """The batches of this pass, which are not `length` after a change of batch size."""
+        if not self.shift or self.length is None:
+            return self.length
+        loader = self._loaders[0]
+        samples = loaders.length(loader.dataset if loaders.is_streamed(loader) else loader.sampler)
+        whole, rest = divmod((samples or 0) + self.shift, loader.batch_sampler.batch_size)
+        return int(whole + (rest > 0 and not loader.batch_sampler.drop_last))
+
+    def _begin(self, wrapped_too: bool = True) -> Iterator[Any]:
         if not self._in_memory:
-            self._start = {**self._random(), "workers_started": wrappers.workers_started(self.data)}
-        for set_epoch in self._epoch_setters:
-            set_epoch(self.epoch)
+            self._start = self._random() | {"workers_started": self._workers_started()}
+            self._start["wrapped_too"] = wrapped_too
+            for set_epoch in self._epoch_setters[wrapped_too]:
+                set_epoch(self.epoch)
         items: Iterator[Any] = iter(self.data)
-        self._items, self._used = items, True
+        self._items, self._used, self._passes = items, True, self._passes + 1
         return items
 
+    @functools.cached_property
+    def _epoch_setters(self) -> dict[bool, list[Any]]:
+        return {too: loaders.epoch_setters(self.data, stock_only=not too) for too in (True, False)}
+
+    def _workers_started(self) -> bool:
+        return any(map(wrappers.workers_started, self._loaders))
+
+    def _own_random(self) -> Place:
+        stock, others = self._generators
+        return {
+            "generators": list(map(rng.get_state, stock)),
+            "others": valmap(rng.get_state, others),
+        }
+
     def _random(self) -> Place:
-        return {"rng": rng.capture(), "generators": list(map(rng.get_state, self._generators))}
+        return {"rng": rng.capture(), **self._own_random()}
 
     def _set_random(self, saved: Place) -> None:
+        stock, others = self._generators
         if "rng" in saved:
             rng.restore(saved["rng"])
-        if len(saved["generators"] or ()) == len(self._generators):
-            for generator, state in zip(self._generators, saved["generators"] or (), strict=True):
+        if len(saved["generators"] or ()) == len(stock):
+            for generator, state in zip(stock, saved["generators"] or (), strict=True):
                 rng.set_state(generator, state)
+        for path in others.keys() & saved.get("others", {}).keys():
+            rng.set_state(others[path], saved["others"][path])
 
     def _loader_state(self) -> Any:
         # Before its first pass, asking torchdata's loader for its state draws random numbers.
@@ -124,19 +162,45 @@ class Cursor:
         return self._goal or {
             "epoch": self.epoch,
             "taken": self.taken,
+            "shift": self.shift,
             "length": self.length,
+            "batch_sizes": list(map(loaders.batch_size, self._loaders)),
             "start": self._start if self.taken or self.ahead else None,
-            "workers_started": wrappers.workers_started(self.data),
-            "generators": list(map(rng.get_state, self._generators)),
+            "workers_started": self._workers_started(),
+            **self._own_random(),
             "loader": self._peek["loader"] if self._peek else self._loader_state(),
             "peek": self._peek,
         }
 
     def aim(self, place: Place) -> None:
         """Note where to go. Going there may be slow, so it waits until `seek`."""
-        self._goal, self.epoch, self.taken = place, place["epoch"], place["taken"]
+        self._goal = place = self._in_todays_batches(place)
+        self.epoch, self.taken, self.shift = place["epoch"], place["taken"], place.get("shift", 0)
         self._items = self._peek = None
         self.ahead.clear()
+
+    def _in_todays_batches(self, place: Place) -> Place:
+        """The same sample, if the batch size has changed."""
+        now = list(map(loaders.batch_size, self._loaders))
+        then = place.get("batch_sizes", now)
+        if not place["taken"]:
+            return place if then == now else place | {"peek": None}
+        if then == now or len(then) != len(now):
+            if place["length"] in (None, self.length):
+                return place
+            doubt = f"the data had {place['length']} batches and now has {self.length}"
+        else:
+            doubt = (
+                f"the batch size was {then} and is now {now}, and this data cannot go on from the "
+                "same sample. Change it at an epoch's end, or use a plain DataLoader"
+            )
+        moved = {"length": self.length, "batch_sizes": now, "shift": 0, "doubt": doubt}
+        if then != now and len(then) == len(now) == 1 and then[0] and now[0]:
+            samples = place["taken"] * then[0] - place.get("shift", 0)
+            moved |= {"taken": -(-samples // now[0]), "peek": None}
+            if loaders.can_rebatch(self.data, self._loaders[0]):
+                moved |= {"shift": -samples % now[0], "doubt": None}
+        return place | moved
 
     def go_on(self, ahead: list[Any]) -> None:
         """Skip nothing: the data is an iterator that stands at the goal already."""
@@ -149,25 +213,32 @@ class Cursor:
         """Go to the place given to `aim`. The global generators are left as they are."""
         if (goal := self._goal) is None:
             return
-        if self.taken and goal["length"] not in (None, self.length):
-            _inexact(f"the data had {goal['length']} batches and now has {self.length}")
         outside = rng.capture()
         with rng.preserved():
             started = (goal["start"] or goal)["workers_started"]
             own_state = self._stateful and goal["loader"] is not None
-            if isinstance(self.data, DataLoader) and self.data.num_workers:
-                _check_workers(self.data, started, own_state and self.taken > 0)
-            loaders.drop_workers(self.data)
+            if goal.get("doubt"):
+                doubts.inexact(goal["doubt"])
+            elif not (own_state and getattr(self.data, "has_cursors", False)):  # Those check.
+                doubts.check_resume(self.data, self.taken > 0, started, own_state)
+            for loader in self._loaders:
+                wrappers.drop_workers(loader)
             if own_state:
                 self._load(goal)
             elif self.taken:
                 self._skip(goal, started, outside)
             elif started:
-                iter(self.data)
+                self._start_workers()
             if goal["peek"]:
                 self._fetch_again(goal["peek"])
         self._set_random(goal)
         self._goal = None
+
+    def _start_workers(self) -> None:
+        """A loader whose workers are running draws less at the start of a pass."""
+        for loader in self._loaders:
+            if loader.persistent_workers:
+                iter(loader)
 
     def _fetch_again(self, peek: Place) -> None:
         self._set_random(peek)
@@ -186,54 +257,54 @@ class Cursor:
             self._just_loaded = True
 
     def _begin_again(self, goal: Place) -> Iterator[Any]:
-        if goal["start"]:
-            self._set_random(goal["start"])
-        items = self._begin()
-        self._start = goal["start"] or self._start
+        if start := goal["start"]:
+            self._set_random(start)
+        # A pass that version 1 began goes on as it was: it set no epoch inside a user's wrapper.
+        items = self._begin(not start or start.get("wrapped_too", False))
+        if start := start or self._start:
+            self._start = start | {"shift": self.shift}
         return items
 
     def _skip(self, goal: Place, started: bool, outside: dict[str, Any]) -> None:
-        data = self.data
-        if loaders.is_indexed(data) and (
+        data, only = self.data, self._loaders[0] if len(self._loaders) == 1 else None
+        by_index = loaders.is_indexed(data) and (
             self._skip_by_index or not data.num_workers or loaders.is_surely_fixed(data)
-        ):
-            with loaders.indices_of(data) as indices:
-                if started:
-                    iter(data)
+        )
+        with contextlib.ExitStack() as stack:
+            indices = None
+            if only is not None and (loaders.is_indexed(only) or self.shift):
+                indices = stack.enter_context(indices_of(only))
+            if started:
+                self._start_workers()
+            if indices is not None:
                 # Workers are handed indices within `iter`; without workers, at each `next`.
-                indices.skip = self.taken if data.num_workers else 0
-                self._begin_again(goal)
-            if not data.num_workers:
-                _discard(itertools.islice(indices.current, self.taken), outside)
+                indices.skip = self.taken if by_index and data.num_workers else 0
+                indices.shift = self.shift
+            items = self._begin_again(goal)
+            if by_index and indices is not None:
+                items = iter(()) if data.num_workers else indices.current
+            drawn = _discard(items, self.taken, visibly=not by_index and not self._in_memory)
+        # A wrapper that has asked its loader for no more than it gave holds nothing back.
+        wrapped = not by_index and loaders.is_indexed(only)
+        if wrapped and indices is not None and indices.served == self.taken:
             return
-        if started:
-            iter(data)
-        done: Iterable[Any] = itertools.islice(self._begin_again(goal), self.taken)
-        if not self._in_memory and ranks.is_main():
-            from tqdm.auto import tqdm
+        if shared := drawn and rng.changed(*drawn) & rng.changed(drawn[1], outside):
+            doubts.inexact(
+                f"the data draws from the global {' and '.join(sorted(shared))} generator between "
+                "batches, and so does training. That is harmless unless the data keeps what it "
+                "drew (a shuffle buffer, a batch fetched ahead); to be sure, give it a generator "
+                "of its own"
+            )
 
-            done = tqdm(done, "fnhooks: replaying finished batches", self.taken, mininterval=1)
-        _discard(done, outside)
 
+def _discard(items: Iterator[Any], count: int, visibly: bool) -> list[dict[str, Any]]:
+    """Returns the global generators' states after the first of them, and after the last."""
+    done: Iterable[Any] = itertools.islice(items, count)
+    if visibly and ranks.is_main():
+        from tqdm.auto import tqdm
 
-def _discard(done: Iterable[Any], outside: dict[str, Any]) -> None:
+        done = tqdm(done, "fnhooks: replaying finished batches", count, mininterval=1)
     first = None
     for _ in done:
         first = first or rng.capture()
-    last = rng.capture()
-    if first and (shared := rng.changed(first, last) & rng.changed(last, outside)):
-        _inexact(
-            f"the data draws from the global {' and '.join(sorted(shared))} generator between "
-            "batches, and so does training. That is harmless unless the data keeps what it drew "
-            "(a shuffle buffer, a batch fetched ahead); to be sure, give it a generator of its own"
-        )
-
-
-def _check_workers(loader: Any, started: bool, own_state: bool) -> None:
-    if (started or own_state) and loaders.seems_random(loader):
-        cause = "persistent workers are seeded only once" if started else "its state omits theirs"
-        _inexact(f"the dataset draws random numbers in the loader's workers, and {cause}")
-
-
-def _inexact(cause: str) -> None:
-    warn(f"this resume may not be exact: {cause}")
+    return [first, rng.capture()] if first else []

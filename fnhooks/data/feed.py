@@ -54,36 +54,57 @@ class Feed:
         self._marks = may_leave and not self.live and not loaders.fetches_quietly(data)
         # With a length, the look ahead finds the end and so fetches nothing.
         self._peek_from = math.inf if self.live else self.length or (1 if look_ahead else math.inf)
+        self._this_pass = self.length  # It differs from `length` after a change of batch size.
         self._held: Any = END  # What was taken and is not yet trained on.
         self._mark: Place | None = None  # How things stood before it was taken.
         self._stop: Stop | None = None
         self._warned = False
         self.at_edge = False  # Whether what was taken may be the last of its epoch.
 
-    def aim(self, state: State, place: Place | None, resumed: bool, ahead: Sequence[Any]) -> None:
-        """Note where `state` stands: at `place`, unless its counters have moved on since."""
+    def aim(self, state: State, place: Place | None, resumed: bool, ahead: Sequence[Any]) -> State:
+        """Note where `state` stands: at `place`, unless its counters have moved on since.
+
+        Returns the state with `epoch_step` in today's steps, which may be of another size.
+        """
         counters = state.epoch, state.epoch_step
         if not place or (place["epoch"], place.get("epoch_step", state.epoch_step)) != counters:
             place = place_at(state.epoch, state.epoch_step * self.accumulate)
         if state.step or any(counters) or resumed or place["peek"]:
             self.cursor.aim(place)
+        if self.cursor.shift and self.length:
+            self._this_pass = min(ranks.gather(self.cursor.pass_length() or 0, "an epoch's length"))
+            self._peek_from = min(self._this_pass, self.length)
         if self.one_shot and not resumed:
             self.cursor.go_on(list(ahead))
+        then = (
+            place.get("accumulate", self.accumulate),
+            state.steps_per_epoch or self.steps_per_epoch,
+        )
+        same = (
+            then == (self.accumulate, self.steps_per_epoch) and place["taken"] == self.cursor.taken
+        )
+        if same or not self.cursor.taken or not self.steps_per_epoch:
+            return state
+        return state.evolve(epoch_step=max(0, self.steps_per_epoch - self._steps_left()))
+
+    def _steps_left(self) -> int:
+        length = self._this_pass if self.cursor.shift else self.length
+        return max(0, -((self.cursor.taken - (length or 0)) // self.accumulate))
 
     def place(self, state: State) -> Place:
-        return self.cursor.place() | {"epoch_step": state.epoch_step}
+        return self.cursor.place() | {"epoch_step": state.epoch_step, "accumulate": self.accumulate}
 
     def steps_until(self, epoch: float) -> float:
         """The steps that are left until so many epochs are finished. Infinite if not known."""
         if not self.steps_per_epoch:
             return math.inf
         epochs = min(epoch - self.cursor.epoch, 1 if self.one_shot else math.inf)
-        return max(0, epochs * self.steps_per_epoch + self.cursor.taken // -self.accumulate)
+        return (epochs - 1) * self.steps_per_epoch + self._steps_left() if epochs > 0 else 0
 
     @property
     def fell_short(self) -> bool:
         """Whether the last epoch had fewer batches than the data's length."""
-        return self.cursor.last_length < (self.length or 0)
+        return self.cursor.last_length < min(self.length or 0, self._this_pass or 0)
 
     def seek(self) -> None:
         self._excusing(self.cursor.seek)

@@ -1,21 +1,31 @@
-"""What can be learnt about the user's data, and done with it, without changing it."""
+"""What can be learnt about the user's data without changing it."""
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
-from fnhooks.base import rng, wrappers
+from fnhooks.base import rng
 from fnhooks.base.messages import describe
 from fnhooks.state import has_state_dict
 
 _HOLDS_ONE = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _HOLDS_MANY = ("loaders", "datasets")
+_MOST_ITEMS, _MOST_PARTS = 64, 10_000  # A longer list holds samples, not loaders.
+_OPAQUE = (type, str, torch.Tensor, type(inspect))
 
 
 def check_data(name: str, data: Any, again: bool = False) -> None:
@@ -28,8 +38,8 @@ def check_data(name: str, data: Any, again: bool = False) -> None:
         )
 
 
-def parts(data: Any) -> list[Any]:
-    """The data, with the loaders, samplers and datasets inside it."""
+def stock_parts(data: Any) -> list[Any]:
+    """The data, and what it holds under torch's own names. Files list generators in this order."""
     found = {id(data): data}
     for part in (queue := [data]):
         fields = getattr(part, "__dict__", {})
@@ -43,15 +53,73 @@ def parts(data: Any) -> list[Any]:
     return queue
 
 
-def generators(data: Any) -> list[Any]:
-    """The random number generators that the data and its parts hold as attributes."""
-    values = (value for part in parts(data) for value in getattr(part, "__dict__", {}).values())
+def _held(value: Any) -> Iterable[tuple[Any, Any]]:
+    """What an object holds, each with its name."""
+    if isinstance(value, _OPAQUE):
+        return ()
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return items if len(value) <= _MOST_ITEMS else ()
+    if inspect.isgenerator(value):
+        return inspect.getgeneratorlocals(value).items()
+    if inspect.isfunction(value):
+        return inspect.getclosurevars(value).nonlocals.items()
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    return [*getattr(value, "__dict__", {}).items(), *((n, getattr(value, n, None)) for n in slots)]
+
+
+def _reached(data: Any, follow: Callable[[Any], bool]) -> dict[str, Any]:
+    """The data and what it holds at any depth, by the path that leads there."""
+    seen = {id(data)}
+    for path, part in itertools.islice(queue := [("", data)], _MOST_PARTS):
+        for name, item in _held(part):
+            if id(item) not in seen and follow(item):
+                seen.add(id(item))
+                queue.append((f"{path}.{name}", item))
+    return dict(queue)
+
+
+def _may_give_data(value: Any) -> bool:
+    gives = isinstance(value, Iterable | Dataset) or inspect.isfunction(value)
+    return gives and not isinstance(value, (*_OPAQUE, torch.nn.Module))
+
+
+def parts(data: Any) -> list[Any]:
+    """The data, with the loaders, samplers and datasets inside it, however they are wrapped."""
+    found = [] if is_in_memory(data) else _reached(data, _may_give_data).values()
+    return list({id(part): part for part in [*stock_parts(data), *found]}.values())
+
+
+def inner_loaders(data: Any) -> list[Any]:
+    return [part for part in parts(data) if isinstance(part, DataLoader)]
+
+
+def stock_generators(data: Any) -> list[Any]:
+    values = (v for part in stock_parts(data) for v in getattr(part, "__dict__", {}).values())
     return list({id(value): value for value in values if rng.is_generator(value)}.values())
 
 
-def epoch_setters(data: Any) -> list[Any]:
+def other_generators(data: Any) -> dict[str, Any]:
+    """Those of wrapped loaders, transforms and collate functions, by the path to each."""
+
+    def follow(value: Any) -> bool:
+        return rng.is_generator(value) or callable(value) or _may_give_data(value)
+
+    if is_in_memory(data) or inspect.isgenerator(data):  # A generator's locals come and go.
+        return {}
+    stock, found = set(map(id, stock_generators(data))), _reached(data, follow).items()
+    return {path: v for path, v in found if rng.is_generator(v) and id(v) not in stock}
+
+
+def generators(data: Any) -> list[Any]:
+    """Every random number generator that the data holds."""
+    return [*stock_generators(data), *other_generators(data).values()]
+
+
+def epoch_setters(data: Any, stock_only: bool = False) -> list[Any]:
     """The `set_epoch` methods to call. Data that has its own passes the epoch on itself."""
-    holders = [data] if hasattr(data, "set_epoch") else parts(data)
+    find = stock_parts if stock_only or is_one_shot(data) else parts
+    holders = [data] if hasattr(data, "set_epoch") else find(data)
     return [part.set_epoch for part in holders if hasattr(part, "set_epoch")]
 
 
@@ -60,6 +128,18 @@ def length(data: Any) -> int | None:
         return len(data)
     except (TypeError, NotImplementedError, OverflowError):
         return None
+
+
+def batch_size(loader: Any) -> int | None:
+    return getattr(loader.batch_sampler, "batch_size", None)
+
+
+def can_rebatch(data: Any, loader: Any) -> bool:
+    """Whether the data is this loader's batches, and their size does not change the order."""
+    one_order = loader.num_workers <= 1 or not isinstance(loader.dataset, IterableDataset)
+    ordinary = type(loader).__iter__ is DataLoader.__iter__ and not has_state_dict(loader)
+    same = data is loader or (length(data) is not None and length(data) == length(loader))
+    return one_order and ordinary and same and type(loader.batch_sampler) is BatchSampler
 
 
 def is_one_shot(data: Any) -> bool:
@@ -90,12 +170,7 @@ def is_streamed(data: Any) -> bool:
 
 
 def has_workers(data: Any) -> bool:
-    return any(isinstance(part, DataLoader) and part.num_workers > 0 for part in parts(data))
-
-
-def drop_workers(data: Any) -> None:
-    for part in parts(data):
-        wrappers.drop_workers(part)
+    return any(loader.num_workers > 0 for loader in inner_loaders(data))
 
 
 def is_indexed(data: Any) -> bool:
@@ -117,57 +192,6 @@ def fetches_quietly(data: Any) -> bool:
     """Whether its kind shows that a fetch within a pass changes no generator."""
     if not is_indexed(data):
         return is_in_memory(data)
-    samplers = (data.sampler, data.batch_sampler or data.sampler)
+    samplers = (s for s in (data.sampler, data.batch_sampler) if s is not None)
     stock = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
     return stock and not generators(data) and bool(data.num_workers or is_surely_fixed(data))
-
-
-def seems_random(loader: Any) -> bool:
-    """Whether loading a few samples draws random numbers. A worker tries, to leave no trace."""
-    if is_surely_fixed(loader):
-        return False
-    probe: Any = _Probe(loader.dataset, loader.collate_fn if loader.batch_sampler else None)
-    context = loader.multiprocessing_context
-    return all(DataLoader(probe, None, num_workers=1, multiprocessing_context=context))
-
-
-class _Probe:
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        self.dataset, self.collate = dataset, collate
-
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, index: int) -> bool:
-        size, unshared = 8 if self.collate else None, torch.Generator()
-        before = rng.capture()
-        try:
-            next(iter(DataLoader(self.dataset, size, collate_fn=self.collate, generator=unshared)))
-        except Exception:  # It may need its own `worker_init_fn`, so nothing can be said.
-            return True
-        return bool(rng.changed(before, rng.capture()))
-
-
-class Indices:
-    """Stands in for a loader's sampler, to leave out the first `skip` batches of a pass."""
-
-    def __init__(self, sampler: Any) -> None:
-        self.sampler, self.skip = sampler, 0
-
-    def __iter__(self) -> Iterator[Any]:
-        self.current = itertools.islice(self.sampler, self.skip, None)
-        return self.current
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-
-@contextlib.contextmanager
-def indices_of(loader: Any) -> Iterator[Indices]:
-    """Iterators that are made inside the block read their indices from the stand-in."""
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    indices = vars(loader)[name] = Indices(getattr(loader, name))
-    try:
-        yield indices
-    finally:
-        vars(loader)[name], indices.skip = indices.sampler, 0

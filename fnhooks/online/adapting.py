@@ -21,9 +21,10 @@ from fnhooks import (
     to_device,
     when,
 )
-from fnhooks.base import arguments
-from fnhooks.metrics import MissingMetric, add, is_scalar
-from fnhooks.training.rates import base_rate, chosen_optimizers, set_rate
+from fnhooks.base import arguments, ranks, rates
+from fnhooks.metrics import MissingMetric, double, is_scalar, to_host
+from fnhooks.state import named
+from fnhooks.training.rates import chosen_optimizers
 from fnhooks.tree.declared import factory
 
 _DETECTOR = "detect_shift:"
@@ -54,7 +55,7 @@ def detect_shift(
             seen = new | _EMPTY_WINDOW
         if step <= seen["step"]:
             return state, False
-        if metric not in state.metrics and not _has_other_ranks():
+        if metric not in state.metrics and ranks.world().size == 1:
             raise MissingMetric(metric, sorted(state.metrics))
         if state.recorded_at.get(metric, -1) > seen["step"]:
             seen |= _with_value(seen, metric, state.metrics[metric])
@@ -64,11 +65,7 @@ def detect_shift(
         return state.remember(key, seen), False
 
     def close_window(state: State, seen: dict[str, Any], step: int) -> tuple[State, dict[str, Any]]:
-        sums = [torch.as_tensor(seen[part], dtype=torch.float64) for part in ("total", "finite")]
-        mine = (
-            *torch.stack([part.to(sums[0].device) for part in sums]).tolist(),
-            metric in state.metrics,
-        )
+        mine = *to_host({k: seen[k] for k in ("total", "finite")}).values(), metric in state.metrics
         total, finite, known = map(sum, zip(*gather(mine, key), strict=True))
         if not known:
             raise MissingMetric(metric, sorted(state.metrics))
@@ -94,19 +91,15 @@ def detect_shift(
     return declare(hook, key=key, together=True)
 
 
-def _has_other_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _with_value(seen: Mapping[str, Any], metric: str, value: Any) -> dict[str, Any]:
     if not is_scalar(value):
         raise TypeError(f"{metric!r} must be one number, got {value!r}")
     if isinstance(value, torch.Tensor):  # Left out on its device, without being read.
         finite, value = value.isfinite(), value.nan_to_num(0.0, 0.0, 0.0)
-        return {"total": add(seen["total"], value), "finite": add(seen["finite"], finite)}
+        return {"total": seen["total"] + double(value), "finite": seen["finite"] + double(finite)}
     if not math.isfinite(value):
         return {}
-    return {"total": add(seen["total"], value), "finite": seen["finite"] + 1}
+    return {"total": seen["total"] + double(value), "finite": seen["finite"] + 1}
 
 
 def shifted(state: State, step: int) -> bool:
@@ -176,7 +169,7 @@ def adapt(
         raise ValueError(f"far_level must differ from source_level, got {far_level!r} for both")
     arguments.one_of("policy", policy, ("adaptive_slope", "adaptive_init", "constant"))
     base_steps, lr = arguments.whole("base_steps", base_steps), arguments.positive("lr", lr)
-    rates = lr, lr if far_lr is None else arguments.positive("far_lr", far_lr)
+    ends = lr, lr if far_lr is None else arguments.positive("far_lr", far_lr)
     most_lr = math.inf if max_lr is None else arguments.positive("max_lr", max_lr)
     most_steps = math.inf if max_budget is None else arguments.whole("max_budget", max_budget)
     scales = _pair("return_scale", return_scale, lambda name, v: arguments.number(name, v, 0))
@@ -186,8 +179,8 @@ def adapt(
     def plan(shift: Mapping[str, Any], now: Adaptation) -> dict[str, Any]:
         share = min(max((shift["level"] - near) / (far - near), 0.0), 1.0)
 
-        def lerp(ends: tuple[float, float]) -> float:
-            return ends[0] + (ends[1] - ends[0]) * share
+        def lerp(pair: tuple[float, float]) -> float:
+            return pair[0] + (pair[1] - pair[0]) * share
 
         r, n = shift["strength"], base_steps * (1 if shift["jump"] > 0 else lerp(scales))
         if policy == "adaptive_init":
@@ -195,7 +188,7 @@ def adapt(
             return {"budget": int(n), "lr": rate, "fall": base_steps, "mix": lerp(mixes)}
         budget = min(int(r * n) + now.budget, most_steps)
         fall = budget if policy == "adaptive_slope" else None
-        return {"budget": budget, "lr": lerp(rates), "fall": fall, "mix": lerp(mixes)}
+        return {"budget": budget, "lr": lerp(ends), "fall": fall, "mix": lerp(mixes)}
 
     def open(scope: Scope) -> Iterator[Hook]:
         def start(state: State) -> State:
@@ -209,6 +202,8 @@ def adapt(
             planned = plan(shift, adaptation(state)) | {"shift": shift["step"], "since": step}
             return _applied(state.remember("adapt", planned)), False
 
+        for optimizer in named(scope.state.optimizer).values():
+            rates.unshare(optimizer)
         scope.on_start(start)
         scope.on_step(lambda state, _: _applied(state))  # The rate falls under any trigger.
         yield hook
@@ -220,9 +215,10 @@ def _applied(state: State) -> State:
     now = adaptation(state)
     if now.budget and state.optimizer is not None:
         groups = [g for one in chosen_optimizers(state, None).values() for g in one.param_groups]
-        first = next(filter(None, map(base_rate, groups)), 1.0)
-        for group in groups:
-            set_rate(group, now.lr * (base_rate(group) / first))
+        first = next(filter(None, map(rates.base_rate, groups)), 1.0)
+        with rates.scheduling(groups):
+            for group in groups:
+                rates.set_value(group, "lr", now.lr * (rates.base_rate(group) / first))
     return state.record({f"adapt/{name}": value for name, value in now._asdict().items()})
 
 

@@ -53,6 +53,8 @@ def live(stream: Iterable[Any] | queue.Queue[Any]) -> Iterator[Any]:
 
 
 class _Paired:
+    has_cursors = True
+
     def __init__(self, target: Iterable[Any], source: Iterable[Any]) -> None:
         self.loaders = (target, source)  # Where a run looks for workers and generators.
         self.one_shot, self.is_live = loaders.is_one_shot(target), loaders.is_live(target)

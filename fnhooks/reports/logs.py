@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
-from fnhooks.base.frozen import FrozenDict
 from fnhooks.base.messages import describe, warn
 from fnhooks.reports.sinks import Row, Sink, Write, as_sink
+from fnhooks.reports.windows import Window
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.declared import factory
@@ -55,54 +55,47 @@ def log(
 
 
 class _Rows:
-    """The sums since the last row are in `state.memory[key]`, so that a checkpoint holds them."""
+    """The sums since the last row go to `state.memory[key]` for each checkpoint."""
 
     def __init__(
         self, scope: Scope, key: str, rules: Mapping[str, str], writers: list[Write]
     ) -> None:
         self.scope, self.key, self.rules, self.writers = scope, key, rules, writers
-        self.timed = "rate" in rules.values()
-        self.started = self.asked = False
+        self.window: Window | None = None  # From the start on.
+        self.since = self.until = 0.0  # The elapsed time at the last row, and at the last step.
+        self.asked = False
         self.repeated_step: int | None = None  # Its row was written before a resume.
         self.written: Mapping[str, Any] = {}
         scope.on_start(self.start)
         scope.on_step(self.add_step)
+        scope.on_snapshot(self.remembered)
         scope.on_stop(self.stop)
 
     def start(self, state: State) -> State:
-        self.started, self.written = True, state.metrics
-        if self.key not in state.memory:
-            return self._restart(state, state.step or -1)
-        if self.scope.resumed_from and has_ended(state):
+        memory = state.memory.get(self.key, {"step": state.step or -1, "sums": {}})
+        self.window, self.written = Window(memory, state.step), state.metrics
+        times = (memory.get(name, state.timing.elapsed) for name in ("since", "until"))
+        self.since, self.until = self.scope.notes.get(self.key, times)
+        if self.key in state.memory and self.scope.resumed_from and has_ended(state):
             # The closing row comes after the last checkpoint, so a kill may have prevented it.
             self.repeated_step = state.step
             return self.write(state)
-        return state
+        return self.remembered(state)
 
-    def _restart(self, state: State, step: int) -> State:
-        now = state.memory.get(self.key, {}).get("until", state.timing.elapsed)
-        times = {"since": now, "until": now} if self.timed else {}
-        return state.remember(self.key, {"step": step, "sums": {}, **times})
+    def add_step(self, state: State, values: Mapping[str, Any]) -> None:
+        assert self.window
+        self.window.add_step(state, values)
+        self.until = state.timing.elapsed
 
-    def add_step(self, state: State, values: Mapping[str, Any]) -> State:
-        if self.rules and (others := [name for name in self.rules if name not in values]):
-            self.scope.defer(lambda later: self._add(later, _recorded_now(later, others)))
-        return self._add(state, values)
-
-    def _add(self, state: State, values: Mapping[str, Any]) -> State:
-        window = state.memory[self.key]
-        sums = dict(window["sums"])
-        for name, value in values.items():
-            if metrics.is_scalar(value):
-                total, count = sums.get(name, (0, 0)) if self.rules.get(name) != "last" else (0, 0)
-                sums[name] = metrics.add(total, value), count + 1
-        window = FrozenDict(window, sums=FrozenDict(sums))
-        if self.timed:
-            window = FrozenDict(window, until=state.timing.elapsed)
-        return state.remember(self.key, window)
+    def remembered(self, state: State) -> State:
+        if self.window is None:
+            return state
+        self.window.add_recorded(state)
+        self.scope.notes[self.key] = self.since, self.until
+        return state.remember(self.key, self.window.memory())
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
-        self.asked = self.started
+        self.asked = self.window is not None
         self.scope.defer(self.write_unless_ended)
         return state, False
 
@@ -114,51 +107,50 @@ class _Rows:
         return state if has_ended(state) else self.write(state)
 
     def write(self, state: State) -> State:
-        if not self.started:
+        if (window := self.window) is None:
             return state
-        window, asked, self.asked = state.memory[self.key], self.asked, False
+        asked, self.asked = self.asked, False
         values = self._values(state, window)
-        if not values and not (asked and state.step > window["step"]):
+        if not values and not (asked and state.step > window.step):
             return state
         row: dict[str, Any] = {"step": state.step, "epoch": state.epoch}
         if state.steps_per_epoch:
             row["epoch_fraction"] = state.epoch + state.epoch_step / state.steps_per_epoch
         row |= {f"metric/{name}" if name in _COLUMNS else name: v for name, v in values.items()}
+        # First, so that no interruption from here on makes the close write these steps again.
+        self.window = Window({"step": state.step, "sums": {}}, state.step)
+        self.since, self.written = self.until, state.metrics
         for write in self.writers:
             write(dict(row), state.step == self.repeated_step)
-        self.written = state.metrics
-        return self._restart(state, state.step)
+        ranks.wait("a log row's sinks")
+        return self.remembered(state)
 
-    def _values(self, state: State, window: Mapping[str, Any]) -> dict[str, Any]:
-        mine = {}
+    def _values(self, state: State, window: Window) -> dict[str, Any]:
+        window.add_recorded(state)
+        mine: dict[tuple[str, int | None], Any] = {}
         for name, value in state.metrics.items():
-            step = state.recorded_at.get(name, -1)
-            again = step == window["step"] and value is not self.written.get(name)
-            if name in window["sums"]:
-                mine[name] = window["sums"][name][0]
-            elif (step > window["step"] or again) and metrics.is_number_or_text(value):
-                mine[name] = value
-        counts = {name: count for name, (_, count) in window["sums"].items()}
-        parts = ranks.gather((metrics.to_host(mine), counts), "a log row")
-        row: dict[str, Any] = {}
-        for name in dict.fromkeys(name for values, _ in parts for name in values):
-            sums = [(values[name], counts[name]) for values, counts in parts if name in counts]
-            total, count = sum(s[0] for s in sums), sum(s[1] for s in sums)
-            if not sums:
-                row[name] = next(values[name] for values, _ in parts if name in values)
-            elif self.rules.get(name) == "sum":
+            step, tally = state.recorded_at.get(name, -1), window.tallies.get(name)
+            again = step == window.step and value is not self.written.get(name)
+            rule = self.rules.get(name)
+            if tally and rule == "last" and metrics.is_scalar(value):
+                mine |= {(name, 0): value, (name, 1): 1, (name, 2): value}
+            elif tally and (rule or not tally.by_hook):
+                mine |= {(name, part): value for part, value in enumerate(tally.sums())}
+            elif (step > window.step or again) and metrics.is_number_or_text(value):
+                mine[name, None] = value
+        parts, row = ranks.gather(metrics.to_host(mine), "a log row"), {}
+        for name in dict.fromkeys(name for part in parts for name, _ in part):
+            weighed, weight, total = (sum(p.get((name, i), 0) for p in parts) for i in range(3))
+            rule = self.rules.get(name)
+            if not any((name, 0) in part for part in parts):
+                row[name] = next(part[name, None] for part in parts if (name, None) in part)
+            elif rule == "sum":
                 row[name] = total
-            elif self.rules.get(name) != "rate":
-                row[name] = total / count
-            elif (seconds := window["until"] - window.get("since", window["until"])) > 0:
-                row[name] = total / seconds
+            elif rule == "rate":
+                row |= {name: total / (self.until - self.since)} if self.until > self.since else {}
+            elif weight:
+                row[name] = weighed / weight
         return row
-
-
-def _recorded_now(state: State, names: list[str]) -> dict[str, Any]:
-    return {
-        name: state.metrics[name] for name in names if state.recorded_at.get(name) == state.step
-    }
 
 
 @contextlib.contextmanager

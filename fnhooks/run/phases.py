@@ -48,6 +48,13 @@ def start(run: Runtime) -> None:
     clock.hooks_done = clock.fetched = clock.read()
 
 
+def before_block(run: Runtime) -> None:
+    """Let code that comes before `run.batches`, such as a random split, draw what it first drew."""
+    if run.bookmark.place and run.origin.scripts_rng:
+        rng.restore(run.origin.scripts_rng)  # `take_data` brings back those of the last step.
+    run.notes["block_rng"] = rng.capture()
+
+
 def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
     """Give the run its data, and with that its length."""
     pending_stop = run.pending_stop if run.callbacks.on_data_error else None
@@ -56,10 +63,12 @@ def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
     )
     run.callbacks.exits[0].append(lambda *_: feed.close())
     _, place, iterator, ahead, *_ = run.bookmark
-    feed.aim(run.state, place, bool(run.origin.file), ahead if iterator is data else ())
+    run.state = feed.aim(run.state, place, bool(run.origin.file), ahead if iterator is data else ())
     if run.phase is Phase.OPEN:
         start(run)
     elif run.phase is TRAINING:
+        if run.origin.rng and place and run.state.step == run.origin.step:
+            rng.restore(run.origin.rng)
         run.state = run.limits.measured(run.state, feed)
         settle(run, None)
     return feed
@@ -78,7 +87,8 @@ def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
             if (batch := feed.take()) is END:
                 _after_last_batch(run, feed)
             else:
-                clock.fetched, run.phase = clock.read(), TRAINING
+                clock.fetched = clock.read()
+                run.phase = TRAINING
                 yield batch
     except Interrupted as interruption:
         settle(run, interruption.args[0])
@@ -115,7 +125,8 @@ def count_step(run: Runtime, result: Any) -> tuple[Mapping[str, Any], bool]:
     step_seconds, data_seconds = now - clock.fetched, clock.fetched - clock.hooks_done
     metrics, epoch_over = _NO_METRICS, False
     if result is not None or run.emitted:
-        metrics = of_step(result, run.emitted)
+        weighing, run.weighing = run.weighing, None
+        metrics = of_step(result, run.emitted, weighing, feed.accumulate if feed else 1)
         record_in(fields, metrics)
     run.phase = HOOKS  # It stays so if a hook raises, since the step is then half done.
     fields["batch"] = feed and feed.trained()

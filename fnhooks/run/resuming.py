@@ -3,35 +3,80 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
+from typing import Any
+
+import attrs
 
 from fnhooks.base import ranks, rng, wrappers
 from fnhooks.base.messages import warn
 from fnhooks.combinators import OnceReached
-from fnhooks.run import snapshots
-from fnhooks.run.runtime import Origin, Runtime
-from fnhooks.state import State, Stop, named
+from fnhooks.run import settings, snapshots, unsaved
+from fnhooks.run.runtime import Runtime
+from fnhooks.state import Hook, State, Stop, named
 from fnhooks.storage import folders
 from fnhooks.tree.plan import Moment
 
 
-def resume(run: Runtime, reopen: bool) -> None:
+def resume(run: Runtime, reopen: bool, retune: bool) -> None:
+    """Note how the script has set the run up, and load any checkpoint over that."""
+    run.origin.stateless = unsaved.summaries(run.state)
+    _note_settings(run)
     if run.origin.resume is None or (found := folders.newest_sound(run.origin.resume)) is None:
         return
     path, saved = found
     if saved["kind"] != "checkpoint":
         raise ValueError(f"resume needs a checkpoint, got the best file {path}; use load_weights")
-    own = snapshots.own_part(saved)
+    own, scripts_rng = snapshots.own_part(saved), rng.capture()
     run.state = snapshots.counters(run.state, saved, own)
     _reach_again(run, saved["step"])
     run.state = snapshots.counters(run.state, saved, own)
+    script = settings.Script(run.state, run.notes["given"], saved)
     unclaimed = snapshots.load_objects(run.state, saved, path)
+    run.notes.update(saved.get("notes", {}), given=script.settle(run.state, retune))
+    _check_extras(run.state, saved, path, script.replaced)
     ended = saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or reopen)
-    end = Stop(False, saved["stop_reason"]) if ended else None
-    run.origin = Origin(saved["step"], run.origin.resume, path, unclaimed, own["rng"], end)
+    run.origin = attrs.evolve(
+        run.origin,
+        step=saved["step"],
+        file=path,
+        unclaimed=unclaimed,
+        rng=own["rng"],
+        scripts_rng=own.get("block_rng") or scripts_rng,
+        end=Stop(False, saved["stop_reason"]) if ended else None,
+    )
     run.bookmark = run.bookmark._replace(run_id=saved["run_id"], place=own["data"])
     rng.restore(own["rng"])
     if saved["step"] and ranks.world().size > 2:
         run.callbacks.on_step.append(functools.partial(_check_first_step, saved["step"] + 1))
+
+
+def _note_settings(run: Runtime) -> None:
+    """Note them now, and those of a new parameter group as soon as `once_reached` has added it."""
+
+    def note() -> None:
+        run.notes["given"] = settings.given(run.state) | run.notes.get("given", {})
+
+    def noting(call: Hook, state: State, step: int) -> tuple[State, bool]:
+        result = call(state, step)
+        note()
+        return result
+
+    note()
+    reaching = (b for b in run.tree.branches() if any(isinstance(a, OnceReached) for a in b.atoms))
+    for position in {position for branch in reaching for position in branch.positions()}:
+        position.call = functools.partial(noting, position.call)
+
+
+def _check_extras(state: State, saved: dict[str, Any], path: Path, told: set[str]) -> None:
+    for name in sorted(state.extras.keys() - saved["extras"].keys() - told):
+        if not getattr(state.extras[name], "may_start_afresh", False):
+            warn(f"{path} does not hold {name!r}; it starts afresh")
+    if saved.get("unsaved"):
+        warn(
+            f"this resume is not exact: the state_dict of {', '.join(saved['unsaved'])} is empty, "
+            "so what it has counted starts again. For torchmetrics, call metric.persistent(True)"
+        )
 
 
 def _reach_again(run: Runtime, step: int) -> None:
@@ -47,7 +92,7 @@ def _reach_again(run: Runtime, step: int) -> None:
 
 
 def _check_first_step(first: int, state: State, metrics: object) -> None:
-    if state.step == first and any(map(wrappers.sums_in_first_order, named(state.model).values())):
+    if state.step == first and any(map(wrappers.passes_to_regroup, named(state.model).values())):
         warn(
             "this resume may differ in the last bits: on three or more ranks, a new DDP "
             "sums its first gradients in another order. backprop() makes up for that"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import os
@@ -16,6 +17,7 @@ from fnhooks.base.messages import describe
 from fnhooks.current import Phase
 from fnhooks.data.cursor import Place
 from fnhooks.data.feed import Feed
+from fnhooks.metrics import Weighing
 from fnhooks.run.clock import Clock
 from fnhooks.run.limits import Limits
 from fnhooks.state import Hook, State, Stop
@@ -34,6 +36,7 @@ class Bookmark(NamedTuple):
     iterator: Any = None  # The one that the batches `ahead` came from.
     ahead: tuple[Any, ...] = ()
     kept: tuple[str, ...] | None = None  # The extras that hooks added. None: it is not known.
+    notes: dict[str, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bookmark, tuple(self._replace(iterator=None, ahead=()))
@@ -51,7 +54,9 @@ class Origin:
     file: Path | None = None  # The checkpoint that was loaded; the rest are from that file.
     unclaimed: dict[str, Any] = attrs.Factory(dict)  # Extras that nobody has asked for so far.
     rng: dict[str, Any] | None = None
+    scripts_rng: dict[str, Any] | None = None  # As it was before the checkpoint was loaded.
     end: Stop | None = None  # How it ended, unless a limit ended it.
+    stateless: dict[str, str] = attrs.Factory(dict)  # See `unsaved.summaries`.
 
 
 @attrs.define
@@ -59,6 +64,7 @@ class Callbacks:
     on_start: list[Effect] = attrs.Factory(list)
     on_step: list[Callable[[State, Mapping[str, Any]], State | None]] = attrs.Factory(list)
     on_stop: list[Effect] = attrs.Factory(list)
+    on_snapshot: list[Effect] = attrs.Factory(list)
     on_data_error: list[Hook] = attrs.Factory(list)
     wrappers: list[tuple[Wrapper, bool]] = attrs.Factory(list)
     # Each effect as it was given, with its guarded form. The second dict runs last.
@@ -72,17 +78,29 @@ class Runtime:
         self.state, self.limits, self.clock = state, limits, clock
         self.phase = Phase.NEW
         self.origin = Origin(state.step, resume)
-        self.bookmark: Bookmark = state._bookmark or Bookmark(os.urandom(8).hex(), kept=())
+        bookmark: Bookmark = state._bookmark or Bookmark(os.urandom(8).hex(), kept=())
+        self.bookmark = bookmark._replace(notes=copy.deepcopy(bookmark.notes or {}))
         self.feed: Feed | None = None
         self.tree = Branch(None, [], main_only=False)
         self.due: float = math.inf  # The next step at which the tree has work.
         self.callbacks = Callbacks()
         self.owners: dict[str, tuple[object, object]] = {}  # Each key's owner, and its name.
         self.emitted: dict[str, list[Any]] = {}
+        self.weighing: Weighing | None = None  # Of the step that is under way.
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """Plain data about the run that is saved with it, but is no part of its state."""
+        assert self.bookmark.notes is not None
+        return self.bookmark.notes
 
     @property
     def data(self) -> Any:
         return self.feed and self.feed.cursor.data
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.step
 
     def place(self) -> Place | None:
         return self.feed.place(self.state) if self.feed else self.bookmark.place
@@ -94,6 +112,9 @@ class Runtime:
                 f"{describe(first_name)} and {describe(name)} would both use {key!r}. Give one of "
                 "them a name= of its own (or its own folder or file), or join their triggers with |"
             )
+
+    def is_claimed(self, key: str) -> bool:
+        return key in self.owners
 
     def claim_numbered(self, key: str) -> str:
         names = itertools.chain([key], (f"{key}#{number}" for number in itertools.count(2)))

@@ -93,6 +93,14 @@ class Scope:
         return self._run.origin.file
 
     @property
+    def notes(self) -> dict[str, Any]:
+        """A dict for plain data about things outside the state, such as a file's length.
+
+        Rank 0's is saved in checkpoints, and is back from `on_start` on.
+        """
+        return self._run.notes
+
+    @property
     def is_main(self) -> bool:
         """Whether this is rank 0, or the only process."""
         return ranks.is_main()
@@ -133,6 +141,10 @@ class Scope:
     def on_stop(self, callback: Effect) -> None:
         """Call `callback(state)` at an end or a pause, before deferred effects and `at_end`."""
         self._run.callbacks.on_stop.append(self._guarded(callback, results.of_callback))
+
+    def on_snapshot(self, callback: Effect) -> None:
+        """Call `callback(state)` before each snapshot, to remember what is too costly each step."""
+        self._run.callbacks.on_snapshot.append(self._guarded(callback, results.of_callback))
 
     def on_data_error(self, hook: Hook) -> None:
         """Ask `hook` when a loader's workers fail. If it stops, the run stops at its last step."""

@@ -6,26 +6,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from toolz import dissoc, valmap
 
-from fnhooks.base import arguments, ranks, rng
+from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import warn
-from fnhooks.base.wrappers import bare_optimizer
 from fnhooks.data.cursor import place_at
+from fnhooks.run import unsaved
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import Best, State, Timing, named
-from fnhooks.storage import shards, weights
+from fnhooks.storage import optimizers, weights
 from fnhooks.storage.encoding import Encoder, decode
 
 _COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 _PER_RANK = ("metrics", "recorded_at", "memory")
 
+FLAT_FSDP = (
+    "with FullyShardedDataParallel, a checkpoint holds only rank 0's part of the optimizer, so it "
+    "cannot be resumed from. Use fully_shard (FSDP2), or load_weights for the weights alone"
+)
+
 
 def take(run: Runtime) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it; its tensors are the live ones."""
-    state, place = run.state, run.place()
+    run.apply(run.callbacks.on_snapshot)
+    state, place, names = run.state, run.place(), optimizers.parameter_names(run.state)
+    changed = unsaved.summaries(state).items() - run.origin.stateless.items()
     metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
     recorded_at = {name: state.recorded_at.get(name, state.step) for name in metrics}
-    mine = {"rng": rng.capture(), "data": place}
+    mine = {"rng": rng.capture(), "data": place, "block_rng": run.notes.get("block_rng")}
     own = {"metrics": metrics, "recorded_at": recorded_at, "memory": state.memory}
     per_rank = [mine]
     if ranks.world().size > 1:
@@ -44,7 +52,10 @@ def take(run: Runtime) -> dict[str, Any]:
         "model_names": weights.names_of(state.model),
         "optimizer": weights.of(state.optimizer),
         "optimizer_names": weights.names_of(state.optimizer),
-        "optimizer_types": {name: _type_of(one) for name, one in named(state.optimizer).items()},
+        "optimizer_types": valmap(optimizers.type_of, named(state.optimizer)),
+        "parameters": {k: optimizers.listed(v, names) for k, v in named(state.optimizer).items()},
+        "unsaved": sorted(name for name, _ in changed if name in run.origin.stateless),
+        "notes": dissoc(run.notes, "block_rng"),
         "extras": _waiting(run) | weights.of(state.extras),
         "ranks": per_rank,
         "run_id": run.bookmark.run_id,
@@ -63,10 +74,6 @@ def _kept(value: Any) -> Any:
     if isinstance(value, str) or (type(value) is torch.Tensor and value.numel() == 1):
         return value
     return arguments.scalar(value)
-
-
-def _type_of(optimizer: Any) -> str:
-    return type(bare_optimizer(optimizer)).__name__
 
 
 def own_part(saved: dict[str, Any]) -> dict[str, Any]:
@@ -99,37 +106,37 @@ def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
 def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, Any]:
     """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
     try:
-        optimizers = weights.pairs(state.optimizer, saved, "optimizer")
-        for name, (optimizer, stored) in zip(named(state.optimizer), optimizers, strict=True):
-            _check_optimizer(optimizer, stored, saved["optimizer_types"][name])
+        fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
     except ValueError as error:
         raise ValueError(f"{path} is sound but does not fit this run: {error}") from None
     weights.load_saved(saved, state.model, path)
-    for optimizer, stored in optimizers:
-        parameters = (
-            p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]
-        )
-        optimizer.load_state_dict(shards.placed(stored, {"state": dict(enumerate(parameters))}))
+    for optimizer, stored, order, listing in fitted:
+        optimizers.load(optimizer, stored)
+        optimizers.load_loose(optimizer, order, listing)
     unclaimed = dict(saved["extras"])
     for name, extra in state.extras.items():
         if name in unclaimed:
             weights.load(extra, unclaimed.pop(name))
-        else:
-            warn(f"{path} does not hold {name!r}; it starts afresh")
     return unclaimed
 
 
-def _check_optimizer(optimizer: Any, stored: dict[str, Any], stored_type: str) -> None:
-    if stored_type != _type_of(optimizer):
-        raise ValueError(f"its optimizer is {stored_type}, not {_type_of(optimizer)}")
-    held, live = (
-        [len(group["params"]) for group in groups]
-        for groups in (stored.get("param_groups", ()), getattr(optimizer, "param_groups", ()))
+def _optimizer_names(state: State, saved: dict[str, Any]) -> list[str]:
+    weights.pairs(state.optimizer, saved, "optimizer")
+    sharded = len(saved["ranks"]) > 1 and any(
+        map(wrappers.is_flat_fsdp, named(state.model).values())
     )
-    if held != live:
-        raise ValueError(
-            f"its optimizer has parameter groups of sizes {held}, not {live}. "
-            "Add a later group under once_reached(step), so that a resume adds it too"
-        )
+    if sharded and state.optimizer is not None:
+        raise ValueError(FLAT_FSDP)
+    return list(named(state.optimizer))
+
+
+def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+    optimizer, listing = named(state.optimizer)[name], saved.get("parameters", {}).get(name)
+    then, now = saved["optimizer_types"][name], optimizers.type_of(optimizer)
+    if then != now:
+        raise ValueError(f"its optimizer is {then}, not {now}")
+    stored = saved["optimizer"] if saved["optimizer_names"] is None else saved["optimizer"][name]
+    order = optimizers.matched(optimizer, optimizers.parameter_names(state), listing)
+    return optimizer, optimizers.fitted(optimizer, stored, order), order, listing

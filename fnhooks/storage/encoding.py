@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -39,7 +39,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _recipe(value: Any) -> tuple[Any, ...] | None:
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         return "bytes", value.hex()
     if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
         return "defaultdict", getattr(value.default_factory, "__name__", ""), dict(value)
@@ -83,7 +83,7 @@ class Encoder:
             return {TAG: recipe[0], "args": self.encode(list(recipe[1:]), where)}
         if isinstance(value, Mapping) and not isinstance(value, defaultdict):
             return self._mapping(value, where)
-        if isinstance(value, list) or kind is tuple:
+        if isinstance(value, MutableSequence) or kind is tuple:  # Also a list of OmegaConf's.
             items = [
                 item if type(item) in _PLAIN else self.encode(item, f"{where}[{index}]")
                 for index, item in enumerate(value)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import os
 import re
@@ -54,20 +56,29 @@ def _checksum(file: BinaryIO, size: int = sys.maxsize) -> int:
     return checksum
 
 
-class _Summing:
-    """A file that works out its checksum as it is written."""
+class _Sealing:
+    """A file that is summed as it is written, and sealed with no seek: bucket mounts have none."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.checksum, self.flush = file, 0, file.flush
+        self.file, self.checksum, self.tail = file, 0, b""
         self.error: BaseException | None = None
 
     def write(self, chunk: bytes) -> int:
         try:
-            self.checksum = zlib.crc32(chunk, self.checksum)
-            return self.file.write(chunk)
+            view, held = memoryview(chunk).cast("B"), len(_NO_COMMENT)
+            self.checksum = zlib.crc32(view, self.checksum)
+            if len(view) < held:
+                view, self.tail = memoryview(self.tail + view), b""
+            self.file.write(self.tail)
+            self.file.write(view[:-held])
+            self.tail = bytes(view[-held:])  # The seal takes the place of the very last ones.
+            return len(chunk)
         except BaseException as error:
             self.error = self.error or error
             raise
+
+    def flush(self) -> None:
+        pass
 
 
 def prepare(
@@ -78,10 +89,14 @@ def prepare(
     The rest is for rank 0. With `buffers` to copy into, it may run while training goes on.
     """
     encoder = Encoder(buffers if ranks.is_main() else None)
-    encoded = {"format": FORMAT} | {key: encoder.encode(v, key) for key, v in content.items()}
+    plain = encoded(content, encoder)
     if encoder.sharded:
-        encoded["shards"] = _write_shards(path, encoder.sharded)
-    return functools.partial(_write, path, encoded)
+        plain["shards"] = _write_shards(path, encoder.sharded)
+    return functools.partial(_write, path, plain)
+
+
+def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+    return {"format": FORMAT} | {key: encoder.encode(value, key) for key, value in content.items()}
 
 
 def shard_folder(path: Path, token: str) -> Path:
@@ -111,15 +126,14 @@ def _write_shards(path: Path, tensors: dict[str, Any]) -> dict[str, Any]:
 
 def _write(path: Path, encoded: dict[str, Any]) -> None:
     def save(file: BinaryIO) -> None:
-        summing = _Summing(file)
+        sealing = _Sealing(file)
         try:
-            torch.save(encoded, cast(BinaryIO, summing))
+            torch.save(encoded, cast(BinaryIO, sealing))
         except RuntimeError:  # torch reports a full disk as "unexpected pos".
-            if summing.error:
-                raise summing.error from None
+            if sealing.error:
+                raise sealing.error from None
             raise
-        file.seek(-len(_NO_COMMENT), os.SEEK_END)
-        file.write(_seal(summing.checksum))
+        file.write(_seal(sealing.checksum))
 
     replace(path, save)
     remove_shards(path, spare=encoded.get("shards", {}).get("token"))
@@ -132,20 +146,27 @@ def replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
         with temporary.open("wb") as file:
             write(file)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
     _sync_folder(path.parent)
 
 
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # The mount has no such thing.
+            raise
+
+
 def _sync_folder(folder: Path) -> None:
     if sys.platform != "win32":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
-        except OSError:
-            pass  # Some network file systems cannot, and need not.
+            with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
+                os.fsync(descriptor)
         finally:
             os.close(descriptor)
 

@@ -22,6 +22,9 @@ def pick(state: State, name: str | None) -> Any:
         return state.model
     models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
     models |= {key: model for key, model in named(state.model).items() if key}
+    models |= {
+        key: extra.model for key, extra in state.extras.items() if hasattr(extra, "standing_in")
+    }
     if name not in models:
         raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
     model = models[name]
@@ -33,7 +36,7 @@ def of(model: Any) -> Any:
     if isinstance(model, Mapping):
         return {name: of(one) for name, one in model.items()}
     if not isinstance(model, nn.Module):
-        return None if model is None else model.state_dict()
+        return None if model is None else wrappers.state_of(model)
     own, plain = model.state_dict(), functools.partial(plain_name, model)
     return wrappers.with_versions(keymap(plain, own), keymap(plain, wrappers.versions(own)))
 
@@ -75,7 +78,8 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
 
 def load(model: Any, weights: Any, strict: bool = True) -> None:
     if not isinstance(model, nn.Module):
-        model.load_state_dict(shards.placed(weights, {}))
+        sharded = getattr(model, "sharded", False) is True
+        model.load_state_dict(shards.placed(weights, model.state_dict() if sharded else {}))
         return
     own: Any = model.state_dict()
     names = {key: name for key in own if (name := plain_name(model, key)) in weights}

@@ -1,22 +1,25 @@
-"""Property tests for schedules and hooks, and replays of logged runs. It needs Hypothesis."""
+"""Checks of your own script, hooks and schedules, and replays of logged runs.
+
+All but `check_resume` and `replay` need the extra `fnhooks[hypothesis]`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from fnhooks.base import arguments
+from fnhooks.testing.replays import replay
+from fnhooks.testing.resumes import check_resume
 
-arguments.extra("hypothesis", "hypothesis")
-
-from fnhooks.testing.hook_laws import check_hook  # noqa: E402
-from fnhooks.testing.replays import replay  # noqa: E402
-from fnhooks.testing.schedule_laws import check_schedule  # noqa: E402
-from fnhooks.testing.strategies import (  # noqa: E402
-    metric_curves,
-    schedules,
-    states,
-    steps,
-    triggers,
-)
+if TYPE_CHECKING:
+    from fnhooks.testing.hook_laws import check_hook
+    from fnhooks.testing.schedule_laws import check_schedule
+    from fnhooks.testing.strategies import metric_curves, schedules, states, steps, triggers
 
 __all__ = [
     "check_hook",
+    "check_resume",
     "check_schedule",
     "metric_curves",
     "replay",
@@ -25,3 +28,12 @@ __all__ = [
     "steps",
     "triggers",
 ]
+
+_MODULES = {"check_hook": "hook_laws", "check_schedule": "schedule_laws"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    arguments.extra("hypothesis", "hypothesis")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'strategies')}"), name)

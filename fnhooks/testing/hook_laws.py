@@ -16,6 +16,7 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.storage import folders
 from fnhooks.storage.encoding import Encoder
+from fnhooks.testing.fingerprints import fingerprint
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
 from fnhooks.tree.declared import carry_on
@@ -118,7 +119,7 @@ def _trace(
         now = keyfilter(lambda name: state.recorded_at.get(name) == state.step, state.metrics)
         stop = "pause" if state.paused else "stop" if state.stop_reason else "go on"
         decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": state.memory}
-        trace[state.step] = {"decision": repr(stop), **valmap(_fingerprint, decided)}
+        trace[state.step] = {"decision": repr(stop), **valmap(fingerprint, decided)}
 
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
         scope.wrap_hooks(_lawful)
@@ -133,7 +134,7 @@ def _trace(
 def _lawful(name: str, call: Callable[..., Any]) -> fh.Hook:
     def hook(state: fh.State, step: int) -> Any:
         unchanged = f"the old state is left alone, at step {step}"
-        before = _fingerprint([state.metrics, state.memory, state.best, state.step])
+        before = fingerprint([state.metrics, state.memory, state.best, state.step])
         try:
             result = call(state, step)
         except (TypeError, AttributeError) as error:
@@ -142,7 +143,7 @@ def _lawful(name: str, call: Callable[..., Any]) -> fh.Hook:
                     f"{unchanged}: return state.record(...) or state.remember(...)"
                 ) from error
             raise
-        if _fingerprint([state.metrics, state.memory, state.best, state.step]) != before:
+        if fingerprint([state.metrics, state.memory, state.best, state.step]) != before:
             raise _Broken(f"{unchanged}: it changed a value in place; work on a copy")
         pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], fh.State)
         if not pair or not isinstance(arguments.scalar(result[1]), bool):
@@ -155,16 +156,3 @@ def _lawful(name: str, call: Callable[..., Any]) -> fh.Hook:
         return result
 
     return hook
-
-
-def _fingerprint(value: Any) -> str:
-    """Text that is equal for equal values, NaN included."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{k!r}: {_fingerprint(v)}" for k, v in value.items())) + "}"
-    if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(_fingerprint, value))) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_fingerprint, value)) + "]"
-    if hasattr(value, "tolist"):
-        return repr(value.tolist())
-    return type(value).__name__ if " at 0x" in repr(value) else repr(value)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+from toolz import groupby
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from fnhooks import metrics
 from fnhooks.base import arguments, wrappers
 from fnhooks.base.messages import describe
-from fnhooks.base.wrappers import is_sharded
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, named
 from fnhooks.storage import weights
@@ -19,45 +23,188 @@ from fnhooks.tree.declared import factory
 
 @factory
 def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
-    """Keep an averaged copy of the model in `state.extras[name]`, updated whenever it is run.
+    """Keep an exponential moving average of the weights, updated whenever the hook runs.
 
-    >>> hook = fh.chain(ema(0.99), fh.evaluate(lambda model: model.bias.sum(), model="ema"))
-    >>> list(fh.fit(fh.State(torch.nn.Linear(1, 1)), "ab", lambda s, b: None, hook).extras)
-    ['ema']
+    Pass `model="ema"` to `evaluate` and `save_best` to judge it. Buffers are copied, not
+    averaged. Weights in half precision are averaged in float32.
+
+    Args:
+        decay: The share of the old average that each update keeps, such as 0.999.
+        model: Which model to follow, if the state has several.
+        name: The average is `state.extras[name]`, an `AveragedModel`. For a sharded model it holds
+            the weights alone, which stand in for the model's while they are judged.
+
+    Examples:
+        >>> hook = fh.chain(ema(0.99), fh.evaluate(lambda model: model.bias.sum(), model="ema"))
+        >>> list(fh.fit(fh.State(torch.nn.Linear(1, 1)), "ab", lambda s, b: None, hook).extras)
+        ['ema']
     """
-    update: Any = get_ema_multi_avg_fn(arguments.number("decay", decay, 0, 1))  # type: ignore[no-untyped-call]
+    decay = arguments.number("decay", decay, 0, 1)
     arguments.text("name", name)
+    if model is not None:
+        arguments.text("model", model)
 
     def source(state: State) -> Any:
         return wrappers.bare(weights.pick(state, model))
 
     def open(scope: Scope) -> Iterator[Hook]:
-        original, averaged = source(scope.state), scope.state.extras.get(name)
+        original, extras = source(scope.state), scope.state.extras
         if not isinstance(original, nn.Module):
             raise ValueError(f"ema needs one model, named with model=, got {describe(original)}")
-        if any(map(is_sharded, original.parameters())):
-            raise ValueError("ema needs a model that can be copied, got a sharded one")
-        if name in named(scope.state.model) or not isinstance(averaged, AveragedModel | None):
+        averaged = extras.get(name)
+        if name in named(scope.state.model) or not isinstance(
+            averaged, AveragedModel | StandIn | None
+        ):
             raise ValueError(f"name must not be that of another model or extra, got {name!r}")
-        if averaged is None:
-            averaged = AveragedModel(original).requires_grad_(False)
-            averaged.n_averaged.fill_(-1)  # A checkpoint that holds the average overwrites this.
-        averaged.multi_avg_fn = update
-        scope.keep(name, averaged)
+        scope.keep(name, averaged := _new(original) if averaged is None else averaged)
+        precise = averaged if isinstance(averaged, StandIn) else Precise()
+        if precise is not averaged and any(map(metrics.is_half, original.parameters())):
+            scope.keep(key := f"{name}:float32", precise := extras.get(key, precise))
 
         def start(state: State) -> None:
-            if averaged.n_averaged < 0:  # It was copied before the model's weights were loaded.
+            if averaged.n_averaged < 0:  # It was made before the model's weights were loaded.
+                _update(averaged, precise, source(state), None)
                 averaged.n_averaged.zero_()
-                averaged.module.load_state_dict(source(state).state_dict())
+            elif isinstance(averaged, AveragedModel):
+                _copy_buffers(source(state), averaged.module, spare=averaged.module.state_dict())
 
         def hook(state: State, step: int) -> tuple[State, bool]:
-            averaged.update_parameters(source(state))
+            _update(averaged, precise, source(state), decay if averaged.n_averaged > 0 else None)
+            averaged.n_averaged += 1
             return state, False
 
         scope.on_start(start)
-        try:
-            yield hook
-        finally:
-            averaged.multi_avg_fn = None  # A closure, which would make the state unpicklable.
+        yield hook
 
     return managed(open, key=f"ema:{name}", together=True)
+
+
+class Precise:
+    """Averages in float32. In half precision, a small update would be rounded away."""
+
+    may_start_afresh = True  # From the rounded average, which is all that older files have.
+
+    def __init__(self) -> None:
+        self.averages: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.averages)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.averages = dict(state)
+
+
+class StandIn(Precise):
+    """The average of a model that cannot be copied. It is judged in that model's place."""
+
+    may_start_afresh, sharded = False, True
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.n_averaged = model, torch.tensor(-1)
+        self.averages = {
+            k: metrics.widened(p.detach()).clone() for k, p in _parameters(model).items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        own = weights.of(self.model) | self.averages
+        return {"n_averaged": self.n_averaged, **{f"module.{k}": v for k, v in own.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.n_averaged = state["n_averaged"].clone()
+        for key, average in self.averages.items():
+            average.copy_(state[f"module.{key}"])
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[nn.Module]:
+        """In the block, the model has the averaged weights. What they are after it is kept."""
+        own = {key: p.detach().clone() for key, p in _parameters(self.model).items()}
+        self._set(self.averages)
+        try:
+            yield self.model
+        finally:
+            self._set(own)
+
+    def _set(self, values: Mapping[str, Any]) -> None:
+        for key, parameter in _parameters(self.model).items():
+            parameter.detach().copy_(values[key])
+
+
+def _parameters(model: nn.Module) -> dict[str, Any]:
+    for module in filter(wrappers.is_fsdp, model.modules()):
+        module.reshard()  # type: ignore[operator]
+    return {wrappers.plain_name(model, key): p for key, p in model.named_parameters()}
+
+
+def _new(model: nn.Module) -> Any:
+    if not any(map(wrappers.is_sharded, model.parameters())):
+        with contextlib.suppress(TypeError, RuntimeError):  # It holds a lock, or an open file.
+            averaged = AveragedModel(nn.Identity())
+            averaged.module = _copy(model)
+            averaged.n_averaged.fill_(-1)  # A checkpoint that holds the average overwrites this.
+            return averaged
+    return StandIn(model)
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    # `deepcopy` refuses a tensor with a graph, such as a buffer that `forward` has computed.
+    held = [*model.buffers(), *(v for module in model.modules() for v in vars(module).values())]
+    graphs = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
+    copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in graphs})
+    for parameter in copied.parameters():
+        parameter.requires_grad = False
+    return copied
+
+
+@torch.no_grad()
+def _update(averaged: Any, precise: Precise, model: nn.Module, decay: float | None) -> None:
+    """Without `decay`, the average becomes the model's weights."""
+    if isinstance(averaged, StandIn):
+        live, targets = _parameters(model), averaged.averages
+    else:
+        live, targets = dict(model.named_parameters()), dict(averaged.module.named_parameters())
+        if decay is None or _layout(live) != _layout(targets):  # Or a layer was added or grown.
+            old, averaged.module = targets if decay is not None else {}, _copy(model)
+            targets, precise.averages = dict(averaged.module.named_parameters()), {}
+            for key, _ in _layout(old) & _layout(targets):
+                targets[key].copy_(old[key])
+        _copy_buffers(model, averaged.module)
+        if decay is None:
+            return
+    halves = {} if precise is averaged else {k: v for k, v in targets.items() if metrics.is_half(v)}
+    for key, rounded in halves.items():
+        precise.averages[key] = precise.averages.get(key, rounded).to(rounded.device, torch.float32)
+    pairs = [
+        (average, live[key].to(average)) for key, average in (targets | precise.averages).items()
+    ]
+    for alike in groupby(lambda pair: (pair[0].device, pair[0].dtype), pairs).values():
+        averages, values = map(list, zip(*alike, strict=True))
+        if decay is None or not (averages[0].is_floating_point() or averages[0].is_complex()):
+            for average, value in alike:
+                average.copy_(value)
+        else:
+            get_ema_multi_avg_fn(decay)(averages, values, None)  # type: ignore[no-untyped-call]
+    for key, rounded in halves.items():
+        rounded.copy_(precise.averages[key])
+
+
+def _layout(parameters: Mapping[str, Any]) -> set[tuple[str, Any]]:
+    return {(key, nn.parameter.is_lazy(p) or p.shape) for key, p in parameters.items()}
+
+
+def _copy_buffers(model: nn.Module, copied: nn.Module, spare: Mapping[str, Any] = {}) -> None:
+    """By name, since a model may replace, resize or add its buffers."""
+    own = dict(copied.named_buffers())
+    for key, buffer in model.named_buffers():
+        if key in spare or nn.parameter.is_lazy(buffer):
+            continue
+        old = own.get(key)
+        if (
+            old is not None
+            and (old.shape, old.dtype) == (buffer.shape, buffer.dtype)
+            and old.is_contiguous()
+        ):
+            old.copy_(buffer.detach())
+        else:
+            path, _, name = key.rpartition(".")
+            saved = key in model.state_dict()
+            copied.get_submodule(path).register_buffer(name, buffer.detach().clone(), saved)

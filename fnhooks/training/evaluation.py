@@ -12,10 +12,11 @@ from torch import nn
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import describe
-from fnhooks.current import current, muted
+from fnhooks.current import current
 from fnhooks.data import loaders
-from fnhooks.state import named
-from fnhooks.training.step import Device, to_device
+from fnhooks.state import State, named
+from fnhooks.storage import optimizers, weights
+from fnhooks.training.devices import Device, to_device
 from fnhooks.tree.declared import factory
 
 
@@ -30,7 +31,6 @@ def no_trace(model: Any) -> Iterator[None]:
     modules, run = _modules(model), current.get()
     with contextlib.ExitStack() as stack:
         stack.enter_context(rng.preserved(loaders.generators(run and run.data)))
-        stack.enter_context(muted())
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in modules])
         for module in modules:
@@ -39,6 +39,33 @@ def no_trace(model: Any) -> Iterator[None]:
             if isinstance(root, nn.Module):
                 root.eval()
         yield
+
+
+@contextlib.contextmanager
+def judged(state: State, name: str | None) -> Iterator[Any]:
+    """The model that `name` picks, with the weights that are to be judged or shipped."""
+    model, extra = weights.pick(state, name), state.extras.get(name or "")
+    with contextlib.ExitStack() as stack:
+        if hasattr(extra, "standing_in"):
+            stack.enter_context(extra.standing_in())  # type: ignore[union-attr]
+        for optimizer in in_train_mode(state) if extra is None else ():
+            # Its `train()` would not bring back the very same bits.
+            for parameter in optimizers.parameters(optimizer):
+                stack.callback(parameter.detach().copy_, parameter.detach().clone())
+            stack.callback(optimizer.train)
+            optimizer.eval()
+        yield model
+
+
+def in_train_mode(state: State) -> list[Any]:
+    """The optimizers that train at other weights than those to judge, as schedule-free ones do."""
+    bare = map(wrappers.bare_optimizer, named(state.optimizer).values())
+    return [
+        one
+        for one in bare
+        if hasattr(one, "train") and hasattr(one, "eval") and getattr(one, "training", True)
+        if all(group.get("train_mode", True) for group in one.param_groups)
+    ]
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
@@ -71,14 +98,14 @@ def average(
     def mean_over_data(model: Any) -> Any:
         totals: dict[tuple[str, str], Any] = {}
         named_values = False
-        with rng.preserved(loaders.generators(data)), _passing_over(data) as batches:
-            for batch, counts in _in_step(batches, model):
+        with rng.preserved(loaders.generators(data)):
+            for batch, counts in _in_step(_apart(data), model):
                 size = (batch_size or _size_of)(batch) * counts
                 result = fn(model, batch if device is None else to_device(batch, device))
                 named_values = isinstance(result, Mapping)
                 values = result if named_values else {"loss": result}
                 for name, value in metrics.flattened(values).items() if size else ():
-                    total = metrics.add(0.0, _batch_mean(name, value, size)) * size
+                    total = metrics.double(_batch_mean(name, value, size)) * size
                     totals[name, "sum"] = totals.get((name, "sum"), 0.0) + total
                     totals[name, "size"] = totals.get((name, "size"), 0) + size
         parts, kinds = zip(*ranks.gather((metrics.to_host(totals), named_values)), strict=True)
@@ -91,16 +118,9 @@ def average(
     return mean_over_data
 
 
-@contextlib.contextmanager
-def _passing_over(data: Any) -> Iterator[Iterable[Any]]:
-    run = current.get()
-    if run and run.data is data:
-        data = wrappers.with_own_iterator(data)  # Or it would lose its training pass.
-    try:
-        yield data
-    except RuntimeError:
-        loaders.drop_workers(data)  # They may be dead, and `evaluate` tries once more.
-        raise
+def _apart(data: Any) -> Any:
+    """The data. If it is being trained on too, in a form that leaves that pass alone."""
+    return wrappers.with_own_iterator(data) if (run := current.get()) and run.data is data else data
 
 
 def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:

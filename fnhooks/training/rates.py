@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from fnhooks import metrics
-from fnhooks.base import arguments
+from fnhooks.base import arguments, rates, wrappers
 from fnhooks.base.messages import describe
 from fnhooks.base.wrappers import bare_optimizer
+from fnhooks.current import current
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended, has_state_dict, named
 from fnhooks.tree.declared import factory
@@ -26,7 +27,19 @@ def lr_schedule(
     metric: str | None = None,
     name: str | None = None,
 ) -> Hook:
-    """Step a torch scheduler, or scale the rates by `source(state, step)` for the next step.
+    """Set the learning rate, from a torch scheduler or from a function.
+
+    It records the rate that the step used as `lr`, with `/<optimizer>` for a named optimizer, and
+    with `/<group>` for named groups and those that differ. With a scheduler and a function on one
+    optimizer, the function's factor multiplies what the scheduler gives.
+
+    Args:
+        source: A scheduler, which is stepped and saved. Or `source(state, step)`, which returns
+            the factor on each group's rate for the next step, the first step included. A function
+            also covers groups that are added later, and a resume follows its new code.
+        optimizer: Which optimizer, if the state has several. By default a function scales all.
+        metric: The metric for a scheduler whose `step` takes one, such as `ReduceLROnPlateau`.
+        name: Tells two schedulers of one class apart.
 
     >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     >>> hook = lr_schedule(lambda state, step: 1 - step / state.max_steps)
@@ -37,11 +50,11 @@ def lr_schedule(
     for argument, value in (("optimizer", optimizer), ("metric", metric), ("name", name)):
         if value is not None:
             arguments.text(argument, value)
-    scheduler: Any = getattr(source, "scheduler", source)  # Accelerate wraps it.
-    if isinstance(scheduler, ReduceLROnPlateau) != (metric is not None):
+    scheduler: Any = wrappers.bare_scheduler(source)
+    if not isinstance(source, type) and _needs_metric(scheduler, metric) != (metric is not None):
         raise ValueError(
-            "metric must be given for a ReduceLROnPlateau and only for that, "
-            f"got metric={metric!r} for {describe(source)}"
+            "metric must be given for a scheduler whose step takes one, such as "
+            f"ReduceLROnPlateau, and only for that, got metric={metric!r} for {describe(source)}"
         )
     if has_state_dict(source) and hasattr(scheduler, "optimizer") and not isinstance(source, type):
         label = name or metric or type(scheduler).__name__
@@ -55,6 +68,13 @@ def lr_schedule(
     return managed(lambda scope: _scaling(scope, source, optimizer), together=True)
 
 
+def _needs_metric(scheduler: Any, metric: str | None) -> bool:
+    if not hasattr(scheduler, "step"):
+        return False
+    optional = set(inspect.signature(scheduler.step).parameters) - {"epoch"}
+    return wrappers.takes_metric(scheduler) or bool(metric and optional)
+
+
 def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
     optimizers = named(state.optimizer)
     if name is None and optimizers:
@@ -63,20 +83,6 @@ def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
         names = [key for key in optimizers if key]
         raise ValueError(f"the state must hold the optimizer, got optimizer={name!r} and {names}")
     return {name: optimizers[name]}
-
-
-def set_rate(group: dict[str, Any], rate: float) -> None:
-    if isinstance(group["lr"], torch.Tensor):  # A compiled optimizer holds on to this tensor.
-        group["lr"].fill_(rate)
-    else:
-        group["lr"] = rate
-
-
-def base_rate(group: dict[str, Any]) -> float:
-    """The group's rate before any schedule. As with torch's schedulers, it is kept in the group."""
-    if "initial_lr" not in group:
-        group["initial_lr"] = float(group["lr"])
-    return float(group["initial_lr"])
 
 
 def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
@@ -96,11 +102,36 @@ def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
     return state.record(used)
 
 
+def _factor_claim(optimizer: str) -> str:
+    return f"the rates of the optimizer {optimizer}".strip()
+
+
+def _is_claimed(key: str) -> bool:
+    return bool((run := current.get()) and run.is_claimed(key))
+
+
+def _step(source: Any, optimizer: Any, *metric: float) -> None:
+    groups = optimizer.param_groups
+    try:
+        if "lr_factor" in groups[0]:
+            with rates.scheduling(groups):
+                source.step(*metric)
+        else:
+            source.step(*metric)
+    except (ValueError, LookupError, RuntimeError) as error:
+        if len(getattr(wrappers.bare_scheduler(source), "base_lrs", groups)) == len(groups):
+            raise
+        raise ValueError(
+            f"{describe(source)} knows only the parameter groups that it was built with. Use a "
+            "rate function, lr_schedule(lambda state, step: factor), which covers later groups too"
+        ) from error
+
+
 @contextlib.contextmanager
 def _stepping(
     scope: Scope, source: Any, optimizer: str | None, metric: str | None, label: str
 ) -> Iterator[Hook]:
-    bound = bare_optimizer(getattr(source, "scheduler", source).optimizer)
+    bound = bare_optimizer(wrappers.bare_scheduler(source).optimizer)
     chosen = chosen_optimizers(scope.state, optimizer)
     if (
         owner := next((name for name in chosen if bare_optimizer(chosen[name]) is bound), None)
@@ -112,14 +143,24 @@ def _stepping(
     key = ":".join(filter(None, ("lr_schedule", owner, label)))
     scope.claim(key)
     scope.keep(key, source)
+    scope.claim(f"a scheduler of {owner!r}", owner="any")
+    rates.unshare(bound)
     stepped = {owner: chosen[owner]}
+
+    def start(state: State) -> None:
+        for group in () if _is_claimed(_factor_claim(owner)) else bound.param_groups:
+            if "lr_factor" in group:  # Of a rate function that the script no longer has.
+                rates.set_factor(group, 1.0)
+                del group["lr_factor"]
+
+    scope.on_start(start)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
         state = _record_used(state, stepped)
         if metric is None:
-            source.step()
+            _step(source, bound)
         elif (reading := metrics.read(state, metric)).step > state.memory.get(key, -1):
-            source.step(reading.value)
+            _step(source, bound, reading.value)
             state = state.remember(key, reading.step)
         return state, False
 
@@ -131,7 +172,8 @@ def _scaling(
     scope: Scope, source: Callable[[State, int], float], optimizer: str | None
 ) -> Iterator[Hook]:
     for name in chosen_optimizers(scope.state, optimizer):
-        scope.claim(f"the rates of the optimizer {name}".strip())
+        scope.claim(_factor_claim(name))
+        rates.unshare(named(scope.state.optimizer)[name])
     key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
 
     # Deferred, so that it covers a group that a later hook in the chain adds.
@@ -141,10 +183,14 @@ def _scaling(
         factor = arguments.number("the factor from source", source(state, state.step), minimum=0)
         for one in chosen_optimizers(state, optimizer).values():
             for group in one.param_groups:
-                set_rate(group, base_rate(group) * factor)
+                rates.set_factor(group, factor)
         return state.remember(key, state.step)
 
     def start(state: State) -> None:
+        for name, one in chosen_optimizers(state, optimizer).items():
+            stepped = _is_claimed(f"a scheduler of {name!r}") and key not in state.memory
+            for group in one.param_groups if stepped else ():
+                group.setdefault("scheduled_lr", float(group["lr"]))
         # Between two firings of its trigger, the rates that were saved still stand.
         if state.memory.get(key, state.step) == state.step:
             scope.defer(scale)

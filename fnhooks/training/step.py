@@ -1,59 +1,26 @@
-"""`backprop`, the usual training step, and moving batches to a device."""
+"""`backprop`, the usual training step."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng, wrappers
-from fnhooks.base.frozen import FrozenDict, freeze
 from fnhooks.base.messages import describe, warn
-from fnhooks.base.wrappers import is_sharded
-from fnhooks.current import current, muted
+from fnhooks.current import collecting, current
 from fnhooks.data.feed import Group
 from fnhooks.state import State, named
+from fnhooks.storage import optimizers as stored
+from fnhooks.training.devices import Device, to_device
+from fnhooks.training.groups import accumulated
 from fnhooks.tree.declared import factory
-
-T = TypeVar("T")
-Device = torch.device | str | int
-
-
-def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
-    """The batch with every tensor in it on `device`, however it is nested.
-
-    >>> to_device({"x": [torch.ones(2)], "name": "a"}, "meta")
-    {'x': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
-    """
-
-    def move(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.to(device, non_blocking=non_blocking)
-        if callable(getattr(value, "to", None)):  # A PackedSequence, or a tokenizer's output.
-            return value.to(device)
-        if isinstance(value, Mapping):
-            writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
-            moved: Any = copy.copy(value) if writable else {}
-            for key, item in value.items():
-                moved[key] = move(item)
-            return moved
-        if isinstance(value, list | tuple):
-            return getattr(value, "_make", type(value))(map(move, value))
-        if isinstance(value, deque):
-            return deque(map(move, value), value.maxlen)
-        if fields := getattr(value, "__dataclass_fields__", None):
-            value = copy.copy(value)
-            for name in fields:
-                object.__setattr__(value, name, move(getattr(value, name)))
-        return value
-
-    return move(batch)  # type: ignore[no-any-return]
 
 
 @factory
@@ -65,34 +32,93 @@ def backprop(
     scaler: torch.amp.GradScaler | None = None,
     before_update: Callable[[State], object] | None = None,
     device: Device | None = None,
+    batch_size: Callable[[Any], Any] | None = None,
 ) -> Callable[[State, Any], dict[str, Any]]:
-    """The usual training step: zero the gradients, forward, backward, clip, update.
+    """Make the usual training step: zero the gradients, forward, backward, clip, update.
 
-    `loss_fn(model, batch)` returns a loss, or a mapping that holds `loss`.
+    It steps every optimizer of the state. Hooks can read the gradients afterwards.
 
-    >>> model = torch.nn.Linear(1, 1)
-    >>> state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    >>> step = backprop(lambda model, x: model(x).square().mean(), clip_norm=1.0)
-    >>> sorted(fh.fit(state, [torch.ones(4, 1)], step).metrics)
-    ['grad_norm', 'loss']
+    Args:
+        loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a mapping that holds it
+            under `loss`. All that it returns is recorded, averaged over a group.
+        clip_norm: Clip the gradients to this norm, and record `grad_norm`. Infinity only records.
+        autocast: A dtype such as `torch.bfloat16` for the forward pass.
+        scaler: A `GradScaler`. It is saved in checkpoints.
+        before_update: `before_update(state)` is called between clipping and the update.
+        device: Move each batch there first.
+        batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
+            then has the gradient and the loss of one large batch, over all ranks, and log rows
+            weigh their steps likewise. By default, the batches of a group weigh alike.
+
+    Examples:
+        >>> model = torch.nn.Linear(1, 1)
+        >>> state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> step = backprop(lambda model, x: model(x).square().mean(), clip_norm=1.0)
+        >>> sorted(fh.fit(state, [torch.ones(4, 1)], step).metrics)
+        ['grad_norm', 'loss']
     """
     arguments.function("loss_fn", loss_fn, "model, batch")
     arguments.function("before_update", before_update, "state", optional=True)
-    if clip_norm is not None and clip_norm != float("inf"):  # Infinity only records the norm.
+    arguments.function("batch_size", batch_size, "batch", optional=True)
+    if clip_norm is not None and clip_norm != float("inf"):
         clip_norm = arguments.positive("clip_norm", clip_norm)
     if autocast is not None and not isinstance(autocast, torch.dtype):
         raise TypeError(f"autocast must be a dtype such as torch.bfloat16, got {autocast!r}")
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, got {scaler!r}")
-    warned = False
+    return _Backprop(loss_fn, clip_norm, autocast, scaler, before_update, device, batch_size).step
 
-    def backward(state: State, batch: Any, share: int) -> dict[str, Any]:
-        batch = batch if device is None else to_device(batch, device)
-        if autocast is None:
-            result = loss_fn(state.model, batch)
+
+@attrs.define
+class _Backprop:
+    loss_fn: Callable[[Any, Any], Any]
+    clip_norm: float | None
+    autocast: torch.dtype | None
+    scaler: torch.amp.GradScaler | None
+    before_update: Callable[[State], object] | None
+    device: Device | None
+    batch_size: Callable[[Any], Any] | None
+    warned: bool = False
+
+    def step(self, state: State, batch: Any) -> dict[str, Any]:
+        optimizers, models = named(state.optimizer).values(), named(state.model).values()
+        if not optimizers:
+            raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
+        if not self.warned and models and not any(map(_is_training, models)):
+            self.warned = True
+            warn("the whole model is in eval mode; call model.train()")
+        run, scaler, grouped = current.get(), self.scaler, isinstance(batch, Group)
+        if scaler is not None and run and scaler not in run.state.extras.values():
+            run.keep(run.claim_numbered("backprop:scaler"), scaler)  # A resume needs its scale.
+        if run and state.step == run.first_step > 0 and ranks.world().size > 2:
+            self._rehearse(state, batch if grouped else [batch])
+        for optimizer in optimizers:
+            optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
+        weighing = None
+        if grouped or self.batch_size or scaler is not None:
+            weighing = metrics.Weighing(finite_only={"grad_norm"} if scaler else set())
+        if weighing and (grouped or self.batch_size):
+            batches, backward = (
+                batch if grouped else [batch],
+                functools.partial(self._backward, state),
+            )
+            values = accumulated(batches, models, backward, self.batch_size, weighing)
         else:
-            with torch.autocast(_parameters(state)[0].device.type, autocast):
-                result = loss_fn(state.model, batch)
+            values = self._backward(state, batch)
+        if run:
+            run.weighing = weighing
+        self._update(state, optimizers, values)
+        return values
+
+    def _backward(
+        self, state: State, batch: Any, divisor: int = 1, factor: float | None = None
+    ) -> dict[str, Any]:
+        batch = batch if self.device is None else to_device(batch, self.device)
+        if self.autocast is None:
+            result = self.loss_fn(state.model, batch)
+        else:
+            with torch.autocast(self._device_type(state), self.autocast):
+                result = self.loss_fn(state.model, batch)
         is_named = not isinstance(result, torch.Tensor) and isinstance(result, Mapping)
         values = dict(result) if is_named else {"loss": result}
         loss = values.get("loss")
@@ -101,48 +127,45 @@ def backprop(
                 "loss_fn must return a one-element tensor, or a mapping with one under 'loss', "
                 f"got {describe(result)}"
             )
-        loss = loss / share if share > 1 else loss
-        torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
+        if factor is not None:
+            loss = metrics.widened(loss) * factor
+        elif divisor > 1:
+            loss = loss / divisor
+        torch.autograd.backward(loss if self.scaler is None else self.scaler.scale(loss))
         return values
 
-    def train_step(state: State, batch: Any) -> dict[str, Any]:
-        nonlocal warned
-        optimizers, models = named(state.optimizer).values(), named(state.model).values()
-        if not optimizers:
-            raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
-        if not warned and models and not any(map(_is_training, models)):
-            warned = True
-            warn("the whole model is in eval mode; call model.train()")
-        if (
-            scaler is not None
-            and (run := current.get())
-            and scaler not in run.state.extras.values()
-        ):
-            run.keep(run.claim_numbered("backprop:scaler"), scaler)  # A resume needs its scale.
-        if state.step and ranks.world().size > 2 and any(map(wrappers.sums_in_first_order, models)):
-            with _undone(models):  # After a resume, a rehearsal brings DDP to where it was.
-                backward(state, batch[0] if isinstance(batch, Group) else batch, 1)
-        for optimizer in optimizers:
-            optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        if isinstance(batch, Group):
-            values = _accumulated(batch, models, lambda one: backward(state, one, len(batch)))
-        else:
-            values = backward(state, batch, 1)
-        if scaler is not None and (clip_norm is not None or before_update):
-            for optimizer in optimizers:
+    def _device_type(self, state: State) -> str:
+        """Where the forward pass computes, though some parameters may be offloaded to the CPU."""
+        if self.device is not None:
+            return torch.device(self.device).type
+        held = (p for one in named(state.optimizer).values() for p in stored.parameters(one))
+        return next((p.device.type for p in held if not p.is_cpu), "cpu")
+
+    def _update(self, state: State, optimizers: Iterable[Any], values: dict[str, Any]) -> None:
+        if (scaler := self.scaler) is not None:
+            # A scaler refuses an optimizer whose layers are all still frozen.
+            optimizers = [
+                one for one in optimizers if any(p.grad is not None for p in stored.parameters(one))
+            ]
+            for optimizer in optimizers if self.clip_norm is not None or self.before_update else ():
                 scaler.unscale_(optimizer)
-        if clip_norm is not None:
-            norm: Any = nn.utils.clip_grad_norm_(_parameters(state), clip_norm)
-            values["grad_norm"] = norm.full_tensor() if is_sharded(norm) else norm
-        if before_update:
-            before_update(state)
+        if self.clip_norm is not None:
+            norm: Any = nn.utils.clip_grad_norm_(_in_models_order(state), self.clip_norm)
+            values["grad_norm"] = norm.full_tensor() if wrappers.is_sharded(norm) else norm
+        if self.before_update:
+            self.before_update(state)
         for optimizer in optimizers:
             optimizer.step() if scaler is None else scaler.step(optimizer)
-        if scaler is not None:
+        if scaler is not None and optimizers:
             scaler.update()
-        return values
 
-    return train_step
+    def _rehearse(self, state: State, batches: list[Any]) -> None:
+        """After a resume, bring a new DDP to the grouping of gradients that the old one had."""
+        models = named(state.model).values()
+        passes = max(map(wrappers.passes_to_regroup, models), default=0)
+        for _ in range(min(passes, state.step * len(batches))):
+            with _undone(models):
+                self._backward(state, batches[0])
 
 
 def _is_training(model: Any) -> bool:
@@ -152,28 +175,15 @@ def _is_training(model: Any) -> bool:
 @contextlib.contextmanager
 def _undone(models: Any) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for model in models for buffer in model.buffers()]
-    with rng.preserved(), muted():
+    with rng.preserved(), collecting():
         yield
     for buffer, before in buffers:
         buffer.copy_(before)
 
 
-def _parameters(state: State) -> list[torch.Tensor]:
+def _in_models_order(state: State) -> list[torch.Tensor]:
     """What the optimizers update, in the model's order, on which the bits of a norm depend."""
-    groups = (group for one in named(state.optimizer).values() for group in one.param_groups)
-    updated = {id(parameter): parameter for group in groups for parameter in group["params"]}
+    updated = {id(p): p for one in named(state.optimizer).values() for p in stored.parameters(one)}
     models = (model for model in named(state.model).values() if isinstance(model, nn.Module))
     own = [updated.pop(id(p)) for model in models for p in model.parameters() if id(p) in updated]
     return own + list(updated.values())
-
-
-def _accumulated(
-    group: Group, models: Any, backward: Callable[[Any], dict[str, Any]]
-) -> dict[str, Any]:
-    with contextlib.ExitStack() as stack:
-        for model in models:
-            stack.enter_context(wrappers.without_sync(model))
-        results = [freeze(backward(batch), copy_arrays=False) for batch in group[:-1]]
-    results.append(freeze(backward(group[-1]), copy_arrays=False))
-    names = dict.fromkeys(name for result in results for name in result)
-    return {n: metrics.mean_or_last([r[n] for r in results if n in r]) for n in names}

@@ -71,7 +71,8 @@ class Position:
         self.hook, self.main_only, self.declared = hook, main_only, declared(hook)
         self.call: Hook = self.declared.call or hook
         self.together = self.declared.together and not main_only
-        self.may_differ = self.declared.stops and not self.together
+        # After work on rank 0 alone the ranks agree too, so that they wait on our own group.
+        self.may_differ = main_only or (self.declared.stops and not self.together)
         self.last_step = -1
 
     def __str__(self) -> str:

@@ -33,7 +33,7 @@ def launch(job, ranks=2, **options):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    state = fh.State(model := rank_jobs.mlp(), torch.optim.Adam(model.parameters()))
+    state = fh.State(model := rank_jobs.mlp(), torch.optim.Adam(model.parameters(), lr=0.05))
     run(fh.checkpoint(folder / "single"), 3, shuffled(), fh.backprop(mse), state)
     return folder, finish(launch("scenarios", cwd=folder), code=None)[1]
 
@@ -49,7 +49,7 @@ def test_a_sharded_checkpoint_loads_and_resumes_in_one_process(results):
     folder = results[0] / "fsdp_is_saved_sharded_pruned_checked_and_resumed_exactly"
     fh.load_weights(folder / "a/checkpoint-000000008.pt", model := rank_jobs.mlp())
     assert_same(dict(model.state_dict()), load(folder / "whole0.pt"))
-    state = fh.State(other := rank_jobs.mlp(), torch.optim.Adam(other.parameters()))
+    state = fh.State(other := rank_jobs.mlp(), torch.optim.Adam(other.parameters(), lr=0.05))
     with pytest.warns(UserWarning, match="2 rank.*data order differs"):
         assert run(fh.chain(), 9, shuffled(40), state=state, resume=folder / "a").step == 9
     assert_same(other, model)

@@ -19,6 +19,7 @@ from support import (
     NoLength,
     Plain,
     Stream,
+    Wrapped,
     assert_same,
     assert_same_run,
     crash_at,
@@ -112,6 +113,8 @@ LOADERS = {
     "torchdata": lambda: StatefulDataLoader(Augmented(), 4, shuffle=True),
     "torchdata generator": lambda: StatefulDataLoader(Plain(), 4, True, generator=generator()),
     "torchdata iterable": lambda: StatefulDataLoader(Stream(), 4),
+    "wrapped": lambda: Wrapped(DataLoader(Augmented(), 4, True, generator=generator())),
+    "wrapped set_epoch": lambda: Wrapped(distributed()),
     "paired": lambda: paired(shuffled(), DataLoader(Augmented(12), 4, True, generator=generator())),
     "paired no length": lambda: paired(DataLoader(Stream(), 4), shuffled(8)),
 }
@@ -134,11 +137,17 @@ def any_loss(model, batch):
     return mse(model, batch[0]) + mse(model, batch[1])
 
 
-def train(make_loader, make_hook=lambda state: fh.chain(), *others, value=0, **options):
+HALF = {"batch_size": lambda batch: len(batch[0])}
+
+
+def train(make_loader, make_hook=lambda state: fh.chain(), *others, value=0, half=False, **options):
     """`value` seeds the process: a resumed run must owe nothing to it."""
     state = new_state(value)
+    if half:
+        state.model.bfloat16().register_forward_pre_hook(lambda model, x: x[0].bfloat16())
+    step = fh.backprop(any_loss, **HALF if half else {})
     hook = fh.chain(make_hook(state), *others)
-    return fh.fit(state, make_loader(), fh.backprop(any_loss), hook, **{"max_steps": 12} | options)
+    return fh.fit(state, make_loader(), step, hook, **{"max_steps": 12} | options)
 
 
 @pytest.mark.parametrize("look_ahead", [False, True])
@@ -208,8 +217,11 @@ steady = triggers(14).filter(lambda t: "at_start" not in repr(t) and "once_reach
     accumulate=st.integers(1, 3),
     cuts=st.lists(st.tuples(st.integers(1, 13), st.sampled_from([pause_at, crash_at])), max_size=3),
     period=st.integers(1, 4),
+    half=st.booleans(),
 )
-def test_any_hooks_loader_and_cuts_give_the_unbroken_run(parts, name, accumulate, cuts, period):
+def test_any_hooks_loader_and_cuts_give_the_unbroken_run(
+    parts, name, accumulate, cuts, period, half
+):
     def attempt(folder, *others):
         def make_hook(state):
             hooks = (
@@ -221,7 +233,7 @@ def test_any_hooks_loader_and_cuts_give_the_unbroken_run(parts, name, accumulate
             return fh.chain(fh.every(period)(fh.checkpoint(folder)), *hooks)
 
         options = {"value": int(bool(saved_steps(folder))), "resume": folder, "max_steps": 14}
-        return train(LOADERS[name], make_hook, *others, accumulate=accumulate, **options)
+        return train(LOADERS[name], make_hook, *others, accumulate=accumulate, half=half, **options)
 
     with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
         decisions = []

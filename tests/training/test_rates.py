@@ -134,3 +134,47 @@ def test_mistakes_are_named():
     twins = [fh.lr_schedule(torch_lr.StepLR(optimizer, n)) for n in (1, 2)]
     with pytest.raises(ValueError, match="name="):
         rates_used(optimizer, fh.chain(*twins), 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("factors", [[1, 1, 1, 1], [0, 0.5, 1, 2]])
+def test_a_functions_factor_multiplies_what_a_scheduler_gives(order, factors):
+    def attempt(steps):
+        scheduler = torch_lr.ExponentialLR(optimizer := sgd(0.1), 0.5)
+        hooks = fh.lr_schedule(scheduler), fh.lr_schedule(lambda state, step: factors[step])
+        return rates_used(
+            optimizer, fh.chain(*hooks[::order], fh.checkpoint("a")), steps, resume="a"
+        )
+
+    assert attempt(2) + attempt(4) == [0.1 * 0.5**n * factor for n, factor in enumerate(factors)]
+
+
+def test_a_tensor_rate_that_groups_share_warms_up_as_a_float_does():
+    groups = [{"params": [torch.zeros(1)]} for _ in range(3)]
+    optimizer = torch.optim.AdamW(groups[:2], lr=torch.tensor(0.5), foreach=False)
+    add = fh.at(2)(fh.tap(lambda state, step: optimizer.add_param_group(groups[2])))
+    hook = fh.chain(fh.lr_schedule(lambda state, step: step / 4), add)
+    assert rates_used(optimizer, hook, 4) == [0, 0.125, 0.25, 0.375]
+
+
+def test_a_scheduler_that_cannot_take_a_later_group_says_what_can():
+    scheduler = torch_lr.LambdaLR(optimizer := sgd(1.0), lambda step: 1)
+    add = fh.tap(lambda state, step: optimizer.add_param_group({"params": [torch.zeros(1)]}))
+    with pytest.raises(ValueError, match="rate function"):
+        rates_used(optimizer, fh.chain(fh.once_reached(2)(add), fh.lr_schedule(scheduler)), 4)
+
+
+def test_any_scheduler_whose_step_takes_a_metric_works():
+    class ByLoss:
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+        def step(self, loss):
+            self.optimizer.param_groups[0]["lr"] = loss
+
+        state_dict, load_state_dict = (lambda self: {}), (lambda self, state: None)
+
+    hook = fh.chain(scripted("m", [3, 2, 1]), fh.lr_schedule(ByLoss(one := sgd(1)), metric="m"))
+    assert rates_used(one, hook, 3) == [1, 3, 2]
+    with pytest.raises(ValueError, match="metric must be given"):
+        fh.lr_schedule(ByLoss(one))

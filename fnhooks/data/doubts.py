@@ -1,0 +1,94 @@
+"""The cases in which data can be seen not to resume exactly, and their warnings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from fnhooks.base import rng
+from fnhooks.base.messages import warn
+from fnhooks.data import loaders
+
+
+def inexact(cause: str) -> None:
+    warn(f"this resume may not be exact: {cause}")
+
+
+def check_resume(data: Any, mid_epoch: bool, started: bool, own_state: bool) -> None:
+    """`started`: persistent workers were running. `own_state`: the data's state will be loaded."""
+    for loader in loaders.inner_loaders(data):
+        if not loader.num_workers:
+            continue
+        if mid_epoch and loader.num_workers > 1 and not getattr(loader, "in_order", True):
+            return inexact("with in_order=False, samples may be lost or repeated; leave it out")
+        kept = started and loader.persistent_workers
+        if (kept or (own_state and mid_epoch)) and _seems_random(loader):
+            cause = "persistent workers are seeded only once" if kept else "its state omits theirs"
+            remedy = "persistent_workers=False" if kept else "a plain DataLoader"
+            return inexact(
+                f"the dataset draws random numbers in the loader's workers, and {cause}; "
+                f"use {remedy}"
+            )
+    if own_state and mid_epoch and any(map(_drops_its_buffer, loaders.parts(data))):
+        inexact(
+            "the stream's state omits the samples in its shuffle buffer, so they are lost. "
+            "A plain DataLoader replays the epoch and loses none"
+        )
+
+
+def _drops_its_buffer(part: Any) -> bool:
+    return type(part).__name__ == "BufferShuffledExamplesIterable"  # Of Hugging Face's datasets.
+
+
+def check_epoch_arrived(data: Any) -> None:
+    """Warn if, in a later epoch, the code that loads the samples still has the first one's."""
+    for loader in loaders.inner_loaders(data):
+        for part in loaders.parts(loader.dataset) if loader.persistent_workers else ():
+            values = getattr(part, "__dict__", {}).values()
+            if hasattr(part, "set_epoch") and not any(map(_is_shared, values)):
+                return warn(
+                    f"set_epoch cannot reach the copies of {type(part).__name__} in persistent "
+                    "workers, so every epoch is the first; use persistent_workers=False"
+                )
+    samplers = [part for part in loaders.parts(data) if isinstance(part, DistributedSampler)]
+    stuck = samplers and all(sampler.shuffle and sampler.epoch == 0 for sampler in samplers)
+    if stuck and not loaders.is_stateful(data):
+        warn(
+            f"set_epoch cannot reach the DistributedSampler in {type(data).__name__}, so every "
+            "epoch has one order; pass the epoch on in your own set_epoch"
+        )
+
+
+def _is_shared(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_shared()  # type: ignore[no-untyped-call,no-any-return]
+    return type(value).__module__.startswith("multiprocessing")
+
+
+def _seems_random(loader: Any) -> bool:
+    """Whether loading a few samples draws random numbers. A worker tries, to leave no trace."""
+    if loaders.is_surely_fixed(loader):
+        return False
+    probe: Any = _Probe(loader.dataset, None if loader.batch_sampler is None else loader.collate_fn)
+    context = loader.multiprocessing_context
+    return all(DataLoader(probe, None, num_workers=1, multiprocessing_context=context))
+
+
+class _Probe:
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: int) -> bool:
+        size, unshared = 8 if self.collate else None, torch.Generator()
+        own = [*loaders.generators(self.dataset), *loaders.generators(self.collate)]
+        before = rng.capture(), rng.summary(own)
+        try:
+            next(iter(DataLoader(self.dataset, size, collate_fn=self.collate, generator=unshared)))
+        except Exception:  # It may need its own `worker_init_fn`, so nothing can be said.
+            return True
+        return bool(rng.changed(before[0], rng.capture())) or before[1] != rng.summary(own)

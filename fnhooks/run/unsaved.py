@@ -1,0 +1,41 @@
+"""Finding objects that change during a run although their `state_dict` is empty."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fnhooks.base import arguments
+from fnhooks.state import State, named
+
+
+def _stateless(state: State) -> Iterator[tuple[str, Any]]:
+    for owner, value in [*named(state.model).items(), *state.extras.items()]:
+        if isinstance(value, nn.Module):
+            # Of a model's many modules without weights, only torchmetrics' are known to count.
+            inner = value.named_modules(prefix=owner or "model")
+            metrics = {name: part for name, part in inner if hasattr(part, "metric_state")}
+            yield from ((name, part) for name, part in metrics.items() if not part.state_dict())
+            if metrics or owner not in state.extras or next(value.parameters(), None) is not None:
+                continue
+        if owner in state.extras and not hasattr(value, "__iter__") and not value.state_dict():
+            yield owner, value
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.sum().item() if value.layout == torch.strided and not value.is_meta else None
+    return len(value) if isinstance(value, list | dict | set) else arguments.scalar(value)
+
+
+def summaries(state: State) -> dict[str, str]:
+    """Text for each such object, which changes when its counts do."""
+    return {
+        name: repr(
+            {k: _summary(v) for k, v in getattr(part, "__dict__", {}).items() if k != "training"}
+        )
+        for name, part in _stateless(state)
+    }

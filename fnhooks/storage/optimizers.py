@@ -1,0 +1,140 @@
+"""An optimizer's state: saved with its parameters' names, and loaded onto the same parameters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fnhooks.base import wrappers
+from fnhooks.base.messages import warn
+from fnhooks.state import State, named
+from fnhooks.storage import shards
+
+_SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+
+
+def parameters(optimizer: Any) -> list[Any]:
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+
+
+def type_of(optimizer: Any) -> str:
+    return type(wrappers.bare_optimizer(optimizer)).__name__
+
+
+def parameter_names(state: State) -> dict[int, str]:
+    """The name of each parameter of the state's modules, by its id."""
+    modules = [*named(state.model).items(), *state.extras.items()]
+    return {
+        id(parameter): f"{owner}.{wrappers.plain_name(module, key)}".lstrip(".")
+        for owner, module in reversed(modules)
+        if isinstance(module, nn.Module)
+        for key, parameter in module.named_parameters()
+    }
+
+
+def listed(optimizer: Any, names: dict[int, str]) -> list[Any]:
+    """Each parameter's name, or its value if no module of the state holds and saves it."""
+    return [names.get(id(parameter), parameter) for parameter in parameters(optimizer)]
+
+
+def matched(optimizer: Any, names: dict[int, str], listing: list[Any] | None) -> list[int | None]:
+    """For each live parameter, its index in the file, if it is there."""
+    live = parameters(optimizer)
+    if listing is None:
+        return list(range(len(live)))
+    by_name = {entry: index for index, entry in enumerate(listing) if isinstance(entry, str)}
+    loose = (index for index, entry in enumerate(listing) if not isinstance(entry, str))
+    found = [by_name.get(names[id(p)]) if id(p) in names else next(loose, None) for p in live]
+    shapes = [None if i is None else getattr(listing[i], "shape", None) for i in found]
+    return [
+        index if shape is None or list(shape) == list(parameter.shape) else None
+        for index, shape, parameter in zip(found, shapes, live, strict=True)
+    ]
+
+
+def fitted(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> dict[str, Any]:
+    """`stored`, for today's order of the parameters. Raises if it is of other parameters."""
+    if "param_groups" not in stored:
+        return stored
+    groups, live = stored["param_groups"], getattr(optimizer, "param_groups", ())
+    held, wanted = ([len(group["params"]) for group in side] for side in (groups, live))
+    if sorted(held) != sorted(wanted):
+        raise ValueError(
+            f"its optimizer has parameter groups of sizes {held}, not {wanted}. "
+            "Add a later group under once_reached(step), so that a resume adds it too"
+        )
+    if None in order:
+        raise ValueError(f"its optimizer holds other parameters; number {order.index(None)} is new")
+    keys = [key for group in groups for key in group["params"]]
+    wanted_keys = iter(keys[index or 0] for index in order)
+    members = [[next(wanted_keys) for _ in group["params"]] for group in live]
+    if any(set(m) != set(g["params"]) for m, g in zip(members, groups, strict=True)):
+        by_members = {frozenset(group["params"]): group for group in groups}
+        groups = [by_members.get(frozenset(m), g) for m, g in zip(members, groups, strict=True)]
+        warn(
+            "the optimizer's parameters are grouped otherwise than when they were saved. Each "
+            "keeps its moments, but a scheduler may give it another group's rate; restore the order"
+        )
+    flat = [key for keys in members for key in keys]
+    states = {new: stored["state"][old] for new, old in enumerate(flat) if old in stored["state"]}
+    for index, parameter in enumerate(parameters(optimizer)):
+        for key in _SHAPED_LIKE_THE_PARAMETER:
+            shape = list(getattr((states.get(index) or {}).get(key), "shape", parameter.shape))
+            if (
+                len(shape) == parameter.ndim
+                and shape != list(parameter.shape)
+                and _is_stock(optimizer)
+            ):
+                raise ValueError(f"its optimizer's {key} number {index} is of shape {shape}")
+    numbers = iter(range(len(flat)))
+    groups = [
+        g | {"params": [next(numbers) for _ in m]} for g, m in zip(groups, members, strict=True)
+    ]
+    return stored | {"state": states, "param_groups": groups}
+
+
+def _is_stock(optimizer: Any) -> bool:
+    return type(wrappers.bare_optimizer(optimizer)).__module__.startswith("torch.optim")
+
+
+def load(optimizer: Any, stored: dict[str, Any]) -> None:
+    """`load_state_dict`, but with the saved dtypes, and into the tensors that settings are."""
+    live = parameters(optimizer)
+    if not live:
+        optimizer.load_state_dict(shards.placed(stored, {}))
+        return
+    stored = shards.placed(stored, {"state": dict(enumerate(live))})
+    states, before = dict(stored.get("state", {})), [dict(g) for g in optimizer.param_groups]
+    optimizer.load_state_dict(stored)
+    now = wrappers.moments(optimizer)
+    for index, saved in states.items():
+        loaded = now.get(live[index]) if isinstance(index, int) else None
+        for key in loaded.keys() & saved.keys() if isinstance(loaded, dict) and saved else ():
+            if key != "step":  # torch makes that one what the optimizer's kernel needs.
+                loaded[key] = _uncast(loaded[key], saved[key])  # type: ignore[index]
+    held: dict[int, float] = {}  # Groups may share one tensor, and go on doing so while they can.
+    for old, group in zip(before, optimizer.param_groups, strict=False):
+        if isinstance(tensor := old.get("lr"), torch.Tensor):
+            rate = float(group["lr"])
+            group["lr"] = tensor if held.setdefault(id(tensor), rate) == rate else tensor.clone()
+            group["lr"].fill_(rate)
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    """torch casts every moment to its parameter's dtype, and garbles text."""
+    if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(saved, dict) and isinstance(loaded, dict) and loaded.keys() == saved.keys():
+        return {key: _uncast(loaded[key], saved[key]) for key in saved}
+    if type(saved) in (list, tuple) and type(loaded) is type(saved) and len(loaded) == len(saved):
+        return type(saved)(map(_uncast, loaded, saved))
+    return saved if isinstance(saved, str) else loaded
+
+
+def load_loose(optimizer: Any, order: list[int | None], listing: list[Any] | None) -> None:
+    """Load the values of the parameters that only the optimizer holds."""
+    for parameter, index in zip(parameters(optimizer), order, strict=True):
+        if listing and index is not None and not isinstance(listing[index], str):
+            parameter.detach().copy_(shards.placed({"p": listing[index]}, {"p": parameter})["p"])

@@ -1,0 +1,53 @@
+"""Moving batches to a device."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Mapping, MutableMapping
+from typing import Any, TypeVar
+
+import torch
+
+from fnhooks.base.frozen import FrozenDict
+
+T = TypeVar("T")
+Device = torch.device | str | int
+
+
+def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
+    """A copy of the batch with every tensor in it on `device`.
+
+    Args:
+        batch: A tensor, or any nesting of mappings, sequences and dataclasses. Objects with a
+            `to` method of their own are moved by that.
+        device: Where to.
+        non_blocking: As for `Tensor.to`.
+
+    Examples:
+        >>> to_device({"x": [torch.ones(2)], "name": "a"}, "meta")
+        {'x': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
+    """
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=non_blocking)
+        if callable(getattr(value, "to", None)):  # A PackedSequence, or a tokenizer's output.
+            return value.to(device)
+        if isinstance(value, Mapping):
+            writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
+            moved: Any = copy.copy(value) if writable else {}
+            for key, item in value.items():
+                moved[key] = move(item)
+            return moved
+        if isinstance(value, list | tuple):
+            return getattr(value, "_make", type(value))(map(move, value))
+        if isinstance(value, deque):
+            return deque(map(move, value), value.maxlen)
+        if fields := getattr(value, "__dataclass_fields__", None):
+            value = copy.copy(value)
+            for name in fields:
+                object.__setattr__(value, name, move(getattr(value, name)))
+        return value
+
+    return move(batch)  # type: ignore[no-any-return]

@@ -1,0 +1,122 @@
+"""A gallery of scripts with hidden state, each of which `check_resume` must explain."""
+
+import itertools
+import os
+import random
+import tempfile
+
+import pytest
+import torch
+from support import mse, new_state, noisy_mse, shuffled
+
+import fnhooks as fh
+from fnhooks import online
+from fnhooks.testing import check_resume
+
+
+def script(change):
+    """`change(state)` gives what differs from a sound script: `data`, `step` or `hook`."""
+
+    def train(hook, folder):
+        state = new_state()
+        parts = {"data": shuffled(), "step": fh.backprop(noisy_mse), "hook": fh.chain()}
+        parts |= change(state, folder) if change.__code__.co_argcount == 2 else change(state)
+        hook = fh.chain(hook, parts["hook"])
+        return fh.fit(state, parts["data"], parts["step"], hook, max_steps=99, resume=folder)
+
+    return train
+
+
+class Rotating:
+    def __init__(self):
+        self.batches = list(shuffled())
+
+    def __iter__(self):
+        self.batches = [*self.batches[1:], self.batches[0]]
+        return iter(self.batches)
+
+
+def unsaved_scheduler(state):
+    scheduler = torch.optim.lr_scheduler.LambdaLR(state.optimizer, lambda step: 0.9**step)
+    return {"hook": fh.tap(lambda state, step: scheduler.step())}
+
+
+def own_generator(state):
+    noise = torch.Generator().manual_seed(0)
+    return {"step": fh.backprop(lambda model, b: mse(model, b) * torch.rand((), generator=noise))}
+
+
+def lazy_draw(state):
+    drawn = []
+    return {"hook": fh.tap(lambda state, step: drawn or drawn.append(random.random()))}
+
+
+def frozen_on_the_way(state):
+    return {"hook": fh.at(1)(fh.tap(lambda state, step: state.model[0].requires_grad_(False)))}
+
+
+def counting(use):
+    def change(state):
+        calls = itertools.count(1)
+        return {"hook": lambda state, step: use(state, next(calls))}
+
+    return change
+
+
+def set_eps(state, calls):
+    state.optimizer.param_groups[0]["eps"] = calls * 1e-8
+    return state, False
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: {"data": Rotating()}, "after step 8.*at step 9.*batch.*set_epoch"),
+        (unsaved_scheduler, r"after step 1.*at step 2.*learning rate.*lr_schedule"),
+        (own_generator, r"weights '0\.weight'.*generator or counter"),
+        (lazy_draw, "generator 'random'.*first call"),
+        (frozen_on_the_way, "weights.*once_reached"),
+        (counting(set_eps), "first in its optimizer"),
+        (counting(lambda s, n: (s.record({"n": n}), False)), "metric 'n': 1, not 2.*remember"),
+        (counting(lambda s, n: (s.remember("n", n), False)), "memory 'n'.*closure"),
+        (counting(lambda s, n: (s, n == 12)), "at step 12, first in its stop"),
+        (lambda state: {"hook": fh.at_start(fh.tap(lambda *_: random.seed()))}, "not determin"),
+    ],
+)
+def test_hidden_state_is_named_with_its_remedy(change, message):
+    with pytest.raises(AssertionError, match=message):
+        check_resume(script(change))
+
+
+@pytest.mark.parametrize("saving", [{}, {"background": True}, {"final": False}])
+def test_a_sound_script_passes_and_leaves_no_files(saving, tmp_path, monkeypatch):
+    def busy(state, folder):
+        judge = (
+            fh.evaluate(fh.average(mse, shuffled())),
+            fh.save_best(folder, "val/loss", mode="min"),
+        )
+        logged = fh.eta(), fh.throughput(), fh.log(fh.jsonl(folder / "log"))
+        timed = fh.every_seconds(4)(*judge, fh.checkpoint(folder, **saving))
+        return {"hook": fh.chain(timed, fh.every(3)(*logged), fh.ema(0.9), online.frame_rate())}
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    check_resume(script(busy), steps=12)
+    assert [name for name in os.listdir(tmp_path) if name.startswith("tmp")] == []
+
+
+def test_the_cuts_can_be_chosen():
+    rotating = script(lambda state: {"data": Rotating()})
+    check_resume(rotating, cuts=[2])
+    with pytest.raises(ValueError, match="below steps=20, got"):
+        check_resume(rotating, cuts=[20])
+
+
+def test_a_script_that_ignores_the_hook_or_the_folder_is_told():
+    def ignoring(use_hook):
+        return lambda hook, folder: fh.fit(
+            fh.State(), range(9), lambda s, b: None, *[hook][:use_hook]
+        )
+
+    for use_hook, message in ((0, "must chain the hook"), (1, "resume=folder")):
+        with pytest.raises(ValueError, match=message):
+            check_resume(ignoring(use_hook))
