@@ -17,6 +17,7 @@ JOBS = [
     [*TWO_RANKS, "whole_hook.py"],
     ["saves.py"],
     ["fresh_processes.py"],
+    ["growth.py"],
     ["empty_steps.py"],
 ]
 

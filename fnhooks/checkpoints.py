@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, wrappers
 from fnhooks.base.messages import warn
+from fnhooks.current import current, is_claimed
 from fnhooks.metrics import Mode, with_best
 from fnhooks.run import snapshots
 from fnhooks.run.scope import Scope, managed
@@ -52,7 +53,8 @@ def checkpoint(
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
-        with folders.owned(path), _Saver(scope, path, keep, on_saved) as saver:
+        with folders.owned(path) as shelf, _Saver(scope, path, keep, on_saved) as saver:
+            shelf.has_checkpoints = True
             if background:
                 saver.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint")
                 scope.on_step(lambda state, _: saver.wait(block=False))
@@ -101,7 +103,7 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
 
     def _continues(self, step: int, newest: Path) -> bool:
         if resume := self.scope.resume:
-            return resume.exists() and (resume.samefile(self.folder) or resume.samefile(newest))
+            return resume.resolve() in (self.folder.resolve(), newest.resolve())
         if step > self.scope.state.step:
             return False
         with ranks.alone():
@@ -117,7 +119,7 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
         """Find now what could not be saved, and not hours from now."""
         if not self.tried:
             self.tried = True
-            files.encoded(self.scope.snapshot(), Encoder())
+            files.encoded(self.scope.snapshot(trial=True), Encoder())
 
     def save(self, state: State) -> None:
         if state.step == self.loaded_step:
@@ -136,8 +138,8 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
     def _finish(self, write: Callable[[], None], step: int, path: Path) -> None:
         write()
         self.own[step] = path
-        while self.keep and len(self.own) > self.keep:
-            folders.remove(self.own.pop(min(self.own)))
+        there = [step for step in sorted(self.own) if self.own[step].is_file()] if self.keep else []
+        folders.remove([self.own.pop(step) for step in there[: -(self.keep or 1)]])
         if self.on_saved:
             self.on_saved(path)
 
@@ -186,9 +188,20 @@ def save_best(
             nonlocal stored, first_step, foreign
             weights.pick(state, model)
             first_step, foreign = state.step, ranks.gather(path.exists(), "a best file")[0]
-            if foreign and (scope.resume or state.step > 0):
-                stored = _stored_value(path, metric, mode, None if scope.resume else scope.run_id)
-                foreign = stored is None
+            saved = _read_best(path) if foreign and (scope.resumed_from or state.step) else None
+            if saved and (saved["metric"], saved["mode"]) == (metric, mode):
+                # What it inherits stays the parent's file, unless this is the run's own folder.
+                inherited = _is_inherited(saved, state)
+                if saved["run_id"] == scope.run_id or (inherited and shelf.has_checkpoints):
+                    stored, foreign = saved["value"], False
+                if inherited or not foreign:
+                    return
+            if metric in state.best and scope.is_main and not _inherit(path, state, scope):
+                warn(
+                    f"{path} does not hold this run's best weights, of step "
+                    f"{state.best[metric].step}. Put that file back; "
+                    "a better value will write a new one"
+                )
 
         def hook(state: State, step: int) -> tuple[State, bool]:
             nonlocal stored, foreign
@@ -206,7 +219,7 @@ def save_best(
                     f"{metric!r} was recorded at step {reading.step}, but the weights are those of "
                     f"step {state.step}. Put save_best after evaluate, under the same trigger"
                 )
-            if foreign and scope.is_main:
+            if foreign and scope.is_main and path.exists():
                 folders.set_aside(path)
             about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
             with judged(state, model) as picked:
@@ -222,22 +235,38 @@ def save_best(
             ranks.wait("a best file")
             return state, False
 
-        with folders.owned(path.parent):
+        with folders.owned(path.parent) as shelf:
             scope.on_start(start)
             yield hook
 
-    return managed(open, key=f"save_best:{path}", together=True)
+    return managed(open, key=f"save_best:{path.parent.resolve() / path.name}", together=True)
 
 
-def _stored_value(path: Path, metric: str, mode: Mode, run_id: str | None) -> Any:
-    """The value in a best file, or None if this run is not to compete with it."""
+def _read_best(path: Path) -> dict[str, Any] | None:
     try:
-        saved = files.read_together(path, lazily=True)
+        return files.read_together(path, lazily=True)
     except files.DamagedFile as error:
         warn(f"{error}; the next best value will replace it")
         return None
-    same = (saved["metric"], saved["mode"]) == (metric, mode) and run_id in (None, saved["run_id"])
-    return saved["value"] if same else None
+
+
+def _is_inherited(saved: dict[str, Any], state: State) -> bool:
+    """Whether it is the very best value that this run has had from the one that it branched off."""
+    run = current.get()
+    carried = run is not None and saved["step"] <= run.first_step > 0
+    return carried and state.best.get(saved["metric"]) == (saved["value"], saved["step"])
+
+
+def _inherit(path: Path, state: State, scope: Scope) -> bool:
+    """Copy the best file of the run that this one branches off, if it is still the best."""
+    source = scope.resumed_from and scope.resumed_from.with_name(path.name)
+    if not source or path.exists() or not source.is_file():
+        return False
+    with ranks.alone():
+        if not (saved := _read_best(source)) or not _is_inherited(saved, state):
+            return False
+    files.copy(source, path)
+    return True
 
 
 @factory
@@ -258,6 +287,13 @@ def restore_best(folder: arguments.PathLike, metric: str) -> Hook:
         saved = files.read_together(path)
         if saved["metric"] != metric:
             raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
+        run = current.get()
+        own = not run or saved["run_id"] == run.run_id or _is_inherited(saved, state)
+        if not own and is_claimed(f"save_best:{path.parent.resolve() / path.name}"):
+            raise FileNotFoundError(
+                f"{path} is from another run, and this run has not saved a best {metric!r} "
+                "there. To load that one on purpose, use load_weights"
+            )
         _restore(state, saved, path)
         return state, False
 

@@ -57,6 +57,7 @@ class Trigger:
     # Bit sets, worked out as the trigger is built, so that folding thousands stays quick.
     moments: int = attrs.field(default=_ANY_MOMENT, kw_only=True)  # When it can hold.
     wakes: int = attrs.field(default=0, kw_only=True)  # The moments other than steps it names.
+    depth: int = attrs.field(default=0, kw_only=True, eq=False)
 
     def holds(self, logic: Logic[T]) -> T:
         """Whether it is true, asked as usual."""
@@ -101,7 +102,7 @@ class Trigger:
                 f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
                 "steps. Negate the other parts only"
             )
-        return Not(self)
+        return Not(self, depth=arguments.depth("triggers", self.depth + 1))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
@@ -227,7 +228,8 @@ class Joined(Trigger):
     @classmethod
     def of(cls, a: Trigger, b: Trigger, moments: int) -> Trigger:
         left, right = (side.parts if isinstance(side, cls) else (side,) for side in (a, b))
-        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes)
+        depth = arguments.depth("triggers", max(s.depth + (not isinstance(s, cls)) for s in (a, b)))
+        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes, depth=depth)
 
     def atoms(self) -> Iterator[Trigger]:
         for part in self.parts:
@@ -291,6 +293,15 @@ class Combined:
     trigger: Trigger | None
     hooks: tuple[Hook, ...]
     main_only: bool = False
+    depth: int = attrs.field(init=False, eq=False)
+
+    @depth.default
+    def _depth(self) -> int:
+        if self.trigger is None and not self.main_only:
+            return 0  # A chain is flattened into whatever holds it.
+        inner = (hook.depth for hook in self.hooks if isinstance(hook, Combined))
+        own = 0 if self.trigger is None else self.trigger.depth
+        return arguments.depth("triggers", 1 + max([own, *inner]))
 
     @property
     def moments(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from fnhooks.base import arguments
 from fnhooks.base.frozen import freeze
+from fnhooks.base.messages import warn
 from fnhooks.schedules import Schedule
 from fnhooks.state import State, Stop
 
@@ -29,11 +30,14 @@ class Current(Protocol):
     phase: Phase
     emitted: dict[str, list[Any]]
     weighing: Any
+    scratch: dict[Any, Any]
 
     @property
     def data(self) -> Any: ...
     @property
     def first_step(self) -> int: ...
+    @property
+    def run_id(self) -> str: ...
     def pending_stop(self) -> Stop | None: ...
     def is_claimed(self, key: str) -> bool: ...
     def claim_numbered(self, key: str) -> str: ...
@@ -44,6 +48,18 @@ current: ContextVar[Current | None] = ContextVar("fnhooks.current", default=None
 _collector: ContextVar[tuple[Current | None, dict[str, list[Any]]] | None] = ContextVar(
     "fnhooks.collector", default=None
 )
+
+
+def is_claimed(key: str) -> bool:
+    return bool((run := current.get()) and run.is_claimed(key))
+
+
+def warn_once(topic: object, message: str) -> None:
+    """Warn once a run about each topic."""
+    said = run.scratch.setdefault("warnings", set()) if (run := current.get()) else set()
+    if topic not in said:
+        said.add(topic)
+        warn(message)
 
 
 def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = None) -> None:

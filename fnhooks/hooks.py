@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from fnhooks import metrics
 from fnhooks.base import arguments, wrappers
-from fnhooks.current import collecting, current
+from fnhooks.current import collecting, current, is_claimed, warn_once
 from fnhooks.metrics import Mode, with_best
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
@@ -47,9 +47,25 @@ def evaluate(fn: Callable[[Any], Any], *, prefix: str = "val", model: str | None
                 raise
             wrappers.drop_dead_workers()
             result = run(state)
-        return state.record(metrics.to_host(metrics.flattened(result, prefix.rstrip("/")))), False
+        values = metrics.flattened(result, prefix.rstrip("/"))
+        numbers, too_large = metrics.by_class(values)
+        _check_reaches_the_log(too_large, values, (fn, model), step)
+        return state.record(metrics.to_host(numbers | values)), False
 
     return declare(hook, together=True)
+
+
+def _check_reaches_the_log(too_large: list[str], names: Iterable[str], who: Any, step: int) -> None:
+    for name in too_large if is_claimed("a log") else ():
+        warn_once(name, f"{name!r} is too large for a log row; return a mapping of numbers instead")
+    last = run.scratch.setdefault("evaluations", {}) if (run := current.get()) else {}
+    for name in names:
+        if (other := last.get(name)) and other[0] == step and other[1] != who:
+            warn_once(
+                (id(who[0]), who[1]),
+                f"a second evaluate replaces the first one's {name!r}; give it its own prefix=",
+            )
+        last[name] = step, who
 
 
 @factory

@@ -68,6 +68,7 @@ def fit(
     """
     arguments.function("train_step", train_step, "state, batch")
     _check_data(data, accumulate)
+    skip_by_index = arguments.flag("skip_by_index", skip_by_index)
     with Run(state, hook, max_steps, max_epochs, resume, reopen, clock, True, retune) as run:
         for batch in run.batches(data, accumulate=accumulate, skip_by_index=skip_by_index):
             run.step(train_step(run.state, batch))
@@ -145,7 +146,7 @@ class Run:
         limits = Limits.of(max_steps, max_epochs)
         self._run = Runtime(state, limits, path, Clock(clock or time.perf_counter))
         self._hook, self._one_pass = chain(hook), limits.or_one_pass(state)
-        self._resume = {"reopen": reopen, "retune": retune}
+        self._resume = arguments.flag("reopen", reopen), arguments.flag("retune", retune)
         self._in_fit = in_fit
         # Where data is sure to follow, the start waits until it tells the run's length.
         self._needs_data = in_fit or max_epochs is not None
@@ -172,7 +173,7 @@ class Run:
             # 1. Open.
             run.phase = Phase.OPEN
             resources.open_all(run, self._hook)
-            resuming.resume(run, **self._resume)
+            resuming.resume(run, *self._resume)
             if not self._needs_data:
                 phases.start(run)
             self._needs_data |= phases.counts_epochs(run)
@@ -197,7 +198,11 @@ class Run:
                 "for several epochs, pass max_epochs to running"
             )
         run.limits, self._needs_data = self._one_pass, False
-        options = {"accumulate": k, "skip_by_index": skip_by_index, "may_leave": not self._in_fit}
+        options = {
+            "accumulate": k,
+            "skip_by_index": arguments.flag("skip_by_index", skip_by_index),
+            "may_leave": not self._in_fit,
+        }
         return phases.batches(run, phases.take_data(run, data, **options))
 
     def step(self, result: Any = None) -> bool:

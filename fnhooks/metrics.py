@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -12,9 +13,9 @@ import torch
 from toolz import valmap
 
 from fnhooks.base import arguments, ranks
-from fnhooks.base.frozen import freeze
+from fnhooks.base.frozen import freeze, with_item
 from fnhooks.base.messages import describe
-from fnhooks.state import Best, State
+from fnhooks.state import Best, State, replace
 
 Mode: TypeAlias = Literal["min", "max"]
 
@@ -163,6 +164,32 @@ def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def by_class(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The numbers in small arrays, such as a score for each class, as `name/0`, `name/1`, ...
+
+    Also the names of the vectors and tables that are too large for that.
+    """
+    numbers, too_large = {}, []
+    for name, value in values.items():
+        if isinstance(value, list | tuple) and value and all(map(is_scalar, value)):
+            items, shape = list(value), (len(value),)
+        elif (
+            hasattr(value, "tolist")
+            and getattr(value, "ndim", 0) in (1, 2)
+            and not is_scalar(value)
+        ):
+            items, shape = None, tuple(value.shape)
+        else:
+            continue
+        if math.prod(shape) > (1000 if len(shape) == 1 else 100):
+            too_large.append(name)
+            continue
+        flat = value.reshape(-1).tolist() if items is None else items
+        for index, item in zip(itertools.product(*map(range, shape)), flat, strict=True):
+            numbers["/".join([name, *map(str, index)])] = item
+    return numbers, too_large
+
+
 def read(state: State, name: str) -> Reading:
     """A metric's latest value and its step. Ranks that recorded it at that step are averaged."""
     mine = None
@@ -211,5 +238,5 @@ def show_seconds(seconds: float) -> str:
 def with_best(state: State, key: str, reading: Reading, mode: Mode) -> State:
     best = state.best.get(key)
     if improves(reading.value, best.value if best else None, mode):
-        return state.evolve(best={**state.best, key: Best(*reading)})
+        return replace(state, {"best": with_item(state.best, key, Best(*reading))})
     return state

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import abc
 import bisect
+import contextlib
+import functools
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, SupportsInt, TypeAlias
 
 import attrs
 
-from fnhooks.base import arguments
+from fnhooks.base import arguments, ranges
 
 Steps: TypeAlias = SupportsInt | Iterable[SupportsInt]
 
-MOST_LISTED_STEPS = 1_000_000
+MOST_LISTED_STEPS = MOST_CHECKS = 1_000_000
 
 
 class Schedule(abc.ABC):
@@ -38,31 +42,49 @@ class Schedule(abc.ABC):
 
     def steps(self, until: int) -> Iterator[int]:
         """The members in order, up to and including `until`."""
-        until = arguments.whole("until", until, minimum=0)
-        return (step for step in candidates(self, until) if step in self)
+        return members(self, 0, arguments.whole("until", until, minimum=0))
 
     def __or__(self, other: Schedule) -> Schedule:
         if not isinstance(other, Schedule):
             return NotImplemented
-        return Union(_parts(self, Union) + _parts(other, Union))
+        return _shallow(Union(_parts(self, Union) + _parts(other, Union)), self, other)
 
     def __and__(self, other: Schedule) -> Schedule:
         if not isinstance(other, Schedule):
             return NotImplemented
-        return Intersection(_parts(self, Intersection) + _parts(other, Intersection))
+        parts = _parts(self, Intersection) + _parts(other, Intersection)
+        return _shallow(Intersection(parts), self, other)
 
     def __invert__(self) -> Schedule:
-        return Complement(self)
+        return _shallow(Complement(self), self)
 
 
-def candidates(schedule: Schedule, until: int) -> Iterator[int]:
-    """The steps up to `until` that the schedule's hints do not rule out."""
-    step = 0
+def candidates(schedule: Schedule, step: int, until: int) -> Iterator[int]:
+    """The steps after `step` and up to `until` that the schedule's hints do not rule out."""
     while (hint := schedule.next_check(step)) is not None:
         step = max(hint, step + 1)
         if step > until:
             return
         yield step
+
+
+def members(schedule: Schedule, after: int, until: int, most: float = math.inf) -> Iterator[int]:
+    """Its steps after `after` and up to `until`. Where the hints miss and miss, it counts instead.
+
+    It raises `TooIrregular` rather than ask about more than `most` steps in a row in vain.
+    """
+    misses, steps = 0, candidates(schedule, after, until)
+    while (step := next(steps, None)) is not None:
+        if step in schedule:
+            misses = 0
+            yield step
+        elif (misses := misses + 1) > most:
+            raise ranges.TooIrregular
+        elif misses == 1000 and _is_built_in(schedule):
+            with contextlib.suppress(ranges.TooIrregular):
+                rest = functools.partial(ranges.count, terms(schedule, step, until))
+                first = ranges.first_with(lambda last: rest(last) > 0, step, until + 1)  # noqa: B023
+                steps = candidates(schedule, first - 1, until)
 
 
 @attrs.frozen(init=False, repr=False)
@@ -217,7 +239,22 @@ def latest(hints: Iterable[int | None]) -> int | None:
 
 
 @attrs.frozen(repr=False)
-class Union(Schedule):
+class _Composed(Schedule):
+    depth: int = attrs.field(default=1, kw_only=True, eq=False)
+
+
+def _shallow(composed: _Composed, *parts: Schedule) -> Schedule:
+    flat = not isinstance(composed, Complement)
+    depths = (
+        p.depth + (not flat or type(p) is not type(composed))
+        for p in parts
+        if isinstance(p, _Composed)
+    )
+    return attrs.evolve(composed, depth=arguments.depth("schedules", max(depths, default=1)))
+
+
+@attrs.frozen(repr=False)
+class Union(_Composed):
     parts: tuple[Schedule, ...]
 
     def __contains__(self, step: int) -> bool:
@@ -231,7 +268,7 @@ class Union(Schedule):
 
 
 @attrs.frozen(repr=False)
-class Intersection(Schedule):
+class Intersection(_Composed):
     parts: tuple[Schedule, ...]
 
     def __contains__(self, step: int) -> bool:
@@ -245,7 +282,7 @@ class Intersection(Schedule):
 
 
 @attrs.frozen(repr=False)
-class Complement(Schedule):
+class Complement(_Composed):
     part: Schedule
 
     def __contains__(self, step: int) -> bool:
@@ -258,3 +295,44 @@ class Complement(Schedule):
 def _parts(schedule: Schedule, kind: type[Union | Intersection]) -> tuple[Schedule, ...]:
     # Kept flat, so that folding thousands of schedules needs no deep recursion.
     return schedule.parts if isinstance(schedule, kind) else (schedule,)
+
+
+def _is_built_in(schedule: Schedule) -> bool:
+    if isinstance(schedule, Complement):
+        return _is_built_in(schedule.part)
+    if isinstance(schedule, Union | Intersection):
+        return all(map(_is_built_in, schedule.parts))
+    return type(schedule) in (Every, At, Between, Logarithmic)
+
+
+def terms(schedule: Schedule, after: int, until: int) -> ranges.Terms:
+    """Its steps after `after` and up to `until`, as a signed sum of ranges."""
+    result = everything = Counter([range(after + 1, until + 1)])
+    if isinstance(schedule, Complement):
+        return ranges.minus(everything, terms(schedule.part, after, until))
+    if not isinstance(schedule, Union | Intersection):
+        listed = itertools.islice(_ranges(schedule, after, until + 1), ranges.MOST_TERMS + 1)
+        return ranges.product(everything, Counter(listed))
+    either = isinstance(schedule, Union)  # It is what lies outside none of the parts.
+    for part in schedule.parts:
+        own = terms(part, after, until)
+        result = ranges.product(result, ranges.minus(everything, own) if either else own)
+    return ranges.minus(everything, result) if either else result
+
+
+def _ranges(schedule: Schedule, after: int, stop: int) -> Iterator[range]:
+    if type(schedule) is Every:
+        yield range(schedule.n, stop, schedule.n)
+    elif type(schedule) is Between:
+        yield range(schedule.first, stop if schedule.last is None else schedule.last + 1)
+    elif type(schedule) is Logarithmic:
+        for first, last, interval in schedule.stretches():
+            yield range(-(-first // interval) * interval, last + 1 if last else stop, interval)
+    elif type(schedule) is At and isinstance(schedule.members, range):
+        yield schedule.members
+    else:
+        for checks, step in enumerate(candidates(schedule, after, stop - 1)):
+            if checks > ranges.MOST_TERMS:
+                raise ranges.TooIrregular
+            if step in schedule:
+                yield range(step, step + 1)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, final
 
 import attrs
+from torch import nn
 
 from fnhooks.base import arguments
-from fnhooks.base.frozen import FrozenDict, freeze
+from fnhooks.base.frozen import FrozenDict, freeze, with_item
+from fnhooks.base.messages import describe, warn
 
 
 class Best(NamedTuple):
@@ -47,10 +49,10 @@ def has_state_dict(value: Any) -> bool:
 
 
 def _one_or_named(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | str | type):
         raise TypeError(
             "model and optimizer must each be one object, or a mapping of names to objects such "
-            f"as {{'g': ..., 'd': ...}}, got a {type(value).__name__}"
+            f"as {{'g': ..., 'd': ...}}, got {describe(value)}"
         )
     return FrozenDict(value) if isinstance(value, Mapping) else value
 
@@ -67,7 +69,43 @@ def _extras(extras: Mapping[str, Any]) -> Mapping[str, Any]:
     return FrozenDict(extras)
 
 
-def _frozen(values: Mapping[str, Any]) -> Mapping[str, Any]:
+def _count(value: Any) -> int:
+    return arguments.whole("each of step, epoch and epoch_step", value, minimum=0)
+
+
+def _length(value: Any) -> int | None:
+    name = "each of max_steps and steps_per_epoch"
+    return None if value is None else arguments.whole(name, value, minimum=0)
+
+
+def _is(*kinds: type) -> Any:
+    def check(state: State, field: Any, value: Any) -> None:
+        if not isinstance(value, kinds):
+            raise TypeError(f"{field.name} must be a {kinds[0].__name__}, got {value!r}")
+
+    return check
+
+
+def _paused(value: Any) -> bool:
+    return arguments.flag("paused", value)
+
+
+def _timing(value: Any) -> Timing:
+    if not isinstance(value, tuple) or len(value) != len(Timing._fields):
+        raise TypeError(f"timing must be a Timing(elapsed=...), got {value!r}")
+    return Timing(*value)
+
+
+def _bests(values: Mapping[str, Any]) -> Mapping[str, Best]:
+    for name, best in (values := _frozen(values, "best")).items():
+        if not isinstance(best, tuple) or len(best) != len(Best._fields):
+            raise TypeError(f"best[{name!r}] must be a Best(value, step), got {best!r}")
+    return FrozenDict({name: Best(*best) for name, best in values.items()})
+
+
+def _frozen(values: Mapping[str, Any], field: str = "memory and recorded_at") -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{field} must be a mapping by name, got {values!r}")
     return FrozenDict({name: freeze(value) for name, value in values.items()})
 
 
@@ -98,23 +136,37 @@ class State:
     extras: Mapping[str, Any] = attrs.field(
         factory=dict, converter=_extras, repr=False, kw_only=True
     )
-    step: int = attrs.field(default=0, kw_only=True)
-    max_steps: int | None = attrs.field(default=None, kw_only=True)
-    epoch: int = attrs.field(default=0, kw_only=True)
-    epoch_step: int = attrs.field(default=0, kw_only=True)
-    steps_per_epoch: int | None = attrs.field(default=None, kw_only=True)
+    step: int = attrs.field(default=0, converter=_count, kw_only=True)
+    max_steps: int | None = attrs.field(
+        default=None,
+        converter=_length,
+        kw_only=True,
+    )
+    epoch: int = attrs.field(default=0, converter=_count, kw_only=True)
+    epoch_step: int = attrs.field(default=0, converter=_count, kw_only=True)
+    steps_per_epoch: int | None = attrs.field(
+        default=None,
+        converter=_length,
+        kw_only=True,
+    )
     batch: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
     metrics: Mapping[str, Any] = attrs.field(factory=dict, converter=_metrics, kw_only=True)
     recorded_at: Mapping[str, int] = attrs.field(
         factory=dict, converter=_frozen, repr=False, kw_only=True
     )
-    best: Mapping[str, Best] = attrs.field(factory=dict, converter=_frozen, kw_only=True)
-    timing: Timing = attrs.field(factory=Timing, kw_only=True)
+    best: Mapping[str, Best] = attrs.field(factory=dict, converter=_bests, kw_only=True)
+    timing: Timing = attrs.field(factory=Timing, converter=_timing, kw_only=True)
     memory: Mapping[str, Any] = attrs.field(factory=dict, converter=_frozen, kw_only=True)
-    stop_reason: str | None = attrs.field(default=None, kw_only=True)
-    paused: bool = attrs.field(default=False, kw_only=True)
+    stop_reason: str | None = attrs.field(
+        default=None, validator=_is(str, type(None)), kw_only=True
+    )
+    paused: bool = attrs.field(default=False, converter=_paused, kw_only=True)
     # The run's id and data position, so that a returned state can be passed in again.
     _bookmark: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if hasattr(self.model, "param_groups") and isinstance(self.optimizer, nn.Module | None):
+            warn("State takes the model first and then the optimizer; these look swapped")
 
     def evolve(self, **changes: Any) -> State:
         """A new state with these fields changed."""
@@ -134,7 +186,7 @@ class State:
     def remember(self, key: str, value: Any) -> State:
         """A new state with a frozen copy of `value` in its memory."""
         fields = self.__dict__.copy()
-        fields["memory"] = FrozenDict({**self.memory, arguments.text("key", key): freeze(value)})
+        fields["memory"] = with_item(self.memory, arguments.text("key", key), freeze(value))
         return from_fields(fields)
 
     def pause(self, reason: str) -> State:

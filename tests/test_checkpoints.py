@@ -177,8 +177,8 @@ def test_a_newer_format_is_an_error_and_an_edited_file_loads():
     count(fh.checkpoint("a"), 2)
     torch.save(load(path(2)) | {"model": {"weight": torch.full((1, 1), 40.0)}}, path(2))
     assert count(fh.chain(), 4, resume="a").model.weight == 42
-    torch.save(load(path(2)) | {"format": 2}, path(2))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    torch.save(load(path(2)) | {"format": 3}, path(2))
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         count(fh.chain(), 4, resume="a")
 
 
@@ -453,3 +453,40 @@ def test_a_checkpoint_is_written_front_to_back():
     count(fh.chain(fh.tap(pipe_in_place), fh.checkpoint("a")), 1)
     copying[0].join()
     assert files.read(Path("copy.pt"))["step"] == 1
+
+
+def fold(values, *hooks, **options):
+    closing = fh.at_end(fh.restore_best("a", "val/acc"))
+    return count(fh.chain(judged(values), closing, *hooks), len(values), **options)
+
+
+def test_a_run_never_takes_another_runs_best_for_its_own():
+    fold([0.1, 0.2], resume="a")
+    with pytest.raises(FileNotFoundError, match=r"from another run.*load_weights"):
+        fold([math.nan], resume="a")
+    with pytest.warns(UserWarning, match="another run"):
+        assert fold([0.6, 0.5], resume="a").model.weight == 2
+    assert count(fh.at_end(fh.restore_best("a", "val/acc")), 5).model.weight == 2
+
+
+def test_a_branch_inherits_the_best_of_its_past_but_not_of_its_parents_future():
+    count(fh.chain(judged([3, 1, 2]), fh.checkpoint("a")), 3)
+    closing = fh.at_end(fh.restore_best("b", "val/acc"))
+    hook = fh.chain(judged([9] * 5, folder="b"), closing, fh.checkpoint("b"))
+    assert count(hook, 5, resume="a").model.weight == 2
+    with pytest.warns(UserWarning, match=r"another run|does not hold this run's best"):
+        assert fold([3, 9, 2.5], resume=path(1)).model.weight == 3
+    assert weight_in("a/best-val_acc.1.pt") == 2
+
+
+def test_checkpoints_may_be_moved_away_behind_links():
+    count(fh.checkpoint("a"), 3)
+    for step in (2, 3):
+        path(step).symlink_to(path(step).rename(f"moved-{step}").absolute())
+    os.unlink("moved-3")
+    with pytest.warns(UserWarning, match="it has gone"):
+        count(fh.chain(noting(seen := []), fh.checkpoint("a", keep=1)), 4, resume="a")
+    assert (seen, saved_steps("a"), weight_in("moved-2")) == ([3, 4], [4], 2)
+    Path("b").symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match="leads nowhere"):
+        count(fh.chain(), 4, resume="b")

@@ -10,9 +10,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from fnhooks.base.messages import describe
+from fnhooks.base.messages import describe, warn
 
 T = TypeVar("T")
+
+DEEPEST = 100  # What is left of Python's stack must be enough to run, print and copy them.
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -29,7 +31,7 @@ def whole(name: str, value: Any, minimum: int = 1) -> int:
     found = scalar(value)
     if found is None or isinstance(found, bool):
         raise TypeError(f"{name} must be a whole number such as 100, got {value!r}")
-    if not math.isfinite(found) or found != int(found):
+    if isinstance(found, float) and not found.is_integer():
         raise ValueError(f"{name} must be a whole number (round it with int()), got {value!r}")
     if found < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value!r}")
@@ -57,6 +59,25 @@ def text(name: str, value: Any) -> str:
     if not value:
         raise ValueError(f"{name} must not be empty, got {value!r}")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    """Text is refused, since even "False" is true. Text that means what it does only warns."""
+    if isinstance(value, str | bytes):
+        fault = f"{name} must be True or False, got the text {value!r}"
+        if value.lower() not in ("true", "yes", "on", "1", ""):
+            raise TypeError(fault)
+        warn(f"{fault}; it counts as {bool(value)}")
+    return bool(value)
+
+
+def depth(what: str, levels: int) -> int:
+    if levels > DEEPEST:
+        raise ValueError(
+            f"{what} may be nested at most {DEEPEST} levels deep, got more; join many with one "
+            "operator or one chain, which adds no level"
+        )
+    return levels
 
 
 def one_of(name: str, value: Any, options: Collection[str]) -> None:

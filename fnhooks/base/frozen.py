@@ -57,6 +57,12 @@ class FrozenDeque(deque[V]):
 _ALREADY_FROZEN = frozenset({int, float, bool, str, type(None), FrozenDict, FrozenList})
 
 
+def with_item(mapping: Mapping[K, V], key: K, value: V) -> FrozenDict[K, V]:
+    """A frozen copy with one more item, at the cost of one copy."""
+    dict.__setitem__(copied := FrozenDict(mapping), key, value)
+    return copied
+
+
 def freeze(value: Any, copy_arrays: bool = True) -> Any:
     """A copy of plain data that holds no graph and that the caller can no longer change.
 

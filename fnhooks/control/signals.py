@@ -11,9 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.base.messages import warn
+from fnhooks.current import current
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.declared import carry_on, factory
+
+_watchers: dict[signal.Signals, object] = {}  # The outermost run that pauses on each signal.
 
 
 @factory
@@ -35,13 +38,17 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
             yield carry_on
             return
         received: list[signal.Signals] = []
+        # A run inside another one's evaluation must finish, or that one would save a cut-short
+        # result. So the signal stays with the outer run, which pauses after its step.
+        run = current.get()
+        mine = {number for number in watched if _watchers.get(number, run) is run}
 
         def hook(state: State, step: int) -> tuple[State, bool]:
             return (state.pause(_reason(received[0])), True) if received else (state, False)
 
         @contextlib.contextmanager
         def handling() -> Iterator[None]:
-            with _noting(watched, received):
+            with _noting(mine, received), _registered(mine, run):
                 yield
             # A rank that paused for another rank's signal must not look finished either.
             received.extend(s for s in watched if scope.state.stop_reason == _reason(s))
@@ -53,6 +60,17 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
         yield hook
 
     return managed(open)
+
+
+@contextlib.contextmanager
+def _registered(numbers: set[signal.Signals], run: object) -> Iterator[None]:
+    new = numbers - _watchers.keys()
+    _watchers.update(dict.fromkeys(new, run))
+    try:
+        yield
+    finally:
+        for number in new:
+            del _watchers[number]
 
 
 def _catchable(number: Any) -> signal.Signals:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -297,13 +298,26 @@ class Cursor:
             )
 
 
+class _Stderr:
+    """A full disk or a closed pipe must not end the run."""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(text, end="", file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
 def _discard(items: Iterator[Any], count: int, visibly: bool) -> list[dict[str, Any]]:
     """Returns the global generators' states after the first of them, and after the last."""
     done: Iterable[Any] = itertools.islice(items, count)
     if visibly and ranks.is_main():
         from tqdm.auto import tqdm
 
-        done = tqdm(done, "fnhooks: replaying finished batches", count, mininterval=1)
+        done = tqdm(
+            done, "fnhooks: replaying finished batches", count, mininterval=1, file=_Stderr()
+        )
     first = None
     for _ in done:
         first = first or rng.capture()

@@ -12,7 +12,7 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.combinators import Both, Trigger, When, chain, placements
 from fnhooks.previews import counting
-from fnhooks.schedules import At, Between, Intersection, Schedule, Union
+from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
 from fnhooks.state import Hook
 from fnhooks.tree.plan import Moment
 
@@ -102,7 +102,7 @@ class _Firings:
         self.end = end
         schedule = trigger.holds(_Sets(Moment.STEP, epoch, maybe))
         if end in trigger.woken(_Sets(Moment.END, epoch, maybe)):
-            schedule |= At(end)
+            schedule = Union((schedule, At(end)))
         self.at_zero = 1 in trigger.woken(_Sets(Moment.FRESH, epoch, maybe))
         self.steps = counting.tally(schedule, end)
 
@@ -133,7 +133,7 @@ class _Sets(NamedTuple):
         return plan if isinstance(plan, Schedule) else _ALWAYS if self.maybe else _NEVER
 
     def negated(self, trigger: Trigger) -> Schedule:
-        return ~trigger.holds(self._replace(maybe=not self.maybe))
+        return Complement(trigger.holds(self._replace(maybe=not self.maybe)))
 
     def any(self, values: Iterable[Schedule]) -> Schedule:
         return Union(tuple(values))

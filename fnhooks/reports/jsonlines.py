@@ -6,15 +6,20 @@ import codecs
 import itertools
 import json
 import math
-from collections.abc import Iterator
+import os
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from fnhooks.base import arguments
+from fnhooks.base.messages import warn
 from fnhooks.storage import files, folders
 
+Row = dict[str, Any]
 
-def lines(path: Path) -> Iterator[tuple[str, dict[str, Any] | None]]:
+
+def lines(path: Path) -> Iterator[tuple[str, Row | None]]:
     """Each line that is not blank, with its row if it is one, however an editor saved the file."""
     with path.open("rb") as raw:
         wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -22,7 +27,7 @@ def lines(path: Path) -> Iterator[tuple[str, dict[str, Any] | None]]:
         yield from ((line, _row(line)) for line in file if line.strip())
 
 
-def _row(line: str) -> dict[str, Any] | None:
+def _row(line: str) -> Row | None:
     try:
         row = json.loads(line)
         return {**row, "step": arguments.whole("step", float(row["step"]), minimum=0)}
@@ -30,7 +35,32 @@ def _row(line: str) -> dict[str, Any] | None:
         return None
 
 
-def _encoded(row: dict[str, Any]) -> bytes:
+def whole_lines(path: Path) -> Iterator[tuple[str, Row | None]]:
+    """All but a last line that a kill has torn. Any other that is no row is the user's."""
+    then_nothing = itertools.chain(lines(path), [("", None)])
+    for (line, row), (after, _) in itertools.pairwise(then_nothing):
+        if row or after or not line.startswith(("{", "\0")) or line.rstrip().endswith("}"):
+            yield line, row
+
+
+def check_form(path: Path) -> None:
+    """Refuse a log whose rows have been saved in another form than one a line."""
+    first, rows, lost = "", 0, []
+    for line, row in whole_lines(path):
+        first, rows = first or line.lstrip(), rows + bool(row)
+        if not row and not line.lstrip().startswith(("#", "//")) and '"step"' in line.lower():
+            lost.append(line.strip())
+    if lost and (not rows or first.startswith("[")):
+        raise ValueError(
+            f'{path} must be JSON Lines, with one object a line that has a "step", but it holds '
+            f"{lost[0][:60]!r}. If it is one JSON array or is indented, save it as lines again "
+            "(with pandas: to_json(orient='records', lines=True)), or move it away"
+        )
+    if lost:
+        warn(f"{path} has {len(lost)} line(s) that are no rows, such as {lost[0][:60]!r}")
+
+
+def _encoded(row: Row) -> bytes:
     finite = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
     }
@@ -38,50 +68,95 @@ def _encoded(row: dict[str, Any]) -> bytes:
 
 
 class Writer:
+    """It holds no file open, so whatever people do to the log, the next row goes to its path."""
+
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        path.open("r+b").close()  # An unwritable log is found now.
         self.path = path
-        self.file: BinaryIO | None = None
-        self.last: dict[str, Any] = {}
+        self.last: Row = {}
         self.last_at = self.end = 0  # Where the last row begins, and where the next one will.
+        self.stamp: object = None  # What the file looked like after the last write.
+        self.earlier_logs = 0
+        self._make()
+        path.open("r+b").close()  # An unwritable log is found now.
 
-    def start(self, step: int, resumed: bool) -> None:
-        """Keep the rows up to `step`. The log of another run is moved aside whole."""
-        if not resumed and self.path.stat().st_size:
-            steps = (row["step"] for _, row in lines(self.path) if row)
-            if step == 0 or any(logged > step for logged in steps):
-                folders.set_aside(self.path)
-                self.path.touch()
-        for line, row in self._kept(step):
-            self.last, self.last_at, self.end = row or {}, self.end, self.end + len(line)
+    def _make(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.open("ab").close()
+
+    def note(self) -> dict[str, Any]:
+        """What a checkpoint keeps, to know this log again. Rows have no column for their run."""
+        return {"path": str(self.path), "last": self.last, "earlier_logs": self.earlier_logs}
+
+    def start(self, step: int, kept: int, claim: str, note: Mapping[str, Any] | None) -> None:
+        """Keep the rows up to `kept`, but never destroy those of another run.
+
+        `claim` is what the run knows: that it has written "nothing" here, that it "wrote" here,
+        or that it "forks" from a run that did, whose later rows must then stay.
+        """
+        if claim != "nothing" or step:
+            check_form(self.path)
+        rows = {row["step"]: row for _, row in lines(self.path) if row}
+        found = rows.get(note["last"].get("step")) if note else None
+        elsewhere = note and note["path"] != str(self.path) and claim == "forks"
+        if note and (not _agrees(note["last"], found) or (elsewhere and not found)):
+            claim = "nothing"
+        elif note and note["earlier_logs"] < folders.set_aside_so_far(self.path):
+            claim = "forks"  # Another run has had this path since.
+        has_later = max(rows, default=-1) > step
+        if claim == "nothing" and self.path.stat().st_size:
+            folders.set_aside(self.path)
+        elif claim == "forks" and has_later:
+            shutil.copyfile(folders.set_aside(self.path), self.path)
+        self.earlier_logs = folders.set_aside_so_far(self.path)
+        self._cut_back(kept)
+
+    def _cut_back(self, step: float) -> None:
+        self._make()
+
+        def kept() -> Iterator[tuple[bytes, Row | None]]:
+            for line, row in whole_lines(self.path):
+                if row is None or row["step"] <= step:
+                    yield line.rstrip().encode(errors="surrogateescape") + b"\n", row
+
+        self.last, self.last_at, self.end = {}, 0, 0
         with self.path.open("rb") as file:
-            unchanged = all(file.read(len(line)) == line for line, _ in self._kept(step))
-        if not unchanged:
-            files.replace(self.path, lambda new: new.writelines(l for l, _ in self._kept(step)))  # noqa: E741
-        self.file = self.path.open("r+b", buffering=0)
-        self.file.truncate(self.end)
+            unchanged = True
+            for line, row in kept():
+                self.last, self.last_at, self.end = row or {}, self.end, self.end + len(line)
+                unchanged = unchanged and file.read(len(line)) == line
+        if unchanged:
+            os.truncate(self.path, self.end)
+        else:
+            files.replace(
+                self.path.resolve(), lambda new: new.writelines(text for text, _ in kept())
+            )
+        self.stamp = self._stamp()
 
-    def _kept(self, step: int) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
-        then_nothing = itertools.chain(lines(self.path), [("", None)])
-        for (line, row), (after, _) in itertools.pairwise(then_nothing):
-            # A kill can tear only the last line. Any other that is no row is the user's, and stays.
-            torn = not after and line.startswith(("{", "\0"))
-            if row["step"] <= step if row else not torn:
-                yield line.rstrip().encode(errors="surrogateescape") + b"\n", row
+    def _stamp(self) -> object:
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def write(self, row: dict[str, Any], repeated: bool) -> None:
-        assert self.file
+    def write(self, row: Row, repeated: bool) -> None:
+        if self._stamp() != self.stamp:  # Someone has edited it, or a write failed halfway.
+            self._cut_back(math.inf)
         at = self.end
         if self.last.get("step") == row["step"]:
             row, at = self.last | row | (self.last if repeated else {}), self.last_at
         line = _encoded(row)
-        self.file.seek(at)  # Not appended, so that a write that failed halfway is overwritten.
-        if self.file.write(line) != len(line):
-            raise OSError(f"could not write a whole row to {self.path}; is the disk full?")
-        self.last, self.last_at, self.end = row, at, self.file.truncate()
+        with self.path.open("r+b") as file:
+            file.seek(at)
+            file.write(line)
+            file.truncate()
+        self.last, self.last_at, self.end, self.stamp = row, at, at + len(line), self._stamp()
 
-    def close(self) -> None:
-        if self.file:
-            self.file.close()
+
+def _agrees(noted: Row, found: Row | None) -> bool:
+    """Whether it is the row that was written, though a program may have rounded it since."""
+    pairs = ((value, (found or {}).get(name)) for name, value in noted.items())
+    numbers = (
+        (a, b) for a, b in pairs if isinstance(a, int | float) and isinstance(b, int | float)
+    )
+    return all(math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-9) for a, b in numbers if a == a)

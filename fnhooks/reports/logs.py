@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
+
+from toolz import dissoc
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.messages import describe, warn
-from fnhooks.reports.sinks import Row, Sink, Write, as_sink
+from fnhooks.current import is_claimed
+from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
 from fnhooks.reports.windows import Window
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
@@ -40,14 +44,17 @@ def log(
 
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
-            writers = [stack.enter_context(_tolerant(s, scope)) for s in opened if scope.is_main]
+            writers = [
+                (s.key, stack.enter_context(_tolerant(s, scope))) for s in opened if scope.is_main
+            ]
             key = scope.claim_numbered("log:" + ",".join(str(sink.key) for sink in opened))
+            scope.claim("a log", owner="any")
             rows = _Rows(scope, key, rules, writers)
             try:
                 yield rows.hook
             except BaseException:
                 with ranks.alone():  # After an error, the other ranks may not come.
-                    rows.write(scope.state)
+                    scope.state = rows.write(scope.state, after_error=True)
                 raise
             scope.state = rows.write(scope.state)
 
@@ -58,34 +65,60 @@ class _Rows:
     """The sums since the last row go to `state.memory[key]` for each checkpoint."""
 
     def __init__(
-        self, scope: Scope, key: str, rules: Mapping[str, str], writers: list[Write]
+        self, scope: Scope, key: str, rules: Mapping[str, str], writers: list[tuple[Any, Writer]]
     ) -> None:
         self.scope, self.key, self.rules, self.writers = scope, key, rules, writers
         self.window: Window | None = None  # From the start on.
         self.since = self.until = 0.0  # The elapsed time at the last row, and at the last step.
         self.asked = False
         self.repeated_step: int | None = None  # Its row was written before a resume.
+        self.saved: tuple[int, Window | None] | None = None  # What the last checkpoint holds.
         self.written: Mapping[str, Any] = {}
         scope.on_start(self.start)
         scope.on_step(self.add_step)
-        scope.on_snapshot(self.remembered)
+        scope.on_snapshot(self.before_snapshot)
         scope.on_stop(self.stop)
 
     def start(self, state: State) -> State:
-        memory = state.memory.get(self.key, {"step": state.step or -1, "sums": {}})
+        key = self._earlier_key(state)
+        memory: Any = state.memory[key] if key else {"step": state.step or -1, "sums": {}}
+        resumed = bool(self.scope.resumed_from)
+        if resumed and not key:
+            memory = {"step": state.step, "sums": {}}
+        # A row after the window's own step was written on an error, and its steps will come again.
+        kept = state.step if key and has_ended(state) else memory["step"]
+        for label, writer in self.writers:
+            if writer.rewind:
+                writer.rewind(kept, key is not None and label in _labels(key))
         self.window, self.written = Window(memory, state.step), state.metrics
         times = (memory.get(name, state.timing.elapsed) for name in ("since", "until"))
-        self.since, self.until = self.scope.notes.get(self.key, times)
-        if self.key in state.memory and self.scope.resumed_from and has_ended(state):
+        self.since, self.until = self.scope.notes.get(key or "", times)
+        if state.step:
+            self.scope.defer(_without_orphans)
+        if key and resumed and has_ended(state):
             # The closing row comes after the last checkpoint, so a kill may have prevented it.
             self.repeated_step = state.step
-            return self.write(state)
+            state = self.write(state, repeated=True)
+        self.saved = (state.step, self.window) if resumed else None
         return self.remembered(state)
+
+    def _earlier_key(self, state: State) -> str | None:
+        """The key of this log's window, also if its sinks have changed, and with them its key."""
+        if self.key in state.memory:
+            return self.key
+        orphans = [key for key in _windows(state) if not is_claimed(key)] if state.step else []
+        related = [key for key in orphans if _labels(key) & _labels(self.key)]
+        # Of two logs that were joined, the window that began first covers both.
+        return min(related or orphans, key=lambda key: state.memory[key]["step"], default=None)
 
     def add_step(self, state: State, values: Mapping[str, Any]) -> None:
         assert self.window
         self.window.add_step(state, values)
         self.until = state.timing.elapsed
+
+    def before_snapshot(self, state: State) -> State:
+        self.saved = state.step, self.window
+        return self.remembered(state)
 
     def remembered(self, state: State) -> State:
         if self.window is None:
@@ -106,7 +139,7 @@ class _Rows:
         # An ended run's row waits for the close, to share its step with a closing evaluation.
         return state if has_ended(state) else self.write(state)
 
-    def write(self, state: State) -> State:
+    def write(self, state: State, after_error: bool = False, repeated: bool = False) -> State:
         if (window := self.window) is None:
             return state
         asked, self.asked = self.asked, False
@@ -120,8 +153,13 @@ class _Rows:
         # First, so that no interruption from here on makes the close write these steps again.
         self.window = Window({"step": state.step, "sums": {}}, state.step)
         self.since, self.written = self.until, state.metrics
-        for write in self.writers:
-            write(dict(row), state.step == self.repeated_step)
+        # A resume from this very step will count these steps again, in its first row.
+        comes_again = after_error and self.saved == (state.step, window) and not has_ended(state)
+        for _, writer in self.writers:
+            if writer.rewind:
+                writer.write(dict(row), repeated)
+            elif not (comes_again and writer.counts):
+                writer.write(dict(row), state.step == self.repeated_step)
         ranks.wait("a log row's sinks")
         return self.remembered(state)
 
@@ -153,8 +191,23 @@ class _Rows:
         return row
 
 
+def _windows(state: State) -> list[str]:
+    return [key for key in state.memory if key.startswith("log:")]
+
+
+def _labels(key: str) -> set[str]:
+    return set(re.sub(r"^log:|#\d+$", "", key).split(","))
+
+
+def _without_orphans(state: State) -> State:
+    """Or a log that gets its old sinks back would find a stale window."""
+    return state.evolve(
+        memory=dissoc(dict(state.memory), *(k for k in _windows(state) if not is_claimed(k)))
+    )
+
+
 @contextlib.contextmanager
-def _tolerant(sink: Sink, scope: Scope) -> Iterator[Write]:
+def _tolerant(sink: Sink, scope: Scope) -> Iterator[Writer]:
     """Once a sink is open, its failures are warnings: one for each spell of them."""
     failing = False
 
@@ -171,8 +224,8 @@ def _tolerant(sink: Sink, scope: Scope) -> Iterator[Write]:
 
     stack = contextlib.ExitStack()
     assert sink.open
-    write = stack.enter_context(sink.open(scope))
+    writer = stack.enter_context(sink.open(scope))
     try:
-        yield lambda row, repeated: attempt(write, row, repeated)
+        yield writer._replace(write=lambda row, repeated: attempt(writer.write, row, repeated))
     finally:
         attempt(stack.close)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -66,7 +67,8 @@ def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
 def _print_report(seconds: Mapping[str, float]) -> None:
     total = sum(seconds.values()) or 1.0
     for name, spent in sorted(seconds.items(), key=lambda item: -item[1]):
-        print(f"{spent / total:6.1%}  {show_seconds(spent):>8}  {name}")
+        with contextlib.suppress(OSError):
+            print(f"{spent / total:6.1%}  {show_seconds(spent):>8}  {name}")
 
 
 @factory

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -36,6 +37,10 @@ class _Bar:
         return state, False
 
     def draw(self, state: State) -> None:
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe must not end the run.
+            self._draw(state)
+
+    def _draw(self, state: State) -> None:
         if (first := self.first) is None:
             return
         chosen = {name: state.metrics[name] for name in self.names if name in state.metrics}
@@ -58,7 +63,8 @@ class _Bar:
             self.draw(state)
         finally:
             if self.bar is not None:
-                self.bar.close()
+                with contextlib.suppress(OSError):
+                    self.bar.close()
 
 
 @factory

@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe, warn
 from fnhooks.metrics import show
 from fnhooks.reports import jsonlines
 from fnhooks.run.scope import Scope
-from fnhooks.state import State
 from fnhooks.storage import files
 from fnhooks.tree.declared import Declared, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
-# The flag says that a resume offers an ended run's last row again; it may have been written.
-Write: TypeAlias = Callable[[Row, bool], None]
+
+
+class Writer(NamedTuple):
+    """An open sink."""
+
+    # The flag says that a resume offers an ended run's last row again; it may have been written.
+    write: Callable[[Row, bool], None]
+    # Takes back the rows after a step. Its flag says whether the run has written here before.
+    rewind: Callable[[int, bool], None] | None = None
+    counts: bool = True  # Whether people add its rows up, so that none may come twice.
+
+
 Sink: TypeAlias = Declared
 
 
-def _sink(open: Callable[[Scope], Iterator[Write]], label: str, origin: Any = None) -> Sink:
+def _sink(open: Callable[[Scope], Iterator[Writer]], label: str, origin: Any = None) -> Sink:
     """`label` is its part of the log's memory key, so it holds no folder: that may move."""
     return Declared(origin, open=contextlib.contextmanager(open), kind="sink", key=label)
 
@@ -41,8 +52,8 @@ def as_sink(sink: Any) -> Sink:
             f"or a function of (step, row), got {sink!r}"
         )
 
-    def open(scope: Scope) -> Iterator[Write]:
-        yield lambda row, repeated: None if repeated else sink(row["step"], row)
+    def open(scope: Scope) -> Iterator[Writer]:
+        yield Writer(lambda row, repeated: None if repeated else sink(row["step"], row))
 
     return _sink(open, getattr(sink, "__name__", type(sink).__name__), sink)
 
@@ -56,7 +67,7 @@ def console() -> Sink:
     step 2  epoch 1.00  loss=0.1235  eta=3m 20s
     """
 
-    def open(scope: Scope) -> Iterator[Write]:
+    def open(scope: Scope) -> Iterator[Writer]:
         from tqdm.auto import tqdm
 
         def write(row: Row, repeated: bool) -> None:
@@ -69,7 +80,7 @@ def console() -> Sink:
             with tqdm.external_write_mode():
                 print(*head, *(show(*item) for item in row.items()), sep="  ", flush=True)
 
-        yield write
+        yield Writer(write, counts=False)
 
     return _sink(open, "console")
 
@@ -84,13 +95,36 @@ def jsonl(path: arguments.PathLike) -> Sink:
     """
     file = arguments.path("path", path)
 
-    def open(scope: Scope) -> Iterator[Write]:
+    def open(scope: Scope) -> Iterator[Writer]:
         scope.claim(f"the file {file.resolve()}", owner=object())
-        with contextlib.closing(jsonlines.Writer(file)) as writer:
-            scope.on_start(lambda state: writer.start(state.step, bool(scope.resumed_from)))
-            yield writer.write
+        writer = jsonlines.Writer(file)
+        key = scope.claim_numbered(f"jsonl:{file.name}")
+
+        def rewind(kept: int, logged: bool) -> None:
+            state, note = scope.state, scope.notes.get(key)
+            claim = _claim(scope, file, note) if logged or note else "nothing"
+            if state.step and not scope.resumed_from and not note:
+                claim = "forks"  # A state that was made by hand, or has not logged yet.
+            writer.start(state.step, kept, claim, note)
+            scope.notes[key] = writer.note()
+
+        def write(row: Row, repeated: bool) -> None:
+            writer.write(row, repeated)
+            scope.notes[key] = writer.note()
+
+        yield Writer(write, rewind)
 
     return _sink(open, file.name)
+
+
+def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
+    """Whether a run that has logged to a file of this name may take back this one's later rows."""
+    source = scope.resumed_from
+    if not source or scope.notes.get("branched_at") == scope.state.step:
+        return "forks"
+    if note is None or note["path"] == str(file) or file.is_relative_to(source.parent):
+        return "wrote"
+    return "forks" if os.path.exists(note["path"]) else "wrote"  # Else it has moved here.
 
 
 @factory
@@ -103,30 +137,36 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
     path = arguments.path("folder", folder)
     arguments.extra("tensorboard", "tensorboard")
 
-    def open(scope: Scope) -> Iterator[Write]:
+    def open(scope: Scope) -> Iterator[Writer]:
         from torch.utils.tensorboard import SummaryWriter
 
         path.mkdir(parents=True, exist_ok=True)
         writer: Any = None
+        own: set[Path] = set()
+        first = -1
 
-        def start(state: State) -> None:
-            nonlocal writer
-            kept = scope.resumed_from or state.step > 0
-            writer = SummaryWriter(str(path), purge_step=state.step + 1 if kept else 0)
+        def rewind(kept: int | None, logged: bool = True) -> None:
+            nonlocal writer, own, first
+            first = first if kept is None else kept
+            before = set(path.glob("events.*"))
+            writer = SummaryWriter(str(path), purge_step=None if kept is None else kept + 1)
+            own = set(path.glob("events.*")) - before
 
         def write(row: Row, repeated: bool) -> None:
+            if not all(map(Path.exists, own)):  # Someone has cleared the folder.
+                writer.close()
+                rewind(None)
             step = row.pop("step")
-            written = _tags_at(path, step) if repeated else ()
+            written = _values_at(path, step) if scope.resumed_from and step == first else {}
             for name, value in row.items():
-                if name not in written and f"{name}/text_summary" not in written:
-                    (writer.add_text if isinstance(value, str) else writer.add_scalar)(
-                        name, value, step
-                    )
+                old = written.get(name, written.get(f"{name}/text_summary", _ABSENT))
+                if old is _ABSENT or not (repeated or _is_same(old, value)):
+                    add = writer.add_text if isinstance(value, str) else writer.add_scalar
+                    add(name, value, step)
             writer.flush()
 
-        scope.on_start(start)
         try:
-            yield write
+            yield Writer(write, rewind)
         finally:
             if writer is not None:
                 writer.close()
@@ -134,18 +174,22 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
     return _sink(open, "tensorboard")
 
 
-def _tags_at(folder: Path, step: int) -> set[str]:
+_ABSENT = object()
+
+
+def _is_same(logged: Any, value: Any) -> bool:
+    return logged is None or math.isclose(logged, value, rel_tol=1e-6) or value != value
+
+
+def _values_at(folder: Path, step: int) -> dict[str, float | None]:
+    """Each tag that has an event at this step, with its value if it is a number."""
     reader = arguments.extra(
         "tensorboard.backend.event_processing.event_accumulator", "tensorboard"
     )
     events = reader.EventAccumulator(str(folder)).Reload()  # It always keeps a tag's latest.
     kinds = (("scalars", events.Scalars), ("tensors", events.Tensors))
-    return {
-        tag
-        for kind, of in kinds
-        for tag in events.Tags()[kind]
-        if step in [e.step for e in of(tag)]
-    }
+    found = ((tag, e) for kind, of in kinds for tag in events.Tags()[kind] for e in of(tag))
+    return {tag: getattr(event, "value", None) for tag, event in found if event.step == step}
 
 
 @factory
@@ -158,7 +202,7 @@ def wandb(run: Any) -> Sink:
     if run is not None:
         _check_wandb_run(run)
 
-    def open(scope: Scope) -> Iterator[Write]:
+    def open(scope: Scope) -> Iterator[Writer]:
         _check_wandb_run(run)
         # With `step=` instead, W&B would drop the rows that a resume takes back in time.
         run.define_metric("step")
@@ -170,7 +214,7 @@ def wandb(run: Any) -> Sink:
             if not repeated:
                 run.log(row)
 
-        yield write
+        yield Writer(write)
         run.summary.update(
             final | {f"best/{k}": best.value for k, best in scope.state.best.items()}
         )

@@ -15,6 +15,7 @@ from fnhooks.current import Phase
 from fnhooks.data.cursor import END
 from fnhooks.data.feed import Feed, Interrupted
 from fnhooks.metrics import of_step
+from fnhooks.run import checks
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import Stop, Timing, from_fields, record_in, replace
 from fnhooks.tree.plan import Moment, Walk
@@ -33,6 +34,7 @@ def start(run: Runtime) -> None:
     origin, state, clock = run.origin, run.state, run.clock
     fresh = state.step == 0 and not origin.file and not state.stop_reason
     run.phase, run.state = HOOKS, run.limits.measured(state, run.feed)
+    checks.watch_optimizers(run)
     clock.counted = clock.read()
     run.apply(run.callbacks.on_start)
     run.state = run.state.evolve(stop_reason=None, paused=False)

@@ -106,6 +106,7 @@ def close_all(run: Runtime, error: BaseException | None) -> None:
                 error.add_note(f"fnhooks: closing failed too, with {failure!r}")
     # Break the cycles through the hooks, which would hold the model until a collection.
     run.callbacks.wrappers.clear()
+    run.scratch.clear()
     run.tree, run.callbacks = Branch(None, [], main_only=False), Callbacks()
     if error is not None and original is None:
         raise error

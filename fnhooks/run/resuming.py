@@ -8,12 +8,12 @@ from typing import Any
 
 import attrs
 
-from fnhooks.base import ranks, rng, wrappers
+from fnhooks.base import ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.combinators import OnceReached
-from fnhooks.run import settings, snapshots, unsaved
-from fnhooks.run.runtime import Runtime
-from fnhooks.state import Hook, State, Stop, named
+from fnhooks.run import checks, settings, snapshots, unsaved
+from fnhooks.run.runtime import Runtime, new_run_id
+from fnhooks.state import Hook, State, Stop
 from fnhooks.storage import folders
 from fnhooks.tree.plan import Moment
 
@@ -22,33 +22,36 @@ def resume(run: Runtime, reopen: bool, retune: bool) -> None:
     """Note how the script has set the run up, and load any checkpoint over that."""
     run.origin.stateless = unsaved.summaries(run.state)
     _note_settings(run)
-    if run.origin.resume is None or (found := folders.newest_sound(run.origin.resume)) is None:
+    if (resume := run.origin.resume) is None or (found := folders.newest_sound(resume)) is None:
         return
     path, saved = found
     if saved["kind"] != "checkpoint":
         raise ValueError(f"resume needs a checkpoint, got the best file {path}; use load_weights")
+    branches, run_id = folders.is_branch(resume, path, saved["step"]), new_run_id()
+    branches, run_id = ranks.gather((branches, run_id), "whether it is a branch")[0]
     own, scripts_rng = snapshots.own_part(saved), rng.capture()
+    run_id, run.origin.step = run_id if branches else saved["run_id"], saved["step"]
+    run.bookmark = run.bookmark._replace(run_id=run_id, place=own["data"])
     run.state = snapshots.counters(run.state, saved, own)
     _reach_again(run, saved["step"])
     run.state = snapshots.counters(run.state, saved, own)
     script = settings.Script(run.state, run.notes["given"], saved)
     unclaimed = snapshots.load_objects(run.state, saved, path)
     run.notes.update(saved.get("notes", {}), given=script.settle(run.state, retune))
+    if branches:
+        run.notes["branched_at"] = saved["step"]
     _check_extras(run.state, saved, path, script.replaced)
     ended = saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or reopen)
     run.origin = attrs.evolve(
         run.origin,
-        step=saved["step"],
         file=path,
         unclaimed=unclaimed,
         rng=own["rng"],
         scripts_rng=own.get("block_rng") or scripts_rng,
         end=Stop(False, saved["stop_reason"]) if ended else None,
     )
-    run.bookmark = run.bookmark._replace(run_id=saved["run_id"], place=own["data"])
     rng.restore(own["rng"])
-    if saved["step"] and ranks.world().size > 2:
-        run.callbacks.on_step.append(functools.partial(_check_first_step, saved["step"] + 1))
+    checks.watch_first_sum(run)
 
 
 def _note_settings(run: Runtime) -> None:
@@ -89,11 +92,3 @@ def _reach_again(run: Runtime, step: int) -> None:
         effects.clear()
     for position in run.tree.positions():
         position.last_step = -1
-
-
-def _check_first_step(first: int, state: State, metrics: object) -> None:
-    if state.step == first and any(map(wrappers.passes_to_regroup, named(state.model).values())):
-        warn(
-            "this resume may differ in the last bits: on three or more ranks, a new DDP "
-            "sums its first gradients in another order. backprop() makes up for that"
-        )

@@ -28,6 +28,10 @@ Effect: TypeAlias = Callable[[State], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
+def new_run_id() -> str:
+    return os.urandom(8).hex()
+
+
 class Bookmark(NamedTuple):
     """What a returned state carries, so that it can be passed in again."""
 
@@ -78,13 +82,14 @@ class Runtime:
         self.state, self.limits, self.clock = state, limits, clock
         self.phase = Phase.NEW
         self.origin = Origin(state.step, resume)
-        bookmark: Bookmark = state._bookmark or Bookmark(os.urandom(8).hex(), kept=())
+        bookmark: Bookmark = state._bookmark or Bookmark(new_run_id(), kept=())
         self.bookmark = bookmark._replace(notes=copy.deepcopy(bookmark.notes or {}))
         self.feed: Feed | None = None
         self.tree = Branch(None, [], main_only=False)
         self.due: float = math.inf  # The next step at which the tree has work.
         self.callbacks = Callbacks()
         self.owners: dict[str, tuple[object, object]] = {}  # Each key's owner, and its name.
+        self.scratch: dict[Any, Any] = {}  # What hooks share during this call. It is not saved.
         self.emitted: dict[str, list[Any]] = {}
         self.weighing: Weighing | None = None  # Of the step that is under way.
 
@@ -97,6 +102,10 @@ class Runtime:
     @property
     def data(self) -> Any:
         return self.feed and self.feed.cursor.data
+
+    @property
+    def run_id(self) -> str:
+        return self.bookmark.run_id
 
     @property
     def first_step(self) -> int:
@@ -117,7 +126,8 @@ class Runtime:
         return key in self.owners
 
     def claim_numbered(self, key: str) -> str:
-        names = itertools.chain([key], (f"{key}#{number}" for number in itertools.count(2)))
+        taken = self.scratch.setdefault(("numbers", key), itertools.count(1))
+        names = (key if number == 1 else f"{key}#{number}" for number in taken)
         free = next(name for name in names if name not in self.owners)
         self.owners[free] = object(), key
         return free

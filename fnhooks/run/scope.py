@@ -79,7 +79,7 @@ class Scope:
 
     @property
     def run_id(self) -> str:
-        """Names this run. After the start it is the same across resumes."""
+        """Names this run, from `on_start` on. A resume keeps it, but a branch gets its own."""
         return self._run.bookmark.run_id
 
     @property
@@ -155,7 +155,9 @@ class Scope:
         deferred = self._run.callbacks.deferred
         key = effect if inspect.isroutine(effect) else id(effect)  # It may have no hash.
         if key not in deferred[0] and key not in deferred[1]:
-            deferred[bool(last)][key] = self._guarded(effect, results.of_callback)
+            deferred[last is not False and arguments.flag("last", last)][key] = self._guarded(
+                effect, results.of_callback
+            )
 
     def close_last(self, resource: contextlib.AbstractContextManager[object]) -> None:
         """Enter `resource` now, and leave it when all else is closed and the ranks have met."""
@@ -164,10 +166,15 @@ class Scope:
 
     def wrap_hooks(self, wrap: Wrapper, *, callbacks: bool = False) -> None:
         """Call `wrap(name, hook)` in place of each hook of the run; also of their `callbacks`."""
-        self._run.callbacks.wrappers.append((wrap, callbacks))
+        self._run.callbacks.wrappers.append((wrap, arguments.flag("callbacks", callbacks)))
 
-    def snapshot(self) -> dict[str, Any]:
-        """What a checkpoint of this moment holds. All ranks must call it."""
+    def snapshot(self, *, trial: bool = False) -> dict[str, Any]:
+        """What a checkpoint of this moment holds. All ranks must call it.
+
+        A `trial` is not going to be saved, and calls no `on_snapshot` callback.
+        """
+        if not trial:
+            self._run.apply(self._run.callbacks.on_snapshot)
         return snapshots.take(self._run)
 
     def _guarded(self, function: Callable[..., Any], check: Any = None) -> Callable[..., Any]:

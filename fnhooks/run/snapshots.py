@@ -28,7 +28,6 @@ FLAT_FSDP = (
 
 def take(run: Runtime) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it; its tensors are the live ones."""
-    run.apply(run.callbacks.on_snapshot)
     state, place, names = run.state, run.place(), optimizers.parameter_names(run.state)
     changed = unsaved.summaries(state).items() - run.origin.stateless.items()
     metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
@@ -105,13 +104,15 @@ def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
 
 def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, Any]:
     """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
+    models = weights.fitting(saved, state.model, path)
     try:
         fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
     except ValueError as error:
         raise ValueError(f"{path} is sound but does not fit this run: {error}") from None
-    weights.load_saved(saved, state.model, path)
+    for model, stored in models:
+        weights.load(model, stored)
     for optimizer, stored, order, listing in fitted:
         optimizers.load(optimizer, stored)
         optimizers.load_loose(optimizer, order, listing)

@@ -12,10 +12,14 @@ from typing import Any
 import torch
 
 from fnhooks.base import wrappers
+from fnhooks.base.messages import describe
 
 TAG = "__fnhooks__"
 
-_PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
+_PLAIN = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_NEW_IN_VERSION_2 = {"dict", "int"}
+_MOST_BITS, _DEEPEST = 2000, 100  # Of an int that torch reads, and of nested containers.
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
@@ -31,7 +35,9 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "bytes": bytes.fromhex,
     "defaultdict": lambda factory, items: defaultdict(_FACTORIES[factory], items),
     "deque": deque,
+    "dict": lambda kind, items: _MAPPINGS[kind](dict(items)),
     "frozenset": frozenset,
+    "int": lambda digits: int(digits, 16),
     "numpy": _array,
     "path": Path,
     "range": range,
@@ -39,6 +45,11 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _recipe(value: Any) -> tuple[Any, ...] | None:
+    if type(value) is int:
+        return "int", hex(value)
+    if isinstance(value, Mapping) and TAG in value and not isinstance(value, defaultdict):
+        kind = type(value).__name__
+        return "dict", kind if kind in _MAPPINGS else "dict", list(value.items())
     if isinstance(value, bytes | bytearray):
         return "bytes", value.hex()
     if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
@@ -54,7 +65,11 @@ def _recipe(value: Any) -> tuple[Any, ...] | None:
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcU":
         array = numpy.array(value)
-        items = array.tolist() if array.dtype.kind == "U" else torch.from_numpy(array)
+        if array.dtype.char in "gG":  # No other type holds a long double.
+            return None
+        native = array.astype(array.dtype.newbyteorder("="))
+        native = native.view(native.dtype.str)  # torch knows one name for each type.
+        items = array.tolist() if array.dtype.kind == "U" else torch.from_numpy(native)
         return "numpy", items, array.dtype.str, list(array.shape), isinstance(value, numpy.generic)
     return None
 
@@ -68,31 +83,36 @@ class Encoder:
 
     def __init__(self, buffers: dict[str, torch.Tensor] | None = None) -> None:
         self.buffers = buffers
+        self.version = 1  # The oldest format that holds all that was encoded.
         self.sharded: dict[str, Any] = {}
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # (original, copy)
 
     def encode(self, value: Any, where: str) -> Any:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in _PLAIN or (kind is int and value.bit_length() < _MOST_BITS):
             return value
+        if where.count("[") > _DEEPEST:
+            raise TypeError(
+                f"cannot save {where[:60]}...: it holds itself, or is nested too deeply"
+            )
         if isinstance(value, torch.Tensor):
             return self._tensor(value, where)
         if kind.__module__ == "numpy" and kind.__name__ in ("float64", "int64", "bool", "str_"):
             return value.item()
         if recipe := _recipe(value):
+            self.version = 2 if recipe[0] in _NEW_IN_VERSION_2 else self.version
             return {TAG: recipe[0], "args": self.encode(list(recipe[1:]), where)}
         if isinstance(value, Mapping) and not isinstance(value, defaultdict):
             return self._mapping(value, where)
-        if isinstance(value, MutableSequence) or kind is tuple:  # Also a list of OmegaConf's.
-            items = [
-                item if type(item) in _PLAIN else self.encode(item, f"{where}[{index}]")
-                for index, item in enumerate(value)
-            ]
+        if isinstance(value, MutableSequence) or kind is tuple:  # OmegaConf's too.
+            items = list(value)
+            if not _are_small_ints(items):  # As a generator's state is, by the thousand.
+                items = [self.encode(item, f"{where}[{i}]") for i, item in enumerate(items)]
             return tuple(items) if kind is tuple else items
         if isinstance(value, set):
             return {self._key(item, where) for item in value}
         if isinstance(value, str) and not isinstance(value, enum.Enum):
-            return str(value)
+            return "".join(value)
         raise _refusal(value, where)
 
     def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
@@ -114,7 +134,7 @@ class Encoder:
         if wrappers.is_sharded(tensor):
             self.sharded[where] = tensor
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
-        if type(tensor) is not torch.Tensor:
+        if type(tensor) is not torch.Tensor or tensor.is_mkldnn or tensor.is_nested:
             raise _refusal(value, where)
         if self.buffers is None:
             return tensor
@@ -132,6 +152,10 @@ class Encoder:
         return self._copies[same][1]
 
 
+def _are_small_ints(items: list[Any]) -> bool:
+    return set(map(type, items)) == {int} and max(map(int.bit_length, items)) < _MOST_BITS
+
+
 def _fits(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
     dense = buffer.layout == tensor.layout == torch.strided and not tensor.is_quantized
     return dense and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype)
@@ -140,7 +164,8 @@ def _fits(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
 def _refusal(value: Any, where: str) -> TypeError:
     return TypeError(
         f"cannot save {where}: a {type(value).__name__} could not be loaded back safely, got "
-        f"{value!r}. Use tensors, numbers, text, None, and lists, tuples, sets and dicts of them"
+        f"{describe(value)}. Use tensors, numbers, text, None, and lists, tuples, sets and "
+        "dicts of them"
     )
 
 
@@ -153,5 +178,5 @@ def decode(value: Any, shard: Callable[..., Any] | None = None) -> Any:
         for key, item in value.items():
             value[key] = decode(item, shard)
     elif type(value) in (list, tuple):
-        return type(value)(item if type(item) in _PLAIN else decode(item, shard) for item in value)
+        return type(value)(item if type(item) is int else decode(item, shard) for item in value)
     return value

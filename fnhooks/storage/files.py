@@ -22,7 +22,7 @@ from fnhooks.base import ranks
 from fnhooks.storage import shards
 from fnhooks.storage.encoding import Encoder, decode
 
-FORMAT = 1
+FORMAT = 2  # The newest that is read. A file has the oldest version that holds what it holds.
 TEMPORARY = ".fnhooks-tmp"
 SHARDS = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
 
@@ -96,7 +96,8 @@ def prepare(
 
 
 def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    return {"format": FORMAT} | {key: encoder.encode(value, key) for key, value in content.items()}
+    plain = {key: encoder.encode(value, key) for key, value in content.items()}
+    return {"format": encoder.version} | plain
 
 
 def shard_folder(path: Path, token: str) -> Path:
@@ -105,7 +106,8 @@ def shard_folder(path: Path, token: str) -> Path:
 
 def shard_folders(path: Path) -> dict[str, Path]:
     """The folders of shards that are named after this file, by their token."""
-    matches = filter(None, map(SHARDS.fullmatch, os.listdir(path.parent)))
+    names = os.listdir(path.parent) if path.parent.is_dir() else ()
+    matches = filter(None, map(SHARDS.fullmatch, names))
     return {m["token"]: path.with_name(m[0]) for m in matches if m["file"] == path.name}
 
 
@@ -142,6 +144,7 @@ def _write(path: Path, encoded: dict[str, Any]) -> None:
 def replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Write beside the target, fsync and rename, so that `path` is always whole."""
     temporary = path.with_name(f".{path.name}{TEMPORARY}")
+    path.parent.mkdir(parents=True, exist_ok=True)  # Someone may have moved it away.
     try:
         with temporary.open("wb") as file:
             write(file)
@@ -151,6 +154,13 @@ def replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
     finally:
         temporary.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def copy(source: Path, target: Path) -> None:
+    for token, folder in shard_folders(source).items():
+        shutil.copytree(folder, shard_folder(target, token), dirs_exist_ok=True)
+    with source.open("rb") as old:
+        replace(target, functools.partial(shutil.copyfileobj, old))
 
 
 def _sync(descriptor: int) -> None:
@@ -190,6 +200,8 @@ def read(path: Path, *, lazily: bool = False) -> dict[str, Any]:
         )
     listing = saved.get("shards", {"token": "", "files": {}})
     folder = shard_folder(path, listing["token"])
+    if listing["files"] and not folder.exists():  # They have moved with the file, behind a link.
+        folder = shard_folder(path.resolve(), listing["token"])
     for name in _share(sorted(listing["files"])):
         piece = folder / Path(name).name
         if not piece.is_file() or _file_checksum(piece) != listing["files"][name]:
@@ -210,6 +222,8 @@ def read_together(path: Path, *, lazily: bool = False) -> dict[str, Any]:
 
 
 def _check(path: Path) -> None:
+    if not path.is_file():
+        raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
     with path.open("rb") as file:
         body = max(0, path.stat().st_size - len(_seal(0)))
         checksum, tail = zlib.crc32(_NO_COMMENT, _checksum(file, body)), file.read()

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import itertools
 import os
 import re
-import sys
+import shutil
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.current import current
-from fnhooks.storage import files
+from fnhooks.storage import files, locks
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{9,})\.pt")
-_LOCK = ".fnhooks-lock"
-
-_held: dict[Path, object] = {}  # The operating system's lock does not tell threads apart.
-_held_guard = threading.Lock()
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -39,20 +36,31 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
-def remove(path: Path) -> None:
-    path.unlink(missing_ok=True)
-    files.remove_shards(path)
+def remove(paths: list[Path]) -> None:
+    """Remove these files of one folder, with their shards."""
+    for path in paths:
+        path.unlink(missing_ok=True)
+    gone = {path.name for path in paths}
+    for name in os.listdir(paths[0].parent) if paths else ():
+        if (match := files.SHARDS.fullmatch(name)) and match["file"] in gone:
+            shutil.rmtree(paths[0].with_name(name), ignore_errors=True)
 
 
-def set_aside(path: Path) -> None:
+def _aside(path: Path, number: int) -> Path:
+    return path.with_name(f"{path.stem}.{number}{path.suffix}")
+
+
+def set_aside_so_far(path: Path) -> int:
+    return next(n for n in itertools.count() if not os.path.lexists(_aside(path, n + 1)))
+
+
+def set_aside(path: Path) -> Path:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
-    number = 1
-    while (free := path.with_name(f"{path.stem}.{number}{path.suffix}")).exists():
-        number += 1
-    path.rename(free)
+    path.rename(free := _aside(path, set_aside_so_far(path) + 1))
     for token, folder in files.shard_folders(path).items():
         folder.rename(files.shard_folder(free, token))
     warn(f"{path} is from another run and is now {free.name}")
+    return free
 
 
 def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -61,6 +69,10 @@ def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
         return resume, files.read_together(resume)
     if resume.suffix in (".pt", ".pth", ".ckpt") and not resume.is_dir():
         raise FileNotFoundError(f"resume must be a folder or an existing file, got {str(resume)!r}")
+    if resume.is_symlink() and not resume.exists():
+        raise FileNotFoundError(
+            f"resume must not be a link that leads nowhere, got {str(resume)!r}"
+        )
     names = ranks.gather([path.name for path in checkpoints(resume).values()], "checkpoints")[0]
     for name in reversed(names):
         try:
@@ -75,11 +87,35 @@ def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
     return None
 
 
+@attrs.define
+class Shelf:
+    """What the hooks of one run that use one folder know of it."""
+
+    has_checkpoints: bool = False
+
+
+def shelves() -> dict[Path, Shelf]:
+    """Those of the current run, by their resolved folder."""
+    found: dict[Path, Shelf] = (
+        run.scratch.setdefault("shelves", {}) if (run := current.get()) else {}
+    )
+    return found
+
+
+def is_branch(resume: Path, source: Path, step: int) -> bool:
+    """Whether a run that loads `source` leaves behind a run that could still go on by itself."""
+    saved_to = [folder for folder, shelf in shelves().items() if shelf.has_checkpoints]
+    elsewhere = bool(saved_to) and source.parent.resolve() not in saved_to
+    return elsewhere or (resume == source and max(checkpoints(source.parent), default=0) > step)
+
+
 @contextlib.contextmanager
-def owned(folder: Path) -> Iterator[None]:
+def owned(folder: Path) -> Iterator[Shelf]:
     """Make the folder, prove that it is writable, and keep other runs out of it."""
-    if not ranks.is_main():
-        yield
+    first = folder.resolve() not in shelves()
+    shelf = shelves().setdefault(folder.resolve(), Shelf())
+    if not first or not ranks.is_main():
+        yield shelf
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,46 +123,9 @@ def owned(folder: Path) -> Iterator[None]:
     except OSError as error:
         reason = f"folder must be a writable directory ({error.strerror})"
         raise OSError(error.errno, reason, str(folder)) from None
-    folder, run = folder.resolve(), current.get()
-    with _held_guard:
-        first = folder not in _held
-        if _held.setdefault(folder, run) is not run:
-            raise _in_use(folder)
-    with contextlib.ExitStack() as stack:
-        if first:
-            stack.callback(_held.pop, folder)
-            stack.enter_context(_locked(folder))
-            _clear_leftovers(folder)
-        yield
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    path = folder / _LOCK
-    while True:
-        with path.open("ab") as file:
-            try:
-                # `lockf`, not `flock`: loader workers that outlive a killed run do not inherit it.
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise _in_use(folder) from None
-                warn(f"cannot lock {folder}: {error}")
-            if os.fstat(file.fileno()).st_nlink:  # Else its last owner has just removed it.
-                try:
-                    yield
-                finally:
-                    path.unlink(missing_ok=True)
-                return
-
-
-def _in_use(folder: Path) -> RuntimeError:
-    return RuntimeError(f"another live run is using {folder}; stop it, or choose another folder")
+    with locks.locked(folder):
+        _clear_leftovers(folder)
+        yield shelf
 
 
 def _clear_leftovers(folder: Path) -> None:

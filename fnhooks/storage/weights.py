@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolz import keymap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.base import arguments, wrappers
+from fnhooks.base.messages import warn
 from fnhooks.base.wrappers import plain_name
 from fnhooks.state import State, named
 from fnhooks.storage import files, shards
@@ -91,31 +92,67 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
     model.load_state_dict(shards.placed(renamed, own), strict=strict)
 
 
-def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
+class LeftOut(NamedTuple):
+    missing_keys: list[str]  # In the model, and not in the file.
+    unexpected_keys: list[str]
+
+
+def fitting(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> list[Any]:
+    """`pairs` for the models, once all are known to fit."""
     try:
         matched = pairs(model, saved, "model")
         for one, weights in matched:
             check_fit(one, weights, strict)
     except ValueError as error:
         raise ValueError(f"{path} is sound but does not fit the model: {error}") from None
-    for one, weights in matched:
+    return matched
+
+
+def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
+    for one, weights in fitting(saved, model, path, strict):
         load(one, weights, strict)
+
+
+def _left_out(saved: dict[str, Any], model: Any, path: object) -> LeftOut:
+    left = LeftOut([], [])
+    for name, (one, weights) in zip(
+        names_of(model) or [""], pairs(model, saved, "model"), strict=False
+    ):
+        own = of(one)
+        left.missing_keys.extend(f"{name}.{k}".lstrip(".") for k in own if k not in weights)
+        left.unexpected_keys.extend(f"{name}.{k}".lstrip(".") for k in weights if k not in own)
+        if own and not own.keys() & weights.keys():
+            warn(
+                f"no key of {path} matches the model, so nothing was loaded: it has "
+                f"{list(weights)[:2]}, and the model {list(own)[:2]}. Load into the module that "
+                "was saved"
+            )
+    return left
 
 
 def load_weights(
     path: arguments.PathLike, model: Any, *, name: str | None = None, strict: bool = True
-) -> None:
-    """Load the weights in a checkpoint or best file into `model`.
+) -> LeftOut | None:
+    """Load the weights in a checkpoint or best file into a model.
 
-    `name` picks one of several models, or an `ema`. `strict=False` allows for missing
-    and extra layers.
+    Args:
+        path: The file.
+        model: A module, or a mapping of names to modules. It may be wrapped, compiled or sharded
+            otherwise than the one that was saved.
+        name: Picks one of several saved models, or an `ema`.
+        strict: `False` allows for missing and extra layers.
 
-    >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
-    >>> _ = fh.fit(fh.State(trained), [0], lambda state, batch: None, fh.checkpoint("run"))
-    >>> load_weights("run/checkpoint-000000001.pt", fresh)
-    >>> fresh.weight.equal(trained.weight)
-    True
+    Returns:
+        With `strict=False`, what was left out, as `missing_keys` and `unexpected_keys`.
+
+    Examples:
+        >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        >>> _ = fh.fit(fh.State(trained), [0], lambda state, batch: None, fh.checkpoint("run"))
+        >>> load_weights("run/checkpoint-000000001.pt", fresh)
+        >>> fresh.weight.equal(trained.weight)
+        True
     """
+    strict = arguments.flag("strict", strict)
     path = arguments.path("path", path)
     if not path.is_file():
         raise FileNotFoundError(f"path must be a checkpoint or best file, got {str(path)!r}")
@@ -129,3 +166,4 @@ def load_weights(
             weights = {k.removeprefix("module."): v for k, v in weights.items() if "." in k}
         saved = {"model": weights, "model_names": None}
     load_saved(saved, model, path, strict)
+    return None if strict else _left_out(saved, model, path)

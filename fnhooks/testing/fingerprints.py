@@ -37,3 +37,8 @@ def fingerprint(value: Any) -> str:
         text = repr(value.tolist())
         return text if len(text) < 200 else f"<array with checksum {zlib.crc32(text.encode()):08x}>"
     return type(value).__name__ if " at 0x" in repr(value) else repr(value)
+
+
+def optimizer_state(optimizer: Any) -> Any:
+    groups, moments = getattr(optimizer, "param_groups", ()), wrappers.moments(optimizer)
+    return [g | {"params": [moments.get(p) for p in g["params"]]} for g in groups]

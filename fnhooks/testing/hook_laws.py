@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from hypothesis import strategies as st
 from toolz import keyfilter, valmap
 
 import fnhooks as fh
-from fnhooks.base import arguments
+from fnhooks.base import arguments, rng
 from fnhooks.base.messages import describe
-from fnhooks.storage import folders
+from fnhooks.state import named
+from fnhooks.storage import folders, weights
 from fnhooks.storage.encoding import Encoder
-from fnhooks.testing.fingerprints import fingerprint
+from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
 from fnhooks.tree.declared import carry_on
@@ -53,20 +57,27 @@ def check_hook(
             f"make_hook must build a hook, as `lambda: my_hook()` does, got {describe(make_hook)}"
         ) from error
     steps = arguments.whole("steps", steps)
+    ran: dict[tuple[str, int], bool] = {}
+    with rng.preserved():
+        _check_curves(functools.partial(_check, hook, make_hook, make_state, ran), metrics, steps)
+    if idle := [name for (name, _), has_run in ran.items() if not has_run]:
+        raise AssertionError(
+            f"{', '.join(idle)} never ran, so nothing was checked. Raise steps, give metrics that "
+            "make its trigger fire, or check it under a trigger that fires sooner"
+        )
 
-    def check(given: Any) -> None:
-        if isinstance(given, Mapping):
-            given = [
-                dict(zip(given, values, strict=True))
-                for values in zip(*given.values(), strict=True)
-            ]
-        if not (rows := numbered(given)):
-            return
-        try:
-            _check_cuts(make_hook, make_state, rows)
-        except _Broken as broken:
-            raise AssertionError(f"{describe(hook)} breaks the law that {broken}") from None
 
+def _check(hook: fh.Hook, make_hook: Any, make_state: Any, ran: Any, given: Any) -> None:
+    if isinstance(given, Mapping):
+        given = [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
+    try:
+        if rows := numbered(given):
+            _check_cuts(make_hook, make_state, rows, ran)
+    except _Broken as broken:
+        raise AssertionError(f"{describe(hook)} breaks the law that {broken}") from None
+
+
+def _check_curves(check: Callable[[Any], None], metrics: Any, steps: int) -> None:
     if isinstance(metrics, st.SearchStrategy):
         return for_all(metrics, check, examples=10)
     given = [metrics] if isinstance(metrics, str) else metrics
@@ -88,16 +99,16 @@ class _Broken(Exception):
     pass
 
 
-def _check_cuts(
-    make_hook: Callable[[], fh.Hook], make_state: Callable[[], fh.State], rows: Rows
-) -> None:
+def _check_cuts(make_hook: Any, make_state: Any, rows: Rows, ran: Any) -> None:
+    def new_state() -> fh.State:
+        torch.manual_seed(0)  # Each run gets the same model, and is resumed over it.
+        return make_state()  # type: ignore[no-any-return]
+
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        unbroken = _trace(
-            fh.chain(make_hook(), fh.checkpoint(folder, keep=None)), make_state(), rows
-        )
+        unbroken = _trace(make_hook(), new_state(), rows, ran, fh.checkpoint(folder, keep=None))
         for cut, path in list(folders.checkpoints(folder).items())[:-1]:
-            resumed = _trace(make_hook(), make_state(), rows, path)
+            resumed = _trace(make_hook(), new_state(), rows, {}, resume=path)
             for step, found in resumed.items():
                 for what, expected in unbroken.get(step, found).items():
                     if found[what] != expected:
@@ -110,28 +121,47 @@ def _check_cuts(
 
 
 def _trace(
-    hook: fh.Hook, state: fh.State, rows: Rows, resume: Path | None = None
+    hook: fh.Hook,
+    state: fh.State,
+    rows: Rows,
+    ran: dict[tuple[str, int], bool],
+    *others: fh.Hook,
+    resume: Path | None = None,
 ) -> dict[int, dict[str, str]]:
     """What the run has decided by the end of each step."""
-    trace = {}
+    trace, numbers = {}, itertools.count()
 
     def note(state: fh.State) -> None:
         now = keyfilter(lambda name: state.recorded_at.get(name) == state.step, state.metrics)
         stop = "pause" if state.paused else "stop" if state.stop_reason else "go on"
-        decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": state.memory}
+        memory = keyfilter(lambda key: not key.startswith("log:"), state.memory)  # Kept up lazily.
+        decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": memory}
+        decided |= {"weights": weights.of(state.model), "extras": weights.of(state.extras)}
+        decided["optimizer"] = valmap(optimizer_state, named(state.optimizer))
         trace[state.step] = {"decision": repr(stop), **valmap(fingerprint, decided)}
 
+    def watched(name: str, call: Callable[..., Any]) -> fh.Hook:
+        lawful, key = _lawful(call), (name, next(numbers))
+        if call is not carry_on and name not in map(describe, others):
+            ran.setdefault(key, False)
+
+        def noted(state: fh.State, step: int) -> Any:
+            ran[key] = True
+            return lawful(state, step)
+
+        return noted
+
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
-        scope.wrap_hooks(_lawful)
+        scope.wrap_hooks(watched)
         scope.on_step(lambda state, _: scope.defer(note, last=True))
         yield carry_on
 
     with contextlib.suppress(FloatingPointError):  # How `fail_on_nan` answers a made-up NaN.
-        run_rows(state, fh.chain(fh.managed(watch), hook), rows, _EPOCH, resume=resume)
+        run_rows(state, fh.chain(fh.managed(watch), hook, *others), rows, _EPOCH, resume=resume)
     return trace
 
 
-def _lawful(name: str, call: Callable[..., Any]) -> fh.Hook:
+def _lawful(call: Callable[..., Any]) -> fh.Hook:
     def hook(state: fh.State, step: int) -> Any:
         unchanged = f"the old state is left alone, at step {step}"
         before = fingerprint([state.metrics, state.memory, state.best, state.step])

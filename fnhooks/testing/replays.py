@@ -104,12 +104,34 @@ def _read(path: arguments.PathLike) -> tuple[Rows, int | None]:
     """The log's rows, and the length of an epoch if they show it."""
     rows: dict[int, dict[str, Any]] = {}
     per_epoch = None
-    for line, row in jsonlines.lines(arguments.path("rows", path)):
-        if row is None:
-            warn(f"{path} has a line that is no row: {line[:60]!r}")
-            continue
+    jsonlines.check_form(file := arguments.path("rows", path))
+    listed = [row for _, row in jsonlines.lines(file) if row]
+    absent = _absent_columns(listed, path)
+    for row in listed:
         step, _, fraction = row.pop("step"), row.pop("epoch", 0), row.pop("epoch_fraction", 0)
+        row.pop("epoch_step", None)
         if isinstance(fraction, int | float) and fraction > 0:
             per_epoch = round(step / fraction)
-        rows.setdefault(step, {}).update({k: math.nan if v is None else v for k, v in row.items()})
+        kept = {k: v for k, v in row.items() if not (k in absent and _is_null(v))}
+        rows.setdefault(step, {}).update({k: math.nan if v is None else v for k, v in kept.items()})
     return rows, per_epoch
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or value == "" or value != value
+
+
+def _absent_columns(rows: list[dict[str, Any]], path: object) -> set[str]:
+    """Those where `null` means no value, as it does once a dataframe has filled all columns."""
+    absent, unsure = set(), []
+    for name in rows[0] if rows and all(row.keys() == rows[0].keys() for row in rows) else ():
+        nulls = [_is_null(row[name]) for row in rows]
+        if nulls != sorted(nulls):  # Else it has diverged, and stayed so.
+            absent |= {name} if 2 * sum(nulls) >= len(nulls) else set()
+            unsure.append(f"{name!r} as {'no value' if name in absent else 'NaN'}")
+    if unsure:
+        warn(
+            f"every row of {path} has every column, so null may be NaN or no value. It is read in "
+            f"{', '.join(unsure)}; to decide yourself, pass the rows as mappings"
+        )
+    return absent

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, SupportsInt
 from toolz import valmap
 
 import fnhooks as fh
-from fnhooks.base import arguments, ranks, rng, wrappers
+from fnhooks.base import arguments, ranks, rng
 from fnhooks.current import Phase, current
 from fnhooks.data import loaders
 from fnhooks.state import named
 from fnhooks.storage import files, folders, weights
-from fnhooks.testing.fingerprints import fingerprint
+from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 
 Train = Callable[[fh.Hook, Path], object]
 Trace = dict[int, dict[str, dict[str, str]]]  # By step, by kind of thing, and by name.
@@ -228,8 +228,3 @@ class _Watcher:
 def _rates(state: fh.State) -> list[Any]:
     optimizers = named(state.optimizer).values()
     return [group.get("lr") for one in optimizers for group in getattr(one, "param_groups", ())]
-
-
-def optimizer_state(optimizer: Any) -> Any:
-    groups, moments = getattr(optimizer, "param_groups", ()), wrappers.moments(optimizer)
-    return [g | {"params": [moments.get(p) for p in g["params"]]} for g in groups]

@@ -106,7 +106,7 @@ def metric_curves(
     [1.0, 1.0, 1.0]
     """
     move = st.sampled_from([0.0, -0.125, 0.125, -1e-6]) | st.floats(-1, 1)  # Eighths tie exactly.
-    if allow_nan:
+    if arguments.flag("allow_nan", allow_nan):
         move = st.one_of(move, move, move, st.sampled_from([math.nan, math.inf, -math.inf]))
 
     def curve(moves: list[float]) -> list[float]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict
 
 T = TypeVar("T")
@@ -28,6 +29,8 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
         >>> to_device({"x": [torch.ones(2)], "name": "a"}, "meta")
         {'x': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
     """
+
+    non_blocking = arguments.flag("non_blocking", non_blocking)
 
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -103,7 +104,7 @@ def average(
                 size = (batch_size or _size_of)(batch) * counts
                 result = fn(model, batch if device is None else to_device(batch, device))
                 named_values = isinstance(result, Mapping)
-                values = result if named_values else {"loss": result}
+                values = _averageable(result, size) if named_values else {"loss": result}
                 for name, value in metrics.flattened(values).items() if size else ():
                     total = metrics.double(_batch_mean(name, value, size)) * size
                     totals[name, "sum"] = totals.get((name, "sum"), 0.0) + total
@@ -141,6 +142,18 @@ def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
         yield batch, True
     while sharded and others_go_on(False):
         yield last[0], False
+
+
+def _averageable(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
+    """Of a model's whole output, such as Hugging Face's, all but the logits and the like."""
+
+    def is_output(value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return value.ndim > 1 and value.numel() > 1 and (len(value) == size or whole_output)
+        return not metrics.is_scalar(value) and not isinstance(value, Mapping)
+
+    whole_output = dataclasses.is_dataclass(result)
+    return {k: v for k, v in result.items() if not is_output(v)} if "loss" in result else result
 
 
 def _batch_mean(name: str, value: Any, size: int) -> Any:

@@ -13,7 +13,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, rates, wrappers
 from fnhooks.base.messages import describe
 from fnhooks.base.wrappers import bare_optimizer
-from fnhooks.current import current
+from fnhooks.current import is_claimed
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended, has_state_dict, named
 from fnhooks.tree.declared import factory
@@ -106,10 +106,6 @@ def _factor_claim(optimizer: str) -> str:
     return f"the rates of the optimizer {optimizer}".strip()
 
 
-def _is_claimed(key: str) -> bool:
-    return bool((run := current.get()) and run.is_claimed(key))
-
-
 def _step(source: Any, optimizer: Any, *metric: float) -> None:
     groups = optimizer.param_groups
     try:
@@ -148,7 +144,7 @@ def _stepping(
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
-        for group in () if _is_claimed(_factor_claim(owner)) else bound.param_groups:
+        for group in () if is_claimed(_factor_claim(owner)) else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
                 rates.set_factor(group, 1.0)
                 del group["lr_factor"]
@@ -188,7 +184,7 @@ def _scaling(
 
     def start(state: State) -> None:
         for name, one in chosen_optimizers(state, optimizer).items():
-            stepped = _is_claimed(f"a scheduler of {name!r}") and key not in state.memory
+            stepped = is_claimed(f"a scheduler of {name!r}") and key not in state.memory
             for group in one.param_groups if stepped else ():
                 group.setdefault("scheduled_lr", float(group["lr"]))
         # Between two firings of its trigger, the rates that were saved still stand.

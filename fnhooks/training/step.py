@@ -18,6 +18,7 @@ from fnhooks.current import collecting, current
 from fnhooks.data.feed import Group
 from fnhooks.state import State, named
 from fnhooks.storage import optimizers as stored
+from fnhooks.training import slips
 from fnhooks.training.devices import Device, to_device
 from fnhooks.training.groups import accumulated
 from fnhooks.tree.declared import factory
@@ -84,10 +85,9 @@ class _Backprop:
         optimizers, models = named(state.optimizer).values(), named(state.model).values()
         if not optimizers:
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
-        if not self.warned and models and not any(map(_is_training, models)):
-            self.warned = True
-            warn("the whole model is in eval mode; call model.train()")
         run, scaler, grouped = current.get(), self.scaler, isinstance(batch, Group)
+        if not self.warned and models:
+            self._check_modes(models, thoroughly=run is not None and state.step == run.first_step)
         if scaler is not None and run and scaler not in run.state.extras.values():
             run.keep(run.claim_numbered("backprop:scaler"), scaler)  # A resume needs its scale.
         if run and state.step == run.first_step > 0 and ranks.world().size > 2:
@@ -109,6 +109,14 @@ class _Backprop:
             run.weighing = weighing
         self._update(state, optimizers, values)
         return values
+
+    def _check_modes(self, models: Iterable[Any], thoroughly: bool) -> None:
+        if slips.all_in_eval_mode(models):
+            self.warned = True
+            warn("the whole model is in eval mode; call model.train()")
+        elif thoroughly and (part := slips.trained_in_eval_mode(models)):
+            self.warned = True
+            warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
 
     def _backward(
         self, state: State, batch: Any, divisor: int = 1, factor: float | None = None
@@ -166,10 +174,6 @@ class _Backprop:
         for _ in range(min(passes, state.step * len(batches))):
             with _undone(models):
                 self._backward(state, batches[0])
-
-
-def _is_training(model: Any) -> bool:
-    return getattr(model, "training", True) or any(part.training for part in model.modules())
 
 
 @contextlib.contextmanager

@@ -76,10 +76,13 @@ def declared(hook: Any) -> Declared:
 
 def factory(build: Callable[P, T]) -> Callable[P, T]:
     """Make the function that a built-in returns a frozen value that reads as the call."""
+    flags = {name for name, value in (build.__kwdefaults__ or {}).items() if type(value) is bool}
     signature = functools.cache(lambda: inspect.signature(build))
 
     @functools.wraps(build)
     def built(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in flags & kwargs.keys():
+            arguments.flag(name, kwargs[name])
         value, bound = build(*args, **kwargs), signature().bind(*args, **kwargs)
         bound.apply_defaults()
         origin = Call(built, args, kwargs, bound.arguments)
@@ -111,7 +114,8 @@ def declare(
     check_hook_shape(hook)
     if _is_ours(hook, "Combined"):
         raise TypeError(f"hook must be a single hook, got the combined hook {hook!r}")
-    old = declared(hook)
+    old, together = declared(hook), arguments.flag("together", together)
+    stops = arguments.flag("stops", stops)
     key = old.key if key is None else arguments.text("key", key)
     return attrs.evolve(old, key=key, together=together or old.together, stops=stops and old.stops)
 

@@ -1,0 +1,47 @@
+"""What only a call's first step can show to be amiss."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from fnhooks.base import ranks, wrappers
+from fnhooks.base.messages import warn
+from fnhooks.run.runtime import Runtime
+from fnhooks.state import State, named
+from fnhooks.storage import optimizers
+
+
+def watch_optimizers(run: Runtime) -> None:
+    """Warn of one that was built for another model, unless the first step shows that it works."""
+    models = [model for model in named(run.state.model).values() if isinstance(model, nn.Module)]
+    if not any(parameter.requires_grad for model in models for parameter in model.parameters()):
+        return
+    known = optimizers.parameter_names(run.state)
+
+    def check(optimizer: Any, state: State, _: object) -> None:
+        held = optimizers.parameters(optimizer) if state.step == run.first_step + 1 else ()
+        if held and all(p.grad is None for p in held) and not wrappers.moments(optimizer):
+            warn(
+                "the optimizer holds none of the model's parameters, so nothing trains. Build it "
+                "from model.parameters() after the model is copied, wrapped or sharded"
+            )
+
+    for optimizer in named(run.state.optimizer).values():
+        if not known.keys() & set(map(id, optimizers.parameters(optimizer))):
+            run.callbacks.on_step.append(functools.partial(check, optimizer))
+
+
+def watch_first_sum(run: Runtime) -> None:
+    if run.first_step and ranks.world().size > 2:
+        run.callbacks.on_step.append(functools.partial(_check_first_step, run.first_step + 1))
+
+
+def _check_first_step(first: int, state: State, metrics: object) -> None:
+    if state.step == first and any(map(wrappers.passes_to_regroup, named(state.model).values())):
+        warn(
+            "this resume may differ in the last bits: on three or more ranks, a new DDP "
+            "sums its first gradients in another order. backprop() makes up for that"
+        )

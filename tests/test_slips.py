@@ -1,0 +1,188 @@
+"""A slip that would waste a run gets one warning, and bad arguments an early error."""
+
+import copy
+import functools
+import operator
+import pickle
+import signal
+import sys
+
+import pytest
+import torch
+from support import assert_same, fired, mse, network, new_state, noting, rows_in, run, shuffled
+from torch import nn
+
+import fnhooks as fh
+from fnhooks.testing import check_hook
+
+
+def one_warning(words, action):
+    with pytest.warns(UserWarning, match=words) as warned:
+        result = action()
+    assert len(warned) == 1
+    return result
+
+
+def test_two_evaluations_under_one_name():
+    first, second = (
+        fh.evaluate(lambda model: {"loss": 1, "a": 1}),
+        lambda model: {"loss": 2, "a": 2},
+    )
+    one_warning("'val/loss'.*prefix=", lambda: run(fh.chain(first, fh.evaluate(second)), 3))
+    run(fh.chain(first, first, fh.evaluate(second, prefix="test")), 3)
+
+
+def test_an_optimizer_of_another_model():
+    state = fh.State(network(), new_state().optimizer)
+    one_warning("none of the model's", lambda: fh.fit(state, shuffled(), fh.backprop(mse)))
+    image = torch.ones(4, 3, requires_grad=True)  # Optimizing the input is no slip.
+    state = fh.State(network(), torch.optim.SGD([image]))
+    fh.fit(state, range(2), fh.backprop(lambda model, _: model(image).sum()))
+
+
+def test_a_loose_load_says_what_it_left_out():
+    run(fh.checkpoint("a"), 1, state=fh.State(nn.Sequential(nn.Linear(1, 1))))
+    load = functools.partial(fh.load_weights, "a/checkpoint-000000001.pt", strict=False)
+    left = one_warning("nothing was loaded", lambda: load(nn.Linear(1, 1)))
+    assert left == (["weight", "bias"], ["0.weight", "0.bias"])
+    assert load(nn.Sequential(nn.Linear(1, 1), nn.PReLU())).missing_keys == ["1.weight"]
+
+
+def test_a_trained_part_in_eval_mode_but_not_a_frozen_one():
+    def train(base):
+        model = nn.Sequential(base, nn.Linear(1, 1))
+        fh.fit(fh.State(model, torch.optim.SGD(model.parameters())), shuffled(), fh.backprop(mse))
+
+    one_warning(r"eval mode.*model\.train\(\)", lambda: train(network().eval()))
+    train(network().eval().requires_grad_(False))
+    (norms_frozen := network())[1].eval()
+    train(norms_frozen)
+
+
+def test_a_score_for_each_class_reaches_the_log():
+    scores = {
+        "iou": torch.tensor([0.5, 1]),
+        "table": torch.eye(2)[:1],
+        "image": torch.ones(3, 9, 9),
+    }
+    run(fh.chain(fh.evaluate(lambda model: scores), fh.log(fh.jsonl("log"))), 1, iter([0]))
+    expected = {"val/iou/0": 0.5, "val/iou/1": 1, "val/table/0/0": 1, "val/table/0/1": 0}
+    assert rows_in("log") == [{"step": 1, "epoch": 0} | expected]
+    large = fh.evaluate(lambda model: {"iou": torch.ones(2000)})
+    one_warning("too large for a log row", lambda: run(fh.chain(large, fh.log(print)), 2))
+
+
+def test_a_models_whole_output_is_taken_everywhere():
+    from transformers.modeling_outputs import CausalLMOutput
+
+    def output(model, batch):
+        logits = model(batch[0])
+        return CausalLMOutput(loss=mse(model, batch), logits=logits, hidden_states=(logits,))
+
+    hook = fh.chain(fh.evaluate(fh.average(output, shuffled())), noting([]))
+    state = fh.fit(new_state(), shuffled(), fh.backprop(output), hook, accumulate=2)
+    assert [name for name in state.metrics if "val" in name] == ["val/loss"]
+    moved = fh.to_device(output(state.model, next(iter(shuffled()))), "meta")
+    assert moved.logits.is_meta and moved["hidden_states"][0].is_meta
+
+
+def test_a_signal_in_a_run_inside_an_evaluation_pauses_the_outer_run_only():
+    def probe(model):
+        def step(state, batch):
+            if state.step == 1 and sent:
+                signal.raise_signal(sent.pop())
+
+        return run(fh.pause_on_signal(reraise=False), 5, step=step).step
+
+    sent = [signal.SIGTERM]
+    state = run(fh.chain(fh.at(2)(fh.evaluate(probe)), fh.pause_on_signal(reraise=False)), 9)
+    assert (state.step, state.paused, state.metrics) == (2, True, {"val/loss": 5})
+
+
+@pytest.mark.parametrize("what", ["rate", "weights"])
+def test_check_hook_sees_the_model_and_the_optimizer(what):
+    def make_hook():
+        def change(state, step):
+            calls.append(step)
+            state.optimizer.param_groups[0]["lr"] = len(calls) if what == "rate" else 1
+            state.model[0].bias.data.fill_(len(calls) if what == "weights" else 1)
+
+        calls = []
+        return fh.tap(change)
+
+    with pytest.raises(AssertionError, match="its optimizer" if what == "rate" else "its weights"):
+        check_hook(make_hook, make_state=new_state, steps=3)
+
+
+def test_check_hook_does_not_pass_what_never_ran():
+    with pytest.raises(AssertionError, match=r"eta\(\) never ran"):
+        check_hook(lambda: fh.chain(fh.throughput(), fh.every(100)(fh.eta())), steps=3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda text: fh.checkpoint("a", background=text),
+        lambda text: fh.early_stop("a", mode="min", patience=1, relative=text),
+        lambda text: fh.stop_on_file("a", pause=text),
+        lambda text: fh.pause_on_signal(reraise=text),
+        lambda text: fh.declare(fh.eta(), stops=text),
+        lambda text: run(fh.chain(), 1, reopen=text),
+        lambda text: run(fh.chain(), 1, skip_by_index=text),
+        lambda text: fh.State(paused=text),
+    ],
+)
+def test_text_for_a_flag_is_reported(build):
+    with pytest.raises(TypeError, match="must be True or False, got the text 'False'"):
+        build("False")
+    one_warning("counts as True", lambda: build("true"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"step": -1},
+        {"epoch": "1"},
+        {"max_steps": 1.5},
+        {"timing": 5},
+        {"best": {"a": 1}},
+        {"stop_reason": 1},
+        {"memory": [1]},
+        {"model": "resnet"},
+    ],
+    ids=str,
+)
+def test_the_fields_of_a_state_are_checked(fields):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(fields))}.* must"):
+        fh.State(**fields)
+
+
+NESTINGS = {
+    "hooks": lambda n: functools.reduce(lambda h, _: fh.every(1)(h), range(n), fh.eta()),
+    "not": lambda n: functools.reduce(lambda t, _: ~t, range(n - 1), fh.every(2))(fh.eta()),
+    "and, or": lambda n: functools.reduce(
+        lambda t, i: (operator.or_, operator.and_)[i % 2](t, fh.every(2)), range(n - 1), fh.at_end
+    )(fh.eta()),
+    "schedules": lambda n: fh.on(functools.reduce(lambda s, _: ~s, range(n), fh.Every(2)))(
+        fh.eta()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NESTINGS)
+def test_nesting_works_up_to_its_stated_limit(name):
+    hook = NESTINGS[name](100)
+    assert run(hook, 4).step == 4 and fh.preview(hook, 4).rows[0].count >= 2 and repr(hook)
+    assert copy.deepcopy(hook) == pickle.loads(pickle.dumps(hook)) == hook
+    with pytest.raises(ValueError, match="at most 100 levels"):
+        NESTINGS[name](300)
+
+
+def test_huge_bounds_cost_nothing():
+    assert fh.preview(fh.every(2)(fh.eta()), sys.maxsize).rows[0].count == sys.maxsize // 2
+    far = 10**18
+    assert list((~fh.Between(4)).steps(far)) == [1, 2, 3]
+    assert list((fh.Every(2) & ~fh.Every(2) | fh.At(far)).steps(far)) == [far]
+    assert list((fh.Every(10**8 + 1) & fh.Every(10**8)).steps(10**16 + 10**9)) == [10**16 + 10**8]
+    assert fired(fh.on(~fh.Between(3)), 5) == [1, 2]
+    assert_same(list((~fh.Between(2, 5000)).steps(5002)), [1, 5001, 5002])
