@@ -1,10 +1,12 @@
-"""Kill a run with SIGKILL again and again, mostly in the middle of a save, and compare the result.
+"""Kill a self-healing run again and again, mostly in mid-save, and compare the result.
 
 python benchmarks/kills.py --kills 200
 """
 
 import argparse
 import json
+import logging
+import math
 import multiprocessing
 import random
 import tempfile
@@ -23,6 +25,8 @@ import fnhooks as fh
 def train(folder, steps, background=False):
     warnings.filterwarnings("error", "fnhooks: .*(damaged|exact)")  # Nothing may be passed over.
     warnings.filterwarnings("ignore", "fnhooks: .*another run")  # Killed before its first save.
+    warnings.filterwarnings("ignore", "fnhooks: .*not finite in")  # Killed just before a roll-back.
+    logging.disable(logging.WARNING)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 2048), nn.Dropout(0.2), nn.ReLU(), nn.Linear(2048, 1))
     data = TensorDataset(x := torch.randn(112, 64), x.sum(1, keepdim=True))
@@ -36,11 +40,13 @@ def train(folder, steps, background=False):
             fh.save_best(folder, "val/loss", mode="min"),
         ),
         fh.every(2)(fh.log(fh.jsonl(folder / "log.jsonl"))),
-        fh.checkpoint(folder, keep=1, background=background),
+        fh.checkpoint(folder, keep=2, background=background),
+        fh.on_spike(window=8)(fh.roll_back(folder, margin=2, limit=10**6)),
+        fh.every(17)(fh.tap(lambda state, step: state.model[0].weight.data.mul_(math.nan))),
     )
     state = fh.State(model, torch.optim.Adam(model.parameters()))
     loader = DataLoader(data, 16, shuffle=True)
-    fh.fit(state, loader, fh.backprop(loss_fn), hook, max_steps=steps, resume=folder)
+    return fh.fit(state, loader, fh.backprop(loss_fn), hook, max_steps=steps, resume=folder)
 
 
 def newest(folder):
@@ -74,12 +80,12 @@ def main():
             child.join()
             assert newest(killed) >= reached, "a checkpoint was lost"
             mid_save += any(killed.glob(".*-tmp"))
-        steps = newest(killed) + 5
-        train(killed, steps)
+        steps = newest(killed) // 17 * 17 + 22
+        roll_backs = train(killed, steps).metrics["roll_backs"]
         train(unbroken, steps)
         assert result(killed) == result(unbroken), "the weights, the best model or the log differ"
         assert {p.name for p in killed.iterdir()} == {p.name for p in unbroken.iterdir()}
-    print(f"{kills} kills, {mid_save} of them in mid-save, over {steps} steps:")
+    print(f"{kills} kills, {mid_save} in mid-save, over {steps} steps and {roll_backs} roll-backs:")
     print("weights, best model and log are equal to the unbroken run")
 
 

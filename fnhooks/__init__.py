@@ -37,6 +37,7 @@ from fnhooks.data.feed import Group
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
 from fnhooks.loop import Run, fit, running
 from fnhooks.previews.table import preview
+from fnhooks.recovery import on_spike, roll_back, watchdog
 from fnhooks.reports.logs import log
 from fnhooks.reports.pace import eta, throughput
 from fnhooks.reports.profiling import profile, time_report
@@ -102,6 +103,7 @@ __all__ = [
     "main_process",
     "managed",
     "on",
+    "on_spike",
     "once_reached",
     "pause_after",
     "pause_on_signal",
@@ -109,6 +111,7 @@ __all__ = [
     "profile",
     "progress_bar",
     "restore_best",
+    "roll_back",
     "run_command",
     "running",
     "save_best",
@@ -123,5 +126,6 @@ __all__ = [
     "track_best",
     "wandb",
     "wandb_upload",
+    "watchdog",
     "when",
 ]

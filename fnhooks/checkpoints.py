@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,10 +14,10 @@ from fnhooks.base import arguments, ranks, wrappers
 from fnhooks.base.messages import warn
 from fnhooks.current import current, is_claimed
 from fnhooks.metrics import Mode, with_best
-from fnhooks.run import snapshots
+from fnhooks.run import health, snapshots
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Best, Hook, State, has_ended, named
-from fnhooks.storage import files, folders, weights
+from fnhooks.storage import files, folders, retention, weights
 from fnhooks.storage.encoding import Encoder
 from fnhooks.training.evaluation import in_train_mode, judged
 from fnhooks.tree.declared import declare, factory
@@ -53,8 +54,8 @@ def checkpoint(
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
-        with folders.owned(path) as shelf, _Saver(scope, path, keep, on_saved) as saver:
-            shelf.has_checkpoints = True
+        with folders.owned(path) as shelf, _Saver(scope, shelf, on_saved) as saver:
+            shelf.has_checkpoints, shelf.keep, shelf.wait = True, keep, saver.wait
             if background:
                 saver.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint")
                 scope.on_step(lambda state, _: saver.wait(block=False))
@@ -64,6 +65,7 @@ def checkpoint(
 
             def hook(state: State, step: int) -> tuple[State, bool]:
                 if state.stop_reason is None:  # What `at_end` does must not be resumed from.
+                    saver.asked_at = step
                     ask(state)
                 return state, False
 
@@ -84,8 +86,10 @@ def checkpoint(
 
 
 class _Saver(contextlib.AbstractContextManager["_Saver"]):
-    def __init__(self, scope: Scope, folder: Path, keep: int | None, on_saved: OnSaved) -> None:
-        self.scope, self.folder, self.keep, self.on_saved = scope, folder, keep, on_saved
+    def __init__(self, scope: Scope, shelf: folders.Shelf, on_saved: OnSaved) -> None:
+        self.scope, self.shelf, self.on_saved = scope, shelf, on_saved
+        self.folder = folder = shelf.folder
+        self.asked_at: int | None = None
         self.pool: ThreadPoolExecutor | None = None
         self.buffers: dict[str, Any] = {}
         self.in_flight: Future[None] | None = None
@@ -94,10 +98,10 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
         models = named(scope.state.model).values()
         if ranks.world().size > 1 and any(map(wrappers.is_flat_fsdp, models)):
             warn(snapshots.FLAT_FSDP)
-        self.own = folders.checkpoints(folder) if scope.is_main else {}
-        if self.own and not self._continues(*max(self.own.items())):
+        held = folders.checkpoints(folder) if scope.is_main else {}
+        if held and not self._continues(*max(held.items())):
             raise FileExistsError(
-                f"{folder} holds checkpoints, up to step {max(self.own)}, that this run does not "
+                f"{folder} holds checkpoints, up to step {max(held)}, that this run does not "
                 f"continue. Pass resume={str(folder)!r} to go on from them, or use another folder"
             )
 
@@ -106,12 +110,9 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
             return resume.resolve() in (self.folder.resolve(), newest.resolve())
         if step > self.scope.state.step:
             return False
-        with ranks.alone():
-            return bool(files.read(newest, lazily=True)["run_id"] == self.scope.run_id)
+        return (files.header(newest) or {}).get("run_id") == self.scope.run_id
 
     def start(self, state: State) -> None:
-        # Later files are damaged ones that the resume passed over; they do not count as kept.
-        self.own = {step: path for step, path in self.own.items() if step <= state.step}
         if (source := self.scope.resumed_from) and source.parent.resolve() == self.folder.resolve():
             self.loaded_step = state.step
 
@@ -127,21 +128,26 @@ class _Saver(contextlib.AbstractContextManager["_Saver"]):
         self.tried = True
         self.wait()
         ranks.wait("an earlier save")
-        path, content = folders.checkpoint_path(self.folder, state.step), self.scope.snapshot()
+        path, trained = folders.checkpoint_path(self.folder, state.step), health.trained(state)
+        content = self.scope.snapshot() | {"scheduled": self.asked_at == state.step}
+        content["non_finite"] = health.non_finite_shards(trained)
         write = files.prepare(path, content, self.buffers if self.pool else None)
+        finish = functools.partial(self._finish, write, list(trained), self.shelf.abandoned)
         if self.scope.is_main and self.pool:
-            self.in_flight = self.pool.submit(self._finish, write, state.step, path)
+            self.in_flight = self.pool.submit(finish)
         elif self.scope.is_main:
-            self._finish(write, state.step, path)
+            finish()
         ranks.wait("a save")
 
-    def _finish(self, write: Callable[[], None], step: int, path: Path) -> None:
+    def _finish(self, write: files.Pending, trained: list[health.Name], abandoned: Any) -> None:
+        """What need not hold training up."""
+        content = write.content
+        content["non_finite"] = health.non_finite(content, trained)
         write()
-        self.own[step] = path
-        there = [step for step in sorted(self.own) if self.own[step].is_file()] if self.keep else []
-        folders.remove([self.own.pop(step) for step in there[: -(self.keep or 1)]])
+        self.shelf.known[content["step"]] = retention.Entry.of(content)
+        self.shelf.prune(content["step"], abandoned)
         if self.on_saved:
-            self.on_saved(path)
+            self.on_saved(write.path)
 
     def wait(self, block: bool = True) -> None:
         if (save := self.in_flight) and (block or save.done()):

@@ -122,9 +122,14 @@ class Remembering(Trigger):
     """An atom with memory. The run gives it a key in `state.memory`, and keeps that up to date."""
 
     remembers: ClassVar[bool] = True
+    watches: ClassVar[bool] = False  # Whether it must see every step, asked or not.
 
     def memory_key(self, first_hook: str) -> str:
         raise NotImplementedError
+
+    def observed(self, memory: Any, state: State) -> Any:
+        """Its memory after seeing this state, if it `watches`."""
+        return memory
 
     def after_hooks(self, memory: Any, elapsed: float) -> Any:
         """Its memory once the hooks beneath it have run."""
@@ -315,7 +320,7 @@ class Combined:
                 needs_run = node.declared.open is not None or (in_run and node.main_only)
             else:
                 needs_run = in_run and any(atom.wakes or atom.remembers for atom in node.atoms)
-                node.keys = dict.fromkeys(node.keys, f"{node.trigger!r} in {self!r}")
+                node.keys = {atom: f"{atom!r} in {self!r}" for atom in node.keys}
             if needs_run:
                 raise RuntimeError(
                     f"{self!r} needs the run's start, end, clock, data or resources, so it cannot "
@@ -324,7 +329,7 @@ class Combined:
                 )
         moment = Moment.STEP if step else Moment.FRESH
         walk = Walk(state, step, moment, lambda state: state.timing.elapsed)
-        root.wake(walk, woken=True)
+        root.run(walk) if step else root.wake(walk, woken=True)
         if walk.stop is None:
             return walk.state, False
         return walk.state.evolve(stop_reason=walk.stop.reason, paused=walk.stop.paused), True

@@ -55,13 +55,15 @@ class Weighing:
     weight: float = 1  # Of the values in `totals`, in a mean.
     totals: dict[str, tuple[Any, Any]] = attrs.Factory(dict)  # (a group's mean, its total)
     finite_only: Container[str] = ()
+    # After a skipped step, no value that is not finite counts, and only these are recorded.
+    skipped_but_for: Container[str] | None = None
 
     def of(self, name: str, value: Any) -> tuple[Any, Any]:
         """The value's weight in a mean, and its part of a sum."""
         weight, total = 1 if name not in self.totals else self.weight, value
         if name in self.totals and self.totals[name][0] is value:
             total = self.totals[name][1]
-        if name not in self.finite_only:
+        if name not in self.finite_only and self.skipped_but_for is None:
             return weight, total
         if not isinstance(value, torch.Tensor):
             return (weight, total) if math.isfinite(value) else (0, 0)
@@ -99,6 +101,13 @@ def of_step(
                 weighing.totals[name] = means[name], total
         result = means | dict(result)
         emitted.clear()
+    if weighing and (shown := weighing.skipped_but_for) is not None:
+        bad = [
+            k
+            for k, v in result.items()
+            if is_scalar(v) and not math.isfinite(arguments.scalar(v) or 0)
+        ]
+        result = {k: v for k, v in result.items() if k in shown or k not in bad}
     metrics = {} if weighing is None else Weighed()
     for name, value in result.items():
         metrics[name if type(name) is str and name else arguments.text("a metric's name", name)] = (

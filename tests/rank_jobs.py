@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import math
 import os
 import shutil
 import sys
@@ -449,6 +450,40 @@ def slow_work_on_rank_0_does_not_time_the_training_group_out():
 
 
 @scenario
+def a_bad_batch_or_a_spike_on_one_rank_is_one_on_all():
+    data = [(x * (math.nan if (n, RANK) == (2, 1) else 1), y) for n, (x, y) in enumerate(loader())]
+    hook = noting(seen := [], lambda state: state.metrics["skipped"])
+    for state in (ddp_state(), fsdp_state()):
+        with pytest.warns(UserWarning, match="step 3 was skipped"):
+            fh.fit(state, data, fh.backprop(mse, skip_nonfinite=True), hook)
+    assert seen == [0, 0, 1, 0, 0] * 2
+    run(fh.on_spike(window=3)(noting(seen := [])), 6, [1, 1, 1, 1, 1 + 9 * RANK, 1], echo)
+    assert seen == [5]
+
+
+@scenario
+def roll_backs_resume_exactly_on_ddp_and_fsdp():
+    def wreck(state, step):
+        if RANK == 1:
+            parameter = next(state.model.parameters()).detach()
+            getattr(parameter, "to_local", lambda: parameter)().mul_(math.nan)
+
+    for make, weights in ((ddp_state, lambda model: model), (fsdp_state, whole)):
+
+        def heal(value, name, *hooks, make=make):
+            folder = f"{make.__name__}-{name}"
+            saver = fh.every(2)(fh.checkpoint(folder, keep=1, background=True))
+            back = fh.on_spike()(fh.roll_back(folder, margin=1))
+            return train(make(value), saver, back, fh.at(5)(fh.tap(wreck)), *hooks, resume=folder)
+
+        unbroken = heal(0, "a")
+        heal(0, "b", pause_at(3))
+        heal(1, "b", pause_at(7))
+        assert unbroken.memory["roll_back"] == [(4, 6)]
+        assert_same(weights(heal(2, "b").model), weights(unbroken.model))
+
+
+@scenario
 def a_script_on_ranks_can_be_checked():
     check_resume(lambda hook, folder: train(ddp_state(), hook, resume=folder), cuts=[4])
 
@@ -519,7 +554,7 @@ def preempted():
 
 
 def shell():
-    state = run(fh.every(2)(fh.debug_shell("SHELL", shell="pdb")), 9)
+    state = run(fh.chain(fh.every(2)(fh.debug_shell("SHELL", shell="pdb")), fh.watchdog(3)), 9)
     sys.stdout.write(f"rank {RANK}: {state.step} {state.stop_reason}\n")
 
 

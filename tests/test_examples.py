@@ -106,3 +106,15 @@ def checked(name):
 )
 def test_the_example_resumes_exactly(name, steps):
     check_resume(checked(name), steps=steps)
+
+
+@pytest.mark.filterwarnings("ignore:fnhooks.*was skipped")
+def test_the_healed_run_ends_near_the_clean_one_and_the_unprotected_one_does_not():
+    import self_healing
+
+    runs = self_healing.compare(seed=0)
+    clean, unprotected, healed = (state.metrics for state, _ in runs.values())
+    assert healed["val/loss"] < 1.05 * clean["val/loss"] and healed["roll_backs"] > 0
+    assert not unprotected["val/loss"] < 1.05 * clean["val/loss"] and "roll_backs" not in clean
+    self_healing.plot(runs, Path("plot.png"))
+    check_resume(lambda hook, folder: self_healing.train(folder, 0, hook), steps=35, cuts=[30])

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from fnhooks.base import arguments, rng
+from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.messages import describe, warn
 from fnhooks.control.stops import consumed
 from fnhooks.run.scope import Scope, managed
@@ -34,22 +34,28 @@ def debug_shell(
 
     def open(scope: Scope) -> Iterator[Hook]:
         def hook(state: State, step: int) -> tuple[State, bool]:
-            if not scope.is_main or not consumed(file):
+            if not ranks.gather(scope.is_main and consumed(file), "whether a shell opens")[0]:
                 return state, False
-            if not _has_terminal():
-                warn(f"no terminal for debug_shell at step {step}")
-                return state, False
-            names: dict[str, Any] = {"state": state, "step": step}
-            with scope.off_the_clock(), rng.preserved():
-                _interact(shell, names)
-            if isinstance(rebound := names.get("state"), State) and rebound.step == state.step:
-                return rebound, rebound.stop_reason != state.stop_reason
-            warn(f"state must stay this step's State, got {describe(rebound)}; ignored")
-            return state, False
+            with scope.off_the_clock(), rng.preserved():  # Also on the ranks that wait.
+                new = _rebound(state, shell) if scope.is_main else state
+                reason, paused = ranks.gather((new.stop_reason, new.paused), "a shell")[0]
+            return new.evolve(stop_reason=reason, paused=paused), reason != state.stop_reason
 
         yield hook
 
-    return managed(open)
+    return managed(open, together=True)
+
+
+def _rebound(state: State, shell: str) -> State:
+    if not _has_terminal():
+        warn(f"no terminal for debug_shell at step {state.step}")
+        return state
+    names: dict[str, Any] = {"state": state, "step": state.step}
+    _interact(shell, names)
+    if isinstance(rebound := names.get("state"), State) and rebound.step == state.step:
+        return rebound
+    warn(f"state must stay this step's State, got {describe(rebound)}; ignored")
+    return state
 
 
 def _has_terminal() -> bool:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from toolz import valmap
 from torch.utils.data import DataLoader
 
-from fnhooks.base import ranks, rng, wrappers
+from fnhooks.base import alarm, ranks, rng, wrappers
 from fnhooks.data import doubts, loaders
 from fnhooks.data.indices import indices_of
 
@@ -321,4 +321,5 @@ def _discard(items: Iterator[Any], count: int, visibly: bool) -> list[dict[str, 
     first = None
     for _ in done:
         first = first or rng.capture()
+        alarm.progress()
     return [first, rng.capture()] if first else []

@@ -11,7 +11,7 @@ import attrs
 from fnhooks.base import ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.combinators import OnceReached
-from fnhooks.run import checks, settings, snapshots, unsaved
+from fnhooks.run import checks, health, settings, snapshots, unsaved
 from fnhooks.run.runtime import Runtime, new_run_id
 from fnhooks.state import Hook, State, Stop
 from fnhooks.storage import folders
@@ -22,7 +22,11 @@ def resume(run: Runtime, reopen: bool, retune: bool) -> None:
     """Note how the script has set the run up, and load any checkpoint over that."""
     run.origin.stateless = unsaved.summaries(run.state)
     _note_settings(run)
-    if (resume := run.origin.resume) is None or (found := folders.newest_sound(resume)) is None:
+    if (resume := run.origin.resume) is None:
+        return
+    trained = health.trained(run.state)
+    found = folders.newest_sound(resume, lambda saved: not health.non_finite(saved, trained))
+    if found is None:
         return
     path, saved = found
     if saved["kind"] != "checkpoint":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fnhooks.base import arguments, ranks
+from fnhooks.base import alarm, arguments, ranks
 from fnhooks.base.messages import blame, describe
 from fnhooks.combinators import Placement
 from fnhooks.run import snapshots
@@ -114,9 +114,11 @@ class Scope:
         """A reading of the run's clock, in seconds."""
         return self._run.clock.read()
 
-    def off_the_clock(self) -> contextlib.AbstractContextManager[None]:
-        """Leave the time of a `with` block out of `timing.elapsed`."""
-        return self._run.clock.stopped()
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Leave the time of a `with` block out of `timing.elapsed`, with `watchdog` off."""
+        with self._run.clock.stopped(), alarm.armed(None):
+            yield
 
     def claim(self, key: str, owner: object = None) -> None:
         """Refuse to start if another hook, or an unequal `owner`, has this `key`."""

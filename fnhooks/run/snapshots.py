@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ from toolz import dissoc, valmap
 
 from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import warn
+from fnhooks.data import loaders
 from fnhooks.data.cursor import place_at
-from fnhooks.run import unsaved
+from fnhooks.run import settings, unsaved
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import Best, State, Timing, named
 from fnhooks.storage import optimizers, weights
@@ -104,13 +107,14 @@ def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
 
 def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, Any]:
     """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
-    models = weights.fitting(saved, state.model, path)
-    try:
+    with _must_fit(path):
         fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
+    models = weights.fitting(saved, state.model, path)
+    with _must_fit(path):
+        for optimizer, stored, *_ in fitted:
+            optimizers.check_shapes(optimizer, stored)
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
-    except ValueError as error:
-        raise ValueError(f"{path} is sound but does not fit this run: {error}") from None
     for model, stored in models:
         weights.load(model, stored)
     for optimizer, stored, order, listing in fitted:
@@ -121,6 +125,14 @@ def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, A
         if name in unclaimed:
             weights.load(extra, unclaimed.pop(name))
     return unclaimed
+
+
+@contextlib.contextmanager
+def _must_fit(path: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path} is sound but does not fit this run: {error}") from None
 
 
 def _optimizer_names(state: State, saved: dict[str, Any]) -> list[str]:
@@ -141,3 +153,20 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
     stored = saved["optimizer"] if saved["optimizer_names"] is None else saved["optimizer"][name]
     order = optimizers.matched(optimizer, optimizers.parameter_names(state), listing)
     return optimizer, optimizers.fitted(optimizer, stored, order), order, listing
+
+
+def go_back(state: State, saved: dict[str, Any], path: Path, data: Any) -> None:
+    """Load what training has changed. The schedule and the data, even among the extras, go on."""
+    weights.load_saved(saved, state.model, path)
+    names = optimizers.parameter_names(state)
+    for name, (optimizer, stored) in zip(
+        named(state.optimizer), weights.pairs(state.optimizer, saved, "optimizer"), strict=True
+    ):
+        listing = saved.get("parameters", {}).get(name)
+        order = optimizers.matched(optimizer, names, listing)
+        optimizers.load(optimizer, optimizers.with_todays_settings(optimizer, stored, order))
+        optimizers.load_loose(optimizer, order, listing)
+    goes_on = set(map(id, loaders.parts(data)))
+    for name in (state.extras.keys() & saved["extras"].keys()) - settings.schedulers(state).keys():
+        if id(state.extras[name]) not in goes_on:
+            weights.load(state.extras[name], saved["extras"][name])

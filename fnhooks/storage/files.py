@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import io
 import os
+import pickle
 import re
 import shutil
 import struct
@@ -14,7 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
@@ -26,6 +28,7 @@ FORMAT = 2  # The newest that is read. A file has the oldest version that holds 
 TEMPORARY = ".fnhooks-tmp"
 SHARDS = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
 
+_BAD_ARCHIVE = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error)
 _ZIP_END = b"PK\x05\x06"
 _NO_COMMENT = b"\0\0"  # How every zip archive that `torch.save` writes ends.
 
@@ -81,9 +84,19 @@ class _Sealing:
         pass
 
 
+class Pending(NamedTuple):
+    """A file that is ready to be written. Call it to write it."""
+
+    path: Path
+    content: dict[str, Any]
+
+    def __call__(self) -> None:
+        _write(self.path, self.content)
+
+
 def prepare(
     path: Path, content: dict[str, Any], buffers: dict[str, torch.Tensor] | None = None
-) -> Callable[[], None]:
+) -> Pending:
     """Do the part of a save that needs the live tensors and all ranks, and return the rest.
 
     The rest is for rank 0. With `buffers` to copy into, it may run while training goes on.
@@ -92,7 +105,7 @@ def prepare(
     plain = encoded(content, encoder)
     if encoder.sharded:
         plain["shards"] = _write_shards(path, encoder.sharded)
-    return functools.partial(_write, path, plain)
+    return Pending(path, plain)
 
 
 def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
@@ -209,6 +222,34 @@ def read(path: Path, *, lazily: bool = False) -> dict[str, Any]:
     return cast(dict[str, Any], decode(saved, functools.partial(shards.Shard, folder)))
 
 
+class _Inert:
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = __init__
+
+
+class _HeaderReader(pickle.Unpickler):
+    """Builds plain data alone, and so can run no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Inert
+
+    def persistent_load(self, key: Any) -> None:
+        return None
+
+
+def header(path: Path) -> dict[str, Any] | None:
+    """A file's plain data, without reading its tensors. None if even that is damaged."""
+    try:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            saved = _HeaderReader(io.BytesIO(archive.read(name))).load()
+    except (FileNotFoundError, IsADirectoryError, *_BAD_ARCHIVE, pickle.UnpicklingError):
+        return None
+    return saved if isinstance(saved, dict) and "run_id" in saved else None
+
+
 def read_together(path: Path, *, lazily: bool = False) -> dict[str, Any]:
     """`read` on all ranks of a run: damage that one of them finds is raised on all."""
     saved, problem = {}, None
@@ -235,7 +276,7 @@ def _check(path: Path) -> None:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is None:
                     return
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError):
+        except _BAD_ARCHIVE:
             pass
     raise DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
 

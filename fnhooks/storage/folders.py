@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import attrs
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.current import current
-from fnhooks.storage import files, locks
+from fnhooks.storage import files, locks, retention
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{9,})\.pt")
 
@@ -63,8 +63,10 @@ def set_aside(path: Path) -> Path:
     return free
 
 
-def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
-    """What `resume=` names: that file, or a folder's newest sound checkpoint, or nothing."""
+def newest_sound(
+    resume: Path, is_finite: Callable[[dict[str, Any]], bool]
+) -> tuple[Path, dict[str, Any]] | None:
+    """What `resume=` names: that file, or a folder's newest sound, finite checkpoint, or none."""
     if resume.is_file():
         return resume, files.read_together(resume)
     if resume.suffix in (".pt", ".pth", ".ckpt") and not resume.is_dir():
@@ -73,15 +75,28 @@ def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
         raise FileNotFoundError(
             f"resume must not be a link that leads nowhere, got {str(resume)!r}"
         )
-    names = ranks.gather([path.name for path in checkpoints(resume).values()], "checkpoints")[0]
-    for name in reversed(names):
+    steps, spoilt = ranks.gather(list(checkpoints(resume)), "checkpoints")[0], list[Path]()
+    for step in reversed(steps):
         try:
-            return resume / name, files.read_together(resume / name)
+            saved = files.read_together(path := checkpoint_path(resume, step))
         except files.DamagedFile as error:
             warn(f"{error}; trying the checkpoint before it")
-    if names:
+        else:
+            if is_finite(saved):
+                if spoilt:
+                    names = ", ".join(one.name for one in spoilt)
+                    warn(f"the trained parameters are not finite in {names}; resuming from {path}")
+                return path, saved
+            spoilt.append(path)
+            del saved
+        shelf(resume).known[step] = retention.Entry()
+    if spoilt:
+        warn(f"no checkpoint in {resume} is finite; resuming from the newest, {spoilt[0].name}")
+        return spoilt[0], files.read_together(spoilt[0])
+    if steps:
+        names = ", ".join(checkpoint_path(resume, step).name for step in steps)
         raise files.DamagedFile(
-            f"every checkpoint in {resume} is damaged: {', '.join(names)}. "
+            f"every checkpoint in {resume} is damaged: {names}. "
             "Restore one from a backup, or move them away to start afresh"
         )
     return None
@@ -91,7 +106,32 @@ def newest_sound(resume: Path) -> tuple[Path, dict[str, Any]] | None:
 class Shelf:
     """What the hooks of one run that use one folder know of it."""
 
+    folder: Path
+    is_owned: bool = False
     has_checkpoints: bool = False
+    keep: int | None = None
+    wait: Callable[[], None] = lambda: None  # For a save in the background.
+    abandoned: retention.Stretches | None = None  # None unless the run rolls back to this folder.
+    known: dict[int, retention.Entry] = attrs.Factory(dict)
+
+    def entries(self, last: int) -> dict[int, retention.Entry]:
+        """The checkpoints up to a step. Later ones were passed over, and will be written anew."""
+        found = {step: path for step, path in checkpoints(self.folder).items() if step <= last}
+        for step in found.keys() - self.known.keys():
+            saved = files.header(found[step])
+            self.known[step] = retention.Entry.of(saved) if saved else retention.Entry()
+        return {step: self.known[step] for step in found}
+
+    def prune(self, last: int, abandoned: retention.Stretches | None) -> None:
+        if self.keep:
+            surplus = retention.surplus(self.entries(last), self.keep, abandoned)
+            remove([checkpoint_path(self.folder, step) for step in surplus])
+            for step in surplus:
+                del self.known[step]
+
+
+def shelf(folder: Path) -> Shelf:
+    return shelves().setdefault(folder.resolve(), Shelf(folder))
 
 
 def shelves() -> dict[Path, Shelf]:
@@ -112,10 +152,10 @@ def is_branch(resume: Path, source: Path, step: int) -> bool:
 @contextlib.contextmanager
 def owned(folder: Path) -> Iterator[Shelf]:
     """Make the folder, prove that it is writable, and keep other runs out of it."""
-    first = folder.resolve() not in shelves()
-    shelf = shelves().setdefault(folder.resolve(), Shelf())
+    shared = shelf(folder)
+    first, shared.is_owned = not shared.is_owned, True
     if not first or not ranks.is_main():
-        yield shelf
+        yield shared
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -125,7 +165,7 @@ def owned(folder: Path) -> Iterator[Shelf]:
         raise OSError(error.errno, reason, str(folder)) from None
     with locks.locked(folder):
         _clear_leftovers(folder)
-        yield shelf
+        yield shared
 
 
 def _clear_leftovers(folder: Path) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import nn
 
-from fnhooks.base import wrappers
+from fnhooks.base import rates, wrappers
 from fnhooks.base.messages import warn
 from fnhooks.state import State, named
 from fnhooks.storage import shards
 
+_SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *rates.KEYS}
+_SETTINGS |= {"max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "name"}
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
@@ -79,6 +82,16 @@ def fitted(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> d
         )
     flat = [key for keys in members for key in keys]
     states = {new: stored["state"][old] for new, old in enumerate(flat) if old in stored["state"]}
+    numbers = iter(range(len(flat)))
+    groups = [
+        g | {"params": [next(numbers) for _ in m]} for g, m in zip(groups, members, strict=True)
+    ]
+    return stored | {"state": states, "param_groups": groups}
+
+
+def check_shapes(optimizer: Any, fitted: dict[str, Any]) -> None:
+    """For a file that lacks the parameters' names, this is all that shows a change of order."""
+    states = fitted.get("state", {})
     for index, parameter in enumerate(parameters(optimizer)):
         for key in _SHAPED_LIKE_THE_PARAMETER:
             shape = list(getattr((states.get(index) or {}).get(key), "shape", parameter.shape))
@@ -88,10 +101,24 @@ def fitted(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> d
                 and _is_stock(optimizer)
             ):
                 raise ValueError(f"its optimizer's {key} number {index} is of shape {shape}")
-    numbers = iter(range(len(flat)))
-    groups = [
-        g | {"params": [next(numbers) for _ in m]} for g, m in zip(groups, members, strict=True)
-    ]
+
+
+def with_todays_settings(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> Any:
+    """`stored`, for an optimizer whose schedule has gone on, and which may have gained groups."""
+    if "param_groups" not in stored:
+        return stored
+    keys = [key for group in stored["param_groups"] for key in group["params"]]
+    found = {new: keys[old] for new, old in enumerate(order) if old is not None and old < len(keys)}
+    numbers, groups = iter(range(len(order))), []
+    for group, old in itertools.zip_longest(optimizer.param_groups, stored["param_groups"]):
+        # Some optimizers keep running sums in their groups, beside the settings.
+        sums = {
+            k: v for k, v in (old or {}).items() if k not in _SETTINGS and not isinstance(v, bool)
+        }
+        groups += (
+            [group | sums | {"params": [next(numbers) for _ in group["params"]]}] if group else []
+        )
+    states = {new: stored["state"][old] for new, old in found.items() if old in stored["state"]}
     return stored | {"state": states, "param_groups": groups}
 
 

@@ -156,7 +156,7 @@ class _Watcher:
         self.folder, self.steps, self.pause, self.resumes = folder, steps, pause, resumes
         self.trace, self.epochs = trace, epochs
         self.started, self.now = False, 0.0
-        self.write: Callable[[], None] | None = None
+        self.write: files.Pending | None = None
 
     def open(self, scope: fh.Scope) -> Iterator[fh.Hook]:
         run: Any = current.get()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -14,11 +13,11 @@ from torch import nn
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import describe, warn
-from fnhooks.current import collecting, current
+from fnhooks.current import collecting, current, warn_once
 from fnhooks.data.feed import Group
 from fnhooks.state import State, named
 from fnhooks.storage import optimizers as stored
-from fnhooks.training import slips
+from fnhooks.training import skipping, slips
 from fnhooks.training.devices import Device, to_device
 from fnhooks.training.groups import accumulated
 from fnhooks.tree.declared import factory
@@ -34,6 +33,7 @@ def backprop(
     before_update: Callable[[State], object] | None = None,
     device: Device | None = None,
     batch_size: Callable[[Any], Any] | None = None,
+    skip_nonfinite: bool = False,
 ) -> Callable[[State, Any], dict[str, Any]]:
     """Make the usual training step: zero the gradients, forward, backward, clip, update.
 
@@ -50,6 +50,10 @@ def backprop(
         batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
             then has the gradient and the loss of one large batch, over all ranks, and log rows
             weigh their steps likewise. By default, the batches of a group weigh alike.
+        skip_nonfinite: Make no update when the loss or a gradient is not finite on any rank, and
+            leave the model, its buffers and the optimizer as they were. It records `skipped` (0 or
+            1), and keeps the bad values out of the metrics and rows. It waits for the GPU once a
+            step.
 
     Examples:
         >>> model = torch.nn.Linear(1, 1)
@@ -67,7 +71,16 @@ def backprop(
         raise TypeError(f"autocast must be a dtype such as torch.bfloat16, got {autocast!r}")
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, got {scaler!r}")
-    return _Backprop(loss_fn, clip_norm, autocast, scaler, before_update, device, batch_size).step
+    return _Backprop(
+        loss_fn,
+        clip_norm,
+        autocast,
+        scaler,
+        before_update,
+        device,
+        batch_size,
+        bool(skip_nonfinite),
+    ).step
 
 
 @attrs.define
@@ -79,6 +92,7 @@ class _Backprop:
     before_update: Callable[[State], object] | None
     device: Device | None
     batch_size: Callable[[Any], Any] | None
+    skip_nonfinite: bool
     warned: bool = False
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
@@ -94,7 +108,7 @@ class _Backprop:
             self._rehearse(state, batch if grouped else [batch])
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        weighing = None
+        weighing, restore = None, self.skip_nonfinite and skipping.buffers_restorer(models)
         if grouped or self.batch_size or scaler is not None:
             weighing = metrics.Weighing(finite_only={"grad_norm"} if scaler else set())
         if weighing and (grouped or self.batch_size):
@@ -105,9 +119,12 @@ class _Backprop:
             values = accumulated(batches, models, backward, self.batch_size, weighing)
         else:
             values = self._backward(state, batch)
+        if not self._update(state, optimizers, values) and restore:
+            restore()
+            weighing = weighing or metrics.Weighing()
+            weighing.skipped_but_for = {"loss"} if skipping.shows_its_loss(state) else ()
         if run:
             run.weighing = weighing
-        self._update(state, optimizers, values)
         return values
 
     def _check_modes(self, models: Iterable[Any], thoroughly: bool) -> None:
@@ -149,14 +166,21 @@ class _Backprop:
         held = (p for one in named(state.optimizer).values() for p in stored.parameters(one))
         return next((p.device.type for p in held if not p.is_cpu), "cpu")
 
-    def _update(self, state: State, optimizers: Iterable[Any], values: dict[str, Any]) -> None:
+    def _update(self, state: State, optimizers: Iterable[Any], values: dict[str, Any]) -> bool:
+        """Returns False if the step is skipped."""
         if (scaler := self.scaler) is not None:
             # A scaler refuses an optimizer whose layers are all still frozen.
             optimizers = [
                 one for one in optimizers if any(p.grad is not None for p in stored.parameters(one))
             ]
-            for optimizer in optimizers if self.clip_norm is not None or self.before_update else ():
+            looked_at = self.clip_norm is not None or self.before_update or self.skip_nonfinite
+            for optimizer in optimizers if looked_at else ():
                 scaler.unscale_(optimizer)
+        if self.skip_nonfinite:
+            values["skipped"] = int(not skipping.is_sound(values["loss"], optimizers))
+            if values["skipped"]:
+                self._skip(state, optimizers, values["loss"])
+                return False
         if self.clip_norm is not None:
             norm: Any = nn.utils.clip_grad_norm_(_in_models_order(state), self.clip_norm)
             values["grad_norm"] = norm.full_tensor() if wrappers.is_sharded(norm) else norm
@@ -166,23 +190,30 @@ class _Backprop:
             optimizer.step() if scaler is None else scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()
+        return True
+
+    def _skip(self, state: State, optimizers: Iterable[Any], loss: torch.Tensor) -> None:
+        scaled = self.scaler is not None and self.scaler.is_enabled()
+        if not (scaled and loss.isfinite()):  # An overflow is how a scaler finds its scale.
+            warn_once(
+                "skipped",
+                f"step {state.step + 1} was skipped, since its loss or a gradient is not finite. "
+                "Later ones are only recorded, as `skipped`",
+            )
+        if self.scaler is not None and optimizers:
+            self.scaler.update()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
 
     def _rehearse(self, state: State, batches: list[Any]) -> None:
         """After a resume, bring a new DDP to the grouping of gradients that the old one had."""
         models = named(state.model).values()
         passes = max(map(wrappers.passes_to_regroup, models), default=0)
         for _ in range(min(passes, state.step * len(batches))):
-            with _undone(models):
+            restore = skipping.buffers_restorer(models)
+            with rng.preserved(), collecting():
                 self._backward(state, batches[0])
-
-
-@contextlib.contextmanager
-def _undone(models: Any) -> Iterator[None]:
-    buffers = [(buffer, buffer.clone()) for model in models for buffer in model.buffers()]
-    with rng.preserved(), collecting():
-        yield
-    for buffer, before in buffers:
-        buffer.copy_(before)
+            restore()
 
 
 def _in_models_order(state: State) -> list[torch.Tensor]:

@@ -66,6 +66,7 @@ class Position:
     """One place of a hook in the tree."""
 
     wakes = 0
+    watching: tuple[Branch, ...] = ()
 
     def __init__(self, hook: Hook, main_only: bool) -> None:
         self.hook, self.main_only, self.declared = hook, main_only, declared(hook)
@@ -127,6 +128,10 @@ class Branch:
         shared = bool(self.keys) and not main_only
         self.together: bool = shared or any(child.together for child in children)
         self.absent = main_only and not ranks.is_main()
+        self.watchers = [atom for atom in self.keys if atom.watches]
+        self._beneath = tuple(branch for child in children for branch in child.watching)
+        self.watching: tuple[Branch, ...] = (self,) * bool(self.watchers) + self._beneath
+        self.main_only = main_only
         self._always = [i for i, child in enumerate(children) if isinstance(child, Position)]
         self._due = [i for i, child in enumerate(children) if isinstance(child, Branch)]
         self._asleep: list[tuple[int, int]] = []
@@ -150,6 +155,8 @@ class Branch:
             if (hint := self.children[index].next_check(step)) is not None:
                 heapq.heappush(asleep, (hint, index))
         self._due.clear()
+        if self.watching:
+            return step + 1
         hint = step + 1 if self._always else asleep[0][0] if asleep else None
         return hint if self.trigger is None else latest((hint, self.trigger.next_check(step)))
 
@@ -161,12 +168,25 @@ class Branch:
 
     def run(self, walk: Walk) -> None:
         """Walk this branch after a step."""
+        if self.watchers:
+            self._observe(walk)
         if self.trigger is None or self._ask(self.trigger.holds, walk):
             ran, children, due = walk.ran, self.children, self._awake(walk.step)
             for index in sorted(self._always + due) if due else self._always:
                 children[index].run(walk)
             if self.keys and walk.ran > ran:
                 self._fired(walk)
+        else:
+            for branch in self._beneath:
+                branch._observe(walk)
+
+    def _observe(self, walk: Walk) -> None:
+        """Show the state to the triggers that watch, at their own place in the chain."""
+        for atom in () if self.absent else self.watchers:
+            observed = ranks.alone()(atom.observed) if self.main_only else atom.observed
+            before = walk.state.memory.get(key := self.keys[atom])
+            if (after := observed(before, walk.state)) is not before:
+                walk.state = walk.state.remember(key, after)
 
     def wake(self, walk: Walk, woken: bool) -> None:
         """Walk it at another moment than a step, when only what a trigger has woken may run."""
@@ -197,5 +217,6 @@ class Branch:
     def after_hooks(self, state: State, elapsed: float) -> State:
         """Tell the triggers with memory that the hooks beneath them finished at `elapsed`."""
         for atom, key in self.keys.items():
-            state = state.remember(key, atom.after_hooks(state.memory.get(key), elapsed))
+            if (after := atom.after_hooks(state.memory.get(key), elapsed)) is not None:
+                state = state.remember(key, after)
         return state

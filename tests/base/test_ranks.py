@@ -1,6 +1,7 @@
 """Real gloo jobs on loopback, each under a time limit."""
 
 import sys
+import time
 from pathlib import Path
 
 import pexpect
@@ -83,6 +84,7 @@ def test_a_shell_opens_on_one_rank_while_the_other_waits():
     for line in ("state = state.pause('by hand')", "c"):
         job.expect(r"\(Pdb\)")
         assert "rank 1:" not in job.before
+        time.sleep(2)  # The watchdog of the rank that waits must be off too.
         job.sendline(line)
     out = job.read()
     assert "rank 0: 2 by hand" in out and "rank 1: 2 by hand" in out and "(Pdb)" not in out

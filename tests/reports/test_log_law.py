@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
@@ -64,7 +65,12 @@ def in_a_child(kind, line, *arguments):
     def fault():
         if kind == "kill":
             os._exit(0)
-        raise KeyboardInterrupt if kind == "ctrl-c" else ZeroDivisionError
+        # An error inside a sink stops nothing: it is a warning, and that row is lost.
+        in_sink = any(
+            frame.name == "attempt" and "fnhooks" in frame.filename
+            for frame in traceback.extract_stack()
+        )
+        raise KeyboardInterrupt if kind == "ctrl-c" or in_sink else ZeroDivisionError
 
     if not (child := os.fork()):
         try:

@@ -1,0 +1,61 @@
+"""Whether the parameters that a run trains are finite, in its models and in its files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fnhooks.base import ranks, wrappers
+from fnhooks.base.finite import all_finite
+from fnhooks.state import State, named
+from fnhooks.storage import optimizers
+
+Name = tuple[str, str]  # Of the model, and of the parameter.
+
+
+def trained(state: State) -> dict[Name, Any]:
+    """A frozen parameter, or one that no optimizer holds, may be a mask of `-inf`."""
+    found = {
+        (name, wrappers.plain_name(model, key)): parameter
+        for name, model in named(state.model).items()
+        if isinstance(model, nn.Module)
+        for key, parameter in model.named_parameters()
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    }
+    held = {id(p) for one in named(state.optimizer).values() for p in optimizers.parameters(one)}
+    return {name: parameter for name, parameter in found.items() if id(parameter) in held} or found
+
+
+def is_finite(state: State) -> bool:
+    """All ranks must call it."""
+    return all(ranks.gather(all_finite(trained(state).values()), "whether the weights are finite"))
+
+
+def non_finite_shards(parameters: dict[Name, Any]) -> list[Name]:
+    """All ranks must call it, since each sees only its own parts."""
+    if not (sharded := {k: p for k, p in parameters.items() if wrappers.is_sharded(p)}):
+        return []
+    mine = _non_finite(sharded)
+    return sorted({name for names in ranks.gather(mine, "finite shards") for name in names})
+
+
+def non_finite(saved: dict[str, Any], names: Iterable[Name]) -> list[Name]:
+    """Which of these are not finite in a checkpoint. For shards, that is what it says itself."""
+    flagged = [(model, key) for model, key in saved.get("non_finite", ())]
+    stored = dict(_stored(saved, {*names, *flagged}))
+    whole = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
+    return sorted([name for name in flagged if name not in whole] + _non_finite(whole))
+
+
+def _stored(saved: dict[str, Any], names: Iterable[Name]) -> Iterator[tuple[Name, Any]]:
+    models = {"": saved["model"]} if saved["model_names"] is None else saved["model"]
+    return (((name, key), (models.get(name) or {}).get(key)) for name, key in names)
+
+
+def _non_finite(tensors: dict[Name, Any]) -> list[Name]:
+    if all_finite(tensors.values()):
+        return []
+    return [name for name, tensor in tensors.items() if not all_finite([tensor])]

@@ -1,0 +1,334 @@
+import contextlib
+import math
+import os
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    assert_same,
+    assert_same_run,
+    count_up,
+    counter_state,
+    crash_at,
+    echo,
+    finish,
+    mse,
+    new_state,
+    noisy_mse,
+    noting,
+    pause_at,
+    rows_in,
+    run,
+    saved_steps,
+    scripted,
+    shuffled,
+    start,
+)
+from torch import nn
+
+import fnhooks as fh
+from fnhooks.testing import check_hook, replay
+
+NAN = math.nan
+
+
+def spoil(*steps):
+    return fh.at(steps)(fh.tap(lambda state, step: next(state.model.parameters()).data.mul_(NAN)))
+
+
+def count(steps, *hooks, **options):
+    return run(fh.chain(*hooks), steps, step=count_up, state=counter_state(), **options)
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("keep", "kept"), [(1, [3, 8]), (2, [2, 3, 8]), (5, [1, 2, 3, 7, 8])])
+def test_the_last_finite_checkpoint_is_kept_and_resumed(keep, kept, background):
+    saver = fh.checkpoint("a", keep=keep, background=background)
+    count(8, saver, spoil(4))
+    assert saved_steps("a") == kept
+    with pytest.warns(UserWarning, match="not finite in .*checkpoint-000000008.pt"):
+        assert count(9, saver, resume="a").model.weight == 9
+    assert saved_steps("a") == list(range(10 - keep, 10))
+
+
+def test_a_nan_gradient_of_a_finite_loss_does_not_take_the_last_checkpoint():
+    state = fh.State(model := nn.Linear(1, 1), torch.optim.SGD(model.parameters()))
+    step = fh.backprop(lambda model, x: (model.bias * x).abs().sqrt().sum())
+    fh.fit(state, [1, 1, 0, 1], step, fh.checkpoint("a", keep=1))
+    assert saved_steps("a") == [2, 4]
+
+
+def test_a_mask_is_no_fault_and_with_no_finite_checkpoint_the_newest_is_taken():
+    def state(trained):
+        model = nn.Linear(1, 1)
+        model.register_buffer("mask", torch.tensor(-math.inf))
+        model.fixed = nn.Parameter(torch.tensor(-math.inf), requires_grad=trained)
+        return fh.State(model)
+
+    run(fh.checkpoint("a", keep=2), 4, state=state(False))
+    run(fh.checkpoint("a", keep=2), 5, state=state(False), resume="a")
+    run(fh.checkpoint("b", keep=2), 5, state=state(True))
+    assert saved_steps("a") == saved_steps("b") == [4, 5]
+    with pytest.warns(UserWarning, match="no checkpoint in .* is finite"):
+        assert run(fh.chain(), 0, state=state(True), resume="b").step == 5
+
+
+def poisoned(kind):
+    def loss_fn(model, batch):
+        loss = mse(model, (batch[0] * (NAN if kind == "input" and batch[2] else 1), batch[1]))
+        if kind == "gradient" and batch[2]:
+            loss = loss + (model[3].bias * 0).sqrt().sum()
+        fh.emit("emitted", loss)
+        return loss + (math.inf if kind == "loss" and batch[2] else 0)
+
+    return loss_fn
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("kind", ["input", "gradient", "loss"])
+def test_a_bad_step_leaves_all_as_it_was(kind, scaled, accumulate):
+    import copy
+
+    data = [(*batch, n in (2, 4)) for n, batch in enumerate(shuffled(32))]
+    scaler = torch.amp.GradScaler("cpu", 4) if scaled else None
+    step = fh.backprop(poisoned(kind), skip_nonfinite=True, clip_norm=1, scaler=scaler)
+    copies = noting(
+        seen := [], lambda s: copy.deepcopy([s.model.state_dict(), s.optimizer.state_dict()])
+    )
+    hook = fh.chain(copies, fh.at_end(fh.log(fh.jsonl("log"), reduce={"skipped": "sum"})))
+    routine = scaled and kind == "gradient"  # It is how a scaler finds its scale.
+    with (
+        contextlib.nullcontext([0])
+        if routine
+        else pytest.warns(UserWarning, match="skipped") as said
+    ):
+        fh.fit(new_state(), data, step, hook, accumulate=accumulate)
+    for bad in (2 // accumulate, 4 // accumulate):
+        assert_same(seen[bad], seen[bad - 1])
+    (row,) = rows_in("log")
+    assert (len(said), row["skipped"]) == (1, 2) and None not in row.values()
+    assert not seen[-1][0]["0.weight"].equal(seen[0][0]["0.weight"])
+
+
+def test_skipping_changes_no_bit_of_a_sound_run():
+    plain, guarded = (
+        fh.fit(new_state(), shuffled(), fh.backprop(mse, skip_nonfinite=skip))
+        for skip in (False, True)
+    )
+    assert_same([guarded.model, guarded.metrics["skipped"]], [plain.model, 0])
+
+
+def noise(size, level=1.0, spread=0.1):
+    chance = random.Random(0)
+    return [level + chance.gauss(0, spread) for _ in range(size)]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (noise(2000), []),
+        ([*noise(50), 9, *noise(50), NAN, math.inf], [51, 102, 103]),
+        ([1, 1, 99, NAN], [4]),
+        (noise(50) + noise(300, 10, 1), [51]),
+        ([*noise(50), 0.001, *noise(9)], []),
+        ([*noise(50, -5), -1], [51]),
+        ([*noise(50, 0), 3], [51]),
+        ([0.0] * 50 + [1e-7, 1], [52]),
+        ([2.0] * 50 + [2.01, 2.0, 3], [53]),
+        ([0, 0, 0, 0.4, 0, 0.7] * 50, []),
+        ([1 / n for n in range(1, 200)] + [1], [200]),
+    ],
+)
+def test_spikes_are_found_at(values, expected):
+    fh.fit(fh.State(), values, echo, fh.on_spike()(noting(seen := [])))
+    assert seen == expected
+
+
+def test_it_sees_every_value_once_wherever_it_stands():
+    def seen_by(gate, hook_first=True):
+        recording = fh.every(2)(scripted("m", [1] * 15 + [9] * 9))
+        hooks = [recording, gate(fh.on_spike("m", window=4), noting(seen := []))]
+        run(fh.chain(*hooks[:: 1 if hook_first else -1]), 24)
+        return seen
+
+    assert seen_by(lambda spike, hook: spike(hook)) == [16]
+    assert seen_by(lambda spike, hook: spike(hook), hook_first=False) == [17]
+    assert seen_by(lambda spike, hook: fh.at(16)(spike(hook))) == [16]
+    assert seen_by(lambda spike, hook: (fh.between(1, 14) | spike)(hook))[-2:] == [14, 16]
+    assert seen_by(lambda spike, hook: (~spike & fh.between(15, 17))(hook)) == [15, 17]
+
+
+def test_it_is_a_trigger_like_any_other():
+    hook = fh.on_spike(window=4)(fh.eta())
+    check_hook(lambda: hook, metrics={"loss": [1, 1, 1, 1, 9, 1, NAN, 1]})
+    run(fh.log(fh.jsonl("log")), 6, [1, 1, 1, 1, 9, 1], echo)
+    assert replay(hook, "log").ran == {"eta()": [5]}
+    assert fh.preview(hook, 9).rows[0][1:3] == ("on_spike('loss', window=4)", None)
+    assert hook(fh.State(step=1).record({"loss": NAN}), 1)[0].memory
+    with pytest.warns(UserWarning, match=r"on_spike\('los'\) has seen no value.*'loss'"):
+        run(fh.on_spike("los")(noting([])), 3, step=echo)
+
+
+def weights_after(steps, roll_backs, *hooks, margin=5, **options):
+    saver = fh.every(4)(fh.checkpoint("a", **options))
+    back = fh.at(roll_backs)(fh.roll_back("a", margin=margin), noting(seen := [], weight))
+    count(steps, *hooks, saver, back, resume="a")
+    return seen
+
+
+def weight(state):
+    return state.model.weight.item()
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    ("roll_backs", "margin", "expected"),
+    [
+        ([13], 5, [8]),
+        ([13], 0, [12]),
+        ([14], 99, [4]),
+        ([13, 18], 5, [8, 8]),
+        ([13, 21], 5, [8, 11]),
+        ([16, 21], 5, [8, 8]),
+    ],
+)
+def test_where_it_goes_back_to(roll_backs, margin, expected, background):
+    assert weights_after(22, roll_backs, margin=margin, background=background) == expected
+
+
+def test_it_passes_over_checkpoints_that_are_damaged_or_not_finite():
+    damage = fh.at(13)(fh.tap(lambda *_: os.truncate("a/checkpoint-000000008.pt", 9)))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert weights_after(13, [13], spoil(11), damage, margin=0) == [4]
+
+
+def test_what_goes_back_and_what_goes_on(caplog):
+    state, kept = new_state(), {}
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(state.optimizer, 0.5)
+    late = {"params": [extra := nn.Parameter(torch.zeros(1))]}
+
+    def note(state, step):
+        import copy
+
+        moments = {n: state.optimizer.state.get(p) for n, p in state.model.named_parameters()}
+        kept[step] = copy.deepcopy([state.model, state.extras["ema"], moments])
+
+    hook = fh.chain(
+        fh.lr_schedule(scheduler),
+        fh.ema(0.5),
+        fh.track_best("loss", mode="min"),
+        fh.at(2)(fh.checkpoint("a", final=False)),
+        fh.once_reached(4)(fh.tap(lambda state, step: state.optimizer.add_param_group(late))),
+        fh.at(6)(fh.roll_back("a"), fh.roll_back("a", margin=1)),
+        fh.tap(note),
+    )
+    step = fh.backprop(lambda model, batch: mse(model, batch) + extra.sum())
+    state = fh.fit(state, shuffled(), step, hook, max_steps=6)
+    assert_same(kept[6], kept[2])
+    assert (state.optimizer.param_groups[0]["lr"], scheduler.last_epoch) == (0.05 / 64, 6)
+    assert (state.epoch, state.metrics["roll_backs"]) == (
+        1,
+        1,
+    ) and extra not in state.optimizer.state
+    assert "from step 6 to the weights of step 2" in caplog.text
+
+
+def test_with_nothing_to_go_back_to_and_past_the_limit():
+    with pytest.warns(UserWarning, match="no checkpoint to use"):
+        assert weights_after(2, [2], final=False) == [2]
+    with pytest.raises(FloatingPointError, match="no checkpoint"):
+        weights_after(2, [2], spoil(1))
+    with pytest.raises(RuntimeError, match=r"limit=2 times, at steps \[2, 3\]"):
+        count(9, fh.checkpoint("b"), fh.between(2)(fh.roll_back("b", limit=2)))
+    with pytest.warns(UserWarning, match=r"add checkpoint\('c'\)"):
+        count(1, fh.at(9)(fh.roll_back("c")))
+
+
+@pytest.mark.filterwarnings("ignore:fnhooks.*skipped")
+@pytest.mark.parametrize(("fault", "at"), [("batch", None), (NAN, 7), (1e30, 16)])
+def test_a_bad_batch_is_skipped_but_wrecked_weights_are_rolled_back(fault, at):
+    data = [(*batch, fault == "batch" and n == 6) for n, batch in enumerate(shuffled(80))]
+    wreck = fh.tap(lambda state, step: fault == "batch" or state.model[3].weight.data.mul_(fault))
+    hook = fh.chain(
+        fh.every(4)(fh.checkpoint("a", keep=9)), fh.on_spike()(fh.roll_back("a")), fh.at(6)(wreck)
+    )
+    state = fh.fit(new_state(), data, fh.backprop(poisoned("input"), skip_nonfinite=True), hook)
+    assert state.recorded_at.get("roll_backs") == at and state.metrics["skipped"] == 0
+
+
+@pytest.mark.filterwarnings(
+    "ignore:fnhooks.*(not finite in|skipped|is finite|no checkpoint to use)"
+)
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    faults=st.dictionaries(
+        st.integers(2, 22), st.sampled_from([NAN, 50.0]), min_size=1, max_size=4
+    ),
+    cuts=st.lists(st.tuples(st.integers(1, 23), st.sampled_from([pause_at, crash_at])), max_size=4),
+    period=st.integers(1, 5),
+    keep=st.sampled_from([1, 2, 3, None]),
+    margin=st.integers(0, 8),
+    background=st.booleans(),
+    skip=st.booleans(),
+)
+def test_a_healing_run_that_is_cut_equals_the_unbroken_one(
+    faults, cuts, period, keep, margin, background, skip
+):
+    def attempt(folder, *others):
+        state = new_state(int(bool(saved_steps(folder))))
+        hook = fh.chain(
+            fh.lr_schedule(torch.optim.lr_scheduler.StepLR(state.optimizer, 3, 0.8)),
+            fh.ema(0.5),
+            (fh.at(0) | fh.every(period))(fh.checkpoint(folder, keep=keep, background=background)),
+            fh.on_spike(window=3)(fh.roll_back(folder, margin=margin, limit=99)),
+            fh.tap(lambda state, step: state.model[3].weight.data.mul_(faults.get(step, 1))),
+            *others,
+        )
+        step = fh.backprop(noisy_mse, skip_nonfinite=skip)
+        return fh.fit(state, shuffled(), step, hook, max_steps=24, resume=folder)
+
+    with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
+        whole = attempt(a)
+        for step, cut in cuts:
+            with contextlib.suppress(ZeroDivisionError):
+                attempt(b, cut(step))
+        assert_same_run(attempt(b), whole)
+
+
+def test_the_watchdog_ends_a_hang_in_c_code_and_spares_slow_progress_and_pauses():
+    code = """
+import ctypes, time, fnhooks as fh
+
+@fh.managed
+def shell(scope):
+    def wait(state, step):
+        with scope.off_the_clock():
+            time.sleep(1.3)
+    yield fh.tap(wait)
+
+hook = fh.chain(fh.watchdog(1), fh.at(2)(shell))
+fh.fit(fh.State(), range(4), lambda s, b: time.sleep(0.3), hook)
+time.sleep(1.3)
+print("spared", flush=True)
+
+def stuck_here(state, batch):
+    ctypes.PyDLL(None).sleep(100 * batch)  # It holds the GIL.
+
+fh.fit(fh.State(), range(2), stuck_here, fh.every(99)(fh.watchdog(0.2)))
+"""
+    out, errors = finish(start("-c", code), code=1, timeout=60)
+    assert out == "spared\n" and errors.count("Timeout") == 1 and "in stuck_here" in errors
+
+
+def test_without_exit_it_only_prints(capfd):
+    assert (
+        run(fh.watchdog(0.05, exit=False), 1, step=lambda state, batch: time.sleep(0.3)).step == 1
+    )
+    assert Path(__file__).name in capfd.readouterr().err
