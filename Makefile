@@ -1,16 +1,19 @@
-# Each target sets up what it needs in $(VENV). Python 3.11 or later is all that must be there.
+# Each target sets up what it needs in $(VENV). Python 3.11 or later is all that must be there,
+# but for the three that take a program from conda-forge with micromamba.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+PYTEST := -m pytest -q -n 2 --dist loadgroup
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench test-gpu test-oldest test-newest test-seaweedfs bench-seaweedfs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
+	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -18,8 +21,24 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
+
+# It needs a CUDA build of torch: make test-gpu VENV=.venv-gpu TORCH=torch
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m cuda
+
+test-oldest test-newest: test-%: .venv-%/.ready
+	.venv-$*/bin/python $(PYTEST)
+
+test-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
+	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python -m pytest -q tests/storage/test_stores.py
+
+bench-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
+	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python benchmarks/uploads.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -28,3 +47,18 @@ $(BIN)/python:
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
 	touch $@
+
+# Every ">=" in pyproject.toml becomes an "==".
+.venv-oldest/.ready: pyproject.toml
+	$(CONDA) --prefix ./$(@D) python=3.11 pip pytorch-cpu=2.7
+	grep -oE '"[a-z]+>=[0-9.]+"' $< | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt --editable ".[dev]"
+	touch $@
+
+.venv-newest/.ready: pyproject.toml
+	$(CONDA) --prefix ./$(@D) python=3.13 pip pytorch-cpu
+	$(@D)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-seaweedfs/bin/weed:
+	$(CONDA) --prefix ./.venv-seaweedfs seaweedfs

@@ -47,7 +47,7 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
 from fnhooks.state import Best, Hook, State, Timing
 from fnhooks.storage.files import DamagedFile
-from fnhooks.storage.weights import load_weights
+from fnhooks.storage.loading import load_weights
 from fnhooks.training.averaging import ema
 from fnhooks.training.devices import to_device
 from fnhooks.training.evaluation import average

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, SupportsInt
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, SupportsInt, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import blame
@@ -18,6 +18,9 @@ from fnhooks.run.phases import TRAINING
 from fnhooks.run.runtime import Bookmark as Bookmark  # Pickled states name it here.
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import Hook, State, Stop, replace
+from fnhooks.storage import stores
+
+Resume: TypeAlias = arguments.PathLike | Sequence[arguments.PathLike] | None
 
 _NO_HOOK = chain()
 
@@ -31,7 +34,7 @@ def fit(
     max_steps: SupportsInt | None = None,
     max_epochs: SupportsInt | None = None,
     accumulate: SupportsInt = 1,
-    resume: arguments.PathLike | None = None,
+    resume: Resume = None,
     reopen: bool = False,
     retune: bool = False,
     skip_by_index: bool = False,
@@ -50,7 +53,8 @@ def fit(
         accumulate: With k above 1, each step gets a `Group` of k batches. An epoch's last group
             may be shorter.
         resume: A checkpoint file, or a folder to take the newest sound checkpoint from. A folder
-            with none gives a fresh start, so pass it from the first run on.
+            with none gives a fresh start, so pass it from the first run on. Either may be a URL.
+            Of a list, the first entry that has a checkpoint is used.
         reopen: Go on with a run that a hook has ended.
         retune: On a resume, let the script's optimizer and scheduler settings win over the
             checkpoint's. Moments are kept, and a scheduler is brought to the saved position.
@@ -81,7 +85,7 @@ def running(
     *,
     max_steps: SupportsInt | None = None,
     max_epochs: SupportsInt | None = None,
-    resume: arguments.PathLike | None = None,
+    resume: Resume = None,
     reopen: bool = False,
     retune: bool = False,
     clock: Callable[[], float] | None = None,
@@ -129,7 +133,7 @@ class Run:
         hook: Hook,
         max_steps: SupportsInt | None,
         max_epochs: SupportsInt | None,
-        resume: arguments.PathLike | None,
+        resume: Resume,
         reopen: bool,
         clock: Callable[[], float] | None,
         in_fit: bool,
@@ -142,9 +146,12 @@ class Run:
                 "pass a new State, or leave resume out to go on from this one"
             )
         arguments.function("clock", clock, "", optional=True)
-        path = None if resume is None else arguments.path("resume", resume)
+        entries = resume if isinstance(resume, list | tuple) else [resume][: resume is not None]
+        if resume is not None and not entries:
+            raise ValueError(f"resume must list at least one folder or file, got {resume!r}")
+        self._sources = [stores.location("resume", entry) for entry in entries]
         limits = Limits.of(max_steps, max_epochs)
-        self._run = Runtime(state, limits, path, Clock(clock or time.perf_counter))
+        self._run = Runtime(state, limits, Clock(clock or time.perf_counter))
         self._hook, self._one_pass = chain(hook), limits.or_one_pass(state)
         self._resume = arguments.flag("reopen", reopen), arguments.flag("retune", retune)
         self._in_fit = in_fit
@@ -172,7 +179,7 @@ class Run:
         try:
             # 1. Open.
             run.phase = Phase.OPEN
-            resources.open_all(run, self._hook)
+            resources.open_all(run, self._hook, self._sources)
             resuming.resume(run, *self._resume)
             if not self._needs_data:
                 phases.start(run)

@@ -14,13 +14,13 @@ import attrs
 from fnhooks import metrics
 from fnhooks.base import alarm, arguments, ranks
 from fnhooks.base.frozen import FrozenDict, FrozenList
-from fnhooks.base.messages import warn
+from fnhooks.base.messages import describe, warn
 from fnhooks.combinators import Remembering, Trigger, chain
 from fnhooks.current import current, warn_once
 from fnhooks.run import health, snapshots
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.storage import files, folders, retention
+from fnhooks.storage import files, folders, retention, stores
 from fnhooks.tree.declared import declare, factory
 from fnhooks.tree.plan import Walk
 
@@ -130,7 +130,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
         >>> fh.fit(state, range(1, 36), step, hook).metrics, model.bias.item()
         ({'bias': 35.0, 'roll_backs': 1}, 10.0)
     """
-    path = arguments.path("folder", folder)
+    path = stores.location("folder", folder)
     margin, limit = arguments.whole("margin", margin, 0), arguments.whole("limit", limit, 0)
 
     def open(scope: Scope) -> Iterator[Hook]:
@@ -141,7 +141,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
         def start(state: State) -> None:
             shelf.abandoned = state.memory.get(_KEY, [])
             if not shelf.has_checkpoints and not folders.checkpoints(path):
-                warn(f"roll_back has nothing to go back to: add checkpoint({str(folder)!r})")
+                warn(f"roll_back has nothing to go back to: add checkpoint({describe(folder)})")
 
         def hook(state: State, step: int) -> tuple[State, bool]:
             done = state.memory.get(_KEY, [])

@@ -526,6 +526,21 @@ def three_ranks():
         )
 
 
+def in_a_bucket(url):
+    def state(value):
+        (frozen := fsdp_state(0)).model[0].requires_grad_(False)
+        seed(value + RANK)
+        return frozen
+
+    warnings.filterwarnings("error", "fnhooks")
+    best = fh.every(2)(fh.evaluate(lambda model: 1), fh.save_best(url, "val/loss", mode="min"))
+    train(state(0), fh.every(2)(fh.checkpoint(url, keep=1, trainable_only=True)), best, pause_at(5))
+    resumed = train(state(7), fh.every(2)(fh.checkpoint(url, keep=1)), best, resume=url)
+    assert_same(weights := whole(resumed.model), whole(train(state(0)).model))
+    if RANK == 0:
+        torch.save(weights, "whole.pt")
+
+
 def error():
     def boom(state, step):
         if RANK == 1 and step == 3:

@@ -6,8 +6,9 @@ import importlib
 import inspect
 import math
 import os
+import re
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypeAlias, TypeVar
 
 from fnhooks.base.messages import describe, warn
@@ -107,11 +108,22 @@ def instance(name: str, value: Any, kind: type[T]) -> T:
     return value
 
 
+def url(value: Any) -> str | None:
+    """The text of a URL that is no local file, also if `Path` has swallowed one of its slashes."""
+    if isinstance(value, PurePath):
+        found = re.match(r"([a-z][a-z0-9+-]+):[/\\](.*)", str(value))
+        value = found and f"{found[1]}://{found[2]}"
+    found = re.match(r"[A-Za-z][\w+.:-]+://", value) if isinstance(value, str) else None
+    return value if found and found[0] != "file://" else None
+
+
 def path(name: str, value: Any) -> Path:
     """An absolute path with `~` expanded, so that a later `chdir` changes nothing."""
     if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{name} must be a str or a Path, got {value!r}")
-    return Path(text(name, os.fspath(value))).expanduser().absolute()
+        raise TypeError(f"{name} must be a str or a Path, got {describe(value)}")
+    if url(value):
+        raise ValueError(f"{name} must be a local path here, got the URL {describe(value)}")
+    return Path(text(name, os.fspath(value)).removeprefix("file://")).expanduser().absolute()
 
 
 def extra(module: str, name: str) -> Any:

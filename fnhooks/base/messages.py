@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import reprlib
 import warnings
+from pathlib import PurePath
 from typing import Any
 
 import attrs
 
+_SECRETS = re.compile(r"[\w+.:-]{2,}://?(?:([^/?]*|[^/?]*:.*)@)?[^?]*(?:\?(.*))?")
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
 
@@ -23,9 +26,25 @@ def describe(value: Any) -> str:
         return describe(value.func)
     if type(value).__module__.startswith("fnhooks.") and attrs.has(type(value)):
         return repr(value)
+    if isinstance(value, str | PurePath) and (hidden := redacted(str(value))) != str(value):
+        return repr(hidden)
     if " at 0x" in (text := _short.repr(value)) or "\n" in text:
         return f"<{type(value).__name__}>"
     return text
+
+
+def redacted(text: str, url: str | None = None) -> str:
+    """A URL without its password and its query; or with `url`, any text without that one's."""
+    found = _SECRETS.match(text if url is None else url)
+    secrets = [part for part in found.groups() if part] if found else []
+    words = (word for secret in secrets for word in re.split(r"[:&=]", secret) if len(word) > 5)
+    for secret in [*secrets, *(words if url else ())]:
+        text = text.replace(secret, "***") if url else _hidden(text, secret)
+    return text
+
+
+def _hidden(url: str, secret: str) -> str:
+    return url.replace(f"/{secret}@", "/***@").replace(f"?{secret}", "?***")
 
 
 def warn(message: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.storage import files, folders
+from fnhooks.storage import folders, stores
 
 Row = dict[str, Any]
 
@@ -106,7 +106,7 @@ class Writer:
         if claim == "nothing" and self.path.stat().st_size:
             folders.set_aside(self.path)
         elif claim == "forks" and has_later:
-            shutil.copyfile(folders.set_aside(self.path), self.path)
+            shutil.copyfile(str(folders.set_aside(self.path)), self.path)
         self.earlier_logs = folders.set_aside_so_far(self.path)
         self._cut_back(kept)
 
@@ -127,7 +127,7 @@ class Writer:
         if unchanged:
             os.truncate(self.path, self.end)
         else:
-            files.replace(
+            stores.replace(
                 self.path.resolve(), lambda new: new.writelines(text for text, _ in kept())
             )
         self.stamp = self._stamp()

@@ -122,7 +122,7 @@ def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
     source = scope.resumed_from
     if not source or scope.notes.get("branched_at") == scope.state.step:
         return "forks"
-    if note is None or note["path"] == str(file) or file.is_relative_to(source.parent):
+    if note is None or note["path"] == str(file) or file.is_relative_to(Path(source).parent):
         return "wrote"
     return "forks" if os.path.exists(note["path"]) else "wrote"  # Else it has moved here.
 
@@ -234,6 +234,8 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
 
     def upload(path: Path) -> None:
         _check_wandb_run(run)
+        if not isinstance(path, Path):
+            return warn(f"wandb_upload takes local files only, got {describe(path)}")
         name = re.sub(r"[^A-Za-z0-9_.-]", "_", f"{run.id}-{re.sub(r'-[0-9]+$', '', path.stem)}")
         try:
             artifact = arguments.extra("wandb", "wandb").Artifact(name, type="model")

@@ -11,17 +11,20 @@ from fnhooks.current import current
 from fnhooks.run.runtime import Callbacks, Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook
+from fnhooks.storage import folders
+from fnhooks.storage.stores import Location
 from fnhooks.tree.declared import carry_on, declared
 from fnhooks.tree.plan import Branch, Moment, Position
 
 
-def open_all(run: Runtime, hook: Hook) -> None:
+def open_all(run: Runtime, hook: Hook, resume: list[Location]) -> None:
     """Become this thread's current run, meet the other ranks, open the hook and plan it."""
     token, world, exits = current.set(run), ranks.joined(), run.callbacks.exits[0]
     exits.append(lambda *_: current.reset(token))
     world.__enter__()
     # No rank may leave while another still saves: torchrun would end that one too.
     exits += [world.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
+    run.origin.resume = folders.first_with_a_checkpoint(resume)
     opened = _Opened(run)
     opened.open(list(placements(hook)))
     run.tree = opened.plan(hook)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -75,7 +74,7 @@ def _note_settings(run: Runtime) -> None:
         position.call = functools.partial(noting, position.call)
 
 
-def _check_extras(state: State, saved: dict[str, Any], path: Path, told: set[str]) -> None:
+def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[str]) -> None:
     for name in sorted(state.extras.keys() - saved["extras"].keys() - told):
         if not getattr(state.extras[name], "may_start_afresh", False):
             warn(f"{path} does not hold {name!r}; it starts afresh")

@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -22,6 +21,7 @@ from fnhooks.run.clock import Clock
 from fnhooks.run.limits import Limits
 from fnhooks.state import Hook, State, Stop
 from fnhooks.storage import weights
+from fnhooks.storage.stores import Location
 from fnhooks.tree.plan import Branch, Moment, Walk
 
 Effect: TypeAlias = Callable[[State], State | None]
@@ -54,8 +54,8 @@ class Origin:
     """Where a run comes from."""
 
     step: int
-    resume: Path | None  # What it was given.
-    file: Path | None = None  # The checkpoint that was loaded; the rest are from that file.
+    resume: Location | None = None  # What it was given; of a list, the entry that was chosen.
+    file: Location | None = None  # The checkpoint that was loaded; the rest are from that file.
     unclaimed: dict[str, Any] = attrs.Factory(dict)  # Extras that nobody has asked for so far.
     rng: dict[str, Any] | None = None
     scripts_rng: dict[str, Any] | None = None  # As it was before the checkpoint was loaded.
@@ -78,10 +78,10 @@ class Callbacks:
 
 
 class Runtime:
-    def __init__(self, state: State, limits: Limits, resume: Path | None, clock: Clock) -> None:
+    def __init__(self, state: State, limits: Limits, clock: Clock) -> None:
         self.state, self.limits, self.clock = state, limits, clock
         self.phase = Phase.NEW
-        self.origin = Origin(state.step, resume)
+        self.origin = Origin(state.step)
         bookmark: Bookmark = state._bookmark or Bookmark(new_run_id(), kept=())
         self.bookmark = bookmark._replace(notes=copy.deepcopy(bookmark.notes or {}))
         self.feed: Feed | None = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from fnhooks.base import alarm, arguments, ranks
@@ -14,6 +13,7 @@ from fnhooks.combinators import Placement
 from fnhooks.run import snapshots
 from fnhooks.run.runtime import Effect, Runtime, Wrapper
 from fnhooks.state import Hook, State
+from fnhooks.storage import stores
 from fnhooks.tree import results
 from fnhooks.tree.declared import Declared, declare
 from fnhooks.tree.plan import Moment
@@ -83,14 +83,14 @@ class Scope:
         return self._run.bookmark.run_id
 
     @property
-    def resume(self) -> Path | None:
-        """What the run was given as `resume=`."""
-        return self._run.origin.resume
+    def resume(self) -> Any:
+        """The `Path` or URL that was given as `resume=`, or None; of a list, the chosen entry."""
+        return (resume := self._run.origin.resume) and stores.public(resume)
 
     @property
-    def resumed_from(self) -> Path | None:
-        """The checkpoint that was loaded, if any. It is known from `on_start` on."""
-        return self._run.origin.file
+    def resumed_from(self) -> Any:
+        """The `Path` or URL of the checkpoint that was loaded, or None, from `on_start` on."""
+        return (file := self._run.origin.file) and stores.public(file)
 
     @property
     def notes(self) -> dict[str, Any]:

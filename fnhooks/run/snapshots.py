@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,7 +56,7 @@ def take(run: Runtime) -> dict[str, Any]:
         "optimizer_types": valmap(optimizers.type_of, named(state.optimizer)),
         "parameters": {k: optimizers.listed(v, names) for k, v in named(state.optimizer).items()},
         "unsaved": sorted(name for name, _ in changed if name in run.origin.stateless),
-        "notes": dissoc(run.notes, "block_rng"),
+        "notes": dissoc(run.notes, "block_rng", "base"),
         "extras": _waiting(run) | weights.of(state.extras),
         "ranks": per_rank,
         "run_id": run.bookmark.run_id,
@@ -105,7 +104,7 @@ def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
     )
 
 
-def load_objects(state: State, saved: dict[str, Any], path: Path) -> dict[str, Any]:
+def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str, Any]:
     """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
     with _must_fit(path):
         fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
@@ -155,7 +154,7 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
     return optimizer, optimizers.fitted(optimizer, stored, order), order, listing
 
 
-def go_back(state: State, saved: dict[str, Any], path: Path, data: Any) -> None:
+def go_back(state: State, saved: dict[str, Any], path: object, data: Any) -> None:
     """Load what training has changed. The schedule and the data, even among the extras, go on."""
     weights.load_saved(saved, state.model, path)
     names = optimizers.parameter_names(state)

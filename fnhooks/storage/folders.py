@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -17,65 +13,89 @@ import attrs
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.current import current
-from fnhooks.storage import files, locks, retention
+from fnhooks.schedules import At, Schedule
+from fnhooks.storage import files, retention, stores
+from fnhooks.storage.stores import Location
+from fnhooks.storage.urls import TEMPORARY
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{9,})\.pt")
 
 
-def checkpoint_path(folder: Path, step: int) -> Path:
+def checkpoint_path(folder: Location, step: int) -> Location:
     return folder / f"checkpoint-{step:09d}.pt"
 
 
-def best_path(folder: Path, metric: str) -> Path:
+def best_path(folder: Location, metric: str) -> Location:
     return folder / ("best-" + re.sub(r"[^\w.-]", "_", metric) + ".pt")
 
 
-def checkpoints(folder: Path) -> dict[int, Path]:
+def checkpoints(folder: Location) -> dict[int, Location]:
     """The folder's checkpoints by step, oldest first."""
-    matches = map(_CHECKPOINT.fullmatch, os.listdir(folder) if folder.is_dir() else ())
+    matches = map(_CHECKPOINT.fullmatch, stores.names(folder))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
-def remove(paths: list[Path]) -> None:
+def remove(paths: list[Location]) -> None:
     """Remove these files of one folder, with their shards."""
     for path in paths:
         path.unlink(missing_ok=True)
     gone = {path.name for path in paths}
-    for name in os.listdir(paths[0].parent) if paths else ():
+    for name in stores.names(paths[0].parent) if paths else ():
         if (match := files.SHARDS.fullmatch(name)) and match["file"] in gone:
-            shutil.rmtree(paths[0].with_name(name), ignore_errors=True)
+            stores.remove_tree(paths[0].with_name(name))
 
 
-def _aside(path: Path, number: int) -> Path:
+def _aside(path: Location, number: int) -> Location:
     return path.with_name(f"{path.stem}.{number}{path.suffix}")
 
 
-def set_aside_so_far(path: Path) -> int:
-    return next(n for n in itertools.count() if not os.path.lexists(_aside(path, n + 1)))
+def set_aside_so_far(path: Location) -> int:
+    return next(n for n in itertools.count() if not _aside(path, n + 1).exists())
 
 
-def set_aside(path: Path) -> Path:
+def set_aside(path: Location) -> Location:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
-    path.rename(free := _aside(path, set_aside_so_far(path) + 1))
+    free = _aside(path, set_aside_so_far(path) + 1)
     for token, folder in files.shard_folders(path).items():
-        folder.rename(files.shard_folder(free, token))
+        folder.rename(files.shard_folder(free, token))  # type: ignore[arg-type]
+    path.rename(free)  # type: ignore[arg-type]
     warn(f"{path} is from another run and is now {free.name}")
     return free
 
 
-def newest_sound(
-    resume: Path, is_finite: Callable[[dict[str, Any]], bool]
-) -> tuple[Path, dict[str, Any]] | None:
-    """What `resume=` names: that file, or a folder's newest sound, finite checkpoint, or none."""
+def run_id_in(folder: Location) -> str | None:
+    """That of the newest checkpoint whose header can be read."""
+    headers = map(files.header, reversed(checkpoints(folder).values()))
+    return next((saved["run_id"] for saved in headers if saved), None)
+
+
+def first_with_a_checkpoint(entries: Sequence[Location]) -> Location | None:
+    """Of what `resume=` lists. If none has one, the first."""
+    if len(entries) <= 1:
+        return entries[0] if entries else None
+    has_one = (i for i, one in enumerate(entries) if _names_a_file(one) or checkpoints(one))
+    return entries[ranks.gather(next(has_one, 0), "where to resume from")[0]]
+
+
+def _names_a_file(resume: Location) -> bool:
     if resume.is_file():
-        return resume, files.read_together(resume)
-    if resume.suffix in (".pt", ".pth", ".ckpt") and not resume.is_dir():
+        return True
+    if resume.suffix in (".pt", ".pth", ".ckpt") and not resume.exists():
         raise FileNotFoundError(f"resume must be a folder or an existing file, got {str(resume)!r}")
     if resume.is_symlink() and not resume.exists():
         raise FileNotFoundError(
             f"resume must not be a link that leads nowhere, got {str(resume)!r}"
         )
-    steps, spoilt = ranks.gather(list(checkpoints(resume)), "checkpoints")[0], list[Path]()
+    return False
+
+
+def newest_sound(
+    resume: Location, is_finite: Callable[[dict[str, Any]], bool]
+) -> tuple[Location, dict[str, Any]] | None:
+    """What `resume=` names: that file, or a folder's newest sound, finite checkpoint, or none."""
+    if _names_a_file(resume):
+        return resume, files.read_together(resume)
+    steps, spoilt = ranks.gather(list(checkpoints(resume)), "checkpoints")[0], list[Location]()
     for step in reversed(steps):
         try:
             saved = files.read_together(path := checkpoint_path(resume, step))
@@ -106,10 +126,11 @@ def newest_sound(
 class Shelf:
     """What the hooks of one run that use one folder know of it."""
 
-    folder: Path
+    folder: Location
     is_owned: bool = False
     has_checkpoints: bool = False
     keep: int | None = None
+    milestones: Schedule = attrs.Factory(lambda: At([]))
     wait: Callable[[], None] = lambda: None  # For a save in the background.
     abandoned: retention.Stretches | None = None  # None unless the run rolls back to this folder.
     known: dict[int, retention.Entry] = attrs.Factory(dict)
@@ -120,7 +141,10 @@ class Shelf:
         for step in found.keys() - self.known.keys():
             saved = files.header(found[step])
             self.known[step] = retention.Entry.of(saved) if saved else retention.Entry()
-        return {step: self.known[step] for step in found}
+        milestones = {
+            s: self.known[s]._replace(milestone=True) for s in found if s in self.milestones
+        }
+        return {step: self.known[step] for step in found} | milestones
 
     def prune(self, last: int, abandoned: retention.Stretches | None) -> None:
         if self.keep:
@@ -130,19 +154,19 @@ class Shelf:
                 del self.known[step]
 
 
-def shelf(folder: Path) -> Shelf:
+def shelf(folder: Location) -> Shelf:
     return shelves().setdefault(folder.resolve(), Shelf(folder))
 
 
-def shelves() -> dict[Path, Shelf]:
+def shelves() -> dict[Location, Shelf]:
     """Those of the current run, by their resolved folder."""
-    found: dict[Path, Shelf] = (
+    found: dict[Location, Shelf] = (
         run.scratch.setdefault("shelves", {}) if (run := current.get()) else {}
     )
     return found
 
 
-def is_branch(resume: Path, source: Path, step: int) -> bool:
+def is_branch(resume: Location, source: Location, step: int) -> bool:
     """Whether a run that loads `source` leaves behind a run that could still go on by itself."""
     saved_to = [folder for folder, shelf in shelves().items() if shelf.has_checkpoints]
     elsewhere = bool(saved_to) and source.parent.resolve() not in saved_to
@@ -150,27 +174,18 @@ def is_branch(resume: Path, source: Path, step: int) -> bool:
 
 
 @contextlib.contextmanager
-def owned(folder: Path) -> Iterator[Shelf]:
+def owned(folder: Location) -> Iterator[Shelf]:
     """Make the folder, prove that it is writable, and keep other runs out of it."""
     shared = shelf(folder)
     first, shared.is_owned = not shared.is_owned, True
     if not first or not ranks.is_main():
         yield shared
         return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = f"folder must be a writable directory ({error.strerror})"
-        raise OSError(error.errno, reason, str(folder)) from None
-    with locks.locked(folder):
-        _clear_leftovers(folder)
+    with stores.held(folder):
+        names = set(stores.names(folder))
+        for name in names:  # What a kill has left behind.
+            if name.startswith(".") and name.endswith(TEMPORARY):
+                (folder / name).unlink(missing_ok=True)
+            elif (match := files.SHARDS.fullmatch(name)) and match["file"] not in names:
+                stores.remove_tree(folder / name)
         yield shared
-
-
-def _clear_leftovers(folder: Path) -> None:
-    for path in list(folder.iterdir()):
-        if path.name.startswith(".") and path.name.endswith(files.TEMPORARY):
-            path.unlink(missing_ok=True)
-        elif (match := files.SHARDS.fullmatch(path.name)) and not (folder / match["file"]).exists():
-            files.remove_shards(folder / match["file"])

@@ -10,10 +10,12 @@ class Entry(NamedTuple):
     run_id: str | None = None  # None: the file cannot be read.
     finite: bool = False
     scheduled: bool = True  # Not written only because the run stopped there.
+    milestone: bool = False
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> Entry:
-        return cls(saved["run_id"], not saved.get("non_finite"), saved.get("scheduled", True))
+        finite, scheduled = not saved.get("non_finite"), saved.get("scheduled", True)
+        return cls(saved["run_id"], finite, scheduled, saved.get("milestone", False))
 
 
 Stretches = Sequence[Sequence[int]]  # Of each roll-back, the steps that it went to and from.
@@ -26,7 +28,8 @@ def candidates(entries: Mapping[int, Entry], keep: int | None, abandoned: Stretc
         for step, entry in sorted(entries.items())
         if entry.finite and entry.scheduled and not any(to < step < of for to, of in abandoned)
     ]
-    return usable[-keep:] if keep else usable
+    newest = {*[step for step in usable if not entries[step].milestone][-(keep or 0) :]}
+    return [step for step in usable if step in newest or entries[step].milestone]
 
 
 def surplus(entries: Mapping[int, Entry], keep: int, abandoned: Stretches | None) -> list[int]:
@@ -34,6 +37,7 @@ def surplus(entries: Mapping[int, Entry], keep: int, abandoned: Stretches | None
 
     A checkpoint that is not finite never pushes out a finite one.
     """
+    entries = {step: entry for step, entry in entries.items() if not entry.milestone}
     finite = [step for step, entry in sorted(entries.items()) if entry.finite]
     kept = set(finite[-keep:] if abandoned is None else candidates(entries, keep, abandoned))
     kept |= set(finite[-1:])  # Where a resume goes on.

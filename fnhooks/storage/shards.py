@@ -12,12 +12,13 @@ import torch
 
 from fnhooks.base import ranks
 from fnhooks.base.wrappers import is_sharded
+from fnhooks.storage import stores
 
 
 class Shard(NamedTuple):
     """Stands for a sharded tensor that has not been read yet."""
 
-    folder: Path
+    folder: stores.Location
     key: str
     shape: list[int]
     dtype: torch.dtype
@@ -49,7 +50,7 @@ def placed(saved: Any, like: dict[Any, Any]) -> Any:
 
     Both are nested dicts. Where `like` has a tensor for a dict, it serves all tensors in it.
     """
-    wanted: dict[Path, dict[str, Any]] = {}
+    wanted: dict[stores.Location, dict[str, Any]] = {}
 
     def place(value: Any, live: Any) -> Any:
         if isinstance(value, dict):
@@ -58,7 +59,7 @@ def placed(saved: Any, like: dict[Any, Any]) -> Any:
             return value
         if type(value) in (list, tuple):
             return type(value)(place(item, live) for item in value)
-        if not isinstance(value, Shard | torch.Tensor):
+        if not isinstance(value, Shard | torch.Tensor) or is_sharded(value):
             return value
         spread = is_sharded(live) and list(live.shape) == list(value.shape)
         if isinstance(value, Shard):
@@ -73,6 +74,6 @@ def placed(saved: Any, like: dict[Any, Any]) -> Any:
 
     saved = place(saved, like)
     for folder, tensors in wanted.items():
-        with _dcp() as dcp:
-            dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # Each rank reads its own part.
+        with _dcp() as dcp:  # Each rank reads its own part.
+            dcp.load(tensors, checkpoint_id=stores.public(folder), no_dist=True)
     return saved

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from toolz import keymap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from fnhooks.base import arguments, wrappers
-from fnhooks.base.messages import warn
+from fnhooks.base import wrappers
 from fnhooks.base.wrappers import plain_name
 from fnhooks.state import State, named
-from fnhooks.storage import files, shards
+from fnhooks.storage import bases, shards
 
 
 def pick(state: State, name: str | None) -> Any:
@@ -73,6 +72,9 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
         if value is not None and not nn.parameter.is_lazy(tensor):
             saved, live = list(value.shape), list(tensor.shape)
             faults += [f"{name} has shape {saved}, not {live}"] * (saved != live)
+            left_out = isinstance(value, bases.Unchanged) and saved == live
+            if left_out and bases.checksum(tensor) != value.checksum:
+                faults.append(f"it was saved on another base model: the frozen {name} differs")
     if faults:
         raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
 
@@ -88,13 +90,13 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
     versions = {
         k: saved.get(plain_name(model, k), now) for k, now in wrappers.versions(own).items()
     }
-    renamed = wrappers.with_versions({key: weights[name] for key, name in names.items()}, versions)
+    items = {key: _or_own(weights[name], own[key]) for key, name in names.items()}
+    renamed = wrappers.with_versions(items, versions)
     model.load_state_dict(shards.placed(renamed, own), strict=strict)
 
 
-class LeftOut(NamedTuple):
-    missing_keys: list[str]  # In the model, and not in the file.
-    unexpected_keys: list[str]
+def _or_own(saved: Any, own: Any) -> Any:
+    return own if isinstance(saved, bases.Unchanged) else saved
 
 
 def fitting(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> list[Any]:
@@ -111,59 +113,3 @@ def fitting(saved: dict[str, Any], model: Any, path: object, strict: bool = True
 def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
     for one, weights in fitting(saved, model, path, strict):
         load(one, weights, strict)
-
-
-def _left_out(saved: dict[str, Any], model: Any, path: object) -> LeftOut:
-    left = LeftOut([], [])
-    for name, (one, weights) in zip(
-        names_of(model) or [""], pairs(model, saved, "model"), strict=False
-    ):
-        own = of(one)
-        left.missing_keys.extend(f"{name}.{k}".lstrip(".") for k in own if k not in weights)
-        left.unexpected_keys.extend(f"{name}.{k}".lstrip(".") for k in weights if k not in own)
-        if own and not own.keys() & weights.keys():
-            warn(
-                f"no key of {path} matches the model, so nothing was loaded: it has "
-                f"{list(weights)[:2]}, and the model {list(own)[:2]}. Load into the module that "
-                "was saved"
-            )
-    return left
-
-
-def load_weights(
-    path: arguments.PathLike, model: Any, *, name: str | None = None, strict: bool = True
-) -> LeftOut | None:
-    """Load the weights in a checkpoint or best file into a model.
-
-    Args:
-        path: The file.
-        model: A module, or a mapping of names to modules. It may be wrapped, compiled or sharded
-            otherwise than the one that was saved.
-        name: Picks one of several saved models, or an `ema`.
-        strict: `False` allows for missing and extra layers.
-
-    Returns:
-        With `strict=False`, what was left out, as `missing_keys` and `unexpected_keys`.
-
-    Examples:
-        >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
-        >>> _ = fh.fit(fh.State(trained), [0], lambda state, batch: None, fh.checkpoint("run"))
-        >>> load_weights("run/checkpoint-000000001.pt", fresh)
-        >>> fresh.weight.equal(trained.weight)
-        True
-    """
-    strict = arguments.flag("strict", strict)
-    path = arguments.path("path", path)
-    if not path.is_file():
-        raise FileNotFoundError(f"path must be a checkpoint or best file, got {str(path)!r}")
-    saved = files.read_together(path)
-    if name is not None and name != saved.get("source"):
-        held = {**saved.get("extras", {}), **(saved["model"] if saved["model_names"] else {})}
-        if name not in held:
-            raise ValueError(f"name must be one of {list(held)} in {path}, got {name!r}")
-        weights = held[name]
-        if "n_averaged" in weights and not isinstance(model, AveragedModel):
-            weights = {k.removeprefix("module."): v for k, v in weights.items() if "." in k}
-        saved = {"model": weights, "model_names": None}
-    load_saved(saved, model, path, strict)
-    return None if strict else _left_out(saved, model, path)

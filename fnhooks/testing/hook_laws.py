@@ -18,7 +18,7 @@ import fnhooks as fh
 from fnhooks.base import arguments, rng
 from fnhooks.base.messages import describe
 from fnhooks.state import named
-from fnhooks.storage import folders, weights
+from fnhooks.storage import folders, stores, weights
 from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 from fnhooks.testing.replays import Rows, numbered, run_rows
@@ -108,7 +108,7 @@ def _check_cuts(make_hook: Any, make_state: Any, rows: Rows, ran: Any) -> None:
         folder = Path(name)
         unbroken = _trace(make_hook(), new_state(), rows, ran, fh.checkpoint(folder, keep=None))
         for cut, path in list(folders.checkpoints(folder).items())[:-1]:
-            resumed = _trace(make_hook(), new_state(), rows, {}, resume=path)
+            resumed = _trace(make_hook(), new_state(), rows, {}, resume=stores.public(path))
             for step, found in resumed.items():
                 for what, expected in unbroken.get(step, found).items():
                     if found[what] != expected:

@@ -112,7 +112,8 @@ class StandIn(Precise):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.n_averaged = state["n_averaged"].clone()
         for key, average in self.averages.items():
-            average.copy_(state[f"module.{key}"])
+            if isinstance(saved := state[f"module.{key}"], torch.Tensor):  # Else it is frozen.
+                average.copy_(saved)
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[nn.Module]:

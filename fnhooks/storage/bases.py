@@ -1,0 +1,87 @@
+"""The frozen parameters that a file leaves out, and the fingerprints that stand for them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fnhooks.base import ranks, wrappers
+from fnhooks.current import current
+from fnhooks.state import State, named
+
+
+class Unchanged(NamedTuple):
+    """Stands for a parameter that the script's own model has."""
+
+    checksum: int
+    shape: list[int]
+
+
+def _glance(parameter: Any) -> tuple[Any, ...]:
+    """Sums of the bits, taken on the device. A write through `.data` leaves no other trace."""
+    local = parameter.detach().to_local() if wrappers.is_sharded(parameter) else parameter.detach()
+    bits = local.contiguous().reshape(-1).view(torch.uint8)
+    if bits.numel() % 8 == 0 and bits.storage_offset() % 8 == 0:
+        bits = bits.view(torch.int64)
+    return local.shape, *torch.stack([bits.sum(), bits[::7].sum()]).tolist()
+
+
+def checksum(parameter: Any) -> int:
+    """It is computed once a run, while the parameter stays as it is. All ranks must call it."""
+    known = run.scratch.setdefault("checksums", {}) if (run := current.get()) else {}
+    glance, sharded = _glance(parameter), wrappers.is_sharded(parameter)
+    stale = known.get(id(parameter), (None,))[0] != glance
+    if any(ranks.gather(stale, "a changed parameter")) if sharded else stale:
+        whole = parameter.full_tensor() if sharded else parameter
+        known[id(parameter)] = glance, zlib.crc32(wrappers.bytes_of(whole)), parameter
+    return int(known[id(parameter)][1])
+
+
+def _frozen(model: Any) -> Iterator[tuple[str, Any]]:
+    found = model.named_parameters(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+    for key, parameter in found:
+        if not (parameter.requires_grad or parameter.is_meta or nn.parameter.is_lazy(parameter)):
+            yield wrappers.plain_name(model, key), parameter
+
+
+Base = dict[str, set[int]]  # By a frozen parameter's name, its checksums as the run began.
+
+
+def of(state: State) -> Base:
+    base: Base = {}
+    for model in named(state.model).values():
+        for key, parameter in _frozen(model):
+            base.setdefault(key, set()).add(checksum(parameter))
+    return base
+
+
+def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: Base) -> None:
+    """Move the unchanged parameters from a file's content to its listing `base`.
+
+    `live` has the modules of the fields `model` and `extras`, by name. An EMA's copies count too.
+    """
+    listing = []
+    for field, modules in live.items():
+        for name, module in modules.items():
+            for key, parameter in _frozen(module):
+                known = base.get(key if field == "model" else key.removeprefix("module."), ())
+                if known and key in _weights(content, field, name) and checksum(parameter) in known:
+                    listing.append((field, name, key, checksum(parameter), list(parameter.shape)))
+    for field, name, key, *_ in listing:
+        del _weights(content, field, name)[key]
+    if listing:
+        content["base"] = listing
+
+
+def fill(saved: dict[str, Any]) -> None:
+    for field, name, key, *fingerprint in saved.get("base", ()):
+        _weights(saved, field, name)[key] = Unchanged(*fingerprint)
+
+
+def _weights(content: dict[str, Any], field: str, name: str) -> Any:
+    single = field == "model" and content["model_names"] is None
+    return content[field] if single else content[field][name]

@@ -1,0 +1,197 @@
+"""A file or folder in a store that fsspec reaches, with the part of `Path` that we need."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, cast
+
+from fnhooks.base.messages import redacted
+
+TEMPORARY = ".fnhooks-tmp"
+
+
+class Url:
+    """It prints and compares without its secrets. A store's failure is never a missing file."""
+
+    def __init__(self, text: str, connect: Callable[[int], Any] | None = None) -> None:
+        place, mark, self._query = text.partition("?")
+        head, _, rest = place.rpartition("://")
+        self._place, self._query = f"{head}://{rest.rstrip('/')}", mark + self._query
+        self._connect = connect or _connector(text)
+
+    @property
+    def text(self) -> str:
+        """As fsspec takes it, with any secrets."""
+        return self._place + self._query
+
+    def __str__(self) -> str:
+        return redacted(self._place)
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Url) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __truediv__(self, name: str) -> Url:
+        return Url(posixpath.join(self._place, name) + self._query, self._connect)
+
+    @property
+    def name(self) -> str:
+        return self._place.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return posixpath.splitext(self.name)[0]
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.name)[1]
+
+    @property
+    def parent(self) -> Url:
+        return Url(self._place.removesuffix(self.name) + self._query, self._connect)
+
+    def with_name(self, name: str) -> Url:
+        return self.parent / name
+
+    def resolve(self) -> Url:
+        return self
+
+    def is_symlink(self) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def _reached(self) -> Iterator[tuple[Any, str]]:
+        """The store, and the path within it."""
+        import fsspec
+
+        try:
+            store = self._connect(os.getpid())
+            yield store, fsspec.core.strip_protocol(self._place.rpartition("::")[2])
+        except Exception as error:
+            if redacted(self.text) != self.text:  # The client may have put a secret in its message.
+                words = redacted(str(error), self.text)
+                kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+                raise kind(f"the store of {self} failed, with {words}") from None
+            if isinstance(error, OSError):
+                error.add_note(f"fnhooks: this is from the store of {self}")
+                raise
+            raise OSError(f"the store of {self} failed, with {error!r}") from error
+
+    def _kind(self) -> str | None:
+        try:
+            with self._reached() as (store, path):
+                return str(store.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def names(self) -> list[str]:
+        with self._reached() as (store, path):
+            store.invalidate_cache()
+            try:
+                return [
+                    posixpath.basename(name.rstrip("/")) for name in store.ls(path, detail=False)
+                ]
+            except FileNotFoundError:
+                if store.async_impl:
+                    store.info(path.partition("/")[0])  # A missing bucket is no empty folder.
+                return []
+
+    @contextlib.contextmanager
+    def open(self, mode: str, buffering: int = 1 << 25) -> Iterator[BinaryIO]:
+        with self._reached() as (store, path):
+            file = store.open(path, mode, block_size=buffering)
+        with file:
+            yield cast(BinaryIO, _Reader(self, file))
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        with contextlib.suppress(FileNotFoundError), self._reached() as (store, path):
+            store.rm_file(path)
+
+    def rename(self, target: Url) -> None:
+        with self._reached() as (store, path), target._reached() as (_, new):
+            store.mv(path, new, recursive=not self.is_file())
+
+    def remove_tree(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self._reached() as (store, path):
+            store.rm(path, recursive=True)
+
+    def shares_store(self, other: Url) -> bool:
+        """Whether it is in the same bucket, which copies an object whole or not at all."""
+        with self._reached() as (store, _):
+            return bool(store.async_impl) and self.text.split("/")[:3] == other.text.split("/")[:3]
+
+    def copy_to(self, target: Url) -> None:
+        with self._reached() as (store, path), target._reached() as (_, new):
+            store.cp_file(path, new)
+
+    def replace(self, write: Callable[[BinaryIO], object]) -> None:
+        """Write it whole or not at all."""
+        with self._reached() as (store, path):
+            # A bucket shows an object only once its upload is complete. Others need a rename.
+            first = path
+            if not store.async_impl:
+                store.makedirs(posixpath.dirname(path), exist_ok=True)
+                first = posixpath.join(posixpath.dirname(path), f".{self.name}{TEMPORARY}")
+            file = store.open(first, "wb")
+            try:
+                write(file)
+                file.close()
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    file.discard() if first == path else store.rm_file(first)
+                with contextlib.suppress(AttributeError):
+                    file.closed = True  # Or the garbage collector would complete the upload.
+                raise
+            if first != path:
+                store.mv(first, path)
+
+
+class _Reader:
+    """An open file whose failures are all `OSError`s, whatever the client raises."""
+
+    def __init__(self, url: Url, file: Any) -> None:
+        self._url, self._file = url, file
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+
+    def read(self, size: int = -1) -> Any:
+        with self._url._reached():
+            return self._file.read(size)
+
+    def readinto(self, buffer: Any) -> Any:
+        with self._url._reached():
+            return self._file.readinto(buffer)
+
+
+def _connector(text: str) -> Callable[[int], Any]:
+    """Checks now that the driver is there. Each process then connects at its first use."""
+    import fsspec
+
+    for protocol in text.partition("://")[0].split("::"):
+        try:
+            fsspec.get_filesystem_class(protocol)
+        except ImportError as error:
+            raise ImportError(f"{redacted(text)} needs a driver. {error}") from None
+        except ValueError:
+            raise ValueError(
+                f"fsspec knows no protocol {protocol!r}, got {redacted(text)}"
+            ) from None
+
+    @functools.cache
+    def connect(process: int) -> Any:
+        return fsspec.url_to_fs(text, skip_instance_cache=True, use_listings_cache=False)[0]
+
+    return connect
