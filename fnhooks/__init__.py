@@ -49,6 +49,7 @@ from fnhooks.state import Best, Hook, State, Timing
 from fnhooks.storage.files import DamagedFile
 from fnhooks.storage.loading import load_weights
 from fnhooks.training.averaging import ema
+from fnhooks.training.counting import count
 from fnhooks.training.devices import to_device
 from fnhooks.training.evaluation import average
 from fnhooks.training.rates import lr_schedule
@@ -83,6 +84,7 @@ __all__ = [
     "chain",
     "checkpoint",
     "console",
+    "count",
     "debug_shell",
     "declare",
     "early_stop",

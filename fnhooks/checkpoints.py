@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,6 +108,7 @@ def save_best(
 
     It writes at once, so put it after `evaluate` under the same trigger. The file is
     `best-<metric>.pt`, with `_` for characters such as `/`. NaN and infinity are never the best.
+    It says what it did on the `fnhooks` logger, at INFO.
 
     Args:
         folder: A path or a URL. Another run's best file there is renamed, never overwritten.
@@ -151,6 +153,7 @@ def save_best(
                 content |= {"model": weights.of(picked), "model_names": weights.names_of(picked)}
                 bases.thin(content, {"model": named(picked)} if base else {}, base)
                 held.add(reading, files.prepare(target, content))
+            _say("saved %s, with %s=%.6g of step %d", target, metric, *reading)
             if on_saved and scope.is_main:
                 on_saved(stores.public(target))
             ranks.wait("a best file")
@@ -165,6 +168,12 @@ def save_best(
                 target = None  # It is the best weights, judged again after `restore_best`.
             if target and reading.step == state.step:
                 write(state, reading, target)
+            elif not target and reading.step == state.step:
+                best = held.best or state.best.get(metric)
+                known = (
+                    "the best is {:.6g}, of step {}".format(*best) if best else "there is no best"
+                )
+                _say("%s=%.6g is not better; %s", metric, reading.value, known)
             elif target and not 0 < reading.step <= first_step:  # Else an earlier call judged it.
                 raise ValueError(
                     f"{metric!r} was recorded at step {reading.step}, but the weights are those of "
@@ -177,6 +186,11 @@ def save_best(
             yield hook
 
     return managed(open, key=best_files.key_of(path), together=True)
+
+
+def _say(message: str, *values: object) -> None:
+    if ranks.is_main():
+        logging.getLogger("fnhooks").info(f"fnhooks: {message}", *values)
 
 
 @factory

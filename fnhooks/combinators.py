@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, SupportsInt, TypeVar
@@ -11,8 +12,10 @@ import attrs
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe
+from fnhooks.base.ranges import TooIrregular
 from fnhooks.current import current
 from fnhooks.schedules import (
+    MOST_CHECKS,
     At,
     Between,
     Every,
@@ -20,10 +23,11 @@ from fnhooks.schedules import (
     Steps,
     earliest,
     latest,
+    members,
     ordered_steps,
     show_steps,
 )
-from fnhooks.state import Hook, Predicate, State
+from fnhooks.state import Hook, Predicate, State, totals
 from fnhooks.tree.declared import check_hook_shape, declare, factory
 from fnhooks.tree.plan import Branch, Moment, Position, Walk
 
@@ -152,6 +156,43 @@ class On(Trigger):
 
     def __repr__(self) -> str:
         return self.text
+
+
+@attrs.frozen(repr=False)
+class Counted(Trigger):
+    """It goes by the total of a `count`, and not by the step."""
+
+    of: str
+    passed: Schedule | None  # It fires when the total passes one of these,
+    within: tuple[int, float]  # or else while the total is in this range.
+    text: str = attrs.field(eq=False)
+
+    def fires(self, walk: Walk) -> bool:
+        before, total = totals(walk.state, self.of)
+        if self.passed is None:
+            return self.within[0] <= total <= self.within[1]
+        if not walk.step:
+            return bool(self.wakes & walk.moment)
+        try:
+            return next(members(self.passed, before, total, MOST_CHECKS), None) is not None
+        except TooIrregular:
+            raise ValueError(
+                f"{self!r} may ask its schedule about at most {MOST_CHECKS:,} values in one step, "
+                f"and the count rose by {total - before:,}; give the schedule a next_check"
+            ) from None
+
+    def planned(self, steps_per_epoch: int | None) -> str:
+        return f"the count of {self.of}"
+
+    def __repr__(self) -> str:
+        return f"{self.text.removesuffix(')')}, of={self.of!r})"
+
+
+def _by(of: str | None, trigger: On) -> Trigger:
+    if of is None:
+        return trigger
+    when = {"moments": trigger.moments, "wakes": trigger.wakes}
+    return Counted(arguments.text("of", of), trigger.schedule, (0, 0), trigger.text, **when)
 
 
 @attrs.frozen(repr=False)
@@ -402,49 +443,80 @@ def main_process(*hooks: Hook) -> Hook:
     return Combined(None, _flat(hooks), main_only=True)
 
 
-def on(schedule: Schedule) -> Trigger:
-    """After the steps of any schedule.
+def on(schedule: Schedule, *, of: str | None = None) -> Trigger:
+    """Fire after the steps of any schedule.
 
-    >>> fired(on(fh.Logarithmic(2, 8)), steps=24)
-    [2, 4, 8, 16, 24]
+    Args:
+        schedule: A built-in `Schedule`, or your own.
+        of: The name of a `count`, to go by its total and not by the step. It then fires once at
+            each step where the total reaches or passes one or more members.
+
+    Examples:
+        >>> fired(on(fh.Logarithmic(2, 8)), steps=24)
+        [2, 4, 8, 16, 24]
     """
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be an instance of Schedule, got {schedule!r}")
-    return On(schedule, f"on({describe(schedule)})")
+    return _by(of, On(schedule, f"on({describe(schedule)})"))
 
 
-def every(n: SupportsInt) -> Trigger:
-    """After steps n, 2n, 3n, ... of the run.
+def every(n: SupportsInt, *, of: str | None = None) -> Trigger:
+    """Fire after steps n, 2n, 3n, ... of the run. No epoch or resume shifts them.
 
-    >>> fired(every(4), steps=10)
-    [4, 8]
+    Args:
+        n: The period.
+        of: The name of a `count`, to go by its total and not by the step. It then fires once at
+            each step where the total reaches or passes one or more multiples of n.
+
+    Examples:
+        >>> fired(every(4), steps=10)
+        [4, 8]
     """
     schedule = Every(n)
-    return On(schedule, f"every({schedule.n})")
+    return _by(of, On(schedule, f"every({schedule.n})"))
 
 
-def at(steps: Steps) -> Trigger:
-    """After these steps. Step 0 is before the first step of a fresh run.
+def at(steps: Steps, *, of: str | None = None) -> Trigger:
+    """Fire after these steps.
 
-    >>> fired(at([3, 0]), steps=10)
-    [0, 3]
+    Args:
+        steps: One step, a `range`, or any iterable of at most 1,000,000. Step 0 is before the first
+            step of a fresh run.
+        of: The name of a `count`, to go by its total and not by the step. It then fires once at
+            each step where the total reaches or passes one or more of them.
+
+    Examples:
+        >>> fired(at([3, 0]), steps=10)
+        [0, 3]
     """
-    members = ordered_steps(steps, minimum=0)
-    text = f"at({show_steps(members)})"
-    if not members or members[0] > 0:
-        return On(At(members), text)
-    moments = _ANY_MOMENT if members[1:] else Moment.FRESH
-    return On(At(members[1:]), text, moments=moments, wakes=Moment.FRESH)
+    listed = ordered_steps(steps, minimum=0)
+    text = f"at({show_steps(listed)})"
+    if not listed or listed[0] > 0:
+        return _by(of, On(At(listed), text))
+    moments = _ANY_MOMENT if listed[1:] else Moment.FRESH
+    return _by(of, On(At(listed[1:]), text, moments=moments, wakes=Moment.FRESH))
 
 
-def between(first: SupportsInt, last: SupportsInt | None = None) -> Trigger:
-    """After each step from `first` to `last`, both included.
+def between(
+    first: SupportsInt, last: SupportsInt | None = None, *, of: str | None = None
+) -> Trigger:
+    """Fire after each step in a range.
 
-    >>> fired(between(3, 5), steps=10)
-    [3, 4, 5]
+    Args:
+        first: The first step.
+        last: The last step, which is included. By default there is none.
+        of: The name of a `count`, to fire while its total is in the range.
+
+    Examples:
+        >>> fired(between(3, 5), steps=10)
+        [3, 4, 5]
     """
-    schedule = Between(first, last)
-    return On(schedule, repr(schedule).lower())
+    if of is None:
+        return On(schedule := Between(first, last), repr(schedule).lower())
+    low = arguments.whole("first", first, minimum=0)
+    high = math.inf if last is None else arguments.whole("last", last, low)
+    text = f"between({low})" if last is None else f"between({low}, {high})"
+    return Counted(arguments.text("of", of), None, (low, high), text)
 
 
 def when(predicate: Predicate) -> Trigger:

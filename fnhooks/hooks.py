@@ -19,8 +19,18 @@ from fnhooks.tree.declared import Declared, declare, factory
 
 
 @factory
-def evaluate(fn: Callable[[Any], Any], *, prefix: str = "val", model: str | None = None) -> Hook:
-    """Record `fn(model)` under `prefix/`. It runs in eval mode and leaves no trace on training.
+def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None = None) -> Hook:
+    """Run an evaluation and record its results. It leaves no trace on training.
+
+    All the state's models are in eval mode, gradients are off, and modes and random generators are
+    put back afterwards. What `emit` records meanwhile is averaged and recorded too.
+
+    Args:
+        fn: `fn(model)`, or `fn(model, step)` if it needs the step. A scalar is recorded as
+            `<prefix>/loss`, a mapping under `<prefix>/`, and `None` not at all. A small vector,
+            such as a score for each class, also as `<name>/0`, `<name>/1`, ... `average` makes one.
+        prefix: What the names begin with. Give two evaluations different ones.
+        model: Which model `fn` gets, if the state has several, or the name of an `ema`.
 
     >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)
     >>> state.metrics
@@ -32,13 +42,19 @@ def evaluate(fn: Callable[[Any], Any], *, prefix: str = "val", model: str | None
     if model is not None:
         arguments.text("model", model)
 
-    def run(state: State) -> Any:
-        with judged(state, model) as picked, no_trace(picked), collecting():
-            return fn(picked)
+    # Only where `fn(model)` would fail, so that a second argument with a default keeps it.
+    wants_step = not arguments.takes(fn, 1)
+    by_name = wants_step and not arguments.takes(fn, 2)
+
+    def run(state: State, step: int) -> tuple[Any, dict[str, list[Any]]]:
+        with judged(state, model) as picked, no_trace(state.model, picked), collecting() as emitted:
+            if by_name:
+                return fn(picked, step=step), emitted
+            return fn(picked, step) if wants_step else fn(picked), emitted
 
     def hook(state: State, step: int) -> tuple[State, bool]:
         try:
-            result = run(state)
+            result, emitted = run(state, step)
         except Exception as error:
             # A signal to the process group kills loader workers, which shows as any of several
             # errors. This step must still finish, so that the run can pause after it.
@@ -46,8 +62,9 @@ def evaluate(fn: Callable[[Any], Any], *, prefix: str = "val", model: str | None
             if not pausing and not str(error).startswith("DataLoader worker"):
                 raise
             wrappers.drop_dead_workers()
-            result = run(state)
-        values = metrics.flattened(result, prefix.rstrip("/"))
+            result, emitted = run(state, step)
+        values = metrics.flattened(metrics.means_over_ranks(emitted), prefix.rstrip("/"))
+        values |= metrics.flattened(result, prefix.rstrip("/"))
         numbers, too_large = metrics.by_class(values)
         _check_reaches_the_log(too_large, values, (fn, model), step)
         return state.record(metrics.to_host(numbers | values)), False

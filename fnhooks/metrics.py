@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 import torch
-from toolz import valmap
+from toolz import merge_with, valmap
 
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze, with_item
@@ -142,6 +142,17 @@ def mean_or_last(values: list[Any]) -> Any:
     if len(values) > 1 and all(map(is_scalar, values)):
         return sum(map(widened, values)) / len(values)
     return values[-1]
+
+
+def means_over_ranks(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Each name's mean over all that any rank emitted; of what is no number, this rank's last."""
+    numbers = {name: values for name, values in emitted.items() if all(map(is_scalar, values))}
+    sums = to_host({name: sum(map(double, values)) for name, values in numbers.items()})
+    parts = ranks.gather(
+        {name: (sums[name], len(numbers[name])) for name in sums}, "what was emitted"
+    )
+    means = merge_with(lambda found: sum(t for t, _ in found) / sum(n for _, n in found), *parts)
+    return {**{name: values[-1] for name, values in emitted.items()}, **means}
 
 
 def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:

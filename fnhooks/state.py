@@ -223,6 +223,23 @@ def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
     )
 
 
+def count_key(name: str) -> str:
+    """Where the memory has `count`'s totals before and after the last step."""
+    return f"count:{name}"
+
+
+def totals(state: State, name: str) -> tuple[int, int]:
+    if (found := state.memory.get(count_key(name))) is None:
+        raise uncounted(name)
+    return found  # type: ignore[no-any-return]
+
+
+def uncounted(name: str) -> ValueError:
+    return ValueError(
+        f"nothing counts {name!r} for of={name!r}; add count({name!r}, fn) to the hook"
+    )
+
+
 def has_ended(state: State) -> bool:
     return bool(state.stop_reason) and not state.paused
 

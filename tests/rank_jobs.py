@@ -484,6 +484,14 @@ def roll_backs_resume_exactly_on_ddp_and_fsdp():
 
 
 @scenario
+def counts_and_what_evaluations_emit_are_over_all_ranks():
+    counting, trigger = fh.count("n", lambda batch: 1 + 2 * RANK), fh.every(20, of="n")
+    assert fired(trigger, 5, counting, accumulate=2) == [3, 5]
+    emitting = fh.evaluate(lambda model: [fh.emit("e", RANK) for _ in range(1 + 2 * RANK)] and None)
+    assert run(emitting, 1).metrics == {"val/e": 0.75}
+
+
+@scenario
 def a_script_on_ranks_can_be_checked():
     check_resume(lambda hook, folder: train(ddp_state(), hook, resume=folder), cuts=[4])
 

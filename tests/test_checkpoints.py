@@ -490,3 +490,12 @@ def test_checkpoints_may_be_moved_away_behind_links():
     Path("b").symlink_to("nowhere")
     with pytest.raises(FileNotFoundError, match="leads nowhere"):
         count(fh.chain(), 4, resume="b")
+
+
+def test_save_best_says_what_it_did(caplog):
+    with caplog.at_level("INFO", "fnhooks"):
+        count(judged([1, 2]), 2)
+    assert caplog.messages == [
+        f"fnhooks: saved {BEST.absolute()}, with val/acc=1 of step 1",
+        "fnhooks: val/acc=2 is not better; the best is 1, of step 1",
+    ]

@@ -17,7 +17,7 @@ def test_a_layer_can_emit_and_accumulation_averages_it():
     assert state.metrics["size"] == 3 and not state.metrics["size"].requires_grad
 
 
-def test_it_does_nothing_outside_a_step():
+def test_it_does_nothing_outside_a_step_or_an_evaluation():
     def data():
         for n in range(2):
             fh.emit("data", 1)
@@ -27,7 +27,7 @@ def test_it_does_nothing_outside_a_step():
     fh.emit("before", 1)
     hook = fh.chain(evaluation, fh.tap(lambda state, step: fh.emit("hook", 1)))
     state = run(hook, 2, data(), lambda state, batch: evaluation(state, 0) and fh.emit("step", 1))
-    assert state.metrics == {"step": 1}
+    assert state.metrics == {"step": 1, "val/evaluation": 1}
 
 
 def test_a_costly_value_is_computed_on_its_steps_only():

@@ -118,3 +118,25 @@ def test_the_healed_run_ends_near_the_clean_one_and_the_unprotected_one_does_not
     assert not unprotected["val/loss"] < 1.05 * clean["val/loss"] and "roll_backs" not in clean
     self_healing.plot(runs, Path("plot.png"))
     check_resume(lambda hook, folder: self_healing.train(folder, 0, hook), steps=35, cuts=[30])
+
+
+def test_lora_on_a_tiny_model_learns_resumes_exactly_and_saves_only_the_adapter():
+    import finetune_lora
+    import transformers
+
+    def train(hook, folder):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            vocab_size=256, n_positions=96, n_embd=32, n_layer=1, n_head=2
+        )
+        config.bos_token_id = config.eos_token_id = 0
+        base = transformers.GPT2LMHeadModel(config).eval()
+        return finetune_lora.train(base, lambda text: list(text.encode()), folder, 6000, hook)
+
+    state = train(fh.chain(), "a")
+    rows, saved = rows_in("a/metrics.jsonl"), load(max(Path("a").glob("checkpoint*")))
+    assert (
+        state.metrics["val/perplexity"] < rows[0]["val/perplexity"] and rows[-1]["tokens"] >= 6000
+    )
+    assert all("lora" in key for key in saved["model"]) and len(list(Path("a").glob("best*"))) == 3
+    check_resume(train, cuts=[5])

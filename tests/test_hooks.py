@@ -202,3 +202,27 @@ def test_arguments_are_checked_when_built():
 def test_fail_on_nan_raises(value):
     with pytest.raises(FloatingPointError, match="at step 2"):
         run(fh.chain(scripted("loss", [torch.ones(2), value]), fh.fail_on_nan()), 2)
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [(lambda model, n: n, 3), (lambda model, *, step: step, 3), (lambda model, other=7: other, 7)],
+)
+def test_an_evaluation_can_learn_the_step(fn, expected):
+    assert run(fh.evaluate(fn), 3).metrics == {"val/loss": expected}
+
+
+def test_what_an_evaluation_emits_is_averaged_and_what_it_returns_wins():
+    def fn(model):
+        for value in (1, 2, 6):
+            fh.emit("size", torch.tensor(value)), fh.emit("loss", value)
+        return 9
+
+    assert run(fh.evaluate(fn, prefix="test"), 1).metrics == {"test/size": 3, "test/loss": 9}
+
+
+def test_judging_one_model_trains_no_other():
+    models = {"g": torch.nn.Linear(1, 1), "d": torch.nn.BatchNorm1d(1)}
+    hook = fh.evaluate(lambda g: models["d"](g(torch.randn(4, 1))).mean(), model="g")
+    run(hook, 1, state=fh.State(models))
+    assert models["d"].num_batches_tracked == 0 and models["d"].training

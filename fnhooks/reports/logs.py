@@ -26,8 +26,19 @@ _COLUMNS = ("step", "epoch", "epoch_fraction")
 def log(
     *sinks: Sink | Callable[[int, Row], object],
     reduce: Mapping[str, Literal["mean", "sum", "rate", "last"]] | None = None,
+    epoch_step: bool = False,
 ) -> Hook:
-    """Write a row of what was recorded since the last one, with the steps' values averaged.
+    """Write a row of the numbers and text that were recorded since the last one.
+
+    The training step's values are averaged over those steps, on their device, and read once for
+    the row. Hooks' values are the latest. It writes after the whole chain, and when the run stops.
+
+    Args:
+        *sinks: `console()`, `jsonl(path)`, `tensorboard(folder)`, `wandb(run)`, or any function
+            `(step, row)`.
+        reduce: Another rule for some names: `"mean"`, `"sum"`, `"rate"` (the sum per second) or
+            `"last"`. Sums and rates total every batch on every rank.
+        epoch_step: Add the column `epoch_step`, the steps taken in the current epoch.
 
     >>> hook = fh.every(2)(log(lambda step, row: print(row)))
     >>> _ = fh.fit(fh.State(), [4, 2, 1], lambda state, loss: loss, hook)
@@ -50,6 +61,7 @@ def log(
             key = scope.claim_numbered("log:" + ",".join(str(sink.key) for sink in opened))
             scope.claim("a log", owner="any")
             rows = _Rows(scope, key, rules, writers)
+            rows.epoch_step = bool(epoch_step)
             try:
                 yield rows.hook
             except BaseException:
@@ -70,7 +82,7 @@ class _Rows:
         self.scope, self.key, self.rules, self.writers = scope, key, rules, writers
         self.window: Window | None = None  # From the start on.
         self.since = self.until = 0.0  # The elapsed time at the last row, and at the last step.
-        self.asked = False
+        self.asked = self.epoch_step = False
         self.repeated_step: int | None = None  # Its row was written before a resume.
         self.saved: tuple[int, Window | None] | None = None  # What the last checkpoint holds.
         self.written: Mapping[str, Any] = {}
@@ -149,7 +161,10 @@ class _Rows:
         row: dict[str, Any] = {"step": state.step, "epoch": state.epoch}
         if state.steps_per_epoch:
             row["epoch_fraction"] = state.epoch + state.epoch_step / state.steps_per_epoch
-        row |= {f"metric/{name}" if name in _COLUMNS else name: v for name, v in values.items()}
+        if self.epoch_step:
+            row["epoch_step"] = state.epoch_step
+        taken = {*_COLUMNS, *row}
+        row |= {f"metric/{name}" if name in taken else name: v for name, v in values.items()}
         # First, so that no interruption from here on makes the close write these steps again.
         self.window = Window({"step": state.step, "sums": {}}, state.step)
         self.since, self.written = self.until, state.metrics

@@ -6,8 +6,8 @@ import itertools
 from typing import Literal
 
 from fnhooks.base import arguments
-from fnhooks.state import Hook, State
-from fnhooks.tree.declared import declare, factory
+from fnhooks.state import Hook, State, totals
+from fnhooks.tree.declared import Declared, declare, factory
 
 _STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
 
@@ -18,27 +18,41 @@ def _names(name: str | None, kind: str) -> tuple[str, str]:
 
 
 @factory
-def throughput(*, samples_per_step: float | None = None, name: str | None = None) -> Hook:
-    """Record `steps_per_second` since it last ran, and `samples_per_second` if it can.
+def throughput(
+    *, samples_per_step: float | None = None, name: str | None = None, of: str | None = None
+) -> Hook:
+    """Record `steps_per_second` since this hook last ran.
 
-    >>> state = fh.State(step=10, timing=fh.Timing(elapsed=20.0))
-    >>> throughput(samples_per_step=64)(state, 10)[0].metrics
-    {'steps_per_second': 0.5, 'samples_per_second': 32.0}
+    Args:
+        samples_per_step: Also record `samples_per_second`.
+        name: A prefix for the metrics, which tells two of these hooks apart.
+        of: The name of a `count`. Also record `<of>_per_second`, such as `tokens_per_second`.
+
+    Examples:
+        >>> state = fh.State(step=10, timing=fh.Timing(elapsed=20.0))
+        >>> throughput(samples_per_step=64)(state, 10)[0].metrics
+        {'steps_per_second': 0.5, 'samples_per_second': 32.0}
     """
     if samples_per_step is not None:
         samples_per_step = arguments.positive("samples_per_step", samples_per_step)
-    key, prefix = _names(name, "throughput")
+    key, prefix = _names(
+        name, "throughput" if of is None else f"throughput of {arguments.text('of', of)}"
+    )
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        last_step, then = state.memory.get(key, (0, 0.0))
+        last_step, then, *counted = state.memory.get(key, (0, 0.0, 0))
         if step <= last_step or (seconds := state.timing.elapsed - then) <= 0:
             return state, False
         rates = {f"{prefix}steps_per_second": (step - last_step) / seconds}
         if samples_per_step:
             rates[f"{prefix}samples_per_second"] = samples_per_step * (step - last_step) / seconds
-        return state.record(rates).remember(key, (step, state.timing.elapsed)), False
+        now: tuple[float, ...] = step, state.timing.elapsed
+        if of:
+            now += (total := totals(state, of)[1],)
+            rates[f"{prefix}{of}_per_second"] = (total - counted[0]) / seconds
+        return state.record(rates).remember(key, now), False
 
-    return declare(hook, key=key, stops=False)
+    return Declared(hook, hook, key=key, stops=False, of=of)
 
 
 @factory

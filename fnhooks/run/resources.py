@@ -6,11 +6,11 @@ from toolz import groupby
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import describe, warn
-from fnhooks.combinators import Combined, Placement, placements, plan_of
+from fnhooks.combinators import Combined, Counted, Placement, placements, plan_of
 from fnhooks.current import current
 from fnhooks.run.runtime import Callbacks, Runtime
 from fnhooks.run.scope import Scope
-from fnhooks.state import Hook
+from fnhooks.state import Hook, count_key, uncounted
 from fnhooks.storage import folders
 from fnhooks.storage.stores import Location
 from fnhooks.tree.declared import carry_on, declared
@@ -32,6 +32,12 @@ def open_all(run: Runtime, hook: Hook, resume: list[Location]) -> None:
         for atom in branch.keys:
             beneath = next(iter(branch.positions()), "")
             branch.keys[atom] = run.claim_numbered(atom.memory_key(str(beneath).split("(")[0]))
+    counts = [
+        a.of for branch in run.tree.branches() for a in branch.atoms if isinstance(a, Counted)
+    ]
+    for name in [*counts, *(position.declared.of for position in run.tree.positions())]:
+        if name and not run.is_claimed(count_key(name)):
+            raise uncounted(name)
     for position in run.tree.positions():
         if position.main_only:
             position.call = ranks.alone()(position.call) if ranks.is_main() else carry_on

@@ -76,19 +76,20 @@ def _step_is_multiple(n: int, state: fh.State, step: int) -> bool:
     return step % n == 0
 
 
-def triggers(max_step: int = 50) -> st.SearchStrategy[fh.Trigger]:
+def triggers(max_step: int = 50, *, of: str | None = None) -> st.SearchStrategy[fh.Trigger]:
     """Triggers of every kind but `every_seconds`, which no two runs would agree on.
 
     >>> find(triggers(), lambda trigger: trigger == fh.at_end)
     at_end
     """
     step, small = st.integers(1, arguments.whole("max_step", max_step)), st.integers(1, 5)
+    unit = st.none() if of is None else st.sampled_from([None, arguments.text("of", of)])
     return _algebra(
         st.one_of(
-            st.builds(fh.every, small),
-            st.builds(fh.at, st.lists(st.just(0) | step, max_size=4)),
-            st.builds(fh.between, step),
-            st.builds(fh.on, schedules(max_step)),
+            st.builds(fh.every, small, of=unit),
+            st.builds(fh.at, st.lists(st.just(0) | step, max_size=4), of=unit),
+            st.builds(fh.between, step, of=unit),
+            st.builds(fh.on, schedules(max_step), of=unit),
             small.map(lambda n: fh.when(functools.partial(_step_is_multiple, n))),
             st.builds(fh.every_epoch, st.integers(1, 2)),
             st.builds(fh.once_reached, step),

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from toolz import unique
 from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import describe
-from fnhooks.current import current
+from fnhooks.current import collecting, current
 from fnhooks.data import loaders
 from fnhooks.state import State, named
 from fnhooks.storage import optimizers, weights
@@ -27,16 +28,16 @@ def _modules(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def no_trace(model: Any) -> Iterator[None]:
+def no_trace(*models: Any) -> Iterator[None]:
     """Eval mode and no gradients in the block; after it, all is as it was."""
-    modules, run = _modules(model), current.get()
+    modules, run = list(unique(m for one in models for m in _modules(one))), current.get()
     with contextlib.ExitStack() as stack:
         stack.enter_context(rng.preserved(loaders.generators(run and run.data)))
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in modules])
-        for module in modules:
+        for module in _modules(models[-1]):  # The one that is judged.
             wrappers.ready_for_evaluation(module, stack)
-        for root in named(model).values():
+        for root in (root for one in models for root in named(one).values()):
             if isinstance(root, nn.Module):
                 root.eval()
         yield
@@ -102,7 +103,8 @@ def average(
         with rng.preserved(loaders.generators(data)):
             for batch, counts in _in_step(_apart(data), model):
                 size = (batch_size or _size_of)(batch) * counts
-                result = fn(model, batch if device is None else to_device(batch, device))
+                with contextlib.nullcontext() if counts else collecting():
+                    result = fn(model, batch if device is None else to_device(batch, device))
                 named_values = isinstance(result, Mapping)
                 values = _averageable(result, size) if named_values else {"loss": result}
                 for name, value in metrics.flattened(values).items() if size else ():

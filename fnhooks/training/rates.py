@@ -95,6 +95,7 @@ def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
             or len({(float(g["lr"]), float(g.get("initial_lr", 0))) for g in groups}) == 1
         ):
             used[prefix] = groups[0]["lr"]
+            used |= {f"{prefix}/{g['name']}": g["lr"] for g in groups if "name" in g}
         else:
             used |= {f"{prefix}/{g.get('name', i)}": g["lr"] for i, g in enumerate(groups)}
     if state.recorded_at.get(next(iter(used))) == state.step:

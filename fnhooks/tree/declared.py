@@ -45,6 +45,7 @@ class Declared:
     stops: bool = True
     # Hooks with one meaning may share `key`, since what they keep there is the same whoever runs.
     meaning: object = None
+    of: str | None = None  # The name of a `count` that it needs.
 
     def __call__(self, *args: Any) -> Any:
         if self.kind == "sink":

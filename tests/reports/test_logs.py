@@ -265,3 +265,8 @@ def test_wandb_keeps_every_row_the_final_figures_and_the_best_model(tmp_path, mo
     assert (summary["val/loss"], summary["best/val/loss"]) == (20, 10) and summary["fps"] > 0
     (artifact,) = (r.artifact for r in records if r.HasField("artifact"))
     assert [entry.path for entry in artifact.manifest.contents] == ["best-val_loss.pt"]
+
+
+def test_a_row_can_carry_the_step_within_the_epoch():
+    run(fh.every(2)(collecting(rows := [], epoch_step=True)), 4, range(3), echo)
+    assert [(row["epoch"], row["epoch_step"]) for row in rows] == [(0, 2), (1, 1)]

@@ -207,7 +207,9 @@ PARTS = {
     "log": lambda state, folder: fh.log(lambda step, row: None),
 }
 # What is tied to the start of a call, by design, happens once more on a resume.
-steady = triggers(14).filter(lambda t: "at_start" not in repr(t) and "once_reached" not in repr(t))
+steady = triggers(14, of="batches").filter(
+    lambda t: "at_start" not in repr(t) and "once_reached" not in repr(t)
+)
 
 
 @settings(max_examples=settings().max_examples * 6 // 10)
@@ -230,7 +232,8 @@ def test_any_hooks_loader_and_cuts_give_the_unbroken_run(
                 )
                 for part, trigger in parts.items()
             )
-            return fh.chain(fh.every(period)(fh.checkpoint(folder)), *hooks)
+            counting = fh.count("batches", lambda batch: 2)
+            return fh.chain(fh.every(period)(fh.checkpoint(folder)), *hooks, counting)
 
         options = {"value": int(bool(saved_steps(folder))), "resume": folder, "max_steps": 14}
         return train(LOADERS[name], make_hook, *others, accumulate=accumulate, half=half, **options)

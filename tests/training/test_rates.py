@@ -178,3 +178,9 @@ def test_any_scheduler_whose_step_takes_a_metric_works():
     assert rates_used(one, hook, 3) == [1, 3, 2]
     with pytest.raises(ValueError, match="metric must be given"):
         fh.lr_schedule(ByLoss(one))
+
+
+def test_named_groups_are_recorded_also_while_their_rates_are_equal():
+    state = fh.State(None, sgd(1, 1, names=["body", "head"]))
+    metrics = run(fh.lr_schedule(lambda state, step: 1), 1, state=state).metrics
+    assert metrics == {"lr": 1, "lr/body": 1, "lr/head": 1}

@@ -1,0 +1,58 @@
+"""`count`: a run's total of tokens, samples or anything else that its batches hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from fnhooks.base import arguments, ranks
+from fnhooks.combinators import chain
+from fnhooks.current import warn_once
+from fnhooks.data.feed import Group
+from fnhooks.run.scope import Scope, managed
+from fnhooks.state import Hook, State, count_key
+from fnhooks.tree.declared import declare, factory
+
+
+@factory
+def count(name: str, fn: Callable[[Any], Any]) -> Hook:
+    """Keep an exact total over every batch on all ranks, for triggers to take as `of=name`.
+
+    The total is saved, and recorded as the metric `name` from 0 at the start. It is up to date
+    before any hook runs, wherever this one stands in the chain, and under any trigger.
+
+    Args:
+        name: What is counted, such as `"tokens"`.
+        fn: `fn(batch)` returns a whole number. Under `accumulate` it gets each batch of the group.
+
+    Examples:
+        >>> show = fh.tap(lambda state, step: print(step, state.metrics["letters"]))
+        >>> hook = fh.chain(count("letters", len), fh.every(5, of="letters")(show))
+        >>> _ = fh.fit(fh.State(), ["abc", "defg", "h", "ij"], lambda state, batch: None, hook)
+        2 7
+        4 10
+    """
+    key = count_key(arguments.text("name", name))
+    arguments.function("fn", fn, "batch")
+
+    def start(state: State) -> State:
+        return state if key in state.memory else state.remember(key, (0, 0)).record({name: 0})
+
+    def add(state: State, own: Mapping[str, Any]) -> State:
+        if state.batch is None:
+            raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
+        if name in own:
+            warn_once(key, f"count replaces the step's own metric {name!r}; rename one of them")
+        batches = state.batch if isinstance(state.batch, Group) else [state.batch]
+        mine = sum([arguments.whole("fn(batch)", fn(batch), minimum=0) for batch in batches])
+        total = (before := state.memory[key][1]) + sum(ranks.gather(mine, key))
+        return state.remember(key, (before, total)).record({name: total})
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        if ranks.world().alone:
+            raise ValueError("count needs every rank's batches; take it out of main_process")
+        scope.on_start(start)
+        scope.on_step(add)
+        yield chain()
+
+    return declare(managed(open, key=key), stops=False)
