@@ -108,15 +108,21 @@ def per_step(build, periods):
     return (time.process_time() - began) / LOOPS[build]
 
 
+def with_watchdog(on, steps=100_000):
+    began = time.process_time()
+    fh.fit(fh.State(), range(steps), nothing, fh.watchdog(600) if on else fh.chain())
+    return (time.process_time() - began) / steps
+
+
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
     cases = {
         f"{k} periodic hooks": (range(1000, 1000 + k), t)
-        for k, t in ((0, 0.6), (10, 0.25), (100, 0.06))
+        for k, t in ((0, 0.3), (10, 0.14), (100, 0.03))
     }
-    cases["10 hooks at every step"] = ([1] * 10, 1.0)
+    cases["10 hooks at every step"] = ([1] * 10, 0.5)
     table = []
     for name, (periods, target) in cases.items():
         contenders = {loop: functools.partial(per_step, loop, periods) for loop in LOOPS}
@@ -124,6 +130,10 @@ def main():
         fastest = min(list(times.values())[2:], key=statistics.median)
         report(f"empty step, {name} / fastest peer", times[fnhooks], fastest, target)
         table.append(" | ".join([name, *(spread(values, 1e6) for values in times.values())]))
+    watched = interleaved({on: functools.partial(with_watchdog, on) for on in (False, True)}, 7)
+    added = [a - b for a, b in zip(watched[True], watched[False], strict=True)]
+    verdict = "met" if statistics.median(added) < 1e-6 else "MISSED"
+    print(f"| what `watchdog` adds to a step | {spread(added, 1e6)} µs | 1 µs | {verdict} |")
     print("\n| microseconds a step |", " | ".join(loop.__name__ for loop in LOOPS), "|")
     print("|---" * 6 + "|", *(f"| {line} |" for line in table), sep="\n")
 

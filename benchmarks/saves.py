@@ -13,6 +13,7 @@ from measuring import interleaved, report
 from torch import nn
 
 import fnhooks as fh
+from fnhooks.base.finite import all_finite
 
 
 def peak_megabytes():
@@ -45,6 +46,12 @@ def checkpoint(model, background, earlier_saves=0):
             return time.perf_counter() - began
 
 
+def finite_check(model):
+    began = time.perf_counter()
+    assert all_finite(model.parameters())
+    return time.perf_counter() - began
+
+
 def main():
     model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(75)))
     before = peak_megabytes()
@@ -62,11 +69,13 @@ def main():
         work = f"wait for 300 MB in the background, a {which} save / `torch.save`"
         report(work, times[which], times["save"], 0.2)
     report(
-        "300 MB in the foreground / `torch.save` and fsync",
+        "300 MB in the foreground, finite check included / `torch.save` and fsync",
         times["foreground"],
         times["fsync"],
-        1.5,
+        1.15,
     )
+    checks = [finite_check(model) for _ in times["foreground"]]
+    report("the finite check / that save", checks, times["foreground"], 0.1)
     verdict = "met" if grown < 30 else "MISSED"
     print(f"| peak memory added by that save | {grown:.1f} MB | no second copy | {verdict} |")
 

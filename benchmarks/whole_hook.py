@@ -33,8 +33,10 @@ STEPS, TURN = 1000, 20
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def with_fnhooks(model, optimizer, scheduler, loader, val, folder):
+def with_fnhooks(model, optimizer, scheduler, loader, val, folder, protected=False):
+    healing = fh.on_spike()(fh.roll_back(folder)), fh.count("samples", lambda batch: len(batch[1]))
     hook = fh.chain(
+        *healing if protected else (),
         fh.lr_schedule(scheduler),
         (fh.every(500) | fh.at([10, 100]) | fh.at_end)(
             fh.evaluate(fh.average(digits.loss_fn, val)),
@@ -46,7 +48,7 @@ def with_fnhooks(model, optimizer, scheduler, loader, val, folder):
         fh.progress_bar(),
         fh.pause_on_signal(),
     )
-    step = fh.backprop(digits.loss_fn)
+    step = fh.backprop(digits.loss_fn, skip_nonfinite=protected)
     with fh.running(fh.State(model, optimizer), hook, max_steps=STEPS, resume=folder) as run:
         for number, batch in enumerate(run.batches(loader), 1):
             run.step(step(run.state, batch))
@@ -150,14 +152,23 @@ def main():
     if RANKS > 1:
         dist.init_process_group("gloo")
         loops["deaf"] = functools.partial(by_hand, agree_on_stop=False)
+    else:
+        loops["protected"] = functools.partial(with_fnhooks, protected=True)
     rounds = [one_round(loops, train, val) for _ in range(8 if RANKS == 1 else 6)][1:]
     times = {name: [seconds[name] for seconds in rounds] for name in loops}
     if RANKS == 1:
-        report("digits with the whole hook / by hand", times["ours"], times["hand"], 1.03)
+        report("digits with the whole hook / by hand", times["ours"], times["hand"], 1.02)
+        work = "digits with spike protection, skipping and a count too / by hand without them"
+        report(work, times["protected"], times["hand"], 1.08)
         return
     if RANK == 0:
-        report(f"the same on {RANKS} ranks / DDP by hand", times["ours"], times["hand"], 1.10)
-        report("the same / DDP by hand that cannot agree on a stop", times["ours"], times["deaf"])
+        report(
+            f"the same on {RANKS} ranks / DDP by hand that shares a stop flag",
+            times["ours"],
+            times["hand"],
+            1.03,
+        )
+        report("the same / DDP by hand with no flag", times["ours"], times["deaf"], 1.1)
     dist.destroy_process_group()
 
 

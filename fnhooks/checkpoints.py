@@ -86,7 +86,9 @@ def checkpoint(
                     scope.defer(saver.save, last=True)
 
             scope.on_start(saver.start)
-            scope.on_step(saver.after_step)
+            scope.on_step(saver.after_first_step, once=True)
+            if background:
+                scope.on_step(saver.raise_if_failed)
             scope.on_stop(stop)
             yield hook
 
@@ -220,14 +222,15 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
         saved, run = files.read_together(path), current.get()
         if saved["metric"] != metric:
             raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
-        own = not run or saved["run_id"] == run.run_id or best_files.is_inherited(saved, state)
+        run_id = ranks.gather(run.run_id if run else None, "a run's id")[0]  # Files have rank 0's.
+        own = run_id in (None, saved["run_id"]) or best_files.is_inherited(saved, state)
         if not own and is_claimed(best_files.key_of(path)):
             raise FileNotFoundError(
                 f"{path} is from another run, and this run has not saved a best {metric!r} "
                 "there. To load that one on purpose, use load_weights"
             )
         if average:
-            others = _of_the_same_run(path, saved, run.run_id if run and own else None)
+            others = _of_the_same_run(path, saved, run_id if own else None)
             picked = weights.pick(state, saved["source"])
             saved |= loading.mean([(path, saved), *((one, None) for one in others)], picked)
         _restore(state, saved, path)

@@ -74,8 +74,9 @@ def fit(
     _check_data(data, accumulate)
     skip_by_index = arguments.flag("skip_by_index", skip_by_index)
     with Run(state, hook, max_steps, max_epochs, resume, reopen, clock, True, retune) as run:
+        runtime, step = run._run, phases.step  # As `run.step`, less the checks of a user's loop.
         for batch in run.batches(data, accumulate=accumulate, skip_by_index=skip_by_index):
-            run.step(train_step(run.state, batch))
+            step(runtime, train_step(runtime.state, batch))
     return run.state
 
 
@@ -221,13 +222,7 @@ class Run:
         run = self._run
         if run.phase is not TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
-        metrics, epoch_over = phases.count_step(run, result)
-        step = run.state.step
-        if step >= run.due or run.callbacks.on_step or epoch_over or step >= run.limits.steps:
-            phases.run_hooks(run, metrics, epoch_over)
-            return run.phase is not TRAINING
-        run.phase = TRAINING
-        return False
+        return phases.step(run, result)
 
     def _why_no_step(self) -> str:
         if self.stopped:

@@ -39,9 +39,11 @@ class Reading(NamedTuple):
 
 def is_scalar(value: Any) -> bool:
     """Whether it is one real number. A tensor is not read."""
+    if isinstance(value, (float, int)):
+        return True
     if isinstance(value, torch.Tensor):
-        return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, (int, float)) or arguments.scalar(value) is not None
+        return value.numel() == 1 and not value.dtype.is_complex
+    return arguments.scalar(value) is not None
 
 
 def is_number_or_text(value: Any) -> bool:
@@ -81,7 +83,9 @@ def of_step(
     result: Any, emitted: dict[str, list[Any]], weighing: Weighing | None, batches: int
 ) -> dict[str, Any]:
     """What the training step returned, over what it emitted, in a step of so many batches."""
-    if isinstance(result, torch.Tensor) or not isinstance(result, (dict, Mapping)):
+    if type(result) is not dict and (
+        isinstance(result, torch.Tensor) or not isinstance(result, Mapping)
+    ):
         if result is not None and not is_scalar(result):
             raise TypeError(
                 "train_step must return a mapping of metrics, a scalar or None, "

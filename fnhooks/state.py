@@ -110,6 +110,10 @@ def _frozen(values: Mapping[str, Any], field: str = "memory and recorded_at") ->
 
 
 def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return FrozenDict(_frozen_metrics(values))
+
+
+def _frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(values, (dict, Mapping)):
         raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
     frozen = {}
@@ -117,7 +121,7 @@ def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(name, str):
             raise TypeError(f"a metric's name must be a string, got {name!r}")
         frozen[name] = freeze(value, False)
-    return FrozenDict(frozen)
+    return frozen
 
 
 @final
@@ -180,7 +184,7 @@ class State:
     def record(self, metrics: Mapping[str, Any]) -> State:
         """A new state with these metrics, detached, recorded at this step."""
         fields = self.__dict__.copy()
-        record_in(fields, _metrics(metrics))
+        record_in(fields, _frozen_metrics(metrics))
         return from_fields(fields)
 
     def remember(self, key: str, value: Any) -> State:
@@ -198,6 +202,7 @@ Hook: TypeAlias = Callable[[State, int], tuple[State, bool]]
 Predicate: TypeAlias = Callable[[State, int], object]
 
 _allocate, _set_fields = object.__new__, vars(State)["__dict__"].__set__
+_set_item = dict[str, Any].__setitem__
 _CONVERTERS: dict[str, Any] = {
     field.name: field.converter for field in attrs.fields(State) if field.name[0] != "_"
 }
@@ -217,10 +222,11 @@ def from_fields(fields: dict[str, Any]) -> State:
 
 def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
     """Record these frozen metrics in the fields of a state that is being made."""
-    fields["metrics"] = FrozenDict(fields["metrics"], **frozen)
-    fields["recorded_at"] = FrozenDict(
-        fields["recorded_at"], **dict.fromkeys(frozen, fields["step"])
-    )
+    fields["metrics"] = metrics = FrozenDict(fields["metrics"])
+    fields["recorded_at"] = steps = FrozenDict(fields["recorded_at"])
+    for name in frozen:
+        _set_item(metrics, name, frozen[name])
+        _set_item(steps, name, fields["step"])
 
 
 def count_key(name: str) -> str:

@@ -492,6 +492,11 @@ def counts_and_what_evaluations_emit_are_over_all_ranks():
 
 
 @scenario
+def many_short_runs_in_a_row_all_close():
+    assert [run(end_at(2), 3).step for _ in range(50)] == [2] * 50
+
+
+@scenario
 def a_script_on_ranks_can_be_checked():
     check_resume(lambda hook, folder: train(ddp_state(), hook, resume=folder), cuts=[4])
 

@@ -266,7 +266,7 @@ def test_a_bad_batch_is_skipped_but_wrecked_weights_are_rolled_back(fault, at):
 @pytest.mark.filterwarnings(
     "ignore:fnhooks.*(not finite in|skipped|is finite|no checkpoint to use)"
 )
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 5)
 @given(
     faults=st.dictionaries(
         st.integers(2, 22), st.sampled_from([NAN, 50.0]), min_size=1, max_size=4

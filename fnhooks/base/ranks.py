@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import pickle
 import struct
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -21,6 +23,7 @@ T = TypeVar("T")
 _TIMEOUT = datetime.timedelta(days=1)
 _HEADER = struct.Struct("II")  # The topic's checksum, and the size of the message.
 _SLOT = 128
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By default group.
 
 
 class World(NamedTuple):
@@ -38,6 +41,13 @@ def is_main() -> bool:
     return world().rank == 0
 
 
+def _group(default: Any) -> Any:
+    """One for the process, until torch ends it with the rest. Ending one can deadlock torch 2.7."""
+    if default not in _groups:
+        _groups[default] = weakref.ref(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    return _groups[default]()
+
+
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
     """Let the ranks talk during a run, over gloo on the CPU so that no GPU has to wait."""
@@ -45,14 +55,11 @@ def joined() -> Iterator[None]:
     if world().alone or not launched:
         yield
         return
-    group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-    token = _world.set(World(dist.get_rank(), dist.get_world_size(), group))
+    token = _world.set(World(dist.get_rank(), dist.get_world_size(), _group(dist.group.WORLD)))
     try:
         yield
     finally:
         _world.reset(token)
-        if dist.is_initialized():
-            dist.destroy_process_group(group)
 
 
 @contextlib.contextmanager
@@ -103,7 +110,17 @@ def wait(topic: str) -> None:
 
 def _exchange(message: bytes, width: int) -> list[bytearray]:
     _, size, group, _ = world()
-    mine, received = bytearray(message.ljust(width, b"\0") * size), bytearray(size * width)
-    output, input = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, mine))
+    mine, received, input, output = _slots(size) if width == _SLOT else _buffers(size * width)
+    mine[:] = message.ljust(width, b"\0") * size
     dist.all_to_all_single(output, input, group=group)
     return [received[start : start + width] for start in range(0, size * width, width)]
+
+
+def _buffers(length: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
+    a, b = bytearray(length), bytearray(length)
+    return a, b, torch.frombuffer(a, dtype=torch.uint8), torch.frombuffer(b, dtype=torch.uint8)
+
+
+@functools.cache
+def _slots(size: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
+    return _buffers(size * _SLOT)

@@ -35,7 +35,9 @@ def unshare(optimizer: Any) -> None:
 
 def base_rate(group: ParamGroup) -> float:
     """The group's rate before any schedule."""
-    return float(group.setdefault("initial_lr", float(group["lr"])))
+    if "initial_lr" not in group:
+        group["initial_lr"] = float(group["lr"])
+    return float(group["initial_lr"])
 
 
 def unscaled_rate(group: ParamGroup) -> float:

@@ -55,7 +55,7 @@ class Feed:
         # With a length, the look ahead finds the end and so fetches nothing.
         self._peek_from = math.inf if self.live else self.length or (1 if look_ahead else math.inf)
         self._this_pass = self.length  # It differs from `length` after a change of batch size.
-        self._held: Any = END  # What was taken and is not yet trained on.
+        self.held: Any = END  # What was taken, until its step says END.
         self._mark: Place | None = None  # How things stood before it was taken.
         self._stop: Stop | None = None
         self._warned = False
@@ -113,8 +113,8 @@ class Feed:
         cursor = self.cursor
         if self._marks:
             self._mark = cursor.mark()
-        self._held = batch = cursor.take() if self._plain else self._take_group()
-        self.at_edge = cursor.taken >= self._peek_from or not cursor.taken
+        self.held = batch = cursor.take() if self._plain else self._take_group()
+        self.at_edge = not 0 < cursor.taken < self._peek_from
         return batch
 
     def _take_group(self) -> Any:
@@ -131,7 +131,7 @@ class Feed:
         if before and stop:
             cursor.aim(before[0])
             rng.restore(before[1])
-            self._held = END
+            self.held = END
             raise Interrupted(stop)
         if size < len(group):
             cursor.taken -= len(group) - size
@@ -139,16 +139,9 @@ class Feed:
             self._cut_short()
         return END if not group else group if self.accumulate > 1 else group[0]
 
-    def trained(self) -> Any:
-        """Count what was taken as trained on, and return it."""
-        batch, self._held = self._held, END
-        if batch is END:
-            batch, self.at_edge = None, False
-        return batch
-
     def put_back(self) -> None:
         """Count what was taken and not trained on as still to come."""
-        held, self._held = self._held, END
+        held, self.held = self.held, END
         if held is not END:
             self.cursor.put_back(list(held) if self.accumulate > 1 else [held], self._mark)
 

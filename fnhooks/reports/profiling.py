@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fnhooks.base import arguments, ranks
+from fnhooks.base import arguments, ranks, rng
 from fnhooks.metrics import show_seconds
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Schedule, Steps
@@ -47,7 +47,7 @@ def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
             if profiler is not None:
                 finish(state)
             elif state.stop_reason is None:
-                profiler, first = torch.profiler.profile(record_shapes=True), state.step + 1
+                profiler, first = _profiler(), state.step + 1
                 profiler.start()
 
         def look_ahead(state: State, *_: object) -> None:
@@ -62,6 +62,14 @@ def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
             finish(scope.state)
 
     return declare(managed(open), stops=False)
+
+
+def _profiler() -> Any:
+    """By default it would trace, and so initialise, a GPU that the run does not use."""
+    kinds = {"CPU", *map(str.upper, rng.accelerators())}
+    supported = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
+    activities = [one for one in supported if one.name in kinds]
+    return torch.profiler.profile(activities=activities, record_shapes=True)
 
 
 def _print_report(seconds: Mapping[str, float]) -> None:

@@ -24,13 +24,14 @@ class Sum:
         self.waiting: list[torch.Tensor] = []
 
     def add(self, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
+        if type(value) in (float, int) and not self.waiting:
+            self.total = self.total + value
+        elif isinstance(value, torch.Tensor):
             self.waiting.append(value)
             if len(self.waiting) >= _MOST_WAITING:
                 self.value()
         else:
-            number = value if type(value) is float else arguments.scalar(value)
-            self.total = (self.value() if self.waiting else self.total) + number
+            self.total = self.value() + arguments.scalar(value)
 
     def value(self) -> Any:
         waiting, self.waiting = self.waiting, []

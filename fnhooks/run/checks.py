@@ -22,7 +22,7 @@ def watch_optimizers(run: Runtime) -> None:
     known = optimizers.parameter_names(run.state)
 
     def check(optimizer: Any, state: State, _: object) -> None:
-        held = optimizers.parameters(optimizer) if state.step == run.first_step + 1 else ()
+        held = optimizers.parameters(optimizer)
         if held and all(p.grad is None for p in held) and not wrappers.moments(optimizer):
             warn(
                 "the optimizer holds none of the model's parameters, so nothing trains. Build it "
@@ -31,16 +31,16 @@ def watch_optimizers(run: Runtime) -> None:
 
     for optimizer in named(run.state.optimizer).values():
         if not known.keys() & set(map(id, optimizers.parameters(optimizer))):
-            run.callbacks.on_step.append(functools.partial(check, optimizer))
+            run.on_step(functools.partial(check, optimizer), once=True)
 
 
 def watch_first_sum(run: Runtime) -> None:
     if run.first_step and ranks.world().size > 2:
-        run.callbacks.on_step.append(functools.partial(_check_first_step, run.first_step + 1))
+        run.on_step(_check_first_step, once=True)
 
 
-def _check_first_step(first: int, state: State, metrics: object) -> None:
-    if state.step == first and any(map(wrappers.passes_to_regroup, named(state.model).values())):
+def _check_first_step(state: State, metrics: object) -> None:
+    if any(map(wrappers.passes_to_regroup, named(state.model).values())):
         warn(
             "this resume may differ in the last bits: on three or more ranks, a new DDP "
             "sums its first gradients in another order. backprop() makes up for that"

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, SupportsInt
+from typing import SupportsInt
+
+import attrs
 
 from fnhooks.base import arguments
 from fnhooks.data.feed import Feed
 from fnhooks.state import State, Stop
 
 
-class Limits(NamedTuple):
+@attrs.frozen
+class Limits:
     """Each is infinite where it was not given."""
 
     steps: float
@@ -22,7 +25,9 @@ class Limits(NamedTuple):
         return cls(*(math.inf if v is None else arguments.whole(k, v, 0) for k, v in given.items()))
 
     def or_one_pass(self, state: State) -> Limits:
-        return Limits(math.inf, state.epoch + 1) if min(self) == math.inf else self
+        return (
+            Limits(math.inf, state.epoch + 1) if min(self.steps, self.epochs) == math.inf else self
+        )
 
     def reached(self, state: State) -> Stop | None:
         if state.step >= self.steps:

@@ -22,6 +22,7 @@ from fnhooks.tree.plan import Moment, Walk
 
 # Looking a member up on its enum would take a twentieth of an empty step.
 FETCHING, TRAINING, HOOKS = Phase.FETCHING, Phase.TRAINING, Phase.HOOKS
+_STEP, _new_tuple = Moment.STEP, tuple.__new__
 _NO_METRICS: Mapping[str, Any] = FrozenDict()
 _RAN_OUT = Stop(False, "the data ran out: it is a one-shot iterator")
 
@@ -77,7 +78,7 @@ def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
 
 
 def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
-    clock = run.clock
+    clock, take = run.clock, feed.take
     try:
         if run.phase is TRAINING:
             run.phase = FETCHING
@@ -86,7 +87,7 @@ def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
             run.phase = TRAINING
         while run.phase is TRAINING:
             run.phase = FETCHING
-            if (batch := feed.take()) is END:
+            if (batch := take()) is END:
                 _after_last_batch(run, feed)
             else:
                 clock.fetched = clock.read()
@@ -117,47 +118,55 @@ def _after_last_batch(run: Runtime, feed: Feed) -> None:
     settle(run, walk.stop if walk else None, walk, ran_out=feed.one_shot)
 
 
-def count_step(run: Runtime, result: Any) -> tuple[Mapping[str, Any], bool]:
-    """Make the step's one new state. Returns its own metrics, and whether it ended an epoch."""
+def step(run: Runtime, result: Any) -> bool:
+    """Count a finished step in one new state, and run the hooks. True means: stop now."""
     clock, feed, state = run.clock, run.feed, run.state
     now = clock.read()
     fields = state.__dict__.copy()
-    fields["step"] += 1
+    fields["step"] = step = fields["step"] + 1
     fields["epoch_step"] += 1
-    step_seconds, data_seconds = now - clock.fetched, clock.fetched - clock.hooks_done
     metrics, epoch_over = _NO_METRICS, False
     if result is not None or run.emitted:
         weighing, run.weighing = run.weighing, None
         metrics = of_step(result, run.emitted, weighing, feed.accumulate if feed else 1)
         record_in(fields, metrics)
     run.phase = HOOKS  # It stays so if a hook raises, since the step is then half done.
-    fields["batch"] = feed and feed.trained()
-    if feed and feed.at_edge:
-        epoch_over, began, now = feed.ends_epoch(), now, clock.read()
-        data_seconds += now - began
-        if epoch_over:
-            fields["epoch"], fields["epoch_step"] = state.epoch + 1, 0
-    elapsed, _, _, in_hooks = state.timing
-    elapsed += now - clock.counted
-    in_hooks += clock.hooks_done - clock.counted
-    fields["timing"] = tuple.__new__(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
-    clock.counted = clock.hooks_done = clock.fetched = now
-    run.state = from_fields(fields)
-    return metrics, epoch_over
+    step_seconds, data_seconds = now - clock.fetched, clock.fetched - clock.hooks_done
+    if feed is None or feed.held is END:
+        fields["batch"] = None
+    else:
+        fields["batch"], feed.held = feed.held, END
+        if feed.at_edge:
+            epoch_over, began, now = feed.ends_epoch(), now, clock.read()
+            data_seconds += now - began
+            if epoch_over:
+                fields["epoch"], fields["epoch_step"] = state.epoch + 1, 0
+    (elapsed, _, _, in_hooks), counted = fields["timing"], clock.counted
+    timing = (
+        elapsed + (now - counted),
+        step_seconds,
+        data_seconds,
+        in_hooks + (clock.hooks_done - counted),
+    )
+    fields["timing"], clock.counted = _new_tuple(Timing, timing), now
+    run.state = state = from_fields(fields)
 
-
-def run_hooks(run: Runtime, metrics: Mapping[str, Any], epoch_over: bool) -> None:
-    step, walk = run.state.step, None
-    for callback in run.callbacks.on_step:
-        run.state = callback(run.state, metrics) or run.state
+    callbacks, walk = run.callbacks, None
+    if not (step >= run.due or callbacks.on_step or epoch_over or step >= run.limits.steps):
+        clock.hooks_done = clock.fetched = now
+        run.phase = TRAINING
+        return False
+    for callback in callbacks.on_step:
+        run.state = state = callback(state, metrics) or run.state
     if step >= run.due:
-        walk, run.due = run.walk(Moment.STEP), run.tree.next_check(step) or math.inf
-    stop = walk.stop if walk else None
-    if stop or any(run.callbacks.deferred) or epoch_over or step >= run.limits.steps:
-        settle(run, stop, walk, ran_out=epoch_over and bool(run.feed and run.feed.one_shot))
+        walk, run.due = run.walk(_STEP), run.tree.next_check(step) or math.inf
+    stop, (effects, last_effects) = walk.stop if walk else None, callbacks.deferred
+    if stop or effects or last_effects or epoch_over or step >= run.limits.steps:
+        settle(run, stop, walk, ran_out=epoch_over and feed is not None and feed.one_shot)
     else:
         run.phase = TRAINING
-    run.clock.hooks_done = run.clock.fetched = run.clock.read()
+    clock.hooks_done = clock.fetched = clock.read()
+    return run.phase is not TRAINING
 
 
 def settle(

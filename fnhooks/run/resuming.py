@@ -19,6 +19,7 @@ from fnhooks.tree.plan import Moment
 
 def resume(run: Runtime, reopen: bool, retune: bool) -> None:
     """Note how the script has set the run up, and load any checkpoint over that."""
+    devices = snapshots.devices(run.state)
     run.origin.stateless = unsaved.summaries(run.state)
     _note_settings(run)
     if (resume := run.origin.resume) is None:
@@ -32,7 +33,7 @@ def resume(run: Runtime, reopen: bool, retune: bool) -> None:
         raise ValueError(f"resume needs a checkpoint, got the best file {path}; use load_weights")
     branches, run_id = folders.is_branch(resume, path, saved["step"]), new_run_id()
     branches, run_id = ranks.gather((branches, run_id), "whether it is a branch")[0]
-    own, scripts_rng = snapshots.own_part(saved), rng.capture()
+    own, scripts_rng = snapshots.own_part(saved, devices), rng.capture()
     run_id, run.origin.step = run_id if branches else saved["run_id"], saved["step"]
     run.bookmark = run.bookmark._replace(run_id=run_id, place=own["data"])
     run.state = snapshots.counters(run.state, saved, own)

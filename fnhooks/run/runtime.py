@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
 import os
@@ -26,6 +27,9 @@ from fnhooks.tree.plan import Branch, Moment, Walk
 
 Effect: TypeAlias = Callable[[State], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
+
+
+_STEP = Moment.STEP
 
 
 def new_run_id() -> str:
@@ -114,6 +118,14 @@ class Runtime:
     def place(self) -> Place | None:
         return self.feed.place(self.state) if self.feed else self.bookmark.place
 
+    def on_step(self, callback: Callable[..., State | None], once: bool) -> None:
+        self.callbacks.on_step.append(functools.partial(self._once, callback) if once else callback)
+
+    def _once(self, callback: Callable[..., State | None], *args: Any) -> State | None:
+        others = (c for c in self.callbacks.on_step if getattr(c, "args", ()) != (callback,))
+        self.callbacks.on_step = list(others)
+        return callback(*args)
+
     def claim(self, key: str, owner: object, name: object) -> None:
         first, first_name = self.owners.setdefault(key, (owner, name))
         if first is not owner and first != owner:
@@ -151,7 +163,7 @@ class Runtime:
         """Run the hooks that are due, and have all ranks agree on whether to stop."""
         walk = Walk(self.state, self.state.step, moment, self.clock.elapsed)
         try:
-            if moment is Moment.STEP:
+            if moment is _STEP:
                 self.tree.run(walk)
             else:
                 self.tree.wake(walk, woken=False)

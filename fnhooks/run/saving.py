@@ -79,9 +79,10 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         if run.origin.file and run.origin.file.parent.resolve() == self.shelf.folder.resolve():
             self.loaded_step = state.step
 
-    def after_step(self, state: State, metrics: object) -> None:
-        if not self.tried:
-            self.scope.defer(self._try_out, last=True)
+    def after_first_step(self, state: State, metrics: object) -> None:
+        self.scope.defer(self._try_out, last=True)
+
+    def raise_if_failed(self, state: State, metrics: object) -> None:
         if self.in_flight and self.in_flight.done():
             self.wait()
 
@@ -133,4 +134,5 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def __exit__(self, *error: object) -> None:
         if self.pool:
             self.pool.shutdown()
+        self.shelf.wait = lambda: None  # Or the two would hold each other, and so the model.
         self.wait()

@@ -136,9 +136,14 @@ class Scope:
         """Call `callback(state)` once the checkpoint is loaded, with its stop still shown."""
         self._run.callbacks.on_start.append(self._guarded(callback, results.of_callback))
 
-    def on_step(self, callback: Callable[[State, Mapping[str, Any]], State | None]) -> None:
-        """Call `callback(state, the step's metrics)` before the chain, whatever the trigger."""
-        self._run.callbacks.on_step.append(self._guarded(callback, results.of_callback))
+    def on_step(
+        self, callback: Callable[[State, Mapping[str, Any]], State | None], *, once: bool = False
+    ) -> None:
+        """Call `callback(state, the step's metrics)` before the chain, whatever the trigger.
+
+        With `once`, only at the next step.
+        """
+        self._run.on_step(self._guarded(callback, results.of_callback), once)
 
     def on_stop(self, callback: Effect) -> None:
         """Call `callback(state)` at an end or a pause, before deferred effects and `at_end`."""

@@ -34,7 +34,12 @@ def take(run: Runtime) -> dict[str, Any]:
     changed = unsaved.summaries(state).items() - run.origin.stateless.items()
     metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
     recorded_at = {name: state.recorded_at.get(name, state.step) for name in metrics}
-    mine = {"rng": rng.capture(), "data": place, "block_rng": run.notes.get("block_rng")}
+    mine = {
+        "devices": devices(state),
+        "rng": rng.capture(),
+        "data": place,
+        "block_rng": run.notes.get("block_rng"),
+    }
     own = {"metrics": metrics, "recorded_at": recorded_at, "memory": state.memory}
     per_rank = [mine]
     if ranks.world().size > 1:
@@ -64,6 +69,11 @@ def take(run: Runtime) -> dict[str, Any]:
     }
 
 
+def devices(state: State) -> dict[str, int]:
+    models = (model for model in named(state.model).values() if isinstance(model, torch.nn.Module))
+    return rng.devices_in_use(parameter for model in models for parameter in model.parameters())
+
+
 def _waiting(run: Runtime) -> dict[str, Any]:
     """The loaded extras whose owner may still ask: all at first, and later the scalers."""
     first = run.state.step == run.origin.step
@@ -77,10 +87,12 @@ def _kept(value: Any) -> Any:
     return arguments.scalar(value)
 
 
-def own_part(saved: dict[str, Any]) -> dict[str, Any]:
+def own_part(saved: dict[str, Any], devices: dict[str, int]) -> dict[str, Any]:
     """This rank's metrics, memory, RNG and data position."""
     rank, size = ranks.world()[:2]
     shared = {name: saved[name] for name in _PER_RANK}
+    for part in saved["ranks"][rank : rank + 1]:
+        rng.move(part, part.get("devices", {}), devices)
     if len(saved["ranks"]) == size:
         return shared | saved["ranks"][rank]  # type: ignore[no-any-return]
     warn(

@@ -9,10 +9,10 @@ from torch import nn
 
 
 def all_in_eval_mode(models: Iterable[Any]) -> bool:
-    return not any(
-        getattr(model, "training", True) or any(part.training for part in model.modules())
-        for model in models
-    )
+    for model in models:
+        if getattr(model, "training", True) or any(part.training for part in model.modules()):
+            return False
+    return True
 
 
 def trained_in_eval_mode(models: Iterable[Any]) -> str | None:

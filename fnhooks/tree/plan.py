@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fnhooks.base import ranks
@@ -39,7 +39,7 @@ class Walk:
         self.state, self.step, self.moment = state, step, moment
         self.elapsed = elapsed  # `timing.elapsed`, with the time that hooks have taken since.
         self.stop: Stop | None = None
-        self.ran = 0
+        self.ran: Position | None = None  # The last that did.
         self.fired: tuple[tuple[Branch, float], ...] = ()  # Triggers with memory, and when.
         self.unsure = False  # Whether ranks could differ on `stop`. The flag itself never differs.
 
@@ -90,13 +90,12 @@ class Position:
             self.run(walk)
 
     def run(self, walk: Walk) -> None:
-        before = walk.state
-        self.last_step = walk.step
-        walk.ran += 1
+        before, call = walk.state, self.call
+        walk.ran, self.last_step = self, walk.step
         if self.may_differ:
             walk.unsure = True
         try:
-            result = self.call(before, walk.step)
+            result = call(before, walk.step)
         except BaseException as error:
             blame(error, str(self), walk.step)
             raise
@@ -134,6 +133,8 @@ class Branch:
         self.main_only = main_only
         self._always = [i for i, child in enumerate(children) if isinstance(child, Position)]
         self._due = [i for i, child in enumerate(children) if isinstance(child, Branch)]
+        self._plain = [child for child in children if isinstance(child, Position)]
+        self._restless = bool(self._plain) and trigger is None
         self._asleep: list[tuple[int, int]] = []
 
     def nodes(self) -> Iterator[Branch | Position]:
@@ -151,6 +152,8 @@ class Branch:
     def next_check(self, step: int) -> int | None:
         """Put the children that were due back to sleep, and say when to walk this branch next."""
         asleep = self._asleep
+        if self._restless and not (self._due or (asleep and asleep[0][0] <= step)):
+            return step + 1
         for index in self._awake(step):
             if (hint := self.children[index].next_check(step)) is not None:
                 heapq.heappush(asleep, (hint, index))
@@ -171,10 +174,13 @@ class Branch:
         if self.watchers:
             self._observe(walk)
         if self.trigger is None or self._ask(self.trigger.holds, walk):
-            ran, children, due = walk.ran, self.children, self._awake(walk.step)
-            for index in sorted(self._always + due) if due else self._always:
-                children[index].run(walk)
-            if self.keys and walk.ran > ran:
+            ran, asleep = walk.ran, self._asleep
+            children: Iterable[Branch | Position] = self._plain
+            if self._due or (asleep and asleep[0][0] <= walk.step):
+                children = [self.children[i] for i in sorted(self._always + self._awake(walk.step))]
+            for child in children:
+                child.run(walk)
+            if self.keys and walk.ran is not ran:
                 self._fired(walk)
         else:
             for branch in self._beneath:
@@ -198,7 +204,7 @@ class Branch:
                 return
         for child in self.children:
             child.wake(walk, woken)
-        if self.keys and walk.ran > ran:
+        if self.keys and walk.ran is not ran:
             self._fired(walk)
 
     def _ask(self, question: Callable[[Walk], bool], walk: Walk) -> bool:

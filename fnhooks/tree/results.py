@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from fnhooks.base import arguments
@@ -14,6 +15,7 @@ _LOOPS_OWN = {
     "epoch_step": "the data decides when an epoch ends",
     "steps_per_epoch": "the data decides when an epoch ends",
 }
+_loops_own = operator.itemgetter(*_LOOPS_OWN)
 
 
 def of_hook(result: Any, before: State, name: object) -> tuple[State, bool]:
@@ -48,7 +50,7 @@ def _in_step(state: State, before: State, name: object) -> State:
             f"one of step {state.step}; only the loop counts steps"
         )
     new, old = state.__dict__, before.__dict__
-    for field in _LOOPS_OWN:
+    for field in _LOOPS_OWN if _loops_own(new) != _loops_own(old) else ():
         if new[field] != old[field]:
             warn(f"{name} changed state.{field}, which does not steer the run: {_LOOPS_OWN[field]}")
     return state

@@ -170,11 +170,11 @@ def test_a_resume_never_destroys_another_runs_log(own_log, other):
     assert all(row["loss"] == row["step"] - 1 for row in rows_in(LOG)) and steps_in()[-2:] == [3, 4]
 
 
-@pytest.mark.parametrize("saving", [fh.chain(), fh.checkpoint("b")])
+@pytest.mark.parametrize("saving", [False, True])
 def test_a_branch_keeps_its_parents_rows_and_the_parent_the_branchs(saving):
     logged(10, fh.checkpoint("a", keep=None))
     with pytest.warns(UserWarning, match="another run"):
-        logged(12, saving, resume="a/checkpoint-000000002.pt")
+        logged(12, fh.checkpoint("b") if saving else fh.chain(), resume="a/checkpoint-000000002.pt")
     assert (steps_in(), steps_in("a/log.1.jsonl")) == (list(range(1, 13)), list(range(1, 11)))
     with pytest.warns(UserWarning, match="another run"):
         logged(11, resume="a")

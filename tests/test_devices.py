@@ -1,0 +1,213 @@
+"""What a GPU changes. Each body runs on the CPU too, so it is known to be sound without one."""
+
+import contextlib
+import os
+import socket
+import threading
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import (
+    Reads,
+    assert_same,
+    finish,
+    load,
+    mse,
+    network,
+    pause_at,
+    run,
+    seed,
+    shuffled,
+    start,
+)
+
+import fnhooks as fh
+from fnhooks import online
+
+needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def state_on(device, value=0, **options):
+    seed(value)
+    model = network().to(device)
+    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05, **options))
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16", "fused"])
+def test_a_resume_with_dropout_is_exact(device, kind):
+    def train(value, *hooks, **options):
+        scaler = torch.amp.GradScaler(device, growth_interval=3) if kind == "float16" else None
+        autocast = getattr(torch, kind) if "16" in kind else None
+        step = fh.backprop(mse, device=device, clip_norm=1, autocast=autocast, scaler=scaler)
+        state = state_on(device, value, **{"fused": True} if kind == "fused" else {})
+        hook = fh.chain(
+            fh.ema(0.9), fh.evaluate(fh.average(mse, shuffled(), device=device)), *hooks
+        )
+        state = fh.fit(state, shuffled(), step, hook, max_steps=12, **options)
+        return [state.model, state.optimizer, state.extras]
+
+    train(0, fh.checkpoint("a"), pause_at(7))
+    assert_same(train(1, resume="a"), train(0))
+
+
+@on_each_device
+def test_a_background_save_holds_its_step_while_the_next_ones_run(device):
+    model, trained_on = torch.nn.Linear(2000, 2000, device=device), threading.Event()
+
+    def step(state, batch):
+        model.weight.data.fill_(state.step + 1)
+        if state.step == 5:
+            trained_on.set()
+
+    saver = fh.checkpoint("a", background=True, final=False, on_saved=lambda _: trained_on.wait(60))
+    run(fh.at(2)(saver), 6, step=step, state=fh.State(model))
+    assert load("a/checkpoint-000000002.pt")["model"]["weight"].unique().tolist() == [2]
+
+
+@on_each_device
+def test_its_file_resumes_in_a_process_that_has_no_gpu(device, monkeypatch):
+    fh.fit(state_on(device), shuffled(), fh.backprop(mse, device=device), fh.checkpoint("a"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code = """
+import support as s, fnhooks as fh
+print(fh.fit(s.new_state(), s.shuffled(), fh.backprop(s.mse), max_steps=7, resume="a").step)
+"""
+    assert finish(start("-c", code))[0] == "7\n"
+
+
+@on_each_device
+def test_one_rank_with_its_backend_resumes_exactly(device, monkeypatch):
+    def train(value, *hooks, **options):
+        state = state_on(device, value)
+        state = state.evolve(model=torch.nn.parallel.DistributedDataParallel(state.model))
+        step = fh.backprop(mse, device=device, batch_size=len, skip_nonfinite=True)
+        return fh.fit(
+            state, shuffled(), step, fh.chain(*hooks), accumulate=2, max_steps=6, **options
+        )
+
+    for library in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", socket.if_indextoname(1))
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        train(0, fh.checkpoint("a"), pause_at(2))
+        assert_same(train(1, resume="a").model, train(0).model)
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def no_wait(device):
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with Reads() as reads:
+            yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert device == "cuda" or reads.count == 0
+
+
+@on_each_device
+def test_nothing_waits_for_the_device_between_rows(device):
+    model, batches = network().to(device), fh.to_device(list(shuffled()), device)
+    state, rows = fh.State(model, torch.optim.SGD(model.parameters())), []
+    hook = fh.chain(
+        fh.lr_schedule(lambda state, step: 0.99**step),
+        fh.count("samples", lambda batch: len(batch[0])),
+        online.detect_shift("loss", window=1000, threshold=1),
+        fh.every(1000)(fh.log(lambda step, row: rows.append(row)), fh.checkpoint("a")),
+        fh.progress_bar(refresh_seconds=1000),
+        fh.pause_on_signal(),
+    )
+    step = fh.backprop(mse, clip_norm=1, batch_size=lambda batch: len(batch[0]))
+    with fh.running(state, hook, max_steps=300) as own:
+        for group in own.batches(batches, accumulate=2):
+            with no_wait(device) if 1 < own.state.step < 299 else contextlib.nullcontext():
+                own.step(step(own.state, group))
+    assert rows[0]["samples"] == 2000
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """A stand-in for the generators of `torch.cuda`, which a build for the CPU lacks."""
+    gpus = types.SimpleNamespace(current=1, states=[torch.tensor([0]), torch.tensor([1])])
+    for name, value in {
+        "is_initialized": lambda: True,
+        "device_count": lambda: len(gpus.states),
+        "current_device": lambda: gpus.current,
+        "get_rng_state_all": lambda: list(gpus.states),
+        "set_rng_state_all": lambda states: setattr(gpus, "states", states),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    return gpus
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_generator_follows_the_run_to_another_device(two_gpus, count):
+    run(fh.checkpoint("a"), 2, shuffled())
+    two_gpus.current, two_gpus.states = 0, [torch.tensor([9])] * count
+    run(fh.chain(), 3, shuffled(), resume="a")
+    assert two_gpus.states[0] == 1 and len(two_gpus.states) == count
+
+
+def test_the_generator_of_another_accelerator_is_saved_only_while_it_is_in_use(monkeypatch):
+    held = [torch.tensor([5])]
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    run(fh.checkpoint("idle"), 1)
+    assert "xpu" not in load("idle/checkpoint-000000001.pt")["ranks"][0]["rng"]
+    for name, value in {
+        "is_initialized": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "get_rng_state_all": lambda: list(held),
+        "set_rng_state_all": lambda states: held.__setitem__(slice(None), states),
+    }.items():
+        monkeypatch.setattr(torch.xpu, name, value)
+    run(fh.checkpoint("a"), 1)
+    held[0] = torch.tensor([6])
+    run(fh.chain(), 2, resume="a")
+    assert held == [5]
+
+
+def test_autocast_is_for_the_device_that_computes_though_a_parameter_is_offloaded(monkeypatch):
+    def autocast(kind, dtype):
+        kinds.append(kind)
+        return contextlib.nullcontext()
+
+    kinds, state = [], state_on("cpu")
+    monkeypatch.setattr(torch, "autocast", autocast)
+    step = fh.backprop(lambda model, _: model[0].bias.sum(), autocast=torch.half, device="cuda")
+    fh.fit(state, [0], step)
+    assert kinds == ["cuda"]
+
+
+def test_a_device_without_double_precision_is_not_asked_for_it():
+    class OnMps(torch.Tensor):
+        is_mps = True
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            assert torch.float64 not in [
+                a for a in (*args, *(kwargs or {}).values()) if isinstance(a, torch.dtype)
+            ]
+            return super().__torch_function__(function, types, args, kwargs)
+
+    hook = fh.chain(online.detect_shift("loss", window=2, threshold=1), fh.log(print))
+    state = run(hook, 2, step=lambda state, n: torch.tensor(n + 1.0).as_subclass(OnMps))
+    assert state.metrics["shift/level"] == 1.5
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it looks at Linux's /proc")
+def test_no_log_is_held_open_since_windows_could_not_then_rename_it():
+    def held(state, step):
+        links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
+        assert os.path.abspath("log") not in map(os.path.realpath, links)
+
+    run(fh.chain(fh.log(fh.jsonl("log")), (fh.at_start | fh.every(1))(fh.tap(held))), 3)
+    assert os.path.getsize("log")
