@@ -426,19 +426,27 @@ def plan_of(
 
 
 def chain(*hooks: Hook) -> Hook:
-    """Run all the hooks in order, and stop afterwards if any of them asked to.
+    """Join hooks into one. All run, in order, and the run stops afterwards if any asked to.
 
-    >>> chain(chain(fh.fail_on_nan()), chain(), fh.progress_bar())
-    chain(fail_on_nan(), progress_bar())
+    Args:
+        *hooks: The hooks. With none, the result does nothing.
+
+    Examples:
+        >>> chain(chain(fh.fail_on_nan()), chain(), fh.progress_bar())
+        chain(fail_on_nan(), progress_bar())
     """
     return Combined(None, _flat(hooks))
 
 
 def main_process(*hooks: Hook) -> Hook:
-    """Open and run these hooks on rank 0 only. With one process it changes nothing.
+    """Open and run hooks on rank 0 only. With one process it changes nothing.
 
-    >>> fired(lambda hook: main_process(every(2)(hook)), steps=4)
-    [2, 4]
+    Args:
+        *hooks: Any but `checkpoint`, `roll_back`, `count` and those that run a sharded model.
+
+    Examples:
+        >>> fired(lambda hook: main_process(every(2)(hook)), steps=4)
+        [2, 4]
     """
     return Combined(None, _flat(hooks), main_only=True)
 
@@ -520,10 +528,15 @@ def between(
 
 
 def when(predicate: Predicate) -> Trigger:
-    """After each step at which `predicate(state, step)` is true.
+    """Fire after each step at which a test is true.
 
-    >>> fired(when(lambda state, step: step > 8), steps=10)
-    [9, 10]
+    Args:
+        predicate: `predicate(state, step)`. Above a hook that needs all ranks, it fires on all of
+            them if it is true on any.
+
+    Examples:
+        >>> fired(when(lambda state, step: step > 8), steps=10)
+        [9, 10]
     """
     arguments.function("predicate", predicate, "state, step")
     if isinstance(predicate, Trigger):
@@ -532,43 +545,66 @@ def when(predicate: Predicate) -> Trigger:
 
 
 def every_epoch(n: SupportsInt = 1) -> Trigger:
-    """At the step that took the last batch of every n-th epoch.
+    """Fire at the step that took the last batch of an epoch.
 
-    >>> fired(every_epoch(), steps=10, batches=4)
-    [4, 8]
+    On data with no length, it fetches one batch ahead to know that.
+
+    Args:
+        n: Only for every n-th epoch.
+
+    Examples:
+        >>> fired(every_epoch(), steps=10, batches=4)
+        [4, 8]
     """
     return EveryEpoch(arguments.whole("n", n), wakes=Moment.EPOCH)
 
 
 def every_seconds(s: float) -> Trigger:
-    """Once `s` seconds of `timing.elapsed` have passed since the hooks beneath it last ran.
+    """Fire when so much time has passed since the hooks beneath it last finished.
 
-    >>> fired(every_seconds(3600), steps=10)
-    []
+    Args:
+        s: Seconds of `timing.elapsed`, which goes on across resumes. Rank 0's clock decides.
+
+    Examples:
+        >>> fired(every_seconds(3600), steps=10)
+        []
     """
     return EverySeconds(arguments.positive("s", s))
 
 
 def once_reached(k: SupportsInt) -> Trigger:
-    """After step k, and again on a resume at or past k, before the checkpoint is loaded.
+    """Fire after one step, and again on a resume at or past it, before the weights are loaded.
 
-    >>> fired(once_reached(3), steps=10)
-    [3]
+    It is for changes that no `state_dict` holds: unfreezing layers, or adding a parameter group. On
+    a resume, what the hooks record, defer or ask for is dropped.
+
+    Args:
+        k: The step.
+
+    Examples:
+        >>> fired(once_reached(3), steps=10)
+        [3]
     """
     k = arguments.whole("k", k)
     return OnceReached(At(k), f"once_reached({k})", k, wakes=Moment.RELOAD)
 
 
 at_start: Trigger = Edge(At([]), "at_start", moments=_START, wakes=_START)
+"""Fires when a run begins, fresh or resumed."""
 at_end: Trigger = Edge(At([]), "at_end", moments=Moment.END, wakes=Moment.END)
+"""Fires when a run has ended, but not on a pause or an error."""
 
 
 @factory
 def tap(fn: Callable[[State, int], object]) -> Hook:
-    """A hook that calls the observer `fn(state, step)` and changes nothing.
+    """Make a hook of a function that only looks.
 
-    >>> state, stop = tap(lambda state, step: print("step", step))(fh.State(), 7)
-    step 7
+    Args:
+        fn: `fn(state, step)`. What it returns is ignored.
+
+    Examples:
+        >>> state, stop = tap(lambda state, step: print("step", step))(fh.State(), 7)
+        step 7
     """
     arguments.function("fn", fn, "state, step")
 
@@ -581,12 +617,17 @@ def tap(fn: Callable[[State, int], object]) -> Hook:
 
 @factory
 def stop_if(predicate: Predicate, reason: str | None = None) -> Hook:
-    """A hook that ends the run when `predicate(state, step)` is true.
+    """Make a hook that ends the run when a test is true.
 
-    >>> hook = stop_if(lambda state, step: state.metrics["loss"] < 1, "good enough")
-    >>> state = fh.fit(fh.State(), [2.0, 0.5, 0.1], lambda state, batch: batch, hook)
-    >>> state.step, state.stop_reason
-    (2, 'good enough')
+    Args:
+        predicate: `predicate(state, step)`.
+        reason: What `state.stop_reason` then says.
+
+    Examples:
+        >>> hook = stop_if(lambda state, step: state.metrics["loss"] < 1, "good enough")
+        >>> state = fh.fit(fh.State(), [2.0, 0.5, 0.1], lambda state, batch: batch, hook)
+        >>> state.step, state.stop_reason
+        (2, 'good enough')
     """
     arguments.function("predicate", predicate, "state, step")
     why = f"stop_if({describe(predicate)})" if reason is None else arguments.text("reason", reason)

@@ -63,14 +63,20 @@ def warn_once(topic: object, message: str) -> None:
 
 
 def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = None) -> None:
-    """Record a metric from anywhere inside the training step. Elsewhere it does nothing.
+    """Record a metric from anywhere inside a training step or an evaluation, such as a layer.
 
-    With a `schedule` it records on those steps only, and a callable `value` is called only then.
+    Several values in one step are averaged. Elsewhere, and on other threads, it does nothing.
 
-    >>> def train_step(state, batch):
-    ...     emit("costly", lambda: batch * 100, fh.Every(2))
-    >>> fh.fit(fh.State(), [1, 2, 3], train_step).metrics
-    {'costly': 200}
+    Args:
+        name: The metric's name.
+        value: The value, or a function that computes it and is called only when it is needed.
+        schedule: Record only at the steps of this `Schedule`.
+
+    Examples:
+        >>> def train_step(state, batch):
+        ...     emit("costly", lambda: batch * 100, fh.Every(2))
+        >>> fh.fit(fh.State(), [1, 2, 3], train_step).metrics
+        {'costly': 200}
     """
     arguments.text("name", name)
     if schedule is not None and not isinstance(schedule, Schedule):

@@ -32,9 +32,10 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         prefix: What the names begin with. Give two evaluations different ones.
         model: Which model `fn` gets, if the state has several, or the name of an `ema`.
 
-    >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)
-    >>> state.metrics
-    {'val/acc/top1': 0.9}
+    Examples:
+        >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)
+        >>> state.metrics
+        {'val/acc/top1': 0.9}
     """
     arguments.function("fn", fn, "model")
     if prefix != "":
@@ -87,10 +88,16 @@ def _check_reaches_the_log(too_large: list[str], names: Iterable[str], who: Any,
 
 @factory
 def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
-    """Keep the metric's best value and its step in `state.best`.
+    """Keep a metric's best value and its step in `state.best`. NaN and infinity never count.
 
-    >>> fh.fit(fh.State(), [3, 1, 2], lambda s, loss: loss, track_best("loss", mode="min")).best
-    {'loss': Best(value=1.0, step=2)}
+    Args:
+        metric: The name of the value to judge by.
+        mode: `"min"` or `"max"`.
+        name: Its key in `state.best`. By default the metric's name.
+
+    Examples:
+        >>> fh.fit(fh.State(), [3, 1, 2], lambda s, loss: loss, track_best("loss", mode="min")).best
+        {'loss': Best(value=1.0, step=2)}
     """
     arguments.text("metric", metric)
     arguments.one_of("mode", mode, ("min", "max"))
@@ -112,11 +119,23 @@ def early_stop(
     relative: bool = False,
     name: str | None = None,
 ) -> Hook:
-    """End the run at the `patience`-th value in a row that is no better.
+    """End the run when a metric has stopped improving.
 
-    >>> hook = early_stop("loss", mode="min", patience=2)
-    >>> fh.fit(fh.State(), [3, 1, 2, 1, 0], lambda state, loss: loss, hook).stop_reason
-    'early_stop: loss has not improved on 1 for 2 evaluations'
+    Each recorded value counts once, however often the hook runs. NaN and infinity count as an
+    evaluation without improvement.
+
+    Args:
+        metric: The name of the value to judge by.
+        mode: `"min"` or `"max"`.
+        patience: The run ends at this many values in a row that are no better.
+        min_delta: A value must beat the last one that counted as better by more than this.
+        relative: Whether `min_delta` is a share of that value.
+        name: Tells two of these hooks on one metric apart.
+
+    Examples:
+        >>> hook = early_stop("loss", mode="min", patience=2)
+        >>> fh.fit(fh.State(), [3, 1, 2, 1, 0], lambda state, loss: loss, hook).stop_reason
+        'early_stop: loss has not improved on 1 for 2 evaluations'
     """
     arguments.text("metric", metric)
     arguments.one_of("mode", mode, ("min", "max"))
@@ -144,11 +163,15 @@ def early_stop(
 
 @factory
 def fail_on_nan(metric: str = "loss") -> Hook:
-    """Raise when the metric is NaN or infinite, so that this step is never saved.
+    """Raise `FloatingPointError` when a metric is NaN or infinite, so that the step is not saved.
 
-    >>> fail_on_nan()(fh.State().record({"loss": float("nan")}), 17)
-    Traceback (most recent call last):
-    FloatingPointError: loss is nan at step 17
+    Args:
+        metric: The name to check. Its value is read from the device whenever the hook runs.
+
+    Examples:
+        >>> fail_on_nan()(fh.State().record({"loss": float("nan")}), 17)
+        Traceback (most recent call last):
+        FloatingPointError: loss is nan at step 17
     """
     arguments.text("metric", metric)
 

@@ -22,13 +22,16 @@ MOST_LISTED_STEPS = MOST_CHECKS = 1_000_000
 
 
 class Schedule(abc.ABC):
-    """An immutable set of steps >= 1. Subclass it and write `__contains__`.
+    """An immutable set of steps from 1 on. Subclass it and write `__contains__`.
 
-    >>> class Odd(Schedule):
-    ...     def __contains__(self, step):
-    ...         return step >= 1 and step % 2 == 1
-    >>> list((Odd() & ~Every(3)).steps(12))
-    [1, 5, 7, 11]
+    Schedules combine with `|`, `&` and `~`, and `on(schedule)` makes a trigger of one.
+
+    Examples:
+        >>> class Odd(Schedule):
+        ...     def __contains__(self, step):
+        ...         return step >= 1 and step % 2 == 1
+        >>> list((Odd() & ~Every(3)).steps(12))
+        [1, 5, 7, 11]
     """
 
     __slots__ = ()
@@ -89,10 +92,14 @@ def members(schedule: Schedule, after: int, until: int, most: float = math.inf) 
 
 @attrs.frozen(init=False, repr=False)
 class Every(Schedule):
-    """Steps n, 2n, 3n, ...
+    """A schedule of the steps n, 2n, 3n, ...
 
-    >>> list(Every(4).steps(12))
-    [4, 8, 12]
+    Args:
+        n: The period.
+
+    Examples:
+        >>> list(Every(4).steps(12))
+        [4, 8, 12]
     """
 
     n: int
@@ -112,10 +119,14 @@ class Every(Schedule):
 
 @attrs.frozen(init=False, repr=False)
 class At(Schedule):
-    """The given steps: one, or any iterable. A `range` is never expanded.
+    """A schedule of the given steps.
 
-    >>> list(At([30, 10, 10]).steps(100))
-    [10, 30]
+    Args:
+        steps: One step, a `range`, which is never expanded, or any iterable of at most 1,000,000.
+
+    Examples:
+        >>> list(At([30, 10, 10]).steps(100))
+        [10, 30]
     """
 
     members: tuple[int, ...] | range
@@ -164,10 +175,15 @@ def show_steps(steps: tuple[int, ...] | range) -> str:
 
 @attrs.frozen(init=False, repr=False)
 class Between(Schedule):
-    """Each step from `first` to `last`, both included; without `last`, for ever.
+    """A schedule of every step in a range.
 
-    >>> list(Between(3, 5).steps(100))
-    [3, 4, 5]
+    Args:
+        first: The first step.
+        last: The last step, which is included. By default there is none.
+
+    Examples:
+        >>> list(Between(3, 5).steps(100))
+        [3, 4, 5]
     """
 
     first: int
@@ -189,10 +205,18 @@ class Between(Schedule):
 
 @attrs.frozen(init=False)
 class Logarithmic(Schedule):
-    """Multiples of an interval that grows with the step, from `start` to `max_interval`.
+    """A schedule whose interval grows with the step: often at first, and seldom later.
 
-    >>> list(Logarithmic(4, 32).steps(130))
-    [4, 8, 16, 32, 64, 96, 128]
+    Its steps are the multiples of the largest `start * factor**k` that is not above the step.
+
+    Args:
+        start: The first step, and the first interval.
+        max_interval: The interval stops growing here.
+        factor: By how much it grows each time.
+
+    Examples:
+        >>> list(Logarithmic(4, 32).steps(130))
+        [4, 8, 16, 32, 64, 96, 128]
     """
 
     start: int

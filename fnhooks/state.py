@@ -14,10 +14,15 @@ from fnhooks.base.messages import describe, warn
 
 
 class Best(NamedTuple):
-    """The best value of a metric, and the step at which it was recorded.
+    """The best value of a metric so far.
 
-    >>> Best(0.25, step=300).value
-    0.25
+    Attributes:
+        value: The value.
+        step: The step at which it was recorded.
+
+    Examples:
+        >>> Best(0.25, step=300).value
+        0.25
     """
 
     value: float
@@ -25,10 +30,17 @@ class Best(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Seconds. `elapsed` and `hook_seconds` are totals; the other two are of the last step.
+    """A run's times in seconds, as the host sees them. Nothing waits for a GPU to measure them.
 
-    >>> Timing(elapsed=60.0)
-    Timing(elapsed=60.0, step_seconds=0.0, data_seconds=0.0, hook_seconds=0.0)
+    Attributes:
+        elapsed: The whole run's, across resumes, without the time that it was paused.
+        step_seconds: The last training step's.
+        data_seconds: The wait for the last batch.
+        hook_seconds: The whole run's time in hooks.
+
+    Examples:
+        >>> Timing(elapsed=60.0)
+        Timing(elapsed=60.0, step_seconds=0.0, data_seconds=0.0, hook_seconds=0.0)
     """
 
     elapsed: float = 0.0
@@ -127,12 +139,34 @@ def _frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
 @final
 @attrs.frozen(slots=False)
 class State:
-    """Where a run stands. It never changes, but the model and optimizer are shared references.
+    """Where a run stands. It never changes: its methods return a new one.
 
-    >>> old = State()
-    >>> new = old.record({"loss": 0.5}).remember("seen", [1, 2])
-    >>> old.metrics, new.metrics, new.memory
-    ({}, {'loss': 0.5}, {'seen': [1, 2]})
+    The model, optimizer and extras are shared references, so an old state sees today's weights. So
+    does a metric that is a tensor of several elements, if you change that tensor in place.
+
+    Attributes:
+        model: One module, or a mapping of names to modules.
+        optimizer: One optimizer, or a mapping of names to optimizers.
+        extras: Anything else with `state_dict` and `load_state_dict`, by name. It is saved too.
+        step: The steps that are finished.
+        max_steps: The run's length, or `None` if that is not known.
+        epoch: The epochs that are finished.
+        epoch_step: The steps taken in the current epoch.
+        steps_per_epoch: An epoch's length, or `None`.
+        batch: The batch just trained on. It is never saved.
+        metrics: Each name's latest value, detached. Only numbers and text are saved.
+        recorded_at: The step at which each metric was recorded.
+        best: The `Best` of each metric that is tracked.
+        timing: The run's `Timing`.
+        memory: The hooks' own plain data.
+        stop_reason: Why the run stopped, or `None`.
+        paused: Whether a stopped run is meant to go on.
+
+    Examples:
+        >>> old = State()
+        >>> new = old.record({"loss": 0.5}).remember("seen", [1, 2])
+        >>> old.metrics, new.metrics, new.memory
+        ({}, {'loss': 0.5}, {'seen': [1, 2]})
     """
 
     model: Any = attrs.field(default=None, converter=_one_or_named, repr=False)
@@ -173,7 +207,7 @@ class State:
             warn("State takes the model first and then the optimizer; these look swapped")
 
     def evolve(self, **changes: Any) -> State:
-        """A new state with these fields changed."""
+        """A new state with the fields in `changes` changed."""
         for name, value in changes.items():
             if name not in _CONVERTERS:
                 raise TypeError(f"State has no field {name!r}; it has {', '.join(_CONVERTERS)}")
@@ -182,23 +216,24 @@ class State:
         return replace(self, changes)
 
     def record(self, metrics: Mapping[str, Any]) -> State:
-        """A new state with these metrics, detached, recorded at this step."""
+        """A new state with these `metrics`, detached, recorded at this step."""
         fields = self.__dict__.copy()
         record_in(fields, _frozen_metrics(metrics))
         return from_fields(fields)
 
     def remember(self, key: str, value: Any) -> State:
-        """A new state with a frozen copy of `value` in its memory."""
+        """A new state with a frozen copy of `value` in its memory under `key`."""
         fields = self.__dict__.copy()
         fields["memory"] = with_item(self.memory, arguments.text("key", key), freeze(value))
         return from_fields(fields)
 
     def pause(self, reason: str) -> State:
-        """A new state that, returned with `True`, pauses the run instead of ending it."""
+        """A new state that, returned with `True`, pauses the run for this `reason`."""
         return replace(self, {"stop_reason": arguments.text("reason", reason), "paused": True})
 
 
 Hook: TypeAlias = Callable[[State, int], tuple[State, bool]]
+"""Any callable `(state, step) -> (state, stop)`."""
 Predicate: TypeAlias = Callable[[State, int], object]
 
 _allocate, _set_fields = object.__new__, vars(State)["__dict__"].__set__

@@ -1,5 +1,6 @@
 """The package as a whole: its docs, its imports and its types."""
 
+import ast
 import importlib
 import inspect
 import re
@@ -44,15 +45,31 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in slugs, f"{page.name}: {anchor}"
 
 
-def test_the_reference_gives_every_public_name_with_its_arguments():
+def test_the_reference_has_every_public_name_and_its_docstring_every_argument():
     reference = (ROOT / "docs" / "reference.md").read_text()
     for module, name in PUBLIC:
-        value = getattr(module, name)
-        assert re.search(rf"`{name}\b", reference), name
-        if inspect.isfunction(value):
-            written = max(re.findall(rf"`{name}\((.*?)\)`", reference), key=len)
+        assert f"::: {module.__name__}.{name}\n" in reference, name
+        if inspect.isfunction(value := getattr(module, name)):
             for argument in inspect.signature(value).parameters:
-                assert re.search(rf"\b{argument}\b", written), f"{name}: {argument}"
+                assert re.search(rf"^ +\**{argument}: ", value.__doc__, re.M), f"{name}: {argument}"
+
+
+def test_every_warning_can_be_found_by_its_words():
+    listed = (ROOT / "docs" / "reference.md").read_text().partition("## Warnings")[2]
+    for path in (ROOT / "fnhooks").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            if callee in ("warn", "warn_once", "inexact", "doubts.inexact"):
+                parts = (n.value for n in ast.walk(node.args[-1]) if isinstance(n, ast.Constant))
+                texts = [re.findall(r"[\w'=]+", part) for part in parts if isinstance(part, str)]
+                runs = [" ".join(w[i : i + 3]) for w in texts for i in range(len(w) - 2)]
+                assert not runs or any(run in listed for run in runs), ast.unparse(node)
+
+
+def test_the_manual_prints_the_loop_as_it_is():
+    shown = re.search(r"```py\n(.*?)```", (ROOT / "docs/concepts.md").read_text(), re.DOTALL)[1]
+    source = map(str.strip, inspect.getsource(fh.Run).splitlines())
+    assert all(line.strip() in source for line in shown.splitlines() if line.strip())
 
 
 def test_every_public_function_and_class_has_a_doctest():

@@ -73,10 +73,17 @@ def alone() -> Iterator[None]:
 
 
 def gather(value: T, topic: str = "gather") -> list[T]:
-    """Every rank's `value`, in rank order. In a run, all ranks must call it at the same point.
+    """Every rank's value, as a list in rank order. All ranks must call it at the same point.
 
-    >>> gather(0.5)
-    [0.5]
+    Outside a run, it sees only its own rank.
+
+    Args:
+        value: Anything that can be pickled.
+        topic: Ranks that meet with different topics get an error instead of a hang.
+
+    Examples:
+        >>> gather(0.5)
+        [0.5]
     """
     if world().size == 1:
         return [value]

@@ -24,12 +24,21 @@ _logger = logging.getLogger("fnhooks")
 def run_command(
     command: str | Sequence[arguments.PathLike], *, timeout_seconds: float = 60.0
 ) -> Hook:
-    """Run a program and wait for it, with `{step}`, `{epoch}` and metrics filled in. No shell.
+    """Run a program on rank 0 and wait for it. A failure is logged, and training goes on.
 
-    >>> hook = fh.at_end(run_command("touch loss-{loss:.1f}-at-{step}"))
-    >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, hook)
-    >>> os.listdir()
-    ['loss-0.5-at-1']
+    It runs before that step's checkpoint is written; to act on the file, use `on_saved`.
+
+    Args:
+        command: A list of arguments, or a string that is split as a shell would split it. `{step}`,
+            `{epoch}` and metrics are filled in after that, except in the program's name. No shell
+            is used, so a value is only ever text in one argument. Write `{{` for a brace.
+        timeout_seconds: The program and its children are ended after so long.
+
+    Examples:
+        >>> hook = fh.at_end(run_command("touch loss-{loss:.1f}-at-{step}"))
+        >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, hook)
+        >>> os.listdir()
+        ['loss-0.5-at-1']
     """
     timeout_seconds = arguments.positive("timeout_seconds", timeout_seconds)
     try:

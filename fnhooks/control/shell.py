@@ -21,10 +21,19 @@ from fnhooks.tree.declared import factory
 def debug_shell(
     path: arguments.PathLike, *, shell: Literal["ipython", "pdb"] | None = None
 ) -> Hook:
-    """When the file appears, open a shell with `state` and `step`. Leave it to train on.
+    """Open a shell in a running job when a file appears, and remove the file.
 
-    >>> fh.every(10)(debug_shell("runs/a/SHELL", shell="pdb"))
-    every(10)(debug_shell('runs/a/SHELL', shell='pdb'))
+    `state` and `step` are in reach. Leave with `exit` or `c`, and training goes on with `state` as
+    you rebound it; `state = state.pause("why")` pauses the run. With no terminal it only warns.
+    Time in the shell is left out of `timing.elapsed`.
+
+    Args:
+        path: The file to watch for.
+        shell: `"ipython"` or `"pdb"`. By default IPython, if it is installed.
+
+    Examples:
+        >>> fh.every(10)(debug_shell("runs/a/SHELL", shell="pdb"))
+        every(10)(debug_shell('runs/a/SHELL', shell='pdb'))
     """
     file = arguments.path("path", path)
     shell = shell or ("ipython" if importlib.util.find_spec("IPython") else "pdb")

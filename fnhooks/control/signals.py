@@ -21,14 +21,19 @@ _watchers: dict[signal.Signals, object] = {}  # The outermost run that pauses on
 
 @factory
 def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
-    """On SIGTERM or SIGINT: finish the step, save, close, and then hand the signal on.
+    """On a signal, finish the step, save and close, and then let the signal take its course.
 
-    With `reraise=False` the run returns its paused state instead.
+    Put it last in the chain. A second Ctrl-C interrupts at once. It works on the main thread only.
 
-    >>> step = lambda state, batch: signal.raise_signal(signal.SIGINT)
-    >>> state = fh.fit(fh.State(), "abc", step, pause_on_signal(reraise=False))
-    >>> state.step, state.paused, state.stop_reason
-    (1, True, 'received SIGINT')
+    Args:
+        *signals: By default SIGTERM and SIGINT.
+        reraise: With `False`, as in a notebook, `fit` returns the paused state instead.
+
+    Examples:
+        >>> step = lambda state, batch: signal.raise_signal(signal.SIGINT)
+        >>> state = fh.fit(fh.State(), "abc", step, pause_on_signal(reraise=False))
+        >>> state.step, state.paused, state.stop_reason
+        (1, True, 'received SIGINT')
     """
     watched = {_catchable(number) for number in signals or (signal.SIGTERM, signal.SIGINT)}
 

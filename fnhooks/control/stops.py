@@ -29,13 +29,18 @@ def consumed(path: Path) -> bool:
 
 @factory
 def stop_on_file(path: arguments.PathLike, *, pause: bool = False) -> Hook:
-    """Stop when the file appears, and remove it.
+    """Stop the run when a file appears, and remove the file.
 
-    >>> open("STOP", "w").close()
-    >>> fh.fit(fh.State(), "abc", lambda s, b: None, stop_on_file("STOP")).step
-    1
-    >>> os.path.exists("STOP")
-    False
+    Args:
+        path: A local file to watch for.
+        pause: Pause the run instead of ending it.
+
+    Examples:
+        >>> open("STOP", "w").close()
+        >>> fh.fit(fh.State(), "abc", lambda s, b: None, stop_on_file("STOP")).step
+        1
+        >>> os.path.exists("STOP")
+        False
     """
     file = arguments.path("path", path)
 
@@ -48,12 +53,13 @@ def stop_on_file(path: arguments.PathLike, *, pause: bool = False) -> Hook:
 
 
 class CancelToken:
-    """A flag that any thread can set, once and for good.
+    """A flag for `stop_on_cancel`. Any thread can `cancel()` it, and it then stays `cancelled`.
 
-    >>> token = CancelToken()
-    >>> token.cancel()
-    >>> token.cancelled
-    True
+    Examples:
+        >>> token = CancelToken()
+        >>> token.cancel()
+        >>> token.cancelled
+        True
     """
 
     def __init__(self) -> None:
@@ -69,11 +75,17 @@ class CancelToken:
 
 @factory
 def stop_on_cancel(token: CancelToken, *, pause: bool = False) -> Hook:
-    """Stop once the token is cancelled.
+    """Stop the run once a token is cancelled, from any thread.
 
-    >>> token = CancelToken()
-    >>> fh.fit(fh.State(), "abc", lambda s, b: token.cancel(), stop_on_cancel(token)).stop_reason
-    'stop_on_cancel: cancelled'
+    Args:
+        token: A `CancelToken`. It stays cancelled, so give the next run a new one.
+        pause: Pause the run instead of ending it.
+
+    Examples:
+        >>> token = CancelToken()
+        >>> hook = stop_on_cancel(token)
+        >>> fh.fit(fh.State(), "abc", lambda state, batch: token.cancel(), hook).stop_reason
+        'stop_on_cancel: cancelled'
     """
     if not isinstance(token, CancelToken):
         raise TypeError(f"token must be a CancelToken(), got {token!r}")
@@ -88,10 +100,14 @@ def stop_on_cancel(token: CancelToken, *, pause: bool = False) -> Hook:
 
 @factory
 def pause_after(seconds: float) -> Hook:
-    """Pause once this call has taken so long, loading and replaying included.
+    """Pause the run before a job's time limit. Check `state.paused` when `fit` returns.
 
-    >>> fh.fit(fh.State(), "abc", lambda s, b: None, pause_after(1e-9)).paused
-    True
+    Args:
+        seconds: How long this call may take, with loading and replaying. Rank 0's clock decides.
+
+    Examples:
+        >>> fh.fit(fh.State(), "abc", lambda s, b: None, pause_after(1e-9)).paused
+        True
     """
     budget = arguments.positive("seconds", seconds)
 

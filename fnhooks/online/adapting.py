@@ -35,13 +35,19 @@ _EMPTY_WINDOW = {"steps": 0, "total": 0.0, "finite": 0}
 def detect_shift(
     metric: str, *, window: int, threshold: float | tuple[float, float], name: str = "shift"
 ) -> Hook:
-    """Record `shift/level` for each window, and `shift/jump` and `shift/domain` when it shifts.
+    """Record `shift/level` and `shift/domain` for each window, and `shift/jump` at a shift.
 
-    `threshold` is one number, or `(up, down)`.
+    Args:
+        metric: A sign of the domain that needs no label. Values that are not finite are left out.
+        window: How many calls are averaged into one level.
+        threshold: A level that differs from the baseline by more is a shift. One number, or `(up,
+            down)`.
+        name: What the recorded names begin with.
 
-    >>> hook = detect_shift("loss", window=2, threshold=0.5)
-    >>> fh.fit(fh.State(), [1, 1, 1, 1, 3, 3], lambda state, loss: loss, hook).metrics
-    {'loss': 3, 'shift/level': 3.0, 'shift/domain': 1, 'shift/jump': 2.0}
+    Examples:
+        >>> hook = detect_shift("loss", window=2, threshold=0.5)
+        >>> fh.fit(fh.State(), [1, 1, 1, 1, 3, 3], lambda state, loss: loss, hook).metrics
+        {'loss': 3, 'shift/level': 3.0, 'shift/domain': 1, 'shift/jump': 2.0}
     """
     arguments.text("metric", metric)
     window, key = arguments.whole("window", window), _DETECTOR + arguments.text("name", name)
@@ -108,13 +114,20 @@ def shifted(state: State, step: int) -> bool:
 
 
 on_shift: Trigger = when(shifted)
+"""Fires at a step where a `detect_shift` before it in the chain has found a shift."""
 
 
 class Adaptation(NamedTuple):
-    """What the next step is to do: train if `budget` is left, at `lr`, with the ratio `mix`.
+    """What the next step is to do.
 
-    >>> Adaptation()
-    Adaptation(budget=0, lr=0.0, mix=0.5)
+    Attributes:
+        budget: The steps of training that are left.
+        lr: The learning rate.
+        mix: The mixing ratio.
+
+    Examples:
+        >>> Adaptation()
+        Adaptation(budget=0, lr=0.0, mix=0.5)
     """
 
     budget: int = 0
@@ -123,10 +136,14 @@ class Adaptation(NamedTuple):
 
 
 def adaptation(state: State) -> Adaptation:
-    """What `adapt` has planned for the step after `state`.
+    """What `adapt` has planned for the next step.
 
-    >>> adaptation(fh.State()).budget
-    0
+    Args:
+        state: The state after the last step.
+
+    Examples:
+        >>> adaptation(fh.State()).budget
+        0
     """
     if (plan := state.memory.get("adapt")) is None:
         return Adaptation()
@@ -154,12 +171,28 @@ def adapt(
 ) -> Hook:
     """Turn each shift into a training budget, a learning rate and a mixing ratio.
 
-    >>> hook = fh.chain(
-    ...     detect_shift("loss", window=1, threshold=0.23),
-    ...     adapt(source_level=0.8, far_level=2.55, base_steps=750, lr=1.5e-5, far_lr=6e-5),
-    ... )
-    >>> adaptation(fh.fit(fh.State(), [0.8, 1.3], lambda state, level: level, hook))
-    Adaptation(budget=1630, lr=2.785...e-05, mix=0.571...)
+    It records the plan for the next step as `adapt/budget`, `adapt/lr` and `adapt/mix`.
+
+    Args:
+        source_level: The detector's level on the data that the model was trained on.
+        far_level: Its level on the farthest data that you expect.
+        base_steps: The budget for a shift that is just at the threshold.
+        lr: The rate at `source_level`, for the first parameter group. Others keep their proportion.
+        policy: `"adaptive_slope"`, `"adaptive_init"` or `"constant"`; the guide has their formulas.
+        far_lr: The rate at `far_level`. By default `lr`.
+        max_lr: A cap on the rate, for `"adaptive_init"`.
+        max_budget: A cap on the budget, for the other two.
+        return_scale: The share of the budget for a shift down, at the two levels.
+        mix: The mixing ratio at the two levels.
+        detector: The `name` of the `detect_shift` to follow.
+
+    Examples:
+        >>> hook = fh.chain(
+        ...     detect_shift("loss", window=1, threshold=0.23),
+        ...     adapt(source_level=0.8, far_level=2.55, base_steps=750, lr=1.5e-5, far_lr=6e-5),
+        ... )
+        >>> adaptation(fh.fit(fh.State(), [0.8, 1.3], lambda state, level: level, hook))
+        Adaptation(budget=1630, lr=2.785...e-05, mix=0.571...)
     """
     near, far = (
         arguments.number("source_level", source_level),
@@ -236,13 +269,20 @@ def adaptive_step(
     train: Literal["on_shift", "always", "never"] = "on_shift",
     **backprop_options: Any,
 ) -> Callable[[State, Any], dict[str, Any]]:
-    """A step that records `predict(model, batch)`, then trains on `loss_fn(model, batch, mix)`.
+    """Make a step that predicts on every frame, and trains only while `adapt` has budget left.
 
-    It trains only while `adapt` has budget left, and records whether it did as `trained`.
+    It records `trained`, and sets no module's mode.
 
-    >>> step = adaptive_step(lambda model, x: {"entropy": x}, lambda model, x, mix: None)
-    >>> fh.fit(fh.State(), [0.3], step).metrics
-    {'entropy': 0.3, 'trained': False}
+    Args:
+        predict: `predict(model, batch)` returns metrics. It runs without gradients.
+        loss_fn: `loss_fn(model, batch, mix)` returns the loss.
+        train: `"always"` and `"never"` give baselines; leave `adapt` out for those.
+        **backprop_options: As for `backprop`.
+
+    Examples:
+        >>> step = adaptive_step(lambda model, x: {"entropy": x}, lambda model, x, mix: None)
+        >>> fh.fit(fh.State(), [0.3], step).metrics
+        {'entropy': 0.3, 'trained': False}
     """
     arguments.function("predict", predict, "model, batch")
     arguments.function("loss_fn", loss_fn, "model, batch, mix")

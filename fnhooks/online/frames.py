@@ -47,12 +47,17 @@ class _Times:
 
 @factory
 def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int = 1) -> Hook:
-    """Record `fps` and `fps_std` when the run stops; stream each step's seconds to a `.npy` file.
+    """Record `fps` and `fps_std` when the run stops. Time in hooks counts.
 
-    >>> state = fh.fit(fh.State(), "abc", lambda state, frame: None, frame_rate("times.npy"))
-    >>> import numpy
-    >>> list(state.metrics), numpy.load("times.npy").shape
-    (['fps', 'fps_std'], (3,))
+    Args:
+        path: A `.npy` file to stream each step's seconds to.
+        frames_per_step: The frames in one batch.
+
+    Examples:
+        >>> state = fh.fit(fh.State(), "abc", lambda state, frame: None, frame_rate("times.npy"))
+        >>> import numpy
+        >>> list(state.metrics), numpy.load("times.npy").shape
+        (['fps', 'fps_std'], (3,))
     """
     file = None if path is None else arguments.path("path", path)
     frames = arguments.whole("frames_per_step", frames_per_step)

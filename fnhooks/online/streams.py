@@ -32,13 +32,17 @@ class _Live:
 
 
 def live(stream: Iterable[Any] | queue.Queue[Any]) -> Iterator[Any]:
-    """A camera or a queue: never read ahead, and never replayed. None in a queue ends it.
+    """Mark a stream such as a camera's as live: it is never read ahead, and never replayed.
 
-    >>> frames = queue.Queue()
-    >>> for frame in ("a", "b", None):
-    ...     frames.put(frame)
-    >>> list(live(frames))
-    ['a', 'b']
+    Args:
+        stream: An iterable, or a queue that `None` ends.
+
+    Examples:
+        >>> frames = queue.Queue()
+        >>> for frame in ("a", "b", None):
+        ...     frames.put(frame)
+        >>> list(live(frames))
+        ['a', 'b']
     """
     if isinstance(stream, Iterable):
         return _Live(iter(stream))
@@ -93,10 +97,15 @@ class _Paired:
 
 
 def paired(target: Iterable[Any], source: Iterable[Any]) -> Iterable[tuple[Any, Any]]:
-    """Each target batch with the next source batch. The source starts again when it runs out.
+    """Pair each batch of one iterable with the next batch of another. Nothing is cached.
 
-    >>> list(paired("abc", [1, 2]))
-    [('a', 1), ('b', 2), ('c', 1)]
+    Args:
+        target: It sets the length.
+        source: It starts a new pass when it runs out.
+
+    Examples:
+        >>> list(paired("abc", [1, 2]))
+        [('a', 1), ('b', 2), ('c', 1)]
     """
     for name, data in (("target", target), ("source", source)):
         loaders.check_data(name, data, again=name == "source")

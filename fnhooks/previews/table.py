@@ -59,13 +59,22 @@ def _clipped(text: str) -> str:
 def preview(
     hook: Hook, max_steps: SupportsInt, *, steps_per_epoch: SupportsInt | None = None
 ) -> Preview:
-    """When each hook would run in a fresh run of `max_steps`. No hook or predicate is called.
+    """Show when each hook would run in a fresh run. It calls no hook and touches no file.
 
-    >>> hook = fh.chain((fh.every(400) | fh.at_end)(fh.checkpoint("a")), fh.at(5000)(fh.eta()))
-    >>> preview(hook, 1000)
-    hook             trigger              fires  first   last  0 to 1,000
-    checkpoint('a')  every(400) | at_end      3    400  1,000  .........|.........|...|
-    eta()            at(5000)             NEVER                ........................
+    Args:
+        hook: What you would give to `fit`.
+        max_steps: The run's length.
+        steps_per_epoch: An epoch's length, for `every_epoch`.
+
+    Returns:
+        A table to print. Its `rows` hold the same.
+
+    Examples:
+        >>> hook = fh.chain((fh.every(400) | fh.at_end)(fh.checkpoint("a")), fh.at(5000)(fh.eta()))
+        >>> preview(hook, 1000)
+        hook             trigger              fires  first   last  0 to 1,000
+        checkpoint('a')  every(400) | at_end      3    400  1,000  .........|.........|...|
+        eta()            at(5000)             NEVER                ........................
     """
     end = arguments.whole("max_steps", max_steps)
     epoch = None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)

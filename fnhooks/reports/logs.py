@@ -40,10 +40,11 @@ def log(
             `"last"`. Sums and rates total every batch on every rank.
         epoch_step: Add the column `epoch_step`, the steps taken in the current epoch.
 
-    >>> hook = fh.every(2)(log(lambda step, row: print(row)))
-    >>> _ = fh.fit(fh.State(), [4, 2, 1], lambda state, loss: loss, hook)
-    {'step': 2, 'epoch': 0, 'epoch_fraction': 0.666..., 'loss': 3.0}
-    {'step': 3, 'epoch': 1, 'epoch_fraction': 1.0, 'loss': 1.0}
+    Examples:
+        >>> hook = fh.every(2)(log(lambda step, row: print(row)))
+        >>> _ = fh.fit(fh.State(), [4, 2, 1], lambda state, loss: loss, hook)
+        {'step': 2, 'epoch': 0, 'epoch_fraction': 0.666..., 'loss': 3.0}
+        {'step': 3, 'epoch': 1, 'epoch_fraction': 1.0, 'loss': 1.0}
     """
     if not sinks:
         raise ValueError("log needs at least one sink, such as console() or jsonl(path), got none")

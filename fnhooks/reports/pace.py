@@ -63,11 +63,19 @@ def eta(
     until: int | None = None,
     name: str | None = None,
 ) -> Hook:
-    """Record `eta_seconds` to the run's end, and `eta_until_seconds` to the step `until`.
+    """Record `eta_seconds`, the time that is left, if the run's length is known.
 
-    >>> state = fh.State(step=910, max_steps=1000, timing=fh.Timing(elapsed=1820.0))
-    >>> eta(until=950)(state, 910)[0].metrics
-    {'eta_seconds': 180.0, 'eta_until_seconds': 80.0}
+    Args:
+        window: Over how many recent steps the pace is taken. Hooks count by their mean over the
+            run.
+        average: `"median"`, which overlooks a stall, or `"mean"`.
+        until: Also record `eta_until_seconds`, the time to this step.
+        name: A prefix for the metrics, which tells two of these hooks apart.
+
+    Examples:
+        >>> state = fh.State(step=910, max_steps=1000, timing=fh.Timing(elapsed=1820.0))
+        >>> eta(until=950)(state, 910)[0].metrics
+        {'eta_seconds': 180.0, 'eta_until_seconds': 80.0}
     """
     window = arguments.whole("window", window)
     arguments.one_of("average", average, ("median", "mean"))

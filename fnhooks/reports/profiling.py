@@ -20,11 +20,19 @@ from fnhooks.tree.declared import carry_on, declare, factory
 
 @factory
 def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
-    """Write a `torch.profiler` trace for each stretch of these steps. It needs no trigger.
+    """Write a `torch.profiler` trace for each stretch of the steps that you pass it.
 
-    >>> _ = fh.fit(fh.State(), range(9), lambda s, b: None, profile("traces", steps=range(3, 6)))
-    >>> os.listdir("traces")
-    ['steps-3-5.rank-0.pt.trace.json']
+    It records those steps even under a trigger.
+
+    Args:
+        folder: A local folder for the traces.
+        steps: One step, several, or a `Schedule`.
+
+    Examples:
+        >>> hook = profile("traces", steps=range(3, 6))
+        >>> _ = fh.fit(fh.State(), range(9), lambda state, batch: None, hook)
+        >>> os.listdir("traces")
+        ['steps-3-5.rank-0.pt.trace.json']
     """
     path = arguments.path("folder", folder)
     schedule = steps if isinstance(steps, Schedule) else At(steps)
@@ -81,11 +89,15 @@ def _print_report(seconds: Mapping[str, float]) -> None:
 
 @factory
 def time_report(report: Callable[[Mapping[str, float]], object] = _print_report) -> Hook:
-    """At the close, report the seconds that this call spent on data, steps and each hook.
+    """When the run closes, report the seconds that it spent on data, steps and each hook.
 
-    >>> hook = fh.chain(time_report(lambda seconds: print(list(seconds))), fh.fail_on_nan())
-    >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, hook)
-    ['data', 'step', 'time_report(<lambda>)', 'fail_on_nan()']
+    Args:
+        report: `report(seconds by name)`. By default it prints a table.
+
+    Examples:
+        >>> hook = fh.chain(time_report(lambda seconds: print(list(seconds))), fh.fail_on_nan())
+        >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, hook)
+        ['data', 'step', 'time_report(<lambda>)', 'fail_on_nan()']
     """
     arguments.function("report", report, "seconds by name")
 

@@ -71,10 +71,15 @@ class _Bar:
 def progress_bar(
     metrics: str | Iterable[str] = ("loss",), *, refresh_seconds: float | None = None
 ) -> Hook:
-    """Show the run's progress and these metrics on stderr. Tensors are read only to redraw.
+    """Show the run's progress on stderr. Tensors are read only when it redraws.
 
-    >>> progress_bar(["loss", "val/acc"])
-    progress_bar(['loss', 'val/acc'])
+    Args:
+        metrics: The names to show beside it.
+        refresh_seconds: By default 0.2, and in a redirected log a line every 30 seconds.
+
+    Examples:
+        >>> progress_bar(["loss", "val/acc"])
+        progress_bar(['loss', 'val/acc'])
     """
     listed = (
         metrics if isinstance(metrics, Iterable) and not isinstance(metrics, str) else [metrics]

@@ -60,11 +60,12 @@ def as_sink(sink: Any) -> Sink:
 
 @factory
 def console() -> Sink:
-    """Readable lines on stdout that do not break the progress bar.
+    """A sink for `log` that prints readable lines on stdout, without breaking the progress bar.
 
-    >>> step = lambda state, batch: {"loss": 0.123456, "eta_seconds": 200}
-    >>> _ = fh.fit(fh.State(), "ab", step, fh.at(2)(fh.log(console())))
-    step 2  epoch 1.00  loss=0.1235  eta=3m 20s
+    Examples:
+        >>> step = lambda state, batch: {"loss": 0.123456, "eta_seconds": 200}
+        >>> _ = fh.fit(fh.State(), "ab", step, fh.at(2)(fh.log(console())))
+        step 2  epoch 1.00  loss=0.1235  eta=3m 20s
     """
 
     def open(scope: Scope) -> Iterator[Writer]:
@@ -87,11 +88,18 @@ def console() -> Sink:
 
 @factory
 def jsonl(path: arguments.PathLike) -> Sink:
-    """One strict JSON object a row. After a resume, each step is in the file once.
+    """A sink for `log` that writes one JSON object a line. NaN and infinity become `null`.
 
-    >>> _ = fh.fit(fh.State(), iter([float("nan")]), lambda s, loss: loss, fh.log(jsonl("a.jsonl")))
-    >>> print(open("a.jsonl").read())
-    {"step": 1, "epoch": 0, "loss": null}
+    A resume takes back the rows after its checkpoint, so each step is in the file once.
+
+    Args:
+        path: A local file. Another run's log there is renamed, never overwritten.
+
+    Examples:
+        >>> hook = fh.log(jsonl("a.jsonl"))
+        >>> _ = fh.fit(fh.State(), iter([float("nan")]), lambda state, loss: loss, hook)
+        >>> print(open("a.jsonl").read())
+        {"step": 1, "epoch": 0, "loss": null}
     """
     file = arguments.path("path", path)
 
@@ -129,10 +137,14 @@ def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
 
 @factory
 def tensorboard(folder: arguments.PathLike) -> Sink:
-    """Scalars and text for TensorBoard. A resume hides the events after its step.
+    """A sink for `log` that writes scalars and text for TensorBoard. It needs that extra.
 
-    >>> fh.log(tensorboard("runs/a"))
-    log(tensorboard('runs/a'))
+    Args:
+        folder: A local folder. Give each run its own.
+
+    Examples:
+        >>> fh.log(tensorboard("runs/a"))
+        log(tensorboard('runs/a'))
     """
     path = arguments.path("folder", folder)
     arguments.extra("tensorboard", "tensorboard")
@@ -194,10 +206,16 @@ def _values_at(folder: Path, step: int) -> dict[str, float | None]:
 
 @factory
 def wandb(run: Any) -> Sink:
-    """Rows for a run from `wandb.init`, which stays yours to finish. Other ranks may pass None.
+    """A sink for `log` that sends rows to Weights & Biases, with `step` as the x axis.
 
-    >>> fh.log(wandb(None))
-    log(wandb(None))
+    At the close it puts the latest values and `best/<metric>` into the run's summary.
+
+    Args:
+        run: What `wandb.init` returned; you call `finish`. Ranks other than 0 may pass `None`.
+
+    Examples:
+        >>> fh.log(wandb(None))
+        log(wandb(None))
     """
     if run is not None:
         _check_wandb_run(run)
@@ -224,10 +242,14 @@ def wandb(run: Any) -> Sink:
 
 @factory
 def wandb_upload(run: Any) -> Callable[[Path], None]:
-    """An `on_saved=` that adds a copy of the file to the W&B run, as a model artifact.
+    """Make an `on_saved` that adds a copy of a local file to a W&B run, as a model artifact.
 
-    >>> fh.save_best("runs/a", "val/loss", mode="min", on_saved=wandb_upload(None))
-    save_best('runs/a', 'val/loss', mode='min', on_saved=wandb_upload(None))
+    Args:
+        run: As for `wandb`.
+
+    Examples:
+        >>> fh.save_best("runs/a", "val/loss", mode="min", on_saved=wandb_upload(None))
+        save_best('runs/a', 'val/loss', mode='min', on_saved=wandb_upload(None))
     """
     if run is not None:
         _check_wandb_run(run)

@@ -35,18 +35,26 @@ def check_hook(
     steps: int = 30,
     make_state: Callable[[], fh.State] = fh.State,
 ) -> None:
-    """Raise `AssertionError` if the hooks from `make_hook()` would not survive a resume.
+    """Raise `AssertionError` if a hook would not survive a resume, or never ran.
 
-    `metrics` names the metrics to make up, for runs of `steps`. Or it gives them: as rows, as a
-    mapping of names to lists, or as a strategy of either.
+    It runs a new hook over made-up curves, saves at every step, and resumes from each file with
+    another new hook. Steps take one second, and an epoch has seven.
 
-    >>> import itertools
-    >>> def make_counter():
-    ...     calls = itertools.count(1)
-    ...     return lambda state, step: (state, next(calls) >= 3)
-    >>> check_hook(make_counter)
-    Traceback (most recent call last):
-    AssertionError: <lambda> breaks the law that a resumed run decides the same: cut after step 1...
+    Args:
+        make_hook: Builds the hook anew.
+        metrics: The names to make curves for. Or the values: rows, a mapping of names to lists, or
+            a strategy of either.
+        steps: The length of the made-up curves. A counter in a closure must show within it.
+        make_state: Builds the state, for a hook that needs a model or an optimizer.
+
+    Examples:
+        >>> import itertools
+        >>> def make_counter():
+        ...     calls = itertools.count(1)
+        ...     return lambda state, step: (state, next(calls) >= 3)
+        >>> check_hook(make_counter)
+        Traceback (most recent call last):
+        AssertionError: <lambda> breaks the law that a resumed run decides the same: cut after...
     """
     arguments.function("make_hook", make_hook, "")
     arguments.function("make_state", make_state, "")

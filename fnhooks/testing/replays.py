@@ -29,12 +29,22 @@ def replay(
     steps_per_epoch: int | None = None,
     step_seconds: float = 1.0,
 ) -> Replay:
-    """Run `hook` over metric mappings, one a step, or over a JSON Lines log.
+    """Run a real hook over recorded metrics, with no model. Hooks that write files do write them.
 
-    >>> rows = [{"val/loss": loss} for loss in (3, 1, 2, 2, 0)]
-    >>> state, ran = replay(fh.early_stop("val/loss", mode="min", patience=2), rows)
-    >>> state.step, ran
-    (4, {"early_stop('val/loss', mode='min', patience=2)": [1, 2, 3, 4]})
+    Args:
+        hook: The hook. One whose metric comes only later in the rows waits for it.
+        rows: Mappings of metrics, one a step, or the path of a JSON Lines log.
+        steps_per_epoch: An epoch's length. By default what the log shows.
+        step_seconds: How long each step takes on the run's clock.
+
+    Returns:
+        `(state, ran)`: the last state, and for each hook the steps at which it ran.
+
+    Examples:
+        >>> rows = [{"val/loss": loss} for loss in (3, 1, 2, 2, 0)]
+        >>> state, ran = replay(fh.early_stop("val/loss", mode="min", patience=2), rows)
+        >>> state.step, ran
+        (4, {"early_stop('val/loss', mode='min', patience=2)": [1, 2, 3, 4]})
     """
     per_epoch = (
         None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)

@@ -22,17 +22,20 @@ _FARTHEST = 10**10
 def check_schedule(
     schedule: fh.Schedule | st.SearchStrategy[fh.Schedule], *, until: int | None = None
 ) -> None:
-    """Raise `AssertionError`, with the law and the smallest step, if the schedule breaks one.
+    """Raise `AssertionError`, with the law and the smallest step, if a schedule breaks one.
 
-    Every step up to `until` is asked (by default 70,000, or 12,000 for each schedule of a
-    strategy), and then round and random ones up to ten billion.
+    Args:
+        schedule: A `Schedule`, or a Hypothesis strategy of them.
+        until: Every step up to this is asked about, and then round and random ones up to ten
+            billion. By default 70,000, or 12,000 for each of 12 schedules from a strategy.
 
-    >>> class Tens(fh.Schedule):
-    ...     def __contains__(self, step):
-    ...         return step % 10 == 0
-    >>> check_schedule(Tens())
-    Traceback (most recent call last):
-    AssertionError: <Tens> breaks the law that no step below 1 is a member, at step 0: ...
+    Examples:
+        >>> class Tens(fh.Schedule):
+        ...     def __contains__(self, step):
+        ...         return step % 10 == 0
+        >>> check_schedule(Tens())
+        Traceback (most recent call last):
+        AssertionError: <Tens> breaks the law that no step below 1 is a member, at step 0: ...
     """
     until = None if until is None else arguments.whole("until", until)
     if isinstance(schedule, st.SearchStrategy):

@@ -19,10 +19,14 @@ T = TypeVar("T")
 
 
 def steps(max_step: int = 10**9) -> st.SearchStrategy[int]:
-    """Steps from 1 to `max_step`: small ones, large ones, and those next to round numbers.
+    """A strategy for steps: small ones, large ones, and those next to round numbers.
 
-    >>> find(steps(), lambda step: step > 5)
-    6
+    Args:
+        max_step: The largest.
+
+    Examples:
+        >>> find(steps(), lambda step: step > 5)
+        6
     """
     max_step = arguments.whole("max_step", max_step)
     near_round = [step for step in landmarks(max_step) if step > 100] or [max_step]
@@ -54,10 +58,14 @@ def _algebra(atoms: st.SearchStrategy[T]) -> st.SearchStrategy[T]:
 
 
 def schedules(max_step: int = 50) -> st.SearchStrategy[fh.Schedule]:
-    """Built-in schedules and their combinations, with numbers up to about `max_step`.
+    """A strategy for built-in schedules and their combinations.
 
-    >>> 1 in find(schedules(), lambda schedule: 2 in schedule and 1 not in schedule)
-    False
+    Args:
+        max_step: About the largest number in them.
+
+    Examples:
+        >>> 1 in find(schedules(), lambda schedule: 2 in schedule and 1 not in schedule)
+        False
     """
     step = st.integers(1, arguments.whole("max_step", max_step))
     small = st.integers(1, min(max_step, 7))
@@ -77,10 +85,15 @@ def _step_is_multiple(n: int, state: fh.State, step: int) -> bool:
 
 
 def triggers(max_step: int = 50, *, of: str | None = None) -> st.SearchStrategy[fh.Trigger]:
-    """Triggers of every kind but `every_seconds`, which no two runs would agree on.
+    """A strategy for combined triggers that go by the step, the epoch, the start and the end.
 
-    >>> find(triggers(), lambda trigger: trigger == fh.at_end)
-    at_end
+    Args:
+        max_step: About the largest number in them.
+        of: The name of a `count`, to draw triggers that go by it too.
+
+    Examples:
+        >>> find(triggers(), lambda trigger: trigger == fh.at_end)
+        at_end
     """
     step, small = st.integers(1, arguments.whole("max_step", max_step)), st.integers(1, 5)
     unit = st.none() if of is None else st.sampled_from([None, arguments.text("of", of)])
@@ -101,10 +114,16 @@ def triggers(max_step: int = 50, *, of: str | None = None) -> st.SearchStrategy[
 def metric_curves(
     min_size: int = 1, max_size: int = 50, *, allow_nan: bool = True
 ) -> st.SearchStrategy[list[float]]:
-    """A metric's values over a run: trends, plateaus, ties, spikes, and NaN or infinity.
+    """A strategy for a metric's values over a run: trends, plateaus, ties and spikes.
 
-    >>> find(metric_curves(3), lambda curve: True)
-    [1.0, 1.0, 1.0]
+    Args:
+        min_size: The fewest values.
+        max_size: The most.
+        allow_nan: Whether NaN and infinity occur.
+
+    Examples:
+        >>> find(metric_curves(3), lambda curve: True)
+        [1.0, 1.0, 1.0]
     """
     move = st.sampled_from([0.0, -0.125, 0.125, -1e-6]) | st.floats(-1, 1)  # Eighths tie exactly.
     if arguments.flag("allow_nan", allow_nan):
@@ -122,10 +141,14 @@ def metric_curves(
 
 @st.composite
 def states(draw: st.DrawFn, metrics: tuple[str, ...] = ("loss", "val/loss")) -> fh.State:
-    """States with no model, with counters that agree and these metrics just recorded.
+    """A strategy for states with no model, whose counters agree.
 
-    >>> find(states(), lambda state: True).metrics
-    {'loss': 1.0, 'val/loss': 1.0}
+    Args:
+        metrics: The names that have just been recorded.
+
+    Examples:
+        >>> find(states(), lambda state: True).metrics
+        {'loss': 1.0, 'val/loss': 1.0}
     """
     step, per_epoch = draw(steps()), draw(st.integers(1, 1000))
     seconds = draw(st.floats(1e-4, 10))

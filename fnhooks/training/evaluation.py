@@ -87,11 +87,20 @@ def average(
     device: Device | None = None,
     batch_size: Callable[[Any], int] | None = None,
 ) -> Callable[[Any], Any]:
-    """A function of the model: the mean of `fn(model, batch)`, weighted by batch size.
+    """Make a function for `evaluate` that averages over data, and over all ranks.
 
-    >>> batches = [torch.tensor([1.0, 0.0]), torch.tensor([0.0, 0.0]), torch.tensor([0.0])]
-    >>> average(lambda model, batch: batch.mean(), batches)(None)
-    0.2
+    Args:
+        fn: `fn(model, batch)` returns the batch's mean, a value for each sample, or a mapping of
+            those. From a mapping with a `loss`, logits and the like are left out.
+        data: An iterable of batches that can be passed over more than once.
+        device: Move each batch there first.
+        batch_size: `batch_size(batch)` gives a batch's weight. By default that is the length of its
+            first tensor.
+
+    Examples:
+        >>> batches = [torch.tensor([1.0, 0.0]), torch.tensor([0.0, 0.0]), torch.tensor([0.0])]
+        >>> average(lambda model, batch: batch.mean(), batches)(None)
+        0.2
     """
     arguments.function("fn", fn, "model, batch")
     arguments.function("batch_size", batch_size, "batch", optional=True)

@@ -41,11 +41,12 @@ def lr_schedule(
         metric: The metric for a scheduler whose `step` takes one, such as `ReduceLROnPlateau`.
         name: Tells two schedulers of one class apart.
 
-    >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    >>> hook = lr_schedule(lambda state, step: 1 - step / state.max_steps)
-    >>> show = fh.tap(lambda state, step: print(state.metrics["lr"], end=" "))
-    >>> _ = fh.fit(fh.State(None, optimizer), "abcd", lambda s, b: None, fh.chain(hook, show))
-    1.0 0.75 0.5 0.25
+    Examples:
+        >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        >>> hook = lr_schedule(lambda state, step: 1 - step / state.max_steps)
+        >>> show = fh.tap(lambda state, step: print(state.metrics["lr"], end=" "))
+        >>> _ = fh.fit(fh.State(None, optimizer), "abcd", lambda s, b: None, fh.chain(hook, show))
+        1.0 0.75 0.5 0.25
     """
     for argument, value in (("optimizer", optimizer), ("metric", metric), ("name", name)):
         if value is not None:
