@@ -221,6 +221,8 @@ def read(state: State, name: str) -> Reading:
         if (value := arguments.scalar(state.metrics[name])) is None:
             raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
         mine = float(value), state.recorded_at.get(name, state.step)
+    if mine and ranks.world().size == 1:
+        return Reading(*mine)
     if not (found := [reading for reading in ranks.gather(mine, name) if reading]):
         raise MissingMetric(name, sorted(state.metrics))
     step = max(step for _, step in found)

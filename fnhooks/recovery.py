@@ -96,15 +96,24 @@ class OnSpike(Remembering):
 
 
 def _is_spike(value: float, recent: Sequence[float], factor: float) -> bool:
-    middle = statistics.median(recent)
+    ordered, count = sorted(recent), len(recent)
+    middle = (ordered[count // 2] + ordered[~(count // 2)]) / 2
     if value - middle <= factor * max(_LEAST_SHARE * abs(middle), _LEAST_SIZE):
         return False
-    if middle > 0 and min(recent) >= 0:  # A loss spreads in proportion to its level.
-        recent = [math.log(one) if one else -math.inf for one in recent]
-        value, middle = math.log(value), math.log(middle)
-    deviation = _MAD_TO_SIGMA * statistics.median([abs(one - middle) for one in recent])
+    scale = _log if middle > 0 and ordered[0] >= 0 else float  # A loss spreads by its level.
+    middle = scale(middle)
+    rise = (scale(value) - middle) / factor
+    # Half of the values are no nearer than these two, which settles most steps at no cost.
+    near = (abs(scale(ordered[index]) - middle) for index in (count // 4 + 1, ~(count // 4 + 1)))
+    if count >= 8 and rise <= _MAD_TO_SIGMA * min(near):
+        return False
+    deviation = _MAD_TO_SIGMA * statistics.median([abs(scale(one) - middle) for one in ordered])
     # Where most values are one and the same, the highest shows what else is usual.
-    return value - middle > factor * (deviation or (max(recent) - middle) / 2)
+    return rise > (deviation or (scale(ordered[-1]) - middle) / 2)
+
+
+def _log(value: float) -> float:
+    return math.log(value) if value else -math.inf
 
 
 @factory

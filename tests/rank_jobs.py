@@ -291,7 +291,8 @@ def sharded_clipping_uses_the_whole_norm():
     state = fsdp_state()
     state.model[1].eval()
     state = fh.fit(state, [batch], fh.backprop(mse, clip_norm=0.5))
-    torch.testing.assert_close(state.metrics["grad_norm"], norm)
+    summed = SIZE if torch.__version__ < "2.8" else 1  # Over gloo, that FSDP does not average.
+    torch.testing.assert_close(state.metrics["grad_norm"], norm * summed)
     for sharded, expected in zip(state.model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(sharded.grad.full_tensor(), expected.grad)
 

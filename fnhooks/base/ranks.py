@@ -117,17 +117,17 @@ def wait(topic: str) -> None:
 
 def _exchange(message: bytes, width: int) -> list[bytearray]:
     _, size, group, _ = world()
-    mine, received, input, output = _slots(size) if width == _SLOT else _buffers(size * width)
+    mine, received, input, output = _slots(size) if width == _SLOT else _pair(size * width)
     mine[:] = message.ljust(width, b"\0") * size
     dist.all_to_all_single(output, input, group=group)
     return [received[start : start + width] for start in range(0, size * width, width)]
 
 
-def _buffers(length: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
+def _pair(length: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
     a, b = bytearray(length), bytearray(length)
     return a, b, torch.frombuffer(a, dtype=torch.uint8), torch.frombuffer(b, dtype=torch.uint8)
 
 
 @functools.cache
 def _slots(size: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
-    return _buffers(size * _SLOT)
+    return _pair(size * _SLOT)

@@ -15,11 +15,8 @@ _seen: set[str] = set()  # The kinds of device that runs have had parameters on.
 
 def accelerators() -> dict[str, Any]:
     """The module of each kind of device that is in use. Asking initialises none."""
-    built_for = torch.accelerator.current_accelerator()
-    modules = {
-        kind: torch.get_device_module(kind)
-        for kind in {"cuda", getattr(built_for, "type", "cuda"), *_seen}
-    }
+    built_for = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+    modules = {kind: getattr(torch, kind, None) for kind in {"cuda", built_for, *_seen}}
     # MPS cannot say whether it has been initialised.
     return {k: m for k, m in modules.items() if k in _seen or getattr(m, "is_initialized", bool)()}
 

@@ -93,6 +93,14 @@ def with_versions(items: Mapping[str, Any], versions: dict[str, Any]) -> Any:
     return state_dict
 
 
+def buffers(module: Any) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Each buffer with its module and name, in a fraction of the time of `named_buffers`."""
+    for one in (modules := [module]):
+        for name, buffer in one._buffers.items():
+            yield one, name, buffer
+        modules += [child for child in one._modules.values() if child is not None]
+
+
 def resizes_on_load(module: nn.Module) -> bool:
     """Whether it has loading code of its own, which may take a buffer of another shape."""
     loader = type(module)._load_from_state_dict

@@ -43,6 +43,7 @@ class Cursor:
         self._stateful, self._in_memory = loaders.is_stateful(data), loaders.is_in_memory(data)
         self._loaders = loaders.inner_loaders(data)
         self._generators = loaders.stock_generators(data), loaders.other_generators(data)
+        self.is_quiet = loaders.fetches_quietly(data)
         self._items: Iterator[Any] | None = None
         self._start: Place | None = None  # How the latest pass began.
         self._peek: Place | None = None  # How things stood before `ahead` was fetched.
@@ -79,7 +80,7 @@ class Cursor:
         """Whether the pass is over. If not, the batch that showed it waits for `take`."""
         if not self.ahead:
             assert self._items is not None
-            self._peek = self.mark()
+            self._peek = {"generators": None, "loader": None} if self.is_quiet else self.mark()
             self.ahead.append(next(self._items, END))
         if over := self.ahead[0] is END:
             self.end_pass()

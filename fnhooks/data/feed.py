@@ -51,7 +51,7 @@ class Feed:
         self._pending_stop, self._guarded = pending_stop, any(guards)
         self._uneven = len(lengths) > 1 and (any(streamed) or set(lengths) != {self.length or -1})
         self._plain = accumulate == 1 and not self._guarded and not self._uneven
-        self._marks = may_leave and not self.live and not loaders.fetches_quietly(data)
+        self._marks = may_leave and not self.live and not cursor.is_quiet
         # With a length, the look ahead finds the end and so fetches nothing.
         self._peek_from = math.inf if self.live else self.length or (1 if look_ahead else math.inf)
         self._this_pass = self.length  # It differs from `length` after a change of batch size.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -110,19 +111,31 @@ def _factor_claim(optimizer: str) -> str:
 
 def _step(source: Any, optimizer: Any, *metric: float) -> None:
     groups = optimizer.param_groups
-    try:
-        if "lr_factor" in groups[0]:
-            with rates.scheduling(groups):
-                source.step(*metric)
-        else:
+    if len(getattr(scheduler := wrappers.bare_scheduler(source), "base_lrs", groups)) != len(
+        groups
+    ):
+        _check_covers(scheduler, len(groups))
+    if "lr_factor" in groups[0]:
+        with rates.scheduling(groups):
             source.step(*metric)
-    except (ValueError, LookupError, RuntimeError) as error:
-        if len(getattr(wrappers.bare_scheduler(source), "base_lrs", groups)) == len(groups):
-            raise
+    else:
+        source.step(*metric)
+
+
+def _check_covers(scheduler: Any, groups: int) -> None:
+    """For a group that was added later, torch raises a bare error or leaves it out, by version."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            covered = len(scheduler.get_lr()) == groups
+    except (NotImplementedError, AttributeError, TypeError):  # It has a `step` of its own.
+        covered = True
+    except (ValueError, LookupError):
+        covered = False
+    if not covered:
         raise ValueError(
-            f"{describe(source)} knows only the parameter groups that it was built with. Use a "
+            f"{describe(scheduler)} knows only the parameter groups that it was built with. Use a "
             "rate function, lr_schedule(lambda state, step: factor), which covers later groups too"
-        ) from error
+        )
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.base import ranks
+from fnhooks.base import ranks, wrappers
 from fnhooks.base.finite import all_finite
 from fnhooks.run import health
 from fnhooks.state import State
@@ -22,19 +22,18 @@ _LONGEST_STREAK = 10
 def buffers_restorer(models: Iterable[Any]) -> Callable[[], None]:
     """A function that puts the buffers back as they are now, such as BatchNorm's statistics."""
     kept = [
-        (*key.rpartition(".")[::2], model, buffer, buffer.detach().clone())
+        (module, name, buffer, buffer.detach().clone())
         for model in models
         if isinstance(model, nn.Module)
-        for key, buffer in model.named_buffers()
-        if not nn.parameter.is_lazy(buffer)
+        for module, name, buffer in wrappers.buffers(model)
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
     ]
 
-    @torch.no_grad()
     def restore() -> None:
-        for path, name, model, buffer, before in kept:
+        for module, name, buffer, before in kept:
             with contextlib.suppress(RuntimeError):  # An expanded one cannot have been written to.
-                buffer.copy_(before)
-            setattr(model.get_submodule(path), name, buffer)
+                buffer.detach().copy_(before)
+            setattr(module, name, buffer)
 
     return restore
 

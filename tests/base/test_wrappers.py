@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 USED = {
     "_orig_mod": lambda: torch.compile(nn.ReLU()),
     "_modules": nn.ReLU,
+    "_buffers": nn.ReLU,
     "_metadata": lambda: nn.ReLU().state_dict(),
     "_load_from_state_dict": nn.ReLU,
     "_load_state_dict_pre_hooks": nn.ReLU,

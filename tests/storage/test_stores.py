@@ -284,7 +284,7 @@ support.run(fh.checkpoint({bucket!r}, keep=1), 2, state=fh.State(model))
 """
     line.budget = 115_000_000
     child = start("-c", code)
-    assert line.stalled.wait(200)
+    assert line.stalled.wait(100)
     child.kill()
     finish(child, -9)
     line.budget = None
