@@ -7,7 +7,12 @@ exclude_docs: "*.py"
 extra_css: [site.css]
 validation:
   anchors: warn
-markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, toc]
+markdown_extensions:
+  - tables
+  - toc
+  - pymdownx.superfences
+  - pymdownx.highlight:
+      noclasses: true
 plugins:
   - search
   - mkdocstrings:

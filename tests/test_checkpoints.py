@@ -499,3 +499,17 @@ def test_save_best_says_what_it_did(caplog):
         f"fnhooks: saved {BEST.absolute()}, with val/acc=1 of step 1",
         "fnhooks: val/acc=2 is not better; the best is 1, of step 1",
     ]
+
+
+def test_a_state_dict_need_not_be_a_dict():
+    class Drawing:
+        def __init__(self, value):
+            self.generator = torch.Generator().manual_seed(value)
+            self.state_dict, self.load_state_dict = (
+                self.generator.get_state,
+                self.generator.set_state,
+            )
+
+    run(fh.checkpoint("a"), 1, state=fh.State(extras={"g": Drawing(5)}))
+    state = run(fh.chain(), 2, state=fh.State(extras={"g": Drawing(6)}), resume="a")
+    assert state.extras["g"].generator.initial_seed() == 5

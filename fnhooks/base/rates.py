@@ -14,7 +14,7 @@ import torch
 
 ParamGroup: TypeAlias = dict[str, Any]
 
-KEYS = ("initial_lr", "scheduled_lr", "lr_factor")
+KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
 
 
 def set_value(group: ParamGroup, key: str, value: Any) -> None:

@@ -46,8 +46,8 @@ def check_epoch_arrived(data: Any) -> None:
     """Warn if, in a later epoch, the code that loads the samples still has the first one's."""
     for loader in loaders.inner_loaders(data):
         for part in loaders.parts(loader.dataset) if loader.persistent_workers else ():
-            values = getattr(part, "__dict__", {}).values()
-            if hasattr(part, "set_epoch") and not any(map(_is_shared, values)):
+            values = getattr(part, "__dict__", {}).values() if loaders.takes_epoch(part) else None
+            if values is not None and not any(map(_is_shared, values)):
                 return warn(
                     f"set_epoch cannot reach the copies of {type(part).__name__} in persistent "
                     "workers, so every epoch is the first; use persistent_workers=False"

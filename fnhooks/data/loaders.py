@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fnhooks.base import rng
+from fnhooks.base import arguments, rng
 from fnhooks.base.messages import describe
 from fnhooks.state import has_state_dict
 
@@ -63,7 +64,8 @@ def _held(value: Any) -> Iterable[tuple[Any, Any]]:
     if inspect.isgenerator(value):
         return inspect.getgeneratorlocals(value).items()
     if inspect.isfunction(value):
-        return inspect.getclosurevars(value).nonlocals.items()
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return [(name, held) for name, cell in cells for held in gc.get_referents(cell)]
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
     return [*getattr(value, "__dict__", {}).items(), *((n, getattr(value, n, None)) for n in slots)]
 
@@ -80,7 +82,7 @@ def _reached(data: Any, follow: Callable[[Any], bool]) -> dict[str, Any]:
 
 
 def _may_give_data(value: Any) -> bool:
-    gives = isinstance(value, Iterable | Dataset) or inspect.isfunction(value)
+    gives = issubclass(type(value), Iterable | Dataset) or inspect.isfunction(value)
     return gives and not isinstance(value, (*_OPAQUE, torch.nn.Module))
 
 
@@ -118,9 +120,17 @@ def generators(data: Any) -> list[Any]:
 
 def epoch_setters(data: Any, stock_only: bool = False) -> list[Any]:
     """The `set_epoch` methods to call. Data that has its own passes the epoch on itself."""
-    find = stock_parts if stock_only or is_one_shot(data) else parts
-    holders = [data] if hasattr(data, "set_epoch") else find(data)
-    return [part.set_epoch for part in holders if hasattr(part, "set_epoch")]
+    if hasattr(data, "set_epoch"):
+        return [data.set_epoch]
+    stock = stock_parts(data)
+    wrapped = () if stock_only or is_one_shot(data) else parts(data)[len(stock) :]
+    holders = [*(p for p in stock if hasattr(p, "set_epoch")), *filter(takes_epoch, wrapped)]
+    return [part.set_epoch for part in holders]
+
+
+def takes_epoch(part: Any) -> bool:
+    """It asks the class, since a dataset may hold a config that answers to any attribute."""
+    return callable(getattr(type(part), "set_epoch", None)) and arguments.takes(part.set_epoch, 1)
 
 
 def length(data: Any) -> int | None:

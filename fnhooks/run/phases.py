@@ -69,9 +69,10 @@ def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
     run.state = feed.aim(run.state, place, bool(run.origin.file), ahead if iterator is data else ())
     if run.phase is Phase.OPEN:
         start(run)
-    elif run.phase is TRAINING:
-        if run.origin.rng and place and run.state.step == run.origin.step:
-            rng.restore(run.origin.rng)
+        return feed
+    if run.origin.rng and place and run.state.step == run.origin.step:
+        rng.restore(run.origin.rng)
+    if run.phase is TRAINING:
         run.state = run.limits.measured(run.state, feed)
         settle(run, None)
     return feed

@@ -5,13 +5,14 @@ They are noted before any step or hook has touched them, so an unchanged script 
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fnhooks.base import arguments, rates, wrappers
-from fnhooks.base.messages import warn
+from fnhooks.base.messages import describe, warn
 from fnhooks.state import State, named
 
 _NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *rates.KEYS}
@@ -83,7 +84,7 @@ class Script:
             k: v.get("last_epoch") for k, v in saved["extras"].items() if isinstance(v, dict)
         }
         self.groups = {
-            name: copy.deepcopy({k: v for k, v in group.items() if k != "params"})
+            name: {k: v.clone() if torch.is_tensor(v) else v for k, v in group.items()}
             for name, group in _groups(state).items()
         }
         self.states = {k: _copy(s.state_dict()) for k, s in schedulers(state).items()}
@@ -99,7 +100,8 @@ class Script:
             self._retune(loaded, found)
         elif found:
             listed = "; ".join(
-                f"{o} {name}: saved {old}, given {new}" for o, name, old, new in found
+                f"{o} {name}: saved {describe(old)}, given {describe(new)}"
+                for o, name, old, new in found
             )
             warn(
                 f"the script's settings differ from the checkpoint's, which stay in force: "

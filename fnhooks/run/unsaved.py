@@ -21,8 +21,16 @@ def _stateless(state: State) -> Iterator[tuple[str, Any]]:
             yield from ((name, part) for name, part in metrics.items() if not part.state_dict())
             if metrics or owner not in state.extras or next(value.parameters(), None) is not None:
                 continue
-        if owner in state.extras and not hasattr(value, "__iter__") and not value.state_dict():
+        if owner in state.extras and not hasattr(value, "__iter__") and _saves_nothing(value):
             yield owner, value
+
+
+def _saves_nothing(value: Any) -> bool:
+    try:
+        saved = value.state_dict()
+    except Exception:  # It may have none before its first step, which is for a save to report.
+        return False
+    return saved is None or (isinstance(saved, dict) and not saved)
 
 
 def _summary(value: Any) -> Any:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +16,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, rates, wrappers
 from fnhooks.base.messages import describe
 from fnhooks.base.wrappers import bare_optimizer
-from fnhooks.current import is_claimed
+from fnhooks.current import current, is_claimed
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended, has_state_dict, named
 from fnhooks.tree.declared import factory
@@ -40,7 +42,7 @@ def lr_schedule(
             also covers groups that are added later, and a resume follows its new code.
         optimizer: Which optimizer, if the state has several. By default a function scales all.
         metric: The metric for a scheduler whose `step` takes one, such as `ReduceLROnPlateau`.
-        name: Tells two schedulers of one class apart.
+        name: Tells two schedulers of one class apart, or two functions, whose factors multiply.
 
     Examples:
         >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
@@ -67,7 +69,7 @@ def lr_schedule(
         raise TypeError(
             f"source must be a torch scheduler or a function of (state, step), got {source!r}"
         )
-    return managed(lambda scope: _scaling(scope, source, optimizer), together=True)
+    return managed(lambda scope: _scaling(scope, source, optimizer, name or ""), together=True)
 
 
 def _needs_metric(scheduler: Any, metric: str | None) -> bool:
@@ -103,10 +105,6 @@ def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
     if state.recorded_at.get(next(iter(used))) == state.step:
         return state  # An earlier scheduler in the chain has recorded them, and changed them since.
     return state.record(used)
-
-
-def _factor_claim(optimizer: str) -> str:
-    return f"the rates of the optimizer {optimizer}".strip()
 
 
 def _step(source: Any, optimizer: Any, *metric: float) -> None:
@@ -159,7 +157,7 @@ def _stepping(
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
-        for group in () if is_claimed(_factor_claim(owner)) else bound.param_groups:
+        for group in () if is_claimed(f"a factor of {owner!r}") else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
                 rates.set_factor(group, 1.0)
                 del group["lr_factor"]
@@ -180,21 +178,31 @@ def _stepping(
 
 @contextlib.contextmanager
 def _scaling(
-    scope: Scope, source: Callable[[State, int], float], optimizer: str | None
+    scope: Scope, source: Callable[[State, int], float], optimizer: str | None, label: str
 ) -> Iterator[Hook]:
-    for name in chosen_optimizers(scope.state, optimizer):
-        scope.claim(_factor_claim(name))
-        rates.unshare(named(scope.state.optimizer)[name])
+    run: Any = current.get()
+    labels = run.scratch.setdefault("rate functions", defaultdict(dict))  # By optimizer, in order.
     key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
+    for name in chosen_optimizers(scope.state, optimizer):
+        scope.claim(" ".join(filter(None, ["the rates of the optimizer", name, label])))
+        scope.claim(f"a factor of {name!r}", owner="any")
+        rates.unshare(named(scope.state.optimizer)[name])
+        labels[name][label] = None
+    if any(next(iter(labels[name])) != label for name in chosen_optimizers(scope.state, optimizer)):
+        key += f":{label}"
 
     # Deferred, so that it covers a group that a later hook in the chain adds.
     def scale(state: State) -> State:
         if has_ended(state):  # There is no next step to ask `source` about.
             return state.remember(key, state.step)
         factor = arguments.number("the factor from source", source(state, state.step), minimum=0)
-        for one in chosen_optimizers(state, optimizer).values():
+        for name, one in chosen_optimizers(state, optimizer).items():
             for group in one.param_groups:
-                rates.set_factor(group, factor)
+                if len(labels[name]) == 1:
+                    rates.set_factor(group, factor)
+                else:
+                    group["lr_factors"] = each = group.get("lr_factors", {}) | {label: factor}
+                    rates.set_factor(group, math.prod(each.get(k, 1.0) for k in labels[name]))
         return state.remember(key, state.step)
 
     def start(state: State) -> None:

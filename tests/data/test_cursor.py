@@ -224,3 +224,17 @@ def test_counts_that_a_state_dict_omits_are_reported(cut, persistent):
         else contextlib.nullcontext()
     ):
         assert count(resume="a") == 3
+
+
+def test_what_else_a_dataset_holds_is_left_alone():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    class Other(Counting):
+        def set_epoch(self):
+            raise AssertionError
+
+    dataset = Counting(8)
+    dataset.config, dataset.other, dataset.later = Config(), Other(1), lambda: unbound
+    assert seen_by(lambda: Wrapped(DataLoader(dataset, 4))) == [*range(8)] * 2
+    unbound = None

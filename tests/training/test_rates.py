@@ -184,3 +184,14 @@ def test_named_groups_are_recorded_also_while_their_rates_are_equal():
     state = fh.State(None, sgd(1, 1, names=["body", "head"]))
     metrics = run(fh.lr_schedule(lambda state, step: 1), 1, state=state).metrics
     assert metrics == {"lr": 1, "lr/body": 1, "lr/head": 1}
+
+
+def test_two_functions_multiply_once_they_have_names():
+    def attempt(steps, name):
+        halving = fh.every(2)(fh.lr_schedule(lambda state, step: 0.5**step, name=name))
+        hook = fh.chain(fh.lr_schedule(lambda state, step: step + 1), halving, fh.checkpoint("a"))
+        return rates_used(sgd(1.0), hook, steps, resume="a")
+
+    with pytest.raises(ValueError, match="name="):
+        attempt(1, None)
+    assert attempt(1, "half") + attempt(4, "half") == [1, 2, 0.75, 1]
