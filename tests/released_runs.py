@@ -141,9 +141,9 @@ def check(build, version, copy):
     found = trace(build, copy, 99)
     assert found["reason"] == expected["reason"] and found["steps"][0][0]["step"] == CUT + 1
     for (seen, metrics), (then, old) in zip(found["steps"], expected["steps"], strict=True):
-        # Over gloo, the FSDP of torch 2.7 sums the gradients, and so trains otherwise.
-        tolerance = 0.5 if build is sharded and torch.__version__ < "2.8" else 1e-3
-        assert seen == then and metrics == pytest.approx(old, rel=tolerance), (metrics, old)
+        # Over gloo, the FSDP of torch 2.7 sums the gradients, and so trains on otherwise.
+        apart = build is sharded and torch.__version__ < "2.8" and seen["step"] > CUT + 1
+        assert seen == then and (apart or metrics == pytest.approx(old, rel=1e-3)), (metrics, old)
     assert found["rows"] == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]
 
 
