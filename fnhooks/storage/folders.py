@@ -57,7 +57,8 @@ def set_aside(path: Location) -> Location:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
     free = _aside(path, set_aside_so_far(path) + 1)
     for token, folder in files.shard_folders(path).items():
-        folder.rename(files.shard_folder(free, token))  # type: ignore[arg-type]
+        if stores.names(folder):  # Some stores go on listing a folder that has been emptied.
+            folder.rename(files.shard_folder(free, token))  # type: ignore[arg-type]
     path.rename(free)  # type: ignore[arg-type]
     warn(f"{path} is from another run and is now {free.name}")
     return free
