@@ -36,7 +36,7 @@ def checkpoint(model):
 def main():
     model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(75)))
     with tempfile.TemporaryDirectory() as folder, buckets.serving(folder):
-        times = interleaved({way: functools.partial(way, model) for way in (plain, checkpoint)}, 7)
+        times = interleaved({way: functools.partial(way, model) for way in (plain, checkpoint)}, 5)
     report("300 MB to a bucket / `torch.save` through fsspec", times[checkpoint], times[plain], 1.2)
 
 

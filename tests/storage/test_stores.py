@@ -294,7 +294,7 @@ support.run(fh.checkpoint({bucket!r}, keep=1), 2, state=fh.State(model))
 
 def test_ranks_save_and_resume_a_sharded_model(bucket):
     finish(start(*torchrun(), rank_jobs.__file__, "in_a_bucket", bucket))
-    held = sorted({name.split("/")[2] for name in store(bucket)[0].find(bucket)})
+    held = sorted({name.split("/")[2] for name in store(bucket)[0].find(bucket) if name[-1] != "/"})
     assert [name.endswith("shards") for name in held] == [False, True] * 2
     fh.load_weights(f"{bucket}/checkpoint-000000008.pt", model := rank_jobs.mlp())
     assert_same(dict(model.state_dict()), load(os.path.abspath("whole.pt")))
