@@ -10,7 +10,8 @@ from pathlib import Path
 from measuring import interleaved, report, spread
 
 IMPORT = """
-import time, torch
+import gc, time, torch
+gc.collect()  # Or a full collection of torch's objects may fall into either import.
 began = time.perf_counter()
 import {}
 print(time.perf_counter() - began)
