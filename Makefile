@@ -7,6 +7,9 @@ BIN := $(VENV)/bin
 PYTEST := -m pytest -q -n 2 --dist loadgroup
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
 
+# Packages are installed without bytecode, since most of it is never used. The rest must be cached.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench test-gpu test-oldest test-newest test-seaweedfs bench-seaweedfs
 
 demo: $(VENV)/.examples
@@ -45,19 +48,19 @@ $(BIN)/python:
 
 # The stem is the name of an extra.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
 	touch $@
 
 # Every ">=" in pyproject.toml becomes an "==".
 .venv-oldest/.ready: pyproject.toml
 	$(CONDA) --prefix ./$(@D) python=3.11 pip pytorch-cpu=2.7
 	grep -oE '"[a-z]+>=[0-9.]+"' $< | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
-	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt --editable ".[dev]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/floors.txt --editable ".[dev]"
 	touch $@
 
 .venv-newest/.ready: pyproject.toml
 	$(CONDA) --prefix ./$(@D) python=3.13 pip pytorch-cpu
-	$(@D)/bin/python -m pip install --quiet --editable ".[dev]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 .venv-seaweedfs/bin/weed:

@@ -47,7 +47,7 @@ JOBS = {
     ),
     "`log` hooks": (lambda n: with_hooks(lambda i: fh.log(lambda step, row: None), n), 100),
     "files to prune": (pruning, 500),
-    "hundreds of steps to list": (listing, 100),
+    "hundreds of steps in a schedule to list": (listing, 100),
 }
 
 

@@ -163,7 +163,7 @@ class Deaf(Wrapped):
 def test_an_epoch_that_cannot_reach_the_samples_warns_once(data):
     with pytest.warns(UserWarning, match="set_epoch cannot reach") as warned:
         seen_by(data, epochs=3)
-    assert len(warned) == 1
+    assert sum("fnhooks" in str(warning.message) for warning in warned) == 1
 
 
 class SlowFirst(td.Dataset):
