@@ -30,9 +30,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _dense(tensor: Any) -> Any:
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    if type(tensor) is not torch.Tensor and wrappers.is_sharded(tensor):
-        tensor = tensor.to_local()
+    tensor = wrappers.local(tensor.detach() if tensor.requires_grad else tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     return tensor.float() if tensor.itemsize == 1 else tensor

@@ -23,7 +23,7 @@ class Unchanged(NamedTuple):
 
 def _glance(parameter: Any) -> tuple[Any, ...]:
     """Sums of the bits, taken on the device. A write through `.data` leaves no other trace."""
-    local = parameter.detach().to_local() if wrappers.is_sharded(parameter) else parameter.detach()
+    local = wrappers.local(parameter.detach())
     bits = local.contiguous().reshape(-1).view(torch.uint8)
     if bits.numel() % 8 == 0 and bits.storage_offset() % 8 == 0:
         bits = bits.view(torch.int64)
@@ -36,7 +36,7 @@ def checksum(parameter: Any) -> int:
     glance, sharded = _glance(parameter), wrappers.is_sharded(parameter)
     stale = known.get(id(parameter), (None,))[0] != glance
     if any(ranks.gather(stale, "a changed parameter")) if sharded else stale:
-        whole = parameter.full_tensor() if sharded else parameter
+        whole = wrappers.whole(parameter)
         known[id(parameter)] = glance, zlib.crc32(wrappers.bytes_of(whole)), parameter
     return int(known[id(parameter)][1])
 
@@ -69,8 +69,9 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
         for name, module in modules.items():
             for key, parameter in _frozen(module):
                 known = base.get(key if field == "model" else key.removeprefix("module."), ())
-                if known and key in _weights(content, field, name) and checksum(parameter) in known:
-                    listing.append((field, name, key, checksum(parameter), list(parameter.shape)))
+                candidate = known and key in _weights(content, field, name)
+                if candidate and (found := checksum(parameter)) in known:
+                    listing.append((field, name, key, found, list(parameter.shape)))
     for field, name, key, *_ in listing:
         del _weights(content, field, name)[key]
     if listing:

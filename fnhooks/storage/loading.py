@@ -135,6 +135,6 @@ def _divided(term: list[Any], own: Any) -> Any:
     if not count:
         return left_out[0] if left_out else total
     if left_out and own is not None:  # It was still frozen in some of the files.
-        whole = own.full_tensor() if wrappers.is_sharded(own) else own
+        whole = wrappers.whole(own)
         total, count = total + whole.to(total) * len(left_out), count + len(left_out)
     return (total / count).to(getattr(own, "dtype", total.dtype))

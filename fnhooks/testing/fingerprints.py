@@ -26,7 +26,7 @@ def fingerprint(value: Any) -> str:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return fingerprint({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
     if isinstance(value, torch.Tensor):
-        tensor = value.to_local() if wrappers.is_sharded(value) else value  # type: ignore[attr-defined]
+        tensor = wrappers.local(value)
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             return "<no values>"
         tensor = tensor.detach().to_dense().cpu()

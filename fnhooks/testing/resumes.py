@@ -14,7 +14,7 @@ import fnhooks as fh
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.current import Phase, current
 from fnhooks.data import loaders
-from fnhooks.state import named
+from fnhooks.state import has_ended, named
 from fnhooks.storage import files, folders, weights
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 
@@ -190,7 +190,6 @@ class _Watcher:
 
     def note(self, state: fh.State) -> None:
         own = dict(enumerate(rng.summary(loaders.generators(self.run.data))))
-        ended = state.stop_reason is not None and not state.paused
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
         memory = {k: v for k, v in state.memory.items() if not k.startswith("log:")}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
@@ -207,7 +206,7 @@ class _Watcher:
             "extra": weights.of(state.extras),
             "metric": metrics | {f"best {name}": best for name, best in state.best.items()},
             "memory": memory,
-            "stop": {"": ended},
+            "stop": {"": has_ended(state)},
         }
         self.trace[state.step] = {kind: valmap(fingerprint, one) for kind, one in seen.items()}
 

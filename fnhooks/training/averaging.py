@@ -117,7 +117,7 @@ class StandIn(Precise):
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[nn.Module]:
-        """In the block, the model has the averaged weights. What they are after it is kept."""
+        """In the block, the model has the averaged weights. After it, it has its own again."""
         own = {key: p.detach().clone() for key, p in _parameters(self.model).items()}
         self._set(self.averages)
         try:

@@ -183,7 +183,7 @@ class _Backprop:
                 return False
         if self.clip_norm is not None:
             norm: Any = nn.utils.clip_grad_norm_(_in_models_order(state), self.clip_norm)
-            values["grad_norm"] = norm.full_tensor() if wrappers.is_sharded(norm) else norm
+            values["grad_norm"] = wrappers.whole(norm)
         if self.before_update:
             self.before_update(state)
         for optimizer in optimizers:
