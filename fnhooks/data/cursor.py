@@ -14,6 +14,7 @@ from toolz import valmap
 from torch.utils.data import DataLoader
 
 from fnhooks.base import alarm, ranks, rng, wrappers
+from fnhooks.base.bars import bar_class
 from fnhooks.data import doubts, loaders
 from fnhooks.data.indices import indices_of
 
@@ -314,9 +315,7 @@ def _discard(items: Iterator[Any], count: int, visibly: bool) -> list[dict[str, 
     """Returns the global generators' states after the first of them, and after the last."""
     done: Iterable[Any] = itertools.islice(items, count)
     if visibly and ranks.is_main():
-        from tqdm.auto import tqdm
-
-        done = tqdm(
+        done = bar_class()(
             done, "fnhooks: replaying finished batches", count, mininterval=1, file=_Stderr()
         )
     first = None

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks.base import arguments
+from fnhooks.base.bars import bar_class
 from fnhooks.metrics import is_number_or_text, show, to_host
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
@@ -18,9 +19,7 @@ class _Bar:
     """A tqdm bar in a terminal or a notebook; elsewhere, whole lines at a slow pace."""
 
     def __init__(self, names: tuple[str, ...], refresh_seconds: float | None) -> None:
-        from tqdm.auto import tqdm
-
-        self.tqdm, self.names = tqdm, names
+        self.tqdm, self.names = bar_class(), names
         self.interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
         self.interval = refresh_seconds or (0.2 if self.interactive else 30.0)
         self.bar: Any = None

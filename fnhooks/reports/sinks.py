@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments
+from fnhooks.base.bars import bar_class
 from fnhooks.base.messages import describe, warn
 from fnhooks.metrics import show
 from fnhooks.reports import jsonlines
@@ -69,8 +70,6 @@ def console() -> Sink:
     """
 
     def open(scope: Scope) -> Iterator[Writer]:
-        from tqdm.auto import tqdm
-
         def write(row: Row, repeated: bool) -> None:
             step, epoch, fraction = (
                 row.pop("step"),
@@ -78,7 +77,7 @@ def console() -> Sink:
                 row.pop("epoch_fraction", None),
             )
             head = [f"step {step}", f"epoch {epoch if fraction is None else f'{fraction:.2f}'}"]
-            with tqdm.external_write_mode():
+            with bar_class().external_write_mode():
                 print(*head, *(show(*item) for item in row.items()), sep="  ", flush=True)
 
         yield Writer(write, counts=False)

@@ -2,7 +2,7 @@ import sys
 
 import pexpect
 import torch
-from support import Clock, Reads, child_env, echo, run
+from support import Clock, Reads, child_env, echo, finish, run, start
 
 import fnhooks as fh
 
@@ -38,3 +38,32 @@ fh.fit(fh.State(), range(20), lambda state, batch: time.sleep(0.002) or 0.5, hoo
     screen = [line.split("\r")[-1] for line in child.read().split("\r\n")]
     assert screen[:2] == ["step 10  epoch 0.50  loss=0.5", "step 20  epoch 1.00  loss=0.5"]
     assert "20/20" in screen[2] and "loss=0.5" in screen[2] and screen[3:] == [""]
+
+
+def test_a_forked_run_that_is_killed_while_it_prints_hangs_no_other():
+    code = """
+import io, multiprocessing, os, sys, fnhooks as fh
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+class Fatal(Terminal):
+    def write(self, text):
+        os._exit(0)
+
+def train(hook):
+    fh.fit(fh.State(), "ab", lambda state, batch: 0.5, hook)
+
+sys.stderr = Terminal()
+for hook in fh.log(fh.console()), fh.progress_bar():
+    train(hook)
+    if not (child := os.fork()):
+        sys.stdout = sys.stderr = Fatal()
+        train(hook)
+    os.waitpid(child, 0)
+    train(hook)
+multiprocessing.set_start_method("spawn")  # It raises once anything has made a process lock.
+"""
+    out, _ = finish(start("-c", code), timeout=60)
+    assert out.count("step 2") == 2
