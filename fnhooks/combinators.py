@@ -58,6 +58,7 @@ class Trigger:
     """
 
     remembers: ClassVar[bool] = False
+    has_hints: ClassVar[bool] = False  # Whether an atom's `next_check` can pass over steps.
     # Bit sets, worked out as the trigger is built, so that folding thousands stays quick.
     moments: int = attrs.field(default=_ANY_MOMENT, kw_only=True)  # When it can hold.
     wakes: int = attrs.field(default=0, kw_only=True)  # The moments other than steps it names.
@@ -142,6 +143,7 @@ class Remembering(Trigger):
 
 @attrs.frozen(repr=False)
 class On(Trigger):
+    has_hints: ClassVar[bool] = True
     schedule: Schedule
     text: str = attrs.field(eq=False)
 

@@ -65,7 +65,7 @@ class Walk:
 class Position:
     """One place of a hook in the tree."""
 
-    wakes = 0
+    wakes, restless = 0, True
     watching: tuple[Branch, ...] = ()
 
     def __init__(self, hook: Hook, main_only: bool) -> None:
@@ -131,10 +131,12 @@ class Branch:
         self._beneath = tuple(branch for child in children for branch in child.watching)
         self.watching: tuple[Branch, ...] = (self,) * bool(self.watchers) + self._beneath
         self.main_only = main_only
-        self._always = [i for i, child in enumerate(children) if isinstance(child, Position)]
-        self._due = [i for i, child in enumerate(children) if isinstance(child, Branch)]
-        self._plain = [child for child in children if isinstance(child, Position)]
-        self._restless = bool(self._plain) and trigger is None
+        # Whether it and all beneath it are due at every step, and so need no planning.
+        hinted = any(atom.has_hints for atom in self.atoms) and not self.watching
+        self.restless: bool = bool(children) and not hinted and all(c.restless for c in children)
+        self._always = [i for i, child in enumerate(children) if child.restless]
+        self._due = [i for i, child in enumerate(children) if not child.restless]
+        self._plain = [child for child in children if child.restless]
         self._asleep: list[tuple[int, int]] = []
 
     def nodes(self) -> Iterator[Branch | Position]:
@@ -152,13 +154,12 @@ class Branch:
     def next_check(self, step: int) -> int | None:
         """Put the children that were due back to sleep, and say when to walk this branch next."""
         asleep = self._asleep
-        if self._restless and not (self._due or (asleep and asleep[0][0] <= step)):
-            return step + 1
-        for index in self._awake(step):
-            if (hint := self.children[index].next_check(step)) is not None:
-                heapq.heappush(asleep, (hint, index))
-        self._due.clear()
-        if self.watching:
+        if self._due or (asleep and asleep[0][0] <= step):
+            for index in self._awake(step):
+                if (hint := self.children[index].next_check(step)) is not None:
+                    heapq.heappush(asleep, (hint, index))
+            self._due.clear()
+        if self.watching or (self._always and self.trigger is None):
             return step + 1
         hint = step + 1 if self._always else asleep[0][0] if asleep else None
         return hint if self.trigger is None else latest((hint, self.trigger.next_check(step)))
