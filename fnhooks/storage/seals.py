@@ -6,8 +6,10 @@ import contextlib
 import os
 import struct
 import sys
+import threading
 import zipfile
 import zlib
+from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 
 import torch
@@ -19,6 +21,7 @@ BAD_ARCHIVE = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zl
 _ZIP_END = b"PK\x05\x06"
 _NO_COMMENT = b"\0\0"  # How every zip archive that `torch.save` writes ends.
 _PIECE = 1 << 22  # A store's client buffers all that it is handed at once.
+_WORTH_A_THREAD = 1 << 20
 
 
 def _seal(checksum: int) -> bytes:
@@ -36,18 +39,36 @@ class _Sealing:
 
     def write(self, chunk: bytes) -> int:
         try:
-            view, held = memoryview(chunk).cast("B"), len(_NO_COMMENT)
-            self.checksum = zlib.crc32(view, self.checksum)
-            if len(view) < held:
-                view, self.tail = memoryview(self.tail + view), b""
-            self.file.write(self.tail)
-            body, self.tail = view[:-held], bytes(view[-held:])  # The seal replaces the last ones.
-            for start in range(0, len(body), _PIECE):
-                self.file.write(body[start : start + _PIECE])
-            return len(chunk)
+            wait = self._begin_sum(view := memoryview(chunk).cast("B"))
+            try:
+                self._write(view)
+            finally:
+                wait()
+            return len(view)
         except BaseException as error:
-            self.error = self.error or error
+            self.error = self.error or error  # Its traceback keeps the memory alive for the sum.
             raise
+
+    def _begin_sum(self, view: memoryview) -> Callable[[], None]:
+        """A large chunk is summed while it is written. Returns what waits for the sum."""
+
+        def add() -> None:
+            self.checksum = zlib.crc32(view, self.checksum)
+
+        if len(view) >= _WORTH_A_THREAD:
+            with contextlib.suppress(RuntimeError):  # Python starts no thread as it shuts down.
+                (thread := threading.Thread(target=add)).start()
+                return thread.join
+        add()
+        return lambda: None
+
+    def _write(self, view: memoryview) -> None:
+        if len(view) < (held := len(_NO_COMMENT)):
+            view, self.tail = memoryview(self.tail + view), b""
+        self.file.write(self.tail)
+        body, self.tail = view[:-held], bytes(view[-held:])  # The seal replaces the last ones.
+        for start in range(0, len(body), _PIECE):
+            self.file.write(body[start : start + _PIECE])
 
     def flush(self) -> None:
         pass

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import io
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, cast
 
 from fnhooks.base import arguments
 from fnhooks.storage import locks
@@ -37,6 +38,24 @@ def names(folder: Location) -> list[str]:
     return os.listdir(folder) if folder.is_dir() else []
 
 
+class _Eager(io.RawIOBase):
+    """A file whose bytes start for the disk as they are written, so that fsync waits for few."""
+
+    PIECE = 1 << 22  # Whole pages, so that none is sent twice.
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.written, self.sent = file, 0, 0
+
+    def write(self, chunk: Any) -> int:
+        self.file.write(chunk)
+        self.written += len(chunk)
+        if size := (self.written - self.sent) // self.PIECE * self.PIECE:
+            with contextlib.suppress(OSError):  # It is only advice.
+                os.posix_fadvise(self.file.fileno(), self.sent, size, os.POSIX_FADV_DONTNEED)
+            self.sent += size
+        return len(chunk)
+
+
 def replace(path: Location, write: Callable[[BinaryIO], object]) -> None:
     """Write so that `path` is always whole: on a disk, beside the target, then fsync and rename."""
     if isinstance(path, Url):
@@ -45,7 +64,7 @@ def replace(path: Location, write: Callable[[BinaryIO], object]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)  # Someone may have moved it away.
     try:
         with temporary.open("wb") as file:
-            write(file)
+            write(cast(BinaryIO, _Eager(file)) if sys.platform == "linux" else file)
             file.flush()
             _sync(file.fileno())
         os.replace(temporary, path)
