@@ -25,7 +25,7 @@ from fnhooks.tree.declared import declare, factory
 from fnhooks.tree.plan import Walk
 
 _FEWEST_VALUES = 20
-_MAD_TO_SIGMA = 1.4826  # For normally distributed values.
+_MAD_TO_SIGMA, _TOP_TENTH_SIGMAS = 1.4826, 1.2816  # For normally distributed values.
 _LEAST_SHARE, _LEAST_SIZE = 0.005, 1e-6  # Of a deviation: on a flat curve, any wiggle is many.
 _KEY = "roll_back"
 
@@ -41,7 +41,8 @@ def on_spike(metric: str = "loss", *, window: int = 128, factor: float = 6) -> T
         metric: The name to watch.
         window: How many recent values to compare with.
         factor: How many robust deviations above their median make a spike. The deviation comes
-            from the median absolute deviation, of the logarithms if no value is negative.
+            from the median absolute deviation of the logarithms. If a value is negative, it comes
+            from that of the values, or from their top tenth where that lies further out.
 
     Examples:
         >>> losses = [1.0, 1.1, 0.9] * 10 + [50.0, 1.0]
@@ -108,6 +109,8 @@ def _is_spike(value: float, recent: Sequence[float], factor: float) -> bool:
     if count >= 8 and rise <= _MAD_TO_SIGMA * min(near):
         return False
     deviation = _MAD_TO_SIGMA * statistics.median([abs(scale(one) - middle) for one in ordered])
+    if scale is float:  # With no logarithm to even it out, a loss spreads further up than down.
+        deviation = max(deviation, (ordered[~(count // 10)] - middle) / _TOP_TENTH_SIGMAS)
     # Where most values are one and the same, the highest shows what else is usual.
     return rise > (deviation or (scale(ordered[-1]) - middle) / 2)
 

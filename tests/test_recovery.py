@@ -151,6 +151,12 @@ def test_spikes_are_found_at(values, expected):
     assert seen == expected
 
 
+def test_a_loss_below_zero_that_spreads_upward_seldom_fires():
+    values = [math.exp(value) - 9 for value in noise(20_000, 0, 0.4)]
+    fh.fit(fh.State(), [*values, 0], echo, fh.on_spike()(noting(seen := [])))
+    assert len(seen) <= 12 and seen[-1] == 20_001
+
+
 def test_it_sees_every_value_once_wherever_it_stands():
     def seen_by(gate, hook_first=True):
         recording = fh.every(2)(scripted("m", [1] * 15 + [9] * 9))
