@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,12 +19,11 @@ from torch.utils.data import (
 
 from fnhooks.base import arguments, rng
 from fnhooks.base.messages import describe
+from fnhooks.data.reach import OPAQUE, reached
 from fnhooks.state import has_state_dict
 
 _HOLDS_ONE = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _HOLDS_MANY = ("loaders", "datasets")
-_MOST_ITEMS, _MOST_PARTS = 64, 10_000  # A longer list holds samples, not loaders.
-_OPAQUE = (type, str, torch.Tensor, type(inspect))
 
 
 def check_data(name: str, data: Any, again: bool = False) -> None:
@@ -54,41 +51,15 @@ def stock_parts(data: Any) -> list[Any]:
     return queue
 
 
-def _held(value: Any) -> Iterable[tuple[Any, Any]]:
-    """What an object holds, each with its name."""
-    if isinstance(value, _OPAQUE):
-        return ()
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return items if len(value) <= _MOST_ITEMS else ()
-    if inspect.isgenerator(value):
-        return inspect.getgeneratorlocals(value).items()
-    if inspect.isfunction(value):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return [(name, held) for name, cell in cells for held in gc.get_referents(cell)]
-    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    return [*getattr(value, "__dict__", {}).items(), *((n, getattr(value, n, None)) for n in slots)]
-
-
-def _reached(data: Any, follow: Callable[[Any], bool]) -> dict[str, Any]:
-    """The data and what it holds at any depth, by the path that leads there."""
-    seen = {id(data)}
-    for path, part in itertools.islice(queue := [("", data)], _MOST_PARTS):
-        for name, item in _held(part):
-            if id(item) not in seen and follow(item):
-                seen.add(id(item))
-                queue.append((f"{path}.{name}", item))
-    return dict(queue)
-
-
 def _may_give_data(value: Any) -> bool:
-    gives = issubclass(type(value), Iterable | Dataset) or inspect.isfunction(value)
-    return gives and not isinstance(value, (*_OPAQUE, torch.nn.Module))
+    gives = issubclass(kind := type(value), Iterable | Dataset) or hasattr(kind, "__getitem__")
+    gives = gives or inspect.isfunction(value)
+    return gives and not isinstance(value, (*OPAQUE, torch.nn.Module))
 
 
 def parts(data: Any) -> list[Any]:
     """The data, with the loaders, samplers and datasets inside it, however they are wrapped."""
-    found = [] if is_in_memory(data) else _reached(data, _may_give_data).values()
+    found = [] if is_in_memory(data) else reached(data, _may_give_data).values()
     return list({id(part): part for part in [*stock_parts(data), *found]}.values())
 
 
@@ -109,7 +80,7 @@ def other_generators(data: Any) -> dict[str, Any]:
 
     if is_in_memory(data) or inspect.isgenerator(data):  # A generator's locals come and go.
         return {}
-    stock, found = set(map(id, stock_generators(data))), _reached(data, follow).items()
+    stock, found = set(map(id, stock_generators(data))), reached(data, follow).items()
     return {path: v for path, v in found if rng.is_generator(v) and id(v) not in stock}
 
 
