@@ -243,7 +243,9 @@ def test_any_hooks_loader_and_cuts_give_the_unbroken_run(
         whole = attempt(a)
         expected, decisions = set(decisions), []
         for step, cut in [*cuts, (0, pause_at)]:
-            with contextlib.suppress(ZeroDivisionError):
+            with contextlib.suppress(ZeroDivisionError), warnings.catch_warnings():
+                if not saved_steps(b):  # Cut before its first checkpoint, it begins as a new run.
+                    warnings.filterwarnings("ignore", "fnhooks.*is from another run")
                 if not (resumed := attempt(b, cut(step))).paused:
                     break
         assert_same_run(resumed, whole)
