@@ -122,12 +122,23 @@ class Url:
             store.rm_file(path)
 
     def rename(self, target: Url) -> None:
+        """Of a file, or a folder of files."""
+        if not self.is_file():
+            for name in self.names():
+                (self / name).rename(target / name)
+            return self.remove_tree()
         with self._reached() as (store, path), target._reached() as (_, new):
-            store.mv(path, new, recursive=not self.is_file())
+            if not store.async_impl:
+                store.makedirs(posixpath.dirname(new), exist_ok=True)
+            _move(store, path, new)
 
     def remove_tree(self) -> None:
-        with contextlib.suppress(FileNotFoundError), self._reached() as (store, path):
-            store.rm(path, recursive=True)
+        """Remove a folder of files."""
+        for name in self.names():
+            (self / name).unlink()
+        with contextlib.suppress(OSError), self._reached() as (store, path):
+            if not store.async_impl:  # A bucket has no folders.
+                store.rmdir(path)
 
     def shares_store(self, other: Url) -> bool:
         """Whether it is in the same bucket, which copies an object whole or not at all."""
@@ -157,7 +168,18 @@ class Url:
                     file.closed = True  # Or the garbage collector would complete the upload.
                 raise
             if first != path:
-                store.mv(first, path)
+                _move(store, first, path)
+
+
+def _move(store: Any, path: str, new: str) -> None:
+    """fsspec's general `mv`, like its `rm`, takes `run[1]` for a pattern, which matches `run1`."""
+    import fsspec
+
+    if store.async_impl or type(store).mv is fsspec.AbstractFileSystem.mv:
+        store.cp_file(path, new)
+        store.rm_file(path)
+    else:
+        store.mv(path, new)
 
 
 class _Reader:

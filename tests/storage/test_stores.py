@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import io
+import itertools
 import math
 import os
 import shutil
@@ -333,3 +334,25 @@ def test_a_missing_driver_is_named_when_the_hook_is_built():
         fh.checkpoint("gs://bucket/run")
     with pytest.raises(ValueError, match="no protocol 's4'"):
         fh.checkpoint("s4://bucket/run")
+
+
+@pytest.mark.filterwarnings("ignore:fnhooks.*is from another run")
+@pytest.mark.parametrize("name", ["run[1]", "run*"])
+def test_a_folders_name_is_never_taken_for_a_pattern(home, name):
+    files, path = store(home)
+    shards = "checkpoint-000000009.pt.0123abcd.shards", "best-m.pt.0123abcd.shards"
+    for folder in ("run1", name):
+        count(1, scripted("m", [1]), fh.save_best(f"{home}/{folder}", "m", mode="min"))
+    for folder, held in itertools.product(("run1", name), shards):
+        files.makedirs(f"{path}/{folder}/{held}", exist_ok=True)
+        with files.open(f"{path}/{folder}/{held}/piece", "wb") as file:
+            file.write(b"0")
+    before, mine = sorted(files.find(f"{path}/run1")), f"{home}/{name}"
+    count(1, scripted("m", [2]), fh.save_best(mine, "m", mode="min"), fh.checkpoint(mine))
+    assert sorted(files.find(f"{path}/run1")) == before
+    assert sorted(found.partition(f"{name}/")[2] for found in files.find(f"{path}/{name}")) == [
+        "best-m.1.pt",
+        "best-m.1.pt.0123abcd.shards/piece",
+        "best-m.pt",
+        "checkpoint-000000001.pt",
+    ]
