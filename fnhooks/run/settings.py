@@ -14,6 +14,7 @@ import torch
 from fnhooks.base import arguments, rates, wrappers
 from fnhooks.base.messages import describe, warn
 from fnhooks.state import State, named
+from fnhooks.storage import optimizers
 
 _NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *rates.KEYS}
 _NO_SETTINGS |= {"_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
@@ -132,7 +133,7 @@ class Script:
         gone = [c.owner for c in found if c.setting == "class" and c.owner not in live]
         position = next(filter(None, map(self.positions.get, gone)), state.step)
         for optimizer in named(state.optimizer).values():
-            bare = wrappers.bare_optimizer(optimizer)
+            optimizers.complete(bare := wrappers.bare_optimizer(optimizer))
             own = {k: s for k, s in live.items() if wrappers.bare_optimizer(s.optimizer) is bare}
             mine = {k: g for k, g in groups.items() if any(g is one for one in bare.param_groups)}
             new_rate = {c.owner for c in found if c.owner in mine and c.setting == "lr"}

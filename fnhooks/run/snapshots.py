@@ -176,6 +176,7 @@ def go_back(state: State, saved: dict[str, Any], path: object, data: Any) -> Non
         listing = saved.get("parameters", {}).get(name)
         order = optimizers.matched(optimizer, names, listing)
         optimizers.load(optimizer, optimizers.with_todays_settings(optimizer, stored, order))
+        optimizers.complete(optimizer)
         optimizers.load_loose(optimizer, order, listing)
     goes_on = set(map(id, loaders.parts(data)))
     for name in (state.extras.keys() & saved["extras"].keys()) - settings.schedulers(state).keys():

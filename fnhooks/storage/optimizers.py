@@ -16,6 +16,11 @@ from fnhooks.storage import shards
 _SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *rates.KEYS}
 _SETTINGS |= {"max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "name"}
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+_NEEDED_BY = {  # Each setting's moment, after one that shows the kind of optimizer.
+    "amsgrad": ("exp_avg_sq", "max_exp_avg_sq"),
+    "momentum": ("square_avg", "momentum_buffer"),
+    "centered": ("square_avg", "grad_avg"),
+}
 
 
 def parameters(optimizer: Any) -> list[Any]:
@@ -111,10 +116,9 @@ def with_todays_settings(optimizer: Any, stored: dict[str, Any], order: list[int
     found = {new: keys[old] for new, old in enumerate(order) if old is not None and old < len(keys)}
     numbers, groups = iter(range(len(order))), []
     for group, old in itertools.zip_longest(optimizer.param_groups, stored["param_groups"]):
-        # Some optimizers keep running sums in their groups, beside the settings.
-        sums = {
-            k: v for k, v in (old or {}).items() if k not in _SETTINGS and not isinstance(v, bool)
-        }
+        # Some of other packages keep running sums in their groups, beside the settings.
+        old = {} if old is None or _is_stock(optimizer) else old
+        sums = {k: v for k, v in old.items() if k not in _SETTINGS and not isinstance(v, bool)}
         groups += (
             [group | sums | {"params": [next(numbers) for _ in group["params"]]}] if group else []
         )
@@ -147,6 +151,19 @@ def load(optimizer: Any, stored: dict[str, Any]) -> None:
             rate = float(group["lr"])
             group["lr"] = tensor if held.setdefault(id(tensor), rate) == rate else tensor.clone()
             group["lr"].fill_(rate)
+
+
+def complete(optimizer: Any) -> None:
+    """Give the moments what today's settings need. torch does that only at the first step."""
+    for group in getattr(optimizer, "param_groups", ()):
+        for parameter in group["params"]:
+            if not isinstance(own := wrappers.moments(optimizer).get(parameter), dict):
+                continue
+            for setting, (beside, needed) in _NEEDED_BY.items():
+                if group.get(setting) and beside in own and needed not in own:
+                    own[needed] = torch.zeros_like(own[beside])
+            if (group.get("fused") or group.get("capturable")) and torch.is_tensor(own.get("step")):
+                own["step"] = own["step"].to(parameter.device)
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

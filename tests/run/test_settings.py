@@ -114,3 +114,29 @@ def test_the_rate_of_a_group_that_is_added_later_is_a_setting_too():
     staged(0.3, pause_at(4))
     with pytest.warns(UserWarning, match=r"param_groups\[1\] lr: saved 0.3, given 0.2"):
         staged(0.2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [
+        ("AdamW", {"amsgrad": True}),
+        ("Adam", {"fused": True}),
+        ("RMSprop", {"momentum": 0.9}),
+        ("RMSprop", {"centered": True}),
+        ("Adadelta", {"rho": 0.5}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_a_retuned_setting_gets_its_moment_and_outlasts_a_roll_back(kind, setting):
+    def attempt(steps, **settings):
+        model = new_state().model
+        state = fh.State(model, getattr(torch.optim, kind)(model.parameters(), 0.01, **settings))
+        hook = fh.chain(fh.every(2)(fh.checkpoint("a")), fh.at(5)(fh.roll_back("a", margin=3)))
+        step = fh.backprop(mse)
+        return fh.fit(state, shuffled(), step, hook, max_steps=steps, resume="a", retune=True)
+
+    attempt(2)
+    state = attempt(7, **setting)
+    assert state.optimizer.param_groups[0].items() >= setting.items()
+    assert state.metrics["roll_backs"] == 1 and state.metrics["loss"].isfinite()
+    assert all(own.get("step", 4) == 4 for own in state.optimizer.state.values())
