@@ -113,8 +113,8 @@ def url(value: Any) -> str | None:
     if isinstance(value, PurePath):
         found = re.match(r"([a-z][a-z0-9+-]+):[/\\](.*)", str(value))
         value = found and f"{found[1]}://{found[2]}"
-    found = re.match(r"[A-Za-z][\w+.:-]+://", value) if isinstance(value, str) else None
-    return value if found and found[0] != "file://" else None
+    found = re.match(r"[A-Za-z][\w+.:-]+://", value.strip()) if isinstance(value, str) else None
+    return value.strip() if found and found[0] != "file://" else None
 
 
 def path(name: str, value: Any) -> Path:

@@ -356,3 +356,9 @@ def test_a_folders_name_is_never_taken_for_a_pattern(home, name):
         "best-m.pt",
         "checkpoint-000000001.pt",
     ]
+
+
+def test_a_url_with_blanks_round_it_is_still_that_url():
+    url = f"memory://{uuid.uuid4().hex}"
+    count(1, fh.checkpoint(f" {url}\n"))
+    assert steps_in(url) == [1] and not os.listdir()
