@@ -19,8 +19,8 @@ from fnhooks.combinators import Remembering, Trigger, chain
 from fnhooks.current import current, warn_once
 from fnhooks.run import health, snapshots
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State
-from fnhooks.storage import files, folders, retention, stores
+from fnhooks.state import Hook, State, named
+from fnhooks.storage import bases, files, folders, retention, stores
 from fnhooks.tree.declared import declare, factory
 from fnhooks.tree.plan import Walk
 
@@ -201,7 +201,9 @@ def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> 
         except files.DamagedFile as error:
             warn(f"{error}; trying another checkpoint")
             continue
-        if not health.non_finite(saved, health.trained(state)):
+        if changed := bases.outgrown(saved, named(state.model)):
+            warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
+        elif not health.non_finite(saved, health.trained(state)):
             run = current.get()
             snapshots.go_back(state, saved, path, run and run.data)
             return step

@@ -338,3 +338,17 @@ def test_without_exit_it_only_prints(capfd):
         run(fh.watchdog(0.05, exit=False), 1, step=lambda state, batch: time.sleep(0.3)).step == 1
     )
     assert Path(__file__).name in capfd.readouterr().err
+
+
+def test_a_roll_back_passes_over_a_file_that_left_out_a_layer_that_is_trained_now(caplog):
+    model = torch.nn.Linear(1, 1)
+    model.bias.requires_grad = False
+    hook = fh.chain(
+        fh.every(2)(fh.checkpoint("a", trainable_only=True)),
+        fh.once_reached(3)(fh.tap(lambda state, step: model.bias.requires_grad_())),
+        fh.at(5)(fh.roll_back("a", margin=3)),
+    )
+    state = fh.State(model, torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.warns(UserWarning, match="002.pt left out bias, which is trained now"):
+        run(hook, 5, [torch.ones(1)], fh.backprop(lambda model, x: model(x).sum()), state)
+    assert "from step 5 to the weights of step 4" in caplog.text

@@ -78,6 +78,18 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
         content["base"] = listing
 
 
+def outgrown(saved: dict[str, Any], models: Mapping[str, Any]) -> str | None:
+    """A parameter that the file left out and that has changed since. All ranks must call it."""
+    live = {
+        ("model", name, wrappers.plain_name(model, key)): parameter
+        for name, model in models.items()
+        if isinstance(model, nn.Module)
+        for key, parameter in model.named_parameters(remove_duplicate=False)
+    }
+    left_out = ((tuple(entry[:3]), entry[3]) for entry in saved.get("base", ()))
+    return next((at[2] for at, then in left_out if at in live and checksum(live[at]) != then), None)
+
+
 def fill(saved: dict[str, Any]) -> None:
     for field, name, key, *fingerprint in saved.get("base", ()):
         _weights(saved, field, name)[key] = Unchanged(*fingerprint)
