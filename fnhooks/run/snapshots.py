@@ -126,16 +126,23 @@ def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str,
             optimizers.check_shapes(optimizer, stored)
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
+    if recast := _recast(state, saved):
+        warn(f"this resume is not exact: the parameter {min(recast.values())}")
     for model, stored in models:
         weights.load(model, stored)
     for optimizer, stored, order, listing in fitted:
-        optimizers.load(optimizer, stored)
+        optimizers.load(optimizer, stored, recast)
         optimizers.load_loose(optimizer, order, listing)
     unclaimed = dict(saved["extras"])
     for name, extra in state.extras.items():
         if name in unclaimed:
             weights.load(extra, unclaimed.pop(name))
     return unclaimed
+
+
+def _recast(state: State, saved: dict[str, Any]) -> dict[int, str]:
+    extras = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
+    return weights.recast(weights.pairs(state.model, saved, "model") + extras)
 
 
 @contextlib.contextmanager
@@ -169,13 +176,14 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
 def go_back(state: State, saved: dict[str, Any], path: object, data: Any) -> None:
     """Load what training has changed. The schedule and the data, even among the extras, go on."""
     weights.load_saved(saved, state.model, path)
-    names = optimizers.parameter_names(state)
+    names, recast = optimizers.parameter_names(state), _recast(state, saved)
     for name, (optimizer, stored) in zip(
         named(state.optimizer), weights.pairs(state.optimizer, saved, "optimizer"), strict=True
     ):
         listing = saved.get("parameters", {}).get(name)
         order = optimizers.matched(optimizer, names, listing)
-        optimizers.load(optimizer, optimizers.with_todays_settings(optimizer, stored, order))
+        stored = optimizers.with_todays_settings(optimizer, stored, order)
+        optimizers.load(optimizer, stored, recast)
         optimizers.complete(optimizer)
         optimizers.load_loose(optimizer, order, listing)
     goes_on = set(map(id, loaders.parts(data)))

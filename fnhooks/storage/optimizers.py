@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -130,8 +131,11 @@ def _is_stock(optimizer: Any) -> bool:
     return type(wrappers.bare_optimizer(optimizer)).__module__.startswith("torch.optim")
 
 
-def load(optimizer: Any, stored: dict[str, Any]) -> None:
-    """`load_state_dict`, but with the saved dtypes, and into the tensors that settings are."""
+def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None:
+    """`load_state_dict`, but with the saved dtypes, and into the tensors that settings are.
+
+    The moments of the parameters whose ids are in `recast` take their parameter's new dtype.
+    """
     live = parameters(optimizer)
     if not live:
         optimizer.load_state_dict(shards.placed(stored, {}))
@@ -141,7 +145,8 @@ def load(optimizer: Any, stored: dict[str, Any]) -> None:
     optimizer.load_state_dict(stored)
     now = wrappers.moments(optimizer)
     for index, saved in states.items():
-        loaded = now.get(live[index]) if isinstance(index, int) else None
+        kept = isinstance(index, int) and id(live[index]) not in recast
+        loaded = now.get(live[index]) if kept else None
         for key in loaded.keys() & saved.keys() if isinstance(loaded, dict) and saved else ():
             if key != "step":  # torch makes that one what the optimizer's kernel needs.
                 loaded[key] = _uncast(loaded[key], saved[key])  # type: ignore[index]

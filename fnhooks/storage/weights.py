@@ -79,6 +79,18 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
         raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
 
 
+def recast(matched: list[tuple[Any, Any]]) -> dict[int, str]:
+    """By their ids, the parameters that have another dtype than in the file, each described."""
+    return {
+        id(parameter): f"{name} was {dtype} and is now {parameter.dtype}"
+        for model, weights in matched
+        if isinstance(model, nn.Module)
+        for key, parameter in model.named_parameters()
+        if (dtype := getattr(weights.get(name := plain_name(model, key)), "dtype", None))
+        if dtype != parameter.dtype
+    }
+
+
 def load(model: Any, weights: Any, strict: bool = True) -> None:
     if not isinstance(model, nn.Module):
         sharded = getattr(model, "sharded", False) is True

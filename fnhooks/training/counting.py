@@ -19,7 +19,8 @@ def count(name: str, fn: Callable[[Any], Any]) -> Hook:
     """Keep an exact total over every batch on all ranks, for triggers to take as `of=name`.
 
     The total is saved, and recorded as the metric `name` from 0 at the start. It is up to date
-    before any hook runs, wherever this one stands in the chain, and under any trigger.
+    before any hook runs, wherever this one stands in the chain, and under any trigger. Added to the
+    script of a paused run, it counts from the resume on.
 
     Args:
         name: What is counted, such as `"tokens"`.

@@ -109,3 +109,19 @@ def test_a_schedule_free_optimizer_is_judged_at_its_evaluation_weights():
     assert state.metrics["often/loss"] == bias(best) == bias(plain.model) != bias(state.model)
     closing = fh.at_end(fh.restore_best("a", "val/loss"), fh.evaluate(bias))
     assert train(make, 7, closing).metrics["val/loss"] == bias(best)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_model_that_changes_its_dtype_goes_on_with_a_warning(dtype):
+    def attempt(steps, dtype):
+        model = nn.Linear(1, 1, dtype=dtype)
+        state = fh.State(model, torch.optim.Adam(model.parameters()))
+        hook = fh.chain(fh.every(2)(fh.checkpoint("a")), fh.at(5)(fh.roll_back("a", margin=3)))
+        step = fh.backprop(lambda model, x: model(x).sum())
+        return run(hook, steps, [torch.ones(1, dtype=dtype)], step, state, resume="a")
+
+    attempt(2, torch.float32)
+    with pytest.warns(UserWarning, match=f"not exact.*bias was torch.float32 and is now {dtype}"):
+        state = attempt(6, dtype)
+    moments = state.optimizer.state[state.model.bias]
+    assert (moments["step"], moments["exp_avg"].dtype) == (3, dtype)
