@@ -84,3 +84,10 @@ def test_a_states_mappings_move_to_a_device():
     )
     assert fh.to_device(state.metrics, "meta")["a"][0].is_meta
     assert fh.to_device(state.memory, "meta")["k"][0].is_meta
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_remembered_deque_can_be_changed(copied):
+    state = fh.State().remember("recent", collections.deque([1, 2], maxlen=2))
+    (recent := copied(state.memory["recent"])).append(3)
+    assert (list(recent), list(state.memory["recent"])) == ([2, 3], [1, 2])

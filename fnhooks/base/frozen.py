@@ -50,6 +50,9 @@ class FrozenDeque(deque[V]):
 
     __copy__ = copy  # type: ignore[assignment]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> deque[V]:
+        return copy.deepcopy(self.copy(), memo)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return FrozenDeque, (list(self), self.maxlen)
 
