@@ -159,7 +159,8 @@ def _stepping(
     def start(state: State) -> None:
         for group in () if is_claimed(f"a factor of {owner!r}") else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
-                rates.set_factor(group, 1.0)
+                if "scheduled_lr" in group:  # Else the scheduler is new, and goes on from its rate.
+                    rates.set_factor(group, 1.0)
                 del group["lr_factor"]
 
     scope.on_start(start)

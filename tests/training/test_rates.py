@@ -195,3 +195,11 @@ def test_two_functions_multiply_once_they_have_names():
     with pytest.raises(ValueError, match="name="):
         attempt(1, None)
     assert attempt(1, "half") + attempt(4, "half") == [1, 2, 0.75, 1]
+
+
+def test_a_scheduler_that_follows_a_rate_function_goes_on_from_the_last_rate():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    state = run(fh.lr_schedule(lambda state, step: 0.25), 2, state=fh.State(None, optimizer))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.step()
+    assert run(fh.lr_schedule(scheduler), 4, state=state).metrics["lr"] == 0.125
