@@ -77,7 +77,8 @@ def plain_name(model: Any, key: str) -> str:
     for part in key.split("."):
         if part != "_orig_mod" and not (part == "module" and isinstance(model, _PARALLEL)):
             kept.append(part)
-        model = getattr(model, "_modules", {}).get(part)
+        children = getattr(model, "_modules", {})  # A scripted module's has no `get`.
+        model = children[part] if part in children else None  # noqa: SIM401
     return ".".join(kept)
 
 

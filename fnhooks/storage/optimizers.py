@@ -56,6 +56,15 @@ def matched(optimizer: Any, names: dict[int, str], listing: list[Any] | None) ->
     by_name = {entry: index for index, entry in enumerate(listing) if isinstance(entry, str)}
     loose = (index for index, entry in enumerate(listing) if not isinstance(entry, str))
     found = [by_name.get(names[id(p)]) if id(p) in names else next(loose, None) for p in live]
+    if None in found and len(listing) == len(live):
+        today = set(names.values())
+        gone = {i for i, one in enumerate(listing) if not (isinstance(one, str) and one in today)}
+        if (unknown := {i for i, index in enumerate(found) if index is None}) <= gone - {*found}:
+            found = [i if i in unknown else index for i, index in enumerate(found)]
+            warn(
+                f"the optimizer's parameter number {min(unknown)} had another name when it was "
+                "saved, so its moments are matched by position; keep the order as it was"
+            )
     shapes = [None if i is None else getattr(listing[i], "shape", None) for i in found]
     return [
         index if shape is None or list(shape) == list(parameter.shape) else None
@@ -65,7 +74,7 @@ def matched(optimizer: Any, names: dict[int, str], listing: list[Any] | None) ->
 
 def fitted(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> dict[str, Any]:
     """`stored`, for today's order of the parameters. Raises if it is of other parameters."""
-    if "param_groups" not in stored:
+    if not _is_in_torchs_form(stored):
         return stored
     groups, live = stored["param_groups"], getattr(optimizer, "param_groups", ())
     held, wanted = ([len(group["params"]) for group in side] for side in (groups, live))
@@ -92,26 +101,32 @@ def fitted(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> d
     groups = [
         g | {"params": [next(numbers) for _ in m]} for g, m in zip(groups, members, strict=True)
     ]
-    return stored | {"state": states, "param_groups": groups}
+    return _with(stored, states, groups)
+
+
+def _is_in_torchs_form(stored: Any) -> bool:
+    return isinstance(stored, dict) and stored.keys() >= {"state", "param_groups"}
+
+
+def _with(stored: dict[str, Any], states: dict[int, Any], groups: list[Any]) -> dict[str, Any]:
+    """Some optimizers keep a counter or the like beside their parameters' states."""
+    beside = {key: value for key, value in stored["state"].items() if not isinstance(key, int)}
+    return stored | {"state": states | beside, "param_groups": groups}
 
 
 def check_shapes(optimizer: Any, fitted: dict[str, Any]) -> None:
     """For a file that lacks the parameters' names, this is all that shows a change of order."""
-    states = fitted.get("state", {})
-    for index, parameter in enumerate(parameters(optimizer)):
-        for key in _SHAPED_LIKE_THE_PARAMETER:
-            shape = list(getattr((states.get(index) or {}).get(key), "shape", parameter.shape))
-            if (
-                len(shape) == parameter.ndim
-                and shape != list(parameter.shape)
-                and _is_stock(optimizer)
-            ):
+    stock = _is_stock(optimizer) and _is_in_torchs_form(fitted)
+    for index, parameter in enumerate(parameters(optimizer) if stock else ()):
+        own = {} if nn.parameter.is_lazy(parameter) else fitted["state"].get(index) or {}
+        for key in [key for key in _SHAPED_LIKE_THE_PARAMETER if hasattr(own.get(key), "shape")]:
+            if len(shape := list(own[key].shape)) == parameter.ndim and shape != [*parameter.shape]:
                 raise ValueError(f"its optimizer's {key} number {index} is of shape {shape}")
 
 
 def with_todays_settings(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> Any:
     """`stored`, for an optimizer whose schedule has gone on, and which may have gained groups."""
-    if "param_groups" not in stored:
+    if not _is_in_torchs_form(stored):
         return stored
     keys = [key for group in stored["param_groups"] for key in group["params"]]
     found = {new: keys[old] for new, old in enumerate(order) if old is not None and old < len(keys)}
@@ -124,7 +139,7 @@ def with_todays_settings(optimizer: Any, stored: dict[str, Any], order: list[int
             [group | sums | {"params": [next(numbers) for _ in group["params"]]}] if group else []
         )
     states = {new: stored["state"][old] for new, old in found.items() if old in stored["state"]}
-    return stored | {"state": states, "param_groups": groups}
+    return _with(stored, states, groups)
 
 
 def _is_stock(optimizer: Any) -> bool:
@@ -137,7 +152,7 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
     The moments of the parameters whose ids are in `recast` take their parameter's new dtype.
     """
     live = parameters(optimizer)
-    if not live:
+    if not live or not isinstance(stored, dict):
         optimizer.load_state_dict(shards.placed(stored, {}))
         return
     stored = shards.placed(stored, {"state": dict(enumerate(live))})

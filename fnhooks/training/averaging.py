@@ -150,7 +150,8 @@ def _copy(model: nn.Module) -> nn.Module:
     # `deepcopy` refuses a tensor with a graph, such as a buffer that `forward` has computed.
     held = [*model.buffers(), *(v for module in model.modules() for v in vars(module).values())]
     graphs = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
-    copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in graphs})
+    with torch.no_grad():  # Or a scripted module's copy has a graph.
+        copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in graphs})
     for parameter in copied.parameters():
         parameter.requires_grad = False
     return copied

@@ -125,3 +125,78 @@ def test_a_model_that_changes_its_dtype_goes_on_with_a_warning(dtype):
         state = attempt(6, dtype)
     moments = state.optimizer.state[state.model.bias]
     assert (moments["step"], moments["exp_avg"].dtype) == (3, dtype)
+
+
+class Counting(torch.optim.SGD):
+    """It keeps a number beside its parameters' states, as MADGRAD does."""
+
+    def step(self):
+        self.state["k"] = self.state.get("k", 0) + 1
+        self.param_groups[0]["params"][0].data += self.state["k"]
+
+
+class Joined:
+    def __init__(self, parameters):
+        self.parts = torch.optim.Adam(parameters[:1]), torch.optim.SGD(parameters[1:], momentum=0.9)
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def state_dict(self):
+        return [part.state_dict() for part in self.parts]
+
+    def load_state_dict(self, states):
+        for part, state in zip(self.parts, states, strict=True):
+            part.load_state_dict(state)
+
+
+@pytest.mark.parametrize("make", [Counting, Joined])
+def test_an_optimizer_with_a_state_of_its_own_form_resumes_and_rolls_back(make):
+    def attempt(steps, folder):
+        return train(make, steps, fh.at(5)(fh.roll_back(folder, margin=2)), folder=folder)
+
+    attempt(2, "a")
+    assert_same(attempt(7, "a").model, attempt(7, "whole").model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("build", "hook"),
+    [
+        (lambda: nn.Sequential(nn.LazyLinear(2)), fh.chain()),
+        (lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 2))), fh.ema(0.5)),
+    ],
+    ids=["lazy", "scripted"],
+)
+def test_an_unusual_model_resumes_exactly(build, hook):
+    def attempt(steps, folder):
+        torch.manual_seed(0)
+        state = fh.State(model := build(), torch.optim.Adam(model.parameters()))
+        step, hooks = fh.backprop(lambda model, x: model(x).sum()), (hook, fh.checkpoint(folder))
+        state = run(fh.chain(*hooks), steps, [torch.ones(3)], step, state, resume=folder)
+        return [part.state_dict() for part in (model, *state.extras.values())]
+
+    attempt(2, "a")
+    assert_same(attempt(5, "a"), attempt(5, "whole"))
+
+
+@pytest.mark.filterwarnings("ignore:fnhooks.*starts afresh")
+@pytest.mark.parametrize(("before", "after"), [(["a"], ["b"]), ([], ["b"]), (["a"], [])])
+def test_a_parameter_whose_name_has_changed_is_matched_by_position_with_a_warning(before, after):
+    def attempt(steps, names):
+        model, head = nn.Linear(1, 1), nn.Linear(1, 1, bias=False)
+        optimizer = torch.optim.Adam([*model.parameters(), head.weight])
+        state = fh.State(model, optimizer, extras=dict.fromkeys(names, head))
+        step = fh.backprop(lambda model, x: head(model(x)).sum())
+        run(fh.checkpoint("a"), steps, [torch.ones(1)], step, state, resume="a")
+        return optimizer.state[head.weight]["step"]
+
+    attempt(2, before)
+    with pytest.warns(UserWarning, match="number 2 had another name"):
+        assert attempt(5, after) == 5
