@@ -19,7 +19,7 @@ from fnhooks.combinators import Remembering, Trigger, chain
 from fnhooks.current import current, warn_once
 from fnhooks.run import health, snapshots
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, named
+from fnhooks.state import Hook, State, modules
 from fnhooks.storage import bases, files, folders, retention, stores
 from fnhooks.tree.declared import declare, factory
 from fnhooks.tree.plan import Walk
@@ -201,7 +201,7 @@ def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> 
         except files.DamagedFile as error:
             warn(f"{error}; trying another checkpoint")
             continue
-        if changed := bases.outgrown(saved, named(state.model)):
+        if changed := bases.outgrown(saved, modules(state.model)):
             warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
         elif not health.non_finite(saved, health.trained(state)):
             run = current.get()

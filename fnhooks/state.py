@@ -290,3 +290,8 @@ def named(one_or_many: Any) -> Mapping[str, Any]:
     if isinstance(one_or_many, dict):  # A state makes a dict of any mapping.
         return one_or_many
     return {} if one_or_many is None else {"": one_or_many}
+
+
+def modules(one_or_many: Any) -> dict[str, nn.Module]:
+    """`named`, less any that is no torch module."""
+    return {name: one for name, one in named(one_or_many).items() if isinstance(one, nn.Module)}

@@ -19,6 +19,7 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.declared import factory
 
+WINDOW = "log:"  # How the memory key of a window begins. It is current only in a checkpoint.
 _COLUMNS = ("step", "epoch", "epoch_fraction")
 
 
@@ -59,7 +60,7 @@ def log(
             writers = [
                 (s.key, stack.enter_context(_tolerant(s, scope))) for s in opened if scope.is_main
             ]
-            key = scope.claim_numbered("log:" + ",".join(str(sink.key) for sink in opened))
+            key = scope.claim_numbered(WINDOW + ",".join(str(sink.key) for sink in opened))
             scope.claim("a log", owner="any")
             rows = _Rows(scope, key, rules, writers)
             rows.epoch_step = bool(epoch_step)
@@ -208,11 +209,11 @@ class _Rows:
 
 
 def _windows(state: State) -> list[str]:
-    return [key for key in state.memory if key.startswith("log:")]
+    return [key for key in state.memory if key.startswith(WINDOW)]
 
 
 def _labels(key: str) -> set[str]:
-    return set(re.sub(r"^log:|#\d+$", "", key).split(","))
+    return set(re.sub(r"#\d+$", "", key.removeprefix(WINDOW)).split(","))
 
 
 def _without_orphans(state: State) -> State:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch import nn
-
 from fnhooks.base import ranks, wrappers
 from fnhooks.base.messages import warn
 from fnhooks.run.runtime import Runtime
-from fnhooks.state import State, named
+from fnhooks.state import State, modules, named
 from fnhooks.storage import optimizers
 
 
 def watch_optimizers(run: Runtime) -> None:
     """Warn of one that was built for another model, unless the first step shows that it works."""
-    models = [model for model in named(run.state.model).values() if isinstance(model, nn.Module)]
+    models = modules(run.state.model).values()
     if not any(parameter.requires_grad for model in models for parameter in model.parameters()):
         return
     known = optimizers.parameter_names(run.state)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fnhooks.base import ranks, wrappers
 from fnhooks.base.finite import all_finite
-from fnhooks.state import State, named
+from fnhooks.state import State, modules, named
 from fnhooks.storage import optimizers
 
 Name = tuple[str, str]  # Of the model, and of the parameter.
@@ -20,8 +20,7 @@ def trained(state: State) -> dict[Name, Any]:
     """A frozen parameter, or one that no optimizer holds, may be a mask of `-inf`."""
     found = {
         (name, wrappers.plain_name(model, key)): parameter
-        for name, model in named(state.model).items()
-        if isinstance(model, nn.Module)
+        for name, model in modules(state.model).items()
         for key, parameter in model.named_parameters()
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }

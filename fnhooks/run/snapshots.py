@@ -15,7 +15,7 @@ from fnhooks.data import loaders
 from fnhooks.data.cursor import place_at
 from fnhooks.run import settings, unsaved
 from fnhooks.run.runtime import Runtime
-from fnhooks.state import Best, State, Timing, named
+from fnhooks.state import Best, State, Timing, modules, named
 from fnhooks.storage import optimizers, weights
 from fnhooks.storage.encoding import Encoder, decode
 
@@ -70,7 +70,7 @@ def take(run: Runtime) -> dict[str, Any]:
 
 
 def devices(state: State) -> dict[str, int]:
-    models = (model for model in named(state.model).values() if isinstance(model, torch.nn.Module))
+    models = modules(state.model).values()
     return rng.devices_in_use(parameter for model in models for parameter in model.parameters())
 
 

@@ -78,12 +78,11 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
         content["base"] = listing
 
 
-def outgrown(saved: dict[str, Any], models: Mapping[str, Any]) -> str | None:
+def outgrown(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | None:
     """A parameter that the file left out and that has changed since. All ranks must call it."""
     live = {
         ("model", name, wrappers.plain_name(model, key)): parameter
         for name, model in models.items()
-        if isinstance(model, nn.Module)
         for key, parameter in model.named_parameters(remove_duplicate=False)
     }
     left_out = ((tuple(entry[:3]), entry[3]) for entry in saved.get("base", ()))

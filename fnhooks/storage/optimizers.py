@@ -11,7 +11,7 @@ from torch import nn
 
 from fnhooks.base import rates, wrappers
 from fnhooks.base.messages import warn
-from fnhooks.state import State, named
+from fnhooks.state import State, modules
 from fnhooks.storage import shards
 
 _SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *rates.KEYS}
@@ -34,11 +34,10 @@ def type_of(optimizer: Any) -> str:
 
 def parameter_names(state: State) -> dict[int, str]:
     """The name of each parameter of the state's modules, by its id."""
-    modules = [*named(state.model).items(), *state.extras.items()]
+    owners = [*modules(state.model).items(), *modules(state.extras).items()]
     return {
         id(parameter): f"{owner}.{wrappers.plain_name(module, key)}".lstrip(".")
-        for owner, module in reversed(modules)
-        if isinstance(module, nn.Module)
+        for owner, module in reversed(owners)
         for key, parameter in module.named_parameters()
     }
 

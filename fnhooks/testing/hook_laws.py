@@ -17,6 +17,7 @@ from toolz import keyfilter, valmap
 import fnhooks as fh
 from fnhooks.base import arguments, rng
 from fnhooks.base.messages import describe
+from fnhooks.reports.logs import WINDOW
 from fnhooks.state import named
 from fnhooks.storage import folders, stores, weights
 from fnhooks.storage.encoding import Encoder
@@ -142,7 +143,7 @@ def _trace(
     def note(state: fh.State) -> None:
         now = keyfilter(lambda name: state.recorded_at.get(name) == state.step, state.metrics)
         stop = "pause" if state.paused else "stop" if state.stop_reason else "go on"
-        memory = keyfilter(lambda key: not key.startswith("log:"), state.memory)  # Kept up lazily.
+        memory = keyfilter(lambda key: not key.startswith(WINDOW), state.memory)
         decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": memory}
         decided |= {"weights": weights.of(state.model), "extras": weights.of(state.extras)}
         decided["optimizer"] = valmap(optimizer_state, named(state.optimizer))

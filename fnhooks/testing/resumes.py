@@ -14,6 +14,7 @@ import fnhooks as fh
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.current import Phase, current
 from fnhooks.data import loaders
+from fnhooks.reports.logs import WINDOW
 from fnhooks.state import has_ended, named
 from fnhooks.storage import files, folders, weights
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
@@ -191,7 +192,7 @@ class _Watcher:
     def note(self, state: fh.State) -> None:
         own = dict(enumerate(rng.summary(loaders.generators(self.run.data))))
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
-        memory = {k: v for k, v in state.memory.items() if not k.startswith("log:")}
+        memory = {k: v for k, v in state.memory.items() if not k.startswith(WINDOW)}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
         metrics = {k: state.metrics[k] for k in fresh if k not in ("fps", "fps_std")}
         models = named(state.model).items()

@@ -16,30 +16,28 @@ from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import describe
 from fnhooks.current import collecting, current
 from fnhooks.data import loaders
-from fnhooks.state import State, named
+from fnhooks.state import State, modules, named
 from fnhooks.storage import optimizers, weights
 from fnhooks.training.devices import Device, to_device
 from fnhooks.tree.declared import factory
 
 
 def _modules(model: Any) -> list[Any]:
-    roots = (one for one in named(model).values() if isinstance(one, nn.Module))
-    return [module for root in roots for module in root.modules()]
+    return [module for root in modules(model).values() for module in root.modules()]
 
 
 @contextlib.contextmanager
 def no_trace(*models: Any) -> Iterator[None]:
     """Eval mode and no gradients in the block; after it, all is as it was."""
-    modules, run = list(unique(m for one in models for m in _modules(one))), current.get()
+    parts, run = list(unique(m for one in models for m in _modules(one))), current.get()
     with contextlib.ExitStack() as stack:
         stack.enter_context(rng.preserved(loaders.generators(run and run.data)))
         stack.enter_context(torch.no_grad())
-        stack.callback(_set_modes, [(module, module.training) for module in modules])
+        stack.callback(_set_modes, [(module, module.training) for module in parts])
         for module in _modules(models[-1]):  # The one that is judged.
             wrappers.ready_for_evaluation(module, stack)
-        for root in (root for one in models for root in named(one).values()):
-            if isinstance(root, nn.Module):
-                root.eval()
+        for root in (root for one in models for root in modules(one).values()):
+            root.eval()
         yield
 
 

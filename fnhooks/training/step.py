@@ -15,7 +15,7 @@ from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import describe, warn
 from fnhooks.current import collecting, current, warn_once
 from fnhooks.data.feed import Group
-from fnhooks.state import State, named
+from fnhooks.state import State, modules, named
 from fnhooks.storage import optimizers as stored
 from fnhooks.training import skipping, slips
 from fnhooks.training.devices import Device, to_device
@@ -219,6 +219,6 @@ class _Backprop:
 def _in_models_order(state: State) -> list[torch.Tensor]:
     """What the optimizers update, in the model's order, on which the bits of a norm depend."""
     updated = {id(p): p for one in named(state.optimizer).values() for p in stored.parameters(one)}
-    models = (model for model in named(state.model).values() if isinstance(model, nn.Module))
+    models = modules(state.model).values()
     own = [updated.pop(id(p)) for model in models for p in model.parameters() if id(p) in updated]
     return own + list(updated.values())
