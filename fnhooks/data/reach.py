@@ -6,8 +6,10 @@ import functools
 import gc
 import inspect
 import itertools
+import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -39,7 +41,8 @@ def _held(value: Any) -> Iterable[tuple[Any, Any]]:
 
 @functools.cache
 def _libraries() -> tuple[str, ...]:
-    return ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    ours = os.path.join(Path(__file__).parent.parent, "")  # It may be installed as editable.
+    return ("<frozen", ours, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def _names_in(code: CodeType) -> list[str]:
