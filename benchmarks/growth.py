@@ -1,6 +1,7 @@
 """Whether cost grows with the work: each job at ten times its size, over the job itself."""
 
 import functools
+import gc
 import os
 import tempfile
 import time
@@ -36,7 +37,7 @@ def pruning(count):
 
 
 def listing(count):
-    schedule = (fh.Every(7) | fh.Every(11)) & ~fh.Between(count * 100)
+    schedule = (fh.Every(7) | fh.Every(11)) & ~fh.Between(count)
     return timed(lambda: list(schedule.steps(10**18)))
 
 
@@ -47,11 +48,12 @@ JOBS = {
     ),
     "`log` hooks": (lambda n: with_hooks(lambda i: fh.log(lambda step, row: None), n), 100),
     "files to prune": (pruning, 500),
-    "hundreds of steps in a schedule to list": (listing, 100),
+    "steps of a schedule to list": (listing, 10_000),
 }
 
 
 def main():
+    gc.freeze()  # Or only the larger job would set off a pass over all of torch's objects.
     for name, (job, size) in JOBS.items():
         times = interleaved({n: functools.partial(job, n) for n in (size, 10 * size)}, rounds=5)
         report(f"{10 * size:,} {name} / {size:,}", times[10 * size], times[size], 15)

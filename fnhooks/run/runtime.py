@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -76,7 +77,9 @@ class Callbacks:
     on_data_error: list[Hook] = attrs.Factory(list)
     wrappers: list[tuple[Wrapper, bool]] = attrs.Factory(list)
     # Each effect as it was given, with its guarded form. The second dict runs last.
-    deferred: tuple[dict[Any, Effect], dict[Any, Effect]] = attrs.Factory(lambda: ({}, {}))
+    deferred: tuple[OrderedDict[Any, Effect], ...] = attrs.Factory(
+        lambda: (OrderedDict(), OrderedDict())
+    )
     # What to close, in reverse order. The second list waits until the ranks have met.
     exits: tuple[list[Any], list[Any]] = attrs.Factory(lambda: ([], []))
 
@@ -188,7 +191,7 @@ class Runtime:
     def run_deferred(self, walk: Walk | None) -> None:
         began, (first, last) = self.clock.read(), self.callbacks.deferred
         while effects := first or last:
-            self.state = effects.pop(next(iter(effects)))(self.state) or self.state
+            self.state = effects.popitem(last=False)[1](self.state) or self.state
         for branch, elapsed in walk.fired if walk else ():
             # A slow checkpoint must not use up its own interval.
             self.state = branch.after_hooks(self.state, elapsed + (self.clock.read() - began))
