@@ -95,18 +95,24 @@ class Writer:
         """
         if claim != "nothing" or step:
             check_form(self.path)
-        rows = {row["step"]: row for _, row in lines(self.path) if row}
-        found = rows.get(note["last"].get("step")) if note else None
-        elsewhere = note and note["path"] != str(self.path) and claim == "forks"
-        if note and (not _agrees(note["last"], found) or (elsewhere and not found)):
-            claim = "nothing"
-        elif note and note["earlier_logs"] < folders.set_aside_so_far(self.path):
-            claim = "forks"  # Another run has had this path since.
-        has_later = max(rows, default=-1) > step
+        rows, source = _by_step(self.path), None
+        if note and note["earlier_logs"] < folders.set_aside_so_far(self.path):
+            # Another run has had this path since, and has set this one's log aside.
+            own = folders.aside(self.path, note["earlier_logs"] + 1)
+            source = own if _holds(_by_step(own), note["last"]) else None
+            claim = "forks" if not source and _holds(rows, note["last"]) else "nothing"
+        elif note and not _holds(rows, note["last"]):
+            # People may have removed the row, but hardly from the middle of the log.
+            at = note["last"].get("step", -1)
+            elsewhere = note["path"] != str(self.path) and claim == "forks"
+            if elsewhere or min(rows, default=math.inf) <= at <= max(rows):
+                claim = "nothing"
         if claim == "nothing" and self.path.stat().st_size:
             folders.set_aside(self.path)
-        elif claim == "forks" and has_later:
-            shutil.copyfile(str(folders.set_aside(self.path)), self.path)
+        elif claim == "forks" and max(rows, default=-1) > step:
+            source = folders.set_aside(self.path)
+        if source:
+            shutil.copyfile(source, self.path)
         self.earlier_logs = folders.set_aside_so_far(self.path)
         self._cut_back(kept)
 
@@ -153,9 +159,15 @@ class Writer:
         self.last, self.last_at, self.end, self.stamp = row, at, at + len(line), self._stamp()
 
 
-def _agrees(noted: Row, found: Row | None) -> bool:
-    """Whether it is the row that was written, though a program may have rounded it since."""
-    pairs = ((value, (found or {}).get(name)) for name, value in noted.items())
+def _by_step(path: Path) -> dict[int, Row]:
+    return {row["step"]: row for _, row in lines(path) if row}
+
+
+def _holds(rows: Mapping[int, Row], noted: Row) -> bool:
+    """Whether the row that was written is there, though a program may have rounded it since."""
+    if (found := rows.get(noted.get("step", -1))) is None:
+        return False
+    pairs = ((value, found.get(name)) for name, value in noted.items())
     numbers = (
         (a, b) for a, b in pairs if isinstance(a, int | float) and isinstance(b, int | float)
     )

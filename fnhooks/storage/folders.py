@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import attrs
 
@@ -17,6 +17,8 @@ from fnhooks.schedules import At, Schedule
 from fnhooks.storage import files, retention, stores
 from fnhooks.storage.stores import Location
 from fnhooks.storage.urls import TEMPORARY
+
+L = TypeVar("L", bound=Location)
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{9,})\.pt")
 
@@ -45,17 +47,17 @@ def remove(paths: list[Location]) -> None:
             stores.remove_tree(paths[0].with_name(name))
 
 
-def _aside(path: Location, number: int) -> Location:
-    return path.with_name(f"{path.stem}.{number}{path.suffix}")
+def aside(path: L, number: int) -> L:
+    return cast(L, path.with_name(f"{path.stem}.{number}{path.suffix}"))
 
 
 def set_aside_so_far(path: Location) -> int:
-    return next(n for n in itertools.count() if not _aside(path, n + 1).exists())
+    return next(n for n in itertools.count() if not aside(path, n + 1).exists())
 
 
-def set_aside(path: Location) -> Location:
+def set_aside(path: L) -> L:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
-    free = _aside(path, set_aside_so_far(path) + 1)
+    free = aside(path, set_aside_so_far(path) + 1)
     for token, folder in files.shard_folders(path).items():
         if stores.names(folder):  # Some stores go on listing a folder that has been emptied.
             folder.rename(files.shard_folder(free, token))  # type: ignore[arg-type]

@@ -170,6 +170,25 @@ def test_a_resume_never_destroys_another_runs_log(own_log, other):
     assert all(row["loss"] == row["step"] - 1 for row in rows_in(LOG)) and steps_in()[-2:] == [3, 4]
 
 
+@pytest.mark.filterwarnings("ignore:fnhooks.*another run")
+@pytest.mark.parametrize("deleted", [False, True])
+@pytest.mark.parametrize("cut", [4, 5])
+def test_a_run_never_takes_the_rows_of_one_that_had_its_path_meanwhile(cut, deleted):
+    def attempt(folder, mark, *hooks):
+        hook = fh.chain(fh.every(2)(fh.log(fh.jsonl(LOG))), fh.checkpoint(folder), *hooks)
+        run(hook, 8, step=lambda state, batch: {"mark": mark}, resume=folder)
+
+    attempt("first", 1, pause_at(cut))
+    if deleted:
+        LOG.unlink()
+    attempt("second", 2)
+    theirs = LOG.read_text()
+    attempt("first", 1)
+    assert theirs in [path.read_text() for path in Path("a").glob("log.*.jsonl")]
+    assert {row["mark"] for row in rows_in(LOG)} == {1}
+    assert steps_in() == ([6, 8] if deleted else sorted({2, 4, cut, 6, 8}))
+
+
 @pytest.mark.parametrize("saving", [False, True])
 def test_a_branch_keeps_its_parents_rows_and_the_parent_the_branchs(saving):
     logged(10, fh.checkpoint("a", keep=None))
