@@ -64,7 +64,7 @@ def main():
         "fsync": functools.partial(torch_save, model, fsync=True),
         "foreground": functools.partial(checkpoint, model, background=False),
     }
-    times = interleaved(contenders, rounds=11)
+    times = interleaved(contenders, rounds=31)
     for which in ("first", "later"):
         work = f"wait for 300 MB in the background, a {which} save / `torch.save`"
         report(work, times[which], times["save"], 0.2)
