@@ -82,6 +82,12 @@ def plain_name(model: Any, key: str) -> str:
     return ".".join(kept)
 
 
+def named_parameters(model: nn.Module, **options: Any) -> Iterator[tuple[str, Any]]:
+    """The model's parameters, each with its `plain_name`."""
+    for key, parameter in model.named_parameters(**options):
+        yield plain_name(model, key), parameter
+
+
 def versions(state_dict: Any) -> dict[str, Any]:
     """The version of each module, which torch keeps beside a `state_dict`'s items."""
     return getattr(state_dict, "_metadata", {})

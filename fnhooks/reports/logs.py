@@ -19,7 +19,7 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.declared import factory
 
-WINDOW = "log:"  # How the memory key of a window begins. It is current only in a checkpoint.
+WINDOW = "log:"  # How the memory key of a window begins. Rows and saves bring it up to date.
 _COLUMNS = ("step", "epoch", "epoch_fraction")
 
 

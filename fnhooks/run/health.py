@@ -19,9 +19,9 @@ Name = tuple[str, str]  # Of the model, and of the parameter.
 def trained(state: State) -> dict[Name, Any]:
     """A frozen parameter, or one that no optimizer holds, may be a mask of `-inf`."""
     found = {
-        (name, wrappers.plain_name(model, key)): parameter
+        (name, key): parameter
         for name, model in modules(state.model).items()
-        for key, parameter in model.named_parameters()
+        for key, parameter in wrappers.named_parameters(model)
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
     held = {id(p) for one in named(state.optimizer).values() for p in optimizers.parameters(one)}

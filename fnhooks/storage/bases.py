@@ -42,10 +42,11 @@ def checksum(parameter: Any) -> int:
 
 
 def _frozen(model: Any) -> Iterator[tuple[str, Any]]:
-    found = model.named_parameters(remove_duplicate=False) if isinstance(model, nn.Module) else ()
-    for key, parameter in found:
+    if not isinstance(model, nn.Module):
+        return
+    for key, parameter in wrappers.named_parameters(model, remove_duplicate=False):
         if not (parameter.requires_grad or parameter.is_meta or nn.parameter.is_lazy(parameter)):
-            yield wrappers.plain_name(model, key), parameter
+            yield key, parameter
 
 
 Base = dict[str, set[int]]  # By a frozen parameter's name, its checksums as the run began.
@@ -81,9 +82,9 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
 def outgrown(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | None:
     """A parameter that the file left out and that has changed since. All ranks must call it."""
     live = {
-        ("model", name, wrappers.plain_name(model, key)): parameter
+        ("model", name, key): parameter
         for name, model in models.items()
-        for key, parameter in model.named_parameters(remove_duplicate=False)
+        for key, parameter in wrappers.named_parameters(model, remove_duplicate=False)
     }
     left_out = ((tuple(entry[:3]), entry[3]) for entry in saved.get("base", ()))
     return next((at[2] for at, then in left_out if at in live and checksum(live[at]) != then), None)

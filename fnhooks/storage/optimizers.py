@@ -36,9 +36,9 @@ def parameter_names(state: State) -> dict[int, str]:
     """The name of each parameter of the state's modules, by its id."""
     owners = [*modules(state.model).items(), *modules(state.extras).items()]
     return {
-        id(parameter): f"{owner}.{wrappers.plain_name(module, key)}".lstrip(".")
+        id(parameter): f"{owner}.{key}".lstrip(".")
         for owner, module in reversed(owners)
-        for key, parameter in module.named_parameters()
+        for key, parameter in wrappers.named_parameters(module)
     }
 
 
@@ -174,9 +174,10 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
 
 def complete(optimizer: Any) -> None:
     """Give the moments what today's settings need. torch does that only at the first step."""
+    moments = wrappers.moments(optimizer)
     for group in getattr(optimizer, "param_groups", ()):
         for parameter in group["params"]:
-            if not isinstance(own := wrappers.moments(optimizer).get(parameter), dict):
+            if not isinstance(own := moments.get(parameter), dict):
                 continue
             for setting, (beside, needed) in _NEEDED_BY.items():
                 if group.get(setting) and beside in own and needed not in own:

@@ -85,9 +85,8 @@ def recast(matched: list[tuple[Any, Any]]) -> dict[int, str]:
         id(parameter): f"{name} was {dtype} and is now {parameter.dtype}"
         for model, weights in matched
         if isinstance(model, nn.Module)
-        for key, parameter in model.named_parameters()
-        if (dtype := getattr(weights.get(name := plain_name(model, key)), "dtype", None))
-        if dtype != parameter.dtype
+        for name, parameter in wrappers.named_parameters(model)
+        if (dtype := getattr(weights.get(name), "dtype", None)) and dtype != parameter.dtype
     }
 
 

@@ -133,7 +133,7 @@ class StandIn(Precise):
 def _parameters(model: nn.Module) -> dict[str, Any]:
     for module in filter(wrappers.is_fsdp, model.modules()):
         module.reshard()  # type: ignore[operator]
-    return {wrappers.plain_name(model, key): p for key, p in model.named_parameters()}
+    return dict(wrappers.named_parameters(model))
 
 
 def _new(model: nn.Module) -> Any:
