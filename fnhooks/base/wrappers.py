@@ -116,7 +116,7 @@ def resizes_on_load(module: nn.Module) -> bool:
 
 def bytes_of(tensor: Any) -> Any:
     """A dense tensor's bytes on the CPU, as a buffer. It needs no NumPy."""
-    flat = tensor.detach().resolve_conj().cpu().contiguous()
+    flat = (tensor if tensor.is_cpu else tensor.cpu()).detach().resolve_conj().contiguous()
     view = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
     view.owner = flat  # It must outlive the view.
     return view

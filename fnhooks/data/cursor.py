@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from toolz import valmap
+from toolz import dissoc, valmap
 from torch.utils.data import DataLoader
 
-from fnhooks.base import alarm, ranks, rng, wrappers
-from fnhooks.base.bars import bar_class
+from fnhooks.base import rng, wrappers
 from fnhooks.data import doubts, loaders
+from fnhooks.data.carryover import Carryover
 from fnhooks.data.indices import indices_of
+from fnhooks.data.replaying import discard
 
 Place: TypeAlias = dict[str, Any]
 
@@ -29,6 +28,12 @@ def place_at(epoch: int, taken: int) -> Place:
     return {"epoch": epoch, "taken": taken, "workers_started": False, **unknown}
 
 
+def without_checks(place: Place) -> Place:
+    """The place, less what would show that the data is not as it was."""
+    start = place["start"] and dissoc(place["start"], "first", "carried")
+    return dissoc(place, "carried") | {"start": start}  # type: ignore[no-any-return]
+
+
 class Cursor:
     """Pass after pass over the data. It draws exactly what a plain `for` loop would draw."""
 
@@ -36,14 +41,13 @@ class Cursor:
         self.data: Any = data
         self.length = loaders.length(data)
         self.epoch = self.taken = self.last_length = 0
-        self.shift = (
-            0  # After a change of batch size, by how much this pass's first batch is short.
-        )
+        self.shift = 0  # After a change of batch size, the samples that this pass's first lacks.
         self.ahead: list[Any] = []  # What is fetched but not taken; END may be the last of it.
-        self._skip_by_index = skip_by_index
+        self._by_index = loaders.can_skip_by_index(data, skip_by_index)
         self._stateful, self._in_memory = loaders.is_stateful(data), loaders.is_in_memory(data)
         self._loaders = loaders.inner_loaders(data)
         self._generators = loaders.stock_generators(data), loaders.other_generators(data)
+        self._carryover = Carryover(data)
         self.is_quiet = loaders.fetches_quietly(data)
         self._items: Iterator[Any] | None = None
         self._start: Place | None = None  # How the latest pass began.
@@ -73,6 +77,8 @@ class Cursor:
             # A state that was taken after a pass gives the empty rest of that pass first.
             self._set_random(self._start)
             batch = next(self._begin(), END)
+        if self._start and not (self._by_index or self._stateful):  # A resume would replay it.
+            self._start["first"] = doubts.batch_digest(batch)
         if self._passes == 2 and self.epoch and self._loaders:
             doubts.check_epoch_arrived(self.data)
         return batch
@@ -123,7 +129,7 @@ class Cursor:
     def _begin(self, wrapped_too: bool = True) -> Iterator[Any]:
         if not self._in_memory:
             self._start = self._random() | {"workers_started": self._workers_started()}
-            self._start["wrapped_too"] = wrapped_too
+            self._start |= {"wrapped_too": wrapped_too, "carried": self._carryover.so_far()}
             for set_epoch in self._epoch_setters[wrapped_too]:
                 set_epoch(self.epoch)
         items: Iterator[Any] = iter(self.data)
@@ -170,6 +176,7 @@ class Cursor:
             "batch_sizes": list(map(loaders.batch_size, self._loaders)),
             "start": self._start if self.taken or self.ahead else None,
             "workers_started": self._workers_started(),
+            "carried": {} if self.taken or self.ahead else self._carryover.so_far(),
             **self._own_random(),
             "loader": self._peek["loader"] if self._peek else self._loader_state(),
             "peek": self._peek,
@@ -198,6 +205,7 @@ class Cursor:
                 "same sample. Change it at an epoch's end, or use a plain DataLoader"
             )
         moved = {"length": self.length, "batch_sizes": now, "shift": 0, "doubt": doubt}
+        moved["start"] = place["start"] and dissoc(place["start"], "first")
         if then != now and len(then) == len(now) == 1 and then[0] and now[0]:
             samples = place["taken"] * then[0] - place.get("shift", 0)
             moved |= {"taken": -(-samples // now[0]), "peek": None}
@@ -220,22 +228,30 @@ class Cursor:
         with rng.preserved():
             started = (goal["start"] or goal)["workers_started"]
             own_state = self._stateful and goal["loader"] is not None
-            if goal.get("doubt"):
-                doubts.inexact(goal["doubt"])
-            elif not (own_state and getattr(self.data, "has_cursors", False)):  # Those check.
-                doubts.check_resume(self.data, self.taken > 0, started, own_state)
+            if doubt := goal.get("doubt") or self._doubt(goal, started, own_state):
+                doubts.inexact(doubt)
             for loader in self._loaders:
                 wrappers.drop_workers(loader)
             if own_state:
                 self._load(goal)
             elif self.taken:
-                self._skip(goal, started, outside)
+                if (shown := self._skip(goal, started, outside)) and not doubt:
+                    doubts.inexact(shown)
             elif started:
                 self._start_workers()
             if goal["peek"]:
                 self._fetch_again(goal["peek"])
         self._set_random(goal)
         self._goal = None
+
+    def _doubt(self, goal: Place, started: bool, own_state: bool) -> str | None:
+        """What can be seen to stand in the way of an exact resume, before it is tried."""
+        if own_state and getattr(self.data, "has_cursors", False):  # Those check for themselves.
+            return None
+        doubt = doubts.of_loaders(self.data, self.taken > 0, started, own_state)
+        if doubt or own_state:
+            return doubt
+        return self._carryover.lost((goal["start"] or goal).get("carried", {}))
 
     def _start_workers(self) -> None:
         """A loader whose workers are running draws less at the start of a pass."""
@@ -268,11 +284,10 @@ class Cursor:
             self._start = start | {"shift": self.shift}
         return items
 
-    def _skip(self, goal: Place, started: bool, outside: dict[str, Any]) -> None:
-        data, only = self.data, self._loaders[0] if len(self._loaders) == 1 else None
-        by_index = loaders.is_indexed(data) and (
-            self._skip_by_index or not data.num_workers or loaders.is_surely_fixed(data)
-        )
+    def _skip(self, goal: Place, started: bool, outside: dict[str, Any]) -> str | None:
+        """Pass over the finished batches. Returns any doubt that this has raised."""
+        data, by_index = self.data, self._by_index
+        only = self._loaders[0] if len(self._loaders) == 1 else None
         with contextlib.ExitStack() as stack:
             indices = None
             if only is not None and (loaders.is_indexed(only) or self.shift):
@@ -286,40 +301,15 @@ class Cursor:
             items = self._begin_again(goal)
             if by_index and indices is not None:
                 items = iter(()) if data.num_workers else indices.current
-            drawn = _discard(items, self.taken, visibly=not by_index and not self._in_memory)
+            replay = discard(items, self.taken, visibly=not by_index and not self._in_memory)
+        if replay is None:
+            return None
+        if not by_index and (goal["start"] or {}).get("first", replay.first) != replay.first:
+            return doubts.ANOTHER_BATCH
         # A wrapper that has asked its loader for no more than it gave holds nothing back.
         wrapped = not by_index and loaders.is_indexed(only)
         if wrapped and indices is not None and indices.served == self.taken:
-            return
-        if shared := drawn and rng.changed(*drawn) & rng.changed(drawn[1], outside):
-            doubts.inexact(
-                f"the data draws from the global {' and '.join(sorted(shared))} generator between "
-                "batches, and so does training. That is harmless unless the data keeps what it "
-                "drew (a shuffle buffer, a batch fetched ahead); to be sure, give it a generator "
-                "of its own"
-            )
-
-
-class _Stderr:
-    """A full disk or a closed pipe must not end the run."""
-
-    def write(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            print(text, end="", file=sys.stderr, flush=True)
-
-    def flush(self) -> None:
-        pass
-
-
-def _discard(items: Iterator[Any], count: int, visibly: bool) -> list[dict[str, Any]]:
-    """Returns the global generators' states after the first of them, and after the last."""
-    done: Iterable[Any] = itertools.islice(items, count)
-    if visibly and ranks.is_main():
-        done = bar_class()(
-            done, "fnhooks: replaying finished batches", count, mininterval=1, file=_Stderr()
-        )
-    first = None
-    for _ in done:
-        first = first or rng.capture()
-        alarm.progress()
-    return [first, rng.capture()] if first else []
+            return None
+        drawn = rng.changed(replay.after_first, replay.after_last)
+        shared = drawn & rng.changed(replay.after_last, outside)
+        return doubts.shared_generators(shared) if shared else None

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from fnhooks.base import rng
+from fnhooks.base.digests import digest, is_on_host
 from fnhooks.base.messages import warn
 from fnhooks.data import loaders
 
@@ -16,26 +17,46 @@ def inexact(cause: str) -> None:
     warn(f"this resume may not be exact: {cause}")
 
 
-def check_resume(data: Any, mid_epoch: bool, started: bool, own_state: bool) -> None:
+def of_loaders(data: Any, mid_epoch: bool, started: bool, own_state: bool) -> str | None:
     """`started`: persistent workers were running. `own_state`: the data's state will be loaded."""
     for loader in loaders.inner_loaders(data):
         if not loader.num_workers:
             continue
         if mid_epoch and loader.num_workers > 1 and not getattr(loader, "in_order", True):
-            return inexact("with in_order=False, samples may be lost or repeated; leave it out")
+            return "with in_order=False, samples may be lost or repeated; leave it out"
         kept = started and loader.persistent_workers
         if (kept or (own_state and mid_epoch)) and _seems_random(loader):
             cause = "persistent workers are seeded only once" if kept else "its state omits theirs"
             remedy = "persistent_workers=False" if kept else "a plain DataLoader"
-            return inexact(
+            return (
                 f"the dataset draws random numbers in the loader's workers, and {cause}; "
                 f"use {remedy}"
             )
     if own_state and mid_epoch and any(map(_drops_its_buffer, loaders.parts(data))):
-        inexact(
+        return (
             "the stream's state omits the samples in its shuffle buffer, so they are lost. "
             "A plain DataLoader replays the epoch and loses none"
         )
+    return None
+
+
+def batch_digest(batch: Any) -> int:
+    """It leaves out what may be a time or a machine's own path, and what a GPU holds."""
+    return digest(batch, lambda leaf: is_on_host(leaf) and not isinstance(leaf, str | float))
+
+
+ANOTHER_BATCH = (
+    "the epoch begins with another batch than it did. Either the data has changed, or its order "
+    "comes from something that is not saved, such as an unseeded generator or an earlier pass"
+)
+
+
+def shared_generators(names: set[str]) -> str:
+    return (
+        f"the data draws from the global {' and '.join(sorted(names))} generator between "
+        "batches, and so does training. That is harmless unless the data keeps what it "
+        "drew (a shuffle buffer, a batch fetched ahead); to be sure, give it a generator of its own"
+    )
 
 
 def _drops_its_buffer(part: Any) -> bool:

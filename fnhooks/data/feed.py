@@ -9,7 +9,7 @@ from typing import Any
 from fnhooks.base import ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.data import loaders
-from fnhooks.data.cursor import END, Cursor, Place, place_at
+from fnhooks.data.cursor import END, Cursor, Place, place_at, without_checks
 from fnhooks.state import State, Stop
 
 
@@ -69,6 +69,8 @@ class Feed:
         counters = state.epoch, state.epoch_step
         if not place or (place["epoch"], place.get("epoch_step", state.epoch_step)) != counters:
             place = place_at(state.epoch, state.epoch_step * self.accumulate)
+        elif not resumed:  # A returned state may go on with other data.
+            place = without_checks(place)
         if state.step or any(counters) or resumed or place["peek"]:
             self.cursor.aim(place)
         if self.cursor.shift and self.length:

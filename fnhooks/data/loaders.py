@@ -160,6 +160,11 @@ def is_indexed(data: Any) -> bool:
     return ordinary and not isinstance(data.dataset, IterableDataset)
 
 
+def can_skip_by_index(data: Any, asked: bool) -> bool:
+    """Workers' generators move on only by loading, so with them it must be safe or `asked` for."""
+    return is_indexed(data) and (asked or not data.num_workers or is_surely_fixed(data))
+
+
 def is_surely_fixed(loader: Any) -> bool:
     """Whether its kind alone shows that loading a batch draws no random number."""
     dataset = loader.dataset

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsInt
@@ -22,6 +23,7 @@ from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 Train = Callable[[fh.Hook, Path], object]
 Trace = dict[int, dict[str, dict[str, str]]]  # By step, by kind of thing, and by name.
 
+_DOUBT = "fnhooks: this resume "
 _REMEMBER = "keep it with state.remember(key, value), or in an object in State(extras=...)"
 # In the order of cause and effect within a step.
 _REMEDIES = {
@@ -54,8 +56,9 @@ def check_resume(
     """Raise `AssertionError` unless your own script resumes bit for bit.
 
     It runs the script unbroken, and then paused and resumed at each cut. The error gives the cut,
-    the first step that differs, what differed first, and the likely remedy. Every step takes one
-    second on the run's clock. It leaves no files.
+    the first step that differs, what differed first, and the likely remedy. A warning that the
+    resume may not be exact becomes a note on that error. Every step takes one second on the run's
+    clock. It leaves no files.
 
     Args:
         train: `train(hook, folder)` seeds and builds everything anew, chains `hook` with its own,
@@ -85,9 +88,31 @@ def check_resume(
         if last <= max(asked or [1]):
             raise ValueError(f"train must run beyond the cuts, but it ended at step {last}")
         for cut in asked or _chosen(last, epoch_ends):
-            if found := _on_any_rank(_first_difference(unbroken, _attempts(train, steps, cut)[0])):
+            with _doubts_held_back() as doubts:
+                resumed, _ = _attempts(train, steps, cut)
+            if found := _on_any_rank(_first_difference(unbroken, resumed)):
                 again = _on_any_rank(_first_difference(unbroken, _attempts(train, steps, None)[0]))
-                raise AssertionError(_message(cut, found, again))
+                error = AssertionError(_message(cut, found, again))
+                for doubt in doubts:
+                    error.add_note(doubt)
+                raise error
+
+
+@contextlib.contextmanager
+def _doubts_held_back() -> Iterator[list[str]]:
+    """Collect the warnings that a resume may not be exact, since the check settles that."""
+    doubts, show = list[str](), warnings.showwarning
+
+    def collect(message: Warning | str, *where: Any, **options: Any) -> None:
+        if str(message).startswith(_DOUBT):
+            doubts.append(str(message))
+        else:
+            show(message, *where, **options)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", _DOUBT)
+        warnings.showwarning = collect
+        yield doubts
 
 
 def _message(cut: int, found: _Difference, unbroken: _Difference | None) -> str:

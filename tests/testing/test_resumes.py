@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import tempfile
+import warnings
 
 import pytest
 import torch
@@ -102,6 +103,23 @@ def test_a_sound_script_passes_and_leaves_no_files(saving, tmp_path, monkeypatch
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     check_resume(script(busy), steps=12)
     assert [name for name in os.listdir(tmp_path) if name.startswith("tmp")] == []
+
+
+def test_a_doubt_about_the_resume_is_settled_and_other_warnings_come_through():
+    with pytest.raises(AssertionError) as raised:
+        check_resume(script(lambda state: {"data": Rotating()}))
+    assert "order of Rotating depends" in raised.value.__notes__[0]
+
+    class Noisy:  # A resume cannot tell that it keeps nothing of what it draws.
+        batches = tuple(shuffled())
+
+        def __iter__(self):
+            return ((x + torch.rand(3), y) for x, y in self.batches)
+
+    own = fh.at(4)(fh.tap(lambda state, step: warnings.warn("mine", stacklevel=1)))
+    with pytest.warns(UserWarning) as warned:
+        check_resume(script(lambda state: {"data": Noisy(), "hook": own}), cuts=[3])
+    assert [str(warning.message) for warning in warned] == ["mine"] * 2
 
 
 def test_the_cuts_can_be_chosen():

@@ -1,0 +1,255 @@
+"""Data whose order depends on its earlier passes: a resume is exact, or it warns once."""
+
+import contextlib
+import itertools
+import queue
+import random
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import Wrapped, idle, noting, seed
+from torch.utils.data import DataLoader, IterableDataset
+
+import fnhooks as fh
+
+
+class Order:
+    """Six batches of four, as a sampler."""
+
+    def __init__(self):
+        self.indices, self.passes, self.generator = list(range(24)), 0, None
+
+    def __len__(self):
+        return 24
+
+
+class CountsAtTheEnd(Order):
+    def __iter__(self):
+        yield from random.Random(self.passes).sample(self.indices, 24)
+        self.passes += 1
+
+
+class InPlace(Order):
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class InPlaceByEpoch(Order):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        random.Random(getattr(self, "epoch", 0)).shuffle(self.indices)
+        return iter(self.indices)
+
+
+class LateGenerator(Order):
+    def __iter__(self):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        return iter(torch.randperm(24, generator=self.generator).tolist())
+
+
+class Stream(InPlace, IterableDataset):
+    pass
+
+
+class Buckets:
+    def __init__(self):
+        self.batches = np.arange(24).reshape(6, 4)
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        np.random.shuffle(self.batches)
+        yield from self.batches.tolist()
+
+
+class Tensors:
+    def __init__(self):
+        self.tensors = [torch.arange(24)]
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        order = torch.randperm(24)
+        self.tensors = [tensor[order] for tensor in self.tensors]
+        return iter(self.tensors[0].split(4))
+
+
+def sampled(kind):
+    return lambda: DataLoader(range(24), 4, sampler=kind())
+
+
+def batches(data, steps, folder="a", hook=None):
+    seed()
+    seen = noting(found := [], lambda state: torch.as_tensor(state.batch).tolist())
+    hook = fh.chain(hook or fh.chain(), seen, fh.checkpoint(folder))
+    fh.fit(fh.State(), data(), idle, hook, max_steps=steps, resume=folder)
+    return found
+
+
+@contextlib.contextmanager
+def one_warning(words):
+    with pytest.warns(UserWarning, match=words) as warned:
+        yield
+    assert len(warned) == 1
+
+
+CARRYING = {
+    "CountsAtTheEnd": (sampled(CountsAtTheEnd), "passes"),
+    "InPlace": (sampled(InPlace), "indices"),
+    "InPlaceByEpoch": (sampled(InPlaceByEpoch), "indices"),
+    "LateGenerator": (lambda: Wrapped(sampled(LateGenerator)()), "generator"),
+    "Stream": (lambda: DataLoader(Stream(), 4), "indices"),
+    "Buckets": (lambda: DataLoader(range(24), batch_sampler=Buckets()), "batches"),
+    "Tensors": (Tensors, "tensors"),
+}
+
+
+@pytest.mark.parametrize("name", CARRYING)
+@pytest.mark.parametrize("cut", [6, 8, 12])
+def test_an_order_that_depends_on_earlier_passes_is_named(name, cut):
+    data, attribute = CARRYING[name]
+    before = batches(data, cut)
+    with one_warning(f"order of {name} depends on its earlier passes, through '{attribute}'"):
+        after = batches(data, 20)
+    assert before + after != batches(data, 20, "whole")
+
+
+@pytest.mark.parametrize("name", CARRYING)
+def test_in_the_first_epoch_such_data_resumes_exactly(name):
+    data, _ = CARRYING[name]
+    assert batches(data, 2) + batches(data, 20) == batches(data, 20, "whole")
+
+
+class KeepsStatistics(Order):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.given = torch.Generator().manual_seed(1), []
+
+    def __iter__(self):
+        self.passes, self.began = self.passes + 1, time.time()
+        for index in torch.randperm(24, generator=self.generator).tolist():
+            self.given.append(index)
+            yield index
+
+
+class ShufflesACopy(Order):
+    def __iter__(self):
+        self.indices = sorted(self.indices)
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class CountsAndIsTold(Order):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.epoch, self.passes = self.epoch + 1, self.passes + 1
+        return iter(random.Random(self.epoch).sample(self.indices, 24))
+
+
+@pytest.mark.parametrize("kind", [KeepsStatistics, ShufflesACopy, CountsAndIsTold])
+@pytest.mark.parametrize("cut", [6, 8, 12])
+def test_attributes_that_change_and_do_no_harm_give_no_warning(kind, cut):
+    def data():
+        (sampler := kind()).epoch = 0
+        return DataLoader(range(24), 4, sampler=sampler)
+
+    assert batches(data, cut) + batches(data, 20) == batches(data, 20, "whole")
+
+
+def test_the_trial_leaves_the_users_object_as_it_was():
+    batches(sampled(KeepsStatistics), 6)
+    sampler = KeepsStatistics()
+    after = batches(sampled(lambda: sampler), 12)
+    assert sampler.passes == 1 and sampler.given == [n for batch in after for n in batch]
+
+
+def test_a_count_that_the_script_brings_back_itself_gives_no_warning():
+    def train(steps, folder="a"):
+        sampler = CountsAtTheEnd()
+        told = fh.tap(lambda state, step: setattr(sampler, "passes", state.epoch))
+        return batches(sampled(lambda: sampler), steps, folder, fh.at_start(told))
+
+    assert train(8) + train(12) + train(20) == train(20, "whole")
+
+
+@pytest.mark.parametrize("holder", [iter, lambda items: filled(queue.Queue(), items)])
+def test_no_trial_takes_items_from_a_source_that_gives_them_once(holder):
+    class Chunks(Order):
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            self.passes += 1
+            take = getattr(self.source, "get_nowait", None) or self.source.__next__
+            return (take() for _ in range(2))
+
+    def data():
+        (chunks := Chunks()).source = holder(range(99))
+        return chunks
+
+    batches(data, 2)
+    assert batches(data, 4) == [0, 1]
+
+
+def filled(box, items):
+    for item in items:
+        box.put(item)
+    return box
+
+
+class WithASecondTask(Wrapped):
+    def __init__(self):
+        self.inner, self.other = DataLoader(range(24), 4), itertools.cycle(torch.arange(5))
+
+    def __iter__(self):
+        return (batch + 100 * next(self.other) for batch in self.inner)
+
+
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(10_000)[:24].tolist())
+
+
+def counting_in_a_closure():
+    passes = itertools.count()
+
+    class Rolled:
+        def __iter__(self):
+            return iter(torch.arange(24).roll(next(passes)).split(4))
+
+    return Rolled()
+
+
+@pytest.mark.parametrize(
+    "data", [WithASecondTask, lambda: DataLoader(Unseeded(), 4), counting_in_a_closure]
+)
+def test_a_replay_that_begins_with_another_batch_warns(data):
+    batches(data, 8)
+    with one_warning("the epoch begins with another batch"):
+        batches(data, 20)
+
+
+def test_times_and_paths_in_a_batch_may_differ():
+    def train(scratch, steps):
+        data = ({"x": torch.tensor(n), "at": time.time(), "file": scratch} for n in range(9))
+        hook = fh.checkpoint("a")
+        return fh.fit(fh.State(), data, idle, hook, max_steps=steps, resume="a").batch["x"]
+
+    assert [train("/node1", 3), train("/node2", 4)] == [2, 3]
+
+
+def test_a_returned_state_may_go_on_with_other_data():
+    state = fh.fit(fh.State(), Wrapped(DataLoader(range(24), 4)), idle, max_steps=2)
+    with warnings.catch_warnings(action="error"):
+        state = fh.fit(state, Wrapped(DataLoader(range(100, 124), 4)), idle, max_steps=3)
+    assert state.batch.tolist() == [108, 109, 110, 111]
