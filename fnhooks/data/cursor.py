@@ -45,10 +45,16 @@ class Cursor:
         self.ahead: list[Any] = []  # What is fetched but not taken; END may be the last of it.
         self._by_index = loaders.can_skip_by_index(data, skip_by_index)
         self._stateful, self._in_memory = loaders.is_stateful(data), loaders.is_in_memory(data)
-        self._loaders = loaders.inner_loaders(data)
-        self._generators = loaders.stock_generators(data), loaders.other_generators(data)
-        self._carryover = Carryover(data)
-        self.is_quiet = loaders.fetches_quietly(data)
+        # Looking through the data can be slow, so it is done here and not again.
+        self.parts = loaders.parts(data)
+        self._loaders = loaders.loaders_among(self.parts)
+        self._stock, self._others = loaders.stock_generators(data), loaders.other_generators(data)
+        self.generators = [*self._stock, *self._others.values()]
+        self.has_workers = any(loader.num_workers > 0 for loader in self._loaders)
+        self.is_quiet = loaders.fetches_quietly(data) and not self.generators
+        self._carryover = Carryover(self.parts, self.generators)
+        setters = functools.partial(loaders.epoch_setters, data, self.parts)
+        self._epoch_setters = functools.cache(setters)
         self._items: Iterator[Any] | None = None
         self._start: Place | None = None  # How the latest pass began.
         self._peek: Place | None = None  # How things stood before `ahead` was fetched.
@@ -80,7 +86,7 @@ class Cursor:
         if self._start and not (self._by_index or self._stateful):  # A resume would replay it.
             self._start["first"] = doubts.batch_digest(batch)
         if self._passes == 2 and self.epoch and self._loaders:
-            doubts.check_epoch_arrived(self.data)
+            doubts.check_epoch_arrived(self.data, self.parts)
         return batch
 
     def peek(self) -> bool:
@@ -122,7 +128,8 @@ class Cursor:
         if not self.shift or self.length is None:
             return self.length
         loader = self._loaders[0]
-        samples = loaders.length(loader.dataset if loaders.is_streamed(loader) else loader.sampler)
+        streamed = loaders.is_streamed([loader.dataset])
+        samples = loaders.length(loader.dataset if streamed else loader.sampler)
         whole, rest = divmod((samples or 0) + self.shift, loader.batch_sampler.batch_size)
         return int(whole + (rest > 0 and not loader.batch_sampler.drop_last))
 
@@ -130,31 +137,26 @@ class Cursor:
         if not self._in_memory:
             self._start = self._random() | {"workers_started": self._workers_started()}
             self._start |= {"wrapped_too": wrapped_too, "carried": self._carryover.so_far()}
-            for set_epoch in self._epoch_setters[wrapped_too]:
+            for set_epoch in self._epoch_setters(not wrapped_too):
                 set_epoch(self.epoch)
         items: Iterator[Any] = iter(self.data)
         self._items, self._used, self._passes = items, True, self._passes + 1
         return items
 
-    @functools.cached_property
-    def _epoch_setters(self) -> dict[bool, list[Any]]:
-        return {too: loaders.epoch_setters(self.data, stock_only=not too) for too in (True, False)}
-
     def _workers_started(self) -> bool:
         return any(map(wrappers.workers_started, self._loaders))
 
     def _own_random(self) -> Place:
-        stock, others = self._generators
         return {
-            "generators": list(map(rng.get_state, stock)),
-            "others": valmap(rng.get_state, others),
+            "generators": list(map(rng.get_state, self._stock)),
+            "others": valmap(rng.get_state, self._others),
         }
 
     def _random(self) -> Place:
         return {"rng": rng.capture(), **self._own_random()}
 
     def _set_random(self, saved: Place) -> None:
-        stock, others = self._generators
+        stock, others = self._stock, self._others
         if "rng" in saved:
             rng.restore(saved["rng"])
         if len(saved["generators"] or ()) == len(stock):
@@ -248,10 +250,11 @@ class Cursor:
         """What can be seen to stand in the way of an exact resume, before it is tried."""
         if own_state and getattr(self.data, "has_cursors", False):  # Those check for themselves.
             return None
-        doubt = doubts.of_loaders(self.data, self.taken > 0, started, own_state)
+        doubt = doubts.of_loaders(self.parts, self.taken > 0, started, own_state)
         if doubt or own_state:
             return doubt
-        return self._carryover.lost((goal["start"] or goal).get("carried", {}))
+        carried = (goal["start"] or goal).get("carried", {})
+        return self._carryover.lost(carried, between_passes=self.epoch > 0 and not self.taken)
 
     def _start_workers(self) -> None:
         """A loader whose workers are running draws less at the start of a pass."""

@@ -17,9 +17,9 @@ def inexact(cause: str) -> None:
     warn(f"this resume may not be exact: {cause}")
 
 
-def of_loaders(data: Any, mid_epoch: bool, started: bool, own_state: bool) -> str | None:
+def of_loaders(parts: list[Any], mid_epoch: bool, started: bool, own_state: bool) -> str | None:
     """`started`: persistent workers were running. `own_state`: the data's state will be loaded."""
-    for loader in loaders.inner_loaders(data):
+    for loader in loaders.loaders_among(parts):
         if not loader.num_workers:
             continue
         if mid_epoch and loader.num_workers > 1 and not getattr(loader, "in_order", True):
@@ -32,7 +32,7 @@ def of_loaders(data: Any, mid_epoch: bool, started: bool, own_state: bool) -> st
                 f"the dataset draws random numbers in the loader's workers, and {cause}; "
                 f"use {remedy}"
             )
-    if own_state and mid_epoch and any(map(_drops_its_buffer, loaders.parts(data))):
+    if own_state and mid_epoch and any(map(_drops_its_buffer, parts)):
         return (
             "the stream's state omits the samples in its shuffle buffer, so they are lost. "
             "A plain DataLoader replays the epoch and loses none"
@@ -63,9 +63,9 @@ def _drops_its_buffer(part: Any) -> bool:
     return type(part).__name__ == "BufferShuffledExamplesIterable"  # Of Hugging Face's datasets.
 
 
-def check_epoch_arrived(data: Any) -> None:
+def check_epoch_arrived(data: Any, parts: list[Any]) -> None:
     """Warn if, in a later epoch, the code that loads the samples still has the first one's."""
-    for loader in loaders.inner_loaders(data):
+    for loader in loaders.loaders_among(parts):
         for part in loaders.parts(loader.dataset) if loader.persistent_workers else ():
             values = getattr(part, "__dict__", {}).values() if loaders.takes_epoch(part) else None
             if values is not None and not any(map(_is_shared, values)):
@@ -73,8 +73,11 @@ def check_epoch_arrived(data: Any) -> None:
                     f"set_epoch cannot reach the copies of {type(part).__name__} in persistent "
                     "workers, so every epoch is the first; use persistent_workers=False"
                 )
-    samplers = [part for part in loaders.parts(data) if isinstance(part, DistributedSampler)]
-    stuck = samplers and all(sampler.shuffle and sampler.epoch == 0 for sampler in samplers)
+    samplers = [part for part in parts if isinstance(part, DistributedSampler)]
+    # A subclass may lack both attributes, as those of transformers lack the first.
+    stuck = samplers and all(
+        getattr(one, "shuffle", True) and getattr(one, "epoch", None) == 0 for one in samplers
+    )
     if stuck and not loaders.is_stateful(data):
         warn(
             f"set_epoch cannot reach the DistributedSampler in {type(data).__name__}, so every "

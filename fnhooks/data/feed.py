@@ -43,8 +43,8 @@ class Feed:
         self.cursor = cursor = Cursor(data, skip_by_index)
         self.accumulate = accumulate
         self.one_shot, self.live = loaders.is_one_shot(data), loaders.is_live(data)
-        guarded = pending_stop is not None and loaders.has_workers(data)
-        mine = cursor.length, loaders.is_streamed(data), guarded
+        guarded = pending_stop is not None and cursor.has_workers
+        mine = cursor.length, loaders.is_streamed(cursor.parts), guarded
         lengths, streamed, guards = zip(*ranks.gather(mine, "the data"), strict=True)
         self.length = None if None in lengths else min(lengths)
         self.steps_per_epoch = None if self.length is None else -(-self.length // accumulate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from torch.utils.data import (
 )
 
 from fnhooks.base import arguments, rng
-from fnhooks.base.messages import describe
+from fnhooks.base.messages import describe, warn
 from fnhooks.data.reach import OPAQUE, reached
 from fnhooks.state import has_state_dict
 
@@ -63,8 +64,8 @@ def parts(data: Any) -> list[Any]:
     return list({id(part): part for part in [*stock_parts(data), *found]}.values())
 
 
-def inner_loaders(data: Any) -> list[Any]:
-    return [part for part in parts(data) if isinstance(part, DataLoader)]
+def loaders_among(parts: list[Any]) -> list[Any]:
+    return [part for part in parts if isinstance(part, DataLoader)]
 
 
 def stock_generators(data: Any) -> list[Any]:
@@ -89,12 +90,12 @@ def generators(data: Any) -> list[Any]:
     return [*stock_generators(data), *other_generators(data).values()]
 
 
-def epoch_setters(data: Any, stock_only: bool = False) -> list[Any]:
+def epoch_setters(data: Any, parts: list[Any], stock_only: bool) -> list[Any]:
     """The `set_epoch` methods to call. Data that has its own passes the epoch on itself."""
     if hasattr(data, "set_epoch"):
         return [data.set_epoch]
     stock = stock_parts(data)
-    wrapped = () if stock_only or is_one_shot(data) else parts(data)[len(stock) :]
+    wrapped = () if stock_only or is_one_shot(data) else parts[len(stock) :]
     holders = [*(p for p in stock if hasattr(p, "set_epoch")), *filter(takes_epoch, wrapped)]
     return [part.set_epoch for part in holders]
 
@@ -108,6 +109,9 @@ def length(data: Any) -> int | None:
     try:
         return len(data)
     except (TypeError, NotImplementedError, OverflowError):
+        return None
+    except Exception as error:  # Some loaders say so that they have none, or none yet.
+        warn(f"len(data) failed with {error!r}, so the data counts as having no length")
         return None
 
 
@@ -124,7 +128,18 @@ def can_rebatch(data: Any, loader: Any) -> bool:
 
 
 def is_one_shot(data: Any) -> bool:
-    return isinstance(data, Iterator) or getattr(data, "one_shot", None) is True
+    spent = isinstance(data, Iterator) and not _starts_anew(type(data))
+    return spent or getattr(data, "one_shot", None) is True
+
+
+def _starts_anew(kind: Any) -> bool:
+    """Whether an iterator's own `__iter__` resets it, as in many a hand-written loader."""
+    if not (inspect.isfunction(kind.__iter__) and inspect.isfunction(kind.__next__)):
+        return False
+    steps = dis.get_instructions(kind.__iter__)
+    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    resets = any("reset" in name for name in kind.__iter__.__code__.co_names)
+    return resets or not stored.isdisjoint(kind.__next__.__code__.co_names)
 
 
 def is_live(data: Any) -> bool:
@@ -145,13 +160,9 @@ def is_stateful(data: Any) -> bool:
     return has_state_dict(data) and getattr(data, "use_stateful_dataloader", True)
 
 
-def is_streamed(data: Any) -> bool:
-    """Whether its length, if it has one, is only an estimate."""
-    return any(isinstance(part, IterableDataset) for part in parts(data))
-
-
-def has_workers(data: Any) -> bool:
-    return any(loader.num_workers > 0 for loader in inner_loaders(data))
+def is_streamed(parts: list[Any]) -> bool:
+    """Whether the data's length, if it has one, is only an estimate."""
+    return any(isinstance(part, IterableDataset) for part in parts)
 
 
 def is_indexed(data: Any) -> bool:
@@ -175,9 +186,9 @@ def is_surely_fixed(loader: Any) -> bool:
 
 
 def fetches_quietly(data: Any) -> bool:
-    """Whether its kind shows that a fetch within a pass changes no generator."""
+    """Whether its kind shows that a fetch within a pass changes no global generator."""
     if not is_indexed(data):
         return is_in_memory(data)
     samplers = (s for s in (data.sampler, data.batch_sampler) if s is not None)
     stock = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
-    return stock and not generators(data) and bool(data.num_workers or is_surely_fixed(data))
+    return stock and bool(data.num_workers or is_surely_fixed(data))

@@ -45,6 +45,7 @@ def _libraries() -> tuple[str, ...]:
     return ("<frozen", ours, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
+@functools.lru_cache(1024)
 def _names_in(code: CodeType) -> list[str]:
     inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
     return [*code.co_names, *itertools.chain(*inner)]

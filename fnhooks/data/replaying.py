@@ -32,7 +32,8 @@ class _Stderr:
 
 def discard(items: Iterator[Any], count: int, visibly: bool) -> Replay | None:
     """Returns None if there was nothing to discard."""
-    done: Iterable[Any] = itertools.islice(items, count)
+    # Not `islice`: it would call `iter` again, at which a hand-written iterator may start anew.
+    done: Iterable[Any] = map(next, itertools.repeat(items, count))
     if visibly and ranks.is_main():
         done = bar_class()(
             done, "fnhooks: replaying finished batches", count, mininterval=1, file=_Stderr()

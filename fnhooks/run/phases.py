@@ -105,18 +105,19 @@ def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
 def _after_last_batch(run: Runtime, feed: Feed) -> None:
     """An epoch has ended that no step saw the end of."""
     state, walk, run.phase = run.state, None, HOOKS
-    if feed.cursor.epoch > state.epoch:
+    finished = feed.cursor.epoch > state.epoch
+    if finished:
         run.state = state.evolve(epoch=feed.cursor.epoch, epoch_step=0)
         if counts_epochs(run) and not feed.live:
             if feed.fell_short and state.step > run.origin.step:
                 warn("the data ended before its len(), so every_epoch ran after the step's hooks")
             walk = run.walk(Moment.EPOCH)
-    elif not feed.one_shot or state.step == 0:
+    elif not (feed.one_shot or isinstance(run.data, Iterator)) or state.step == 0:
         raise ValueError(
             f"data must hold at least one batch, got an empty {type(run.data).__name__} "
             f"in epoch {state.epoch}"
         )
-    settle(run, walk.stop if walk else None, walk, ran_out=feed.one_shot)
+    settle(run, walk.stop if walk else None, walk, ran_out=feed.one_shot or not finished)
 
 
 def step(run: Runtime, result: Any) -> bool:

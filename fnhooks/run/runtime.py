@@ -111,6 +111,10 @@ class Runtime:
         return self.feed and self.feed.cursor.data
 
     @property
+    def data_generators(self) -> list[Any]:
+        return self.feed.cursor.generators if self.feed else []
+
+    @property
     def run_id(self) -> str:
         return self.bookmark.run_id
 

@@ -14,7 +14,6 @@ from toolz import valmap
 import fnhooks as fh
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.current import Phase, current
-from fnhooks.data import loaders
 from fnhooks.reports.logs import WINDOW
 from fnhooks.state import has_ended, named
 from fnhooks.storage import files, folders, weights
@@ -215,7 +214,7 @@ class _Watcher:
         return state, False
 
     def note(self, state: fh.State) -> None:
-        own = dict(enumerate(rng.summary(loaders.generators(self.run.data))))
+        own = dict(enumerate(rng.summary(self.run.data_generators)))
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
         memory = {k: v for k, v in state.memory.items() if not k.startswith(WINDOW)}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)

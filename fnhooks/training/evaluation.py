@@ -31,7 +31,7 @@ def no_trace(*models: Any) -> Iterator[None]:
     """Eval mode and no gradients in the block; after it, all is as it was."""
     parts, run = list(unique(m for one in models for m in _modules(one))), current.get()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(rng.preserved(loaders.generators(run and run.data)))
+        stack.enter_context(rng.preserved(run.data_generators if run else []))
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in parts])
         for module in _modules(models[-1]):  # The one that is judged.

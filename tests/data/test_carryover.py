@@ -53,6 +53,15 @@ class LateGenerator(Order):
         return iter(torch.randperm(24, generator=self.generator).tolist())
 
 
+class NewGenerator(Order):
+    def __init__(self):
+        self.generator = random.Random(1)
+
+    def __iter__(self):
+        self.generator = random.Random(self.generator.random())
+        return iter(self.generator.sample(range(24), 24))
+
+
 class Stream(InPlace, IterableDataset):
     pass
 
@@ -106,6 +115,7 @@ CARRYING = {
     "InPlace": (sampled(InPlace), "indices"),
     "InPlaceByEpoch": (sampled(InPlaceByEpoch), "indices"),
     "LateGenerator": (lambda: Wrapped(sampled(LateGenerator)()), "generator"),
+    "NewGenerator": (sampled(NewGenerator), "generator"),
     "Stream": (lambda: DataLoader(Stream(), 4), "indices"),
     "Buckets": (lambda: DataLoader(range(24), batch_sampler=Buckets()), "batches"),
     "Tensors": (Tensors, "tensors"),
@@ -237,6 +247,42 @@ def test_a_replay_that_begins_with_another_batch_warns(data):
     batches(data, 8)
     with one_warning("the epoch begins with another batch"):
         batches(data, 20)
+
+
+class Endless(DataLoader):
+    """It keeps its workers by keeping one iterator, as the loaders of timm and YOLO do."""
+
+    def __init__(self):
+        order = torch.utils.data.RandomSampler(range(24), num_samples=999)
+        super().__init__(range(24), 4, sampler=order)
+        self.other = super().__iter__()
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return itertools.islice(self.other, 6)
+
+
+@pytest.mark.parametrize("data", [WithASecondTask, Endless])
+def test_an_iterator_that_outlasts_its_pass_is_named_at_an_epochs_end(data):
+    before = batches(data, 6)
+    with one_warning("depends on its earlier passes, through 'other'"):
+        assert before + batches(data, 20) != batches(data, 20, "whole")
+
+
+@pytest.mark.parametrize("cut", [6, 8])
+def test_an_iterator_that_is_made_anew_for_each_pass_gives_no_warning(cut):
+    class Prefetcher(Wrapped):
+        def __init__(self):
+            self.inner = DataLoader(range(24), 4, shuffle=True)
+            self.ahead = iter(self.inner)
+
+        def __iter__(self):
+            self.ahead = iter(self.inner)
+            yield from self.ahead
+
+    assert batches(Prefetcher, cut) + batches(Prefetcher, 20) == batches(Prefetcher, 20, "whole")
 
 
 def test_times_and_paths_in_a_batch_may_differ():

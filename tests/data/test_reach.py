@@ -122,7 +122,7 @@ def test_a_resume_is_exact(name, cut):
 def test_the_epoch_reaches_the_one_loader_that_is_used(name):
     data = built(WRAPPERS[name], "distributed")
     assert batches(data) == batches(built("\ndata = make()", "distributed"), folder="b")
-    assert len(loaders.inner_loaders(data)) == 1
+    assert len(loaders.loaders_among(loaders.parts(data))) == 1
 
 
 def test_pythons_global_generator_is_not_taken_for_the_datas_own():
