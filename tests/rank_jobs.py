@@ -369,6 +369,86 @@ def a_zero_redundancy_optimizer_resumes_exactly():
     resumes_exactly(make_state, fh.lr_schedule(lambda state, step: 0.9**step), same=same_model)
 
 
+class Queue:
+    """What one rank has seen, as in a bank of negatives."""
+
+    def __init__(self):
+        self.items, self.counts, self.seen = torch.zeros(5, 3), {}, set()
+
+    def add(self, state, step):
+        self.items = torch.cat([self.items[1:], state.batch[0][0][:1]])
+        self.counts[f"{RANK}-{step % 2}"] = step
+        self.seen.add(step * (1 + RANK))
+
+    def state_dict(self):
+        return {"items": self.items, "counts": dict(self.counts), "seen": set(self.seen)}
+
+    def load_state_dict(self, saved):
+        vars(self).update(saved)
+
+
+def differing_state(value):
+    seed(value + RANK)
+    shared = DDP(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), broadcast_buffers=False)
+    models = {"shared": shared, "own": nn.Linear(3, 1)}
+    models["own"].loose = [loose := nn.Parameter(torch.rand(()))]
+    parameters = [*shared.parameters(), *models["own"].parameters(), loose]
+    extras = {"queue": Queue()} | ({"only_here": Queue()} if RANK else {})
+    return fh.State(models, torch.optim.Adam(parameters, lr=0.05), extras=extras)
+
+
+def train_differing(value, *hooks, **options):
+    def loss(models, batch):
+        return mse(models["shared"], batch) + mse(models["own"], batch) * models["own"].loose[0]
+
+    note = fh.tap(lambda state, step: [one.add(state, step) for one in state.extras.values()])
+    options = {"max_steps": 8, "accumulate": 2} | options
+    step, hook = fh.backprop(loss), fh.chain(note, *hooks)
+    return fh.fit(differing_state(value), loader(), step, hook, **options)
+
+
+def all_of(state):
+    objects = state.model | {"optimizer": state.optimizer} | dict(state.extras)
+    held = {name: copy.deepcopy(dict(one.state_dict())) for name, one in objects.items()}
+    return held | {"loose": state.model["own"].loose[0].item()}
+
+
+@scenario
+def each_rank_gets_back_what_differs_from_rank_0():
+    unbroken = all_of(train_differing(0))
+    train_differing(0, fh.checkpoint("a", background=True), pause_at(4))
+    assert_same(all_of(train_differing(7, resume="a")), unbroken)
+    first, second = load("a/checkpoint-000000004.pt")["ranks"]
+    paths = [path for path, _ in second["own"]]
+    assert "own" not in first and ("model", "shared", "0.running_mean") in paths
+    assert ("model", "shared", "1.weight") not in paths
+
+    saver, back = fh.at(4)(fh.checkpoint("b")), fh.at(8)(fh.roll_back("b", margin=1))
+    assert_same(all_of(train_differing(0, saver, back)), all_of(train_differing(0, max_steps=4)))
+
+
+@scenario
+def a_checkpoint_that_is_not_finite_on_rank_1_alone_is_passed_over():
+    def wreck(state, step):
+        state.model["own"].bias.data.mul_(math.nan if RANK else 1)
+
+    train_differing(0, fh.at(4)(fh.tap(wreck)), fh.every(2)(fh.checkpoint("a")), pause_at(4))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fnhooks.*not finite")
+        assert_same(all_of(train_differing(7, resume="a")), all_of(train_differing(0)))
+
+
+@scenario
+def ranks_that_differ_in_too_much_are_told():
+    def state():
+        (queue := Queue()).items = torch.full((1,), RANK).expand(2**24 + 1 if RANK else 1)
+        return fh.State(extras={"queue": queue})
+
+    run(fh.checkpoint("a"), 1, state=state())
+    with pytest.warns(UserWarning, match=r"more than 256 MB.*extras\['queue'\]\['items'\]"):
+        assert run(fh.chain(), 2, state=state(), resume="a").extras["queue"].items.tolist() == [0]
+
+
 def static_state(value):
     seed(value + RANK)
     model = DDP(network(), static_graph=True)

@@ -24,7 +24,7 @@ def digest(value: Any, counts: Callable[[Any], bool] | None = None, width: int =
     It looks at the first `width` items of each container.
     """
     total = 0
-    for leaf in _leaves(value, width):
+    for leaf in leaves(value, width):
         if counts is None or counts(leaf):
             total = zlib.crc32(_sample(leaf), total)
     return total
@@ -35,7 +35,7 @@ def is_on_host(leaf: Any) -> bool:
     return not isinstance(leaf, torch.Tensor) or leaf.is_cpu
 
 
-def _leaves(value: Any, width: int) -> Iterator[Any]:
+def leaves(value: Any, width: int) -> Iterator[Any]:
     """Other kinds of container may load their items from a file, and are left closed."""
     for part in itertools.islice(queue := [value], 8 * width):
         if dataclasses.is_dataclass(type(part)):

@@ -46,7 +46,15 @@ def non_finite(saved: dict[str, Any], names: Iterable[Name]) -> list[Name]:
     flagged = [(model, key) for model, key in saved.get("non_finite", ())]
     stored = dict(_stored(saved, {*names, *flagged}))
     whole = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
-    return sorted([name for name in flagged if name not in whole] + _non_finite(whole))
+    found = {name for name in flagged if name not in whole} | set(_non_finite(whole))
+    for part in saved.get("ranks", ()):  # Where another rank's parameters differ from rank 0's.
+        own = dict(part.get("own", ()))
+        found.update(_non_finite({name: own[at] for name in whole if (at := _path(name)) in own}))
+    return sorted(found)
+
+
+def _path(name: Name) -> tuple[str, ...]:
+    return "model", *filter(None, name)
 
 
 def _stored(saved: dict[str, Any], names: Iterable[Name]) -> Iterator[tuple[Name, Any]]:

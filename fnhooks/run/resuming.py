@@ -10,7 +10,7 @@ import attrs
 from fnhooks.base import ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.combinators import OnceReached
-from fnhooks.run import checks, health, settings, snapshots, unsaved
+from fnhooks.run import checks, differences, health, settings, snapshots, unsaved
 from fnhooks.run.runtime import Runtime, new_run_id
 from fnhooks.state import Hook, State, Stop
 from fnhooks.storage import folders
@@ -33,6 +33,7 @@ def resume(run: Runtime, reopen: bool, retune: bool) -> None:
         raise ValueError(f"resume needs a checkpoint, got the best file {path}; use load_weights")
     branches, run_id = folders.is_branch(resume, path, saved["step"]), new_run_id()
     branches, run_id = ranks.gather((branches, run_id), "whether it is a branch")[0]
+    differences.put_in(saved)
     own, scripts_rng = snapshots.own_part(saved, devices), rng.capture()
     run_id, run.origin.step = run_id if branches else saved["run_id"], saved["step"]
     run.bookmark = run.bookmark._replace(run_id=run_id, place=own["data"])

@@ -13,7 +13,7 @@ from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import warn
 from fnhooks.data import loaders
 from fnhooks.data.cursor import place_at
-from fnhooks.run import settings, unsaved
+from fnhooks.run import differences, settings, unsaved
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import Best, State, Timing, modules, named
 from fnhooks.storage import optimizers, weights
@@ -41,14 +41,7 @@ def take(run: Runtime) -> dict[str, Any]:
         "block_rng": run.notes.get("block_rng"),
     }
     own = {"metrics": metrics, "recorded_at": recorded_at, "memory": state.memory}
-    per_rank = [mine]
-    if ranks.world().size > 1:
-        # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
-        encoder = Encoder(buffers={})
-        message = mine if ranks.is_main() else mine | own
-        message = {key: encoder.encode(value, key) for key, value in message.items()}
-        per_rank = decode(ranks.gather(message, "a checkpoint"))
-    return {
+    content = {
         "kind": "checkpoint",
         **{name: getattr(state, name) for name in _COUNTERS},
         **own,
@@ -63,10 +56,17 @@ def take(run: Runtime) -> dict[str, Any]:
         "unsaved": sorted(name for name, _ in changed if name in run.origin.stateless),
         "notes": dissoc(run.notes, "block_rng", "base"),
         "extras": _waiting(run) | weights.of(state.extras),
-        "ranks": per_rank,
+        "ranks": [mine],
         "run_id": run.bookmark.run_id,
         "at_limit": run.limits.ended(state),
     }
+    if ranks.world().size > 1:
+        mine |= differences.from_rank_0(content) | ({} if ranks.is_main() else own)
+        # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
+        encoder = Encoder(buffers={})
+        message = {key: encoder.encode(value, key) for key, value in mine.items()}
+        content["ranks"] = decode(ranks.gather(message, "a checkpoint"))
+    return content
 
 
 def devices(state: State) -> dict[str, int]:
@@ -94,6 +94,7 @@ def own_part(saved: dict[str, Any], devices: dict[str, int]) -> dict[str, Any]:
     for part in saved["ranks"][rank : rank + 1]:
         rng.move(part, part.get("devices", {}), devices)
     if len(saved["ranks"]) == size:
+        differences.warn_of_loss(saved)
         return shared | saved["ranks"][rank]  # type: ignore[no-any-return]
     warn(
         f"this resume is not exact: the checkpoint is from {len(saved['ranks'])} rank(s) "
@@ -175,6 +176,7 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
 
 def go_back(state: State, saved: dict[str, Any], path: object, data: Any) -> None:
     """Load what training has changed. The schedule and the data, even among the extras, go on."""
+    differences.put_in(saved)
     weights.load_saved(saved, state.model, path)
     names, recast = optimizers.parameter_names(state), _recast(state, saved)
     for name, (optimizer, stored) in zip(
