@@ -43,13 +43,15 @@ test-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
 bench-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
 	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python benchmarks/uploads.py
 
+# The pip that comes with Python 3.11 takes three times as long to resolve the extras.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$@ -m pip install --quiet --upgrade pip
 
-# The stem is the name of an extra.
+# The stem is the name of an extra, and `dev` includes `docs` and `examples`.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
-	touch $@
+	touch $@ $(if $(filter dev,$*),$(VENV)/.docs $(VENV)/.examples)
 
 # Every ">=" in pyproject.toml becomes an "==".
 .venv-oldest/.ready: pyproject.toml

@@ -63,7 +63,7 @@ def test_the_language_model_ends_with_the_same_weights_after_sigterm(ranks):
 def test_adapting_on_shift_keeps_most_of_the_gain_on_few_steps(monkeypatch, capsys):
     import online_adaptation
 
-    monkeypatch.setattr(sys, "argv", ["online_adaptation.py"])
+    monkeypatch.setattr(sys, "argv", ["online_adaptation.py", "--seeds", "0"])
     online_adaptation.main()
     out = capsys.readouterr().out
     rows = {

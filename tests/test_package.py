@@ -128,6 +128,7 @@ fh.chain(wrong)
 fh.track_best("loss", mode="lowest")
 """)
     monkeypatch.setenv("MYPYPATH", str(ROOT))
-    options = ["--strict", "--follow-imports=silent", f"--cache-dir={ROOT / '.mypy_cache'}"]
+    # With the options of `make lint`, its cache spares the reading of torch.
+    options = [f"--config-file={ROOT / 'pyproject.toml'}", f"--cache-dir={ROOT / '.mypy_cache'}"]
     out, _ = finish(start("-m", "mypy", *options, "user.py"), code=1)
     assert re.findall(r"user\.py:(\d+): error", out) == ["18", "19"]
