@@ -43,7 +43,7 @@ test-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
 bench-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
 	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python benchmarks/uploads.py
 
-# The pip that comes with Python 3.11 takes three times as long to resolve the extras.
+# The pip that comes with Python 3.11 is slow to resolve the extras.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$@ -m pip install --quiet --upgrade pip

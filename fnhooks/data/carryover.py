@@ -110,7 +110,8 @@ def _set_by_epoch(part: Any) -> tuple[str, ...]:
 
 def _attributes(part: Any) -> dict[str, Any]:
     """All but those that a resume brings back, by calling `set_epoch`."""
-    return {name: value for name, value in vars(part).items() if name not in _set_by_epoch(part)}
+    restored = _set_by_epoch(part)
+    return {name: value for name, value in vars(part).items() if name not in restored}
 
 
 def _sources(part: Any) -> dict[str, Any]:

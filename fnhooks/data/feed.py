@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fnhooks.base import ranks, rng
@@ -43,6 +43,8 @@ class Feed:
         self.cursor = cursor = Cursor(data, skip_by_index)
         self.accumulate = accumulate
         self.one_shot, self.live = loaders.is_one_shot(data), loaders.is_live(data)
+        # An iterator that seems to reset itself may still give nothing in a later pass.
+        self.may_run_out = self.one_shot or isinstance(data, Iterator)
         guarded = pending_stop is not None and cursor.has_workers
         mine = cursor.length, loaders.is_streamed(cursor.parts), guarded
         lengths, streamed, guards = zip(*ranks.gather(mine, "the data"), strict=True)

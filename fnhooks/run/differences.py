@@ -51,10 +51,10 @@ def put_in(saved: dict[str, Any]) -> None:
 
 
 def warn_of_loss(saved: dict[str, Any]) -> None:
-    for name in [part["too_large"] for part in saved["ranks"] if "too_large" in part][:1]:
+    if names := [part["too_large"] for part in saved["ranks"] if "too_large" in part]:
         warn(
             f"this resume is not exact: the ranks differed in more than {MOST_BYTES >> 20} MB, "
-            f"most of all in {name}, so they go on with rank 0's models, optimizers and extras"
+            f"most of all in {names[0]}, so they go on with rank 0's models, optimizers and extras"
         )
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from toolz import get_in
 from torch import nn
 
 from fnhooks.base import ranks, wrappers
@@ -44,7 +45,7 @@ def non_finite_shards(parameters: dict[Name, Any]) -> list[Name]:
 def non_finite(saved: dict[str, Any], names: Iterable[Name]) -> list[Name]:
     """Which of these are not finite in a checkpoint. For shards, that is what it says itself."""
     flagged = [(model, key) for model, key in saved.get("non_finite", ())]
-    stored = dict(_stored(saved, {*names, *flagged}))
+    stored = {name: get_in(_path(name), saved) for name in {*names, *flagged}}
     whole = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
     found = {name for name in flagged if name not in whole} | set(_non_finite(whole))
     for part in saved.get("ranks", ()):  # Where another rank's parameters differ from rank 0's.
@@ -54,12 +55,8 @@ def non_finite(saved: dict[str, Any], names: Iterable[Name]) -> list[Name]:
 
 
 def _path(name: Name) -> tuple[str, ...]:
+    """The keys that lead to a parameter in a checkpoint. A single model has no name."""
     return "model", *filter(None, name)
-
-
-def _stored(saved: dict[str, Any], names: Iterable[Name]) -> Iterator[tuple[Name, Any]]:
-    models = {"": saved["model"]} if saved["model_names"] is None else saved["model"]
-    return (((name, key), (models.get(name) or {}).get(key)) for name, key in names)
 
 
 def _non_finite(tensors: dict[Name, Any]) -> list[Name]:

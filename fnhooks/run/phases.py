@@ -112,7 +112,7 @@ def _after_last_batch(run: Runtime, feed: Feed) -> None:
             if feed.fell_short and state.step > run.origin.step:
                 warn("the data ended before its len(), so every_epoch ran after the step's hooks")
             walk = run.walk(Moment.EPOCH)
-    elif not (feed.one_shot or isinstance(run.data, Iterator)) or state.step == 0:
+    elif not feed.may_run_out or state.step == 0:
         raise ValueError(
             f"data must hold at least one batch, got an empty {type(run.data).__name__} "
             f"in epoch {state.epoch}"
