@@ -583,13 +583,14 @@ def a_script_on_ranks_can_be_checked():
 
 
 @scenario
-def paused_runs_of_version_1_go_on_as_they_did_then():
-    version = ROOT / "tests" / "fixtures" / "version-1"
-    for build in released_runs.ON_RANKS:
-        if RANK == 0:
-            shutil.copytree(version / build.__name__, build.__name__)
-        dist.barrier()
-        released_runs.check(build, version, build.__name__)
+def paused_runs_of_each_release_go_on_as_they_did_then():
+    for name, builds in released_runs.ON_RANKS.items():
+        version = ROOT / "tests" / "fixtures" / name
+        for build in builds:
+            if RANK == 0:
+                shutil.copytree(version / build.__name__, build.__name__)
+            dist.barrier()
+            released_runs.check(build, version, build.__name__)
 
 
 def scenarios(*names):

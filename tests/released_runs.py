@@ -1,12 +1,14 @@
 """Runs whose first half a release has stored in `fixtures/`, with what it did in the second.
 
-To pin a release, run this file with that release's code, alone and then on two ranks:
+To pin a release, list its runs below and run this file with its code, alone and on two ranks:
 
     python tests/released_runs.py tests/fixtures/version-N
     torchrun --nproc-per-node 2 tests/released_runs.py tests/fixtures/version-N
 """
 
+import contextlib
 import json
+import operator
 import os
 import pickle
 import random
@@ -19,9 +21,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import Clock, NoLength, mse, network, pause_at, rows_in, samples, seed
+from support import Clock, NoLength, Wrapped, mse, network, pause_at, rows_in, samples, seed
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 import fnhooks as fh
 from fnhooks import online
@@ -105,8 +107,68 @@ def sharded(folder):
     return state_of(model), split(), fh.chain()
 
 
-ALONE = [mid_epoch, looking_ahead, with_memory, adapting, rate_function]
-ON_RANKS = [two_ranks, sharded]
+class Jittering:
+    def __init__(self):
+        self.noise = np.random.default_rng(4)
+
+    def __call__(self, items):
+        x, y, index = default_collate(items)
+        return x, y, index + 100 * int(self.noise.integers(99))
+
+
+def other_generators(folder):
+    order = torch.Generator().manual_seed(3)
+    loader = DataLoader(Numbered(), 4, shuffle=True, generator=order, collate_fn=Jittering())
+    return state_of(network()), Wrapped(loader), fh.chain()
+
+
+class CountsItsPasses:
+    def __init__(self):
+        self.passes, self.order = 0, list(range(20))
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        self.passes += 1
+        self.order = random.sample(range(20), 20)
+        return iter(self.order)
+
+
+def carried(folder):
+    loader = DataLoader(Numbered(), 4, sampler=CountsItsPasses())
+    return state_of(network()), Wrapped(loader), fh.chain()
+
+
+def healing(folder):
+    def level(state, step):
+        return state.record({"level": 1e4 if step in (5, 11) else 1 + step % 2 / 10}), False
+
+    hook = fh.chain(
+        fh.count("samples", lambda batch: len(batch[0])),
+        fh.every(12, of="samples")(lambda state, step: (state.record({"at": step}), False)),
+        fh.at([2, 4])(fh.checkpoint(f"{folder}/back", final=False)),
+        level,
+        fh.on_spike("level", window=4)(fh.roll_back(f"{folder}/back", margin=2)),
+    )
+    return state_of(network()), DataLoader(Numbered(), 4, shuffle=True), hook
+
+
+def own_state(folder):
+    model = nn.parallel.DistributedDataParallel(network(), broadcast_buffers=False)
+
+    def mean(state, step):
+        return state.record({"mean": model.module[1].running_mean.sum()}), False
+
+    return state_of(model), split(), mean
+
+
+# By version: the runs of one process, and those of two ranks.
+ALONE = {
+    "version-1": [mid_epoch, looking_ahead, with_memory, adapting, rate_function],
+    "version-2": [other_generators, carried, healing],
+}
+ON_RANKS = {"version-1": [two_ranks, sharded], "version-2": [own_state]}
 
 
 def trace(build, folder, value, *hooks):
@@ -154,8 +216,38 @@ def returned_state():
     return fh.fit(state, data, fh.backprop(mse), hook, max_steps=4, accumulate=2)
 
 
+def every_kind_of_hook():
+    """All that a pickle can name. Its functions are Python's own, so that it names no test."""
+    steps = fh.Every(2) & ~fh.At([4]) | fh.Between(8, 9) | fh.Logarithmic(16, 32)
+    trigger = fh.on(steps) | fh.every_epoch(2) & ~fh.when(operator.is_) | fh.at(0) | fh.at_end
+    rare = fh.every_seconds(1e6) | fh.once_reached(99) | fh.on_spike() | fh.between(999, of="n")
+    return fh.chain(
+        fh.count("n", abs),
+        trigger(fh.evaluate(bool), fh.save_best("a", "val/loss", mode="min"), fh.eta()),
+        fh.every(6, of="n")(fh.log(fh.jsonl("log"), fh.console()), fh.checkpoint("a")),
+        fh.main_process(fh.progress_bar(), fh.throughput(), fh.time_report()),
+        fh.declare(fh.tap(operator.is_), key="mine"),
+        fh.lr_schedule(operator.length_hint),
+        fh.ema(0.5),
+        fh.track_best("loss", mode="min"),
+        fh.early_stop("loss", mode="max", patience=9),
+        fh.stop_if(operator.is_),
+        fh.fail_on_nan(),
+        rare(fh.roll_back("a"), fh.restore_best("a", "val/loss"), fh.run_command("true")),
+        rare(fh.debug_shell("SHELL", shell="pdb"), fh.profile("traces", steps=99)),
+        fh.stop_on_file("STOP"),
+        fh.stop_on_cancel(fh.CancelToken()),
+        fh.pause_after(1e6),
+        fh.pause_on_signal(),
+        fh.watchdog(1e6),
+        online.detect_shift("loss", window=2, threshold=99),
+        online.on_shift(online.adapt(source_level=0, far_level=4, base_steps=4, lr=0.01)),
+        online.frame_rate(),
+    )
+
+
 def store(version):
-    for build in ON_RANKS if dist.is_initialized() else ALONE:
+    for build in (ON_RANKS if dist.is_initialized() else ALONE)[version.name]:
         folder, copy = version / build.__name__, Path(tempfile.gettempdir(), build.__name__)
         trace(build, folder, 0, pause_at(CUT))
         if RANK == 0:
@@ -167,6 +259,9 @@ def store(version):
         (version / f"{build.__name__}.rank-{RANK}.json").write_text(json.dumps(found) + "\n")
     if not dist.is_initialized():
         (version / "state.pickle").write_bytes(pickle.dumps(returned_state()))
+        with contextlib.chdir("/"):  # A hook's key holds its folder's whole path.
+            parts = every_kind_of_hook(), fh.backprop(operator.call), fh.average(operator.call, [1])
+        (version / "hook.pickle").write_bytes(pickle.dumps(parts))
 
 
 if __name__ == "__main__":

@@ -6,20 +6,44 @@ import shutil
 
 import pytest
 import released_runs
-from support import ROOT, mse, noting
+from support import ROOT, echo, load, mse, new_state, noting, rows_in, run, saved_steps
 
 import fnhooks as fh
 
-VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
+FIXTURES = ROOT / "tests" / "fixtures"
+RUNS = [(version, build) for version, builds in released_runs.ALONE.items() for build in builds]
 
 
-@pytest.mark.parametrize("build", released_runs.ALONE, ids=lambda build: build.__name__)
-def test_a_paused_run_of_version_1_goes_on_as_it_did_then(build):
-    released_runs.check(build, VERSION_1, shutil.copytree(VERSION_1 / build.__name__, "a"))
+@pytest.mark.parametrize(("version", "build"), RUNS)
+def test_a_paused_run_of_a_release_goes_on_as_it_did_then(version, build):
+    copy = shutil.copytree(FIXTURES / version / build.__name__, "a")
+    released_runs.check(build, FIXTURES / version, copy)
 
 
-def test_a_state_that_version_1_pickled_goes_on():
-    state = pickle.loads((VERSION_1 / "state.pickle").read_bytes())
+def test_the_fixtures_hold_what_they_are_meant_to_pin():
+    def saved(name):
+        return load(FIXTURES / "version-2" / name / "checkpoint-000000007.pt")
+
+    assert len(saved("other_generators")["ranks"][0]["data"]["others"]) == 2
+    assert saved("carried")["ranks"][0]["data"]["start"]["carried"]["CountsItsPasses#1"]["passes"]
+    assert saved("own_state")["ranks"][1]["own"]
+    memory = saved("healing")["memory"]
+    assert (memory["roll_back"], memory["count:samples"]) == ([(2, 5)], (24, 28))
+    assert memory["on_spike:level"]["values"] == [1, 1.1]
+
+
+def test_a_hook_that_version_2_pickled_runs_as_one_built_today():
+    hook, step, mean = pickle.loads((FIXTURES / "version-2" / "hook.pickle").read_bytes())
+    assert repr(hook) == repr(released_runs.every_kind_of_hook())
+    assert (repr(step), mean(float)) == ("backprop(call)", 1)
+    state = run(hook, 9, [1, 2, 3], echo, new_state())
+    assert (state.step, state.metrics["n"], state.best["val/loss"]) == (9, 18, (1, 0))
+    assert [row["step"] for row in rows_in("log")] == [3, 6, 9] == saved_steps("a")
+
+
+@pytest.mark.parametrize("version", released_runs.ALONE)
+def test_a_state_that_a_release_pickled_goes_on(version):
+    state = pickle.loads((FIXTURES / version / "state.pickle").read_bytes())
     assert (state.step, state.memory, type(state.batch)) == (4, {"k": [{"a": 4}]}, fh.Group)
     with pytest.raises(TypeError, match="immutable"):
         state.memory["k"].append(1)
