@@ -34,6 +34,7 @@ from fnhooks.control.stops import (
 from fnhooks.current import emit
 from fnhooks.data import feed as _feed
 from fnhooks.data.feed import Group
+from fnhooks.data.live import live
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
 from fnhooks.loop import Run, fit, running
 from fnhooks.previews.table import preview
@@ -55,6 +56,7 @@ from fnhooks.training.evaluation import average
 from fnhooks.training.rates import lr_schedule
 from fnhooks.training.step import backprop
 from fnhooks.tree.declared import declare
+from fnhooks.verdicts import InexactResume
 
 # Pickled states name these modules.
 sys.modules.update({"fnhooks.frozen": _frozen, "fnhooks.feeds": _feed})
@@ -68,6 +70,7 @@ __all__ = [
     "Every",
     "Group",
     "Hook",
+    "InexactResume",
     "Logarithmic",
     "Run",
     "Schedule",
@@ -99,6 +102,7 @@ __all__ = [
     "fit",
     "gather",
     "jsonl",
+    "live",
     "load_weights",
     "log",
     "lr_schedule",

@@ -6,13 +6,15 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from fnhooks.base import arguments
 from fnhooks.base.frozen import freeze
 from fnhooks.base.messages import warn
 from fnhooks.schedules import Schedule
 from fnhooks.state import State, Stop
+
+T = TypeVar("T")
 
 
 class Phase(enum.Enum):
@@ -33,10 +35,6 @@ class Current(Protocol):
     scratch: dict[Any, Any]
 
     @property
-    def data(self) -> Any: ...
-    @property
-    def data_generators(self) -> list[Any]: ...
-    @property
     def first_step(self) -> int: ...
     @property
     def run_id(self) -> str: ...
@@ -54,6 +52,16 @@ _collector: ContextVar[tuple[Current | None, dict[str, list[Any]]] | None] = Con
 
 def is_claimed(key: str) -> bool:
     return bool((run := current.get()) and run.is_claimed(key))
+
+
+def shared(kind: type[T]) -> T:
+    """The run's one object of this class. Outside a run, a new one."""
+    if (run := current.get()) is None:
+        return kind()
+    if kind not in run.scratch:
+        run.scratch[kind] = kind()
+    found: T = run.scratch[kind]
+    return found
 
 
 def warn_once(topic: object, message: str) -> None:

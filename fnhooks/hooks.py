@@ -10,6 +10,7 @@ import torch
 
 from fnhooks import metrics
 from fnhooks.base import arguments, wrappers
+from fnhooks.base.messages import warn
 from fnhooks.current import collecting, current, is_claimed, warn_once
 from fnhooks.metrics import Mode, with_best
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
@@ -62,6 +63,11 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
             pausing = (this := current.get()) is not None and this.pending_stop()
             if not pausing and not str(error).startswith("DataLoader worker"):
                 raise
+            if not pausing:
+                warn(
+                    f"the evaluation at step {step} lost a loader's worker, and is started once "
+                    f"more; what it counts outside its result is counted again. It was: {error}"
+                )
             wrappers.drop_dead_workers()
             result, emitted = run(state, step)
         values = metrics.flattened(metrics.means_over_ranks(emitted), prefix.rstrip("/"))

@@ -16,7 +16,8 @@ from fnhooks.base import alarm, arguments, ranks
 from fnhooks.base.frozen import FrozenDict, FrozenList
 from fnhooks.base.messages import describe, warn
 from fnhooks.combinators import Remembering, Trigger, chain
-from fnhooks.current import current, warn_once
+from fnhooks.current import shared, warn_once
+from fnhooks.data.feed import Feeding
 from fnhooks.run import health, snapshots
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, modules
@@ -204,8 +205,8 @@ def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> 
         if changed := bases.outgrown(saved, modules(state.model)):
             warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
         elif not health.non_finite(saved, health.trained(state)):
-            run = current.get()
-            snapshots.go_back(state, saved, path, run and run.data)
+            feed = shared(Feeding).feed
+            snapshots.go_back(state, saved, path, feed.cursor.contents.parts if feed else [])
             return step
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, final
 
 import attrs
@@ -10,6 +11,7 @@ from torch import nn
 
 from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict, freeze, with_item
+from fnhooks.base.kinds import has_state_dict, is_generator
 from fnhooks.base.messages import describe, warn
 
 
@@ -56,10 +58,6 @@ class Stop(NamedTuple):
     reason: str
 
 
-def has_state_dict(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
 def _one_or_named(value: Any) -> Any:
     if isinstance(value, list | tuple | str | type):
         raise TypeError(
@@ -73,10 +71,11 @@ def _extras(extras: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(extras, Mapping):
         raise TypeError(f"extras must be a mapping of names to objects, got {extras!r}")
     for name, extra in extras.items():
-        if not has_state_dict(extra):
+        if not (has_state_dict(extra) or is_generator(extra) or isinstance(extra, SimpleNamespace)):
             raise TypeError(
-                f"extras[{name!r}] must have state_dict and load_state_dict, got {extra!r}; "
-                "keep plain data with state.remember(key, value)"
+                f"extras[{name!r}] must have state_dict and load_state_dict, or be a random "
+                f"generator or a types.SimpleNamespace, got {extra!r}; keep plain data in such a "
+                "namespace, or with state.remember(key, value)"
             )
     return FrozenDict(extras)
 
@@ -147,7 +146,8 @@ class State:
     Attributes:
         model: One module, or a mapping of names to modules.
         optimizer: One optimizer, or a mapping of names to optimizers.
-        extras: Anything else with `state_dict` and `load_state_dict`, by name. It is saved too.
+        extras: What else is saved and restored in place, by name: anything with `state_dict` and
+            `load_state_dict`, a random generator, or a `types.SimpleNamespace` of plain data.
         step: The steps that are finished.
         max_steps: The run's length, or `None` if that is not known.
         epoch: The epochs that are finished.

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import logging
 import math
 import os
 import shutil
@@ -280,6 +281,20 @@ def ddp_resumes_exactly_and_all_ranks_fall_back_together():
         resumed = train(ddp_state(7), *hooks("b"), resume="b")
     assert_same_run(resumed, unbroken)
     assert rows_in("a/log") == rows_in("b/log")
+
+
+@scenario
+def the_witness_holds_every_rank_and_all_hear_of_one_ranks_difference():
+    def attempt(scale, *hooks):
+        step = fh.backprop(lambda model, batch: noisy_mse(model, batch) * scale)
+        fh.fit(ddp_state(), loader(), step, fh.chain(*hooks), max_steps=8, resume="a")
+
+    attempt(1, fh.at(2)(fh.checkpoint("a", final=False, background=True)), pause_at(7))
+    with counting(logging.getLogger("fnhooks"), "info") as said:
+        attempt(1)
+    assert len(said) == (RANK == 0)
+    with pytest.warns(fh.InexactResume, match="step 3 has loss="):
+        attempt(1 + RANK)
 
 
 @scenario

@@ -295,7 +295,7 @@ def test_what_could_not_be_loaded_is_refused_with_its_key(value):
 def test_only_numbers_and_text_are_saved_of_the_metrics_and_no_batch():
     metrics = {"n": np.float32(2), "t": torch.tensor(1.0), "s": "text", "logits": torch.ones(2)}
     run(fh.checkpoint("a"), 1, [object()], lambda state, batch: metrics | {"o": batch})
-    assert run(fh.chain(), 1, resume="a").metrics == {"n": 2, "t": 1, "s": "text"}
+    assert run(fh.chain(), 1, [0], resume="a").metrics == {"n": 2, "t": 1, "s": "text"}
 
 
 def test_a_file_from_a_gpu_loads_on_a_cpu(monkeypatch):

@@ -1,26 +1,34 @@
 import contextlib
 import math
+import queue
 import random
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import (
+    Wrapped,
     assert_same,
     count_up,
     counter_state,
     echo,
+    finish,
+    idle,
     mse,
     new_state,
     noisy_mse,
     noting,
     run,
     scripted,
+    seed,
     shuffled,
+    start,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import fnhooks as fh
 from fnhooks.testing import metric_curves
@@ -226,3 +234,87 @@ def test_judging_one_model_trains_no_other():
     hook = fh.evaluate(lambda g: models["d"](g(torch.randn(4, 1))).mean(), model="g")
     run(hook, 1, state=fh.State(models))
     assert models["d"].num_batches_tracked == 0 and models["d"].training
+
+
+def test_an_evaluation_whose_worker_dies_is_started_again_with_a_warning():
+    code = """
+import os, torch, support, fnhooks as fh
+
+def collate(items):
+    if not os.path.exists("died"):
+        open("died", "w").close()
+        os.kill(os.getpid(), 9)
+    return torch.tensor(items)
+
+data = torch.utils.data.DataLoader(range(8), 4, num_workers=1, collate_fn=collate)
+print(support.run(fh.evaluate(fh.average(lambda model, batch: batch, data)), 1).metrics)
+"""
+    out, errors = finish(start("-c", code))
+    assert out == "{'val/loss': 3.5}\n" and "lost a loader's worker, and is started once" in errors
+
+
+class Prefetching:
+    """Its thread gets three batches ahead whenever `go` is called."""
+
+    def __init__(self, chance):
+        self.chance = chance
+
+    def __iter__(self):
+        self.ready, self.wanted = queue.Queue(), threading.Semaphore(0)
+        threading.Thread(target=self.fill, daemon=True).start()
+        for _ in range(8):
+            self.go(1)
+            yield self.ready.get()
+
+    def fill(self):
+        for _ in range(8):
+            self.wanted.acquire()
+            self.ready.put(self.chance.random())
+
+    def go(self, count):
+        self.wanted.release(count)
+        deadline = time.monotonic() + 0.1
+        while self.ready.qsize() < count and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+class Drawing(IterableDataset):
+    def __init__(self, chance):
+        self.chance = chance
+
+    def __iter__(self):
+        return (self.chance.random() for _ in range(8))
+
+
+KINDS = {
+    "a thread with its own generator": lambda: Prefetching(random.Random(0)),
+    "a thread with Python's": lambda: Prefetching(random),
+    "a thread with NumPy's": lambda: Prefetching(np.random),
+    "its own generator": lambda: DataLoader(Drawing(np.random.default_rng(0)), 2),
+    "Python's": lambda: Wrapped(DataLoader(Drawing(random), 2)),
+    "shuffled": lambda: DataLoader(range(8), 2, shuffle=True),
+    "a generator=": lambda: DataLoader(
+        range(8), 2, True, generator=torch.Generator().manual_seed(1)
+    ),
+}
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.sampled_from(list(KINDS)), st.sets(st.integers(1, 8), min_size=1, max_size=3), st.booleans()
+)
+@example("a thread with its own generator", {2}, False)
+@example("a thread with Python's", {2}, True)
+def test_a_run_with_evaluations_takes_the_batches_of_a_plain_loop(kind, steps, averaged):
+    def judge(model, batch=None):
+        data.go(3) if isinstance(data, Prefetching) else next(iter(data))
+        return 0
+
+    seed()
+    data = KINDS[kind]()
+    plain = [torch.as_tensor(batch).tolist() for _ in range(2) for batch in data]
+    seed()
+    data, note = KINDS[kind](), noting(seen := [], lambda s: torch.as_tensor(s.batch).tolist())
+    fn = fh.average(judge, DataLoader([0], shuffle=True)) if averaged else judge
+    fh.fit(fh.State(), data, idle, fh.chain(note, fh.at(steps)(fh.evaluate(fn))), max_epochs=2)
+    assert seen == plain

@@ -3,9 +3,11 @@
 import ast
 import importlib
 import inspect
+import logging
 import re
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import grimp
 import pytest
@@ -21,18 +23,24 @@ PUBLIC = [
 ]
 
 
+WARNERS = ("warn", "warn_once", "inexact", "suspect")
+
+
 def blocks(page):
     """Each Python block, with the output that the page shows right after it."""
     return re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_every_code_block_runs_and_prints_what_the_page_shows(page, capsys):
+def test_every_code_block_runs_and_prints_what_the_page_shows(page, capsys, caplog):
     names = {"__name__": "__main__"}
-    for code, shown in blocks(page):
-        capsys.readouterr()
-        exec(compile(code, str(page), "exec"), names)
-        assert not shown or capsys.readouterr().out == shown
+    for name in (None, "fnhooks"):  # These levels come back after the test.
+        caplog.set_level(logging.getLogger(name).level, name)
+    with mock.patch.object(logging.root, "handlers", []):  # As in a new process.
+        for code, shown in blocks(page):
+            capsys.readouterr()
+            exec(compile(code, str(page), "exec"), names)
+            assert not shown or capsys.readouterr().out == shown
 
 
 def test_every_link_leads_somewhere():
@@ -59,8 +67,8 @@ def test_every_warning_can_be_found_by_its_words():
     for path in (ROOT / "fnhooks").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-            if callee in ("warn", "warn_once", "inexact", "doubts.inexact"):
-                parts = (n.value for n in ast.walk(node.args[-1]) if isinstance(n, ast.Constant))
+            if callee.removeprefix("warnings.") == callee and callee.endswith(WARNERS):
+                parts = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
                 texts = [re.findall(r"[\w'=]+", part) for part in parts if isinstance(part, str)]
                 runs = [" ".join(w[i : i + 3]) for w in texts for i in range(len(w) - 2)]
                 assert not runs or any(run in listed for run in runs), ast.unparse(node)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from typing import Any
 
 
@@ -14,3 +16,17 @@ def bar_class() -> Any:
     own: Any = type("tqdm", (auto.tqdm,), {})
     own.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
     return own
+
+
+class _PatientStderr:
+    """A full disk or a closed pipe must not end the run."""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(text, end="", file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
+patient_stderr = _PatientStderr()

@@ -47,8 +47,8 @@ def _hidden(url: str, secret: str) -> str:
     return url.replace(f"/{secret}@", "/***@").replace(f"?{secret}", "?***")
 
 
-def warn(message: str) -> None:
-    warnings.warn(f"fnhooks: {message}", stacklevel=2)
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    warnings.warn(f"fnhooks: {message}", category, stacklevel=2)
 
 
 def blame(error: BaseException, name: str, step: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from toolz import dissoc
 
 _seen: set[str] = set()  # The kinds of device that runs have had parameters on.
 
@@ -43,7 +44,8 @@ def capture() -> dict[str, Any]:
 
 def restore(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
-    random.setstate(states["random"])
+    if "random" in states:
+        random.setstate(states["random"])
     for kind in states.keys() - {"torch", "random", "numpy"}:
         module = getattr(torch, kind, None)
         if hasattr(module, "set_rng_state_all"):  # It waits until the device is initialised.
@@ -65,19 +67,6 @@ def move(saved: Any, then: Mapping[str, int], now: Mapping[str, int]) -> None:
         saved[kind] = states
     for inner in saved.values():
         move(inner, then, now)
-
-
-def changed(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
-    """The names of the global CPU generators that differ between two captures."""
-    names = {name for name in ("random", "numpy") if before.get(name) != after.get(name)}
-    return names if torch.equal(before["torch"], after["torch"]) else names | {"torch"}
-
-
-def is_generator(value: Any) -> bool:
-    if isinstance(value, torch.Generator) or type(value) is random.Random:
-        return True
-    module = sys.modules.get("numpy.random")
-    return module is not None and isinstance(value, module.Generator | module.RandomState)
 
 
 def get_state(generator: Any) -> Any:
@@ -107,9 +96,9 @@ def _plain(state: Any) -> Any:
 
 
 @contextlib.contextmanager
-def preserved(generators: Sequence[Any] = ()) -> Iterator[None]:
-    """Put the global generators, and these, back as they were, however the block is left."""
-    states, own = capture(), [get_state(generator) for generator in generators]
+def preserved(generators: Sequence[Any] = (), but: Sequence[str] = ()) -> Iterator[None]:
+    """Put these generators back as they were after the block, and the global ones `but` some."""
+    states, own = dissoc(capture(), *but), [get_state(generator) for generator in generators]
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ import ctypes
 import gc
 import inspect
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from fnhooks.base import arguments, ranks
+from fnhooks.base import arguments, extras, ranks
 
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
@@ -60,7 +61,7 @@ def state_of(value: Any) -> Any:
     if hasattr(value, "param_groups") and is_zero(optimizer := bare_optimizer(value)):
         optimizer.consolidate_state_dict()
         return value.state_dict() if optimizer.rank == 0 else {}
-    state = value.state_dict()
+    state = extras.state_of(value)
     return _without_functions(state) if isinstance(bare_scheduler(value), LRScheduler) else state
 
 
@@ -199,7 +200,21 @@ def workers_started(data: Any) -> bool:
 def drop_workers(data: Any) -> None:
     """Make a loader with persistent workers start new ones at its next pass."""
     if workers_started(data):
-        data._iterator = None
+        drop_iterator(data)
+
+
+def drop_iterator(loader: Any) -> None:
+    loader._iterator = None
+
+
+def is_loaders_thread(thread: threading.Thread) -> bool:
+    """Whether it is one that only carries batches from a loader's workers."""
+    return thread.name.endswith(("QueueFeederThread", "pin_memory_loop)"))
+
+
+def drops_its_buffer(part: Any) -> bool:
+    """Whether it is the shuffle buffer of Hugging Face's datasets, which their state leaves out."""
+    return type(part).__name__ == "BufferShuffledExamplesIterable"
 
 
 def drop_dead_workers() -> None:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.base.messages import warn
-from fnhooks.current import current
+from fnhooks.current import current, shared
+from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.declared import carry_on, factory
@@ -60,6 +61,13 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
             if received and reraise:
                 _hand_on(received[0])
 
+        def stop(state: State) -> None:
+            shared(Feeding).is_dying |= state.stop_reason in [_reason(one) for one in fatal]
+
+        fatal = [
+            number for number in mine if reraise and signal.getsignal(number) == signal.SIG_DFL
+        ]
+        scope.on_stop(stop)
         scope.close_last(handling())
         scope.on_data_error(hook)
         yield hook

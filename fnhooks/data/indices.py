@@ -11,20 +11,15 @@ from torch.utils.data import BatchSampler
 
 
 class Indices:
-    """Leaves out the first `skip` batches of a pass, and makes the first `shift` samples short."""
+    """Makes a pass's first batch `shift` samples short, and leaves out the `gap` after it."""
 
     def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
-        self.skip = self.shift = self.served = 0
+        self.sampler, self.gap, self.shift = sampler, range(0), 0
 
     def __iter__(self) -> Iterator[Any]:
         batches = _shifted(self.sampler, self.shift) if self.shift else self.sampler
-        self.current, self.served = itertools.islice(batches, self.skip, None), 0
-        return map(self._counted, self.current)
-
-    def _counted(self, indices: Any) -> Any:
-        self.served += 1
-        return indices
+        self.current, gap = iter(batches), self.gap
+        return (batch for number, batch in enumerate(self.current) if number not in gap)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -48,4 +43,4 @@ def indices_of(loader: Any) -> Iterator[Indices]:
         yield indices
     finally:
         vars(loader)[name] = indices.sampler
-        indices.skip = indices.shift = 0  # Persistent workers' iterator keeps the stand-in.
+        indices.gap, indices.shift = range(0), 0  # Persistent workers' iterator keeps the stand-in.

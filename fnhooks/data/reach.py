@@ -1,4 +1,7 @@
-"""Looking inside the user's objects for what they hold or use. It calls none of their methods."""
+"""The search for the loaders and generators that the data holds or uses. It only reads.
+
+Checkpoints name generators by the order and the paths that it finds, so it must never change.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,121 @@ import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import Dataset
 
-OPAQUE = (type, str, torch.Tensor, type(inspect))
+from fnhooks.base.kinds import is_generator
+
+_OPAQUE = (type, str, torch.Tensor, ModuleType)
 _MOST_ITEMS, _MOST_PARTS = 64, 10_000  # A longer list holds samples, not loaders.
 _ENTRIES = ("__iter__", "__next__", "__getitem__", "__getitems__", "__call__")
+_HOLDS_ONE = ("base_dataloader", "batch_sampler", "sampler", "dataset")
+_HOLDS_MANY = ("loaders", "datasets")
+
+
+class Found(NamedTuple):
+    stock_parts: list[Any]  # The data, and what it holds under torch's own names.
+    other_parts: list[Any]  # The loaders, samplers and datasets that are wrapped otherwise.
+    stock_generators: dict[str, Any]
+    other_generators: dict[str, Any]
+    touched: list[Any]  # All that these hold or use.
+
+
+def search(data: Any, *, again: bool = False) -> Found:
+    """`again`, it stays out of iterators, whose contents come and go as the data is read."""
+    stock = _stock_parts(data)
+    fields = {f"{path}.{k}": v for path, part in stock.items() for k, v in _fields(part).items()}
+    paths = {id(v): path for path, v in reversed(fields.items()) if is_generator(v)}
+    own = {path: value for path, value in fields.items() if paths.get(id(value)) == path}
+    graph, known = _Graph(again), {*map(id, stock.values()), *paths}
+    parts = graph.reached(data, _may_give_data).values()
+    anything = {} if type(data) is GeneratorType else graph.reached(data, _may_draw)
+    others = {path: v for path, v in anything.items() if is_generator(v) and id(v) not in known}
+    touched = [item for edges in graph.edges.values() for _, item in edges]
+    return Found([*stock.values()], [p for p in parts if id(p) not in known], own, others, touched)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return dict(getattr(value, "__dict__", {}))
+
+
+def _is_dead(value: Any) -> bool:
+    """Whether it is a proxy that stands for nothing any more."""
+    try:
+        return value.__class__ is None
+    except ReferenceError:
+        return True
+
+
+def _stock_parts(data: Any) -> dict[str, Any]:
+    seen = {id(data)}
+    for path, part in (queue := [("", data)]):
+        fields = _fields(part)
+        inner = [(name, fields.get(name)) for name in _HOLDS_ONE]
+        for name in _HOLDS_MANY:
+            if isinstance(fields.get(name), list | tuple):
+                inner += [(f"{name}.{index}", item) for index, item in enumerate(fields[name])]
+        for name, item in inner:
+            if item is not None and id(item) not in seen and not _is_dead(item):
+                seen.add(id(item))
+                queue.append((f"{path}.{name}", item))
+    return dict(queue)
+
+
+def _may_give_data(value: Any) -> bool:
+    kind = type(value)
+    gives = issubclass(kind, Iterable | Dataset | FunctionType) or hasattr(kind, "__getitem__")
+    return gives and not issubclass(kind, (*_OPAQUE, torch.nn.Module))
+
+
+def _may_draw(value: Any) -> bool:
+    return callable(value) or _may_give_data(value) or is_generator(value)
+
+
+class _Graph:
+    """What each object holds or uses, worked out once."""
+
+    def __init__(self, again: bool) -> None:
+        self.again = again
+        self.edges: dict[int, list[tuple[Any, Any]]] = {}
+        self.alike: dict[object, list[tuple[Any, Any]]] = {}
+
+    def reached(self, data: Any, follow: Callable[[Any], bool]) -> dict[str, Any]:
+        """The data and what it leads to at any depth, by the path that leads there."""
+        seen, paths = {id(data)}, {""}
+        for path, part in itertools.islice(queue := [("", data)], _MOST_PARTS):
+            for name, item in self._from(part):
+                if id(item) in seen or not follow(item) or _is_dead(item):
+                    continue
+                if self.again and isinstance(item, Iterator):
+                    continue
+                seen.add(id(item))
+                while (there := f"{path}.{name}") in paths:
+                    name = f"{name}'"
+                paths.add(there)
+                queue.append((there, item))
+        return dict(queue)
+
+    def _from(self, part: Any) -> list[tuple[Any, Any]]:
+        if id(part) not in self.edges:
+            held = list(_held(part))
+            # Objects of one class that hold the same things use the same, and may be thousands.
+            leads = (
+                id(v) for _, v in held if not issubclass(type(v), (*_OPAQUE, int, float, list))
+            )
+            key = id(part) if type(part) in (FunctionType, MethodType) else (type(part), *leads)
+            if key not in self.alike:
+                self.alike[key] = _used(part)
+            self.edges[id(part)] = held + self.alike[key]
+        return self.edges[id(part)]
 
 
 def _held(value: Any) -> Iterable[tuple[Any, Any]]:
     """What an object holds, each with its name."""
-    if isinstance(value, OPAQUE):
+    if isinstance(value, _OPAQUE):
         return ()
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -36,7 +141,7 @@ def _held(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, functools.partial):
         return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    return [*getattr(value, "__dict__", {}).items(), *((n, getattr(value, n, None)) for n in slots)]
+    return [*_fields(value).items(), *((name, getattr(value, name, None)) for name in slots)]
 
 
 @functools.cache
@@ -66,16 +171,16 @@ def _one_step_on(value: Any, names: dict[str, None]) -> Iterator[tuple[Any, Any]
         names |= dict.fromkeys(own := _names_in(value.__code__))
         yield from _held(value)
         yield from ((name, value.__globals__[name]) for name in own if name in value.__globals__)
-    elif not isinstance(value, (*OPAQUE, FunctionType)):
+    elif not isinstance(value, (*_OPAQUE, FunctionType)):
         for space in (dict(_held(value)), *map(vars, type(value).__mro__[:-1])):
             yield from [(name, space[name]) for name in names if name in space]
 
 
-def _used(part: Any) -> Iterable[tuple[Any, Any]]:
+def _used(part: Any) -> list[tuple[Any, Any]]:
     """What its code names: a global, or an attribute of some other object, such as a config."""
     entries = (vars(kind).get(name) for kind in type(part).__mro__ for name in _ENTRIES)
     if not (inspect.ismethod(part) or any(map(_is_users, (part, *entries)))):
-        return ()
+        return []
     names, found, size = dict.fromkeys(_ENTRIES), {id(part): ("", part)}, 0
     while size < len(names) + len(found) < _MOST_PARTS:
         size = len(names) + len(found)
@@ -86,17 +191,3 @@ def _used(part: Any) -> Iterable[tuple[Any, Any]]:
             except Exception:  # A proxy that stands for nothing yet, or for nothing any more.
                 found[key] = "", None
     return [(name, item) for name, item in found.values() if type(item) is not FunctionType]
-
-
-def reached(data: Any, follow: Callable[[Any], bool]) -> dict[str, Any]:
-    """The data and what it holds or uses at any depth, by the path that leads there."""
-    seen, paths = {id(data)}, {""}
-    for path, part in itertools.islice(queue := [("", data)], _MOST_PARTS):
-        for name, item in [*_held(part), *_used(part)]:
-            if id(item) not in seen and follow(item):
-                seen.add(id(item))
-                while (there := f"{path}.{name}") in paths:
-                    name = f"{name}'"
-                paths.add(there)
-                queue.append((there, item))
-    return dict(queue)

@@ -4,6 +4,7 @@ After HAMLET (Colomer et al., "To Adapt or Not to Adapt?", ICCV 2023). These are
 and all that they remember is in `state.memory`.
 """
 
+from fnhooks.data.live import live
 from fnhooks.online.adapting import (
     Adaptation,
     adapt,
@@ -13,7 +14,7 @@ from fnhooks.online.adapting import (
     on_shift,
 )
 from fnhooks.online.frames import frame_rate
-from fnhooks.online.streams import live, paired
+from fnhooks.online.streams import paired
 
 __all__ = [
     "Adaptation",

@@ -1,64 +1,17 @@
-"""Data for online training: a live stream, and a target paired with a source to replay."""
+"""A target stream paired with a source to replay."""
 
 from __future__ import annotations
 
-import queue
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from fnhooks.base.messages import describe
-from fnhooks.data import loaders
+from fnhooks.data import loaders, rebatching, seeking
 from fnhooks.data.cursor import END, Cursor
-
-
-class _Live:
-    is_live = True
-
-    def __init__(self, items: Iterator[Any]) -> None:
-        self._items = items
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._items)
-
-    # Data with a state of its own is never replayed, and this one's state is always "now".
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-
-def live(stream: Iterable[Any] | queue.Queue[Any]) -> Iterator[Any]:
-    """Mark a stream such as a camera's as live: it is never read ahead, and never replayed.
-
-    Args:
-        stream: An iterable, or a queue that `None` ends.
-
-    Examples:
-        >>> frames = queue.Queue()
-        >>> for frame in ("a", "b", None):
-        ...     frames.put(frame)
-        >>> list(live(frames))
-        ['a', 'b']
-    """
-    if isinstance(stream, Iterable):
-        return _Live(iter(stream))
-    if not hasattr(stream, "get"):
-        raise TypeError(f"stream must be an iterable or a queue, got {describe(stream)}")
-
-    def until_none() -> Iterator[Any]:
-        while (frame := stream.get()) is not None:
-            yield frame
-
-    return _Live(until_none())
+from fnhooks.data.places import Place
 
 
 class _Paired:
-    has_cursors = True
-
     def __init__(self, target: Iterable[Any], source: Iterable[Any]) -> None:
         self.loaders = (target, source)  # Where a run looks for workers and generators.
         self.one_shot, self.is_live = loaders.is_one_shot(target), loaders.is_live(target)
@@ -87,12 +40,12 @@ class _Paired:
             yield target, source
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._target.place(), "source": self._source.place()}
+        return {"target": self._target.place().stored(), "source": self._source.place().stored()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for cursor, name in ((self._target, "target"), (self._source, "source")):
-            cursor.aim(state[name])
-            cursor.seek()
+            cursor.aim(rebatching.in_todays_batches(Place.of(state[name]), cursor))
+            seeking.seek(cursor)
         self._loaded = True
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from fnhooks.base import ranks, wrappers
 from fnhooks.base.messages import warn
+from fnhooks.current import shared
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import State, modules, named
 from fnhooks.storage import optimizers
+from fnhooks.verdicts import Verdict
 
 
 def watch_optimizers(run: Runtime) -> None:
@@ -39,7 +41,7 @@ def watch_first_sum(run: Runtime) -> None:
 
 def _check_first_step(state: State, metrics: object) -> None:
     if any(map(wrappers.passes_to_regroup, named(state.model).values())):
-        warn(
-            "this resume may differ in the last bits: on three or more ranks, a new DDP "
-            "sums its first gradients in another order. backprop() makes up for that"
+        shared(Verdict).suspect(
+            "on three or more ranks, a new DDP sums its first gradients in another order, which "
+            "changes the last bits. backprop() makes up for that"
         )

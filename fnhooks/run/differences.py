@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import torch
 from toolz import get_in
 
-from fnhooks.base import ranks, wrappers
-from fnhooks.base.digests import digest, leaves
-from fnhooks.base.messages import warn
+from fnhooks.base import nested, ranks, wrappers
+from fnhooks.base.digests import digest
+from fnhooks.current import shared
+from fnhooks.verdicts import Verdict
 
 Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a value in a checkpoint.
 Outline: TypeAlias = tuple[int, list[Any]]  # A checksum, and for a dict, its values' outlines.
@@ -52,8 +52,8 @@ def put_in(saved: dict[str, Any]) -> None:
 
 def warn_of_loss(saved: dict[str, Any]) -> None:
     if names := [part["too_large"] for part in saved["ranks"] if "too_large" in part]:
-        warn(
-            f"this resume is not exact: the ranks differed in more than {MOST_BYTES >> 20} MB, "
+        shared(Verdict).inexact(
+            f"the ranks differed in more than {MOST_BYTES >> 20} MB, "
             f"most of all in {names[0]}, so they go on with rank 0's models, optimizers and extras"
         )
 
@@ -89,9 +89,6 @@ def _differing(path: Path, value: Any, mine: Outline, first: Outline) -> Iterato
 
 
 def _size(value: Any) -> float:
-    def of(leaf: Any) -> float:
-        if isinstance(leaf, torch.Tensor):  # Shards are written only at rank 0's paths.
-            return math.inf if wrappers.is_sharded(leaf) else leaf.numel() * leaf.element_size()
-        return len(leaf) if isinstance(leaf, str | bytes) else int(getattr(leaf, "nbytes", 8))
-
-    return sum(map(of, leaves(value, width=2**20)))
+    if any(map(wrappers.is_sharded, nested.leaves(value))):
+        return math.inf  # Shards are written only at rank 0's paths.
+    return nested.size(value)

@@ -12,12 +12,14 @@ from fnhooks.base.frozen import FrozenDict
 from fnhooks.base.messages import blame, warn
 from fnhooks.combinators import EveryEpoch
 from fnhooks.current import Phase
+from fnhooks.data import rebatching
 from fnhooks.data.cursor import END
 from fnhooks.data.feed import Feed, Interrupted
+from fnhooks.data.places import Place
 from fnhooks.metrics import of_step
 from fnhooks.run import checks
 from fnhooks.run.runtime import Runtime
-from fnhooks.state import Stop, Timing, from_fields, record_in, replace
+from fnhooks.state import Stop, Timing, from_fields, has_ended, record_in, replace
 from fnhooks.tree.plan import Moment, Walk
 
 # Looking a member up on its enum would take a twentieth of an empty step.
@@ -62,19 +64,21 @@ def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
     """Give the run its data, and with that its length."""
     pending_stop = run.pending_stop if run.callbacks.on_data_error else None
     run.feed = feed = Feed(
-        data, look_ahead=counts_epochs(run), pending_stop=pending_stop, **options
+        data, run.state, look_ahead=counts_epochs(run), pending_stop=pending_stop, **options
     )
     run.callbacks.exits[0].append(lambda *_: feed.close())
+    starts = run.phase is Phase.OPEN
     _, place, iterator, ahead, *_ = run.bookmark
-    run.state = feed.aim(run.state, place, bool(run.origin.file), ahead if iterator is data else ())
+    run.state = feed.aim(run.state, place, bool(run.origin.file), iterator, ahead)
     if run.phase is Phase.OPEN:
         start(run)
-        return feed
-    if run.origin.rng and place and run.state.step == run.origin.step:
+    elif run.origin.rng and place and run.state.step == run.origin.step:
         rng.restore(run.origin.rng)
-    if run.phase is TRAINING:
+    if run.phase is TRAINING and not starts:
         run.state = run.limits.measured(run.state, feed)
         settle(run, None)
+    if place and run.origin.file and has_ended(run.state):
+        rebatching.check_length(Place.of(place), feed.cursor)
     return feed
 
 
@@ -114,7 +118,7 @@ def _after_last_batch(run: Runtime, feed: Feed) -> None:
             walk = run.walk(Moment.EPOCH)
     elif not feed.may_run_out or state.step == 0:
         raise ValueError(
-            f"data must hold at least one batch, got an empty {type(run.data).__name__} "
+            f"data must hold at least one batch, got an empty {type(feed.cursor.data).__name__} "
             f"in epoch {state.epoch}"
         )
     settle(run, walk.stop if walk else None, walk, ran_out=feed.one_shot or not finished)
@@ -189,8 +193,10 @@ def settle(
 def end(run: Runtime) -> None:
     run.bookmark = run.bookmark._replace(place=run.place())
     if run.feed:
-        ahead = tuple(run.feed.cursor.ahead) if run.feed.one_shot else ()
-        run.bookmark = run.bookmark._replace(iterator=run.data if ahead else None, ahead=ahead)
+        cursor = run.feed.cursor
+        under_way = cursor.items is (cursor.data) or (run.feed.one_shot and bool(cursor.ahead))
+        iterator, ahead = (cursor.data, tuple(cursor.ahead)) if under_way else (None, ())
+        run.bookmark = run.bookmark._replace(iterator=iterator, ahead=ahead)
     run.state = replace(run.state, {"_bookmark": run.bookmark})
     if not run.state.paused:
         run.run_deferred(run.walk(Moment.END))

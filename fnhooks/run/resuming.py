@@ -10,11 +10,13 @@ import attrs
 from fnhooks.base import ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.combinators import OnceReached
-from fnhooks.run import checks, differences, health, settings, snapshots, unsaved
+from fnhooks.current import shared
+from fnhooks.run import checks, differences, health, settings, snapshots, unsaved, witness
 from fnhooks.run.runtime import Runtime, new_run_id
 from fnhooks.state import Hook, State, Stop
 from fnhooks.storage import folders
 from fnhooks.tree.plan import Moment
+from fnhooks.verdicts import Verdict
 
 
 def resume(run: Runtime, reopen: bool, retune: bool) -> None:
@@ -57,6 +59,8 @@ def resume(run: Runtime, reopen: bool, retune: bool) -> None:
     )
     rng.restore(own["rng"])
     checks.watch_first_sum(run)
+    comparison = witness.Comparison(path, saved, functools.partial(run.on_step, once=True))
+    run.callbacks.on_stop.append(comparison.conclude)
 
 
 def _note_settings(run: Runtime) -> None:
@@ -81,8 +85,8 @@ def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[s
         if not getattr(state.extras[name], "may_start_afresh", False):
             warn(f"{path} does not hold {name!r}; it starts afresh")
     if saved.get("unsaved"):
-        warn(
-            f"this resume is not exact: the state_dict of {', '.join(saved['unsaved'])} is empty, "
+        shared(Verdict).inexact(
+            f"the state_dict of {', '.join(saved['unsaved'])} is empty, "
             "so what it has counted starts again. For torchmetrics, call metric.persistent(True)"
         )
 

@@ -16,7 +16,6 @@ import attrs
 from fnhooks.base import ranks
 from fnhooks.base.messages import describe
 from fnhooks.current import Phase
-from fnhooks.data.cursor import Place
 from fnhooks.data.feed import Feed
 from fnhooks.metrics import Weighing
 from fnhooks.run.clock import Clock
@@ -41,14 +40,14 @@ class Bookmark(NamedTuple):
     """What a returned state carries, so that it can be passed in again."""
 
     run_id: str
-    place: Place | None = None
-    iterator: Any = None  # The one that the batches `ahead` came from.
+    place: dict[str, Any] | None = None
+    iterator: Any = None  # The data, if that is an iterator which is under way.
     ahead: tuple[Any, ...] = ()
     kept: tuple[str, ...] | None = None  # The extras that hooks added. None: it is not known.
     notes: dict[str, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bookmark, tuple(self._replace(iterator=None, ahead=()))
+        return Bookmark, tuple(self._replace(iterator=self.iterator is not None or None, ahead=()))
 
     def __deepcopy__(self, memo: object) -> Bookmark:
         return self
@@ -107,14 +106,6 @@ class Runtime:
         return self.bookmark.notes
 
     @property
-    def data(self) -> Any:
-        return self.feed and self.feed.cursor.data
-
-    @property
-    def data_generators(self) -> list[Any]:
-        return self.feed.cursor.generators if self.feed else []
-
-    @property
     def run_id(self) -> str:
         return self.bookmark.run_id
 
@@ -122,7 +113,7 @@ class Runtime:
     def first_step(self) -> int:
         return self.origin.step
 
-    def place(self) -> Place | None:
+    def place(self) -> dict[str, Any] | None:
         return self.feed.place(self.state) if self.feed else self.bookmark.place
 
     def on_step(self, callback: Callable[..., State | None], once: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from fnhooks.base.messages import warn
 from fnhooks.current import current, is_claimed
 from fnhooks.run import health, snapshots
 from fnhooks.run.scope import Scope
+from fnhooks.run.witness import Witness
 from fnhooks.state import State, named
 from fnhooks.storage import bases, files, folders, retention, stores
 from fnhooks.storage.encoding import Encoder
@@ -58,6 +60,10 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 f"continue. Pass resume={others} to go on from them, or use another folder"
             )
         self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if background else None
+        next_step = functools.partial(scope.on_step, once=True)
+        self.witness = Witness(
+            shelf.folder, next_step, self.pool.submit if self.pool else operator.call
+        )
 
     def _continues(self, step: int, newest: stores.Location) -> bool:
         run: Any = current.get()
@@ -100,7 +106,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def save(self, state: State) -> None:
         if state.step == self.loaded_step:
             return
-        self.tried = True
+        self.tried, self.witness.subject = True, None
         self.wait()
         ranks.wait("an earlier save")
         content, trained = self._thinned(state, self.scope.snapshot()), health.trained(state)
@@ -115,6 +121,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         elif self.scope.is_main:
             finish()
         ranks.wait("a save")
+        self.witness.follow(content)
 
     def _finish(self, write: files.Pending, trained: list[health.Name], abandoned: Any) -> None:
         """What need not hold training up."""
@@ -129,10 +136,13 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def wait(self) -> None:
         if save := self.in_flight:
             self.in_flight = None
+            if save.exception():
+                self.witness.subject = None
             save.result()
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         if self.pool:
             self.pool.shutdown()
         self.shelf.wait = lambda: None  # Or the two would hold each other, and so the model.
         self.wait()
+        self.witness.close(self.scope.state, failed=error is not None)

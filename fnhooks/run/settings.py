@@ -13,8 +13,10 @@ import torch
 
 from fnhooks.base import arguments, rates, wrappers
 from fnhooks.base.messages import describe, warn
+from fnhooks.current import shared
 from fnhooks.state import State, named
 from fnhooks.storage import optimizers
+from fnhooks.verdicts import Verdict
 
 _NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *rates.KEYS}
 _NO_SETTINGS |= {"_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
@@ -30,7 +32,11 @@ class Change(NamedTuple):
 
 def schedulers(state: State) -> dict[str, Any]:
     inner = {name: wrappers.bare_scheduler(extra) for name, extra in state.extras.items()}
-    bound = {k: v for k, v in inner.items() if hasattr(v, "optimizer") and hasattr(v, "step")}
+    bound = {
+        k: v
+        for k, v in inner.items()
+        if hasattr(v, "optimizer") and callable(getattr(v, "step", None))
+    }
     return {k: v for k, v in bound.items() if not hasattr(v, "param_groups")}
 
 
@@ -98,6 +104,7 @@ class Script:
         found = self._changes(self.then or given(loaded), loaded)
         self.replaced = {change.owner for change in found if change.setting == "class"}
         if found and retune:
+            shared(Verdict).change = "retune has changed the settings"
             self._retune(loaded, found)
         elif found:
             listed = "; ".join(

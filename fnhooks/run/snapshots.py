@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from toolz import dissoc, valmap
 
-from fnhooks.base import arguments, ranks, rng, wrappers
-from fnhooks.base.messages import warn
-from fnhooks.data import loaders
-from fnhooks.data.cursor import place_at
+from fnhooks.base import arguments, placing, ranks, rng, wrappers
+from fnhooks.base.kinds import is_generator
+from fnhooks.current import shared
+from fnhooks.data.places import Place
 from fnhooks.run import differences, settings, unsaved
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import Best, State, Timing, modules, named
 from fnhooks.storage import optimizers, weights
 from fnhooks.storage.encoding import Encoder, decode
+from fnhooks.verdicts import Verdict
 
 _COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 _PER_RANK = ("metrics", "recorded_at", "memory")
@@ -60,6 +61,8 @@ def take(run: Runtime) -> dict[str, Any]:
         "run_id": run.bookmark.run_id,
         "at_limit": run.limits.ended(state),
     }
+    loose = {k: v for k, v in content["extras"].items() if k not in modules(state.extras)}
+    mine["on_device"] = list(placing.of({**own, "data": place, "extras": loose}))
     if ranks.world().size > 1:
         mine |= differences.from_rank_0(content) | ({} if ranks.is_main() else own)
         # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
@@ -90,21 +93,28 @@ def _kept(value: Any) -> Any:
 def own_part(saved: dict[str, Any], devices: dict[str, int]) -> dict[str, Any]:
     """This rank's metrics, memory, RNG and data position."""
     rank, size = ranks.world()[:2]
-    shared = {name: saved[name] for name in _PER_RANK}
+    common = {name: saved[name] for name in (*_PER_RANK, "extras")}
     for part in saved["ranks"][rank : rank + 1]:
         rng.move(part, part.get("devices", {}), devices)
     if len(saved["ranks"]) == size:
         differences.warn_of_loss(saved)
-        return shared | saved["ranks"][rank]  # type: ignore[no-any-return]
-    warn(
-        f"this resume is not exact: the checkpoint is from {len(saved['ranks'])} rank(s) "
+        own: dict[str, Any] = common | saved["ranks"][rank]
+        placing.restore(own, own.get("on_device", []), own.get("devices", {}), devices)
+        return own
+    shared(Verdict).change = "the number of ranks has changed"
+    shared(Verdict).inexact(
+        f"the checkpoint is from {len(saved['ranks'])} rank(s) "
         f"and this run has {size}, so the data order differs. Weights and optimizer are loaded"
     )
     place = saved["ranks"][0]["data"]
     if place is not None:  # The same share of the epoch is left.
-        place = place_at(place["epoch"], place["taken"] * len(saved["ranks"]) // size)
+        place = Place(
+            epoch=place["epoch"], taken=place["taken"] * len(saved["ranks"]) // size
+        ).stored()
     states = saved["ranks"][rank]["rng"] if rank < len(saved["ranks"]) else rng.capture()
-    return shared | {"rng": states, "data": place}
+    first = saved["ranks"][0]
+    placing.restore(common, first.get("on_device", []), first.get("devices", {}), devices)
+    return common | {"rng": states, "data": place}
 
 
 def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
@@ -128,7 +138,7 @@ def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str,
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
     if recast := _recast(state, saved):
-        warn(f"this resume is not exact: the parameter {min(recast.values())}")
+        shared(Verdict).inexact(f"the parameter {min(recast.values())}")
     for model, stored in models:
         weights.load(model, stored)
     for optimizer, stored, order, listing in fitted:
@@ -174,9 +184,12 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
     return optimizer, optimizers.fitted(optimizer, stored, order), order, listing
 
 
-def go_back(state: State, saved: dict[str, Any], path: object, data: Any) -> None:
+def go_back(state: State, saved: dict[str, Any], path: object, data: list[Any]) -> None:
     """Load what training has changed. The schedule and the data, even among the extras, go on."""
     differences.put_in(saved)
+    own = saved["ranks"][min(ranks.world().rank, len(saved["ranks"]) - 1)]
+    wanted = [one for one in own.get("on_device", []) if one[0][0] == "extras"]
+    placing.restore(saved, wanted, own.get("devices", {}), devices(state))
     weights.load_saved(saved, state.model, path)
     names, recast = optimizers.parameter_names(state), _recast(state, saved)
     for name, (optimizer, stored) in zip(
@@ -188,7 +201,7 @@ def go_back(state: State, saved: dict[str, Any], path: object, data: Any) -> Non
         optimizers.load(optimizer, stored, recast)
         optimizers.complete(optimizer)
         optimizers.load_loose(optimizer, order, listing)
-    goes_on = set(map(id, loaders.parts(data)))
+    goes_on = set(map(id, data))
     for name in (state.extras.keys() & saved["extras"].keys()) - settings.schedulers(state).keys():
-        if id(state.extras[name]) not in goes_on:
+        if id(state.extras[name]) not in goes_on and not is_generator(state.extras[name]):
             weights.load(state.extras[name], saved["extras"][name])

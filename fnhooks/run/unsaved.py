@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.base import arguments
+from fnhooks.base import arguments, extras
 from fnhooks.state import State, named
 
 
@@ -21,7 +21,12 @@ def _stateless(state: State) -> Iterator[tuple[str, Any]]:
             yield from ((name, part) for name, part in metrics.items() if not part.state_dict())
             if metrics or owner not in state.extras or next(value.parameters(), None) is not None:
                 continue
-        if owner in state.extras and not hasattr(value, "__iter__") and _saves_nothing(value):
+        if (
+            owner in state.extras
+            and not extras.is_plain(value)
+            and not hasattr(value, "__iter__")
+            and _saves_nothing(value)
+        ):
             yield owner, value
 
 

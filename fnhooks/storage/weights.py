@@ -10,7 +10,7 @@ from toolz import keymap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from fnhooks.base import wrappers
+from fnhooks.base import extras, wrappers
 from fnhooks.base.wrappers import plain_name
 from fnhooks.state import State, named
 from fnhooks.storage import bases, shards
@@ -93,7 +93,7 @@ def recast(matched: list[tuple[Any, Any]]) -> dict[int, str]:
 def load(model: Any, weights: Any, strict: bool = True) -> None:
     if not isinstance(model, nn.Module):
         sharded = getattr(model, "sharded", False) is True
-        model.load_state_dict(shards.placed(weights, model.state_dict() if sharded else {}))
+        extras.load(model, shards.placed(weights, model.state_dict() if sharded else {}))
         return
     own: Any = model.state_dict()
     names = {key: name for key in own if (name := plain_name(model, key)) in weights}

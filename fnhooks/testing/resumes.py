@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,7 +15,9 @@ from toolz import valmap
 
 import fnhooks as fh
 from fnhooks.base import arguments, ranks, rng
-from fnhooks.current import Phase, current
+from fnhooks.base.messages import warn
+from fnhooks.current import Phase, current, shared
+from fnhooks.data.feed import Feeding
 from fnhooks.reports.logs import WINDOW
 from fnhooks.state import has_ended, named
 from fnhooks.storage import files, folders, weights
@@ -22,8 +26,12 @@ from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 Train = Callable[[fh.Hook, Path], object]
 Trace = dict[int, dict[str, dict[str, str]]]  # By step, by kind of thing, and by name.
 
-_DOUBT = "fnhooks: this resume "
-_REMEMBER = "keep it with state.remember(key, value), or in an object in State(extras=...)"
+_STEPS, _LONGEST_EPOCH = 20, 100
+_NO_EPOCHS_END = (
+    "check_resume reached no epoch's end, so what happens there is not checked; "
+    "give it less data, or more steps"
+)
+_REMEMBER = "keep it with state.remember(key, value), or in State(extras=...), as a SimpleNamespace"
 # In the order of cause and effect within a step.
 _REMEDIES = {
     "batch": "The data keeps something that a resume cannot see, such as a count of passes or a "
@@ -50,7 +58,7 @@ class _Difference(NamedTuple):
 
 
 def check_resume(
-    train: Train, *, steps: SupportsInt = 20, cuts: Iterable[SupportsInt] | None = None
+    train: Train, *, steps: SupportsInt | None = None, cuts: Iterable[SupportsInt] | None = None
 ) -> None:
     """Raise `AssertionError` unless your own script resumes bit for bit.
 
@@ -62,7 +70,8 @@ def check_resume(
     Args:
         train: `train(hook, folder)` seeds and builds everything anew, chains `hook` with its own,
             and calls `fit` or `running` with `resume=folder`. The hook saves, pauses and watches.
-        steps: The step at which the hook ends each run, unless the run ends earlier.
+        steps: The step at which the hook ends each run, unless the run ends earlier. By default
+            20, or one step beyond the second epoch if an epoch has at most 100.
         cuts: The steps to pause at. By default: the first, one in mid-epoch, an epoch's last, and
             one in a later epoch.
 
@@ -76,21 +85,23 @@ def check_resume(
         AssertionError: cut after step 1, the resumed run differs at step 2, first in its metric...
     """
     arguments.function("train", train, "hook, folder")
-    steps = arguments.whole("steps", steps, minimum=2)
+    given = steps is not None or cuts is not None
+    steps = _STEPS if steps is None else arguments.whole("steps", steps, minimum=2)
     listed = cuts if cuts is None or isinstance(cuts, Iterable) else [cuts]
     asked = None if listed is None else [arguments.whole("each of cuts", cut) for cut in listed]
     if asked is not None and not 0 < max(asked, default=0) < steps:
         raise ValueError(f"cuts must hold steps below steps={steps}, got {asked}")
     with rng.preserved():
-        unbroken, epoch_ends = _attempts(train, steps, None)
+        unbroken, epoch_ends = _attempts(train, steps if given else None, None, tell=not cuts)
         last = max(unbroken, default=0)
+        limit = steps if given else None
         if last <= max(asked or [1]):
             raise ValueError(f"train must run beyond the cuts, but it ended at step {last}")
         for cut in asked or _chosen(last, epoch_ends):
             with _doubts_held_back() as doubts:
-                resumed, _ = _attempts(train, steps, cut)
+                resumed, _ = _attempts(train, limit, cut)
             if found := _on_any_rank(_first_difference(unbroken, resumed)):
-                again = _on_any_rank(_first_difference(unbroken, _attempts(train, steps, None)[0]))
+                again = _on_any_rank(_first_difference(unbroken, _attempts(train, limit, None)[0]))
                 error = AssertionError(_message(cut, found, again))
                 for doubt in doubts:
                     error.add_note(doubt)
@@ -103,13 +114,13 @@ def _doubts_held_back() -> Iterator[list[str]]:
     doubts, show = list[str](), warnings.showwarning
 
     def collect(message: Warning | str, *where: Any, **options: Any) -> None:
-        if str(message).startswith(_DOUBT):
+        if isinstance(message, fh.InexactResume):
             doubts.append(str(message))
         else:
             show(message, *where, **options)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("always", _DOUBT)
+        warnings.simplefilter("always", fh.InexactResume)
         warnings.showwarning = collect
         yield doubts
 
@@ -151,7 +162,9 @@ def _first_difference(expected: Trace, found: Trace) -> _Difference | None:
     return None
 
 
-def _attempts(train: Train, steps: int, cut: int | None) -> tuple[Trace, list[int]]:
+def _attempts(
+    train: Train, steps: int | None, cut: int | None, tell: bool = False
+) -> tuple[Trace, list[int]]:
     """One whole run: in one call of `train`, or in two with a pause between."""
     trace: Trace = {}
     epochs: dict[int, int] = {}
@@ -163,6 +176,9 @@ def _attempts(train: Train, steps: int, cut: int | None) -> tuple[Trace, list[in
             train(fh.managed(watcher.open, together=True), folder)
             if not watcher.started:
                 raise ValueError("train must chain the hook that it is given with its own")
+            if tell and watcher.fell_short:
+                # Of a length that the user has chosen, it is only worth a note.
+                (logging.getLogger("fnhooks").warning if steps else warn)(_NO_EPOCHS_END)
         with ranks.joined():
             ranks.wait("the folder's removal")
     return trace, [step for step, epoch in epochs.items() if epochs.get(step + 1, epoch) > epoch]
@@ -172,7 +188,7 @@ class _Watcher:
     def __init__(
         self,
         folder: Path,
-        steps: int,
+        steps: int | None,
         pause: int | None,
         resumes: bool,
         trace: Trace,
@@ -180,7 +196,7 @@ class _Watcher:
     ) -> None:
         self.folder, self.steps, self.pause, self.resumes = folder, steps, pause, resumes
         self.trace, self.epochs = trace, epochs
-        self.started, self.now = False, 0.0
+        self.started, self.fell_short, self.now = False, False, 0.0
         self.write: files.Pending | None = None
 
     def open(self, scope: fh.Scope) -> Iterator[fh.Hook]:
@@ -209,12 +225,21 @@ class _Watcher:
     def hook(self, state: fh.State, step: int) -> tuple[fh.State, bool]:
         if step == self.pause:
             return state.pause("check_resume"), True
-        if step >= self.steps:
-            return state.evolve(stop_reason="check_resume"), True
-        return state, False
+        if step < (self.steps or _STEPS):
+            return state, False
+        feed = shared(Feeding).feed
+        has_epochs = feed is not None and not feed.one_shot
+        # What steps once an epoch shows that it was not saved only after the second.
+        is_enough = (state.epoch, state.epoch_step) >= (2, 1)
+        in_reach = max(state.epoch_step, state.steps_per_epoch or 0) <= _LONGEST_EPOCH
+        if self.steps is None and has_epochs and in_reach and not is_enough:
+            return state, False
+        self.fell_short = has_epochs and not state.epoch
+        return state.evolve(stop_reason="check_resume"), True
 
     def note(self, state: fh.State) -> None:
-        own = dict(enumerate(rng.summary(self.run.data_generators)))
+        feed = shared(Feeding).feed
+        own = dict(enumerate(rng.summary(feed.cursor.contents.generators if feed else [])))
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
         memory = {k: v for k, v in state.memory.items() if not k.startswith(WINDOW)}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
@@ -244,9 +269,13 @@ class _Watcher:
     def writing(self) -> Iterator[None]:
         """Last of all, since the script may be saving to this folder too."""
         is_main = self.scope.is_main
-        yield
-        if self.write and is_main and not self.path.exists():
-            self.write()
+        try:
+            yield
+            if self.write and is_main and not self.path.exists():
+                self.write()
+        finally:  # Or the run and its clock would hold each other, and so the model.
+            self.run.clock.read, self.write = time.perf_counter, None
+            del self.run, self.scope
 
 
 def _rates(state: fh.State) -> list[Any]:

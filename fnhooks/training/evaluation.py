@@ -14,8 +14,10 @@ from torch import nn
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng, wrappers
 from fnhooks.base.messages import describe
-from fnhooks.current import collecting, current
+from fnhooks.current import collecting, shared
 from fnhooks.data import loaders
+from fnhooks.data.contents import Contents
+from fnhooks.data.feed import Feeding
 from fnhooks.state import State, modules, named
 from fnhooks.storage import optimizers, weights
 from fnhooks.training.devices import Device, to_device
@@ -29,9 +31,9 @@ def _modules(model: Any) -> list[Any]:
 @contextlib.contextmanager
 def no_trace(*models: Any) -> Iterator[None]:
     """Eval mode and no gradients in the block; after it, all is as it was."""
-    parts, run = list(unique(m for one in models for m in _modules(one))), current.get()
+    parts = list(unique(m for one in models for m in _modules(one)))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(rng.preserved(run.data_generators if run else []))
+        stack.enter_context(_draws_undone())
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in parts])
         for module in _modules(models[-1]):  # The one that is judged.
@@ -39,6 +41,17 @@ def no_trace(*models: Any) -> Iterator[None]:
         for root in (root for one in models for root in modules(one).values()):
             root.eval()
         yield
+
+
+def _draws_undone() -> contextlib.AbstractContextManager[None]:
+    """Data with a thread of its own draws meanwhile, and would repeat what was undone.
+
+    torch's generator is put back even then, since every loader of an evaluation draws from it.
+    """
+    feed = shared(Feeding).feed
+    if feed and feed.cursor.contents.has_threads:
+        return rng.preserved(but=("random", "numpy"))
+    return rng.preserved(feed.cursor.contents.generators if feed else [])
 
 
 @contextlib.contextmanager
@@ -103,11 +116,12 @@ def average(
     arguments.function("fn", fn, "model, batch")
     arguments.function("batch_size", batch_size, "batch", optional=True)
     loaders.check_data("data", data, again=True)
+    generators = Contents(data, State()).generators
 
     def mean_over_data(model: Any) -> Any:
         totals: dict[tuple[str, str], Any] = {}
         named_values = False
-        with rng.preserved(loaders.generators(data)):
+        with _draws_undone(), rng.preserved(generators, but=("random", "numpy")):
             for batch, counts in _in_step(_apart(data), model):
                 size = (batch_size or _size_of)(batch) * counts
                 with contextlib.nullcontext() if counts else collecting():
@@ -130,7 +144,8 @@ def average(
 
 def _apart(data: Any) -> Any:
     """The data. If it is being trained on too, in a form that leaves that pass alone."""
-    return wrappers.with_own_iterator(data) if (run := current.get()) and run.data is data else data
+    feed = shared(Feeding).feed
+    return wrappers.with_own_iterator(data) if feed and feed.cursor.data is data else data
 
 
 def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:

@@ -14,11 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fnhooks import metrics
 from fnhooks.base import arguments, rates, wrappers
+from fnhooks.base.kinds import has_state_dict
 from fnhooks.base.messages import describe
 from fnhooks.base.wrappers import bare_optimizer
 from fnhooks.current import current, is_claimed
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, has_ended, has_state_dict, named
+from fnhooks.state import Hook, State, has_ended, named
 from fnhooks.tree.declared import factory
 
 

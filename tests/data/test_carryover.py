@@ -6,12 +6,14 @@ import queue
 import random
 import time
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import Wrapped, idle, noting, seed
-from torch.utils.data import DataLoader, IterableDataset
+from support import Wrapped, idle, noting, run, seed
+from torch.utils.data import DataLoader, IterableDataset, random_split
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fnhooks as fh
 
@@ -105,17 +107,15 @@ def batches(data, steps, folder="a", hook=None):
 
 @contextlib.contextmanager
 def one_warning(words):
-    with pytest.warns(UserWarning, match=words) as warned:
+    with pytest.warns(fh.InexactResume, match=words) as warned:
         yield
-    assert len(warned) == 1
+    assert sum("fnhooks" in str(one.message) for one in warned) == 1
 
 
 CARRYING = {
     "CountsAtTheEnd": (sampled(CountsAtTheEnd), "passes"),
     "InPlace": (sampled(InPlace), "indices"),
     "InPlaceByEpoch": (sampled(InPlaceByEpoch), "indices"),
-    "LateGenerator": (lambda: Wrapped(sampled(LateGenerator)()), "generator"),
-    "NewGenerator": (sampled(NewGenerator), "generator"),
     "Stream": (lambda: DataLoader(Stream(), 4), "indices"),
     "Buckets": (lambda: DataLoader(range(24), batch_sampler=Buckets()), "batches"),
     "Tensors": (Tensors, "tensors"),
@@ -167,20 +167,101 @@ class CountsAndIsTold(Order):
 
 
 @pytest.mark.parametrize("kind", [KeepsStatistics, ShufflesACopy, CountsAndIsTold])
-@pytest.mark.parametrize("cut", [6, 8, 12])
-def test_attributes_that_change_and_do_no_harm_give_no_warning(kind, cut):
+def test_an_equal_first_batch_clears_the_attributes_that_have_changed(kind):
     def data():
         (sampler := kind()).epoch = 0
         return DataLoader(range(24), 4, sampler=sampler)
 
+    assert batches(data, 8) + batches(data, 20) == batches(data, 20, "whole")
+
+
+class SeededByEpoch(Order):
+    def set_epoch(self, epoch):
+        self.epoch, self.generator = epoch, np.random.default_rng([1, epoch])
+        self.indices = self.generator.permutation(24).tolist()
+
+    def __iter__(self):
+        return (index + self.generator.random() for index in self.indices)
+
+
+class Numbers:
+    def __getitem__(self, index):
+        return index
+
+
+@pytest.mark.parametrize("cut", [2, 6, 8, 12])
+@pytest.mark.parametrize("kind", [SeededByEpoch, NewGenerator])
+def test_a_generator_that_each_pass_makes_anew_resumes_exactly(kind, cut):
+    def data():
+        return DataLoader(Numbers(), 4, sampler=kind())
+
     assert batches(data, cut) + batches(data, 20) == batches(data, 20, "whole")
 
 
-def test_the_trial_leaves_the_users_object_as_it_was():
-    batches(sampled(KeepsStatistics), 6)
-    sampler = KeepsStatistics()
-    after = batches(sampled(lambda: sampler), 12)
-    assert sampler.passes == 1 and sampler.given == [n for batch in after for n in batch]
+@pytest.mark.parametrize(("cut", "words"), [(6, "no generator for.*sampler.gen"), (8, "another")])
+def test_a_generator_that_is_made_at_its_first_use_warns(cut, words):
+    before = batches(sampled(LateGenerator), cut)
+    with one_warning(words):
+        after = batches(sampled(LateGenerator), 20)
+    assert before + after != batches(sampled(LateGenerator), 20, "whole")
+
+
+class ShuffledWhenTold(Order):
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+@pytest.mark.parametrize("cut", [6, 8])
+def test_a_shuffle_in_place_in_set_epoch_warns(cut):
+    batches(sampled(ShuffledWhenTold), cut)
+    with one_warning("ShuffledWhenTold depends on its earlier passes, through 'indices'"):
+        batches(sampled(ShuffledWhenTold), 20)
+
+
+@pytest.mark.parametrize("cut", [2, 6, 8, 12])
+def test_what_a_sampler_keeps_in_the_extras_resumes_exactly_and_is_advanced_once_a_pass(cut):
+    class Curriculum(Order):
+        def __iter__(self):
+            self.kept.level += 1
+            self.kept.chance.shuffle(self.kept.order)
+            return iter(self.kept.order)
+
+    def train(steps, folder="a"):
+        sampler = Curriculum()
+        sampler.kept = SimpleNamespace(level=0, chance=random.Random(0), order=list(range(24)))
+        note = noting(seen := [], lambda state: (state.batch.tolist(), sampler.kept.level))
+        state, data = (
+            fh.State(extras={"kept": sampler.kept}),
+            DataLoader(range(24), 4, sampler=sampler),
+        )
+        run(fh.chain(note, fh.checkpoint(folder)), steps, data, state=state, resume=folder)
+        return seen
+
+    assert train(cut) + train(20) == train(20, "whole")
+
+
+SPLITS = {
+    "in order": lambda part: DataLoader(part, 4),
+    "workers": lambda part: DataLoader(part, 4, num_workers=1),
+    "torchdata": lambda part: StatefulDataLoader(part, 4),
+    "a list": lambda part: list(DataLoader(part, 4)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+@pytest.mark.parametrize(("name", "cut"), [*((name, 2) for name in SPLITS), ("in order", 6)])
+def test_a_split_that_is_not_seeded_warns(name, cut):
+    def data():
+        part, _ = random_split(range(48), [24, 24], torch.Generator().manual_seed(next(seeds)))
+        return SPLITS[name](part)
+
+    seeds = itertools.count()
+    batches(data, cut)
+    with one_warning("other samples than it did|begins with another batch"):
+        batches(data, 20)
 
 
 def test_a_count_that_the_script_brings_back_itself_gives_no_warning():
@@ -193,7 +274,7 @@ def test_a_count_that_the_script_brings_back_itself_gives_no_warning():
 
 
 @pytest.mark.parametrize("holder", [iter, lambda items: filled(queue.Queue(), items)])
-def test_no_trial_takes_items_from_a_source_that_gives_them_once(holder):
+def test_no_check_takes_items_from_a_source_that_gives_them_once(holder):
     class Chunks(Order):
         def __len__(self):
             return 2
@@ -240,9 +321,7 @@ def counting_in_a_closure():
     return Rolled()
 
 
-@pytest.mark.parametrize(
-    "data", [WithASecondTask, lambda: DataLoader(Unseeded(), 4), counting_in_a_closure]
-)
+@pytest.mark.parametrize("data", [lambda: DataLoader(Unseeded(), 4), counting_in_a_closure])
 def test_a_replay_that_begins_with_another_batch_warns(data):
     batches(data, 8)
     with one_warning("the epoch begins with another batch"):
@@ -264,9 +343,11 @@ class Endless(DataLoader):
         return itertools.islice(self.other, 6)
 
 
-@pytest.mark.parametrize("data", [WithASecondTask, Endless])
-def test_an_iterator_that_outlasts_its_pass_is_named_at_an_epochs_end(data):
-    before = batches(data, 6)
+@pytest.mark.parametrize(
+    ("data", "cut"), [(WithASecondTask, 6), (WithASecondTask, 8), (Endless, 6)]
+)
+def test_an_iterator_that_outlasts_its_pass_is_named(data, cut):
+    before = batches(data, cut)
     with one_warning("depends on its earlier passes, through 'other'"):
         assert before + batches(data, 20) != batches(data, 20, "whole")
 

@@ -1,11 +1,15 @@
 """What is learnt about data of the shapes that people and other libraries give it."""
 
+import random
+import weakref
+
 import pytest
 import torch
-from support import idle, noting, pause_at, run
-from torch.utils.data import DataLoader, DistributedSampler
+from support import Plain, Wrapped, idle, noting, pause_at, run
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset
 
 import fnhooks as fh
+from fnhooks.base import rng
 from fnhooks.data import reach
 
 
@@ -32,7 +36,16 @@ class Resets(Restarts):
         return self
 
 
-@pytest.mark.parametrize("kind", [Restarts, Resets])
+class Rewinds(Restarts):
+    def _rewind(self):
+        super().__iter__()
+
+    def __iter__(self):
+        self._rewind()
+        return self
+
+
+@pytest.mark.parametrize("kind", [Restarts, Resets, Rewinds])
 @pytest.mark.parametrize("cut", [2, 3, 4])
 def test_an_iterator_that_starts_anew_gives_every_epoch_and_resumes(kind, cut):
     torch.manual_seed(0)
@@ -46,6 +59,12 @@ def test_an_iterator_that_starts_anew_gives_every_epoch_and_resumes(kind, cut):
         )
     assert seen == by_hand and state.stop_reason == "reached max_epochs=3"
     assert fh.average(lambda model, batch: batch, kind())(None) == 1
+
+
+def test_an_iterator_that_starts_anew_goes_on_where_it_is_with_a_returned_state():
+    note, data = noting(seen := [], lambda state: state.batch), Rewinds()
+    run(note, 6, data, state=run(note, 2, data))
+    assert sorted(seen[:3]) == sorted(seen[3:]) == [0, 1, 2]
 
 
 def test_an_iterator_that_only_counts_its_passes_goes_on_where_it_is():
@@ -92,9 +111,74 @@ def test_a_distributed_sampler_without_torchs_attributes_gets_each_epoch():
     assert run(fh.chain(), 5, DataLoader(range(4), 2, sampler=sampler)).epoch == sampler.epoch == 2
 
 
-def test_the_data_is_looked_through_as_often_however_long_the_run(monkeypatch):
+def test_the_data_is_looked_through_at_the_start_and_at_a_save(monkeypatch):
     original, calls = reach._used, []
-    monkeypatch.setattr(reach, "_used", lambda part: calls.append(part) or original(part))
     data = DataLoader(range(4), 2)
-    run(fh.chain(fh.evaluate(lambda model: 1), fh.checkpoint("a")), 9, data)
-    assert sum(part is data for part in calls) == 2
+    judge = fh.evaluate(fh.average(lambda model, batch: 1, data))
+    monkeypatch.setattr(reach, "_used", lambda part: calls.append(part) or original(part))
+    run(fh.chain(judge, fh.at([3, 6])(fh.checkpoint("a", final=False))), 9, data)
+    # Also to try a save after the first step, and for the state that is returned.
+    assert sum(part is data for part in calls) == 5
+
+
+def test_thousands_of_parts_that_point_back_at_their_dataset_are_looked_into_once(monkeypatch):
+    class Sample:
+        def __init__(self, owner):
+            self.owner, self.number = owner, torch.ones(1)
+
+        def __getitem__(self, index):
+            return self.owner.groups[index]
+
+    original, calls, dataset = reach._used, [], Plain()
+    dataset.groups = [[Sample(dataset) for _ in range(50)] for _ in range(50)]
+    monkeypatch.setattr(reach, "_used", lambda part: calls.append(part) or original(part))
+    assert len(reach.search(dataset).other_parts) > 2500
+    assert sum(isinstance(part, Sample) for part in calls) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_thousand_generators_are_not_read_at_each_step(workers, monkeypatch):
+    parts = [Plain(2) for _ in range(1000)]
+    for part in parts:
+        part.chance = random.Random(0)
+    data, reads = DataLoader(ConcatDataset(parts), 2, num_workers=workers), []
+    monkeypatch.setattr(rng, "get_state", lambda generator: reads.append(1))
+    with fh.running(fh.State(), fh.pause_on_signal(), max_steps=50) as own:
+        for _ in own.batches(data):
+            own.step()
+    assert 1000 <= len(reads) <= 4000
+
+
+def test_a_dataset_may_hold_a_dead_proxy():
+    class Holds(IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    data = Holds()
+    data.gone = data.dataset = weakref.proxy(torch.nn.ReLU())
+    for steps in (1, 2, 5):
+        assert run(fh.checkpoint("a"), steps, DataLoader(data, 2), resume="a").step == steps
+
+
+def test_workers_that_open_a_file_and_draw_nothing_resume_in_silence():
+    class Opened(Plain):
+        def __getitem__(self, index):
+            return self.file[index]
+
+    def open_file(worker):
+        torch.utils.data.get_worker_info().dataset.file = range(20)
+
+    for steps in (7, 9):
+        data = DataLoader(
+            Opened(), 4, num_workers=1, persistent_workers=True, worker_init_fn=open_file
+        )
+        state = run(fh.checkpoint("a"), steps, data, resume="a")
+    assert state.batch.tolist() == [12, 13, 14, 15]
+
+
+def test_the_batch_size_of_a_loader_that_is_not_trained_on_may_change():
+    for steps, size in ((2, 4), (3, 8)):
+        data = Wrapped(DataLoader(range(20), 4))
+        data.validation = DataLoader(range(20), size)
+        state = run(fh.checkpoint("a"), steps, data, resume="a")
+    assert state.batch.tolist() == [8, 9, 10, 11]

@@ -1,12 +1,13 @@
 """Loaders and generators that the data does not hold itself, but that its code uses."""
 
 import random
+import sysconfig
 
 import pytest
 from support import noting, pause_at, run
 
 import fnhooks as fh
-from fnhooks.data import loaders
+from fnhooks.data.contents import Contents
 
 START = """
 import functools, random, types, numpy, torch
@@ -104,9 +105,9 @@ def built(script, make="shuffled"):
     return names["data"]
 
 
-def batches(data, *hooks, folder="a"):
+def batches(data, *hooks, folder="a", **options):
     note = noting(seen := [], lambda state: state.batch.tolist())
-    run(fh.chain(note, fh.checkpoint(folder), *hooks), 12, data, resume=folder)
+    run(fh.chain(note, fh.checkpoint(folder), *hooks), 12, data, resume=folder, **options)
     return seen
 
 
@@ -122,14 +123,14 @@ def test_a_resume_is_exact(name, cut):
 def test_the_epoch_reaches_the_one_loader_that_is_used(name):
     data = built(WRAPPERS[name], "distributed")
     assert batches(data) == batches(built("\ndata = make()", "distributed"), folder="b")
-    assert len(loaders.loaders_among(loaders.parts(data))) == 1
+    assert len(Contents(data, fh.State()).loaders) == 1
 
 
 def test_pythons_global_generator_is_not_taken_for_the_datas_own():
     shuffle = random.shuffle
     data = built("\ndata = make()", "distributed")
     data.collate_fn = lambda items: shuffle(items)
-    assert loaders.generators(data) == []
+    assert Contents(data, fh.State()).generators == []
 
 
 def test_a_proxy_that_cannot_be_looked_at_is_left_alone():
@@ -139,3 +140,44 @@ gone = weakref.proxy(torch.nn.ReLU())
 data = DataLoader(range(12), 3, collate_fn=lambda items: torch.tensor(items) if items else gone)
 """
     assert batches(built(script))[0] == [0, 1, 2]
+
+
+def test_a_global_generator_that_has_been_renamed_warns():
+    script = RANDOM["a global, in a helper"]
+    batches(built(script), pause_at(4))
+    with pytest.warns(fh.InexactResume, match=r"no generator for the saved state of data.*chance"):
+        batches(built(script.replace("chance", "luck")))
+
+
+@pytest.mark.parametrize(
+    "change", [("self.own = ", "self.new, self.own = random.Random(), "), ("own", "mine")]
+)
+def test_a_datasets_generator_is_found_beside_a_new_one_or_under_another_name(change):
+    script = """
+class Samples:
+    def __init__(self):
+        self.own = random.Random(0)
+    def __len__(self):
+        return 12
+    def __getitem__(self, index):
+        return self.own.random()
+data = DataLoader(Samples(), 3)
+"""
+    resumed = batches(built(script), pause_at(6)) + batches(built(script.replace(*change)))
+    assert resumed == batches(built(script), folder="b")
+
+
+def test_a_generator_of_an_installed_project_warns_until_it_is_declared():
+    def installed(declared):
+        script = f"{START}{RANDOM['a global, in a helper']}"
+        exec(compile(script, f"{sysconfig.get_path('purelib')}/project.py", "exec"), names := {})
+        return names["data"], fh.State(extras={"chance": names["chance"]} if declared else {})
+
+    def train(declared, *hooks, folder):
+        data, state = installed(declared)
+        return batches(data, *hooks, folder=folder, state=state)
+
+    train(False, pause_at(6), folder="a")
+    with pytest.warns(fh.InexactResume, match=r"another batch.*State\(extras"):
+        train(False, folder="a")
+    assert train(True, pause_at(6), folder="b") + train(True, folder="b") == train(True, folder="c")

@@ -4,6 +4,7 @@ import contextlib
 import random
 import shutil
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -275,10 +276,10 @@ def test_a_resume_sees_the_rest_of_the_epoch_and_then_the_next():
     assert seen == [3, 4, 5, 6, 7, 8, 9, 0, 1]
 
 
-def test_finished_batches_are_skipped_without_being_loaded(capsys):
+def test_finished_batches_but_the_first_are_skipped_without_being_loaded(capsys):
     run(fh.every(1000)(fh.checkpoint("a")), 1000, DataLoader(Plain(1100), shuffle=True))
     run(fh.chain(), 1001, DataLoader(data := Plain(1100), shuffle=True), resume="a")
-    assert data.reads == 1 and capsys.readouterr().err == ""
+    assert data.reads == 2 and capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("by_index", [False, True])
@@ -296,27 +297,34 @@ def test_a_generator_is_replayed_and_a_live_stream_is_not():
         assert seen == expected
 
 
-class ShuffleBuffer(td.IterableDataset):
-    def __iter__(self):
-        pool = list(range(20))
-        while pool:
-            yield samples()[pool.pop(random.randrange(len(pool)))]
+def test_persistent_workers_that_draw_are_seen_in_the_epochs_first_batch():
+    def make():
+        return DataLoader(Augmented(), 4, **PERSISTENT)
 
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: DataLoader(Augmented(), 4, **PERSISTENT), "persistent workers"),
-        (lambda: StatefulDataLoader(Augmented(), 4, num_workers=2), "its state omits"),
-        (lambda: DataLoader(ShuffleBuffer(), 4), "global random generator"),
-    ],
-)
-def test_where_a_resume_cannot_be_exact_it_warns_once_with_the_cause(make, cause):
     train(make, lambda state: fh.checkpoint("a"), max_steps=7)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.warns(fh.InexactResume, match="persistent workers") as warned:
         assert train(make, resume="a").step == 12
-    assert [cause in str(w.message) for w in caught if "fnhooks" in str(w.message)] == [True]
+    assert len(warned) == 1
+
+
+def test_a_finished_run_that_is_resumed_with_other_data_warns():
+    fh.fit(fh.State(), range(10), echo, fh.checkpoint("a"))
+    with pytest.warns(fh.InexactResume, match="had 10 batches and now has 8.*folder of its own"):
+        assert fh.fit(fh.State(), range(8), echo, resume="a").step == 10
+
+
+def test_a_long_replay_says_so_early(caplog):
+    def slow(seconds):
+        for number in range(10**6):
+            time.sleep(seconds)
+            if seconds and "live(data)" in caplog.text:
+                raise KeyboardInterrupt
+            yield number
+
+    run(fh.at_end(fh.checkpoint("a")), 9000, slow(0))
+    with pytest.raises(KeyboardInterrupt):
+        run(fh.chain(), 9001, slow(0.01), resume="a")
+    assert "9000 finished batches will take" in caplog.text and "skip_by_index" in caplog.text
 
 
 def test_data_of_another_length_warns():

@@ -1,10 +1,12 @@
 """A gallery of scripts with hidden state, each of which `check_resume` must explain."""
 
+import gc
 import itertools
 import os
 import random
 import tempfile
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ def script(change):
         parts = {"data": shuffled(), "step": fh.backprop(noisy_mse), "hook": fh.chain()}
         parts |= change(state, folder) if change.__code__.co_argcount == 2 else change(state)
         hook = fh.chain(hook, parts["hook"])
-        return fh.fit(state, parts["data"], parts["step"], hook, max_steps=99, resume=folder)
+        return fh.fit(state, parts["data"], parts["step"], hook, max_steps=999, resume=folder)
 
     return train
 
@@ -138,3 +140,34 @@ def test_a_script_that_ignores_the_hook_or_the_folder_is_told():
     for use_hook, message in ((0, "must chain the hook"), (1, "resume=folder")):
         with pytest.raises(ValueError, match=message):
             check_resume(ignoring(use_hook))
+
+
+def test_by_default_it_goes_on_past_the_first_epoch_or_says_that_it_could_not():
+    def stepped_each_epoch(samples):
+        def change(state):
+            scheduler = torch.optim.lr_scheduler.LambdaLR(state.optimizer, lambda n: 0.5**n)
+            hook = fh.every_epoch()(fh.tap(lambda state, step: scheduler.step()))
+            return {"data": shuffled(samples), "hook": hook}
+
+        return script(change)
+
+    with pytest.raises(AssertionError, match="learning rate"):
+        check_resume(stepped_each_epoch(4 * 23))
+    with pytest.warns(UserWarning, match="reached no epoch's end"):
+        check_resume(stepped_each_epoch(4 * 200))
+
+
+def test_it_keeps_no_model_of_an_earlier_attempt_alive():
+    def change(state):
+        models.add(state.model)
+        alive.append(len(models))
+        return {}
+
+    models, alive = weakref.WeakSet(), []
+    new_state()  # The first optimizer imports much, and that holds on to its callers for a while.
+    gc.disable()
+    try:
+        check_resume(script(change))
+    finally:
+        gc.enable()
+    assert len(alive) == 9 and max(alive) <= 2

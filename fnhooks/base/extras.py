@@ -1,0 +1,75 @@
+"""The state of a generator, a `SimpleNamespace`, or an object with a `state_dict`."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from fnhooks.base import nested, rng
+from fnhooks.base.kinds import has_state_dict, is_generator
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is saved though it has no `state_dict`."""
+    return is_generator(value) or (isinstance(value, SimpleNamespace) and not has_state_dict(value))
+
+
+def state_of(value: Any) -> Any:
+    if not is_plain(value):
+        return value.state_dict()
+    if is_generator(value):
+        return rng.get_state(value)
+    return {name: state_of(one) if _has_state(one) else one for name, one in vars(value).items()}
+
+
+def load(value: Any, saved: Any) -> None:
+    if not is_plain(value):
+        value.load_state_dict(saved)
+    elif is_generator(value):
+        rng.set_state(value, saved)
+    else:
+        held, filled = vars(value), set()
+        for name, item in saved.items():
+            live = held.get(name)
+            if _has_state(live):
+                load(live, item)
+            elif id(live) in filled or not _filled(live, item):  # Two may begin as one object.
+                held[name] = item
+            filled.add(id(live))
+
+
+def copied(state: Any) -> Any:
+    """A deep copy, also of tensors with a graph, which `deepcopy` refuses."""
+    tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
+    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in tensors})
+
+
+def _has_state(value: Any) -> bool:
+    return is_plain(value) or has_state_dict(value)
+
+
+def _filled(live: Any, saved: Any) -> bool:
+    """Put `saved` into `live` if it fits, since the script may know that one by another name."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        fits = (live.shape, live.dtype) == (saved.shape, saved.dtype) and live.is_contiguous()
+        fits = fits and (saved.is_cpu or saved.device == live.device)
+        if fits:
+            live.detach().copy_(saved)
+        return fits
+    if type(live) is not type(saved):
+        return False
+    if isinstance(live, list | deque):
+        live.clear()
+        live.extend(saved)
+    elif isinstance(live, dict | set):
+        live.clear()
+        live.update(saved)
+    elif getattr(live, "ndim", 0) and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+        live[...] = saved
+    else:
+        return False
+    return True

@@ -1,0 +1,85 @@
+"""A place in the data, and its stored form in every release."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import attrs
+
+from fnhooks.base.digests import Marks
+
+Glances = dict[str, dict[str, Any]]  # By part and attribute: a number, or text for anything else.
+
+
+@attrs.frozen(kw_only=True)
+class Draws:
+    """The states of the random generators at one moment. Those that were not noted are None."""
+
+    rng: dict[str, Any] | None = None  # The global ones.
+    generators: list[Any] | None = None  # Those under torch's own names, in the search's order,
+    names: list[str] = attrs.Factory(list)  # with their paths.
+    others: dict[str, Any] = attrs.Factory(dict)  # By their paths.
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Self:
+        """A field that an older release did not store gets its default."""
+        return cls(**{name: stored[name] for name in attrs.fields_dict(cls) if name in stored})
+
+    def stored(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+
+@attrs.frozen(kw_only=True)
+class Start(Draws):
+    """How a pass began."""
+
+    workers_started: bool = False
+    wrapped_too: bool = False  # The first release set no epoch inside a user's wrapper.
+    shift: int = 0
+    carried: Glances = attrs.Factory(dict)
+    extras: dict[str, Any] = attrs.Factory(dict)  # The states of those that the data may use.
+    first: Marks | int | None = None  # Of its first batch. The second release kept a `digest`.
+
+
+@attrs.frozen(kw_only=True)
+class Peek(Draws):
+    """How things stood before some batches were fetched that have not been trained on."""
+
+    loader: Any = None
+    count: int = 1  # The end of the pass counts as one.
+    batches: list[Any] = attrs.Factory(list)  # The batches themselves, where they were kept.
+
+
+@attrs.frozen(kw_only=True)
+class Place(Draws):
+    epoch: int
+    taken: int
+    shift: int = 0  # After a change of batch size, the samples that the pass's first batch lacks.
+    epoch_step: int | None = None
+    accumulate: int | None = None
+    length: int | None = None
+    batch_sizes: list[int | None] | None = None
+    workers_started: bool = False
+    carried: Glances = attrs.Factory(dict)
+    loader: Any = None  # The data's own `state_dict`.
+    start: Start | None = None
+    peek: Peek | None = None
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Self:
+        start, peek = stored["start"], stored["peek"]
+        inner = {"start": start and Start.of(start), "peek": peek and Peek.of(peek)}
+        return super().of({**stored, **inner})
+
+    def stored(self) -> dict[str, Any]:
+        start, peek = self.start, self.peek
+        return super().stored() | {
+            "start": start and start.stored(),
+            "peek": peek and peek.stored(),
+        }
+
+    def unchecked(self) -> Place:
+        """The place, less what would show that the data is not as it was."""
+        start = self.start and attrs.evolve(self.start, first=None, carried={})
+        return attrs.evolve(self, start=start, carried={})

@@ -1,0 +1,325 @@
+"""After a kill, a resume is compared with the steps that followed its checkpoint."""
+
+import contextlib
+import itertools
+import logging
+import os
+import random
+import shutil
+import signal
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    Augmented,
+    Reads,
+    Wrapped,
+    crash_at,
+    echo,
+    finish,
+    idle,
+    mse,
+    new_state,
+    noisy_mse,
+    noting,
+    pause_at,
+    run,
+    seed,
+    shuffled,
+    start,
+    wait_for,
+)
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import fnhooks as fh
+
+WITNESS = Path("a/.fnhooks-witness")
+
+
+@pytest.fixture(autouse=True)
+def verdicts(caplog):
+    caplog.set_level(logging.INFO, "fnhooks")
+
+
+def killed_and_resumed(make, at=5, kill=10, folder="a", **options):
+    """`make(attempt)` gives the state, the data and the step."""
+    for attempt in range(2):
+        state, data, step = make(attempt)
+        hook = fh.chain(
+            fh.at(at)(fh.checkpoint(folder, **options)), crash_at(0 if attempt else kill)
+        )
+        with contextlib.suppress(ZeroDivisionError):
+            run(hook, at + 6, data, step, state, resume=folder)
+
+
+def sound(attempt):
+    return new_state(attempt), shuffled(), fh.backprop(noisy_mse)
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("folder", ["a", "memory://witness"])
+def test_an_exact_resume_is_verified_and_leaves_no_witness(folder, background, caplog):
+    killed_and_resumed(sound, folder=f"{folder}{background}", background=background)
+    assert caplog.messages == [
+        "fnhooks: this resume is verified: the same as before in steps 6 to 9"
+    ]
+    assert not list(Path().glob("*/.*"))
+
+
+def test_an_error_leaves_the_steps_so_far_and_a_pause_none(caplog):
+    killed_and_resumed(sound, kill=7)
+    run(fh.chain(fh.every(3)(fh.checkpoint("b")), pause_at(8)), 9)
+    assert os.listdir("b") and not list(Path("b").glob(".*"))
+    run(fh.chain(), 9, resume="b")
+    assert "in steps 6 to 7" in caplog.messages[0] and "not verified" in caplog.messages[1]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_it_is_on_the_disk_four_steps_after_the_checkpoint_as_a_kill_would_find_it(
+    background, caplog
+):
+    def copy(state, step):
+        wait_for(WITNESS.exists)
+        shutil.copytree("a", "b")
+
+    run(fh.chain(fh.at(2)(fh.checkpoint("a", background=background)), fh.at(6)(fh.tap(copy))), 7)
+    run(fh.chain(), 9, resume="b")
+    assert "verified: the same as before in steps 3 to 6" in caplog.text
+
+
+def test_a_counter_in_the_steps_closure_is_found_by_the_loss():
+    def make(attempt):
+        calls = itertools.count(1)
+        return fh.State(), range(99), lambda state, batch: {"g_loss": torch.tensor(1 / next(calls))}
+
+    with pytest.warns(
+        fh.InexactResume, match=r"step 6 has g_loss=1, and had 0.1666.*extras"
+    ) as said:
+        killed_and_resumed(make)
+    assert len(said) == 1 and issubclass(fh.InexactResume, UserWarning)
+
+
+def test_rounding_is_no_difference(caplog):
+    killed_and_resumed(
+        lambda n: (fh.State(), range(99), lambda s, b: torch.tensor(b * (1 + n * 3e-7)))
+    )
+    assert "verified: the same as before in steps 6 to 9, but for rounding" in caplog.text
+
+
+def test_the_losses_are_read_once():
+    with Reads() as reads:
+        saver = fh.at(2)(fh.checkpoint("a", final=False))
+        hook = fh.chain(saver, noting(seen := [], lambda state: reads.count))
+        run(hook, 8, step=lambda state, batch: torch.ones(()))
+    assert seen[2] == seen[4] < seen[5] == seen[7]
+
+
+INCIDENTAL = {
+    "times": lambda node: [time.time(), time.time_ns(), time.perf_counter(), time.ctime(node)],
+    "paths": lambda node: [
+        f"/scratch/node{node}/tmp{node}",
+        f"node{node}/x.jpg",
+        f"/my data {node}",
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", INCIDENTAL)
+@pytest.mark.parametrize("sample", [torch.tensor, "text {}".format])
+def test_paths_and_times_raise_no_alarm(kind, sample, caplog):
+    def make(node):
+        items = [(sample(n), *INCIDENTAL[kind](node)) for n in range(40)]
+        return fh.State(), DataLoader(items, 2), idle
+
+    killed_and_resumed(make)
+    assert "is verified" in caplog.text
+
+
+def test_a_duration_or_a_name_raises_no_alarm_where_the_loss_agrees(caplog):
+    def make(node):
+        return fh.State(), [(n, 0.01 * node, f"node{node}") for n in range(40)], lambda s, b: b[0]
+
+    killed_and_resumed(make)
+    assert "is verified" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["text {}".format, "/data/{}.jpg".format, lambda n: (0, f"{n}")])
+def test_text_is_compared(form):
+    def make(attempt):
+        return fh.State(), [[form(n + attempt * (n == 7))] for n in range(20)], idle
+
+    with pytest.warns(fh.InexactResume, match="step 8 has another batch"):
+        killed_and_resumed(make)
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "other", "folder"])
+def test_a_damaged_witness_is_none(damage, caplog):
+    for folder in "ab":
+        with pytest.raises(ZeroDivisionError):
+            run(fh.chain(fh.at(2)(fh.checkpoint(folder)), crash_at(7)), 9, step=echo)
+    content = WITNESS.read_bytes()
+    other = Path("b", WITNESS.name).read_bytes()
+    forms = {"cut": content[:30], "flipped": content.replace(b": 3}", b": 7}"), "other": other}
+    WITNESS.unlink()
+    WITNESS.write_bytes(forms[damage]) if damage in forms else WITNESS.mkdir()
+    assert run(fh.at(3)(fh.checkpoint("a")), 9, step=echo, resume="a").step == 9
+    assert "not verified" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"lr": 0.5}, {"size": 5}, {"accumulate": 2}, {}])
+def test_a_change_that_was_asked_for_is_not_verified_and_no_warning(change, caplog):
+    def train(*hooks, lr=0.05, size=4, accumulate=1):
+        model, data = new_state().model, DataLoader(shuffled(60).dataset, size)
+        state, options = fh.State(model, torch.optim.SGD(model.parameters(), lr)), {"retune": True}
+        run(
+            fh.chain(*hooks),
+            9,
+            data,
+            fh.backprop(mse),
+            state,
+            resume="a",
+            accumulate=accumulate,
+            **options,
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        train(fh.at(2)(fh.checkpoint("a")), crash_at(7))
+    train(**change)
+    assert ("not verified" if change else "is verified") in caplog.text
+
+
+@pytest.mark.parametrize("wrap", [iter, fh.live])
+def test_endless_data_that_draws_for_each_batch_is_verified(wrap, caplog):
+    def make(attempt):
+        batches = (shuffled().dataset[torch.randint(20, (4,))] for _ in itertools.count())
+        return new_state(attempt), wrap(batches), fh.backprop(mse)
+
+    killed_and_resumed(make)
+    assert "is verified" in caplog.text
+
+
+def test_a_live_stream_that_has_moved_on_is_not_verified(caplog):
+    killed_and_resumed(lambda attempt: (fh.State(), fh.live(itertools.count(100 * attempt)), echo))
+    assert "not verified, since the data is live" in caplog.text
+
+
+class Hidden(IterableDataset):
+    """`kind` says what it keeps out of a checkpoint's sight."""
+
+    def __init__(self, kind, attempt):
+        self.kind, self.order, self.passes = kind, list(range(12)), 0
+        self.draw = random.Random(attempt if kind == "unseeded" else 0).random
+
+    def __iter__(self):
+        self.passes += 1
+        if self.kind == "in place":
+            random.shuffle(self.order)
+        pool = list(np.roll(self.order, self.passes * (self.kind == "passes")))
+        while pool:
+            item = pool.pop(random.randrange(len(pool)) if self.kind == "buffer" else 0)
+            yield item + (self.draw() if self.kind in ("unseeded", "closure") else 0)
+
+
+WRAPS = {
+    "loader": lambda items: DataLoader(items, 3),
+    "wrapped": lambda items: Wrapped(
+        DataLoader(items, 3, collate_fn=lambda b: {"x": torch.tensor(b)})
+    ),
+    "text": lambda items: DataLoader(items, 3, collate_fn=lambda b: [f"{n}" for n in b]),
+    "sampler": lambda items: DataLoader(
+        type("Same", (), {"__getitem__": lambda _, n: n})(), 3, sampler=items
+    ),
+}
+
+
+@given(
+    kind=st.sampled_from(["statistics", "passes", "in place", "buffer", "unseeded", "closure"]),
+    wrap=st.sampled_from(list(WRAPS)),
+    at=st.integers(1, 10),
+    accumulate=st.integers(1, 2),
+    draws=st.booleans(),
+)
+def test_after_a_kill_it_warns_if_and_only_if_the_next_steps_differ(
+    kind, wrap, at, accumulate, draws
+):
+    def attempt(number, folder):
+        seed(number)
+        hook = fh.chain(
+            fh.at(at)(fh.checkpoint(folder)),
+            noting(seen := [], lambda s: repr(s.batch)),
+            crash_at(at + 4),
+        )
+        data, step = (
+            WRAPS[wrap](Hidden(kind, number)),
+            lambda s, b: (draws and random.random() and None) or None,
+        )
+        with pytest.raises(ZeroDivisionError):
+            run(hook, 99, data, step, resume=folder, accumulate=accumulate)
+        return seen[-4:]
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(record=True, action="always") as said,
+    ):
+        differ = attempt(0, folder) != attempt(1, folder)
+    assert [one.category for one in said] == [fh.InexactResume] * differ
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_workers_whose_generators_no_state_holds_are_found():
+    with pytest.warns(fh.InexactResume, match="step 3 has another batch"):
+        killed_and_resumed(
+            lambda n: (new_state(n), StatefulDataLoader(Augmented(), 4, num_workers=1), idle),
+            at=2,
+            kill=4,
+        )
+
+
+def dying(kind):
+    """Its process dies of SIGTERM after the last step of the first epoch."""
+    passes, fetched = itertools.count(), Path(f"{kind}.fetched")
+
+    class Rolled(IterableDataset):
+        def __iter__(self):
+            for index in np.roll(range(8), next(passes) * (kind != "sound")).tolist():
+                fetched.write_text(f"{index}")
+                yield index
+
+    data = (
+        DataLoader(Rolled(), 2) if kind == "stream" else DataLoader(range(8), 2, sampler=Rolled())
+    )
+    hook = fh.chain(
+        fh.at(99)(fh.checkpoint(kind)), fh.every_epoch()(noting([])), fh.pause_on_signal()
+    )
+
+    def step(state, batch):
+        batch += 1  # A step may change its batch.
+        if state.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    run(hook, 6, data, step, resume=kind)
+
+
+def test_a_process_that_dies_of_a_signal_fetches_one_batch_but_not_from_a_stream(caplog):
+    code = f"""
+import multiprocessing, runpy
+dying = runpy.run_path({__file__!r})["dying"]
+for kind in ("sound", "rolled", "stream"):
+    (child := multiprocessing.get_context("fork").Process(target=dying, args=[kind])).start()
+    child.join()
+    assert child.exitcode == -15
+"""
+    finish(start("-c", code))
+    assert Path("stream.fetched").read_text() == "7" and len(os.listdir("stream")) == 1
+    dying("sound")
+    assert "verified: the same as before in step 5" in caplog.text
+    with pytest.warns(fh.InexactResume, match="step 5 has another batch"):
+        dying("rolled")
