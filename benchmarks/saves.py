@@ -13,7 +13,7 @@ from measuring import interleaved, report
 from torch import nn
 
 import fnhooks as fh
-from fnhooks.base.finite import all_finite
+from fnhooks.wrappers.finite import all_finite
 
 
 def peak_megabytes():

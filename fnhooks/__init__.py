@@ -6,12 +6,12 @@ from fnhooks.base import frozen as _frozen
 from fnhooks.base.ranks import gather
 from fnhooks.checkpoints import checkpoint, restore_best, save_best
 from fnhooks.combinators import (
-    Trigger,
     at,
     at_end,
     at_start,
     between,
     chain,
+    declare,
     every,
     every_epoch,
     every_seconds,
@@ -31,6 +31,7 @@ from fnhooks.control.stops import (
     stop_on_cancel,
     stop_on_file,
 )
+from fnhooks.control.watchdog import watchdog
 from fnhooks.current import emit
 from fnhooks.data import feed as _feed
 from fnhooks.data.feed import Group
@@ -38,7 +39,7 @@ from fnhooks.data.live import live
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
 from fnhooks.loop import Run, fit, running
 from fnhooks.previews.table import preview
-from fnhooks.recovery import on_spike, roll_back, watchdog
+from fnhooks.recovery import roll_back
 from fnhooks.reports.logs import log
 from fnhooks.reports.pace import eta, throughput
 from fnhooks.reports.profiling import profile, time_report
@@ -54,8 +55,9 @@ from fnhooks.training.counting import count
 from fnhooks.training.devices import to_device
 from fnhooks.training.evaluation import average
 from fnhooks.training.rates import lr_schedule
+from fnhooks.training.spikes import on_spike
 from fnhooks.training.step import backprop
-from fnhooks.tree.declared import declare
+from fnhooks.tree.algebra import Trigger
 from fnhooks.verdicts import InexactResume
 
 # Pickled states name these modules.

@@ -6,19 +6,20 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks import metrics
+from fnhooks import readings
 from fnhooks.base import arguments, ranks
-from fnhooks.current import current, is_claimed
-from fnhooks.metrics import Mode, Reading
-from fnhooks.run import best_files, saving
-from fnhooks.run.saving import OnSaved
+from fnhooks.base.kinds import named
+from fnhooks.combinators import declare
+from fnhooks.readings import Mode, Reading
+from fnhooks.resume import best_files, saving
+from fnhooks.resume.saving import OnSaved
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import Schedule
-from fnhooks.state import Best, Hook, State, has_ended, named
+from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.storage import bases, files, folders, loading, stores, weights
 from fnhooks.storage.stores import Location
 from fnhooks.training.evaluation import in_train_mode, judged
-from fnhooks.tree.declared import declare, factory
+from fnhooks.tree.declared import factory
 
 
 @factory
@@ -138,7 +139,7 @@ def save_best(
 
     def open(scope: Scope) -> Iterator[Hook]:
         scope.claim(f"best:{metric}", (metric, mode))
-        held = best_files.BestFiles(path, metric, mode, keep)
+        held = best_files.BestFiles(scope, path, metric, mode, keep)
         base = saving.base_of(scope) if trainable_only else {}
         first_step: int | None = None
 
@@ -163,8 +164,8 @@ def save_best(
         def hook(state: State, step: int) -> tuple[State, bool]:
             if first_step is None:  # Under `once_reached`, before the weights are loaded.
                 return state, False
-            reading = metrics.read(state, metric)
-            state = metrics.with_best(state, metric, reading, mode)
+            reading = readings.read(state, metric)
+            state = readings.with_best(state, metric, reading, mode)
             target = held.place_for(reading, is_best=state.best.get(metric) == Best(*reading))
             if has_ended(state) and held.best and reading.value == held.best.value:
                 target = None  # It is the best weights, judged again after `restore_best`.
@@ -184,6 +185,7 @@ def save_best(
             return state, False
 
         with folders.owned(path.parent) as shelf:
+            shelf.best_files.add(path.name)
             scope.on_start(start)
             yield hook
 
@@ -219,12 +221,12 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
                 f"there is no {path}; save_best writes it at the first finite value of "
                 f"{metric!r}. Metrics with a best value: {list(state.best)}"
             )
-        saved, run = files.read_together(path), current.get()
+        saved, run = files.read_together(path), Scope.current()
         if saved["metric"] != metric:
             raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
         run_id = ranks.gather(run.run_id if run else None, "a run's id")[0]  # Files have rank 0's.
         own = run_id in (None, saved["run_id"]) or best_files.is_inherited(saved, state)
-        if not own and is_claimed(best_files.key_of(path)):
+        if not own and path.name in folders.shelf(path.parent).best_files:
             raise FileNotFoundError(
                 f"{path} is from another run, and this run has not saved a best {metric!r} "
                 "there. To load that one on purpose, use load_weights"

@@ -1,193 +1,34 @@
-"""Triggers, which say when hooks run, and `chain`, which runs them in order."""
+"""The functions that make triggers, and that make and join hooks."""
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, SupportsInt, TypeVar
+from collections.abc import Callable
+from typing import SupportsInt
 
 import attrs
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe
-from fnhooks.base.ranges import TooIrregular
-from fnhooks.current import current
 from fnhooks.schedules import (
-    MOST_CHECKS,
     At,
     Between,
     Every,
     Schedule,
     Steps,
-    earliest,
-    latest,
-    members,
     ordered_steps,
     show_steps,
 )
-from fnhooks.state import Hook, Predicate, State, totals
-from fnhooks.tree.declared import check_hook_shape, declare, factory
-from fnhooks.tree.plan import Branch, Moment, Position, Walk
+from fnhooks.state import Hook, Predicate, State
+from fnhooks.tree.algebra import ANY_MOMENT, START, Combined, Trigger, check_hook_shape, flat_hooks
 
-T = TypeVar("T")
-
-_START = Moment.FRESH | Moment.RESUMED
-_ANY_MOMENT = sum(Moment)
-
-
-class Logic(Protocol[T]):
-    """What a trigger is worked out in: bools during a run, and sets of steps for a preview."""
-
-    @property
-    def moment(self) -> Moment: ...
-    def atom(self, trigger: Trigger) -> T: ...
-    def negated(self, trigger: Trigger) -> T: ...
-    def any(self, values: Iterable[T], /) -> T: ...
-    def all(self, values: Iterable[T], /) -> T: ...
-
-
-@attrs.frozen(repr=False)
-class Trigger:
-    """Says when hooks run. Call it with hooks; combine it with `|`, `&` and `~`.
-
-    Examples:
-        >>> (every(100) | at_end)(fh.fail_on_nan())
-        (every(100) | at_end)(fail_on_nan())
-    """
-
-    remembers: ClassVar[bool] = False
-    has_hints: ClassVar[bool] = False  # Whether an atom's `next_check` can pass over steps.
-    # Bit sets, worked out as the trigger is built, so that folding thousands stays quick.
-    moments: int = attrs.field(default=_ANY_MOMENT, kw_only=True)  # When it can hold.
-    wakes: int = attrs.field(default=0, kw_only=True)  # The moments other than steps it names.
-    depth: int = attrs.field(default=0, kw_only=True, eq=False)
-
-    def holds(self, logic: Logic[T]) -> T:
-        """Whether it is true, asked as usual."""
-        return logic.atom(self)
-
-    def woken(self, logic: Logic[T]) -> T:
-        """Whether it is true because it names this moment."""
-        return self.holds(logic) if self.wakes & logic.moment else logic.any(())
-
-    def atoms(self) -> Iterator[Trigger]:
-        yield self
-
-    def fires(self, walk: Walk) -> bool:
-        """An atom's answer during a run."""
-        raise NotImplementedError
-
-    def planned(self, steps_per_epoch: int | None) -> Schedule | str:
-        """An atom's steps, or what they depend on."""
-        return "the state"
-
-    def next_check(self, step: int) -> int | None:
-        return step + 1
-
-    def __call__(self, *hooks: Hook) -> Hook:
-        gated = Combined(self, _flat(hooks))
-        for hook in gated.hooks:
-            if isinstance(hook, Combined) and not self.moments & hook.moments:
-                raise ValueError(f"{self!r} never holds together with {hook!r}; use | or chain")
-        return gated
-
-    def __or__(self, other: Trigger) -> Trigger:
-        return Either.of(self, other, self.moments | _trigger(other).moments)
-
-    def __and__(self, other: Trigger) -> Trigger:
-        if not (moments := self.moments & _trigger(other).moments):
-            raise ValueError(f"{self!r} and {other!r} never hold together; for either, use |")
-        return Both.of(self, other, moments)
-
-    def __invert__(self) -> Trigger:
-        if self.wakes & (_START | Moment.END):
-            raise ValueError(
-                f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
-                "steps. Negate the other parts only"
-            )
-        return Not(self, depth=arguments.depth("triggers", self.depth + 1))
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
-
-
-def _trigger(value: object) -> Trigger:
-    if not isinstance(value, Trigger):
-        raise TypeError(
-            f"a trigger combines only with a trigger, got {describe(value)}; write on(schedule) "
-            "for a schedule, when(predicate) for a function, and (a | b)(hook) to gate a hook"
-        )
-    return value
-
-
-@attrs.frozen(repr=False)
-class Remembering(Trigger):
-    """An atom with memory. The run gives it a key in `state.memory`, and keeps that up to date."""
-
-    remembers: ClassVar[bool] = True
-    watches: ClassVar[bool] = False  # Whether it must see every step, asked or not.
-
-    def memory_key(self, first_hook: str) -> str:
-        raise NotImplementedError
-
-    def observed(self, memory: Any, state: State) -> Any:
-        """Its memory after seeing this state, if it `watches`."""
-        return memory
-
-    def after_hooks(self, memory: Any, elapsed: float) -> Any:
-        """Its memory once the hooks beneath it have run."""
-        return memory
-
-
-@attrs.frozen(repr=False)
-class On(Trigger):
-    has_hints: ClassVar[bool] = True
-    schedule: Schedule
-    text: str = attrs.field(eq=False)
-
-    def fires(self, walk: Walk) -> bool:
-        return walk.step in self.schedule if walk.step else bool(self.wakes & walk.moment)
-
-    def planned(self, steps_per_epoch: int | None) -> Schedule:
-        return self.schedule
-
-    def next_check(self, step: int) -> int | None:
-        return self.schedule.next_check(step)
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-@attrs.frozen(repr=False)
-class Counted(Trigger):
-    """It goes by the total of a `count`, and not by the step."""
-
-    of: str
-    passed: Schedule | None  # It fires when the total passes one of these,
-    within: tuple[int, float]  # or else while the total is in this range.
-    text: str = attrs.field(eq=False)
-
-    def fires(self, walk: Walk) -> bool:
-        before, total = totals(walk.state, self.of)
-        if self.passed is None:
-            return self.within[0] <= total <= self.within[1]
-        if not walk.step:
-            return bool(self.wakes & walk.moment)
-        try:
-            return next(members(self.passed, before, total, MOST_CHECKS), None) is not None
-        except TooIrregular:
-            raise ValueError(
-                f"{self!r} may ask its schedule about at most {MOST_CHECKS:,} values in one step, "
-                f"and the count rose by {total - before:,}; give the schedule a next_check"
-            ) from None
-
-    def planned(self, steps_per_epoch: int | None) -> str:
-        return f"the count of {self.of}"
-
-    def __repr__(self) -> str:
-        return f"{self.text.removesuffix(')')}, of={self.of!r})"
+# Pickled hooks name their classes here.
+from fnhooks.tree.algebra import Both as Both
+from fnhooks.tree.algebra import Either as Either
+from fnhooks.tree.algebra import Not as Not
+from fnhooks.tree.atoms import Counted, Edge, EveryEpoch, EverySeconds, On, OnceReached, When
+from fnhooks.tree.declared import declared, factory
+from fnhooks.tree.plan import Moment
 
 
 def _by(of: str | None, trigger: On) -> Trigger:
@@ -195,236 +36,6 @@ def _by(of: str | None, trigger: On) -> Trigger:
         return trigger
     when = {"moments": trigger.moments, "wakes": trigger.wakes}
     return Counted(arguments.text("of", of), trigger.schedule, (0, 0), trigger.text, **when)
-
-
-@attrs.frozen(repr=False)
-class When(Trigger):
-    predicate: Predicate
-
-    def fires(self, walk: Walk) -> bool:
-        return walk.agreed(lambda: self.predicate(walk.state, walk.step), any)
-
-    def __repr__(self) -> str:
-        return f"when({describe(self.predicate)})"
-
-
-@attrs.frozen(repr=False)
-class EveryEpoch(Trigger):
-    n: int
-
-    def fires(self, walk: Walk) -> bool:
-        state = walk.state
-        return state.epoch_step == 0 and state.epoch > 0 and state.epoch % self.n == 0
-
-    def planned(self, steps_per_epoch: int | None) -> Schedule | str:
-        return Every(self.n * steps_per_epoch) if steps_per_epoch else "steps_per_epoch"
-
-    def __repr__(self) -> str:
-        return f"every_epoch({self.n if self.n > 1 else ''})"
-
-
-@attrs.frozen(repr=False)
-class EverySeconds(Remembering):
-    seconds: float
-
-    def memory_key(self, first_hook: str) -> str:
-        return f"every_seconds:{first_hook}"
-
-    def after_hooks(self, memory: Any, elapsed: float) -> float:
-        return elapsed
-
-    def fires(self, walk: Walk) -> bool:
-        waited = walk.state.timing.elapsed - (walk.memory(self) or 0.0)
-        return walk.agreed(lambda: waited >= self.seconds, operator.itemgetter(0))
-
-    def planned(self, steps_per_epoch: int | None) -> str:
-        return "the clock"
-
-    def __repr__(self) -> str:
-        return f"every_seconds({self.seconds:.12g})"
-
-
-@attrs.frozen(repr=False)
-class OnceReached(On):
-    k: int
-
-
-@attrs.frozen(repr=False)
-class Edge(On):
-    def fires(self, walk: Walk) -> bool:
-        return bool(self.wakes & walk.moment)
-
-
-@attrs.frozen(repr=False)
-class Not(Trigger):
-    part: Trigger
-
-    def holds(self, logic: Logic[T]) -> T:
-        return logic.negated(self.part)
-
-    def atoms(self) -> Iterator[Trigger]:
-        return self.part.atoms()
-
-    def __repr__(self) -> str:
-        return f"~{_bracketed(self.part, Joined)}"
-
-
-@attrs.frozen(repr=False)
-class Joined(Trigger):
-    parts: tuple[Trigger, ...]
-
-    @classmethod
-    def of(cls, a: Trigger, b: Trigger, moments: int) -> Trigger:
-        left, right = (side.parts if isinstance(side, cls) else (side,) for side in (a, b))
-        depth = arguments.depth("triggers", max(s.depth + (not isinstance(s, cls)) for s in (a, b)))
-        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes, depth=depth)
-
-    def atoms(self) -> Iterator[Trigger]:
-        for part in self.parts:
-            yield from part.atoms()
-
-
-@attrs.frozen(repr=False)
-class Either(Joined):
-    @functools.cached_property
-    def merged(self) -> tuple[Trigger, ...]:
-        """The parts, with all listed steps in one, so that a fold of `at`s is one look-up."""
-        listed, rest = list[int](), []
-        for part in self.parts:
-            schedule = part.schedule if isinstance(part, On) and not part.wakes else None
-            if isinstance(schedule, At) and isinstance(schedule.members, tuple):
-                listed += schedule.members
-            else:
-                rest.append(part)
-        return (at(listed), *rest) if listed else self.parts
-
-    def holds(self, logic: Logic[T]) -> T:
-        return logic.any(part.holds(logic) for part in self.merged)
-
-    def woken(self, logic: Logic[T]) -> T:
-        return logic.any(part.woken(logic) for part in self.merged)
-
-    def next_check(self, step: int) -> int | None:
-        return earliest(part.next_check(step) for part in self.merged)
-
-    def __repr__(self) -> str:
-        return " | ".join(map(repr, self.parts))
-
-
-@attrs.frozen(repr=False)
-class Both(Joined):
-    def holds(self, logic: Logic[T]) -> T:
-        return logic.all(part.holds(logic) for part in self.parts)
-
-    def woken(self, logic: Logic[T]) -> T:
-        def through(waker: Trigger) -> Iterator[T]:
-            yield waker.woken(logic)
-            yield from (part.holds(logic) for part in self.parts if part is not waker)
-
-        return logic.any(logic.all(through(p)) for p in self.parts if p.wakes & logic.moment)
-
-    def next_check(self, step: int) -> int | None:
-        return latest(part.next_check(step) for part in self.parts)
-
-    def __repr__(self) -> str:
-        return " & ".join(_bracketed(part, Either) for part in self.parts)
-
-
-def _bracketed(trigger: Trigger, *kinds: type) -> str:
-    return f"({trigger!r})" if isinstance(trigger, kinds) else repr(trigger)
-
-
-@attrs.frozen(repr=False)
-class Combined:
-    """Hooks in order: a chain, what a trigger gates, or what `main_process` keeps on rank 0."""
-
-    trigger: Trigger | None
-    hooks: tuple[Hook, ...]
-    main_only: bool = False
-    depth: int = attrs.field(init=False, eq=False)
-
-    @depth.default
-    def _depth(self) -> int:
-        if self.trigger is None and not self.main_only:
-            return 0  # A chain is flattened into whatever holds it.
-        inner = (hook.depth for hook in self.hooks if isinstance(hook, Combined))
-        own = 0 if self.trigger is None else self.trigger.depth
-        return arguments.depth("triggers", 1 + max([own, *inner]))
-
-    @property
-    def moments(self) -> int:
-        return _ANY_MOMENT if self.trigger is None else self.trigger.moments
-
-    def __call__(self, state: State, step: int) -> tuple[State, bool]:
-        """Do this step's work by hand. Step 0 is the start of a fresh run."""
-        root, in_run = plan_of(self), current.get() is not None
-        for node in root.nodes():
-            if isinstance(node, Position):
-                needs_run = node.declared.open is not None or (in_run and node.main_only)
-            else:
-                needs_run = in_run and any(atom.wakes or atom.remembers for atom in node.atoms)
-                node.keys = {atom: f"{atom!r} in {self!r}" for atom in node.keys}
-            if needs_run:
-                raise RuntimeError(
-                    f"{self!r} needs the run's start, end, clock, data or resources, so it cannot "
-                    "be called by hand or from inside a plain function. Put it in the hook that "
-                    "you give to fit() or running()"
-                )
-        moment = Moment.STEP if step else Moment.FRESH
-        walk = Walk(state, step, moment, lambda state: state.timing.elapsed)
-        root.run(walk) if step else root.wake(walk, woken=True)
-        if walk.stop is None:
-            return walk.state, False
-        return walk.state.evolve(stop_reason=walk.stop.reason, paused=walk.stop.paused), True
-
-    def __repr__(self) -> str:
-        head = "main_process" if self.main_only else "chain"
-        if self.trigger is not None:
-            head = _bracketed(self.trigger, Joined, Not)
-        return f"{head}({', '.join(map(describe, self.hooks))})"
-
-
-def _flat(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
-    flat: list[Hook] = []
-    for hook in hooks:
-        check_hook_shape(hook)
-        if isinstance(hook, Combined) and hook.trigger is None and not hook.main_only:
-            flat += hook.hooks
-        else:
-            flat.append(hook)
-    return tuple(flat)
-
-
-class Placement(NamedTuple):
-    """A single hook, with what stands above it."""
-
-    hook: Hook
-    triggers: tuple[Trigger, ...]
-    main_only: bool
-
-
-def placements(
-    hook: Hook, triggers: tuple[Trigger, ...] = (), main_only: bool = False
-) -> Iterator[Placement]:
-    if not isinstance(hook, Combined):
-        yield Placement(hook, triggers, main_only)
-        return
-    triggers = triggers if hook.trigger is None else (*triggers, hook.trigger)
-    for inner in hook.hooks:
-        yield from placements(inner, triggers, main_only or hook.main_only)
-
-
-def plan_of(
-    hook: Hook, leaf: Callable[[Hook, bool], Branch | Position] = Position, main_only: bool = False
-) -> Branch:
-    """The tree that executes `hook`, with what `leaf` makes of each single hook."""
-    combined = hook if isinstance(hook, Combined) else Combined(None, (hook,))
-    main_only |= combined.main_only
-    children = [
-        plan_of(inner, leaf, main_only) if isinstance(inner, Combined) else leaf(inner, main_only)
-        for inner in combined.hooks
-    ]
-    return Branch(combined.trigger, children, main_only)
 
 
 def chain(*hooks: Hook) -> Hook:
@@ -437,7 +48,7 @@ def chain(*hooks: Hook) -> Hook:
         >>> chain(chain(fh.fail_on_nan()), chain(), fh.progress_bar())
         chain(fail_on_nan(), progress_bar())
     """
-    return Combined(None, _flat(hooks))
+    return Combined(None, flat_hooks(hooks))
 
 
 def main_process(*hooks: Hook) -> Hook:
@@ -450,7 +61,7 @@ def main_process(*hooks: Hook) -> Hook:
         >>> fired(lambda hook: main_process(every(2)(hook)), steps=4)
         [2, 4]
     """
-    return Combined(None, _flat(hooks), main_only=True)
+    return Combined(None, flat_hooks(hooks), main_only=True)
 
 
 def on(schedule: Schedule, *, of: str | None = None) -> Trigger:
@@ -503,7 +114,7 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
     text = f"at({show_steps(listed)})"
     if not listed or listed[0] > 0:
         return _by(of, On(At(listed), text))
-    moments = _ANY_MOMENT if listed[1:] else Moment.FRESH
+    moments = ANY_MOMENT if listed[1:] else Moment.FRESH
     return _by(of, On(At(listed[1:]), text, moments=moments, wakes=Moment.FRESH))
 
 
@@ -591,7 +202,7 @@ def once_reached(k: SupportsInt) -> Trigger:
     return OnceReached(At(k), f"once_reached({k})", k, wakes=Moment.RELOAD)
 
 
-at_start: Trigger = Edge(At([]), "at_start", moments=_START, wakes=_START)
+at_start: Trigger = Edge(At([]), "at_start", moments=START, wakes=START)
 """Fires when a run begins, fresh or resumed."""
 at_end: Trigger = Edge(At([]), "at_end", moments=Moment.END, wakes=Moment.END)
 """Fires when a run has ended, but not on a pause or an error."""
@@ -640,3 +251,30 @@ def stop_if(predicate: Predicate, reason: str | None = None) -> Hook:
         return state, False
 
     return declare(hook)
+
+
+def declare(
+    hook: Hook, *, key: str | None = None, together: bool = False, stops: bool = True
+) -> Hook:
+    """Tell a run what it must know of a hook. Most hooks work without this.
+
+    Args:
+        hook: One hook, not a combined one.
+        key: The memory key that it uses. A run refuses two different hooks with one key.
+        together: All ranks must run it at the same steps, and they stop alike. A hook that calls
+            `gather` needs this.
+        stops: `False` promises that it never stops a run, so ranks need not agree after it.
+
+    Examples:
+        >>> def count(state, step):
+        ...     return state.remember("count", state.memory.get("count", 0) + 1), False
+        >>> fh.fit(fh.State(), "abc", lambda s, batch: None, declare(count, key="count")).memory
+        {'count': 3}
+    """
+    check_hook_shape(hook)
+    if isinstance(hook, Combined):
+        raise TypeError(f"hook must be a single hook, got the combined hook {hook!r}")
+    old, together = declared(hook), arguments.flag("together", together)
+    stops = arguments.flag("stops", stops)
+    key = old.key if key is None else arguments.text("key", key)
+    return attrs.evolve(old, key=key, together=together or old.together, stops=stops and old.stops)

@@ -1,75 +1,41 @@
-"""The run that is under way on this thread, for code that is not handed the state."""
+"""The run that is under way on this thread, for code that is handed no `Scope`."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from fnhooks.base import arguments
 from fnhooks.base.frozen import freeze
 from fnhooks.base.messages import warn
+from fnhooks.run.scope import Scope
 from fnhooks.schedules import Schedule
-from fnhooks.state import State, Stop
+from fnhooks.weighing import StepValues
 
 T = TypeVar("T")
 
 
-class Phase(enum.Enum):
-    NEW = "not yet entered"
-    OPEN = "its hooks are open, and it waits for its data to start"
-    FETCHING = "it is fetching a batch"
-    TRAINING = "the user's step is under way"
-    HOOKS = "its hooks are running, or one of them has raised"
-    STOPPED = "it has ended or paused"
-    FAILED = "it was closed without stopping"
-
-
-class Current(Protocol):
-    state: State
-    phase: Phase
-    emitted: dict[str, list[Any]]
-    weighing: Any
-    scratch: dict[Any, Any]
-
-    @property
-    def first_step(self) -> int: ...
-    @property
-    def run_id(self) -> str: ...
-    def pending_stop(self) -> Stop | None: ...
-    def is_claimed(self, key: str) -> bool: ...
-    def claim_numbered(self, key: str) -> str: ...
-    def keep(self, name: str, stateful: Any) -> None: ...
-
-
-current: ContextVar[Current | None] = ContextVar("fnhooks.current", default=None)
-_collector: ContextVar[tuple[Current | None, dict[str, list[Any]]] | None] = ContextVar(
-    "fnhooks.collector", default=None
-)
-
-
-def is_claimed(key: str) -> bool:
-    return bool((run := current.get()) and run.is_claimed(key))
-
-
 def shared(kind: type[T]) -> T:
-    """The run's one object of this class. Outside a run, a new one."""
-    if (run := current.get()) is None:
-        return kind()
-    if kind not in run.scratch:
-        run.scratch[kind] = kind()
-    found: T = run.scratch[kind]
-    return found
+    """`Scope.shared` of the current run. Outside a run, a new object."""
+    return scope.shared(kind) if (scope := Scope.current()) else kind()
+
+
+class _Topics(set[object]):
+    """What the run has warned of."""
 
 
 def warn_once(topic: object, message: str) -> None:
     """Warn once a run about each topic."""
-    said = run.scratch.setdefault("warnings", set()) if (run := current.get()) else set()
-    if topic not in said:
+    if topic not in (said := shared(_Topics)):
         said.add(topic)
         warn(message)
+
+
+_collector: ContextVar[tuple[Scope | None, dict[str, list[Any]]] | None] = ContextVar(
+    "fnhooks.collector", default=None
+)
 
 
 def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = None) -> None:
@@ -91,15 +57,15 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     arguments.text("name", name)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a Schedule such as Every(100), got {schedule!r}")
-    run, collector = current.get(), _collector.get()
-    in_step = run is not None and run.phase is Phase.TRAINING
-    if collector and collector[0] is run:  # Else it belongs to a run round this one.
+    scope, collector = Scope.current(), _collector.get()
+    in_step = scope is not None and scope.training
+    if collector and collector[0] is scope:  # Else it belongs to a run round this one.
         emitted = collector[1]
-    elif run and in_step:
-        emitted = run.emitted
+    elif scope and in_step:
+        emitted = StepValues.of(scope).emitted
     else:
         return
-    if schedule is None or (run and run.state.step + in_step in schedule):
+    if schedule is None or (scope and scope.state.step + in_step in schedule):
         frozen = freeze(value() if callable(value) else value, copy_arrays=False)
         emitted.setdefault(name, []).append(frozen)
 
@@ -107,7 +73,7 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
 @contextlib.contextmanager
 def collecting() -> Iterator[dict[str, list[Any]]]:
     """What is emitted in the block goes to the dict that this yields, and not to the step."""
-    token = _collector.set((current.get(), emitted := dict[str, list[Any]]()))
+    token = _collector.set((Scope.current(), emitted := dict[str, list[Any]]()))
     try:
         yield emitted
     finally:

@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 
-from fnhooks import metrics
-from fnhooks.base import arguments, wrappers
+from fnhooks import metrics, readings
+from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.current import collecting, current, is_claimed, warn_once
-from fnhooks.metrics import Mode, with_best
+from fnhooks.combinators import declare
+from fnhooks.current import collecting, shared, warn_once
+from fnhooks.readings import Mode, with_best
+from fnhooks.reports.logs import Logs
+from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
+from fnhooks.training import scores
 from fnhooks.training.evaluation import judged, no_trace
-from fnhooks.tree.declared import Declared, declare, factory
+from fnhooks.tree.declared import Declared, factory
+from fnhooks.wrappers import workers
 
 
 @factory
@@ -60,7 +65,7 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         except Exception as error:
             # A signal to the process group kills loader workers, which shows as any of several
             # errors. This step must still finish, so that the run can pause after it.
-            pausing = (this := current.get()) is not None and this.pending_stop()
+            pausing = (scope := Scope.current()) is not None and scope.pending_stop()
             if not pausing and not str(error).startswith("DataLoader worker"):
                 raise
             if not pausing:
@@ -68,21 +73,25 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
                     f"the evaluation at step {step} lost a loader's worker, and is started once "
                     f"more; what it counts outside its result is counted again. It was: {error}"
                 )
-            wrappers.drop_dead_workers()
+            workers.drop_dead_workers()
             result, emitted = run(state, step)
-        values = metrics.flattened(metrics.means_over_ranks(emitted), prefix.rstrip("/"))
-        values |= metrics.flattened(result, prefix.rstrip("/"))
-        numbers, too_large = metrics.by_class(values)
+        values = scores.flattened(scores.means_over_ranks(emitted), prefix.rstrip("/"))
+        values |= scores.flattened(result, prefix.rstrip("/"))
+        numbers, too_large = scores.by_class(values)
         _check_reaches_the_log(too_large, values, (fn, model), step)
         return state.record(metrics.to_host(numbers | values)), False
 
     return declare(hook, together=True)
 
 
+class _Evaluations(dict[str, tuple[int, object]]):
+    """For each name, the step of the evaluation that recorded it last, and which one that was."""
+
+
 def _check_reaches_the_log(too_large: list[str], names: Iterable[str], who: Any, step: int) -> None:
-    for name in too_large if is_claimed("a log") else ():
+    for name in too_large if shared(Logs) else ():
         warn_once(name, f"{name!r} is too large for a log row; return a mapping of numbers instead")
-    last = run.scratch.setdefault("evaluations", {}) if (run := current.get()) else {}
+    last = shared(_Evaluations)
     for name in names:
         if (other := last.get(name)) and other[0] == step and other[1] != who:
             warn_once(
@@ -110,7 +119,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     key = metric if name is None else arguments.text("name", name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        return with_best(state, key, metrics.read(state, metric), mode), False
+        return with_best(state, key, readings.read(state, metric), mode), False
 
     return Declared(hook, hook, key=f"best:{key}", meaning=(metric, mode), together=True)
 
@@ -150,12 +159,12 @@ def early_stop(
     key = f"early_stop:{metric if name is None else arguments.text('name', name)}"
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        value, recorded = metrics.read(state, metric)
+        value, recorded = readings.read(state, metric)
         seen = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
         if recorded <= seen["step"]:
             return state, False
         best, waited = seen["best"], seen["waited"] + 1
-        if metrics.improves(value, best, mode, min_delta * (abs(best or 0) if relative else 1)):
+        if readings.improves(value, best, mode, min_delta * (abs(best or 0) if relative else 1)):
             best, waited = value, 0
         state = state.remember(key, {"best": best, "waited": waited, "step": recorded})
         if waited < patience:
@@ -183,7 +192,7 @@ def fail_on_nan(metric: str = "loss") -> Hook:
 
     def hook(state: State, step: int) -> tuple[State, bool]:
         if metric not in state.metrics:
-            raise metrics.MissingMetric(metric, sorted(state.metrics))
+            raise readings.MissingMetric(metric, sorted(state.metrics))
         value = state.metrics[metric]
         if (number := arguments.scalar(value)) is not None:
             if not math.isfinite(number):

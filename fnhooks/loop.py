@@ -6,18 +6,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, SupportsInt, TypeAlias
 
+from fnhooks import checks, distributed
 from fnhooks.base import arguments
 from fnhooks.base.messages import blame
 from fnhooks.combinators import chain
-from fnhooks.current import Phase
 from fnhooks.data import loaders
-from fnhooks.run import phases, resources, resuming
+from fnhooks.data.feed import Feed
+from fnhooks.resume.resuming import Resumption
+from fnhooks.run import phases
 from fnhooks.run.clock import Clock
 from fnhooks.run.limits import Limits
 from fnhooks.run.phases import TRAINING
 from fnhooks.run.runtime import Bookmark as Bookmark  # Pickled states name it here.
-from fnhooks.run.runtime import Runtime
-from fnhooks.state import Hook, State, Stop, replace
+from fnhooks.run.runtime import Phase, Runtime
+from fnhooks.run.scope import Scope
+from fnhooks.state import Hook, State
 from fnhooks.storage import stores
 
 Resume: TypeAlias = arguments.PathLike | Sequence[arguments.PathLike] | None
@@ -119,6 +122,16 @@ def _check_data(data: Any, accumulate: SupportsInt) -> int:
     return arguments.whole("accumulate", accumulate)
 
 
+def _sources(resume: Resume) -> list[stores.Location]:
+    if resume is None:
+        return []
+    if not isinstance(resume, list | tuple):
+        return [stores.location("resume", resume)]
+    if not resume:
+        raise ValueError(f"resume must list at least one folder or file, got {resume!r}")
+    return [stores.location("resume", entry) for entry in resume]
+
+
 class Run:
     """What `running` returns: a context manager with `state`, `stopped`, `batches` and `step`.
 
@@ -147,14 +160,11 @@ class Run:
                 "pass a new State, or leave resume out to go on from this one"
             )
         arguments.function("clock", clock, "", optional=True)
-        entries = resume if isinstance(resume, list | tuple) else [resume][: resume is not None]
-        if resume is not None and not entries:
-            raise ValueError(f"resume must list at least one folder or file, got {resume!r}")
-        self._sources = [stores.location("resume", entry) for entry in entries]
+        flags = arguments.flag("reopen", reopen), arguments.flag("retune", retune)
+        self._resumption = Resumption(_sources(resume), *flags)
         limits = Limits.of(max_steps, max_epochs)
         self._run = Runtime(state, limits, Clock(clock or time.perf_counter))
         self._hook, self._one_pass = chain(hook), limits.or_one_pass(state)
-        self._resume = arguments.flag("reopen", reopen), arguments.flag("retune", retune)
         self._in_fit = in_fit
         # Where data is sure to follow, the start waits until it tells the run's length.
         self._needs_data = in_fit or max_epochs is not None
@@ -178,17 +188,15 @@ class Run:
         if run.phase is not Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         try:
-            # 1. Open.
-            run.phase = Phase.OPEN
-            resources.open_all(run, self._hook, self._sources)
-            resuming.resume(run, *self._resume)
+            layers = self._resumption.join, checks.join
+            phases.open(run, self._hook, layers, distributed.launched())
             if not self._needs_data:
                 phases.start(run)
             self._needs_data |= phases.counts_epochs(run)
             if not self._in_fit:
-                phases.before_block(run)
+                self._resumption.before_block()
         except BaseException as error:
-            self._close(error)
+            phases.close(run, error)
             raise
         return self
 
@@ -200,25 +208,31 @@ class Run:
         `data`, `accumulate` and `skip_by_index` are as for `fit`.
         """
         run, k = self._run, _check_data(data, accumulate)
-        if not run.callbacks.exits[0] or run.feed:
+        if not run.callbacks.exits or run.feed:
             raise RuntimeError(
                 "run.batches is called once, inside `with running(...) as run`; "
                 "for several epochs, pass max_epochs to running"
             )
         run.limits, self._needs_data = self._one_pass, False
-        options = {
-            "accumulate": k,
-            "skip_by_index": arguments.flag("skip_by_index", skip_by_index),
-            "may_leave": not self._in_fit,
-        }
-        return phases.batches(run, phases.take_data(run, data, **options))
+        feed = Feed(
+            data,
+            Scope(run),
+            accumulate=k,
+            look_ahead=phases.counts_epochs(run),
+            may_leave=not self._in_fit,
+            may_be_interrupted=bool(run.callbacks.on_data_error),
+        )
+        run.callbacks.exits.append(lambda *_: feed.close())
+        self._resumption.aim(feed, arguments.flag("skip_by_index", skip_by_index))
+        phases.take_data(run, feed)
+        self._resumption.check_ended(feed)
+        return phases.batches(run, feed)
 
     def step(self, result: Any = None) -> bool:
         """Count a finished step, record its `result` as `fit` does, and run the hooks.
 
         Returns `True` when it is time to stop.
         """
-        # 2. Each step. 3. Stop, if a hook or a limit says so.
         run = self._run
         if run.phase is not TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
@@ -233,33 +247,6 @@ class Run:
         return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        run = self._run
-        try:
-            if error is not None:
-                blame(error, "the training step", run.state.step + 1)
-                return
-            if run.phase is Phase.OPEN:
-                phases.start(run)
-            if run.phase is TRAINING:
-                if run.feed:
-                    run.feed.put_back()
-                phases.settle(run, Stop(False, "the loop was left"))
-            # 4. End. After a hook's error that the user has caught, the run is not stopped.
-            if run.phase is Phase.STOPPED:
-                phases.end(run)
-        except BaseException as failure:
-            error = failure
-            raise
-        finally:
-            self._close(error)
-
-    def _close(self, error: BaseException | None) -> None:
-        # 5. Close.
-        run = self._run
-        run.phase = Phase.STOPPED if self.stopped else Phase.FAILED
-        if run.state._bookmark is None:  # It stays the same run if it is passed in again.
-            run.state = replace(run.state, {"_bookmark": run.bookmark._replace(place=None)})
-        try:
-            resources.close_all(run, error)
-        finally:
-            run.feed = None
+        if error is not None:
+            blame(error, "the training step", self.state.step + 1)
+        phases.close(self._run, error)

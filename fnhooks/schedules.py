@@ -268,13 +268,9 @@ class _Composed(Schedule):
 
 
 def _shallow(composed: _Composed, *parts: Schedule) -> Schedule:
-    flat = not isinstance(composed, Complement)
-    depths = (
-        p.depth + (not flat or type(p) is not type(composed))
-        for p in parts
-        if isinstance(p, _Composed)
-    )
-    return attrs.evolve(composed, depth=arguments.depth("schedules", max(depths, default=1)))
+    flat = None if isinstance(composed, Complement) else type(composed)
+    depth = arguments.depth("schedules", (p for p in parts if isinstance(p, _Composed)), flat)
+    return attrs.evolve(composed, depth=depth)
 
 
 @attrs.frozen(repr=False)

@@ -121,10 +121,10 @@ def _frozen(values: Mapping[str, Any], field: str = "memory and recorded_at") ->
 
 
 def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    return FrozenDict(_frozen_metrics(values))
+    return FrozenDict(frozen_metrics(values))
 
 
-def _frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
+def frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(values, (dict, Mapping)):
         raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
     frozen = {}
@@ -175,18 +175,10 @@ class State:
         factory=dict, converter=_extras, repr=False, kw_only=True
     )
     step: int = attrs.field(default=0, converter=_count, kw_only=True)
-    max_steps: int | None = attrs.field(
-        default=None,
-        converter=_length,
-        kw_only=True,
-    )
+    max_steps: int | None = attrs.field(default=None, converter=_length, kw_only=True)
     epoch: int = attrs.field(default=0, converter=_count, kw_only=True)
     epoch_step: int = attrs.field(default=0, converter=_count, kw_only=True)
-    steps_per_epoch: int | None = attrs.field(
-        default=None,
-        converter=_length,
-        kw_only=True,
-    )
+    steps_per_epoch: int | None = attrs.field(default=None, converter=_length, kw_only=True)
     batch: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
     metrics: Mapping[str, Any] = attrs.field(factory=dict, converter=_metrics, kw_only=True)
     recorded_at: Mapping[str, int] = attrs.field(
@@ -218,7 +210,7 @@ class State:
     def record(self, metrics: Mapping[str, Any]) -> State:
         """A new state with these `metrics`, detached, recorded at this step."""
         fields = self.__dict__.copy()
-        record_in(fields, _frozen_metrics(metrics))
+        record_in(fields, frozen_metrics(metrics))
         return from_fields(fields)
 
     def remember(self, key: str, value: Any) -> State:
@@ -264,34 +256,5 @@ def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
         _set_item(steps, name, fields["step"])
 
 
-def count_key(name: str) -> str:
-    """Where the memory has `count`'s totals before and after the last step."""
-    return f"count:{name}"
-
-
-def totals(state: State, name: str) -> tuple[int, int]:
-    if (found := state.memory.get(count_key(name))) is None:
-        raise uncounted(name)
-    return found  # type: ignore[no-any-return]
-
-
-def uncounted(name: str) -> ValueError:
-    return ValueError(
-        f"nothing counts {name!r} for of={name!r}; add count({name!r}, fn) to the hook"
-    )
-
-
 def has_ended(state: State) -> bool:
     return bool(state.stop_reason) and not state.paused
-
-
-def named(one_or_many: Any) -> Mapping[str, Any]:
-    """A state's model or optimizer as a mapping. A single one has the name ""."""
-    if isinstance(one_or_many, dict):  # A state makes a dict of any mapping.
-        return one_or_many
-    return {} if one_or_many is None else {"": one_or_many}
-
-
-def modules(one_or_many: Any) -> dict[str, nn.Module]:
-    """`named`, less any that is no torch module."""
-    return {name: one for name, one in named(one_or_many).items() if isinstance(one, nn.Module)}

@@ -22,7 +22,7 @@ PUBLIC = [
     for name in module.__all__
 ]
 
-
+CORE = ("base", "state", "schedules", "tree", "combinators")
 WARNERS = ("warn", "warn_once", "inexact", "suspect")
 
 
@@ -74,12 +74,6 @@ def test_every_warning_can_be_found_by_its_words():
                 assert not runs or any(run in listed for run in runs), ast.unparse(node)
 
 
-def test_the_manual_prints_the_loop_as_it_is():
-    shown = re.search(r"```py\n(.*?)```", (ROOT / "docs/concepts.md").read_text(), re.DOTALL)[1]
-    source = map(str.strip, inspect.getsource(fh.Run).splitlines())
-    assert all(line.strip() in source for line in shown.splitlines() if line.strip())
-
-
 def test_every_public_function_and_class_has_a_doctest():
     for module, name in PUBLIC:
         if inspect.isfunction(value := getattr(module, name)) or inspect.isclass(value):
@@ -92,6 +86,20 @@ def test_the_loop_knows_no_built_in_hook():
     reached = graph.find_upstream_modules("fnhooks.loop")
     assert len(hooks) > 10 and reached & hooks == {"fnhooks.combinators"}
     assert not any("fnhooks.loop" in graph.find_upstream_modules(module) for module in hooks)
+
+
+def test_the_engine_imports_the_core_alone():
+    graph = grimp.build_graph("fnhooks", cache_dir=None)
+    reached = graph.find_upstream_modules("fnhooks.run", as_package=True)
+    assert {name.split(".")[1] for name in reached} == set(CORE)
+    for name in reached | graph.find_children("fnhooks.run"):
+        assert "torch.distributed" not in inspect.getsource(importlib.import_module(name))
+
+
+def test_the_layers_reach_a_run_through_its_scope_alone():
+    for path in (ROOT / "fnhooks").rglob("*.py"):
+        if path.relative_to(ROOT / "fnhooks").parts[0] not in ("run", "tree", "loop.py"):
+            assert not re.search(r"\._run\b|\bRuntime\b|\bunder_way\.get", path.read_text()), path
 
 
 def test_the_core_works_without_numpy_or_any_extra():

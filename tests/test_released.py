@@ -70,3 +70,9 @@ def test_a_state_that_a_release_pickled_goes_on(version):
 def test_public_names_stay_in_their_modules(module, names):
     found = importlib.import_module(f"fnhooks.{module}")
     assert all(getattr(found, name) is getattr(fh, name) for name in names.split())
+
+
+def test_every_name_that_a_pickle_can_hold_is_still_there():
+    for line in (FIXTURES / "pickled-names.txt").read_text().splitlines():
+        module, name = line.split()
+        assert hasattr(importlib.import_module(module), name), line

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of a run."""
+"""Helpers that import nothing of the rest."""

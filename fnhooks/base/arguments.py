@@ -7,7 +7,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,7 +72,9 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def depth(what: str, levels: int) -> int:
+def depth(what: str, parts: Iterable[Any], flat: type | None = None) -> int:
+    """That of a new node over these parts. One of the kind `flat` is merged into it."""
+    levels = max((part.depth + (type(part) is not flat) for part in parts), default=1)
     if levels > DEEPEST:
         raise ValueError(
             f"{what} may be nested at most {DEEPEST} levels deep, got more; join many with one "

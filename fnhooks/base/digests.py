@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import re
 import struct
@@ -14,7 +15,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fnhooks.base import wrappers
 from fnhooks.base.nested import leaves
 
 _MOST_ELEMENTS = 4096  # Of one tensor or array.
@@ -75,7 +75,8 @@ def _mark(leaf: Any) -> tuple[int, int]:
     if getattr(leaf, "ndim", 2) <= 1 and leaf.itemsize == 8:  # As a loader collates numbers.
         (number,) = struct.unpack_from("d" if "float" in str(leaf.dtype) else "q", sample)
     if isinstance(number, float):
-        is_uptime = abs(number - time.monotonic()) < 600 and not number.is_integer()
+        uptime = time.monotonic()  # On a new machine it is small, as many ordinary floats are.
+        is_uptime = 0 <= uptime - number < min(600, uptime / 10) and not number.is_integer()
         kind = _UNSEEN if is_uptime else _TEXT_OR_FLOAT
     if isinstance(number, int | float) and number >= 1e9:  # A time since 1970, or in nanoseconds.
         kind = _UNSEEN
@@ -87,7 +88,7 @@ def _sample(leaf: Any) -> Any:
         return (hex(leaf) if isinstance(leaf, int) else ascii(leaf)).encode()
     if type(leaf) in (torch.Tensor, torch.nn.Parameter):
         odd = leaf.layout != torch.strided or leaf.is_meta or leaf.is_nested or leaf.is_quantized
-        return b"" if odd else wrappers.bytes_of(_thinned(leaf.detach()))
+        return b"" if odd else bytes_of(_thinned(leaf.detach()))
     numpy = sys.modules.get("numpy")
     if numpy and (type(leaf) is numpy.ndarray or isinstance(leaf, numpy.generic)):
         return _thinned(leaf).tobytes() if leaf.dtype.kind in "biufc" else b""
@@ -100,3 +101,11 @@ def _thinned(array: Any) -> Any:
         longest = max(range(array.ndim), key=array.shape.__getitem__)
         array = array[(slice(None),) * longest + (slice(None, None, -(-size // _MOST_ELEMENTS)),)]
     return array
+
+
+def bytes_of(tensor: Any) -> Any:
+    """A dense tensor's bytes on the CPU, as a buffer. It needs no NumPy."""
+    flat = (tensor if tensor.is_cpu else tensor.cpu()).detach().resolve_conj().contiguous()
+    view = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    view.owner = flat  # It must outlive the view.
+    return view

@@ -105,8 +105,3 @@ def preserved(generators: Sequence[Any] = (), but: Sequence[str] = ()) -> Iterat
         restore(states)
         for generator, state in zip(generators, own, strict=True):
             set_state(generator, state)
-
-
-def summary(generators: Sequence[Any]) -> list[Any]:
-    """Their states, in a form that can be compared."""
-    return [_plain(get_state(generator)) for generator in generators]

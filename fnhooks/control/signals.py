@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.base.messages import warn
-from fnhooks.current import current, shared
 from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
@@ -46,7 +45,7 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
         received: list[signal.Signals] = []
         # A run inside another one's evaluation must finish, or that one would save a cut-short
         # result. So the signal stays with the outer run, which pauses after its step.
-        run = current.get()
+        run = Scope.current()
         mine = {number for number in watched if _watchers.get(number, run) is run}
 
         def hook(state: State, step: int) -> tuple[State, bool]:
@@ -62,7 +61,7 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
                 _hand_on(received[0])
 
         def stop(state: State) -> None:
-            shared(Feeding).is_dying |= state.stop_reason in [_reason(one) for one in fatal]
+            scope.shared(Feeding).is_dying |= state.stop_reason in [_reason(one) for one in fatal]
 
         fatal = [
             number for number in mine if reraise and signal.getsignal(number) == signal.SIG_DFL

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
+from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import declare, factory
+from fnhooks.tree.declared import factory
 
 
 def _stop(state: State, reason: str, pause: bool) -> tuple[State, bool]:

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fnhooks.base import extras, nested, rng
-from fnhooks.base.kinds import is_generator
+from fnhooks.base.kinds import is_generator, named
 from fnhooks.data import loaders, reach
 from fnhooks.data.places import Draws
-from fnhooks.state import State, named
+from fnhooks.state import State
 
 _MOST_BYTES = 2**21  # Of an extra whose state is copied at the start of each pass.
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import attrs
 
-from fnhooks.base import digests, nested, rng, wrappers
+from fnhooks.base import digests, nested, rng
 from fnhooks.data import epochs, loaders
 from fnhooks.data.carryover import Carryover
 from fnhooks.data.contents import Contents
 from fnhooks.data.places import Peek, Place, Start
 from fnhooks.state import State
+from fnhooks.wrappers import workers
 
 END: Any = object()
 
@@ -66,7 +67,7 @@ class Cursor:
             self.contents.restore(self.start)
             batch = next(self.begin(), END)
         started = set(threading.enumerate()) - threads
-        self.contents.has_threads |= not all(map(wrappers.is_loaders_thread, started))
+        self.contents.has_threads |= not all(map(workers.is_loaders_thread, started))
         if self.length != 1 and not self.contents.moves_on:
             self.start = attrs.evolve(self.start or Start(), first=digests.marks(batch))
         if self.passes == 2 and self.epoch and self.contents.loaders:
@@ -143,7 +144,7 @@ class Cursor:
         return int(whole + (rest > 0 and not loader.batch_sampler.drop_last))
 
     def _workers_started(self) -> bool:
-        return any(map(wrappers.workers_started, self.contents.loaders))
+        return any(map(workers.workers_started, self.contents.loaders))
 
     def _own_state(self) -> Any:
         # Before its first pass, asking torchdata's loader for its state draws random numbers.

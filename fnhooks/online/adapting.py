@@ -22,8 +22,9 @@ from fnhooks import (
     when,
 )
 from fnhooks.base import arguments, ranks, rates
-from fnhooks.metrics import MissingMetric, double, is_scalar, to_host
-from fnhooks.state import named
+from fnhooks.base.kinds import is_scalar, named
+from fnhooks.metrics import double, to_host
+from fnhooks.readings import MissingMetric
 from fnhooks.training.rates import chosen_optimizers
 from fnhooks.tree.declared import factory
 

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fnhooks.base import arguments
+from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import folders
-from fnhooks.tree.declared import carry_on, declare, factory
+from fnhooks.tree.declared import carry_on, factory
 
 _KEY = "frame_rate"
 _HEADER_SIZE = 128

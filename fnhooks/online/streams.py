@@ -6,9 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks.base.messages import describe
-from fnhooks.data import loaders, rebatching, seeking
+from fnhooks.current import shared
+from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.places import Place
+from fnhooks.resume import rebatching, seeking
+from fnhooks.verdicts import Verdict
 
 
 class _Paired:
@@ -43,9 +46,10 @@ class _Paired:
         return {"target": self._target.place().stored(), "source": self._source.place().stored()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        verdict = shared(Verdict)
         for cursor, name in ((self._target, "target"), (self._source, "source")):
-            cursor.aim(rebatching.in_todays_batches(Place.of(state[name]), cursor))
-            seeking.seek(cursor)
+            cursor.aim(rebatching.in_todays_batches(Place.of(state[name]), cursor, verdict))
+            seeking.seek(cursor, verdict)
         self._loaded = True
 
 

@@ -10,10 +10,12 @@ import attrs
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe
-from fnhooks.combinators import Both, Trigger, When, chain, placements
+from fnhooks.combinators import chain
 from fnhooks.previews import counting
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
 from fnhooks.state import Hook
+from fnhooks.tree.algebra import Both, Trigger, placements
+from fnhooks.tree.atoms import When
 from fnhooks.tree.plan import Moment
 
 _WIDTH = 24

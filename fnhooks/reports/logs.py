@@ -11,8 +11,8 @@ from toolz import dissoc
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
+from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
-from fnhooks.current import is_claimed
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
 from fnhooks.reports.windows import Window
 from fnhooks.run.scope import Scope, managed
@@ -61,7 +61,7 @@ def log(
                 (s.key, stack.enter_context(_tolerant(s, scope))) for s in opened if scope.is_main
             ]
             key = scope.claim_numbered(WINDOW + ",".join(str(sink.key) for sink in opened))
-            scope.claim("a log", owner="any")
+            scope.shared(Logs).add(key)
             rows = _Rows(scope, key, rules, writers)
             rows.epoch_step = bool(epoch_step)
             try:
@@ -73,6 +73,10 @@ def log(
             scope.state = rows.write(scope.state)
 
     return managed(open, together=True)
+
+
+class Logs(set[str]):
+    """The memory keys of the run's logs."""
 
 
 class _Rows:
@@ -108,7 +112,7 @@ class _Rows:
         times = (memory.get(name, state.timing.elapsed) for name in ("since", "until"))
         self.since, self.until = self.scope.notes.get(key or "", times)
         if state.step:
-            self.scope.defer(_without_orphans)
+            self.scope.defer(self._without_orphans)
         if key and resumed and has_ended(state):
             # The closing row comes after the last checkpoint, so a kill may have prevented it.
             self.repeated_step = state.step
@@ -120,10 +124,19 @@ class _Rows:
         """The key of this log's window, also if its sinks have changed, and with them its key."""
         if self.key in state.memory:
             return self.key
-        orphans = [key for key in _windows(state) if not is_claimed(key)] if state.step else []
+        orphans = self._orphans(state) if state.step else []
         related = [key for key in orphans if _labels(key) & _labels(self.key)]
         # Of two logs that were joined, the window that began first covers both.
         return min(related or orphans, key=lambda key: state.memory[key]["step"], default=None)
+
+    def _orphans(self, state: State) -> list[str]:
+        live = self.scope.shared(Logs)
+        return [key for key in state.memory if key.startswith(WINDOW) and key not in live]
+
+    def _without_orphans(self, state: State) -> State:
+        """Or a log that gets its old sinks back would find a stale window."""
+        orphans = self._orphans(state)
+        return state.evolve(memory=dissoc(dict(state.memory), *orphans)) if orphans else state
 
     def add_step(self, state: State, values: Mapping[str, Any]) -> None:
         assert self.window
@@ -187,7 +200,7 @@ class _Rows:
             step, tally = state.recorded_at.get(name, -1), window.tallies.get(name)
             again = step == window.step and value is not self.written.get(name)
             rule = self.rules.get(name)
-            if tally and rule == "last" and metrics.is_scalar(value):
+            if tally and rule == "last" and is_scalar(value):
                 mine |= {(name, 0): value, (name, 1): 1, (name, 2): value}
             elif tally and (rule or not tally.by_hook):
                 mine |= {(name, part): value for part, value in enumerate(tally.sums())}
@@ -208,19 +221,8 @@ class _Rows:
         return row
 
 
-def _windows(state: State) -> list[str]:
-    return [key for key in state.memory if key.startswith(WINDOW)]
-
-
 def _labels(key: str) -> set[str]:
     return set(re.sub(r"#\d+$", "", key.removeprefix(WINDOW)).split(","))
-
-
-def _without_orphans(state: State) -> State:
-    """Or a log that gets its old sinks back would find a stale window."""
-    return state.evolve(
-        memory=dissoc(dict(state.memory), *(k for k in _windows(state) if not is_claimed(k)))
-    )
 
 
 @contextlib.contextmanager

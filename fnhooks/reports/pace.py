@@ -6,8 +6,10 @@ import itertools
 from typing import Literal
 
 from fnhooks.base import arguments
-from fnhooks.state import Hook, State, totals
-from fnhooks.tree.declared import Declared, declare, factory
+from fnhooks.combinators import declare
+from fnhooks.state import Hook, State
+from fnhooks.tree.atoms import totals
+from fnhooks.tree.declared import Declared, factory
 
 _STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
 

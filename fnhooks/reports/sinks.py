@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 from fnhooks.base import arguments
 from fnhooks.base.bars import bar_class
 from fnhooks.base.messages import describe, warn
-from fnhooks.metrics import show
-from fnhooks.reports import jsonlines
+from fnhooks.reports import jsonl_writer
+from fnhooks.reports.showing import show
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
 from fnhooks.tree.declared import Declared, factory, is_our_factory
@@ -104,7 +104,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
 
     def open(scope: Scope) -> Iterator[Writer]:
         scope.claim(f"the file {file.resolve()}", owner=object())
-        writer = jsonlines.Writer(file)
+        writer = jsonl_writer.Writer(file)
         key = scope.claim_numbered(f"jsonl:{file.name}")
 
         def rewind(kept: int, logged: bool) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from fnhooks import metrics
 from fnhooks.base import arguments
+from fnhooks.base.kinds import is_scalar
 from fnhooks.state import State
 
 _MOST_WAITING = 256
@@ -91,7 +92,7 @@ class Window:
         """Add a step's own values, and what hooks have recorded since the step before."""
         weighing = getattr(values, "weighing", None)
         for name, value in values.items():
-            if metrics.is_scalar(value):
+            if is_scalar(value):
                 tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally())
                 tally.add(value, *weighing.of(name, value)) if weighing else tally.add(value)
                 tally.step, tally.by_hook = state.step, False
@@ -100,7 +101,7 @@ class Window:
     def add_recorded(self, state: State) -> None:
         for name, step in state.recorded_at.items():
             tally = self.tallies.get(name)
-            if step > (tally.step if tally else self._floor) and metrics.is_scalar(
+            if step > (tally.step if tally else self._floor) and is_scalar(
                 value := state.metrics.get(name)
             ):
                 if tally is None:

@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fnhooks import metrics
+from fnhooks import readings
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
-from fnhooks.current import current
-from fnhooks.metrics import Mode, Reading
+from fnhooks.readings import Mode, Reading
+from fnhooks.resume.resuming import Source
+from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, stores
 from fnhooks.storage.stores import Location
@@ -35,15 +36,15 @@ def runners_up(best: Location) -> list[Location]:
 
 def is_inherited(saved: Mapping[str, Any], state: State) -> bool:
     """Whether it is the very best value that this run has had from the one that it branched off."""
-    carried = (run := current.get()) is not None and saved["step"] <= run.first_step > 0
+    carried = (scope := Scope.current()) is not None and saved["step"] <= scope.first_step > 0
     return carried and state.best.get(saved["metric"]) == (saved["value"], saved["step"])
 
 
 class BestFiles:
     """Rank 0 touches the files. All ranks know what they hold, and so decide alike."""
 
-    def __init__(self, path: Location, metric: str, mode: Mode, keep: int) -> None:
-        self.path, self.metric, self.mode, self.keep = path, metric, mode, keep
+    def __init__(self, scope: Scope, path: Location, metric: str, mode: Mode, keep: int) -> None:
+        self.scope, self.path, self.metric, self.mode, self.keep = scope, path, metric, mode, keep
         self.best: Reading | None = None  # It may be newer than the checkpoint.
         self.others: list[Reading] = []
         self.foreign: list[Location] = []  # They are set aside when this run first writes.
@@ -55,8 +56,7 @@ class BestFiles:
         self.best, self.others = ranks.gather((self.best, self.others), "the best files")[0]
 
     def _find(self, state: State, own_folder: bool) -> None:
-        run: Any = current.get()
-        source, inherited = run.origin.file, False
+        source, inherited = self.scope.shared(Source).file, False
         if source and self.metric in state.best and not self.path.exists():
             self._copy_if_inherited(source.with_name(self.path.name), state)
         for path in [self.path] * self.path.exists() + runners_up(self.path):
@@ -64,7 +64,7 @@ class BestFiles:
             inherited = inherited or (saved is not None and is_inherited(saved, state))
             # What it inherits stays the parent's file, unless it lies in this run's own folder.
             if not saved or not (
-                saved["run_id"] == run.run_id or (own_folder and is_inherited(saved, state))
+                saved["run_id"] == self.scope.run_id or (own_folder and is_inherited(saved, state))
             ):
                 self.foreign.append(path)
             elif path == self.path:
@@ -94,7 +94,7 @@ class BestFiles:
 
     def place_for(self, reading: Reading, is_best: bool) -> Location | None:
         """The file for these weights, if they are among the best."""
-        if is_best and metrics.improves(reading.value, self.best and self.best.value, self.mode):
+        if is_best and readings.improves(reading.value, self.best and self.best.value, self.mode):
             return self.path
         rival = next(
             (one for one in (self.best, *self.others) if one and one.step == reading.step), None
@@ -105,7 +105,7 @@ class BestFiles:
             if not self.others:
                 return None
             rival = self._ranked()[-1]
-        good = metrics.improves(reading.value, rival and rival.value, self.mode)
+        good = readings.improves(reading.value, rival and rival.value, self.mode)
         return runner_up(self.path, reading.step) if good else None
 
     def add(self, reading: Reading, write: files.Pending) -> None:

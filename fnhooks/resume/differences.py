@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 
 from toolz import get_in
 
-from fnhooks.base import nested, ranks, wrappers
+from fnhooks.base import nested, ranks
 from fnhooks.base.digests import digest
 from fnhooks.current import shared
 from fnhooks.verdicts import Verdict
+from fnhooks.wrappers import tensors
 
 Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a value in a checkpoint.
 Outline: TypeAlias = tuple[int, list[Any]]  # A checksum, and for a dict, its values' outlines.
@@ -89,6 +90,6 @@ def _differing(path: Path, value: Any, mine: Outline, first: Outline) -> Iterato
 
 
 def _size(value: Any) -> float:
-    if any(map(wrappers.is_sharded, nested.leaves(value))):
+    if any(map(tensors.is_sharded, nested.leaves(value))):
         return math.inf  # Shards are written only at rank 0's paths.
     return nested.size(value)

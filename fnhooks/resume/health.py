@@ -9,10 +9,12 @@ import torch
 from toolz import get_in
 from torch import nn
 
-from fnhooks.base import ranks, wrappers
-from fnhooks.base.finite import all_finite
-from fnhooks.state import State, modules, named
+from fnhooks.base import ranks
+from fnhooks.base.kinds import modules, named
+from fnhooks.state import State
 from fnhooks.storage import optimizers
+from fnhooks.wrappers import naming, tensors
+from fnhooks.wrappers.finite import all_finite
 
 Name = tuple[str, str]  # Of the model, and of the parameter.
 
@@ -22,7 +24,7 @@ def trained(state: State) -> dict[Name, Any]:
     found = {
         (name, key): parameter
         for name, model in modules(state.model).items()
-        for key, parameter in wrappers.named_parameters(model)
+        for key, parameter in naming.named_parameters(model)
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
     held = {id(p) for one in named(state.optimizer).values() for p in optimizers.parameters(one)}
@@ -36,7 +38,7 @@ def is_finite(state: State) -> bool:
 
 def non_finite_shards(parameters: dict[Name, Any]) -> list[Name]:
     """All ranks must call it, since each sees only its own parts."""
-    if not (sharded := {k: p for k, p in parameters.items() if wrappers.is_sharded(p)}):
+    if not (sharded := {k: p for k, p in parameters.items() if tensors.is_sharded(p)}):
         return []
     mine = _non_finite(sharded)
     return sorted({name for names in ranks.gather(mine, "finite shards") for name in names})

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import attrs
 
-from fnhooks.current import shared
 from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
 from fnhooks.data.places import Place
 from fnhooks.verdicts import Verdict
 
 
-def in_todays_batches(place: Place, cursor: Cursor) -> Place:
+def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
     """Of several loaders, some may not be trained on, so only the data's length tells then."""
-    verdict, now = shared(Verdict), list(map(loaders.batch_size, cursor.contents.loaders))
+    now = list(map(loaders.batch_size, cursor.contents.loaders))
     then = place.batch_sizes or now
     resized = then != now and len(then) == len(now) == 1
     if not resized and place.length in (None, cursor.length):
@@ -45,10 +44,10 @@ def in_todays_batches(place: Place, cursor: Cursor) -> Place:
     return attrs.evolve(place, shift=shift)
 
 
-def check_length(place: Place, cursor: Cursor) -> None:
+def check_length(place: Place, cursor: Cursor, verdict: Verdict) -> None:
     """For a run that had ended: with other data, its result is not this script's."""
-    if place.length not in (None, cursor.length) and not shared(Verdict).warned:
-        shared(Verdict).inexact(
+    if place.length not in (None, cursor.length) and not verdict.warned:
+        verdict.inexact(
             f"the data had {place.length} batches and now has {cursor.length}, but the result is "
             "that of the run which has ended. Give a new run a folder of its own"
         )

@@ -1,83 +1,138 @@
-"""Loading a checkpoint into a run that has just opened its hooks."""
+"""The layer that loads a checkpoint into a run, and lets its hooks take snapshots."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from fnhooks.base import ranks, rng
+from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.combinators import OnceReached
 from fnhooks.current import shared
-from fnhooks.run import checks, differences, health, settings, snapshots, unsaved, witness
-from fnhooks.run.runtime import Runtime, new_run_id
-from fnhooks.state import Hook, State, Stop
-from fnhooks.storage import folders
-from fnhooks.tree.plan import Moment
+from fnhooks.data.feed import Feed
+from fnhooks.data.places import Place
+from fnhooks.resume import (
+    aiming,
+    differences,
+    health,
+    rebatching,
+    restoring,
+    settings,
+    snapshots,
+    unsaved,
+    witness,
+)
+from fnhooks.run.layers import LayerScope
+from fnhooks.run.runtime import new_run_id
+from fnhooks.state import State, Stop, has_ended
+from fnhooks.storage import folders, stores, weights
+from fnhooks.storage.stores import Location
 from fnhooks.verdicts import Verdict
+from fnhooks.wrappers import parallel
 
 
-def resume(run: Runtime, reopen: bool, retune: bool) -> None:
-    """Note how the script has set the run up, and load any checkpoint over that."""
-    devices = snapshots.devices(run.state)
-    run.origin.stateless = unsaved.summaries(run.state)
-    _note_settings(run)
-    if (resume := run.origin.resume) is None:
-        return
-    trained = health.trained(run.state)
-    found = folders.newest_sound(resume, lambda saved: not health.non_finite(saved, trained))
-    if found is None:
-        return
-    path, saved = found
-    if saved["kind"] != "checkpoint":
-        raise ValueError(f"resume needs a checkpoint, got the best file {path}; use load_weights")
-    branches, run_id = folders.is_branch(resume, path, saved["step"]), new_run_id()
-    branches, run_id = ranks.gather((branches, run_id), "whether it is a branch")[0]
-    differences.put_in(saved)
-    own, scripts_rng = snapshots.own_part(saved, devices), rng.capture()
-    run_id, run.origin.step = run_id if branches else saved["run_id"], saved["step"]
-    run.bookmark = run.bookmark._replace(run_id=run_id, place=own["data"])
-    run.state = snapshots.counters(run.state, saved, own)
-    _reach_again(run, saved["step"])
-    run.state = snapshots.counters(run.state, saved, own)
-    script = settings.Script(run.state, run.notes["given"], saved)
-    unclaimed = snapshots.load_objects(run.state, saved, path)
-    run.notes.update(saved.get("notes", {}), given=script.settle(run.state, retune))
-    if branches:
-        run.notes["branched_at"] = saved["step"]
-    _check_extras(run.state, saved, path, script.replaced)
-    ended = saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or reopen)
-    run.origin = attrs.evolve(
-        run.origin,
-        file=path,
-        unclaimed=unclaimed,
-        rng=own["rng"],
-        scripts_rng=own.get("block_rng") or scripts_rng,
-        end=Stop(False, saved["stop_reason"]) if ended else None,
-    )
-    rng.restore(own["rng"])
-    checks.watch_first_sum(run)
-    comparison = witness.Comparison(path, saved, functools.partial(run.on_step, once=True))
-    run.callbacks.on_stop.append(comparison.conclude)
+@attrs.define
+class Source:
+    """Where the run comes from, for the hooks that keep files."""
+
+    resume: Location | None = None  # Of a list, the entry that was chosen.
+    file: Location | None = None  # The checkpoint that was loaded.
+    checks: list[Callable[[], None]] = attrs.Factory(list)  # Run before anything is loaded.
 
 
-def _note_settings(run: Runtime) -> None:
-    """Note them now, and those of a new parameter group as soon as `once_reached` has added it."""
+class Resumption:
+    def __init__(self, entries: list[Location], reopen: bool, retune: bool) -> None:
+        self.entries, self.reopen, self.retune = entries, reopen, retune
+        self.unclaimed: dict[str, Any] = {}  # Loaded extras that nobody has asked for so far.
+        self.rng: dict[str, Any] | None = None  # The checkpoint's.
+        self.scripts_rng: dict[str, Any] | None = None  # As the user's block first found it.
 
-    def note() -> None:
-        run.notes["given"] = settings.given(run.state) | run.notes.get("given", {})
+    def join(self, scope: LayerScope) -> None:
+        self.scope, callbacks = scope, scope.callbacks
+        if resume := folders.first_with_a_checkpoint(self.entries):
+            scope.shared(Source).resume, scope.origin.resume = resume, stores.public(resume)
+        callbacks.on_open.append(self._open)
+        callbacks.on_started.append(self._restore_rng)  # The unbroken run did not start here.
+        callbacks.on_keep.append(self._claim)
+        callbacks.on_stopped.append(lambda: aiming.leave(scope))
 
-    def noting(call: Hook, state: State, step: int) -> tuple[State, bool]:
-        result = call(state, step)
-        note()
-        return result
+    def _open(self) -> None:
+        """Note how the script has set the run up, and load any checkpoint over that."""
+        scope, stateless = self.scope, unsaved.summaries(self.scope.state)
+        scope.callbacks.snapshot = lambda: snapshots.take(scope, self.unclaimed, stateless)
+        devices = snapshots.devices(scope.state)
+        while checks := scope.shared(Source).checks:
+            checks.pop(0)()
+        self._note_settings()
+        scope.after_reaching(self._note_settings)  # It may add a parameter group.
+        if resume := scope.shared(Source).resume:
+            trained = health.trained(scope.state)
+            found = folders.newest_sound(
+                resume, lambda saved: not health.non_finite(saved, trained)
+            )
+            if found:
+                self._load(resume, *found, devices)
 
-    note()
-    reaching = (b for b in run.tree.branches() if any(isinstance(a, OnceReached) for a in b.atoms))
-    for position in {position for branch in reaching for position in branch.positions()}:
-        position.call = functools.partial(noting, position.call)
+    def _note_settings(self) -> None:
+        notes = self.scope.notes
+        notes["given"] = settings.given(self.scope.state) | notes.get("given", {})
+
+    def _load(self, resume: Location, path: Location, saved: Any, devices: dict[str, int]) -> None:
+        if saved["kind"] != "checkpoint":
+            raise ValueError(
+                f"resume needs a checkpoint, got the best file {path}; use load_weights"
+            )
+        scope, step = self.scope, saved["step"]
+        mine = folders.is_branch(resume, path, step), new_run_id()
+        branches, run_id = ranks.gather(mine, "whether it is a branch")[0]
+        differences.put_in(saved)
+        own = restoring.own_part(saved, devices)
+        self.rng, self.scripts_rng = own["rng"], own.get("block_rng") or rng.capture()
+        scope.mark(run_id=run_id if branches else saved["run_id"], place=own["data"])
+        scope.origin.step, scope.state = step, restoring.counters(scope.state, saved, own)
+        scope.reach_again(step)
+        scope.state = restoring.counters(scope.state, saved, own)
+        script = settings.Script(scope.state, scope.notes["given"], saved)
+        self.unclaimed = restoring.load_objects(scope.state, saved, path)
+        scope.notes.update(saved.get("notes", {}), given=script.settle(scope.state, self.retune))
+        if branches:
+            scope.notes["branched_at"] = step
+        _check_extras(scope.state, saved, path, script.replaced)
+        scope.shared(Source).file, scope.origin.file = path, stores.public(path)
+        if saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or self.reopen):
+            scope.origin.end = Stop(False, saved["stop_reason"])
+        self._restore_rng()
+        if step and ranks.world().size > 2:
+            scope.on_step(_check_first_sum, once=True)
+        witness.Comparison(scope, path, saved)
+
+    def _restore_rng(self) -> None:
+        if self.rng:
+            rng.restore(self.rng)
+
+    def _claim(self, name: str, extra: Any) -> None:
+        if name in self.unclaimed:
+            weights.load(extra, self.unclaimed.pop(name))
+
+    def before_block(self) -> None:
+        """Let code before `run.batches`, such as a random split, draw what it first drew."""
+        if self.scope.bookmark.place and self.scripts_rng:
+            rng.restore(self.scripts_rng)
+        self.scope.notes["block_rng"] = rng.capture()
+
+    def aim(self, feed: Feed, skip_by_index: bool) -> None:
+        scope = self.scope
+        aiming.aim(feed, scope, skip_by_index)
+        in_block = "block_rng" in scope.notes and scope.bookmark.place
+        if in_block and scope.state.step == scope.first_step:
+            self._restore_rng()
+
+    def check_ended(self, feed: Feed) -> None:
+        scope, place = self.scope, self.scope.bookmark.place
+        if place and scope.resumed_from and has_ended(scope.state):
+            rebatching.check_length(Place.of(place), feed.cursor, scope.shared(Verdict))
 
 
 def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[str]) -> None:
@@ -91,13 +146,9 @@ def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[s
         )
 
 
-def _reach_again(run: Runtime, step: int) -> None:
-    """Repeat each `once_reached` in the order of the steps, for what it does to the model."""
-    atoms = (atom for branch in run.tree.branches() for atom in branch.atoms)
-    for k in sorted({a.k for a in atoms if isinstance(a, OnceReached) and a.k <= step}):
-        run.state = run.state.evolve(step=k, stop_reason=None, paused=False)
-        run.walk(Moment.RELOAD)
-    for effects in run.callbacks.deferred:
-        effects.clear()
-    for position in run.tree.positions():
-        position.last_step = -1
+def _check_first_sum(state: State, metrics: object) -> None:
+    if any(map(parallel.passes_to_regroup, named(state.model).values())):
+        shared(Verdict).suspect(
+            "on three or more ranks, a new DDP sums its first gradients in another order, which "
+            "changes the last bits. backprop() makes up for that"
+        )

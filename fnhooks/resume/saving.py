@@ -9,15 +9,19 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
 
-from fnhooks.base import ranks, wrappers
+import attrs
+
+from fnhooks.base import ranks
+from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.current import current, is_claimed
-from fnhooks.run import health, snapshots
+from fnhooks.resume import health, snapshots
+from fnhooks.resume.resuming import Source
+from fnhooks.resume.witness import Witness
 from fnhooks.run.scope import Scope
-from fnhooks.run.witness import Witness
-from fnhooks.state import State, named
+from fnhooks.state import State
 from fnhooks.storage import bases, files, folders, retention, stores
 from fnhooks.storage.encoding import Encoder
+from fnhooks.wrappers import parallel
 
 OnSaved: TypeAlias = Callable[[Any], object] | None
 
@@ -26,16 +30,18 @@ def key_of(folder: stores.Location) -> str:
     return f"checkpoint:{folder.resolve()}"
 
 
+@attrs.define
+class _Began:
+    base: bases.Base | None = None
+
+
 def base_of(scope: Scope) -> bases.Base:
     """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
-    run: Any = current.get()
-    if "base" not in run.scratch:
+    if (began := scope.shared(_Began)).base is None:
         # A state that has trained before, with none noted, may have trained what is frozen now.
-        earlier = scope.notes.get("base", {})
-        run.scratch["base"] = scope.notes["base"] = (
-            earlier if scope.state.step else bases.of(scope.state)
-        )
-    return run.scratch["base"]  # type: ignore[no-any-return]
+        began.base = scope.notes.get("base", {}) if scope.state.step else bases.of(scope.state)
+        scope.notes["base"] = began.base
+    return began.base
 
 
 class Saver(contextlib.AbstractContextManager["Saver"]):
@@ -50,8 +56,16 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.buffers: dict[str, Any] = {}
         self.in_flight: Future[None] | None = None
         models = named(scope.state.model).values()
-        if ranks.world().size > 1 and any(map(wrappers.is_flat_fsdp, models)):
+        scope.shared(Source).checks.append(self._check_folder)
+        if ranks.world().size > 1 and any(map(parallel.is_flat_fsdp, models)):
             warn(snapshots.FLAT_FSDP)
+        self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if background else None
+        self.witness = Witness(
+            scope, shelf.folder, self.pool.submit if self.pool else operator.call
+        )
+
+    def _check_folder(self) -> None:
+        scope, shelf = self.scope, self.shelf
         held = folders.checkpoints(shelf.folder) if scope.is_main else {}
         if held and not self._continues(*max(held.items())):
             others = f"[{str(shelf.folder)!r}, ...]" if scope.resume else repr(str(shelf.folder))
@@ -59,21 +73,18 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 f"{shelf.folder} holds checkpoints, up to step {max(held)}, that this run does not "
                 f"continue. Pass resume={others} to go on from them, or use another folder"
             )
-        self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if background else None
-        next_step = functools.partial(scope.on_step, once=True)
-        self.witness = Witness(
-            shelf.folder, next_step, self.pool.submit if self.pool else operator.call
-        )
 
     def _continues(self, step: int, newest: stores.Location) -> bool:
-        run: Any = current.get()
-        if (resume := run.origin.resume) is None:
+        if (resume := self.scope.shared(Source).resume) is None:
             return step <= self.scope.state.step and self._run_id() == self.scope.run_id
         if resume.resolve() in (self.shelf.folder.resolve(), newest.resolve()):
             return True
         # It may be the second folder of the run that is being resumed from its first.
         source = resume.parent if resume.is_file() else resume
-        if source.resolve() == self.shelf.folder.resolve() or not is_claimed(key_of(source)):
+        if (
+            source.resolve() == self.shelf.folder.resolve()
+            or not folders.shelf(source).has_checkpoints
+        ):
             return False
         return self._run_id() == folders.run_id_in(source) is not None
 
@@ -81,8 +92,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         return folders.run_id_in(self.shelf.folder)
 
     def start(self, state: State) -> None:
-        run: Any = current.get()
-        if run.origin.file and run.origin.file.parent.resolve() == self.shelf.folder.resolve():
+        file = self.scope.shared(Source).file
+        if file and file.parent.resolve() == self.shelf.folder.resolve():
             self.loaded_step = state.step
 
     def after_first_step(self, state: State, metrics: object) -> None:

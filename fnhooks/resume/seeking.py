@@ -12,14 +12,14 @@ from typing import Any
 import attrs
 from torch.utils.data import DataLoader
 
-from fnhooks.base import alarm, digests, ranks, rng, wrappers
+from fnhooks.base import alarm, digests, ranks, rng
 from fnhooks.base.bars import bar_class, patient_stderr
-from fnhooks.current import shared
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.indices import indices_of
 from fnhooks.data.places import Glances, Peek, Place, Start
 from fnhooks.verdicts import DECLARE, Verdict
+from fnhooks.wrappers import workers
 
 _LONG_REPLAY_SECONDS = 60
 _ANOTHER_BATCH = (
@@ -29,21 +29,21 @@ _ANOTHER_BATCH = (
 )
 
 
-def seek(cursor: Cursor, skip_by_index: bool = False) -> None:
+def seek(cursor: Cursor, verdict: Verdict, skip_by_index: bool = False) -> None:
     """Go to the cursor's goal. The global generators and the extras are left as they are."""
     if (goal := cursor.goal) is None:
         return
     contents, own_state = cursor.contents, cursor.stateful and goal.loader is not None
-    extras, suspect = contents.extras_now(), shared(Verdict).suspect
+    extras, suspect = contents.extras_now(), verdict.suspect
     if goal.taken and (loss := _known_loss(cursor, own_state)):
         suspect(loss)
     with rng.preserved():
         for loader in contents.loaders:
-            wrappers.drop_workers(loader)
+            workers.drop_workers(loader)
         if own_state:
-            _load(cursor, goal)
+            _load(cursor, goal, verdict)
         elif goal.taken:
-            _skip(cursor, goal, loaders.can_skip_by_index(cursor.data, skip_by_index))
+            _skip(cursor, goal, verdict, loaders.can_skip_by_index(cursor.data, skip_by_index))
         else:
             _start_workers(cursor, goal)
         if goal.peek:
@@ -60,7 +60,7 @@ def _known_loss(cursor: Cursor, own_state: bool) -> str | None:
     contents = cursor.contents
     if any(one.num_workers > 1 and not getattr(one, "in_order", True) for one in contents.loaders):
         return "with in_order=False, samples may be lost or repeated; leave it out"
-    if own_state and any(map(wrappers.drops_its_buffer, contents.parts)):
+    if own_state and any(map(workers.drops_its_buffer, contents.parts)):
         return (
             "the stream's state omits the samples in its shuffle buffer, so they are lost. "
             "A plain DataLoader replays the epoch and loses none"
@@ -110,11 +110,11 @@ def _fetch_again(cursor: Cursor, peek: Peek) -> None:
     cursor.ahead[: len(peek.batches)] = peek.batches
 
 
-def _load(cursor: Cursor, goal: Place) -> None:
+def _load(cursor: Cursor, goal: Place, verdict: Verdict) -> None:
     if goal.taken and loaders.has_stock_order(cursor.data):  # So one more pass changes nothing.
         _start_workers(cursor, goal)
-        _check_first(goal.start, next(_begin_again(cursor, goal), END), [])
-        wrappers.drop_iterator(cursor.data)
+        _check_first(verdict, goal.start, next(_begin_again(cursor, goal), END), [])
+        workers.drop_iterator(cursor.data)
     cursor.data.load_state_dict(goal.loader)
     cursor.passes += not cursor.passes
     if goal.taken:
@@ -135,7 +135,7 @@ def _begin_again(cursor: Cursor, goal: Place) -> Iterator[Any]:
     return items
 
 
-def _skip(cursor: Cursor, goal: Place, by_index: bool) -> None:
+def _skip(cursor: Cursor, goal: Place, verdict: Verdict, by_index: bool) -> None:
     """Pass over the finished batches. By index, only the first is loaded, to be compared."""
     lost: list[str] = []
     cursor.watching = _watching(cursor, goal.start.carried if goal.start else {}, [], lost.append)
@@ -149,7 +149,7 @@ def _skip(cursor: Cursor, goal: Place, by_index: bool) -> None:
         if by_index and cursor.data.num_workers:  # They are handed their indices within `iter`.
             indices.gap = range(loaded, goal.taken)
         items = _begin_again(cursor, goal)
-        _check_first(goal.start, next(items, END) if loaded else None, lost)
+        _check_first(verdict, goal.start, next(items, END) if loaded else None, lost)
         if by_index:
             items = iter(()) if cursor.data.num_workers else indices.current
         # Not `islice`: it would call `iter` again, at which a hand-written iterator may start anew.
@@ -160,7 +160,7 @@ def _skip(cursor: Cursor, goal: Place, by_index: bool) -> None:
             _replay(rest, goal.taken)
 
 
-def _check_first(start: Start | None, batch: Any, lost: list[str]) -> None:
+def _check_first(verdict: Verdict, start: Start | None, batch: Any, lost: list[str]) -> None:
     """The first batch is better evidence than the attributes that were `lost`."""
     differs, first = None, start and start.first
     if isinstance(first, int):
@@ -168,7 +168,7 @@ def _check_first(start: Start | None, batch: Any, lost: list[str]) -> None:
     elif isinstance(first, list):
         differs = digests.differ(first, digests.marks(batch), in_detail=False)
     if differs or (lost and differs is None):
-        shared(Verdict).suspect(lost[0] if lost else _ANOTHER_BATCH)
+        verdict.suspect(lost[0] if lost else _ANOTHER_BATCH)
 
 
 def _counted_by_version_2(leaf: Any) -> bool:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks.base import arguments, rates, wrappers
+from fnhooks.base import arguments, rates
+from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe, warn
 from fnhooks.current import shared
-from fnhooks.state import State, named
+from fnhooks.state import State
 from fnhooks.storage import optimizers
 from fnhooks.verdicts import Verdict
+from fnhooks.wrappers import optim
 
 _NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *rates.KEYS}
 _NO_SETTINGS |= {"_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
@@ -31,7 +33,7 @@ class Change(NamedTuple):
 
 
 def schedulers(state: State) -> dict[str, Any]:
-    inner = {name: wrappers.bare_scheduler(extra) for name, extra in state.extras.items()}
+    inner = {name: optim.bare_scheduler(extra) for name, extra in state.extras.items()}
     bound = {
         k: v
         for k, v in inner.items()
@@ -140,8 +142,8 @@ class Script:
         gone = [c.owner for c in found if c.setting == "class" and c.owner not in live]
         position = next(filter(None, map(self.positions.get, gone)), state.step)
         for optimizer in named(state.optimizer).values():
-            optimizers.complete(bare := wrappers.bare_optimizer(optimizer))
-            own = {k: s for k, s in live.items() if wrappers.bare_optimizer(s.optimizer) is bare}
+            optimizers.complete(bare := optim.bare_optimizer(optimizer))
+            own = {k: s for k, s in live.items() if optim.bare_optimizer(s.optimizer) is bare}
             mine = {k: g for k, g in groups.items() if any(g is one for one in bare.param_groups)}
             new_rate = {c.owner for c in found if c.owner in mine and c.setting == "lr"}
             if not (new_rate or gone or any(c.owner in own for c in found)):
@@ -179,7 +181,7 @@ class Script:
 
 
 def _can_replay(scheduler: Any) -> bool:
-    return hasattr(scheduler, "last_epoch") and not wrappers.takes_metric(scheduler)
+    return hasattr(scheduler, "last_epoch") and not optim.takes_metric(scheduler)
 
 
 def _copy(value: Any) -> Any:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from toolz import dissoc
 from torch import nn
 
-from fnhooks.base import arguments, extras
-from fnhooks.state import State, named
+from fnhooks.base import extras
+from fnhooks.base.digests import digest
+from fnhooks.base.kinds import named
+from fnhooks.state import State
 
 
 def _stateless(state: State) -> Iterator[tuple[str, Any]]:
@@ -38,17 +40,13 @@ def _saves_nothing(value: Any) -> bool:
     return saved is None or (isinstance(saved, dict) and not saved)
 
 
-def _summary(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.sum().item() if value.layout == torch.strided and not value.is_meta else None
-    return len(value) if isinstance(value, list | dict | set) else arguments.scalar(value)
-
-
-def summaries(state: State) -> dict[str, str]:
-    """Text for each such object, which changes when its counts do."""
-    return {
-        name: repr(
-            {k: _summary(v) for k, v in getattr(part, "__dict__", {}).items() if k != "training"}
-        )
-        for name, part in _stateless(state)
+def summaries(state: State) -> dict[str, int]:
+    """A digest of each such object, which changes when its counts do."""
+    fields = {
+        name: dissoc(getattr(part, "__dict__", {}), "training") for name, part in _stateless(state)
     }
+    return {name: digest([_lengths(own), own], width=256) for name, own in fields.items()}
+
+
+def _lengths(fields: dict[str, Any]) -> list[int]:
+    return [len(value) for value in fields.values() if isinstance(value, list | dict | set)]

@@ -15,16 +15,15 @@ import torch
 
 from fnhooks import metrics
 from fnhooks.base import digests, ranks, rng
-from fnhooks.current import shared
+from fnhooks.base.kinds import is_scalar
 from fnhooks.data.feed import Feeding
+from fnhooks.run.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.storage import stores
 from fnhooks.storage.stores import Location
 from fnhooks.verdicts import DECLARE, Verdict
 
 NAME, STEPS = ".fnhooks-witness", 4
-
-NextStep = Callable[[Callable[[State, Mapping[str, Any]], None]], None]  # Asks to see that step.
 
 
 class Seen(NamedTuple):
@@ -34,9 +33,9 @@ class Seen(NamedTuple):
     losses: dict[str, Any] | None  # None: the batch was only fetched.
 
 
-def _seen(values: Mapping[str, Any]) -> Seen:
-    losses = {k: v for k, v in values.items() if "loss" in k.lower() and metrics.is_scalar(v)}
-    return Seen(shared(Feeding).marks, losses)
+def _seen(scope: Scope, values: Mapping[str, Any]) -> Seen:
+    losses = {k: v for k, v in values.items() if "loss" in k.lower() and is_scalar(v)}
+    return Seen(scope.shared(Feeding).marks, losses)
 
 
 def _subject(saved: Mapping[str, Any]) -> list[Any]:
@@ -47,24 +46,22 @@ def _subject(saved: Mapping[str, Any]) -> list[Any]:
 class Witness:
     """Notes the steps after each checkpoint of one folder. Its failure never stops a run."""
 
-    def __init__(
-        self, folder: Location, next_step: NextStep, submit: Callable[..., object]
-    ) -> None:
-        self.path, self.next_step, self.submit = folder / NAME, next_step, submit
+    def __init__(self, scope: Scope, folder: Location, submit: Callable[..., object]) -> None:
+        self.scope, self.path, self.submit = scope, folder / NAME, submit
         self.subject: list[Any] | None = None  # Of the checkpoint whose steps are being noted.
         self.steps: list[Seen] = []
-        self.feeding = shared(Feeding)
+        self.feeding = scope.shared(Feeding)
 
     def follow(self, saved: Mapping[str, Any]) -> None:
         self.subject, self.steps = _subject(saved), []
         if self not in self.feeding.watchers:
             self.feeding.watchers.add(self)
-            self.next_step(self._note)
+            self.scope.on_step(self._note, once=True)
 
     def _note(self, state: State, values: Mapping[str, Any]) -> None:
-        self.steps.append(_seen(values))
+        self.steps.append(_seen(self.scope, values))
         if self.subject and len(self.steps) < STEPS:
-            return self.next_step(self._note)
+            return self.scope.on_step(self._note, once=True)
         self.feeding.watchers.discard(self)
         self._write(self.submit)
 
@@ -117,7 +114,7 @@ def _read(folder: Location, saved: Mapping[str, Any]) -> list[list[Seen]]:
 class Comparison:
     """Compares the first steps of a resumed run with the witness, and gives the verdict."""
 
-    def __init__(self, checkpoint: Location, saved: Mapping[str, Any], next_step: NextStep) -> None:
+    def __init__(self, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]) -> None:
         found = _read(checkpoint.parent, saved) if ranks.is_main() else None
         everyones = ranks.gather(found, "the witness")[0] or [[]]
         rank = ranks.world().rank
@@ -125,21 +122,24 @@ class Comparison:
         self.first, self.count = saved["step"] + 1, len(everyones[0])
         self.agreed = 0  # The steps in which all ranks have found the same.
         self.rounded = False
-        self.verdict, self.next_step = shared(Verdict), next_step
+        self.scope, self.verdict = scope, scope.shared(Verdict)
         self.verdict.has_witness = bool(self.expected)
-        shared(Feeding).watchers.add(self)
-        next_step(self._check)
+        scope.shared(Feeding).watchers.add(self)
+        scope.on_step(self._check, once=True)
+        scope.on_stop(self.conclude)
 
     def _check(self, state: State, values: Mapping[str, Any]) -> None:
         index, verdict = state.step - self.first, self.verdict
-        found = self._compare(index, _seen(values)) if index < len(self.expected) else None
+        found = (
+            self._compare(index, _seen(self.scope, values)) if index < len(self.expected) else None
+        )
         everyones = ranks.gather((found, verdict.warned, verdict.change), "a resume's check")
         findings, warned, changes = zip(*everyones, strict=True)
         verdict.warned, verdict.change = any(warned), next(filter(None, changes), None)
         difference = next(filter(None, findings), None)
         self.agreed += set(findings) == {""}
         if not (difference or verdict.warned or verdict.change) and index + 1 < self.count:
-            return self.next_step(self._check)
+            return self.scope.on_step(self._check, once=True)
         self.conclude(state, difference and f"step {state.step} {difference}")
 
     def _compare(self, index: int, now: Seen) -> str | None:
@@ -170,7 +170,7 @@ class Comparison:
 
     def conclude(self, state: State, difference: str | None = None) -> None:
         verdict = self.verdict
-        shared(Feeding).watchers.discard(self)
+        self.scope.shared(Feeding).watchers.discard(self)
         if verdict.word or state.step < self.first:
             return
         excuse = verdict.change or (difference and verdict.excuse)

@@ -1,1 +1,1 @@
-"""One run's phases, its hooks' view of it, and saving and restoring it."""
+"""The engine: a run's phases and clock, and the `Scope` through which all else joins it."""

@@ -8,7 +8,7 @@ from typing import SupportsInt
 import attrs
 
 from fnhooks.base import arguments
-from fnhooks.data.feed import Feed
+from fnhooks.run.batches import Batches
 from fnhooks.state import State, Stop
 
 
@@ -40,8 +40,10 @@ class Limits:
         """Whether it is a limit that ended this state's run."""
         return self.reached(state) == (False, state.stop_reason)
 
-    def measured(self, state: State, feed: Feed | None) -> State:
+    def measured(self, state: State, feed: Batches | None) -> State:
         """The state with the run's length, where that can be worked out."""
         steps = min(self.steps, state.step + feed.steps_until(self.epochs)) if feed else self.steps
         max_steps = None if steps == math.inf else int(steps)
-        return state.evolve(max_steps=max_steps, steps_per_epoch=feed and feed.steps_per_epoch)
+        return state.evolve(
+            max_steps=max_steps, steps_per_epoch=feed.steps_per_epoch if feed else None
+        )

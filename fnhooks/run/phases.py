@@ -1,50 +1,55 @@
-"""What happens as a run starts, takes its data, counts a step, stops and ends."""
+"""What happens as a run opens, starts, counts a step, stops, ends and closes."""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fnhooks.base import ranks, rng
+from fnhooks.base import ranks
 from fnhooks.base.frozen import FrozenDict
-from fnhooks.base.messages import blame, warn
-from fnhooks.combinators import EveryEpoch
-from fnhooks.current import Phase
-from fnhooks.data import rebatching
-from fnhooks.data.cursor import END
-from fnhooks.data.feed import Feed, Interrupted
-from fnhooks.data.places import Place
-from fnhooks.metrics import of_step
-from fnhooks.run import checks
-from fnhooks.run.runtime import Runtime
-from fnhooks.state import Stop, Timing, from_fields, has_ended, record_in, replace
+from fnhooks.base.messages import blame
+from fnhooks.run import resources
+from fnhooks.run.batches import Batches, Gap
+from fnhooks.run.layers import Layer
+from fnhooks.run.runtime import NO_BATCH, Phase, Runtime
+from fnhooks.state import Hook, Stop, Timing, from_fields, frozen_metrics, record_in, replace
+from fnhooks.tree import results
 from fnhooks.tree.plan import Moment, Walk
 
 # Looking a member up on its enum would take a twentieth of an empty step.
 FETCHING, TRAINING, HOOKS = Phase.FETCHING, Phase.TRAINING, Phase.HOOKS
 _STEP, _new_tuple = Moment.STEP, tuple.__new__
 _NO_METRICS: Mapping[str, Any] = FrozenDict()
-_RAN_OUT = Stop(False, "the data ran out: it is a one-shot iterator")
+_ALONE = ranks.World()
+
+
+def open(
+    run: Runtime, hook: Hook, layers: Sequence[Layer] = (), world: ranks.World = _ALONE
+) -> None:
+    """Whatever happens from here on, the caller must `close` the run."""
+    run.phase = Phase.OPEN
+    resources.open_all(run, hook, layers, world)
+    for callback in run.callbacks.on_open:
+        callback()
 
 
 def counts_epochs(run: Runtime) -> bool:
-    return any(isinstance(a, EveryEpoch) for branch in run.tree.branches() for a in branch.atoms)
+    return bool(run.tree.wakes & Moment.EPOCH)
 
 
 def start(run: Runtime) -> None:
     origin, state, clock = run.origin, run.state, run.clock
     fresh = state.step == 0 and not origin.file and not state.stop_reason
     run.phase, run.state = HOOKS, run.limits.measured(state, run.feed)
-    checks.watch_optimizers(run)
     clock.counted = clock.read()
     run.apply(run.callbacks.on_start)
     run.state = run.state.evolve(stop_reason=None, paused=False)
     run.due = run.tree.next_check(state.step) or math.inf
     walk = run.walk(Moment.FRESH if fresh else Moment.RESUMED)
-    if origin.rng:
-        rng.restore(origin.rng)  # The unbroken run did not start here, and drew nothing.
+    for callback in run.callbacks.on_started:
+        callback()
     settle(run, origin.end or walk.stop, walk)
     if run.phase is Phase.STOPPED and not fresh and not run.state.paused and ranks.is_main():
         remedy = "raise the limit" if run.limits.ended(run.state) else "pass reopen=True"
@@ -53,36 +58,17 @@ def start(run: Runtime) -> None:
     clock.hooks_done = clock.fetched = clock.read()
 
 
-def before_block(run: Runtime) -> None:
-    """Let code that comes before `run.batches`, such as a random split, draw what it first drew."""
-    if run.bookmark.place and run.origin.scripts_rng:
-        rng.restore(run.origin.scripts_rng)  # `take_data` brings back those of the last step.
-    run.notes["block_rng"] = rng.capture()
-
-
-def take_data(run: Runtime, data: Iterable[Any], **options: Any) -> Feed:
+def take_data(run: Runtime, feed: Batches) -> None:
     """Give the run its data, and with that its length."""
-    pending_stop = run.pending_stop if run.callbacks.on_data_error else None
-    run.feed = feed = Feed(
-        data, run.state, look_ahead=counts_epochs(run), pending_stop=pending_stop, **options
-    )
-    run.callbacks.exits[0].append(lambda *_: feed.close())
-    starts = run.phase is Phase.OPEN
-    _, place, iterator, ahead, *_ = run.bookmark
-    run.state = feed.aim(run.state, place, bool(run.origin.file), iterator, ahead)
+    run.feed = feed
     if run.phase is Phase.OPEN:
         start(run)
-    elif run.origin.rng and place and run.state.step == run.origin.step:
-        rng.restore(run.origin.rng)
-    if run.phase is TRAINING and not starts:
+    elif run.phase is TRAINING:
         run.state = run.limits.measured(run.state, feed)
         settle(run, None)
-    if place and run.origin.file and has_ended(run.state):
-        rebatching.check_length(Place.of(place), feed.cursor)
-    return feed
 
 
-def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
+def batches(run: Runtime, feed: Batches) -> Iterator[Any]:
     clock, take = run.clock, feed.take
     try:
         if run.phase is TRAINING:
@@ -91,37 +77,25 @@ def batches(run: Runtime, feed: Feed) -> Iterator[Any]:
                 feed.seek()
             run.phase = TRAINING
         while run.phase is TRAINING:
-            run.phase = FETCHING
-            if (batch := take()) is END:
-                _after_last_batch(run, feed)
+            run.phase, run.held = FETCHING, NO_BATCH
+            if type(batch := take()) is Gap:
+                _at_gap(run, batch)
             else:
                 clock.fetched = clock.read()
-                run.phase = TRAINING
+                run.phase, run.held = TRAINING, batch
                 yield batch
-    except Interrupted as interruption:
-        settle(run, interruption.args[0])
     except Exception as error:
         blame(error, "the data", run.state.step + 1)
         run.phase = TRAINING if run.phase is FETCHING else run.phase
         raise
 
 
-def _after_last_batch(run: Runtime, feed: Feed) -> None:
-    """An epoch has ended that no step saw the end of."""
-    state, walk, run.phase = run.state, None, HOOKS
-    finished = feed.cursor.epoch > state.epoch
-    if finished:
-        run.state = state.evolve(epoch=feed.cursor.epoch, epoch_step=0)
-        if counts_epochs(run) and not feed.live:
-            if feed.fell_short and state.step > run.origin.step:
-                warn("the data ended before its len(), so every_epoch ran after the step's hooks")
-            walk = run.walk(Moment.EPOCH)
-    elif not feed.may_run_out or state.step == 0:
-        raise ValueError(
-            f"data must hold at least one batch, got an empty {type(feed.cursor.data).__name__} "
-            f"in epoch {state.epoch}"
-        )
-    settle(run, walk.stop if walk else None, walk, ran_out=feed.one_shot or not finished)
+def _at_gap(run: Runtime, gap: Gap) -> None:
+    walk, run.phase = None, HOOKS
+    if gap.epochs > run.state.epoch:  # No step has seen that epoch's end.
+        run.state = run.state.evolve(epoch=gap.epochs, epoch_step=0)
+        walk = run.walk(Moment.EPOCH) if gap.wakes and counts_epochs(run) else None
+    settle(run, walk.stop if walk else None, walk, gap)
 
 
 def step(run: Runtime, result: Any) -> bool:
@@ -131,56 +105,60 @@ def step(run: Runtime, result: Any) -> bool:
     fields = state.__dict__.copy()
     fields["step"] = step = fields["step"] + 1
     fields["epoch_step"] += 1
-    metrics, epoch_over = _NO_METRICS, False
-    if result is not None or run.emitted:
-        weighing, run.weighing = run.weighing, None
-        metrics = of_step(result, run.emitted, weighing, feed.accumulate if feed else 1)
+    metrics, gap = _NO_METRICS, None
+    if result is not None or run.amendment.amend:
+        metrics = _metrics(run, result)
         record_in(fields, metrics)
     run.phase = HOOKS  # It stays so if a hook raises, since the step is then half done.
     step_seconds, data_seconds = now - clock.fetched, clock.fetched - clock.hooks_done
-    if feed is None or feed.held is END:
+    if feed is None or run.held is NO_BATCH:
         fields["batch"] = None
     else:
-        fields["batch"], feed.held = feed.held, END
+        fields["batch"], run.held = run.held, NO_BATCH
         if feed.at_edge:
-            epoch_over, began, now = feed.ends_epoch(), now, clock.read()
+            gap, began, now = feed.ends_epoch(), now, clock.read()
             data_seconds += now - began
-            if epoch_over:
+            if gap:
                 fields["epoch"], fields["epoch_step"] = state.epoch + 1, 0
     (elapsed, _, _, in_hooks), counted = fields["timing"], clock.counted
-    timing = (
-        elapsed + (now - counted),
-        step_seconds,
-        data_seconds,
-        in_hooks + (clock.hooks_done - counted),
-    )
-    fields["timing"], clock.counted = _new_tuple(Timing, timing), now
-    run.state = state = from_fields(fields)
-
-    callbacks, walk = run.callbacks, None
-    if not (step >= run.due or callbacks.on_step or epoch_over or step >= run.limits.steps):
-        clock.hooks_done = clock.fetched = now
-        run.phase = TRAINING
-        return False
-    for callback in callbacks.on_step:
-        run.state = state = callback(state, metrics) or run.state
-    if step >= run.due:
-        walk, run.due = run.walk(_STEP), run.tree.next_check(step) or math.inf
-    stop, (effects, last_effects) = walk.stop if walk else None, callbacks.deferred
-    if stop or effects or last_effects or epoch_over or step >= run.limits.steps:
-        settle(run, stop, walk, ran_out=epoch_over and feed is not None and feed.one_shot)
+    elapsed, in_hooks = elapsed + (now - counted), in_hooks + (clock.hooks_done - counted)
+    fields["timing"] = _new_tuple(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
+    run.state, clock.counted = from_fields(fields), now
+    if step >= run.due or run.callbacks.on_step or gap or step >= run.limits.steps:
+        _run_hooks(run, step, metrics, gap)
+        now = clock.read()
     else:
         run.phase = TRAINING
-    clock.hooks_done = clock.fetched = clock.read()
+    clock.hooks_done = clock.fetched = now
     return run.phase is not TRAINING
 
 
+def _metrics(run: Runtime, result: Any) -> Mapping[str, Any]:
+    if not (amend := run.amendment.amend):
+        return frozen_metrics(results.of_step(result))
+    run.amendment.amend = None
+    return amend(results.of_step(result), run.feed.accumulate if run.feed else 1)
+
+
+def _run_hooks(run: Runtime, step: int, metrics: Mapping[str, Any], gap: Gap | None) -> None:
+    callbacks, walk, stop = run.callbacks, None, None
+    for callback in callbacks.on_step:
+        run.state = callback(run.state, metrics) or run.state
+    if step >= run.due:
+        walk, run.due = run.walk(_STEP), run.tree.next_check(step) or math.inf
+        stop = walk.stop
+    if stop or callbacks.effects or callbacks.last_effects or gap or step >= run.limits.steps:
+        settle(run, stop, walk, gap)
+    else:
+        run.phase = TRAINING
+
+
 def settle(
-    run: Runtime, stop: Stop | None, walk: Walk | None = None, ran_out: bool = False
+    run: Runtime, stop: Stop | None, walk: Walk | None = None, gap: Gap | None = None
 ) -> None:
     """Decide whether the run stops here, and then run the effects that hooks asked for."""
     if stop is None or stop.paused:  # A hook's end outranks a limit, and a limit a pause.
-        stop = run.limits.reached(run.state) or (_RAN_OUT if ran_out else stop)
+        stop = run.limits.reached(run.state) or (gap and gap.stop) or stop
     run.phase = HOOKS
     if stop:
         stopped = run.state.evolve(stop_reason=stop.reason, paused=stop.paused)
@@ -190,13 +168,32 @@ def settle(
     run.phase = Phase.STOPPED if stop else TRAINING
 
 
-def end(run: Runtime) -> None:
-    run.bookmark = run.bookmark._replace(place=run.place())
-    if run.feed:
-        cursor = run.feed.cursor
-        under_way = cursor.items is (cursor.data) or (run.feed.one_shot and bool(cursor.ahead))
-        iterator, ahead = (cursor.data, tuple(cursor.ahead)) if under_way else (None, ())
-        run.bookmark = run.bookmark._replace(iterator=iterator, ahead=ahead)
+def close(run: Runtime, error: BaseException | None) -> None:
+    """Unless there is an error, stop and end the run first."""
+    try:
+        if error is None:
+            _finish(run)
+    except BaseException as failure:
+        error = failure
+        raise
+    finally:
+        run.phase = Phase.STOPPED if run.phase is Phase.STOPPED else Phase.FAILED
+        if run.state._bookmark is None:  # It stays the same run if it is passed in again.
+            run.state = replace(run.state, {"_bookmark": run.bookmark._replace(place=None)})
+        resources.close_all(run, error)
+
+
+def _finish(run: Runtime) -> None:
+    if run.phase is Phase.OPEN:
+        start(run)
+    if run.phase is TRAINING:
+        if run.feed and run.held is not NO_BATCH:
+            run.feed.put_back(run.held)
+        settle(run, Stop(False, "the loop was left"))
+    if run.phase is not Phase.STOPPED:  # A hook has raised, and the user has caught that.
+        return
+    for callback in run.callbacks.on_stopped:
+        callback()
     run.state = replace(run.state, {"_bookmark": run.bookmark})
     if not run.state.paused:
         run.run_deferred(run.walk(Moment.END))

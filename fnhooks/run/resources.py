@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
+
 from toolz import groupby
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import describe, warn
-from fnhooks.combinators import Combined, Counted, Placement, placements, plan_of
-from fnhooks.current import current
-from fnhooks.run.runtime import Callbacks, Runtime
+from fnhooks.run.layers import Layer, LayerScope
+from fnhooks.run.runtime import NO_BATCH, Callbacks, Runtime
 from fnhooks.run.scope import Scope
-from fnhooks.state import Hook, count_key, uncounted
-from fnhooks.storage import folders
-from fnhooks.storage.stores import Location
+from fnhooks.state import Hook
+from fnhooks.tree.algebra import Combined, Placement, placements, plan_of
+from fnhooks.tree.atoms import Counted, count_key, uncounted
 from fnhooks.tree.declared import carry_on, declared
-from fnhooks.tree.plan import Branch, Moment, Position
+from fnhooks.tree.plan import Branch, Moment, Position, under_way
 
 
-def open_all(run: Runtime, hook: Hook, resume: list[Location]) -> None:
+def open_all(run: Runtime, hook: Hook, layers: Sequence[Layer], world: ranks.World) -> None:
     """Become this thread's current run, meet the other ranks, open the hook and plan it."""
-    token, world, exits = current.set(run), ranks.joined(), run.callbacks.exits[0]
-    exits.append(lambda *_: current.reset(token))
-    world.__enter__()
+    token, among, exits = under_way.set(Scope(run)), ranks.among(world), run.callbacks.exits
+    exits.append(lambda *_: under_way.reset(token))
+    among.__enter__()
     # No rank may leave while another still saves: torchrun would end that one too.
-    exits += [world.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
-    run.origin.resume = folders.first_with_a_checkpoint(resume)
+    exits += [among.__exit__, lambda kind, *_: kind or ranks.gather(None, "closing")]
+    for layer in layers:
+        layer(LayerScope(run))
     opened = _Opened(run)
     opened.open(list(placements(hook)))
     run.tree = opened.plan(hook)
@@ -36,7 +39,7 @@ def open_all(run: Runtime, hook: Hook, resume: list[Location]) -> None:
         a.of for branch in run.tree.branches() for a in branch.atoms if isinstance(a, Counted)
     ]
     for name in [*counts, *(position.declared.of for position in run.tree.positions())]:
-        if name and not run.is_claimed(count_key(name)):
+        if name and count_key(name) not in run.owners:
             raise uncounted(name)
     for position in run.tree.positions():
         if position.main_only:
@@ -103,8 +106,8 @@ def _check_periods(places: list[Placement]) -> None:
 
 def close_all(run: Runtime, error: BaseException | None) -> None:
     """Close all in reverse order. No failure skips the rest or hides an earlier one."""
-    original, (first, last) = error, run.callbacks.exits
-    while exits := first or last:
+    original = error
+    while exits := run.callbacks.exits or run.callbacks.last_exits:
         raised = (None,) * 3 if error is None else (type(error), error, error.__traceback__)
         try:
             exits.pop()(*raised)
@@ -115,7 +118,8 @@ def close_all(run: Runtime, error: BaseException | None) -> None:
                 error.add_note(f"fnhooks: closing failed too, with {failure!r}")
     # Break the cycles through the hooks, which would hold the model until a collection.
     run.callbacks.wrappers.clear()
-    run.scratch.clear()
+    run.shared.clear()
+    run.feed, run.held, run.clock.read = None, NO_BATCH, time.perf_counter
     run.tree, run.callbacks = Branch(None, [], main_only=False), Callbacks()
     if error is not None and original is None:
         raise error

@@ -1,13 +1,13 @@
-"""What the loop shares with its hooks: the state, the phase, callbacks and deferred effects."""
+"""What a run consists of: the state, the phase, the hooks' keys, callbacks and deferred effects."""
 
 from __future__ import annotations
 
 import copy
+import enum
 import functools
-import itertools
 import math
 import os
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,20 +15,17 @@ import attrs
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import describe
-from fnhooks.current import Phase
-from fnhooks.data.feed import Feed
-from fnhooks.metrics import Weighing
+from fnhooks.run.batches import Batches
 from fnhooks.run.clock import Clock
 from fnhooks.run.limits import Limits
 from fnhooks.state import Hook, State, Stop
-from fnhooks.storage import weights
-from fnhooks.storage.stores import Location
 from fnhooks.tree.plan import Branch, Moment, Walk
 
 Effect: TypeAlias = Callable[[State], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
+NO_BATCH: Any = object()
 _STEP = Moment.STEP
 
 
@@ -53,18 +50,31 @@ class Bookmark(NamedTuple):
         return self
 
 
+class Phase(enum.Enum):
+    NEW = "not yet entered"
+    OPEN = "its hooks are open, and it waits for its data to start"
+    FETCHING = "it is fetching a batch"
+    TRAINING = "the user's step is under way"
+    HOOKS = "its hooks are running, or one of them has raised"
+    STOPPED = "it has ended or paused"
+    FAILED = "it was closed without stopping"
+
+
 @attrs.define
 class Origin:
-    """Where a run comes from."""
+    """Where a run comes from. The layer that resumes fills it in."""
 
     step: int
-    resume: Location | None = None  # What it was given; of a list, the entry that was chosen.
-    file: Location | None = None  # The checkpoint that was loaded; the rest are from that file.
-    unclaimed: dict[str, Any] = attrs.Factory(dict)  # Extras that nobody has asked for so far.
-    rng: dict[str, Any] | None = None
-    scripts_rng: dict[str, Any] | None = None  # As it was before the checkpoint was loaded.
-    end: Stop | None = None  # How it ended, unless a limit ended it.
-    stateless: dict[str, str] = attrs.Factory(dict)  # See `unsaved.summaries`.
+    resume: Any = None  # The path or URL that it was given; of a list, the one that was chosen.
+    file: Any = None  # That of the checkpoint that was loaded.
+    end: Stop | None = None  # How that run ended, unless a limit ended it.
+
+
+@attrs.define
+class Amendment:
+    """A step may leave a function here, which makes frozen metrics of `(its result, batches)`."""
+
+    amend: Callable[[Mapping[str, Any], int], Mapping[str, Any]] | None = None
 
 
 @attrs.define
@@ -74,13 +84,19 @@ class Callbacks:
     on_stop: list[Effect] = attrs.Factory(list)
     on_snapshot: list[Effect] = attrs.Factory(list)
     on_data_error: list[Hook] = attrs.Factory(list)
+    # These are for layers; see `LayerScope`.
+    on_open: list[Callable[[], None]] = attrs.Factory(list)  # When all hooks are open.
+    on_started: list[Callable[[], None]] = attrs.Factory(list)  # After `at_start`.
+    on_stopped: list[Callable[[], None]] = attrs.Factory(list)  # Before `at_end`.
+    on_keep: list[Callable[[str, Any], None]] = attrs.Factory(list)
+    snapshot: Callable[[], dict[str, Any]] = dict
     wrappers: list[tuple[Wrapper, bool]] = attrs.Factory(list)
-    # Each effect as it was given, with its guarded form. The second dict runs last.
-    deferred: tuple[OrderedDict[Any, Effect], ...] = attrs.Factory(
-        lambda: (OrderedDict(), OrderedDict())
-    )
-    # What to close, in reverse order. The second list waits until the ranks have met.
-    exits: tuple[list[Any], list[Any]] = attrs.Factory(lambda: ([], []))
+    # Each effect as it was given, with its guarded form.
+    effects: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
+    last_effects: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
+    # What to close, in reverse order. The last ones wait until the ranks have met.
+    exits: list[Callable[..., object]] = attrs.Factory(list)
+    last_exits: list[Callable[..., object]] = attrs.Factory(list)
 
 
 class Runtime:
@@ -90,31 +106,21 @@ class Runtime:
         self.origin = Origin(state.step)
         bookmark: Bookmark = state._bookmark or Bookmark(new_run_id(), kept=())
         self.bookmark = bookmark._replace(notes=copy.deepcopy(bookmark.notes or {}))
-        self.feed: Feed | None = None
+        self.feed: Batches | None = None
+        self.held: Any = NO_BATCH  # What the feed has given, until its step is counted.
         self.tree = Branch(None, [], main_only=False)
         self.due: float = math.inf  # The next step at which the tree has work.
         self.callbacks = Callbacks()
         self.owners: dict[str, tuple[object, object]] = {}  # Each key's owner, and its name.
-        self.scratch: dict[Any, Any] = {}  # What hooks share during this call. It is not saved.
-        self.emitted: dict[str, list[Any]] = {}
-        self.weighing: Weighing | None = None  # Of the step that is under way.
+        self.numbers: Counter[str] = Counter()  # How often each key has been claimed numbered.
+        self.amendment = Amendment()
+        self.shared: dict[type, Any] = {Amendment: self.amendment}  # See `Scope.shared`.
 
     @property
     def notes(self) -> dict[str, Any]:
         """Plain data about the run that is saved with it, but is no part of its state."""
         assert self.bookmark.notes is not None
         return self.bookmark.notes
-
-    @property
-    def run_id(self) -> str:
-        return self.bookmark.run_id
-
-    @property
-    def first_step(self) -> int:
-        return self.origin.step
-
-    def place(self) -> dict[str, Any] | None:
-        return self.feed.place(self.state) if self.feed else self.bookmark.place
 
     def on_step(self, callback: Callable[..., State | None], once: bool) -> None:
         self.callbacks.on_step.append(functools.partial(self._once, callback) if once else callback)
@@ -132,13 +138,11 @@ class Runtime:
                 "them a name= of its own (or its own folder or file), or join their triggers with |"
             )
 
-    def is_claimed(self, key: str) -> bool:
-        return key in self.owners
-
     def claim_numbered(self, key: str) -> str:
-        taken = self.scratch.setdefault(("numbers", key), itertools.count(1))
-        names = (key if number == 1 else f"{key}#{number}" for number in taken)
-        free = next(name for name in names if name not in self.owners)
+        free = key
+        while free in self.owners:
+            self.numbers[key] += 1
+            free = f"{key}#{self.numbers[key] + 1}"
         self.owners[free] = object(), key
         return free
 
@@ -154,8 +158,8 @@ class Runtime:
         if kept is not None and name not in extras:
             self.bookmark = self.bookmark._replace(kept=(*kept, name))
         self.state = self.state.evolve(extras={**extras, name: stateful})
-        if name in self.origin.unclaimed:
-            weights.load(stateful, self.origin.unclaimed.pop(name))
+        for callback in self.callbacks.on_keep:
+            callback(name, stateful)
 
     def walk(self, moment: Moment) -> Walk:
         """Run the hooks that are due, and have all ranks agree on whether to stop."""
@@ -172,20 +176,13 @@ class Runtime:
             walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
         return walk
 
-    def pending_stop(self) -> Stop | None:
-        for hook in self.callbacks.on_data_error:
-            state, stop = hook(self.state, self.state.step)
-            if stop:
-                return Stop(state.paused, state.stop_reason or "the data failed")
-        return None
-
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
             self.state = effect(self.state) or self.state
 
     def run_deferred(self, walk: Walk | None) -> None:
-        began, (first, last) = self.clock.read(), self.callbacks.deferred
-        while effects := first or last:
+        began = self.clock.read()
+        while effects := self.callbacks.effects or self.callbacks.last_effects:
             self.state = effects.popitem(last=False)[1](self.state) or self.state
         for branch, elapsed in walk.fired if walk else ():
             # A slow checkpoint must not use up its own interval.

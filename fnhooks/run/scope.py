@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from fnhooks.base import alarm, arguments, ranks
 from fnhooks.base.messages import blame, describe
-from fnhooks.combinators import Placement
-from fnhooks.run import snapshots
-from fnhooks.run.runtime import Effect, Runtime, Wrapper
-from fnhooks.state import Hook, State
-from fnhooks.storage import stores
+from fnhooks.combinators import declare
+from fnhooks.run.runtime import Effect, Phase, Runtime, Wrapper
+from fnhooks.state import Hook, State, Stop
 from fnhooks.tree import results
-from fnhooks.tree.declared import Declared, declare
-from fnhooks.tree.plan import Moment
+from fnhooks.tree.algebra import Placement
+from fnhooks.tree.declared import Declared
+from fnhooks.tree.plan import Moment, under_way
+
+T = TypeVar("T")
 
 
 def managed(
@@ -63,10 +65,25 @@ class Scope:
         reached max_epochs=1
     """
 
-    def __init__(self, run: Runtime, places: list[Placement]) -> None:
-        self._run, self._places, self._hook = run, places, places[0].hook
-        self._name = describe(self._hook)
-        self._alone = all(place.main_only for place in places)
+    def __init__(self, run: Runtime, places: Sequence[Placement] = ()) -> None:
+        self._run, self._places = run, places
+        self._hook = places[0].hook if places else "the run"
+        self._alone = bool(places) and all(place.main_only for place in places)
+
+    @staticmethod
+    def current() -> Scope | None:
+        """That of the run which is under way on this thread, for a step or a plain hook."""
+        scope: Scope | None = under_way.get()
+        return scope
+
+    def shared(self, kind: type[T]) -> T:
+        """The one object of the class `kind` that all hooks of this run get. It is not saved.
+
+        The first to ask makes it, as `kind()`.
+        """
+        if (found := self._run.shared.get(kind)) is None:
+            found = self._run.shared[kind] = kind()
+        return found
 
     @property
     def state(self) -> State:
@@ -85,12 +102,22 @@ class Scope:
     @property
     def resume(self) -> Any:
         """The `Path` or URL that was given as `resume=`, or None; of a list, the chosen entry."""
-        return (resume := self._run.origin.resume) and stores.public(resume)
+        return self._run.origin.resume
 
     @property
     def resumed_from(self) -> Any:
         """The `Path` or URL of the checkpoint that was loaded, or None, from `on_start` on."""
-        return (file := self._run.origin.file) and stores.public(file)
+        return self._run.origin.file
+
+    @property
+    def first_step(self) -> int:
+        """The step at which this call began, from `on_start` on."""
+        return self._run.origin.step
+
+    @property
+    def training(self) -> bool:
+        """Whether the user's step is under way, and not a hook or a fetch."""
+        return self._run.phase is Phase.TRAINING
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -113,6 +140,11 @@ class Scope:
     def clock(self) -> float:
         """A reading of the run's clock, in seconds."""
         return self._run.clock.read()
+
+    def set_clock(self, read: Callable[[], float]) -> None:
+        """While opening, give the run another clock to `read`, as `clock=` does."""
+        arguments.function("read", read, "")
+        self._run.clock.read = read
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -157,19 +189,26 @@ class Scope:
         """Ask `hook` when a loader's workers fail. If it stops, the run stops at its last step."""
         self._run.callbacks.on_data_error.append(self._guarded(hook, results.of_hook))
 
+    def pending_stop(self) -> Stop | None:
+        """Ask the hooks of `on_data_error` now. Returns `(paused, reason)` if one would stop."""
+        for hook in self._run.callbacks.on_data_error:
+            state, stop = hook(self.state, self.state.step)
+            if stop:
+                return Stop(state.paused, state.stop_reason or "the data failed")
+        return None
+
     def defer(self, effect: Effect, *, last: bool = False) -> None:
         """Call `effect(state)` once, after the whole chain; with `last`, after other effects."""
-        deferred = self._run.callbacks.deferred
+        callbacks = self._run.callbacks
         key = effect if inspect.isroutine(effect) else id(effect)  # It may have no hash.
-        if key not in deferred[0] and key not in deferred[1]:
-            deferred[last is not False and arguments.flag("last", last)][key] = self._guarded(
-                effect, results.of_callback
-            )
+        if key not in callbacks.effects and key not in callbacks.last_effects:
+            effects = callbacks.last_effects if arguments.flag("last", last) else callbacks.effects
+            effects[key] = self._guarded(effect, results.of_callback)
 
     def close_last(self, resource: contextlib.AbstractContextManager[object]) -> None:
         """Enter `resource` now, and leave it when all else is closed and the ranks have met."""
         resource.__enter__()
-        self._run.callbacks.exits[1].append(resource.__exit__)
+        self._run.callbacks.last_exits.append(resource.__exit__)
 
     def wrap_hooks(self, wrap: Wrapper, *, callbacks: bool = False) -> None:
         """Call `wrap(name, hook)` in place of each hook of the run; also of their `callbacks`."""
@@ -182,7 +221,11 @@ class Scope:
         """
         if not trial:
             self._run.apply(self._run.callbacks.on_snapshot)
-        return snapshots.take(self._run)
+        return self._run.callbacks.snapshot()
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return describe(self._hook)
 
     def _guarded(self, function: Callable[..., Any], check: Any = None) -> Callable[..., Any]:
         arguments.function("callback", function, "state")
@@ -209,7 +252,7 @@ class Scope:
         if not isinstance(resource, contextlib.AbstractContextManager):
             raise TypeError(f"{self._name} must yield its hook, but returned {describe(resource)}")
         hook: Hook = self._guarded(resource.__enter__)()
-        self._run.callbacks.exits[0].append(self._guarded(resource.__exit__))
+        self._run.callbacks.exits.append(self._guarded(resource.__exit__))
         if not callable(hook):
             raise TypeError(f"{self._name} must yield a hook, got {describe(hook)}")
         return hook

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fnhooks.base import ranks, wrappers
-from fnhooks.current import current
-from fnhooks.state import State, named
+from fnhooks.base import digests, ranks
+from fnhooks.base.kinds import named
+from fnhooks.current import shared
+from fnhooks.state import State
+from fnhooks.wrappers import naming, tensors
 
 
 class Unchanged(NamedTuple):
@@ -23,28 +25,32 @@ class Unchanged(NamedTuple):
 
 def _glance(parameter: Any) -> tuple[Any, ...]:
     """Sums of the bits, taken on the device. A write through `.data` leaves no other trace."""
-    local = wrappers.local(parameter.detach())
+    local = tensors.local(parameter.detach())
     bits = local.contiguous().reshape(-1).view(torch.uint8)
     if bits.numel() % 8 == 0 and bits.storage_offset() % 8 == 0:
         bits = bits.view(torch.int64)
     return local.shape, *torch.stack([bits.sum(), bits[::7].sum()]).tolist()
 
 
+class _Checksums(dict[int, tuple[Any, int, Any]]):
+    """By a parameter's id: its glance, its checksum, and itself, so that the id stays its own."""
+
+
 def checksum(parameter: Any) -> int:
     """It is computed once a run, while the parameter stays as it is. All ranks must call it."""
-    known = run.scratch.setdefault("checksums", {}) if (run := current.get()) else {}
-    glance, sharded = _glance(parameter), wrappers.is_sharded(parameter)
+    known = shared(_Checksums)
+    glance, sharded = _glance(parameter), tensors.is_sharded(parameter)
     stale = known.get(id(parameter), (None,))[0] != glance
     if any(ranks.gather(stale, "a changed parameter")) if sharded else stale:
-        whole = wrappers.whole(parameter)
-        known[id(parameter)] = glance, zlib.crc32(wrappers.bytes_of(whole)), parameter
-    return int(known[id(parameter)][1])
+        whole = tensors.whole(parameter)
+        known[id(parameter)] = glance, zlib.crc32(digests.bytes_of(whole)), parameter
+    return known[id(parameter)][1]
 
 
 def _frozen(model: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(model, nn.Module):
         return
-    for key, parameter in wrappers.named_parameters(model, remove_duplicate=False):
+    for key, parameter in naming.named_parameters(model, remove_duplicate=False):
         if not (parameter.requires_grad or parameter.is_meta or nn.parameter.is_lazy(parameter)):
             yield key, parameter
 
@@ -84,7 +90,7 @@ def outgrown(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | No
     live = {
         ("model", name, key): parameter
         for name, model in models.items()
-        for key, parameter in wrappers.named_parameters(model, remove_duplicate=False)
+        for key, parameter in naming.named_parameters(model, remove_duplicate=False)
     }
     left_out = ((tuple(entry[:3]), entry[3]) for entry in saved.get("base", ()))
     return next((at[2] for at, then in left_out if at in live and checksum(live[at]) != then), None)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from fnhooks.base import wrappers
 from fnhooks.base.messages import describe
+from fnhooks.wrappers import naming, tensors
 
 TAG = "__fnhooks__"
 
@@ -118,7 +118,7 @@ class Encoder:
     def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
         items = {self._key(k, where): self.encode(v, f"{where}[{k!r}]") for k, v in value.items()}
         if isinstance(value, OrderedDict):
-            return wrappers.with_versions(items, self.encode(wrappers.versions(value), where))
+            return naming.with_versions(items, self.encode(naming.versions(value), where))
         return Counter(items) if isinstance(value, Counter) else items
 
     def _key(self, key: Any, where: str) -> Any:
@@ -131,7 +131,7 @@ class Encoder:
 
     def _tensor(self, value: torch.Tensor, where: str) -> Any:
         tensor = value.detach()
-        if wrappers.is_sharded(tensor):
+        if tensors.is_sharded(tensor):
             self.sharded[where] = tensor
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
         if type(tensor) is not torch.Tensor or tensor.is_mkldnn or tensor.is_nested:

@@ -12,7 +12,7 @@ import attrs
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
-from fnhooks.current import current
+from fnhooks.current import shared
 from fnhooks.schedules import At, Schedule
 from fnhooks.storage import files, retention, stores
 from fnhooks.storage.stores import Location
@@ -132,6 +132,7 @@ class Shelf:
     folder: Location
     is_owned: bool = False
     has_checkpoints: bool = False
+    best_files: set[str] = attrs.Factory(set)  # The names of those that the run writes.
     keep: int | None = None
     milestones: Schedule = attrs.Factory(lambda: At([]))
     wait: Callable[[], None] = lambda: None  # For a save in the background.
@@ -157,21 +158,17 @@ class Shelf:
                 del self.known[step]
 
 
+class Shelves(dict[Location, Shelf]):
+    """Those of one run, by their resolved folder."""
+
+
 def shelf(folder: Location) -> Shelf:
-    return shelves().setdefault(folder.resolve(), Shelf(folder))
-
-
-def shelves() -> dict[Location, Shelf]:
-    """Those of the current run, by their resolved folder."""
-    found: dict[Location, Shelf] = (
-        run.scratch.setdefault("shelves", {}) if (run := current.get()) else {}
-    )
-    return found
+    return shared(Shelves).setdefault(folder.resolve(), Shelf(folder))
 
 
 def is_branch(resume: Location, source: Location, step: int) -> bool:
     """Whether a run that loads `source` leaves behind a run that could still go on by itself."""
-    saved_to = [folder for folder, shelf in shelves().items() if shelf.has_checkpoints]
+    saved_to = [folder for folder, shelf in shared(Shelves).items() if shelf.has_checkpoints]
     elsewhere = bool(saved_to) and source.parent.resolve() not in saved_to
     return elsewhere or (resume == source and max(checkpoints(source.parent), default=0) > step)
 
@@ -179,10 +176,10 @@ def is_branch(resume: Location, source: Location, step: int) -> bool:
 @contextlib.contextmanager
 def owned(folder: Location) -> Iterator[Shelf]:
     """Make the folder, prove that it is writable, and keep other runs out of it."""
-    shared = shelf(folder)
-    first, shared.is_owned = not shared.is_owned, True
+    known = shelf(folder)
+    first, known.is_owned = not known.is_owned, True
     if not first or not ranks.is_main():
-        yield shared
+        yield known
         return
     with stores.held(folder):
         names = set(stores.names(folder))
@@ -191,4 +188,4 @@ def owned(folder: Location) -> Iterator[Shelf]:
                 (folder / name).unlink(missing_ok=True)
             elif (match := files.SHARDS.fullmatch(name)) and match["file"] not in names:
                 stores.remove_tree(folder / name)
-        yield shared
+        yield known

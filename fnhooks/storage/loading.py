@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.swa_utils import AveragedModel
 
-from fnhooks.base import arguments, wrappers
+from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.storage import bases, files, shards, stores
 from fnhooks.storage.weights import fitting, load_saved, names_of, of, pairs
+from fnhooks.wrappers import tensors
 
 
 class LeftOut(NamedTuple):
@@ -135,6 +136,6 @@ def _divided(term: list[Any], own: Any) -> Any:
     if not count:
         return left_out[0] if left_out else total
     if left_out and own is not None:  # It was still frozen in some of the files.
-        whole = wrappers.whole(own)
+        whole = tensors.whole(own)
         total, count = total + whole.to(total) * len(left_out), count + len(left_out)
     return (total / count).to(getattr(own, "dtype", total.dtype))

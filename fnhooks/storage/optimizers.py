@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.base import rates, wrappers
+from fnhooks.base import rates
+from fnhooks.base.kinds import modules
 from fnhooks.base.messages import warn
-from fnhooks.state import State, modules
+from fnhooks.state import State
 from fnhooks.storage import shards
+from fnhooks.wrappers import naming, optim
 
 _SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *rates.KEYS}
 _SETTINGS |= {"max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "name"}
@@ -29,7 +31,7 @@ def parameters(optimizer: Any) -> list[Any]:
 
 
 def type_of(optimizer: Any) -> str:
-    return type(wrappers.bare_optimizer(optimizer)).__name__
+    return type(optim.bare_optimizer(optimizer)).__name__
 
 
 def parameter_names(state: State) -> dict[int, str]:
@@ -38,7 +40,7 @@ def parameter_names(state: State) -> dict[int, str]:
     return {
         id(parameter): f"{owner}.{key}".lstrip(".")
         for owner, module in reversed(owners)
-        for key, parameter in wrappers.named_parameters(module)
+        for key, parameter in naming.named_parameters(module)
     }
 
 
@@ -142,7 +144,7 @@ def with_todays_settings(optimizer: Any, stored: dict[str, Any], order: list[int
 
 
 def _is_stock(optimizer: Any) -> bool:
-    return type(wrappers.bare_optimizer(optimizer)).__module__.startswith("torch.optim")
+    return type(optim.bare_optimizer(optimizer)).__module__.startswith("torch.optim")
 
 
 def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None:
@@ -157,7 +159,7 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
     stored = shards.placed(stored, {"state": dict(enumerate(live))})
     states, before = dict(stored.get("state", {})), [dict(g) for g in optimizer.param_groups]
     optimizer.load_state_dict(stored)
-    now = wrappers.moments(optimizer)
+    now = optim.moments(optimizer)
     for index, saved in states.items():
         kept = isinstance(index, int) and id(live[index]) not in recast
         loaded = now.get(live[index]) if kept else None
@@ -174,7 +176,7 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
 
 def complete(optimizer: Any) -> None:
     """Give the moments what today's settings need. torch does that only at the first step."""
-    moments = wrappers.moments(optimizer)
+    moments = optim.moments(optimizer)
     for group in getattr(optimizer, "param_groups", ()):
         for parameter in group["params"]:
             if not isinstance(own := moments.get(parameter), dict):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fnhooks.base import ranks
-from fnhooks.base.wrappers import is_sharded
 from fnhooks.storage import stores
+from fnhooks.wrappers.tensors import is_sharded
 
 
 class Shard(NamedTuple):

@@ -10,10 +10,12 @@ from toolz import keymap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from fnhooks.base import extras, wrappers
-from fnhooks.base.wrappers import plain_name
-from fnhooks.state import State, named
+from fnhooks.base import extras
+from fnhooks.base.kinds import named
+from fnhooks.state import State
 from fnhooks.storage import bases, shards
+from fnhooks.wrappers import naming, optim
+from fnhooks.wrappers.naming import plain_name
 
 
 def pick(state: State, name: str | None) -> Any:
@@ -36,9 +38,9 @@ def of(model: Any) -> Any:
     if isinstance(model, Mapping):
         return {name: of(one) for name, one in model.items()}
     if not isinstance(model, nn.Module):
-        return None if model is None else wrappers.state_of(model)
+        return None if model is None else optim.state_of(model)
     own, plain = model.state_dict(), functools.partial(plain_name, model)
-    return wrappers.with_versions(keymap(plain, own), keymap(plain, wrappers.versions(own)))
+    return naming.with_versions(keymap(plain, own), keymap(plain, naming.versions(own)))
 
 
 def names_of(one_or_many: Any) -> list[str] | None:
@@ -65,7 +67,7 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
     faults += [f"{key} is not in the model" for key in weights if strict and key not in own]
     tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for path, module in model.named_modules(remove_duplicate=False):
-        if not wrappers.resizes_on_load(module):
+        if not naming.resizes_on_load(module):
             tensors |= module.named_buffers(path, recurse=False)
     for key, tensor in tensors.items():
         value = weights.get(name := plain_name(model, key))
@@ -85,7 +87,7 @@ def recast(matched: list[tuple[Any, Any]]) -> dict[int, str]:
         id(parameter): f"{name} was {dtype} and is now {parameter.dtype}"
         for model, weights in matched
         if isinstance(model, nn.Module)
-        for name, parameter in wrappers.named_parameters(model)
+        for name, parameter in naming.named_parameters(model)
         if (dtype := getattr(weights.get(name), "dtype", None)) and dtype != parameter.dtype
     }
 
@@ -97,12 +99,10 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
         return
     own: Any = model.state_dict()
     names = {key: name for key in own if (name := plain_name(model, key)) in weights}
-    saved = wrappers.versions(weights)
-    versions = {
-        k: saved.get(plain_name(model, k), now) for k, now in wrappers.versions(own).items()
-    }
+    saved = naming.versions(weights)
+    versions = {k: saved.get(plain_name(model, k), now) for k, now in naming.versions(own).items()}
     items = {key: _or_own(weights[name], own[key]) for key, name in names.items()}
-    renamed = wrappers.with_versions(items, versions)
+    renamed = naming.with_versions(items, versions)
     model.load_state_dict(shards.placed(renamed, own), strict=strict)
 
 

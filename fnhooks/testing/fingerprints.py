@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from fnhooks.base import wrappers
+from fnhooks.base import digests
+from fnhooks.wrappers import optim, tensors
 
 _MOST_SHOWN = 8
 
@@ -26,13 +27,13 @@ def fingerprint(value: Any) -> str:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return fingerprint({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
     if isinstance(value, torch.Tensor):
-        tensor = wrappers.local(value)
+        tensor = tensors.local(value)
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             return "<no values>"
         tensor = tensor.detach().to_dense().cpu()
         if tensor.numel() <= _MOST_SHOWN:
             return repr(tensor.tolist())
-        return f"<{list(tensor.shape)} with checksum {zlib.crc32(wrappers.bytes_of(tensor)):08x}>"
+        return f"<{list(tensor.shape)} with checksum {zlib.crc32(digests.bytes_of(tensor)):08x}>"
     if hasattr(value, "tolist"):
         text = repr(value.tolist())
         return text if len(text) < 200 else f"<array with checksum {zlib.crc32(text.encode()):08x}>"
@@ -40,5 +41,5 @@ def fingerprint(value: Any) -> str:
 
 
 def optimizer_state(optimizer: Any) -> Any:
-    groups, moments = getattr(optimizer, "param_groups", ()), wrappers.moments(optimizer)
+    groups, moments = getattr(optimizer, "param_groups", ()), optim.moments(optimizer)
     return [g | {"params": [moments.get(p) for p in g["params"]]} for g in groups]

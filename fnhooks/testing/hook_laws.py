@@ -16,9 +16,9 @@ from toolz import keyfilter, valmap
 
 import fnhooks as fh
 from fnhooks.base import arguments, rng
+from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe
 from fnhooks.reports.logs import WINDOW
-from fnhooks.state import named
 from fnhooks.storage import folders, stores, weights
 from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import fnhooks as fh
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.metrics import MissingMetric
+from fnhooks.readings import MissingMetric
 from fnhooks.reports import jsonlines
 from fnhooks.tree.declared import carry_on
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,12 +13,13 @@ from typing import Any, NamedTuple, SupportsInt
 from toolz import valmap
 
 import fnhooks as fh
+from fnhooks import distributed
 from fnhooks.base import arguments, ranks, rng
+from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.current import Phase, current, shared
 from fnhooks.data.feed import Feeding
 from fnhooks.reports.logs import WINDOW
-from fnhooks.state import has_ended, named
+from fnhooks.state import has_ended
 from fnhooks.storage import files, folders, weights
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 
@@ -145,7 +145,7 @@ def _chosen(last: int, epoch_ends: list[int]) -> list[int]:
 
 
 def _on_any_rank(found: _Difference | None) -> _Difference | None:
-    with ranks.joined():
+    with ranks.among(distributed.launched()):
         return min(filter(None, ranks.gather(found, "a difference")), default=None)
 
 
@@ -169,17 +169,18 @@ def _attempts(
     trace: Trace = {}
     epochs: dict[int, int] = {}
     with tempfile.TemporaryDirectory() as own:
-        with ranks.joined():
+        with ranks.among(distributed.launched()):
             folder = Path(ranks.gather(own, "a folder")[0])
         for pause, resumes in [(None, False)] if cut is None else [(cut, False), (None, True)]:
             watcher = _Watcher(folder, steps, pause, resumes, trace, epochs)
             train(fh.managed(watcher.open, together=True), folder)
             if not watcher.started:
                 raise ValueError("train must chain the hook that it is given with its own")
+            del watcher.scope  # The next attempt is not to hold this one's model.
             if tell and watcher.fell_short:
                 # Of a length that the user has chosen, it is only worth a note.
                 (logging.getLogger("fnhooks").warning if steps else warn)(_NO_EPOCHS_END)
-        with ranks.joined():
+        with ranks.among(distributed.launched()):
             ranks.wait("the folder's removal")
     return trace, [step for step, epoch in epochs.items() if epochs.get(step + 1, epoch) > epoch]
 
@@ -200,8 +201,8 @@ class _Watcher:
         self.write: files.Pending | None = None
 
     def open(self, scope: fh.Scope) -> Iterator[fh.Hook]:
-        run: Any = current.get()
-        self.run, self.scope, run.clock.read = run, scope, self.clock
+        self.scope = scope
+        scope.set_clock(self.clock)
         scope.on_start(self.start)
         scope.on_step(self.after_training)
         scope.on_stop(lambda state: scope.defer(self.save, last=True) if state.paused else None)
@@ -210,7 +211,7 @@ class _Watcher:
 
     def clock(self) -> float:
         """Only steps move it, so that timers and speeds are the same in every run."""
-        self.now = max(self.now, self.run.state.step + (self.run.phase is Phase.TRAINING))
+        self.now = max(self.now, self.scope.state.step + self.scope.training)
         return self.now
 
     def start(self, state: fh.State) -> None:
@@ -227,7 +228,7 @@ class _Watcher:
             return state.pause("check_resume"), True
         if step < (self.steps or _STEPS):
             return state, False
-        feed = shared(Feeding).feed
+        feed = self.scope.shared(Feeding).feed
         has_epochs = feed is not None and not feed.one_shot
         # What steps once an epoch shows that it was not saved only after the second.
         is_enough = (state.epoch, state.epoch_step) >= (2, 1)
@@ -238,8 +239,8 @@ class _Watcher:
         return state.evolve(stop_reason="check_resume"), True
 
     def note(self, state: fh.State) -> None:
-        feed = shared(Feeding).feed
-        own = dict(enumerate(rng.summary(feed.cursor.contents.generators if feed else [])))
+        feed = self.scope.shared(Feeding).feed
+        own = dict(enumerate(map(rng.get_state, feed.cursor.contents.generators if feed else [])))
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
         memory = {k: v for k, v in state.memory.items() if not k.startswith(WINDOW)}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
@@ -269,13 +270,9 @@ class _Watcher:
     def writing(self) -> Iterator[None]:
         """Last of all, since the script may be saving to this folder too."""
         is_main = self.scope.is_main
-        try:
-            yield
-            if self.write and is_main and not self.path.exists():
-                self.write()
-        finally:  # Or the run and its clock would hold each other, and so the model.
-            self.run.clock.read, self.write = time.perf_counter, None
-            del self.run, self.scope
+        yield
+        if self.write and is_main and not self.path.exists():
+            self.write()
 
 
 def _rates(state: fh.State) -> list[Any]:

@@ -13,12 +13,14 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fnhooks import metrics
-from fnhooks.base import arguments, wrappers
+from fnhooks.base import arguments
+from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, named
+from fnhooks.state import Hook, State
 from fnhooks.storage import weights
 from fnhooks.tree.declared import factory
+from fnhooks.wrappers import naming, parallel, tensors
 
 
 @factory
@@ -45,7 +47,7 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
         arguments.text("model", model)
 
     def source(state: State) -> Any:
-        return wrappers.bare(weights.pick(state, model))
+        return naming.bare(weights.pick(state, model))
 
     def open(scope: Scope) -> Iterator[Hook]:
         original, extras = source(scope.state), scope.state.extras
@@ -131,13 +133,13 @@ class StandIn(Precise):
 
 
 def _parameters(model: nn.Module) -> dict[str, Any]:
-    for module in filter(wrappers.is_fsdp, model.modules()):
+    for module in filter(parallel.is_fsdp, model.modules()):
         module.reshard()  # type: ignore[operator]
-    return dict(wrappers.named_parameters(model))
+    return dict(naming.named_parameters(model))
 
 
 def _new(model: nn.Module) -> Any:
-    if not any(map(wrappers.is_sharded, model.parameters())):
+    if not any(map(tensors.is_sharded, model.parameters())):
         with contextlib.suppress(TypeError, RuntimeError):  # It holds a lock, or an open file.
             averaged = AveragedModel(nn.Identity())
             averaged.module = _copy(model)

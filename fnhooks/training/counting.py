@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fnhooks.base import arguments, ranks
-from fnhooks.combinators import chain
+from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
 from fnhooks.data.feed import Group
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, count_key
-from fnhooks.tree.declared import declare, factory
+from fnhooks.state import Hook, State
+from fnhooks.tree.atoms import count_key
+from fnhooks.tree.declared import factory
 
 
 @factory

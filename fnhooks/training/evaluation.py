@@ -12,16 +12,19 @@ from toolz import unique
 from torch import nn
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks, rng, wrappers
+from fnhooks.base import arguments, ranks, rng
+from fnhooks.base.kinds import is_scalar, modules, named
 from fnhooks.base.messages import describe
 from fnhooks.current import collecting, shared
 from fnhooks.data import loaders
 from fnhooks.data.contents import Contents
 from fnhooks.data.feed import Feeding
-from fnhooks.state import State, modules, named
+from fnhooks.state import State
 from fnhooks.storage import optimizers, weights
+from fnhooks.training import scores
 from fnhooks.training.devices import Device, to_device
 from fnhooks.tree.declared import factory
+from fnhooks.wrappers import optim, parallel, workers
 
 
 def _modules(model: Any) -> list[Any]:
@@ -37,7 +40,7 @@ def no_trace(*models: Any) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in parts])
         for module in _modules(models[-1]):  # The one that is judged.
-            wrappers.ready_for_evaluation(module, stack)
+            parallel.ready_for_evaluation(module, stack)
         for root in (root for one in models for root in modules(one).values()):
             root.eval()
         yield
@@ -72,7 +75,7 @@ def judged(state: State, name: str | None) -> Iterator[Any]:
 
 def in_train_mode(state: State) -> list[Any]:
     """The optimizers that train at other weights than those to judge, as schedule-free ones do."""
-    bare = map(wrappers.bare_optimizer, named(state.optimizer).values())
+    bare = map(optim.bare_optimizer, named(state.optimizer).values())
     return [
         one
         for one in bare
@@ -128,7 +131,7 @@ def average(
                     result = fn(model, batch if device is None else to_device(batch, device))
                 named_values = isinstance(result, Mapping)
                 values = _averageable(result, size) if named_values else {"loss": result}
-                for name, value in metrics.flattened(values).items() if size else ():
+                for name, value in scores.flattened(values).items() if size else ():
                     total = metrics.double(_batch_mean(name, value, size)) * size
                     totals[name, "sum"] = totals.get((name, "sum"), 0.0) + total
                     totals[name, "size"] = totals.get((name, "size"), 0) + size
@@ -145,12 +148,12 @@ def average(
 def _apart(data: Any) -> Any:
     """The data. If it is being trained on too, in a form that leaves that pass alone."""
     feed = shared(Feeding).feed
-    return wrappers.with_own_iterator(data) if feed and feed.cursor.data is data else data
+    return workers.with_own_iterator(data) if feed and feed.cursor.data is data else data
 
 
 def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
     """Each batch, and whether it counts. A sharded forward pass needs every rank to take part."""
-    sharded = ranks.world().size > 1 and any(map(wrappers.is_fsdp, _modules(model)))
+    sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp, _modules(model)))
     last: list[Any] = []
 
     def others_go_on(more: bool) -> bool:
@@ -174,14 +177,14 @@ def _averageable(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
     def is_output(value: Any) -> bool:
         if isinstance(value, torch.Tensor):
             return value.ndim > 1 and value.numel() > 1 and (len(value) == size or whole_output)
-        return not metrics.is_scalar(value) and not isinstance(value, Mapping)
+        return not is_scalar(value) and not isinstance(value, Mapping)
 
     whole_output = dataclasses.is_dataclass(result)
     return {k: v for k, v in result.items() if not is_output(v)} if "loss" in result else result
 
 
 def _batch_mean(name: str, value: Any, size: int) -> Any:
-    if metrics.is_scalar(value):
+    if is_scalar(value):
         return value.detach() if isinstance(value, torch.Tensor) else value
     if isinstance(value, torch.Tensor) and value.shape == (size,):
         return value.detach().float().mean()
@@ -198,7 +201,7 @@ def _size_of(batch: Any) -> int:
             return int(leaf.shape[0])
     if leaves and isinstance(leaves[0], list | tuple):
         return len(leaves[0])
-    if metrics.is_scalar(batch) or isinstance(batch, str):
+    if is_scalar(batch) or isinstance(batch, str):
         return 1
     raise TypeError(f"cannot tell the size of the batch {describe(batch)}; pass batch_size=fn")
 

@@ -6,10 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fnhooks import metrics
-from fnhooks.base import arguments, ranks, wrappers
+from fnhooks import distributed, metrics
+from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
+from fnhooks.base.kinds import is_scalar
 from fnhooks.current import collecting, emit
+from fnhooks.weighing import Weighing
+from fnhooks.wrappers import parallel
 
 Backward = Callable[[Any, int, float | None], dict[str, Any]]  # (batch, divisor, factor)
 
@@ -19,7 +22,7 @@ def accumulated(
     models: Iterable[Any],
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
-    weighing: metrics.Weighing,
+    weighing: Weighing,
 ) -> dict[str, Any]:
     """Go backward through each batch, with one sync at the end, and return the values' means."""
     sizes: list[Any] = [None] * len(batches)
@@ -35,7 +38,7 @@ def accumulated(
     returned, emitted = [], []
     with contextlib.ExitStack() as unsynced:
         for model in models if len(chosen) > 1 else ():
-            unsynced.enter_context(wrappers.without_sync(model))
+            unsynced.enter_context(parallel.without_sync(model))
         for index in chosen:
             if index == chosen[-1]:
                 unsynced.close()
@@ -48,19 +51,19 @@ def accumulated(
     values = _combined(returned, weighing)
     if batch_size and len(everyones) > 1:
         share = metrics.widened(values["loss"]).reshape(()) * (sum(factors) / len(everyones))
-        values["loss"] = ranks.summed(share if sum(sizes) else share.new_zeros(()))
+        values["loss"] = distributed.summed(share if sum(sizes) else share.new_zeros(()))
         weighing.totals["loss"] = values["loss"], weighing.totals["loss"][1]
     return values
 
 
-def _combined(results: list[tuple[Any, Any]], weighing: metrics.Weighing) -> dict[str, Any]:
+def _combined(results: list[tuple[Any, Any]], weighing: Weighing) -> dict[str, Any]:
     combined = {}
     for name in dict.fromkeys(name for values, _ in results for name in values):
         found = [(values[name], size) for values, size in results if name in values]
         found = [(value, size) for value, size in found if size != 0] or found
         values, sizes = zip(*found, strict=True)
         combined[name] = values[-1]
-        if all(map(metrics.is_scalar, values)):
+        if all(map(is_scalar, values)):
             total = sum(map(metrics.widened, values)) if len(values) > 1 else values[0]
             if len(values) > 1 and all(sizes):
                 combined[name] = sum(metrics.widened(v) * (s / sum(sizes)) for v, s in found)

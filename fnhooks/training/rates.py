@@ -10,17 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnhooks import metrics
-from fnhooks.base import arguments, rates, wrappers
-from fnhooks.base.kinds import has_state_dict
+from fnhooks import readings
+from fnhooks.base import arguments, rates
+from fnhooks.base.kinds import has_state_dict, named
 from fnhooks.base.messages import describe
-from fnhooks.base.wrappers import bare_optimizer
-from fnhooks.current import current, is_claimed
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, has_ended, named
+from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.declared import factory
+from fnhooks.wrappers import optim
+from fnhooks.wrappers.optim import bare_optimizer
 
 
 @factory
@@ -55,7 +56,7 @@ def lr_schedule(
     for argument, value in (("optimizer", optimizer), ("metric", metric), ("name", name)):
         if value is not None:
             arguments.text(argument, value)
-    scheduler: Any = wrappers.bare_scheduler(source)
+    scheduler: Any = optim.bare_scheduler(source)
     if not isinstance(source, type) and _needs_metric(scheduler, metric) != (metric is not None):
         raise ValueError(
             "metric must be given for a scheduler whose step takes one, such as "
@@ -73,11 +74,20 @@ def lr_schedule(
     return managed(lambda scope: _scaling(scope, source, optimizer, name or ""), together=True)
 
 
+@attrs.define
+class _Setters:
+    """What sets the rates of each optimizer in this run."""
+
+    stepped: set[str] = attrs.Factory(set)  # Those that have a scheduler.
+    # The labels of each one's rate functions, in order.
+    functions: dict[str, dict[str, None]] = attrs.Factory(lambda: defaultdict(dict))
+
+
 def _needs_metric(scheduler: Any, metric: str | None) -> bool:
     if not hasattr(scheduler, "step"):
         return False
     optional = set(inspect.signature(scheduler.step).parameters) - {"epoch"}
-    return wrappers.takes_metric(scheduler) or bool(metric and optional)
+    return optim.takes_metric(scheduler) or bool(metric and optional)
 
 
 def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
@@ -110,9 +120,7 @@ def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
 
 def _step(source: Any, optimizer: Any, *metric: float) -> None:
     groups = optimizer.param_groups
-    if len(getattr(scheduler := wrappers.bare_scheduler(source), "base_lrs", groups)) != len(
-        groups
-    ):
+    if len(getattr(scheduler := optim.bare_scheduler(source), "base_lrs", groups)) != len(groups):
         _check_covers(scheduler, len(groups))
     if "lr_factor" in groups[0]:
         with rates.scheduling(groups):
@@ -141,7 +149,7 @@ def _check_covers(scheduler: Any, groups: int) -> None:
 def _stepping(
     scope: Scope, source: Any, optimizer: str | None, metric: str | None, label: str
 ) -> Iterator[Hook]:
-    bound = bare_optimizer(wrappers.bare_scheduler(source).optimizer)
+    bound = bare_optimizer(optim.bare_scheduler(source).optimizer)
     chosen = chosen_optimizers(scope.state, optimizer)
     if (
         owner := next((name for name in chosen if bare_optimizer(chosen[name]) is bound), None)
@@ -153,12 +161,12 @@ def _stepping(
     key = ":".join(filter(None, ("lr_schedule", owner, label)))
     scope.claim(key)
     scope.keep(key, source)
-    scope.claim(f"a scheduler of {owner!r}", owner="any")
+    (setters := scope.shared(_Setters)).stepped.add(owner)
     rates.unshare(bound)
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
-        for group in () if is_claimed(f"a factor of {owner!r}") else bound.param_groups:
+        for group in () if setters.functions[owner] else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
                 if "scheduled_lr" in group:  # Else the scheduler is new, and goes on from its rate.
                     rates.set_factor(group, 1.0)
@@ -170,7 +178,7 @@ def _stepping(
         state = _record_used(state, stepped)
         if metric is None:
             _step(source, bound)
-        elif (reading := metrics.read(state, metric)).step > state.memory.get(key, -1):
+        elif (reading := readings.read(state, metric)).step > state.memory.get(key, -1):
             _step(source, bound, reading.value)
             state = state.remember(key, reading.step)
         return state, False
@@ -182,12 +190,10 @@ def _stepping(
 def _scaling(
     scope: Scope, source: Callable[[State, int], float], optimizer: str | None, label: str
 ) -> Iterator[Hook]:
-    run: Any = current.get()
-    labels = run.scratch.setdefault("rate functions", defaultdict(dict))  # By optimizer, in order.
+    labels = scope.shared(_Setters).functions
     key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
     for name in chosen_optimizers(scope.state, optimizer):
         scope.claim(" ".join(filter(None, ["the rates of the optimizer", name, label])))
-        scope.claim(f"a factor of {name!r}", owner="any")
         rates.unshare(named(scope.state.optimizer)[name])
         labels[name][label] = None
     if any(next(iter(labels[name])) != label for name in chosen_optimizers(scope.state, optimizer)):
@@ -209,7 +215,7 @@ def _scaling(
 
     def start(state: State) -> None:
         for name, one in chosen_optimizers(state, optimizer).items():
-            stepped = is_claimed(f"a scheduler of {name!r}") and key not in state.memory
+            stepped = name in scope.shared(_Setters).stepped and key not in state.memory
             for group in one.param_groups if stepped else ():
                 group.setdefault("scheduled_lr", float(group["lr"]))
         # Between two firings of its trigger, the rates that were saved still stand.

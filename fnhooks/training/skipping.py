@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.base import ranks, wrappers
-from fnhooks.base.finite import all_finite
-from fnhooks.run import health
+from fnhooks.base import ranks
+from fnhooks.resume import health
 from fnhooks.state import State
 from fnhooks.storage import optimizers as stored
+from fnhooks.wrappers import naming
+from fnhooks.wrappers.finite import all_finite
 
 # So many skipped steps in a row are no bad batch, but weights that have been wrecked.
 _LONGEST_STREAK = 10
@@ -25,7 +26,7 @@ def buffers_restorer(models: Iterable[Any]) -> Callable[[], None]:
         (module, name, buffer, buffer.detach().clone())
         for model in models
         if isinstance(model, nn.Module)
-        for module, name, buffer in wrappers.buffers(model)
+        for module, name, buffer in naming.buffers(model)
         if buffer is not None and not nn.parameter.is_lazy(buffer)
     ]
 

@@ -11,16 +11,20 @@ import torch
 from torch import nn
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks, rng, wrappers
+from fnhooks.base import arguments, ranks, rng
+from fnhooks.base.kinds import modules, named
 from fnhooks.base.messages import describe, warn
-from fnhooks.current import collecting, current, warn_once
+from fnhooks.current import collecting, warn_once
 from fnhooks.data.feed import Group
-from fnhooks.state import State, modules, named
+from fnhooks.run.scope import Scope
+from fnhooks.state import State
 from fnhooks.storage import optimizers as stored
 from fnhooks.training import skipping, slips
 from fnhooks.training.devices import Device, to_device
 from fnhooks.training.groups import accumulated
 from fnhooks.tree.declared import factory
+from fnhooks.weighing import StepValues, Weighing
+from fnhooks.wrappers import parallel, tensors
 
 
 @factory
@@ -99,33 +103,30 @@ class _Backprop:
         optimizers, models = named(state.optimizer).values(), named(state.model).values()
         if not optimizers:
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
-        run, scaler, grouped = current.get(), self.scaler, isinstance(batch, Group)
-        if not self.warned and models:
-            self._check_modes(models, thoroughly=run is not None and state.step == run.first_step)
-        if scaler is not None and run and scaler not in run.state.extras.values():
-            run.keep(run.claim_numbered("backprop:scaler"), scaler)  # A resume needs its scale.
-        if run and state.step == run.first_step > 0 and ranks.world().size > 2:
-            self._rehearse(state, batch if grouped else [batch])
+        self._prepare(Scope.current(), state, batch)
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        weighing, restore = None, self.skip_nonfinite and skipping.buffers_restorer(models)
-        if grouped or self.batch_size or scaler is not None:
-            weighing = metrics.Weighing(finite_only={"grad_norm"} if scaler else set())
-        if weighing and (grouped or self.batch_size):
-            batches, backward = (
-                batch if grouped else [batch],
-                functools.partial(self._backward, state),
-            )
-            values = accumulated(batches, models, backward, self.batch_size, weighing)
+        restore = skipping.buffers_restorer(models) if self.skip_nonfinite else None
+        if isinstance(batch, Group) or self.batch_size:
+            backward = functools.partial(self._backward, state)
+            values = accumulated(_batches(batch), models, backward, self.batch_size, _weighing())
         else:
             values = self._backward(state, batch)
+        if self.scaler:
+            _weighing().finite_only = {"grad_norm"}
         if not self._update(state, optimizers, values) and restore:
             restore()
-            weighing = weighing or metrics.Weighing()
-            weighing.skipped_but_for = {"loss"} if skipping.shows_its_loss(state) else ()
-        if run:
-            run.weighing = weighing
+            _weighing().skipped_but_for = {"loss"} if skipping.shows_its_loss(state) else ()
         return values
+
+    def _prepare(self, scope: Scope | None, state: State, batch: Any) -> None:
+        is_first = scope is not None and state.step == scope.first_step
+        if not self.warned and (models := named(state.model).values()):
+            self._check_modes(models, thoroughly=is_first)
+        if self.scaler is not None and scope and self.scaler not in scope.state.extras.values():
+            scope.keep(scope.claim_numbered("backprop:scaler"), self.scaler)  # For its scale.
+        if is_first and state.step and ranks.world().size > 2:
+            self._rehearse(state, _batches(batch))
 
     def _check_modes(self, models: Iterable[Any], thoroughly: bool) -> None:
         if slips.all_in_eval_mode(models):
@@ -183,7 +184,7 @@ class _Backprop:
                 return False
         if self.clip_norm is not None:
             norm: Any = nn.utils.clip_grad_norm_(_in_models_order(state), self.clip_norm)
-            values["grad_norm"] = wrappers.whole(norm)
+            values["grad_norm"] = tensors.whole(norm)
         if self.before_update:
             self.before_update(state)
         for optimizer in optimizers:
@@ -208,12 +209,18 @@ class _Backprop:
     def _rehearse(self, state: State, batches: list[Any]) -> None:
         """After a resume, bring a new DDP to the grouping of gradients that the old one had."""
         models = named(state.model).values()
-        passes = max(map(wrappers.passes_to_regroup, models), default=0)
+        passes = max(map(parallel.passes_to_regroup, models), default=0)
         for _ in range(min(passes, state.step * len(batches))):
             restore = skipping.buffers_restorer(models)
             with rng.preserved(), collecting():
                 self._backward(state, batches[0])
             restore()
+
+
+def _weighing() -> Weighing:
+    """That of the step which is under way."""
+    scope = Scope.current()
+    return StepValues.of(scope).weighing if scope and scope.training else Weighing()
 
 
 def _in_models_order(state: State) -> list[torch.Tensor]:
@@ -222,3 +229,7 @@ def _in_models_order(state: State) -> list[torch.Tensor]:
     models = modules(state.model).values()
     own = [updated.pop(id(p)) for model in models for p in model.parameters() if id(p) in updated]
     return own + list(updated.values())
+
+
+def _batches(batch: Any) -> list[Any]:
+    return batch if isinstance(batch, Group) else [batch]

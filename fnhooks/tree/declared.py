@@ -12,7 +12,7 @@ import attrs
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe
-from fnhooks.state import Hook, State
+from fnhooks.state import State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,63 +94,8 @@ def factory(build: Callable[P, T]) -> Callable[P, T]:
     return built
 
 
-def declare(
-    hook: Hook, *, key: str | None = None, together: bool = False, stops: bool = True
-) -> Hook:
-    """Tell a run what it must know of a hook. Most hooks work without this.
-
-    Args:
-        hook: One hook, not a combined one.
-        key: The memory key that it uses. A run refuses two different hooks with one key.
-        together: All ranks must run it at the same steps, and they stop alike. A hook that calls
-            `gather` needs this.
-        stops: `False` promises that it never stops a run, so ranks need not agree after it.
-
-    Examples:
-        >>> def count(state, step):
-        ...     return state.remember("count", state.memory.get("count", 0) + 1), False
-        >>> fh.fit(fh.State(), "abc", lambda s, batch: None, declare(count, key="count")).memory
-        {'count': 3}
-    """
-    check_hook_shape(hook)
-    if _is_ours(hook, "Combined"):
-        raise TypeError(f"hook must be a single hook, got the combined hook {hook!r}")
-    old, together = declared(hook), arguments.flag("together", together)
-    stops = arguments.flag("stops", stops)
-    key = old.key if key is None else arguments.text("key", key)
-    return attrs.evolve(old, key=key, together=together or old.together, stops=stops and old.stops)
-
-
 def carry_on(state: State, step: int) -> tuple[State, bool]:
     return state, False
-
-
-def _is_ours(value: Any, name: str) -> bool:
-    """`isinstance`, for a class of a module that imports this one."""
-    return any(c.__name__ == name and "fnhooks." in c.__module__ for c in type(value).__mro__)
-
-
-def check_hook_shape(hook: Any) -> None:
-    """Refuse now what could only fail at its first step."""
-    if hook.kind == "hook" if isinstance(hook, Declared) else _is_ours(hook, "Combined"):
-        return
-    if _is_ours(hook, "Trigger"):
-        fix = f"a trigger gates hooks: write ({hook!r})(your_hook)"
-    elif _is_ours(hook, "Schedule"):
-        fix = "a schedule needs a trigger: write on(schedule)(your_hook)"
-    elif isinstance(hook, list | tuple):
-        fix = "unpack it with *"
-    elif isinstance(hook, type) or is_our_factory(hook):
-        fix = f"call it first: {hook.__name__}(...)"
-    elif inspect.isgeneratorfunction(hook):
-        fix = "wrap a generator function with managed(...)"
-    elif isinstance(hook, Declared) or not callable(hook) or not arguments.takes(hook, 2):
-        fix = "if it makes a hook, call it first; if it is a sink, put it in log(...)"
-    else:
-        return
-    raise TypeError(
-        f"a hook must be a function (state, step) -> (state, stop), got {describe(hook)}; {fix}"
-    )
 
 
 def is_our_factory(value: Any) -> bool:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from fnhooks.base import ranks
@@ -13,6 +16,9 @@ from fnhooks.schedules import latest
 from fnhooks.state import Hook, State, Stop, replace
 from fnhooks.tree import results
 from fnhooks.tree.declared import declared
+
+# The `Scope` of the run that is under way on this thread.
+under_way: ContextVar[Any] = ContextVar("fnhooks.under_way", default=None)
 
 
 class Moment(enum.IntEnum):
@@ -112,32 +118,60 @@ class Position:
         walk.state = state
 
 
+class Agenda:
+    """Which of a branch's children are due. Those that are asleep wait in a heap, at no cost."""
+
+    def __init__(self, children: list[Branch | Position]) -> None:
+        self._children = children
+        self._always = [i for i, child in enumerate(children) if child.restless]
+        self._restless = [children[index] for index in self._always]
+        self._awake = [i for i, child in enumerate(children) if not child.restless]
+        self._asleep: list[tuple[int, int]] = []  # (the step to wake at, the index)
+
+    def due(self, step: int) -> list[Branch | Position]:
+        while self._asleep and self._asleep[0][0] <= step:
+            self._awake.append(heapq.heappop(self._asleep)[1])
+        if not self._awake:
+            return self._restless
+        return [self._children[index] for index in sorted(self._always + self._awake)]
+
+    def next_check(self, step: int) -> int | None:
+        """Put the children that were due back to sleep, and say when the next one is due."""
+        asleep = self._asleep
+        if self._awake or (asleep and asleep[0][0] <= step):
+            self.due(step)
+            while self._awake:
+                index = self._awake.pop()
+                if (hint := self._children[index].next_check(step)) is not None:
+                    heapq.heappush(asleep, (hint, index))
+        return step + 1 if self._always else asleep[0][0] if asleep else None
+
+
 class Branch:
-    """A trigger with what it gates. Children that are asleep wait in a heap and cost nothing."""
+    """A trigger, or None, with what it gates."""
 
     def __init__(self, trigger: Any, children: list[Branch | Position], main_only: bool) -> None:
-        self.trigger, self.children = trigger, children
+        self.trigger, self.children, self.main_only = trigger, children, main_only
         self.atoms = [] if trigger is None else list(trigger.atoms())
-        # The memory key of each trigger that has one. A run makes them unique.
-        self.keys: dict[Any, str] = {atom: "" for atom in self.atoms if atom.remembers}
-        self.wakes_beneath = 0
-        for child in children:
-            self.wakes_beneath |= child.wakes
-        self.wakes: int = self.wakes_beneath | (0 if trigger is None else trigger.wakes)
-        shared = bool(self.keys) and not main_only
-        self.together: bool = shared or any(child.together for child in children)
         self.absent = main_only and not ranks.is_main()
-        self.watchers = [atom for atom in self.keys if atom.watches]
-        self._beneath = tuple(branch for child in children for branch in child.watching)
-        self.watching: tuple[Branch, ...] = (self,) * bool(self.watchers) + self._beneath
-        self.main_only = main_only
+        self.wakes_beneath: int = functools.reduce(operator.or_, (c.wakes for c in children), 0)
+        self.wakes: int = self.wakes_beneath | (0 if trigger is None else trigger.wakes)
+        self._find_memories()
         # Whether it and all beneath it are due at every step, and so need no planning.
         hinted = any(atom.has_hints for atom in self.atoms) and not self.watching
         self.restless: bool = bool(children) and not hinted and all(c.restless for c in children)
-        self._always = [i for i, child in enumerate(children) if child.restless]
-        self._due = [i for i, child in enumerate(children) if not child.restless]
-        self._plain = [child for child in children if child.restless]
-        self._asleep: list[tuple[int, int]] = []
+        self._agenda = Agenda(children)
+
+    def _find_memories(self) -> None:
+        # The memory key of each trigger that has one. A run makes them unique.
+        self.keys: dict[Any, str] = {atom: "" for atom in self.atoms if atom.remembers}
+        shared = bool(self.keys) and not self.main_only
+        self.together: bool = shared or any(child.together for child in self.children)
+        self.watchers = [atom for atom in self.keys if atom.watches]
+        self._beneath = tuple(branch for child in self.children for branch in child.watching)
+        self.watching: tuple[Branch, ...] = (
+            (self, *self._beneath) if self.watchers else self._beneath
+        )
 
     def nodes(self) -> Iterator[Branch | Position]:
         """Itself and all beneath it, in order."""
@@ -152,34 +186,19 @@ class Branch:
         return [node for node in self.nodes() if isinstance(node, Branch)]
 
     def next_check(self, step: int) -> int | None:
-        """Put the children that were due back to sleep, and say when to walk this branch next."""
-        asleep = self._asleep
-        if self._due or (asleep and asleep[0][0] <= step):
-            for index in self._awake(step):
-                if (hint := self.children[index].next_check(step)) is not None:
-                    heapq.heappush(asleep, (hint, index))
-            self._due.clear()
-        if self.watching or (self._always and self.trigger is None):
+        """The next step at which to walk this branch."""
+        hint = self._agenda.next_check(step)
+        if self.watching:
             return step + 1
-        hint = step + 1 if self._always else asleep[0][0] if asleep else None
         return hint if self.trigger is None else latest((hint, self.trigger.next_check(step)))
-
-    def _awake(self, step: int) -> list[int]:
-        asleep = self._asleep
-        while asleep and asleep[0][0] <= step:
-            self._due.append(heapq.heappop(asleep)[1])
-        return self._due
 
     def run(self, walk: Walk) -> None:
         """Walk this branch after a step."""
         if self.watchers:
             self._observe(walk)
         if self.trigger is None or self._ask(self.trigger.holds, walk):
-            ran, asleep = walk.ran, self._asleep
-            children: Iterable[Branch | Position] = self._plain
-            if self._due or (asleep and asleep[0][0] <= walk.step):
-                children = [self.children[i] for i in sorted(self._always + self._awake(walk.step))]
-            for child in children:
+            ran = walk.ran
+            for child in self._agenda.due(walk.step):
                 child.run(walk)
             if self.keys and walk.ran is not ran:
                 self._fired(walk)

@@ -1,11 +1,15 @@
-"""Checks of what hooks and their callbacks return."""
+"""Checks of what steps, hooks and their callbacks return."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from fnhooks.base import arguments
+from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
 from fnhooks.state import State
 
@@ -54,3 +58,14 @@ def _in_step(state: State, before: State, name: object) -> State:
         if new[field] != old[field]:
             warn(f"{name} changed state.{field}, which does not steer the run: {_LOOPS_OWN[field]}")
     return state
+
+
+def of_step(result: Any) -> Mapping[str, Any]:
+    """What the training step returned, as metrics."""
+    if type(result) is dict or (not torch.is_tensor(result) and isinstance(result, Mapping)):
+        return result
+    if result is not None and not is_scalar(result):
+        raise TypeError(
+            f"train_step must return a mapping of metrics, a scalar or None, got {describe(result)}"
+        )
+    return {} if result is None else {"loss": result}

@@ -19,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     Augmented,
+    NoLength,
     Reads,
     Wrapped,
     crash_at,
@@ -323,3 +324,10 @@ for kind in ("sound", "rolled", "stream"):
     assert "verified: the same as before in step 5" in caplog.text
     with pytest.warns(fh.InexactResume, match="step 5 has another batch"):
         dying("rolled")
+
+
+def test_on_a_machine_that_has_just_started_a_small_float_is_not_taken_for_a_time(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 120.0)
+    run(fh.checkpoint("a"), 1, NoLength([0.25, 0.5]))
+    with pytest.warns(fh.InexactResume, match="another batch"):
+        run(fh.chain(), 2, NoLength([0.75, 0.5]), resume="a")

@@ -167,3 +167,41 @@ def test_one_log_inside_and_outside_main_process_writes_each_row_once():
 def test_a_clash_names_both_hooks():
     with pytest.raises(ValueError, match=r"log\(jsonl\('a'\)\) and log\(jsonl\('a'\), console"):
         run(fh.chain(fh.log(fh.jsonl("a")), fh.log(fh.jsonl("a"), fh.console())), 1)
+
+
+def test_hooks_and_the_step_share_one_object_a_run():
+    class Seen(list):
+        pass
+
+    def step(state, batch):
+        fh.Scope.current().shared(Seen).append(batch)
+
+    found = []
+    hook = opening(lambda scope: found.append(scope.shared(Seen)))
+    for _ in range(2):
+        run(hook, 3, step=step)
+    assert found == [[0, 1, 2]] * 2 and fh.Scope.current() is None
+
+
+def test_a_scope_knows_where_the_call_began_and_whether_the_step_is_under_way():
+    seen = []
+
+    def look(*_):
+        seen.append((fh.Scope.current().first_step, fh.Scope.current().training))
+
+    run(fh.checkpoint("a"), 2)
+    run(fh.tap(look), 3, step=look, resume="a")
+    assert seen == [(2, True), (2, False)]
+
+
+def test_a_hook_can_replace_the_clock():
+    clock = Clock()
+    state = run(opening(lambda scope: scope.set_clock(clock)), 3, step=clock.takes(2))
+    assert state.timing.elapsed == 6
+
+
+def test_a_hook_can_ask_whether_a_stop_is_pending():
+    seen = []
+    asks = fh.tap(lambda state, step: seen.append(fh.Scope.current().pending_stop()))
+    run(opening(lambda scope: scope.on_data_error(pause_at(2)), asks), 3)
+    assert seen == [None, (True, "cut"), None]

@@ -33,7 +33,8 @@ def test_torch_still_has_the_attribute(name):
     assert in_source or hasattr(owner, name), f"torch {torch.__version__} has dropped {name}"
 
 
-def test_they_are_all_listed_and_used_in_one_module():
+def test_they_are_all_listed_and_used_in_one_folder():
     for path in (ROOT / "fnhooks").rglob("*.py"):
         private = set(re.findall(r'[."](_[a-z]\w+)', path.read_text()))
-        assert private <= USED.keys() if path.name == "wrappers.py" else not private & USED.keys()
+        is_wrapper = path.parent.name == "wrappers"
+        assert private <= USED.keys() if is_wrapper else not private & USED.keys()

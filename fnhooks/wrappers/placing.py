@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from toolz import get_in
 
-from fnhooks.base import wrappers
+from fnhooks.wrappers import tensors
 
 Placing: TypeAlias = list[tuple[tuple[Any, ...], str]]  # The keys that lead there, and the device.
 
@@ -17,7 +17,7 @@ Placing: TypeAlias = list[tuple[tuple[Any, ...], str]]  # The keys that lead the
 def of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
     """The tensors that are not on the CPU. Shards are placed as they are read."""
     if isinstance(value, torch.Tensor):
-        if not (value.is_cpu or value.is_meta or wrappers.is_sharded(value)):
+        if not (value.is_cpu or value.is_meta or tensors.is_sharded(value)):
             yield path, str(value.device)
     elif isinstance(value, dict | list | tuple | deque):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

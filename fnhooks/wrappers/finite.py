@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fnhooks.base import wrappers
+from fnhooks.wrappers import tensors
 
 
 def all_finite(tensors: Iterable[Any]) -> bool:
@@ -30,7 +30,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _dense(tensor: Any) -> Any:
-    tensor = wrappers.local(tensor.detach() if tensor.requires_grad else tensor)
+    tensor = tensors.local(tensor.detach() if tensor.requires_grad else tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     return tensor.float() if tensor.itemsize == 1 else tensor

@@ -1,0 +1,38 @@
+"""Ending a process that hangs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fnhooks.base import alarm, arguments
+from fnhooks.combinators import chain, declare
+from fnhooks.run.scope import Scope, managed
+from fnhooks.state import Hook
+from fnhooks.tree.declared import factory
+
+
+@factory
+def watchdog(seconds: float, *, exit: bool = True) -> Hook:
+    """Print every thread's stack to stderr when no step has finished for so long, and exit.
+
+    It works under any trigger, and also when the main thread is stuck in C code. It is off during
+    `debug_shell` and after the run.
+
+    Args:
+        seconds: Longer than anything that may come between two steps: an evaluation, a save, a
+            compilation, loading at the start, and `at_end`. It may take up to a second more.
+        exit: Whether the process then exits with status 1, so that the job is started again.
+
+    Examples:
+        >>> fh.fit(fh.State(), "abc", lambda state, batch: None, watchdog(600)).step
+        3
+    """
+    wanted = arguments.number("seconds", arguments.positive("seconds", seconds), 0, 1e9), bool(exit)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        scope.close_last(alarm.armed(wanted))
+        scope.on_start(alarm.progress)
+        scope.on_step(alarm.progress)
+        yield chain()
+
+    return declare(managed(open), stops=False)

@@ -1,0 +1,83 @@
+"""How the ranks of a `torch.distributed` job exchange values."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import pickle
+import struct
+import weakref
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fnhooks.base import ranks
+
+# Long, because ranks wait here for a debug shell or one rank's evaluation. A rank that dies
+# closes its sockets, which ends the wait at once.
+_TIMEOUT = datetime.timedelta(days=1)
+_HEADER = struct.Struct("II")  # The topic's checksum, and the size of the message.
+_SLOT = 128
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By default group.
+
+
+def _group(default: Any) -> Any:
+    """One for the process, until torch ends it with the rest. Ending one can deadlock torch 2.7."""
+    if default not in _groups:
+        _groups[default] = weakref.ref(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    return _groups[default]()
+
+
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over the ranks, on the tensor's device. The host does not wait for it."""
+    if ranks.world().size > 1:
+        dist.all_reduce(
+            tensor := tensor.clone(), group=ranks.world().group if tensor.is_cpu else None
+        )
+    return tensor
+
+
+def _exchange(message: bytes, width: int) -> list[bytearray]:
+    size, group = ranks.world().size, ranks.world().group
+    mine, received, input, output = _slots(size) if width == _SLOT else _pair(size * width)
+    mine[:] = message.ljust(width, b"\0") * size
+    dist.all_to_all_single(output, input, group=group)
+    return [received[start : start + width] for start in range(0, size * width, width)]
+
+
+def _pair(length: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
+    a, b = bytearray(length), bytearray(length)
+    return a, b, torch.frombuffer(a, dtype=torch.uint8), torch.frombuffer(b, dtype=torch.uint8)
+
+
+@functools.cache
+def _slots(size: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
+    return _pair(size * _SLOT)
+
+
+def launched() -> ranks.World:
+    """The ranks that a run begins on. They talk over gloo on the CPU, so that no GPU waits."""
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if ranks.world().alone or not several:
+        return ranks.world()
+    group = _group(dist.group.WORLD)
+    return ranks.World(dist.get_rank(), dist.get_world_size(), _gather, group)
+
+
+def _gather(value: Any, topic: str) -> list[Any]:
+    message, checksum = pickle.dumps(value), zlib.crc32(topic.encode())
+    # Every exchange opens with a slot of one size, so ranks that are out of step get an error
+    # rather than a hang. Most messages fit into the slot and need no second round.
+    slots = _exchange((_HEADER.pack(checksum, len(message)) + message)[:_SLOT], _SLOT)
+    checksums, sizes = zip(*map(_HEADER.unpack_from, slots), strict=True)
+    if set(checksums) != {checksum}:
+        raise RuntimeError(
+            f"the ranks are out of step: rank {ranks.world().rank} waits to agree on {topic!r} and "
+            "another rank on something else. Give every rank the same hook, and use "
+            "main_process(hook), not `if rank == 0`, for work on one rank"
+        )
+    if max(sizes) > _SLOT - _HEADER.size:
+        return [pickle.loads(slot) for slot in _exchange(message, max(sizes))]
+    return [pickle.loads(slot[_HEADER.size :]) for slot in slots]

@@ -1,0 +1,27 @@
+"""Numbers and times, as people would say them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+
+def show(name: str, value: Any) -> str:
+    """`name=value` for people, with a time as they would say it."""
+    if isinstance(value, int | float) and name.endswith("_seconds") and math.isfinite(value):
+        return f"{name.removesuffix('_seconds')}={show_seconds(value)}"
+    if isinstance(value, float):
+        return f"{name}={value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{name}={value:.4g}"
+    return f"{name}={value!r}"
+
+
+def show_seconds(seconds: float) -> str:
+    """
+    >>> [show_seconds(seconds) for seconds in (0.25, 59.7, 200, 7300, 200_000)]
+    ['0.25s', '1m 00s', '3m 20s', '2h 01m', '2d 07h']
+    """
+    whole = round(seconds)
+    for unit, size, part, part_size in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
+        if whole >= size:
+            return f"{whole // size}{unit} {whole % size // part_size:02d}{part}"
+    return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{seconds:.2g}s"

@@ -1,0 +1,1 @@
+"""What is known of torch's wrappers. No other folder touches their private attributes."""

@@ -1,0 +1,49 @@
+"""Optimizers and schedulers inside the wrappers of Accelerate and ZeRO."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from fnhooks.base import arguments, extras
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
+
+
+def bare_scheduler(scheduler: Any) -> Any:
+    return getattr(scheduler, "scheduler", scheduler)
+
+
+def takes_metric(scheduler: Any) -> bool:
+    """Whether its `step` needs a value, as `ReduceLROnPlateau`'s does."""
+    return not arguments.takes(bare_scheduler(scheduler).step, 0)
+
+
+def moments(optimizer: Any) -> Any:
+    """The state of each parameter that this rank updates."""
+    optimizer = bare_optimizer(optimizer)
+    return getattr(optimizer.optim if is_zero(optimizer) else optimizer, "state", {})
+
+
+def is_zero(optimizer: Any) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
+def state_of(value: Any) -> Any:
+    """The `state_dict` of anything but a module. All ranks must call it."""
+    if hasattr(value, "param_groups") and is_zero(optimizer := bare_optimizer(value)):
+        optimizer.consolidate_state_dict()
+        return value.state_dict() if optimizer.rank == 0 else {}
+    state = extras.state_of(value)
+    return _without_functions(state) if isinstance(bare_scheduler(value), LRScheduler) else state
+
+
+def _without_functions(state: Any) -> Any:
+    """Some schedulers of some versions list one of their methods, which the script gives anew."""
+    if type(state) is dict:
+        return {k: _without_functions(v) for k, v in state.items() if not inspect.isroutine(v)}
+    return list(map(_without_functions, state)) if type(state) is list else state
