@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import SupportsInt
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsInt
 
 import attrs
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.schedules import (
+    MOST_LISTED_STEPS,
     At,
     Between,
     Every,
@@ -20,6 +22,7 @@ from fnhooks.schedules import (
     show_steps,
 )
 from fnhooks.state import Hook, Predicate, State
+from fnhooks.tree import shares
 from fnhooks.tree.algebra import ANY_MOMENT, START, Combined, Trigger, check_hook_shape, flat_hooks
 
 # Pickled hooks name their classes here.
@@ -36,6 +39,17 @@ def _by(of: str | None, trigger: On) -> Trigger:
         return trigger
     when = {"moments": trigger.moments, "wakes": trigger.wakes}
     return Counted(arguments.text("of", of), trigger.schedule, (0, 0), trigger.text, **when)
+
+
+def _of_run(kind: Any, values: list[Any], text: str, counted: Callable[[], Trigger]) -> Trigger:
+    exact = tuple(shares.fraction(f"each number of {kind}", value) for value in values)
+    if kind == "between" and exact[0] > exact[1]:
+        raise ValueError(f"last must be at least first, got between({text})")
+    if kind == "every":
+        arguments.positive("n", float(exact[0]))
+    wakes = Moment.FRESH if kind == "at" and 0 in exact else 0
+    or_else = None if any(map(shares.is_fraction, values)) else counted()
+    return shares.Share(kind, exact, "run", or_else, f"{kind}({text}, of='run')", wakes=wakes)
 
 
 def chain(*hooks: Hook) -> Hook:
@@ -87,14 +101,19 @@ def every(n: SupportsInt, *, of: str | None = None) -> Trigger:
     Args:
         n: The period.
         of: The name of a `count`, to go by its total and not by the step. It then fires once at
-            each step where the total reaches or passes one or more multiples of n.
+            each step where the total reaches or passes one or more multiples of n. With
+            `"run"`, n is a share of `max_steps`, unless a `count` has that name.
 
     Examples:
-        >>> fired(every(4), steps=10)
-        [4, 8]
+        >>> fired(every(4), steps=10), fired(every(0.25, of="run"), steps=10)
+        ([4, 8], [3, 5, 8, 10])
     """
-    schedule = Every(n)
-    return _by(of, On(schedule, f"every({schedule.n})"))
+
+    def whole() -> Trigger:
+        schedule = Every(n)
+        return _by(of, On(schedule, f"every({schedule.n})"))
+
+    return _of_run("every", [n], str(n), whole) if shares.are_meant(of, [n]) else whole()
 
 
 def at(steps: Steps, *, of: str | None = None) -> Trigger:
@@ -104,12 +123,24 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
         steps: One step, a `range`, or any iterable of at most 1,000,000. Step 0 is before the first
             step of a fresh run.
         of: The name of a `count`, to go by its total and not by the step. It then fires once at
-            each step where the total reaches or passes one or more of them.
+            each step where the total reaches or passes one or more of them. With `"run"`, they are
+            shares of `max_steps`, as for `every`.
 
     Examples:
         >>> fired(at([3, 0]), steps=10)
         [0, 3]
     """
+    if of != "run" or isinstance(steps, range):
+        return _at(steps, of)
+    given: Any = steps
+    many = isinstance(given, Iterable) and arguments.scalar(given) is None
+    values = list(itertools.islice(given, MOST_LISTED_STEPS + 1)) if many else [given]
+    if not values or not shares.are_meant(of, values):
+        return _at(values, of)
+    return _of_run("at", values, describe(values if many else given), lambda: _at(values, of))
+
+
+def _at(steps: Steps, of: str | None) -> Trigger:
     listed = ordered_steps(steps, minimum=0)
     text = f"at({show_steps(listed)})"
     if not listed or listed[0] > 0:
@@ -126,7 +157,8 @@ def between(
     Args:
         first: The first step.
         last: The last step, which is included. By default there is none.
-        of: The name of a `count`, to fire while its total is in the range.
+        of: The name of a `count`, to fire while its total is in the range. With `"run"`, both
+            ends are shares of `max_steps`, as for `every`.
 
     Examples:
         >>> fired(between(3, 5), steps=10)
@@ -134,6 +166,14 @@ def between(
     """
     if of is None:
         return On(schedule := Between(first, last), repr(schedule).lower())
+    ends = [first, 1 if last is None else last]
+    text = str(first) if last is None else f"{first}, {last}"
+    if shares.are_meant(of, ends):
+        return _of_run("between", ends, text, lambda: _while_counted(first, last, of))
+    return _while_counted(first, last, of)
+
+
+def _while_counted(first: SupportsInt, last: SupportsInt | None, of: str) -> Trigger:
     low = arguments.whole("first", first, minimum=0)
     high = math.inf if last is None else arguments.whole("last", last, low)
     text = f"between({low})" if last is None else f"between({low}, {high})"
@@ -163,12 +203,18 @@ def every_epoch(n: SupportsInt = 1) -> Trigger:
     On data with no length, it fetches one batch ahead to know that.
 
     Args:
-        n: Only for every n-th epoch.
+        n: Only for every n-th epoch. A share such as 0.5 fires at each step that reaches or passes
+            a multiple of it, and needs data with a length.
 
     Examples:
-        >>> fired(every_epoch(), steps=10, batches=4)
-        [4, 8]
+        >>> fired(every_epoch(), steps=10, batches=5), fired(every_epoch(0.5), steps=10, batches=5)
+        ([5, 10], [3, 5, 8, 10])
     """
+    if shares.is_fraction(n):
+        share = shares.fraction("n", n, most=math.inf)
+        arguments.positive("n", float(share))
+        text = f"every_epoch({n})"
+        return shares.Share("every", (share,), "epoch", None, text, wakes=Moment.EPOCH)
     return EveryEpoch(arguments.whole("n", n), wakes=Moment.EPOCH)
 
 

@@ -14,8 +14,9 @@ from fnhooks.combinators import chain
 from fnhooks.previews import counting
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
 from fnhooks.state import Hook
-from fnhooks.tree.algebra import Both, Trigger, placements
-from fnhooks.tree.atoms import When
+from fnhooks.tree.algebra import Both, Lengths, Trigger, placements
+from fnhooks.tree.atoms import When, count_key
+from fnhooks.tree.declared import declared
 from fnhooks.tree.plan import Moment
 
 _WIDTH = 24
@@ -80,15 +81,18 @@ def preview(
     """
     end = arguments.whole("max_steps", max_steps)
     epoch = None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)
-    return Preview(tuple(_row(*place[:2], end, epoch) for place in placements(chain(hook))), end)
+    places = list(placements(chain(hook)))
+    lengths = Lengths(end, epoch, any(declared(p.hook).key == count_key("run") for p in places))
+    return Preview(tuple(_row(place.hook, place.triggers, lengths) for place in places), end)
 
 
-def _row(hook: Hook, above: tuple[Trigger, ...], end: int, epoch: int | None) -> Row:
+def _row(hook: Hook, above: tuple[Trigger, ...], lengths: Lengths) -> Row:
+    end = lengths.run
     trigger = above[0] if len(above) == 1 else Both(above)
-    plans = (atom.planned(epoch) for atom in trigger.atoms())
+    plans = (atom.planned(lengths) for atom in trigger.atoms())
     unknown = dict.fromkeys(plan for plan in plans if isinstance(plan, str))
-    sure = _Firings(trigger, end, epoch, maybe=False)
-    possible = _Firings(trigger, end, epoch, maybe=True) if unknown else sure
+    sure = _Firings(trigger, lengths, maybe=False)
+    possible = _Firings(trigger, lengths, maybe=True) if unknown else sure
     edges = [-1, *(end * column // _WIDTH for column in range(1, _WIDTH + 1))]
     timeline = ""
     for low, high in itertools.pairwise(edges):
@@ -109,12 +113,12 @@ def _row(hook: Hook, above: tuple[Trigger, ...], end: int, epoch: int | None) ->
 class _Firings:
     """The steps at which a trigger fires for sure, or with `maybe`, at which it can."""
 
-    def __init__(self, trigger: Trigger, end: int, epoch: int | None, maybe: bool) -> None:
-        self.end = end
-        schedule = trigger.holds(_Sets(Moment.STEP, epoch, maybe))
-        if end in trigger.woken(_Sets(Moment.END, epoch, maybe)):
+    def __init__(self, trigger: Trigger, lengths: Lengths, maybe: bool) -> None:
+        self.end = end = lengths.run
+        schedule = trigger.holds(_Sets(Moment.STEP, lengths, maybe))
+        if end in trigger.woken(_Sets(Moment.END, lengths, maybe)):
             schedule = Union((schedule, At(end)))
-        self.at_zero = 1 in trigger.woken(_Sets(Moment.FRESH, epoch, maybe))
+        self.at_zero = 1 in trigger.woken(_Sets(Moment.FRESH, lengths, maybe))
         self.steps = counting.tally(schedule, end)
 
     def up_to(self, step: int) -> int:
@@ -132,7 +136,7 @@ class _Sets(NamedTuple):
     """The logic whose values are sets of steps. At the start, each is all or none."""
 
     moment: Moment
-    steps_per_epoch: int | None
+    lengths: Lengths
     maybe: bool  # The answer to what only a run can tell.
 
     def atom(self, trigger: Trigger) -> Schedule:
@@ -140,7 +144,7 @@ class _Sets(NamedTuple):
             return _ALWAYS
         if self.moment is Moment.FRESH and not isinstance(trigger, When):
             return _NEVER
-        plan = trigger.planned(self.steps_per_epoch)
+        plan = trigger.planned(self.lengths)
         return plan if isinstance(plan, Schedule) else _ALWAYS if self.maybe else _NEVER
 
     def negated(self, trigger: Trigger) -> Schedule:

@@ -46,6 +46,8 @@ def start(run: Runtime) -> None:
     clock.counted = clock.read()
     run.apply(run.callbacks.on_start)
     run.state = run.state.evolve(stop_reason=None, paused=False)
+    if run.feed:
+        _check_triggers(run)
     run.due = run.tree.next_check(state.step) or math.inf
     walk = run.walk(Moment.FRESH if fresh else Moment.RESUMED)
     for callback in run.callbacks.on_started:
@@ -65,7 +67,14 @@ def take_data(run: Runtime, feed: Batches) -> None:
         start(run)
     elif run.phase is TRAINING:
         run.state = run.limits.measured(run.state, feed)
+        _check_triggers(run)
         settle(run, None)
+
+
+def _check_triggers(run: Runtime) -> None:
+    for branch in run.tree.branches():
+        for atom in branch.atoms:
+            atom.check(run.state)
 
 
 def batches(run: Runtime, feed: Batches) -> Iterator[Any]:

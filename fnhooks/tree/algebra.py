@@ -32,6 +32,14 @@ class Logic(Protocol[T]):
     def all(self, values: Iterable[T], /) -> T: ...
 
 
+class Lengths(NamedTuple):
+    """What a preview knows of a run."""
+
+    run: int
+    epoch: int | None
+    counts_run: bool  # Whether a `count` has the name "run".
+
+
 @attrs.frozen(repr=False)
 class Trigger:
     """Says when hooks run. Call it with hooks; combine it with `|`, `&` and `~`.
@@ -63,7 +71,10 @@ class Trigger:
         """An atom's answer during a run."""
         raise NotImplementedError
 
-    def planned(self, steps_per_epoch: int | None) -> Schedule | str:
+    def check(self, state: State) -> None:
+        """Raise if an atom cannot work in the run that starts with this state."""
+
+    def planned(self, lengths: Lengths) -> Schedule | str:
         """An atom's steps, or what they depend on."""
         return "the state"
 

@@ -11,7 +11,7 @@ from fnhooks.base.messages import describe
 from fnhooks.base.ranges import TooIrregular
 from fnhooks.schedules import MOST_CHECKS, At, Every, Schedule, members
 from fnhooks.state import Predicate, State
-from fnhooks.tree.algebra import Remembering, Trigger
+from fnhooks.tree.algebra import Lengths, Remembering, Trigger
 from fnhooks.tree.plan import Walk
 
 
@@ -41,7 +41,7 @@ class On(Trigger):
     def fires(self, walk: Walk) -> bool:
         return walk.step in self.schedule if walk.step else bool(self.wakes & walk.moment)
 
-    def planned(self, steps_per_epoch: int | None) -> Schedule:
+    def planned(self, lengths: Lengths) -> Schedule:
         return self.schedule
 
     def listed(self) -> tuple[int, ...] | None:
@@ -78,7 +78,7 @@ class Counted(Trigger):
                 f"and the count rose by {total - before:,}; give the schedule a next_check"
             ) from None
 
-    def planned(self, steps_per_epoch: int | None) -> str:
+    def planned(self, lengths: Lengths) -> str:
         return f"the count of {self.of}"
 
     def __repr__(self) -> str:
@@ -104,8 +104,8 @@ class EveryEpoch(Trigger):
         state = walk.state
         return state.epoch_step == 0 and state.epoch > 0 and state.epoch % self.n == 0
 
-    def planned(self, steps_per_epoch: int | None) -> Schedule | str:
-        return Every(self.n * steps_per_epoch) if steps_per_epoch else "steps_per_epoch"
+    def planned(self, lengths: Lengths) -> Schedule | str:
+        return Every(self.n * lengths.epoch) if lengths.epoch else "steps_per_epoch"
 
     def __repr__(self) -> str:
         return f"every_epoch({self.n if self.n > 1 else ''})"
@@ -125,7 +125,7 @@ class EverySeconds(Remembering):
         waited = walk.state.timing.elapsed - (walk.memory(self) or 0.0)
         return walk.agreed(lambda: waited >= self.seconds, operator.itemgetter(0))
 
-    def planned(self, steps_per_epoch: int | None) -> str:
+    def planned(self, lengths: Lengths) -> str:
         return "the clock"
 
     def __repr__(self) -> str:
