@@ -44,6 +44,7 @@ from fnhooks.reports.logs import log
 from fnhooks.reports.pace import eta, throughput
 from fnhooks.reports.profiling import profile, time_report
 from fnhooks.reports.progress import progress_bar
+from fnhooks.reports.record import run_record
 from fnhooks.reports.sinks import console, jsonl, tensorboard, wandb, wandb_upload
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
@@ -121,6 +122,7 @@ __all__ = [
     "restore_best",
     "roll_back",
     "run_command",
+    "run_record",
     "running",
     "save_best",
     "stop_if",

@@ -11,7 +11,7 @@ from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import named
 from fnhooks.combinators import declare
 from fnhooks.readings import Mode, Reading
-from fnhooks.resume import best_files, saving
+from fnhooks.resume import best_files, saving, snapshots
 from fnhooks.resume.saving import OnSaved
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import Schedule
@@ -151,8 +151,10 @@ def save_best(
 
         def write(state: State, reading: Reading, target: Location) -> None:
             about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
+            scope.shared(saving.BeforeSaves).tell(state)
             with judged(state, model) as picked:
                 content = about | reading._asdict() | {"run_id": scope.run_id}
+                content |= snapshots.config_of(scope)
                 content |= {"model": weights.of(picked), "model_names": weights.names_of(picked)}
                 bases.thin(content, {"model": named(picked)} if base else {}, base)
                 held.add(reading, files.prepare(target, content))

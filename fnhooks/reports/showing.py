@@ -10,9 +10,14 @@ def show(name: str, value: Any) -> str:
     """`name=value` for people, with a time as they would say it."""
     if isinstance(value, int | float) and name.endswith("_seconds") and math.isfinite(value):
         return f"{name.removesuffix('_seconds')}={show_seconds(value)}"
-    if isinstance(value, float):
-        return f"{name}={value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{name}={value:.4g}"
-    return f"{name}={value!r}"
+    return f"{name}={show_number(value) if isinstance(value, float) else repr(value)}"
+
+
+def show_number(value: Any) -> Any:
+    """A float to four digits or more. Any other value stays as it is."""
+    if not isinstance(value, float):
+        return value
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def show_seconds(seconds: float) -> str:

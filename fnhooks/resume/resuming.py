@@ -97,6 +97,8 @@ class Resumption:
         script = settings.Script(scope.state, scope.notes["given"], saved)
         self.unclaimed = restoring.load_objects(scope.state, saved, path)
         scope.notes.update(saved.get("notes", {}), given=script.settle(scope.state, self.retune))
+        if "config" in saved:
+            scope.notes[snapshots.CONFIG] = saved["config"]
         if branches:
             scope.notes["branched_at"] = step
         _check_extras(scope.state, saved, path, script.replaced)

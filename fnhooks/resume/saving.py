@@ -30,6 +30,14 @@ def key_of(folder: stores.Location) -> str:
     return f"checkpoint:{folder.resolve()}"
 
 
+class BeforeSaves(list[Callable[[State], None]]):
+    """What is called before each checkpoint and best file."""
+
+    def tell(self, state: State) -> None:
+        for callback in self:
+            callback(state)
+
+
 @attrs.define
 class _Began:
     base: bases.Base | None = None
@@ -119,6 +127,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             return
         self.tried, self.witness.subject = True, None
         self.wait()
+        self.scope.shared(BeforeSaves).tell(state)
         ranks.wait("an earlier save")
         content, trained = self._thinned(state, self.scope.snapshot()), health.trained(state)
         content["scheduled"] = self.asked_at == state.step

@@ -11,12 +11,14 @@ from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import modules, named
 from fnhooks.resume import aiming, differences, unsaved
 from fnhooks.run.layers import LayerScope
+from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers, weights
 from fnhooks.storage.encoding import Encoder, decode
 from fnhooks.wrappers import placing
 
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
+CONFIG = "run_record:config"  # In `Scope.notes`.
 PER_RANK = ("metrics", "recorded_at", "memory")
 
 FLAT_FSDP = (
@@ -57,7 +59,8 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
         "optimizer_types": valmap(optimizers.type_of, named(state.optimizer)),
         "parameters": {k: optimizers.listed(v, names) for k, v in named(state.optimizer).items()},
         "unsaved": sorted(name for name, _ in changed if name in stateless),
-        "notes": dissoc(scope.notes, "block_rng", "base"),
+        "notes": dissoc(scope.notes, "block_rng", "base", CONFIG),
+        **config_of(scope),
         "extras": waiting | weights.of(state.extras),
         "ranks": [mine],
         "run_id": scope.run_id,
@@ -72,6 +75,11 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
         message = {key: encoder.encode(value, key) for key, value in mine.items()}
         content["ranks"] = decode(ranks.gather(message, "a checkpoint"))
     return content
+
+
+def config_of(scope: Scope) -> dict[str, Any]:
+    """The entry `config` of a file, if the run has one."""
+    return {"config": scope.notes[CONFIG]} if CONFIG in scope.notes else {}
 
 
 def devices(state: State) -> dict[str, int]:

@@ -133,10 +133,10 @@ class Comparison:
         found = (
             self._compare(index, _seen(self.scope, values)) if index < len(self.expected) else None
         )
-        everyones = ranks.gather((found, verdict.warned, verdict.change), "a resume's check")
-        findings, warned, changes = zip(*everyones, strict=True)
-        verdict.warned, verdict.change = any(warned), next(filter(None, changes), None)
-        difference = next(filter(None, findings), None)
+        mine = found, verdict.warned, verdict.change, verdict.excuse
+        findings, warned, *reasons = zip(*ranks.gather(mine, "a resume's check"), strict=True)
+        firsts = (next(filter(None, column), None) for column in (findings, *reasons))
+        verdict.warned, (difference, verdict.change, verdict.excuse) = any(warned), firsts
         self.agreed += set(findings) == {""}
         if not (difference or verdict.warned or verdict.change) and index + 1 < self.count:
             return self.scope.on_step(self._check, once=True)

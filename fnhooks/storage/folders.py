@@ -66,10 +66,13 @@ def set_aside(path: L) -> L:
     return free
 
 
-def run_id_in(folder: Location) -> str | None:
+def newest_header(folder: Location) -> dict[str, Any] | None:
     """That of the newest checkpoint whose header can be read."""
-    headers = map(files.header, reversed(checkpoints(folder).values()))
-    return next((saved["run_id"] for saved in headers if saved), None)
+    return next(filter(None, map(files.header, reversed(checkpoints(folder).values()))), None)
+
+
+def run_id_in(folder: Location) -> str | None:
+    return (newest_header(folder) or {}).get("run_id")
 
 
 def first_with_a_checkpoint(entries: Sequence[Location]) -> Location | None:
@@ -177,12 +180,11 @@ def is_branch(resume: Location, source: Location, step: int) -> bool:
 def owned(folder: Location) -> Iterator[Shelf]:
     """Make the folder, prove that it is writable, and keep other runs out of it."""
     known = shelf(folder)
-    first, known.is_owned = not known.is_owned, True
-    if not first or not ranks.is_main():
+    if known.is_owned or not ranks.is_main():
         yield known
         return
     with stores.held(folder):
-        names = set(stores.names(folder))
+        known.is_owned, names = True, set(stores.names(folder))
         for name in names:  # What a kill has left behind.
             if name.startswith(".") and name.endswith(TEMPORARY):
                 (folder / name).unlink(missing_ok=True)

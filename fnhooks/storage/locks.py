@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,8 +15,31 @@ _LOCK = ".fnhooks-lock"
 _descriptors: set[int] = set()
 
 
-def in_use(folder: object) -> RuntimeError:
-    return RuntimeError(f"another live run is using {folder}; stop it, or choose another folder")
+def _takes(descriptor: int, kind: int) -> bool:
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def is_held(folder: Path) -> bool | None:
+    """Whether a live run is using the folder, or None if its file system cannot tell."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    descriptor = None
+    try:
+        descriptor = os.open(folder / _LOCK if (folder / _LOCK).exists() else folder, os.O_RDONLY)
+        return not _takes(descriptor, fcntl.LOCK_SH)
+    except OSError:
+        return None
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -45,10 +68,13 @@ def _flocked(path: Path, flags: int, folder: Path) -> Iterator[int]:
     _descriptors.add(descriptor := os.open(path, flags, 0o666))
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not _takes(descriptor, fcntl.LOCK_EX):
+                time.sleep(0.1)  # `is_held` has it for a moment.
+                if not _takes(descriptor, fcntl.LOCK_EX):
+                    raise RuntimeError(
+                        f"another live run is using {folder}; stop it, or choose another folder"
+                    )
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise in_use(folder) from None
             if path != folder:
                 warn(f"cannot lock {folder}: {error}")
         yield descriptor
