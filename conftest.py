@@ -21,6 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
 
 

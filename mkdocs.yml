@@ -35,6 +35,7 @@ nav:
       - checkpoints.md
       - recovery.md
       - clusters.md
+      - runs.md
       - logs.md
       - writing-hooks.md
       - testing.md

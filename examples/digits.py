@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fnhooks as fh
 
+LR = 3e-3
+
 
 def splits():
     """Training, validation and test images."""
@@ -23,7 +25,7 @@ def splits():
     return [TensorDataset(x[part], y[part]) for part in order.split([1200, 247, 350])]
 
 
-def new_state():
+def new_state(lr=LR):
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
@@ -34,7 +36,7 @@ def new_state():
         nn.ReLU(),
         nn.Linear(64, 10),
     )
-    return fh.State(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
+    return fh.State(model, torch.optim.AdamW(model.parameters(), lr=lr))
 
 
 def loss_fn(model, batch):
@@ -65,22 +67,23 @@ def make_hook(folder, val, test):
     )
 
 
-def train(folder, *hooks):
+def train(folder, *hooks, lr=LR):
     train, val, test = splits()
-    loader, hook = (
-        DataLoader(train, 32, shuffle=True),
-        fh.chain(make_hook(folder, val, test), *hooks),
-    )
-    return fh.fit(new_state(), loader, fh.backprop(loss_fn), hook, max_epochs=100, resume=folder)
+    hook = fh.chain(fh.run_record(folder, {"lr": lr}), *hooks, make_hook(folder, val, test))
+    loader, step = DataLoader(train, 32, shuffle=True), fh.backprop(loss_fn)
+    return fh.fit(new_state(lr), loader, step, hook, max_epochs=100, resume=folder, retune=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default="runs/digits")
-    state = train(parser.parse_args().folder)
+    parser.add_argument("--lr", type=float, default=LR)
+    options = parser.parse_args()
+    state = train(options.folder, lr=options.lr)
     best = state.best["val/loss"]
     print(f"stopped at step {state.step}: {state.stop_reason}")
     print(f"best model: step {best.step}, test accuracy {state.metrics['test/acc']:.2%}")
+    print(f"to see its record: python -m fnhooks {options.folder}")
 
 
 if __name__ == "__main__":

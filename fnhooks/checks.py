@@ -19,9 +19,9 @@ def join(scope: Scope) -> None:
 
 def _watch_optimizers(scope: Scope, state: State) -> None:
     """Warn of one that was built for another model, unless the first step shows that it works."""
-    models = modules(state.model).values()
-    if not any(parameter.requires_grad for model in models for parameter in model.parameters()):
-        return
+    own = [p for model in modules(state.model).values() for p in model.parameters()]
+    if not any(parameter.requires_grad for parameter in own):
+        return scope.on_step(_check_frozen, once=True) if own else None
     known = optimizers.parameter_names(state)
 
     def check(optimizer: Any, state: State, _: object) -> None:
@@ -35,3 +35,9 @@ def _watch_optimizers(scope: Scope, state: State) -> None:
     for optimizer in named(state.optimizer).values():
         if not known.keys() & set(map(id, optimizers.parameters(optimizer))):
             scope.on_step(functools.partial(check, optimizer), once=True)
+
+
+def _check_frozen(state: State, _: object) -> None:
+    held = [p for one in named(state.optimizer).values() for p in optimizers.parameters(one)]
+    if held and not any(p.requires_grad or p.grad is not None for p in held):
+        warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -43,7 +44,7 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         >>> state.metrics
         {'val/acc/top1': 0.9}
     """
-    arguments.function("fn", fn, "model")
+    arguments.function("fn", fn, "model", exact=False)
     if prefix != "":
         arguments.text("prefix", prefix)
     if model is not None:
@@ -77,8 +78,11 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
             result, emitted = run(state, step)
         values = scores.flattened(scores.means_over_ranks(emitted), prefix.rstrip("/"))
         values |= scores.flattened(result, prefix.rstrip("/"))
-        numbers, too_large = scores.by_class(values)
-        _check_reaches_the_log(too_large, values, (fn, model), step)
+        _check_names(values, (fn, model), step)
+        logs = shared(Logs)
+        if logs and values and (scope := Scope.current()):
+            scope.defer(functools.partial(logs.check_has_row, list(values), hook), last=True)
+        numbers = scores.by_class({k: v for k, v in values.items() if not logs.draw(k)})
         return state.record(metrics.to_host(numbers | values)), False
 
     return declare(hook, together=True)
@@ -88,9 +92,7 @@ class _Evaluations(dict[str, tuple[int, object]]):
     """For each name, the step of the evaluation that recorded it last, and which one that was."""
 
 
-def _check_reaches_the_log(too_large: list[str], names: Iterable[str], who: Any, step: int) -> None:
-    for name in too_large if shared(Logs) else ():
-        warn_once(name, f"{name!r} is too large for a log row; return a mapping of numbers instead")
+def _check_names(names: Iterable[str], who: Any, step: int) -> None:
     last = shared(_Evaluations)
     for name in names:
         if (other := last.get(name)) and other[0] == step and other[1] != who:

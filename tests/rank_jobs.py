@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import json
 import logging
 import math
 import os
@@ -270,7 +271,7 @@ def unequal_training_data_ends_cleanly():
 @scenario
 def ddp_resumes_exactly_and_all_ranks_fall_back_together():
     def hooks(folder):
-        return judge(folder), fh.every(3)(fh.log(fh.jsonl(f"{folder}/log")))
+        return judge(folder), (fh.every(3) | fh.every(2))(fh.log(fh.jsonl(f"{folder}/log")))
 
     unbroken = train(ddp_state(), *hooks("a"))
     train(ddp_state(), *hooks("b"), fh.checkpoint("b", background=True), pause_at(5))
@@ -585,6 +586,23 @@ def counts_and_what_evaluations_emit_are_over_all_ranks():
     assert fired(trigger, 5, counting, accumulate=2) == [3, 5]
     emitting = fh.evaluate(lambda model: [fh.emit("e", RANK) for _ in range(1 + 2 * RANK)] and None)
     assert run(emitting, 1).metrics == {"val/e": 0.75}
+
+
+@scenario
+def rank_0_keeps_the_record_and_draws_and_all_excuse_a_changed_config():
+    def attempt(scale, *hooks):
+        step = fh.backprop(lambda model, batch: mse(model, batch) * scale)
+        hook = fh.chain(fh.run_record("a", {"scale": scale, "rank": RANK}), *hooks)
+        fh.fit(ddp_state(), loader(), step, hook, max_steps=8, resume="a")
+
+    picture = fh.evaluate(lambda model: {"x": torch.full((2, 2), RANK)})
+    log = fh.log(lambda step, row: rows.append(row), media={"val/x": "image"})
+    rows = []
+    attempt(1, fh.at(2)(fh.checkpoint("a", final=False), picture, log), pause_at(7))
+    assert RANK or rows[0]["val/x"].sum() == 0
+    with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="scale: was 1"):
+        attempt(2)
+    assert json.loads(Path("a/run.json").read_text())["config"] == {"scale": 2, "rank": 0}
 
 
 @scenario

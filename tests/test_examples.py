@@ -1,4 +1,5 @@
 import importlib
+import json
 import re
 import signal
 import sys
@@ -40,6 +41,8 @@ def test_the_demo_carries_on_after_a_kill_and_scores_its_best_model():
     assert int(re.search(r"(\d+)/3800", progress)[1]) > 200 and "early_stop" in out
     step, accuracy = re.search(r"best model: step (\d+), test accuracy ([\d.]+)%", out).groups()
     assert float(accuracy) >= 96 and int(step) == load("runs/digits/best-val_loss.pt")["step"]
+    attempts = json.loads(Path("runs/digits/run.json").read_text())["attempts"]
+    assert [attempt["status"] for attempt in attempts] == ["killed", "ended"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

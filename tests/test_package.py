@@ -14,6 +14,7 @@ import pytest
 from support import ROOT, finish, start
 
 import fnhooks as fh
+from fnhooks.__main__ import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = [
@@ -41,6 +42,13 @@ def test_every_code_block_runs_and_prints_what_the_page_shows(page, capsys, capl
             capsys.readouterr()
             exec(compile(code, str(page), "exec"), names)
             assert not shown or capsys.readouterr().out == shown
+    for words, shown in re.findall(r"\$ python -m fnhooks (.*?)\n(.*?)```", page.read_text(), re.S):
+        capsys.readouterr()
+        assert main(words.split()) == 0 and timeless(capsys.readouterr().out) == timeless(shown)
+
+
+def timeless(table):
+    return re.sub(r"\b[\d.]+s\b|\S+\+00:00|\b[0-9a-f]{8}\b(\+dirty)?", "", table).split()
 
 
 def test_every_link_leads_somewhere():

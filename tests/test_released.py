@@ -32,6 +32,7 @@ def test_the_fixtures_hold_what_they_are_meant_to_pin():
     assert memory["on_spike:level"]["values"] == [1, 1.1]
 
 
+@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 def test_a_hook_that_version_2_pickled_runs_as_one_built_today():
     hook, step, mean = pickle.loads((FIXTURES / "version-2" / "hook.pickle").read_bytes())
     assert repr(hook) == repr(released_runs.every_kind_of_hook())

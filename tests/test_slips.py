@@ -6,10 +6,25 @@ import operator
 import pickle
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, fired, mse, network, new_state, noting, rows_in, run, shuffled
+from support import (
+    assert_same,
+    count_up,
+    counter_state,
+    fired,
+    mse,
+    network,
+    new_state,
+    noting,
+    pause_at,
+    rows_in,
+    run,
+    scripted,
+    shuffled,
+)
 from torch import nn
 
 import fnhooks as fh
@@ -60,16 +75,88 @@ def test_a_trained_part_in_eval_mode_but_not_a_frozen_one():
 
 
 def test_a_score_for_each_class_reaches_the_log():
-    scores = {
-        "iou": torch.tensor([0.5, 1]),
-        "table": torch.eye(2)[:1],
-        "image": torch.ones(3, 9, 9),
-    }
+    scores = {"iou": torch.tensor([0.5, 1]), "table": torch.eye(2)[:1]}
     run(fh.chain(fh.evaluate(lambda model: scores), fh.log(fh.jsonl("log"))), 1, iter([0]))
     expected = {"val/iou/0": 0.5, "val/iou/1": 1, "val/table/0/0": 1, "val/table/0/1": 0}
     assert rows_in("log") == [{"step": 1, "epoch": 0} | expected]
-    large = fh.evaluate(lambda model: {"iou": torch.ones(2000)})
-    one_warning("too large for a log row", lambda: run(fh.chain(large, fh.log(print)), 2))
+
+
+@pytest.mark.parametrize("value", [torch.ones(2000), torch.ones(3, 32, 32), object()])
+def test_what_a_row_cannot_hold_is_pointed_to_media_but_not_the_steps_own_output(value):
+    for hook in (fh.evaluate(lambda model: {"x": value}), scripted("val/x", [value] * 2)):
+        one_warning("media={'val/x'", functools.partial(run, fh.chain(hook, fh.log(print)), 2))
+    run(fh.every(2)(fh.log(print)), 4, step=lambda state, n: {"logits": value} if n == 0 else {})
+
+
+def test_an_evaluation_between_two_rows_is_shown_the_trigger_that_logs_it():
+    def train(trigger, **options):
+        log = trigger(fh.log(lambda step, row: "val/loss" in row and rows.append(step), **options))
+        return run(fh.chain(log, fh.every_epoch()(fh.evaluate(lambda model: 1))), 92, range(23))
+
+    rows = []
+    one_warning(r"step 23.*\(every\(50\) \| every_epoch\(\)\)\(log", lambda: train(fh.every(50)))
+    train(fh.every(50), reduce={"val/loss": "mean"})
+    rows.clear()
+    train(fh.every(50) | fh.every_epoch())
+    assert rows == [23, 46, 69, 92]
+
+
+@pytest.mark.parametrize("pause", [fh.pause_on_signal(), fh.pause_after(99)], ids=repr)
+def test_a_pause_that_would_save_nothing(pause):
+    one_warning(r"saves nothing.*checkpoint", lambda: run(pause, 0, resume="a"))
+    run(pause, 1), run(fh.chain(pause, fh.checkpoint("a")), 1, resume="a")
+
+
+def test_an_average_outside_evaluate_is_as_inside_it():
+    state, test = new_state(), fh.average(mse, shuffled())
+    before, inside = copy.deepcopy(state.model), fh.evaluate(test)(state, 1)[0].metrics["val/loss"]
+    assert test(state.model) == inside and state.model.training
+    assert_same(state.model, before)
+    with_dropout = fh.evaluate(lambda model: test(model.train()))(state, 1)[0].metrics["val/loss"]
+    assert with_dropout != inside
+
+
+def test_the_weights_of_a_folder_are_those_of_its_newest_sound_checkpoint():
+    run(fh.checkpoint("a"), 3, step=count_up, state=counter_state())
+    Path("a/checkpoint-000000003.pt").write_bytes(b"")
+    model = counter_state().model
+    one_warning("is damaged", lambda: fh.load_weights("a", model))
+    assert model.weight == 2
+    run(fh.save_best("b", "loss", mode="min"), 1, step=lambda state, batch: 1)
+    with pytest.raises(FileNotFoundError, match=r"which holds \['best-loss.pt'\]"):
+        fh.load_weights("b", model)
+
+
+def test_a_model_that_is_frozen_whole():
+    (state := new_state()).model.requires_grad_(False)
+    step = fh.backprop(lambda model, x: model(x.requires_grad_()).sum())
+    one_warning("no parameter requires", lambda: fh.fit(state, torch.ones(2, 4, 3).unbind(), step))
+
+
+@pytest.mark.parametrize("decay", [0, 0.5, 0.9995, 1])
+def test_a_debiased_average_weighs_each_step_by_its_age_alone_also_across_a_resume(decay):
+    hook = fh.chain(fh.ema(decay, debias=True), fh.at(1000)(fh.checkpoint("a")))
+    for steps in (20, 50):
+        state = run(hook, steps, step=count_up, state=counter_state(), resume="a")
+    weights = decay ** torch.arange(49.0, -1, -1).double()
+    expected = (weights * torch.arange(1, 51)).sum() / weights.sum()
+    assert state.extras["ema"].module.weight.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: fh.backprop(mse, before_update=fh.fail_on_nan()), "got the hook fail_on_nan"),
+        (lambda: fh.backprop(mse, before_update=pause_at(1)), r"function of \(state\)"),
+        (lambda: fh.tap(lambda state: None), r"function of \(state, step\)"),
+        (lambda: fh.lr_schedule(lambda step: 1), r"function of \(state, step\)"),
+        (lambda: fh.log(lambda row: None), r"function of \(step, row\)"),
+        (lambda: run(fh.chain(), float("inf")), "pass a large one.*leave it out"),
+    ],
+)
+def test_a_wrong_function_or_limit_is_refused_at_once(build, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        build()
 
 
 def test_a_models_whole_output_is_taken_everywhere():

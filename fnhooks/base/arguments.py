@@ -32,6 +32,11 @@ def whole(name: str, value: Any, minimum: int = 1) -> int:
     found = scalar(value)
     if found is None or isinstance(found, bool):
         raise TypeError(f"{name} must be a whole number such as 100, got {value!r}")
+    if found == math.inf:
+        raise ValueError(
+            f"{name} must be a whole number, got {value!r}; for no limit, pass a large one such as "
+            "10**12, or leave it out where that means none"
+        )
     if isinstance(found, float) and not found.is_integer():
         raise ValueError(f"{name} must be a whole number (round it with int()), got {value!r}")
     if found < minimum:
@@ -88,9 +93,12 @@ def one_of(name: str, value: Any, options: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
-def function(name: str, value: Any, takes: str, *, optional: bool = False) -> None:
-    if not callable(value) and not (optional and value is None):
-        raise TypeError(f"{name} must be a function of ({takes}), got {value!r}")
+def function(name: str, value: Any, of: str, *, optional: bool = False, exact: bool = True) -> None:
+    """`of` lists its arguments, with commas. If `exact`, it must be able to take so many."""
+    if optional and value is None:
+        return
+    if not callable(value) or (exact and not takes(value, len(of.split(",")) if of else 0)):
+        raise TypeError(f"{name} must be a function of ({of}), got {describe(value)}")
 
 
 def takes(function: Any, count: int) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.base.messages import warn
+from fnhooks.control.stops import check_saves
 from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
@@ -66,6 +67,7 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
         fatal = [
             number for number in mine if reraise and signal.getsignal(number) == signal.SIG_DFL
         ]
+        check_saves(scope, "pause_on_signal")
         scope.on_stop(stop)
         scope.close_last(handling())
         scope.on_data_error(hook)

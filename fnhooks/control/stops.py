@@ -11,11 +11,23 @@ from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
+from fnhooks.storage import folders
 from fnhooks.tree.declared import factory
 
 
 def _stop(state: State, reason: str, pause: bool) -> tuple[State, bool]:
     return state.pause(reason) if pause else state.evolve(stop_reason=reason), True
+
+
+def check_saves(scope: Scope, name: str) -> None:
+    """Call it while opening a hook that pauses."""
+
+    def check(state: State) -> None:
+        shelves = scope.shared(folders.Shelves).values()
+        if scope.resume and scope.is_main and not any(one.has_checkpoints for one in shelves):
+            warn(f"{name} saves nothing for resume= to go on from; add checkpoint(folder) too")
+
+    scope.on_start(check)
 
 
 def consumed(path: Path) -> bool:
@@ -114,6 +126,7 @@ def pause_after(seconds: float) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         deadline = scope.clock() + budget
+        check_saves(scope, "pause_after")
 
         def hook(state: State, step: int) -> tuple[State, bool]:
             if scope.clock() >= deadline and scope.is_main:

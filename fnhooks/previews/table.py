@@ -14,7 +14,7 @@ from fnhooks.combinators import chain
 from fnhooks.previews import counting
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
 from fnhooks.state import Hook
-from fnhooks.tree.algebra import Both, Lengths, Trigger, placements
+from fnhooks.tree.algebra import Lengths, Trigger, placements
 from fnhooks.tree.atoms import When, count_key
 from fnhooks.tree.declared import declared
 from fnhooks.tree.plan import Moment
@@ -83,12 +83,11 @@ def preview(
     epoch = None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)
     places = list(placements(chain(hook)))
     lengths = Lengths(end, epoch, any(declared(p.hook).key == count_key("run") for p in places))
-    return Preview(tuple(_row(place.hook, place.triggers, lengths) for place in places), end)
+    return Preview(tuple(_row(place.hook, place.trigger, lengths) for place in places), end)
 
 
-def _row(hook: Hook, above: tuple[Trigger, ...], lengths: Lengths) -> Row:
+def _row(hook: Hook, trigger: Trigger, lengths: Lengths) -> Row:
     end = lengths.run
-    trigger = above[0] if len(above) == 1 else Both(above)
     plans = (atom.planned(lengths) for atom in trigger.atoms())
     unknown = dict.fromkeys(plan for plan in plans if isinstance(plan, str))
     sure = _Firings(trigger, lengths, maybe=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
 from toolz import dissoc
@@ -13,10 +13,13 @@ from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
+from fnhooks.current import shared, warn_once
+from fnhooks.reports.media import KINDS, Media
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
 from fnhooks.reports.windows import Window
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
+from fnhooks.tree.algebra import Placements
 from fnhooks.tree.declared import factory
 
 WINDOW = "log:"  # How the memory key of a window begins. Rows and saves bring it up to date.
@@ -28,6 +31,7 @@ def log(
     *sinks: Sink | Callable[[int, Row], object],
     reduce: Mapping[str, Literal["mean", "sum", "rate", "last"]] | None = None,
     epoch_step: bool = False,
+    media: Mapping[str, Literal["image", "histogram"]] | None = None,
 ) -> Hook:
     """Write a row of the numbers and text that were recorded since the last one.
 
@@ -40,6 +44,9 @@ def log(
         reduce: Another rule for some names: `"mean"`, `"sum"`, `"rate"` (the sum per second) or
             `"last"`. Sums and rates total every batch on every rank.
         epoch_step: Add the column `epoch_step`, the steps taken in the current epoch.
+        media: The metrics to draw, each as `"image"` or `"histogram"`. An image is of shape (H, W),
+            (C, H, W) or (N, C, H, W), from 0 to 1 or of uint8; or it is PIL's or W&B's. TensorBoard
+            and W&B draw the latest, functions get it as it is, and other sinks leave it out.
 
     Examples:
         >>> hook = fh.every(2)(log(lambda step, row: print(row)))
@@ -49,11 +56,9 @@ def log(
     """
     if not sinks:
         raise ValueError("log needs at least one sink, such as console() or jsonl(path), got none")
-    if not isinstance(reduce, Mapping | None):
-        raise TypeError(f"reduce must be a mapping such as {{'seen': 'sum'}}, got {reduce!r}")
-    opened, rules = tuple(map(as_sink, sinks)), dict(reduce or {})
-    for name, rule in rules.items():
-        arguments.one_of(f"reduce[{name!r}]", rule, ("mean", "sum", "rate", "last"))
+    opened = tuple(map(as_sink, sinks))
+    rules = _choices("reduce", reduce, ("mean", "sum", "rate", "last"))
+    drawn = _choices("media", media, KINDS)
 
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
@@ -61,9 +66,8 @@ def log(
                 (s.key, stack.enter_context(_tolerant(s, scope))) for s in opened if scope.is_main
             ]
             key = scope.claim_numbered(WINDOW + ",".join(str(sink.key) for sink in opened))
-            scope.shared(Logs).add(key)
-            rows = _Rows(scope, key, rules, writers)
-            rows.epoch_step = bool(epoch_step)
+            rows = scope.shared(Logs)[key] = _Rows(scope, key, rules, drawn, writers)
+            rows.epoch_step, rows.opener = bool(epoch_step), open
             try:
                 yield rows.hook
             except BaseException:
@@ -75,17 +79,53 @@ def log(
     return managed(open, together=True)
 
 
-class Logs(set[str]):
-    """The memory keys of the run's logs."""
+def _choices(argument: str, given: Any, options: tuple[str, ...]) -> dict[str, str]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(
+            f"{argument} must be a mapping such as {{'name': {options[1]!r}}}, got {given!r}"
+        )
+    for name, choice in (given or {}).items():
+        arguments.one_of(f"{argument}[{name!r}]", choice, options)
+    return dict(given or {})
+
+
+class Logs(dict[str, "_Rows"]):
+    """The run's logs, by their memory keys."""
+
+    def draw(self, name: str) -> bool:
+        return any(name in rows.drawn for rows in self.values())
+
+    def check_has_row(self, names: Collection[str], hook: object, state: State) -> None:
+        """Warn if what an evaluation has recorded at this step is in no row of this step."""
+
+        def has(rows: _Rows, name: str) -> bool:
+            return name in rows.rules or rows.written.get(name) is state.metrics.get(name)
+
+        if state.stop_reason or any(has(rows, name) for rows in self.values() for name in names):
+            return
+        own, trigger = map(shared(Placements).above, (next(iter(self.values())).opener, hook))
+        remedy = f"({own} | {trigger})(log(...))" if own and trigger else "log(...) as often"
+        warn_once(
+            Logs,
+            f"no log row holds the evaluation of step {state.step}, so it is shown at a later "
+            f"step, or never. To log each at its own step, write {remedy}",
+        )
 
 
 class _Rows:
     """The sums since the last row go to `state.memory[key]` for each checkpoint."""
 
     def __init__(
-        self, scope: Scope, key: str, rules: Mapping[str, str], writers: list[tuple[Any, Writer]]
+        self,
+        scope: Scope,
+        key: str,
+        rules: Mapping[str, str],
+        drawn: Mapping[str, str],
+        writers: list[tuple[Any, Writer]],
     ) -> None:
         self.scope, self.key, self.rules, self.writers = scope, key, rules, writers
+        self.drawn = drawn
+        self.opener: object = None  # By which its place in the chain is found.
         self.window: Window | None = None  # From the start on.
         self.since = self.until = 0.0  # The elapsed time at the last row, and at the last step.
         self.asked = self.epoch_step = False
@@ -185,11 +225,14 @@ class _Rows:
         self.since, self.written = self.until, state.metrics
         # A resume from this very step will count these steps again, in its first row.
         comes_again = after_error and self.saved == (state.step, window) and not has_ended(state)
+        shown = (name for name in self.drawn if name in values and name in state.metrics)
+        pictures = {name: Media(self.drawn[name], state.metrics[name]) for name in shown}
         for _, writer in self.writers:
+            own = dissoc(row, *self.drawn) | (pictures if writer.draws else {})
             if writer.rewind:
-                writer.write(dict(row), repeated)
+                writer.write(own, repeated)
             elif not (comes_again and writer.counts):
-                writer.write(dict(row), state.step == self.repeated_step)
+                writer.write(own, state.step == self.repeated_step)
         ranks.wait("a log row's sinks")
         return self.remembered(state)
 
@@ -199,13 +242,17 @@ class _Rows:
         for name, value in state.metrics.items():
             step, tally = state.recorded_at.get(name, -1), window.tallies.get(name)
             again = step == window.step and value is not self.written.get(name)
-            rule = self.rules.get(name)
-            if tally and rule == "last" and is_scalar(value):
+            rule, is_new = self.rules.get(name), step > window.step or again
+            if name in self.drawn:
+                mine |= {(name, None): None} if is_new else {}  # Rank 0 draws its own.
+            elif tally and rule == "last" and is_scalar(value):
                 mine |= {(name, 0): value, (name, 1): 1, (name, 2): value}
             elif tally and (rule or not tally.by_hook):
                 mine |= {(name, part): value for part, value in enumerate(tally.sums())}
-            elif (step > window.step or again) and metrics.is_number_or_text(value):
+            elif is_new and metrics.is_number_or_text(value):
                 mine[name, None] = value
+            elif is_new and value is not None and name not in window.outputs:
+                self._tell_left_out(name, state)
         parts, row = ranks.gather(metrics.to_host(mine), "a log row"), {}
         for name in dict.fromkeys(name for part in parts for name, _ in part):
             weighed, weight, total = (sum(p.get((name, i), 0) for p in parts) for i in range(3))
@@ -219,6 +266,15 @@ class _Rows:
             elif weight:
                 row[name] = weighed / weight
         return row
+
+    def _tell_left_out(self, name: str, state: State) -> None:
+        in_parts = f"{name}/0" in state.metrics or f"{name}/0/0" in state.metrics
+        if self.scope.is_main and not in_parts and not self.scope.shared(Logs).draw(name):
+            warn_once(
+                name,
+                f"{name!r} is too large for a log row, or is no number, and is left out. To draw "
+                f"it, pass media={{{name!r}: 'image'}}, or 'histogram', to log",
+            )
 
 
 def _labels(key: str) -> set[str]:

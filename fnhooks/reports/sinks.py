@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fnhooks.base import arguments
 from fnhooks.base.bars import bar_class
 from fnhooks.base.messages import describe, warn
-from fnhooks.reports import jsonl_writer
+from fnhooks.reports import event_files, jsonl_writer, media
 from fnhooks.reports.showing import show
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
@@ -30,6 +29,7 @@ class Writer(NamedTuple):
     # Takes back the rows after a step. Its flag says whether the run has written here before.
     rewind: Callable[[int, bool], None] | None = None
     counts: bool = True  # Whether people add its rows up, so that none may come twice.
+    draws: bool = False  # Whether its rows hold `Media` too.
 
 
 Sink: TypeAlias = Declared
@@ -47,14 +47,19 @@ def as_sink(sink: Any) -> Sink:
         raise TypeError(
             f"a sink must be built, got the function itself; write {sink.__name__}(...)"
         )
-    if not callable(sink):
+    if not callable(sink) or not arguments.takes(sink, 2):
         raise TypeError(
             "a sink must be console(), jsonl(path), tensorboard(folder), wandb(run) "
             f"or a function of (step, row), got {sink!r}"
         )
 
+    def write(row: Row, repeated: bool) -> None:
+        if not repeated:
+            bare = {k: v.value if isinstance(v, media.Media) else v for k, v in row.items()}
+            sink(row["step"], bare)
+
     def open(scope: Scope) -> Iterator[Writer]:
-        yield Writer(lambda row, repeated: None if repeated else sink(row["step"], row))
+        yield Writer(write, draws=True)
 
     return _sink(open, getattr(sink, "__name__", type(sink).__name__), sink)
 
@@ -136,10 +141,10 @@ def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
 
 @factory
 def tensorboard(folder: arguments.PathLike) -> Sink:
-    """A sink for `log` that writes scalars and text for TensorBoard. It needs that extra.
+    """A sink for `log` that writes numbers, text and media for TensorBoard. It needs that extra.
 
     Args:
-        folder: A local folder. Give each run its own.
+        folder: A local folder. Give each run its own; a writer of yours may share it.
 
     Examples:
         >>> fh.log(tensorboard("runs/a"))
@@ -149,58 +154,11 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
     arguments.extra("tensorboard", "tensorboard")
 
     def open(scope: Scope) -> Iterator[Writer]:
-        from torch.utils.tensorboard import SummaryWriter
-
-        path.mkdir(parents=True, exist_ok=True)
-        writer: Any = None
-        own: set[Path] = set()
-        first = -1
-
-        def rewind(kept: int | None, logged: bool = True) -> None:
-            nonlocal writer, own, first
-            first = first if kept is None else kept
-            before = set(path.glob("events.*"))
-            writer = SummaryWriter(str(path), purge_step=None if kept is None else kept + 1)
-            own = set(path.glob("events.*")) - before
-
-        def write(row: Row, repeated: bool) -> None:
-            if not all(map(Path.exists, own)):  # Someone has cleared the folder.
-                writer.close()
-                rewind(None)
-            step = row.pop("step")
-            written = _values_at(path, step) if scope.resumed_from and step == first else {}
-            for name, value in row.items():
-                old = written.get(name, written.get(f"{name}/text_summary", _ABSENT))
-                if old is _ABSENT or not (repeated or _is_same(old, value)):
-                    add = writer.add_text if isinstance(value, str) else writer.add_scalar
-                    add(name, value, step)
-            writer.flush()
-
-        try:
-            yield Writer(write, rewind)
-        finally:
-            if writer is not None:
-                writer.close()
+        number = scope.claim_numbered(key := f"tensorboard:{path}").removeprefix(key).strip("#")
+        with contextlib.closing(event_files.Writer(path, number)) as writer:
+            yield Writer(writer.write, writer.rewind, draws=True)
 
     return _sink(open, "tensorboard")
-
-
-_ABSENT = object()
-
-
-def _is_same(logged: Any, value: Any) -> bool:
-    return logged is None or math.isclose(logged, value, rel_tol=1e-6) or value != value
-
-
-def _values_at(folder: Path, step: int) -> dict[str, float | None]:
-    """Each tag that has an event at this step, with its value if it is a number."""
-    reader = arguments.extra(
-        "tensorboard.backend.event_processing.event_accumulator", "tensorboard"
-    )
-    events = reader.EventAccumulator(str(folder)).Reload()  # It always keeps a tag's latest.
-    kinds = (("scalars", events.Scalars), ("tensors", events.Tensors))
-    found = ((tag, e) for kind, of in kinds for tag in events.Tags()[kind] for e in of(tag))
-    return {tag: getattr(event, "value", None) for tag, event in found if event.step == step}
 
 
 @factory
@@ -227,16 +185,29 @@ def wandb(run: Any) -> Sink:
         final: Row = {}
 
         def write(row: Row, repeated: bool) -> None:
+            pictures = {k: row.pop(k) for k in list(row) if isinstance(row[k], media.Media)}
             final.update(row)
             if not repeated:
-                run.log(row)
+                try:
+                    row |= {name: _for_wandb(name, *one) for name, one in pictures.items()}
+                finally:
+                    run.log(row)
 
-        yield Writer(write)
+        yield Writer(write, draws=True)
         run.summary.update(
             final | {f"best/{k}": best.value for k, best in scope.state.best.items()}
         )
 
     return _sink(open, "wandb")
+
+
+def _for_wandb(name: str, kind: str, value: Any) -> Any:
+    library = arguments.extra("wandb", "wandb")
+    if isinstance(value, library.Image | library.Histogram):
+        return value
+    if kind == "image":
+        return library.Image(media.image(name, value))
+    return library.Histogram(media.finite_values(value))
 
 
 @factory

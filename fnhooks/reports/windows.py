@@ -80,6 +80,7 @@ class Window:
     def __init__(self, memory: Mapping[str, Any], counted: int) -> None:
         self.step: int = memory["step"]  # Of the last row.
         self.tallies: dict[str, Tally] = {}
+        self.outputs: set[str] = set()  # The step's own values that are no numbers.
         self._floor = max(self.step, 0) if "recorded" in memory else counted
         for name, sums in memory["sums"].items():
             self.tallies[name] = tally = Tally(sums[0], sums[1], memory.get("totals", {}).get(name))
@@ -96,6 +97,8 @@ class Window:
                 tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally())
                 tally.add(value, *weighing.of(name, value)) if weighing else tally.add(value)
                 tally.step, tally.by_hook = state.step, False
+            else:
+                self.outputs.add(name)
         self.add_recorded(state)
 
     def add_recorded(self, state: State) -> None:

@@ -13,7 +13,7 @@ from fnhooks.run.layers import Layer, LayerScope
 from fnhooks.run.runtime import NO_BATCH, Callbacks, Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook
-from fnhooks.tree.algebra import Combined, Placement, placements, plan_of
+from fnhooks.tree.algebra import Combined, Placement, Placements, placements, plan_of
 from fnhooks.tree.atoms import Counted, count_key, uncounted
 from fnhooks.tree.declared import carry_on, declared
 from fnhooks.tree.plan import Branch, Moment, Position, under_way
@@ -61,6 +61,7 @@ class _Opened:
         self.on_all_ranks: set[object] = set()
 
     def open(self, found: list[Placement]) -> None:
+        Scope(self.run).shared(Placements).extend(found)
         for place in found:  # Every key first, so that a clash is refused before anything opens.
             if (hook := declared(place.hook)).key:
                 self.run.claim(hook.key, hook.meaning or hook, hook)

@@ -228,7 +228,7 @@ class Scope:
         return describe(self._hook)
 
     def _guarded(self, function: Callable[..., Any], check: Any = None) -> Callable[..., Any]:
-        arguments.function("callback", function, "state")
+        arguments.function("callback", function, "state", exact=False)
         run, name, wrappers = self._run, self._name, self._run.callbacks.wrappers
         if self._alone:
             function = ranks.alone()(function)

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.storage import bases, files, shards, stores
+from fnhooks.storage import bases, files, folders, shards, stores
 from fnhooks.storage.weights import fitting, load_saved, names_of, of, pairs
 from fnhooks.wrappers import tensors
 
@@ -48,8 +48,8 @@ def load_weights(
     """Load the weights in a checkpoint or best file into a model.
 
     Args:
-        path: The file, as a path or a URL. For a list of files, it loads their mean; integer
-            buffers then come from the first.
+        path: The file, or a folder to take the newest sound checkpoint from, as a path or a URL.
+            For a list, it loads their mean; integer buffers then come from the first.
         model: A module, or a mapping of names to modules. It may be wrapped, compiled or sharded
             otherwise than the one that was saved.
         name: Picks one of several saved models, or an `ema`.
@@ -74,14 +74,24 @@ def load_weights(
     paths = [stores.location("path", one) for one in listed]
     if not paths:
         raise ValueError(f"path must be a file or a list of at least one, got {listed}")
-    for one in paths:
-        if not one.is_file():
-            raise FileNotFoundError(f"path must be a checkpoint or best file, got {str(one)!r}")
+    paths = [one if one.is_file() else _newest_in(one) for one in paths]
     saved = _named_part(paths[0], model, name)
     if len(paths) > 1:
         saved = mean([(paths[0], saved), *((one, None) for one in paths[1:])], model, name, strict)
     load_saved(saved, model, paths[0], strict)
     return None if strict else _left_out(saved, model, paths[0])
+
+
+def _newest_in(folder: stores.Location) -> stores.Location:
+    if folder.exists() and (
+        found := folders.newest_sound(folder, lambda s: not s.get("non_finite"))
+    ):
+        return found[0]
+    held = [name for name in stores.names(folder) if name.endswith(".pt")]
+    raise FileNotFoundError(
+        "path must be a checkpoint or best file, or a folder with checkpoints, got "
+        f"{str(folder)!r}" + f", which holds {held}" * bool(held)
+    )
 
 
 def _named_part(path: stores.Location, model: Any, name: str | None) -> dict[str, Any]:

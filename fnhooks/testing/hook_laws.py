@@ -57,7 +57,7 @@ def check_hook(
         Traceback (most recent call last):
         AssertionError: <lambda> breaks the law that a resumed run decides the same: cut after...
     """
-    arguments.function("make_hook", make_hook, "")
+    arguments.function("make_hook", make_hook, "", exact=False)
     arguments.function("make_state", make_state, "")
     try:
         hook = make_hook()

@@ -24,7 +24,7 @@ from fnhooks.wrappers import naming, parallel, tensors
 
 
 @factory
-def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
+def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bool = False) -> Hook:
     """Keep an exponential moving average of the weights, updated whenever the hook runs.
 
     Pass `model="ema"` to `evaluate` and `save_best` to judge it. Buffers are copied, not
@@ -35,6 +35,8 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
         model: Which model to follow, if the state has several.
         name: The average is `state.extras[name]`, an `AveragedModel`. For a sharded model it holds
             the weights alone, which stand in for the model's while they are judged.
+        debias: Weigh the first weights like any others of their age, as Adam does with its moments.
+            Without it, they outweigh all later ones for about `0.7 / (1 - decay)` updates.
 
     Examples:
         >>> hook = fh.chain(ema(0.99), fh.evaluate(lambda model: model.bias.sum(), model="ema"))
@@ -71,7 +73,9 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
                 _copy_buffers(source(state), averaged.module, spare=averaged.module.state_dict())
 
         def hook(state: State, step: int) -> tuple[State, bool]:
-            _update(averaged, precise, source(state), decay if averaged.n_averaged > 0 else None)
+            count = max(0, int(averaged.n_averaged))
+            kept = _debiased(decay, count) if debias else decay
+            _update(averaged, precise, source(state), kept if count > 0 else None)
             averaged.n_averaged += 1
             return state, False
 
@@ -79,6 +83,13 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema") -> Hook:
         yield hook
 
     return managed(open, key=f"ema:{name}", together=True)
+
+
+def _debiased(decay: float, count: int) -> float:
+    """The share of `count` earlier weights in a mean whose terms weigh `decay ** age`."""
+    if decay == 1:
+        return count / (count + 1)
+    return decay * (1 - decay**count) / (1 - decay ** (count + 1))
 
 
 class Precise:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from fnhooks.training.devices import Device, to_device
 from fnhooks.tree.declared import factory
 from fnhooks.wrappers import optim, parallel, workers
 
+_is_judging: ContextVar[bool] = ContextVar("fnhooks.is_judging", default=False)
+
 
 def _modules(model: Any) -> list[Any]:
     return [module for root in modules(model).values() for module in root.modules()]
@@ -36,6 +39,7 @@ def no_trace(*models: Any) -> Iterator[None]:
     """Eval mode and no gradients in the block; after it, all is as it was."""
     parts = list(unique(m for one in models for m in _modules(one)))
     with contextlib.ExitStack() as stack:
+        stack.callback(_is_judging.reset, _is_judging.set(True))
         stack.enter_context(_draws_undone())
         stack.enter_context(torch.no_grad())
         stack.callback(_set_modes, [(module, module.training) for module in parts])
@@ -103,6 +107,8 @@ def average(
 ) -> Callable[[Any], Any]:
     """Make a function for `evaluate` that averages over data, and over all ranks.
 
+    Called by itself, as on a test set, it too uses eval mode and no gradients, and leaves no trace.
+
     Args:
         fn: `fn(model, batch)` returns the batch's mean, a value for each sample, or a mapping of
             those. From a mapping with a `loss`, logits and the like are left out.
@@ -124,7 +130,9 @@ def average(
     def mean_over_data(model: Any) -> Any:
         totals: dict[tuple[str, str], Any] = {}
         named_values = False
-        with _draws_undone(), rng.preserved(generators, but=("random", "numpy")):
+        # Inside `evaluate`, the modes are as its function wants them, such as with dropout on.
+        quiet = _draws_undone() if _is_judging.get() else no_trace(model)
+        with quiet, rng.preserved(generators, but=("random", "numpy")):
             for batch, counts in _in_step(_apart(data), model):
                 size = (batch_size or _size_of)(batch) * counts
                 with contextlib.nullcontext() if counts else collecting():

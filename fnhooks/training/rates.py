@@ -67,7 +67,7 @@ def lr_schedule(
         return managed(
             lambda scope: _stepping(scope, source, optimizer, metric, label), together=True
         )
-    if isinstance(source, type) or not callable(source):
+    if isinstance(source, type) or not callable(source) or not arguments.takes(source, 2):
         raise TypeError(
             f"source must be a torch scheduler or a function of (state, step), got {source!r}"
         )

@@ -41,12 +41,9 @@ def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def by_class(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The numbers in small arrays, such as a score for each class, as `name/0`, `name/1`, ...
-
-    Also the names of the vectors and tables that are too large for that.
-    """
-    numbers, too_large = {}, []
+def by_class(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers in small arrays, such as a score for each class, as `name/0`, `name/1`, ..."""
+    numbers = {}
     for name, value in values.items():
         if isinstance(value, list | tuple) and value and all(map(is_scalar, value)):
             items, shape = list(value), (len(value),)
@@ -59,9 +56,8 @@ def by_class(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         else:
             continue
         if math.prod(shape) > (1000 if len(shape) == 1 else 100):
-            too_large.append(name)
             continue
         flat = value.reshape(-1).tolist() if items is None else items
         for index, item in zip(itertools.product(*map(range, shape)), flat, strict=True):
             numbers["/".join([name, *map(str, index)])] = item
-    return numbers, too_large
+    return numbers

@@ -22,7 +22,7 @@ from fnhooks.storage import optimizers as stored
 from fnhooks.training import skipping, slips
 from fnhooks.training.devices import Device, to_device
 from fnhooks.training.groups import accumulated
-from fnhooks.tree.declared import factory
+from fnhooks.tree.declared import Declared, factory
 from fnhooks.weighing import StepValues, Weighing
 from fnhooks.wrappers import parallel, tensors
 
@@ -68,6 +68,11 @@ def backprop(
     """
     arguments.function("loss_fn", loss_fn, "model, batch")
     arguments.function("before_update", before_update, "state", optional=True)
+    if isinstance(before_update, Declared) and before_update.kind == "hook":
+        raise TypeError(
+            f"before_update must be a function of (state), got the hook {before_update!r}; "
+            "give hooks to fit"
+        )
     arguments.function("batch_size", batch_size, "batch", optional=True)
     if clip_norm is not None and clip_norm != float("inf"):
         clip_norm = arguments.positive("clip_norm", clip_norm)

@@ -13,7 +13,7 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.schedules import At, Schedule, earliest, latest
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import Declared, is_our_factory
+from fnhooks.tree.declared import Declared, declared, is_our_factory
 from fnhooks.tree.plan import Branch, Moment, Position, Walk, under_way
 
 T = TypeVar("T")
@@ -283,6 +283,19 @@ class Placement(NamedTuple):
     hook: Hook
     triggers: tuple[Trigger, ...]
     main_only: bool
+
+    @property
+    def trigger(self) -> Trigger:
+        return self.triggers[0] if len(self.triggers) == 1 else Both(self.triggers)
+
+
+class Placements(list[Placement]):
+    """All those of a run."""
+
+    def above(self, function: object) -> str:
+        """The trigger of the hook that calls or opens `function`, as text. It may be empty."""
+        found = (p for p in self if function in (declared(p.hook).call, declared(p.hook).open))
+        return " | ".join(repr(place.trigger) for place in found if place.triggers)
 
 
 def placements(

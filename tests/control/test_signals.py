@@ -93,7 +93,7 @@ def test_a_signal_to_the_group_saves_and_the_process_dies_of_it(where, number):
     wait_for(lambda: group_is_gone(child), seconds=20)
     (step,) = saved_steps("a")
     assert step <= 4 and load(f"a/checkpoint-{step:09d}.pt")["paused"]
-    resumed, whole = train(resume="a"), train()
+    resumed, whole = train(None, fh.checkpoint("a"), resume="a"), train()
     assert_same([resumed.model, resumed.metrics], [whole.model, whole.metrics])
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import re
@@ -115,6 +116,7 @@ def test_after_a_crash_the_log_is_that_of_the_unbroken_run(period):
 
 
 @pytest.mark.parametrize("stop", [pause_at, end_at])
+@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 def test_a_stop_between_rows_loses_and_repeats_nothing(stop):
     hooks = fh.checkpoint("a"), fh.at(5)(fh.evaluate(lambda model: 1))
     sinks = [fh.jsonl(LOG), lambda step, row: rows.append(row)]
@@ -187,6 +189,7 @@ def test_a_failing_sink_warns_once_and_training_and_other_sinks_go_on():
         (lambda: fh.log(fh.console), r"console\(\.\.\.\)"),
         (lambda: fh.log("a.jsonl"), r"jsonl\(path\)"),
         (lambda: fh.log(print, reduce={"a": "avg"}), r"reduce\['a'\] must be one of"),
+        (lambda: fh.log(print, media={"a": "video"}), r"media\['a'\] must be one of"),
         (lambda: fh.wandb("project"), r"wandb\.init"),
     ],
 )
@@ -196,18 +199,89 @@ def test_mistakes_are_refused_when_built(build, message):
 
 
 def test_tensorboard_shows_each_step_once_after_resumes():
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
     sinks = [fh.tensorboard("board")]
     closing = fh.at_end(fh.evaluate(lambda model: {"loss": 1, "sample": "text"}))
     with pytest.raises(ZeroDivisionError):
         logged(fh.at(4)(fh.checkpoint("a")), crash_at(6), sinks=sinks)
     for _ in range(2):
         logged(fh.checkpoint("a"), closing, sinks=sinks, resume="a")
-    events = EventAccumulator("board", size_guidance={"scalars": 0}).Reload()
-    assert [(e.step, e.value) for e in events.Scalars("loss")] == [(n, n) for n in range(1, 9)]
+    events = board()
+    assert sorted((e.step, e.value) for e in events.Scalars("loss")) == [
+        (n, n) for n in range(1, 9)
+    ]
     assert [e.step for e in events.Scalars("val/loss")] == [8]
     assert [e.step for e in events.Tensors("val/sample/text_summary")] == [8]
+
+
+def board(folder="board"):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(folder, size_guidance={"scalars": 0, "images": 0}).Reload()
+
+
+def test_tensorboard_never_hides_what_the_users_own_writer_wrote():
+    from torch.utils.tensorboard import SummaryWriter
+
+    sinks = [fh.tensorboard("board")]
+    with SummaryWriter("board") as own:
+        own.add_scalar("mine", 1, 0), own.add_scalar("mine", 2, 7), own.flush()
+        with pytest.raises(ZeroDivisionError):
+            logged(fh.at(4)(fh.checkpoint("a")), crash_at(6), sinks=sinks)
+    logged(sinks=sinks, resume="a")
+    assert sorted(e.step for e in board().Scalars("loss")) == list(range(1, 9))
+    logged(sinks=sinks, steps=2)  # Another run takes the place of ours, and destroys nothing.
+    assert [[e.step for e in board().Scalars(tag)] for tag in ("mine", "loss")] == [[0, 7], [1, 2]]
+    assert all(path.stat().st_size for path in Path("board").glob("taken-back.*"))
+
+
+def test_two_logs_in_one_folder_take_back_their_own_events():
+    slow = fh.every(100)(fh.log(fh.tensorboard("board"), reduce={"loss": "last"}))
+    with pytest.raises(ZeroDivisionError):
+        logged(slow, fh.at(4)(fh.checkpoint("a")), crash_at(6), sinks=[fh.tensorboard("board")])
+    logged(slow, sinks=[fh.tensorboard("board")], resume="a")
+    assert sorted(e.step for e in board().Scalars("loss")) == [*range(1, 9), 8]
+
+
+def test_tensorboard_takes_back_the_events_of_an_earlier_release():
+    with pytest.raises(ZeroDivisionError):
+        logged(fh.at(4)(fh.checkpoint("a")), crash_at(6), sinks=[fh.tensorboard("board")])
+    (path,) = Path("board").iterdir()
+    path.rename("board/events.out.tfevents.1000000000.host.1.0")
+    logged(sinks=[fh.tensorboard("board")], resume="a")
+    assert [e.step for e in board().Scalars("loss")] == list(range(1, 9))
+
+
+def test_media_are_drawn_handed_to_functions_and_left_out_of_text():
+    from PIL import Image
+
+    values = {
+        "grey": torch.full((2, 5), 0.5, dtype=torch.bfloat16),
+        "batch": torch.full((9, 3, 2, 4), 7, dtype=torch.uint8),
+        "ready": Image.new("L", (6, 1)),
+        "weights": torch.tensor([1, 3, math.inf]),
+    }
+    media = {f"val/{name}": "histogram" if name == "weights" else "image" for name in values}
+    rows = []
+    sinks = fh.tensorboard("board"), fh.jsonl(LOG), lambda step, row: rows.append(row)
+    run(fh.chain(fh.at(2)(fh.evaluate(lambda model: values)), fh.log(*sinks, media=media)), 3)
+    assert [len(row) for row in rows_in(LOG)] == [3, 3, 3] and list(map(len, rows)) == [3, 7, 3]
+    assert rows[1]["val/weights"].equal(values["weights"])
+    images = {tag: board().Images(tag) for tag in board().Tags()["images"]}
+    assert {tag: (one.step, one.height, one.width) for tag, (one,) in images.items()} == {
+        "val/grey": (2, 2, 5),
+        "val/batch": (2, 4, 32),
+        "val/ready": (2, 1, 6),
+    }
+    grey = Image.open(io.BytesIO(images["val/grey"][0].encoded_image_string))
+    assert grey.getpixel((0, 0)) == (128, 128, 128)
+    assert board().Histograms("val/weights")[0].histogram_value.sum == 4
+
+
+def test_an_image_of_another_shape_is_not_guessed_at_and_costs_no_number():
+    log = fh.log(fh.tensorboard("board"), media={"a": "image"})
+    with pytest.warns(UserWarning, match=r"must be of shape.*got \(8, 8, 3\)"):
+        run(log, 1, step=lambda state, batch: {"a": torch.ones(8, 8, 3), "b": 1})
+    assert board().Scalars("b")
 
 
 def wandb_records(path):
@@ -231,8 +305,11 @@ def test_wandb_keeps_every_row_the_final_figures_and_the_best_model(tmp_path, mo
     for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     board = wandb.init(mode="offline", settings=wandb.Settings(silent=True, console="off"))
+    pixels = torch.ones(3, 4, 5)
+    pictures = {"a": pixels, "b": wandb.Image(pixels[0].numpy()), "c": pixels}
     hook = fh.chain(
-        fh.every(5)(fh.log(fh.wandb(board))),
+        fh.every(5)(fh.log(fh.wandb(board), media={"a": "image", "b": "image", "c": "histogram"})),
+        fh.at(20)(lambda state, step: (state.record(pictures), False)),
         fh.every(10)(
             fh.evaluate(lambda model: model.weight),
             fh.save_best("a", "val/loss", mode="min", on_saved=fh.wandb_upload(board)),
@@ -261,6 +338,7 @@ def test_wandb_keeps_every_row_the_final_figures_and_the_best_model(tmp_path, mo
     assert [(r["step"], r["loss"], r.get("val/loss")) for r in rows] == [
         (5, 3, None), (10, 8, 10), (15, 13, None), (10, 8, 10), (15, 13, None), (20, 18, 20),
     ]  # fmt: skip
+    assert rows[-1].keys() >= pictures.keys() and len(list(tmp_path.rglob("media/**/*.png"))) == 2
     summary = values(item for record in records for item in record.summary.update)
     assert (summary["val/loss"], summary["best/val/loss"]) == (20, 10) and summary["fps"] > 0
     (artifact,) = (r.artifact for r in records if r.HasField("artifact"))
