@@ -37,7 +37,7 @@ def checkpoint(
 
     Args:
         folder: A path, or a URL such as `s3://bucket/run`. It must hold no other run's checkpoints.
-        keep: How many checkpoints stay; `None` keeps all. One whose trained parameters are not
+        keep: How many checkpoints stay; `None` keeps all. One whose weights or statistics are not
             finite never pushes out a finite one.
         final: Also save when the run ends or pauses, whatever the trigger.
         background: Let training go on while the file is written. Training waits only for a copy of
@@ -78,13 +78,12 @@ def checkpoint(
 
             def hook(state: State, step: int) -> tuple[State, bool]:
                 if state.stop_reason is None:  # What `at_end` does must not be resumed from.
-                    saver.asked_at = step
-                    scope.defer(saver.save, last=True)
+                    saver.ask(step, scheduled=True)
                 return state, False
 
             def stop(state: State) -> None:
                 if final or (scope.under_at_end and not state.paused):
-                    scope.defer(saver.save, last=True)
+                    saver.ask(state.step, scheduled=False)
 
             scope.on_start(saver.start)
             scope.on_step(saver.after_first_step, once=True)
@@ -154,6 +153,7 @@ def save_best(
             scope.shared(saving.BeforeSaves).tell(state)
             with judged(state, model) as picked:
                 content = about | reading._asdict() | {"run_id": scope.run_id}
+                content["at_end"] = has_ended(state)
                 content |= snapshots.config_of(scope)
                 content |= {"model": weights.of(picked), "model_names": weights.names_of(picked)}
                 bases.thin(content, {"model": named(picked)} if base else {}, base)
@@ -167,6 +167,9 @@ def save_best(
             if first_step is None:  # Under `once_reached`, before the weights are loaded.
                 return state, False
             reading = readings.read(state, metric)
+            if best_files.is_of_other_weights(state, metric, reading):
+                _say("%s=%.6g is of weights that have been replaced", metric, reading.value)
+                return state.remember(best_files.PASSED_OVER + metric, reading.step), False
             state = readings.with_best(state, metric, reading, mode)
             target = held.place_for(reading, is_best=state.best.get(metric) == Best(*reading))
             if has_ended(state) and held.best and reading.value == held.best.value:
@@ -190,6 +193,8 @@ def save_best(
             shelf.best_files.add(path.name)
             scope.on_start(start)
             yield hook
+            if has_ended(scope.state) and scope.is_main:
+                held.tell_if_ahead(scope.state)
 
     return managed(open, key=best_files.key_of(path), together=True)
 
@@ -233,20 +238,20 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
                 f"{path} is from another run, and this run has not saved a best {metric!r} "
                 "there. To load that one on purpose, use load_weights"
             )
+        source, others = path, list[stores.Location]()
+        if run and saved["run_id"] == run_id:
+            source, others = best_files.of_this_history(path, saved, state, average)
+        elif average:
+            others = list(best_files.sound_runners_up(path, saved, run_id if own else None))
+        saved = saved if source == path else files.read_together(source)
         if average:
-            others = _of_the_same_run(path, saved, run_id if own else None)
             picked = weights.pick(state, saved["source"])
-            saved |= loading.mean([(path, saved), *((one, None) for one in others)], picked)
-        _restore(state, saved, path)
+            saved |= loading.mean([(source, saved), *((one, None) for one in others)], picked)
+        _restore(state, saved, source)
+        best_files.note_replaced(state)
         return state, False
 
     return declare(hook, together=True)
-
-
-def _of_the_same_run(path: Location, best: dict[str, Any], run_id: str | None) -> list[Location]:
-    headers = {one: files.header(one) or {} for one in best_files.runners_up(path)}
-    same = [one for one, h in headers.items() if h.get("run_id") in (best["run_id"], run_id or "")]
-    return [one for one in same if headers[one]["step"] != best["step"]]
 
 
 def _restore(state: State, saved: dict[str, Any], path: Location) -> None:

@@ -194,6 +194,8 @@ def fail_on_nan(metric: str = "loss") -> Hook:
 
     def hook(state: State, step: int) -> tuple[State, bool]:
         if metric not in state.metrics:
+            if state.metrics.get("skipped"):
+                return state, False
             raise readings.MissingMetric(metric, sorted(state.metrics))
         value = state.metrics[metric]
         if (number := arguments.scalar(value)) is not None:

@@ -57,10 +57,12 @@ def fit(
             may be shorter.
         resume: A checkpoint file, or a folder to take the newest sound checkpoint from. A folder
             with none gives a fresh start, so pass it from the first run on. Either may be a URL.
-            Of a list, the first entry that has a checkpoint is used.
+            In a list, the first entry with a checkpoint says which run this is, and the newest
+            checkpoint of that run in any entry is used.
         reopen: Go on with a run that a hook has ended.
         retune: On a resume, let the script's optimizer and scheduler settings win over the
-            checkpoint's. Moments are kept, and a scheduler is brought to the saved position.
+            checkpoint's. Moments are kept, and the rate is the one that the script would have
+            reached by now.
         skip_by_index: On a resume, let a loader with workers skip the finished batches without
             loading them. That is exact unless the dataset draws random numbers.
         clock: Replaces `time.perf_counter`, for tests.

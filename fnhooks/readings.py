@@ -40,6 +40,8 @@ def read(state: State, name: str) -> Reading:
     if mine and ranks.world().size == 1:
         return Reading(*mine)
     if not (found := [reading for reading in ranks.gather(mine, name) if reading]):
+        if state.metrics.get("skipped"):  # As every step so far has been, with its values.
+            return Reading(math.nan, -1)
         raise MissingMetric(name, sorted(state.metrics))
     step = max(step for _, step in found)
     return Reading(mean([value for value, recorded in found if recorded == step]), step)

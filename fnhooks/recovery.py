@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator
 
 from fnhooks.base import arguments, ranks
@@ -12,13 +13,15 @@ from fnhooks.base.messages import describe, warn
 # Pickled hooks name these here.
 from fnhooks.control.watchdog import watchdog as watchdog
 from fnhooks.data.feed import Feeding
-from fnhooks.resume import health, restoring
+from fnhooks.resume import best_files, health, restoring, settings
+from fnhooks.resume.history import History
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import bases, files, folders, retention, stores
 from fnhooks.training.spikes import OnSpike as OnSpike
 from fnhooks.training.spikes import on_spike as on_spike
 from fnhooks.tree.declared import factory
+from fnhooks.verdicts import Verdict
 
 _KEY = "roll_back"
 
@@ -29,8 +32,9 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
 
     The step, the data, the generators, the learning rate, the best value and the logs go on, so
     the batches in between are skipped. It says so on the `fnhooks` logger, and records the total
-    as `roll_backs`. With no checkpoint to use, it warns if the weights are finite, and raises
-    `FloatingPointError` if not.
+    as `roll_backs`. If the folder has no checkpoint to use, a branch goes back to where it began,
+    and weights that are not finite to where the run was resumed. Failing that, it warns if the
+    weights are finite, and raises `FloatingPointError` if not.
 
     Args:
         folder: Where `checkpoint` saves. It uses only checkpoints that the trigger asked for, not
@@ -56,7 +60,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
 
         def start(state: State) -> None:
             shelf.abandoned = state.memory.get(_KEY, [])
-            if not shelf.has_checkpoints and not folders.checkpoints(path):
+            if not (shelf.has_checkpoints or scope.resumed_from or folders.checkpoints(path)):
                 warn(f"roll_back has nothing to go back to: add checkpoint({describe(folder)})")
 
         def hook(state: State, step: int) -> tuple[State, bool]:
@@ -91,15 +95,8 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
 
 def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> int | None:
     """Load the checkpoint that is to be used, and return its step."""
-    steps = []
-    if scope.is_main:
-        shelf.wait()
-        own = {s: e for s, e in shelf.entries(state.step - 1).items() if e.run_id == scope.run_id}
-        steps = retention.candidates(own, shelf.keep, shelf.abandoned or ())
-    steps = ranks.gather(steps, "the checkpoints to go back to")[0]
-    old = [step for step in steps if step <= state.step - margin]
-    for step in [*reversed(old), *steps[len(old) :]]:
-        path = folders.checkpoint_path(shelf.folder, step)
+    is_finite = health.judge(scope, state)
+    for path in _candidates(state, scope, shelf, margin):
         try:
             saved = files.read_together(path)
         except files.DamagedFile as error:
@@ -107,8 +104,38 @@ def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> 
             continue
         if changed := bases.outgrown(saved, modules(state.model)):
             warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
-        elif not health.non_finite(saved, health.trained(state)):
+        elif is_finite(saved):
             feed = scope.shared(Feeding).feed
-            restoring.go_back(state, saved, path, feed.cursor.contents.parts if feed else [])
-            return step
+            with settings.kept(state, scope.notes["given"]):
+                restoring.go_back(state, saved, path, feed.cursor.contents.parts if feed else [])
+            best_files.note_replaced(state)
+            return int(saved["step"])
     return None
+
+
+def _candidates(
+    state: State, scope: Scope, shelf: folders.Shelf, margin: int
+) -> Iterator[stores.Location]:
+    """The checkpoints to try, in order."""
+    steps = []
+    if scope.is_main:
+        shelf.wait()
+        own = {s: e for s, e in shelf.entries(state.step - 1).items() if e.run_id == scope.run_id}
+        steps = retention.candidates(own, shelf.keep, shelf.abandoned or ())
+    steps, lost = ranks.gather((steps, shelf.lost), "the checkpoints to go back to")[0]
+    steps = [step for step in steps if lost is None or step > lost]
+    old = [step for step in steps if step <= state.step - margin]
+    differs = lost is not None and not old and len(steps) < (shelf.keep or math.inf)
+    if differs:
+        scope.shared(Verdict).inexact(
+            f"{shelf.folder} has lost its checkpoints up to step {lost}, so roll_back cannot go "
+            "back as far as the unbroken run would"
+        )
+    for step in [*reversed(old), *steps[len(old) :]]:
+        yield folders.checkpoint_path(shelf.folder, step)
+    history = scope.shared(History)
+    if point := history.branch_point(scope):
+        yield point
+    # An unbroken run would not have this one, so it is for where that is of no concern.
+    if history.file and (differs or not folders.saved_to() or not health.is_finite(state)):
+        yield history.file

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -88,12 +89,13 @@ def serving(folder):
 
 
 class Line:
-    """The network between a client and the server, which can be cut or stalled."""
+    """The network between a client and the server, which can be cut, stalled or refused."""
 
     def __init__(self, target):
         self.target, self.listener = target, socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
         self.up, self.budget, self.stalled = True, None, threading.Event()
+        self.forbidden, self.downloaded, self.ends_after = (), 0, math.inf
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -107,6 +109,12 @@ class Line:
     def pump(self, source, target, upload):
         with contextlib.suppress(OSError), source:
             while (data := source.recv(1 << 16)) and self.up:
+                if upload and data.startswith(self.forbidden):
+                    source.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+                    continue
+                self.downloaded += 0 if upload else len(data)
+                if self.downloaded > self.ends_after:
+                    break
                 if upload and self.budget is not None:
                     self.budget -= len(data)
                     if self.budget < 0:

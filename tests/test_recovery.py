@@ -1,5 +1,6 @@
 import contextlib
 import math
+import multiprocessing
 import os
 import random
 import tempfile
@@ -31,6 +32,7 @@ from support import (
     start,
 )
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fnhooks as fh
 from fnhooks.testing import check_hook, replay
@@ -117,6 +119,16 @@ def test_a_bad_step_leaves_all_as_it_was(kind, scaled, accumulate):
     assert not seen[-1][0]["0.weight"].equal(seen[0][0]["0.weight"])
 
 
+@pytest.mark.parametrize("watch", [fh.fail_on_nan(), fh.track_best("loss", mode="min")])
+def test_a_bad_first_batch_is_skipped_like_any_other(watch):
+    data = [(*batch, n == 0) for n, batch in enumerate(shuffled())]
+    with pytest.warns(UserWarning, match="step 1 was skipped"):
+        state = fh.fit(
+            new_state(), data, fh.backprop(poisoned("input"), skip_nonfinite=True), watch
+        )
+    assert state.step == 5 and state.metrics["loss"].isfinite()
+
+
 def test_skipping_changes_no_bit_of_a_sound_run():
     plain, guarded = (
         fh.fit(new_state(), shuffled(), fh.backprop(mse, skip_nonfinite=skip))
@@ -144,6 +156,8 @@ def noise(size, level=1.0, spread=0.1):
         ([2.0] * 50 + [2.01, 2.0, 3], [53]),
         ([0, 0, 0, 0.4, 0, 0.7] * 50, []),
         ([1 / n for n in range(1, 200)] + [1], [200]),
+        ([*noise(50), 2.5, 1, 2.5, 2.5, *noise(9)], []),
+        ([*noise(50), 2.5, 2.5, 2.5, 2.5], [53]),
     ],
 )
 def test_spikes_are_found_at(values, expected):
@@ -155,6 +169,41 @@ def test_a_loss_below_zero_that_spreads_upward_seldom_fires():
     values = [math.exp(value) - 9 for value in noise(20_000, 0, 0.4)]
     fh.fit(fh.State(), [*values, 0], echo, fh.on_spike()(noting(seen := [])))
     assert len(seen) <= 12 and seen[-1] == 20_001
+
+
+def digits(steps, hook, batch_size, smoothing=0.0):
+    from sklearn.datasets import load_digits
+
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    torch.manual_seed(20)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    state = fh.State(model, torch.optim.Adam(model.parameters(), 3e-3, fused=True))
+    data = DataLoader(TensorDataset(x.float() / 16, y), batch_size, shuffle=True)
+    loss = nn.CrossEntropyLoss(label_smoothing=smoothing)
+    step = fh.backprop(lambda model, batch: loss(model(batch[0]), batch[1]))
+    return fh.fit(state, data, step, hook, max_steps=steps)
+
+
+def test_a_healthy_run_with_label_smoothing_and_a_short_last_batch_is_left_alone():
+    digits(2000, fh.on_spike()(noting(seen := [])), 64, smoothing=0.1)
+    assert seen == []
+
+
+def test_a_model_that_is_scrambled_near_zero_loss_is_seen():
+    def scramble(state, step):
+        for parameter in state.model.parameters():
+            parameter.data = parameter.data.flatten()[torch.randperm(parameter.numel())].view_as(
+                parameter
+            )
+
+    digits(4010, fh.chain(fh.on_spike()(noting(seen := [])), fh.at(4000)(fh.tap(scramble))), 8)
+    assert len(seen) == 1 and seen[0] > 4000
+
+
+def test_a_window_that_an_earlier_release_stored_goes_on():
+    state = fh.State().remember("on_spike:loss", {"seen": 0, "values": noise(50), "fired": None})
+    fh.fit(state, [1, 3, 3, 3], echo, fh.on_spike()(noting(seen := [])))
+    assert seen == [4]
 
 
 def test_it_sees_every_value_once_wherever_it_stands():
@@ -331,6 +380,18 @@ fh.fit(fh.State(), range(2), stuck_here, fh.every(99)(fh.watchdog(0.2)))
 """
     out, errors = finish(start("-c", code), code=1, timeout=60)
     assert out == "spared\n" and errors.count("Timeout") == 1 and "in stuck_here" in errors
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_a_child_that_is_forked_under_a_watchdog_can_have_its_own():
+    def fork(state, batch):
+        child = multiprocessing.get_context("fork").Process(target=run, args=(fh.watchdog(99), 2))
+        child.start()
+        child.join(20)
+        child.kill()
+        return {"code": child.exitcode}
+
+    assert run(fh.watchdog(99, exit=False), 1, step=fork).metrics == {"code": 0}
 
 
 def test_without_exit_it_only_prints(capfd):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import math
+import os
 import time
 from collections.abc import Iterator
 
@@ -43,5 +44,23 @@ def armed(wanted: tuple[float, bool] | None) -> Iterator[None]:
         _set()
         yield
     finally:
-        _wanted.remove(wanted)
+        if wanted in _wanted:  # Else this is a forked child.
+            _wanted.remove(wanted)
+            _set()
+
+
+def _before_fork() -> None:
+    """A child has no thread for the timer, and would wait for one for ever to set its own."""
+    if _wanted:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _in_parent() -> None:
+    if _wanted:
         _set()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_in_parent, after_in_child=_wanted.clear
+    )

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 DEEPEST = 100  # What is left of Python's stack must be enough to run, print and copy them.
 
+_MANGLED_URL = r"(?i)(^|[/\\:])\s*[a-z][a-z0-9+-]+:([/\\]|$)|^\s*(s3a?|gs|gcs|abfss?|az|oci)(:|//)"
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
@@ -121,7 +123,7 @@ def instance(name: str, value: Any, kind: type[T]) -> T:
 def url(value: Any) -> str | None:
     """The text of a URL that is no local file, also if `Path` has swallowed one of its slashes."""
     if isinstance(value, PurePath):
-        found = re.match(r"([a-z][a-z0-9+-]+):[/\\](.*)", str(value))
+        found = re.match(r"((?:[a-z]+::)*[a-z][a-z0-9+-]+):[/\\](.*)", str(value))
         value = found and f"{found[1]}://{found[2]}"
     found = re.match(r"[A-Za-z][\w+.:-]+://", value.strip()) if isinstance(value, str) else None
     return value.strip() if found and found[0] != "file://" else None
@@ -133,7 +135,14 @@ def path(name: str, value: Any) -> Path:
         raise TypeError(f"{name} must be a str or a Path, got {describe(value)}")
     if url(value):
         raise ValueError(f"{name} must be a local path here, got the URL {describe(value)}")
-    return Path(text(name, os.fspath(value)).removeprefix("file://")).expanduser().absolute()
+    local = re.sub(r"^file:(//localhost(?=/)|//|(?=/))", "", text(name, os.fspath(value)))
+    if re.search(_MANGLED_URL, local):
+        shown = re.sub(r"[^/\\]*@|\?.*", "***", local)
+        raise ValueError(
+            f"{name} must be a local path or a whole URL such as s3://bucket/run, got {shown!r}. "
+            "Joining, normalising or resolving a URL as a path spoils it"
+        )
+    return Path(local).expanduser().absolute()
 
 
 def extra(module: str, name: str) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 _SECRETS = re.compile(r"[\w+.:-]{2,}://?(?:([^/?]*|[^/?]*:.*)@)?[^?]*(?:\?(.*))?")
+_NAMES_A_CONTAINER = re.compile(r"(abfss?|az|oci|wasbs?)://[\w-]+@[^@]*$")
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
 
@@ -37,6 +38,8 @@ def redacted(text: str, url: str | None = None) -> str:
     """A URL without its password and its query; or with `url`, any text without that one's."""
     found = _SECRETS.match(text if url is None else url)
     secrets = [part for part in found.groups() if part] if found else []
+    if found and _NAMES_A_CONTAINER.match(found[0]):
+        secrets = [part for part in secrets if part != found[1]]
     words = (word for secret in secrets for word in re.split(r"[:&=]", secret) if len(word) > 5)
     for secret in [*secrets, *(words if url else ())]:
         text = text.replace(secret, "***") if url else _hidden(text, secret)

@@ -23,8 +23,7 @@ def check_saves(scope: Scope, name: str) -> None:
     """Call it while opening a hook that pauses."""
 
     def check(state: State) -> None:
-        shelves = scope.shared(folders.Shelves).values()
-        if scope.resume and scope.is_main and not any(one.has_checkpoints for one in shelves):
+        if scope.resume and scope.is_main and not folders.saved_to():
             warn(f"{name} saves nothing for resume= to go on from; add checkpoint(folder) too")
 
     scope.on_start(check)

@@ -13,8 +13,8 @@ from fnhooks.base.messages import describe
 from fnhooks.combinators import chain
 from fnhooks.previews import counting
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
-from fnhooks.state import Hook
-from fnhooks.tree.algebra import Lengths, Trigger, placements
+from fnhooks.state import Hook, State
+from fnhooks.tree.algebra import START, Lengths, Trigger, placements
 from fnhooks.tree.atoms import When, count_key
 from fnhooks.tree.declared import declared
 from fnhooks.tree.plan import Moment
@@ -84,6 +84,18 @@ def preview(
     places = list(placements(chain(hook)))
     lengths = Lengths(end, epoch, any(declared(p.hook).key == count_key("run") for p in places))
     return Preview(tuple(_row(place.hook, place.trigger, lengths) for place in places), end)
+
+
+def steps_so_far(trigger: Trigger, state: State) -> Schedule | None:
+    """The steps at which it has fired in a run that stands here, if the trigger alone tells."""
+    epoch = state.steps_per_epoch
+    if epoch and state.step != state.epoch * epoch + state.epoch_step:  # They were not all alike.
+        epoch = None
+    lengths = Lengths(state.max_steps or 0, epoch, count_key("run") in state.memory)
+    plans = (atom.planned(lengths) for atom in trigger.atoms())
+    if trigger.wakes & START or any(isinstance(plan, str) for plan in plans):
+        return None
+    return trigger.holds(_Sets(Moment.STEP, lengths, maybe=False))
 
 
 def _row(hook: Hook, trigger: Trigger, lengths: Lengths) -> Row:

@@ -45,8 +45,10 @@ class Writer:
         """Keep the rows up to `kept`, but never destroy those of another run.
 
         `claim` is what the run knows: that it has written "nothing" here, that it "wrote" here,
-        or that it "forks" from a run that did, whose later rows must then stay.
+        or that it "forks" from a run that did, whose later rows must then stay. One that "branches"
+        forks from a run that may yet go on.
         """
+        branches, claim = claim == "branches", claim.replace("branches", "forks")
         if claim != "nothing" or step:
             check_form(self.path)
         rows, source = _by_step(self.path), None
@@ -65,6 +67,10 @@ class Writer:
             folders.set_aside(self.path)
         elif claim == "forks" and max(rows, default=-1) > step:
             source = folders.set_aside(self.path)
+        elif claim == "forks" and branches and rows:
+            # By this copy, the parent will know that the rows which follow are not its own.
+            number = folders.set_aside_so_far(self.path) + 1
+            shutil.copyfile(self.path, folders.aside(self.path, number))
         if source:
             shutil.copyfile(source, self.path)
         self.earlier_logs = folders.set_aside_so_far(self.path)

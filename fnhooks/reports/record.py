@@ -64,7 +64,7 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
                 scope.shared(BeforeSaves).append(recorder.write)
             yield chain()
 
-    return declare(managed(open, key=f"run_record:{path.resolve()}"), stops=False)
+    return declare(managed(open, key=f"run_record:{stores.identity(path)}"), stops=False)
 
 
 def read(path: Location) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from fnhooks.base.bars import bar_class
 from fnhooks.base.messages import describe, warn
 from fnhooks.reports import event_files, jsonl_writer, media
 from fnhooks.reports.showing import show
+from fnhooks.resume.history import History
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
 from fnhooks.tree.declared import Declared, factory, is_our_factory
@@ -132,8 +133,8 @@ def jsonl(path: arguments.PathLike) -> Sink:
 def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
     """Whether a run that has logged to a file of this name may take back this one's later rows."""
     source = scope.resumed_from
-    if not source or scope.notes.get("branched_at") == scope.state.step:
-        return "forks"
+    if not source or scope.shared(History).is_branch:
+        return "branches" if source else "forks"
     if note is None or note["path"] == str(file) or file.is_relative_to(Path(source).parent):
         return "wrote"
     return "forks" if os.path.exists(note["path"]) else "wrote"  # Else it has moved here.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +10,20 @@ from typing import Any
 from fnhooks import readings
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
+from fnhooks.current import shared
 from fnhooks.readings import Mode, Reading
-from fnhooks.resume.resuming import Source
+from fnhooks.resume.history import History
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, stores
 from fnhooks.storage.stores import Location
+from fnhooks.verdicts import Verdict
+
+PASSED_OVER = "save_best passed over:"  # With the metric, the memory key of that value's step.
 
 
 def key_of(path: Location) -> str:
-    return f"save_best:{path.parent.resolve() / path.name}"
+    return f"save_best:{stores.identity(path.parent)}/{path.name}"
 
 
 def runner_up(best: Location, step: int) -> Location:
@@ -40,6 +45,66 @@ def is_inherited(saved: Mapping[str, Any], state: State) -> bool:
     return carried and state.best.get(saved["metric"]) == (saved["value"], saved["step"])
 
 
+class _Replaced(dict[str, Any]):
+    """The metrics as they were when a hook last loaded other weights."""
+
+
+def note_replaced(state: State) -> None:
+    shared(_Replaced).update(step=state.step, metrics=state.metrics)
+
+
+def is_of_other_weights(state: State, metric: str, reading: Reading) -> bool:
+    """Whether the model has been given other weights since this value was recorded."""
+    if (replaced := shared(_Replaced)).get("step") != state.step:
+        return reading.step == state.memory.get(PASSED_OVER + metric)
+    is_new = replaced["metrics"].get(metric) is not state.metrics.get(metric)
+    return reading.step == state.step and not any(ranks.gather(is_new, "a value's weights"))
+
+
+def sound_runners_up(
+    path: Location, best: Mapping[str, Any], run_id: str | None
+) -> dict[Location, dict[str, Any]]:
+    """The headers of the other sets of weights that the run of `best` has kept."""
+    found = {}
+    for other in runners_up(path) if ranks.is_main() else ():
+        try:
+            saved = files.checked_header(other)
+        except files.DamagedFile as error:
+            warn(f"{error}; restore_best does without it")
+            continue
+        if saved.get("run_id") in (best["run_id"], run_id or "") and saved["step"] != best["step"]:
+            found[other.name] = {key: saved.get(key) for key in ("step", "value", "at_end")}
+    shared_out = ranks.gather(found, "the best files")[0]
+    return {path.with_name(name): saved for name, saved in shared_out.items()}
+
+
+def of_this_history(
+    path: Location, saved: dict[str, Any], state: State, average: bool
+) -> tuple[Location, list[Location]]:
+    """The file of the run's best weights, and with `average` those of the next best.
+
+    An attempt that was killed may have written one at a step that this one has not reached, or at
+    which it has judged otherwise.
+    """
+    best = state.best.get(saved["metric"])
+    # What `at_end` judges is in no checkpoint, and so not in the `best` of an extended run.
+    is_right = saved["step"] <= state.step and (
+        best is None or best.step == saved["step"] or saved.get("at_end", True)
+    )
+    others = sound_runners_up(path, saved, None) if average or not is_right else {}
+    past = {other: one for other, one in others.items() if one["step"] <= state.step}
+    source = path
+    if not is_right:
+        source = next((p for p, one in past.items() if best and one["step"] == best.step), path)
+    if (source == path and not is_right) or (average and (not is_right or past != others)):
+        shared(Verdict).inexact(
+            f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
+            f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
+            f"that are there, of step {others.get(source, saved)['step']}"
+        )
+    return source, [other for other in past if other != source and average]
+
+
 class BestFiles:
     """Rank 0 touches the files. All ranks know what they hold, and so decide alike."""
 
@@ -56,7 +121,7 @@ class BestFiles:
         self.best, self.others = ranks.gather((self.best, self.others), "the best files")[0]
 
     def _find(self, state: State, own_folder: bool) -> None:
-        source, inherited = self.scope.shared(Source).file, False
+        source, inherited = self.scope.shared(History).file, False
         if source and self.metric in state.best and not self.path.exists():
             self._copy_if_inherited(source.with_name(self.path.name), state)
         for path in [self.path] * self.path.exists() + runners_up(self.path):
@@ -71,12 +136,23 @@ class BestFiles:
                 self.best = Reading(saved["value"], saved["step"])
             else:
                 self.others.append(Reading(saved["value"], saved["step"]))
-        if self.metric in state.best and not self.best and not inherited:
+        best = state.best.get(self.metric)
+        is_stale = best and self.best and self.best.step < best.step and self._beats(best.value)
+        if best and (is_stale or not self.best) and not inherited:
             warn(
                 f"{self.path} does not hold this run's best weights, of step "
                 f"{state.best[self.metric].step}. Put that file back; a better value will write "
                 "a new one"
             )
+
+    def _beats(self, value: float) -> bool:
+        return readings.improves(value, self.best and self.best.value, self.mode)
+
+    def tell_if_ahead(self, state: State) -> None:
+        best, held = state.best.get(self.metric), self.best
+        if best and held and best.step != held.step > self.scope.first_step:
+            message = "fnhooks: %s holds %s=%.6g of step %d, from an attempt that was cut"
+            logging.getLogger("fnhooks").warning(message, self.path, self.metric, *held)
 
     def _header(self, path: Location) -> dict[str, Any] | None:
         try:
@@ -94,7 +170,7 @@ class BestFiles:
 
     def place_for(self, reading: Reading, is_best: bool) -> Location | None:
         """The file for these weights, if they are among the best."""
-        if is_best and readings.improves(reading.value, self.best and self.best.value, self.mode):
+        if is_best and self._beats(reading.value):
             return self.path
         rival = next(
             (one for one in (self.best, *self.others) if one and one.step == reading.step), None

@@ -1,8 +1,9 @@
-"""Whether the parameters that a run trains are finite, in its models and in its files."""
+"""Whether all that training needs is finite: parameters, moments and running statistics."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import nn
 
 from fnhooks.base import ranks
 from fnhooks.base.kinds import modules, named
+from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers
 from fnhooks.wrappers import naming, tensors
 from fnhooks.wrappers.finite import all_finite
 
-Name = tuple[str, str]  # Of the model, and of the parameter.
+Name = tuple[str, str]  # Of a model and its tensor, or of an optimizer and its moment.
+_STATISTICS = "statistics"  # In `Scope.notes`: the buffers that are meant to be finite.
 
 
 def trained(state: State) -> dict[Name, Any]:
@@ -31,37 +34,78 @@ def trained(state: State) -> dict[Name, Any]:
     return {name: parameter for name, parameter in found.items() if id(parameter) in held} or found
 
 
+def note_statistics(scope: Scope, state: State) -> None:
+    """Call it on all ranks, before the first step and after it, which may have filled a mask."""
+    buffers = {
+        (name, key): buffer
+        for name, model in modules(state.model).items()
+        for key, buffer in naming.named_buffers(model)
+        if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
+    }
+    known = set(scope.notes.get(_STATISTICS, ()))
+    masks = [
+        name
+        for name in _non_finite(buffers)
+        if name not in known or (tensors.local(buffers[name]) < torch.inf).all()
+    ]
+    everyones = itertools.chain(*ranks.gather(masks, "the masks"))
+    scope.notes[_STATISTICS] = sorted(buffers.keys() - everyones)
+
+
 def is_finite(state: State) -> bool:
-    """All ranks must call it."""
+    """Of the trained parameters. All ranks must call it."""
     return all(ranks.gather(all_finite(trained(state).values()), "whether the weights are finite"))
 
 
-def non_finite_shards(parameters: dict[Name, Any]) -> list[Name]:
-    """All ranks must call it, since each sees only its own parts."""
-    if not (sharded := {k: p for k, p in parameters.items() if tensors.is_sharded(p)}):
+def judge(scope: Scope, state: State) -> Callable[[dict[str, Any]], bool]:
+    """A test of whether a checkpoint is finite. An older one does not list its statistics."""
+    names, statistics = list(trained(state)), scope.notes.get(_STATISTICS, [])
+    return lambda saved: not non_finite(saved, names, statistics)
+
+
+def non_finite_shards(content: dict[str, Any], names: Iterable[Name]) -> list[Name]:
+    """Of a snapshot. All ranks must call it, since each sees only its own parts."""
+    found = {name: get_in(path, content) for name, path in _paths(content, names).items()}
+    if not (sharded := {name: one for name, one in found.items() if tensors.is_sharded(one)}):
         return []
-    mine = _non_finite(sharded)
-    return sorted({name for names in ranks.gather(mine, "finite shards") for name in names})
+    return sorted(set(itertools.chain(*ranks.gather(_non_finite(sharded), "finite shards"))))
 
 
-def non_finite(saved: dict[str, Any], names: Iterable[Name]) -> list[Name]:
-    """Which of these are not finite in a checkpoint. For shards, that is what it says itself."""
+def non_finite(
+    saved: dict[str, Any], names: Iterable[Name], statistics: Iterable[Name] = ()
+) -> list[Name]:
+    """What is not finite in a checkpoint. For shards, that is what it says itself."""
     flagged = [(model, key) for model, key in saved.get("non_finite", ())]
-    stored = {name: get_in(_path(name), saved) for name in {*names, *flagged}}
+    paths = _paths(saved, [*names, *flagged], statistics)
+    stored = {name: get_in(path, saved) for name, path in paths.items()}
     whole = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
     found = {name for name in flagged if name not in whole} | set(_non_finite(whole))
-    for part in saved.get("ranks", ()):  # Where another rank's parameters differ from rank 0's.
+    for part in saved.get("ranks", ()):  # Where another rank's values differ from rank 0's.
         own = dict(part.get("own", ()))
-        found.update(_non_finite({name: own[at] for name in whole if (at := _path(name)) in own}))
+        found.update(_non_finite({name: own[paths[name]] for name in whole if paths[name] in own}))
     return sorted(found)
 
 
-def _path(name: Name) -> tuple[str, ...]:
-    """The keys that lead to a parameter in a checkpoint. A single model has no name."""
-    return "model", *filter(None, name)
+def _paths(
+    saved: dict[str, Any], names: Iterable[Name], statistics: Iterable[Name] = ()
+) -> dict[Name, tuple[Any, ...]]:
+    """The keys that lead to each tensor in a checkpoint. A single model has no name."""
+    statistics = saved.get("notes", {}).get(_STATISTICS, statistics)
+    paths = {name: ("model", *filter(None, name)) for name in [*names, *statistics]}
+    return paths | dict(_moments(saved))
+
+
+def _moments(saved: dict[str, Any]) -> Iterator[tuple[Name, tuple[Any, ...]]]:
+    for name in saved.get("optimizer_names") or [""]:
+        path = ("optimizer", *filter(None, [name]), "state")
+        states = get_in(path, saved)
+        for index, own in states.items() if isinstance(states, dict) else ():
+            for key in own if isinstance(own, dict) else ():
+                yield (" ".join(path[:-1]), f"{index}.{key}"), (*path, index, key)
 
 
 def _non_finite(tensors: dict[Name, Any]) -> list[Name]:
-    if all_finite(tensors.values()):
+    floats = {k: v for k, v in tensors.items() if v.is_floating_point() or v.is_complex()}
+    if all_finite(floats.values()):
         return []
-    return [name for name, tensor in tensors.items() if not all_finite([tensor])]
+    return [name for name, tensor in floats.items() if not all_finite([tensor])]

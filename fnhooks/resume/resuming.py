@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
-
-import attrs
 
 from fnhooks.base import ranks, rng
 from fnhooks.base.kinds import named
@@ -19,11 +16,13 @@ from fnhooks.resume import (
     health,
     rebatching,
     restoring,
+    retuning,
     settings,
     snapshots,
     unsaved,
     witness,
 )
+from fnhooks.resume.history import History
 from fnhooks.run.layers import LayerScope
 from fnhooks.run.runtime import new_run_id
 from fnhooks.state import State, Stop, has_ended
@@ -31,15 +30,6 @@ from fnhooks.storage import folders, stores, weights
 from fnhooks.storage.stores import Location
 from fnhooks.verdicts import Verdict
 from fnhooks.wrappers import parallel
-
-
-@attrs.define
-class Source:
-    """Where the run comes from, for the hooks that keep files."""
-
-    resume: Location | None = None  # Of a list, the entry that was chosen.
-    file: Location | None = None  # The checkpoint that was loaded.
-    checks: list[Callable[[], None]] = attrs.Factory(list)  # Run before anything is loaded.
 
 
 class Resumption:
@@ -51,8 +41,9 @@ class Resumption:
 
     def join(self, scope: LayerScope) -> None:
         self.scope, callbacks = scope, scope.callbacks
-        if resume := folders.first_with_a_checkpoint(self.entries):
-            scope.shared(Source).resume, scope.origin.resume = resume, stores.public(resume)
+        scope.shared(History).entries = self.entries
+        if first := scope.shared(History).first():
+            scope.origin.resume = stores.public(first)
         callbacks.on_open.append(self._open)
         callbacks.on_started.append(self._restore_rng)  # The unbroken run did not start here.
         callbacks.on_keep.append(self._claim)
@@ -63,46 +54,48 @@ class Resumption:
         scope, stateless = self.scope, unsaved.summaries(self.scope.state)
         scope.callbacks.snapshot = lambda: snapshots.take(scope, self.unclaimed, stateless)
         devices = snapshots.devices(scope.state)
-        while checks := scope.shared(Source).checks:
-            checks.pop(0)()
         self._note_settings()
         scope.after_reaching(self._note_settings)  # It may add a parameter group.
-        if resume := scope.shared(Source).resume:
-            trained = health.trained(scope.state)
-            found = folders.newest_sound(
-                resume, lambda saved: not health.non_finite(saved, trained)
-            )
-            if found:
-                self._load(resume, *found, devices)
+        if self.entries or folders.saved_to():
+            health.note_statistics(scope, scope.state)
+            history, is_finite = scope.shared(History), health.judge(scope, scope.state)
+            if (saved := history.load(scope, is_finite)) and history.file:
+                self._load(history.file, saved, devices)
+            if not scope.state.step:
+                scope.on_step(lambda state, _: health.note_statistics(scope, state), once=True)
 
     def _note_settings(self) -> None:
         notes = self.scope.notes
         notes["given"] = settings.given(self.scope.state) | notes.get("given", {})
 
-    def _load(self, resume: Location, path: Location, saved: Any, devices: dict[str, int]) -> None:
+    def _load(self, path: Location, saved: Any, devices: dict[str, int]) -> None:
         if saved["kind"] != "checkpoint":
             raise ValueError(
                 f"resume needs a checkpoint, got the best file {path}; use load_weights"
             )
         scope, step = self.scope, saved["step"]
-        mine = folders.is_branch(resume, path, step), new_run_id()
-        branches, run_id = ranks.gather(mine, "whether it is a branch")[0]
+        branches, run_id = scope.shared(History).is_branch, saved["run_id"]
+        if branches:
+            run_id = ranks.gather(new_run_id(), "a branch's id")[0]
         differences.put_in(saved)
         own = restoring.own_part(saved, devices)
         self.rng, self.scripts_rng = own["rng"], own.get("block_rng") or rng.capture()
-        scope.mark(run_id=run_id if branches else saved["run_id"], place=own["data"])
+        scope.mark(run_id=run_id, place=own["data"])
         scope.origin.step, scope.state = step, restoring.counters(scope.state, saved, own)
+        from_the_start = set(scope.notes["given"])
         scope.reach_again(step)
         scope.state = restoring.counters(scope.state, saved, own)
-        script = settings.Script(scope.state, scope.notes["given"], saved)
+        script = retuning.Script(scope, saved, from_the_start, self.retune)
         self.unclaimed = restoring.load_objects(scope.state, saved, path)
-        scope.notes.update(saved.get("notes", {}), given=script.settle(scope.state, self.retune))
+        scope.notes.update(saved.get("notes", {}), given=script.settle())
         if "config" in saved:
             scope.notes[snapshots.CONFIG] = saved["config"]
         if branches:
-            scope.notes["branched_at"] = step
+            scope.notes.update(branched_at=step, parent=saved["run_id"], saves={})
         _check_extras(scope.state, saved, path, script.replaced)
-        scope.shared(Source).file, scope.origin.file = path, stores.public(path)
+        scope.origin.file = stores.public(path)
+        if (entry := path if path in self.entries else path.parent) in self.entries:
+            scope.origin.resume = stores.public(entry)
         if saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or self.reopen):
             scope.origin.end = Stop(False, saved["stop_reason"])
         self._restore_rng()

@@ -15,7 +15,7 @@ from fnhooks.base import ranks
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
 from fnhooks.resume import health, snapshots
-from fnhooks.resume.resuming import Source
+from fnhooks.resume.history import History
 from fnhooks.resume.witness import Witness
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
@@ -27,7 +27,7 @@ OnSaved: TypeAlias = Callable[[Any], object] | None
 
 
 def key_of(folder: stores.Location) -> str:
-    return f"checkpoint:{folder.resolve()}"
+    return f"checkpoint:{stores.identity(folder)}"
 
 
 class BeforeSaves(list[Callable[[State], None]]):
@@ -58,13 +58,12 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     ) -> None:
         self.scope, self.shelf, self.on_saved = scope, shelf, on_saved
         self.base = base_of(scope) if thin else None
-        self.asked_at: int | None = None  # The last step at which its trigger fired.
+        self.number = len(folders.saved_to())  # Its path may be another on the next machine.
         self.loaded_step: int | None = None
-        self.tried = False
+        self.tried = self.warned = False
         self.buffers: dict[str, Any] = {}
         self.in_flight: Future[None] | None = None
         models = named(scope.state.model).values()
-        scope.shared(Source).checks.append(self._check_folder)
         if ranks.world().size > 1 and any(map(parallel.is_flat_fsdp, models)):
             warn(snapshots.FLAT_FSDP)
         self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if background else None
@@ -72,37 +71,47 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             scope, shelf.folder, self.pool.submit if self.pool else operator.call
         )
 
-    def _check_folder(self) -> None:
-        scope, shelf = self.scope, self.shelf
-        held = folders.checkpoints(shelf.folder) if scope.is_main else {}
-        if held and not self._continues(*max(held.items())):
-            others = f"[{str(shelf.folder)!r}, ...]" if scope.resume else repr(str(shelf.folder))
-            raise FileExistsError(
-                f"{shelf.folder} holds checkpoints, up to step {max(held)}, that this run does not "
-                f"continue. Pass resume={others} to go on from them, or use another folder"
-            )
+    @property
+    def note(self) -> dict[str, Any]:
+        """What the checkpoints in all folders know of this one.
 
-    def _continues(self, step: int, newest: stores.Location) -> bool:
-        if (resume := self.scope.shared(Source).resume) is None:
-            return step <= self.scope.state.step and self._run_id() == self.scope.run_id
-        if resume.resolve() in (self.shelf.folder.resolve(), newest.resolve()):
-            return True
-        # It may be the second folder of the run that is being resumed from its first.
-        source = resume.parent if resume.is_file() else resume
-        if (
-            source.resolve() == self.shelf.folder.resolve()
-            or not folders.shelf(source).has_checkpoints
-        ):
-            return False
-        return self._run_id() == folders.run_id_in(source) is not None
+        It was last `due` at a step, and its trigger `asked` at the two latest steps listed.
+        """
+        notes: dict[int, dict[str, Any]] = self.scope.notes.setdefault("saves", {})
+        return notes.setdefault(self.number, {"due": None, "asked": [], "lost": None})
 
-    def _run_id(self) -> str | None:
-        return folders.run_id_in(self.shelf.folder)
+    def ask(self, step: int, *, scheduled: bool) -> None:
+        note = self.note
+        note["due"] = step
+        if scheduled and step not in note["asked"]:
+            note["asked"] = [*note["asked"][-1:], step]
+        self.scope.defer(self.save, last=True)
 
     def start(self, state: State) -> None:
-        file = self.scope.shared(Source).file
-        if file and file.parent.resolve() == self.shelf.folder.resolve():
+        history, folder = self.scope.shared(History), self.shelf.folder
+        if history.file and history.file.parent.resolve() == folder.resolve():
             self.loaded_step = state.step
+        elif history.file and not history.is_branch:
+            has = (folders.newest_header(folder) or {}).get("step", -1) if ranks.is_main() else -1
+            lacks = [step for step in self.note["asked"] if has < step < state.step]
+            self.note["lost"] = max(lacks, default=self.note["lost"])
+            if self.note["due"] == state.step:
+                self.loaded_step = state.step
+                self.scope.defer(functools.partial(self._make_up, history.file))
+        self.shelf.lost = self.note["lost"]
+
+    def _make_up(self, source: stores.Location, state: State) -> None:
+        """Copy the checkpoint that was loaded, since a kill has cut this folder's own off."""
+        path = folders.checkpoint_path(self.shelf.folder, state.step)
+        if ranks.is_main() and (state.step in self.shelf.known or not path.exists()):
+            write = files.prepare_copy(source, path)
+            write.content["notes"]["saves"] = self.scope.notes["saves"]
+            write.content.update(self._kind(state.step))
+            self._finish(write, list(health.trained(state)), self.shelf.abandoned)
+        ranks.wait("a save")
+
+    def _kind(self, step: int) -> dict[str, bool]:
+        return {"scheduled": step in self.note["asked"], "milestone": step in self.shelf.milestones}
 
     def after_first_step(self, state: State, metrics: object) -> None:
         self.scope.defer(self._try_out, last=True)
@@ -129,10 +138,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.wait()
         self.scope.shared(BeforeSaves).tell(state)
         ranks.wait("an earlier save")
-        content, trained = self._thinned(state, self.scope.snapshot()), health.trained(state)
-        content["scheduled"] = self.asked_at == state.step
-        content["milestone"] = state.step in self.shelf.milestones
-        content["non_finite"] = health.non_finite_shards(trained)
+        content = self._thinned(state, self.scope.snapshot()) | self._kind(state.step)
+        content["non_finite"] = health.non_finite_shards(content, trained := health.trained(state))
         path = folders.checkpoint_path(self.shelf.folder, state.step)
         write = files.prepare(path, content, self.buffers if self.pool else None)
         finish = functools.partial(self._finish, write, list(trained), self.shelf.abandoned)
@@ -146,8 +153,14 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _finish(self, write: files.Pending, trained: list[health.Name], abandoned: Any) -> None:
         """What need not hold training up."""
         content = write.content
-        content["non_finite"] = health.non_finite(content, trained)
+        content["non_finite"] = spoilt = health.non_finite(content, trained)
         write()
+        if spoilt and set(spoilt).isdisjoint(trained) and not self.warned:  # No loss shows that.
+            self.warned = True
+            warn(
+                f"{' '.join(spoilt[0]).strip()} is no longer finite at step {content['step']}, so "
+                "a resume will go back to the last checkpoint in which it was"
+            )
         self.shelf.known[content["step"]] = retention.Entry.of(content)
         self.shelf.prune(content["step"], abandoned)
         if self.on_saved:

@@ -101,7 +101,10 @@ class Scope:
 
     @property
     def resume(self) -> Any:
-        """The `Path` or URL that was given as `resume=`, or None; of a list, the chosen entry."""
+        """The `Path` or URL that was given as `resume=`, or None.
+
+        Of a list, it is the first entry that has a checkpoint.
+        """
         return self._run.origin.resume
 
     @property

@@ -8,7 +8,7 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
@@ -98,16 +98,30 @@ def _write_shards(path: Location, tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def copy(source: Location, target: Location) -> None:
+    _copy_shards(source, target)
+    stores.copy(source, target)
+
+
+def prepare_copy(source: Location, target: Location) -> Pending:
+    """For a copy whose plain data is to be changed. One rank calls it."""
+    _copy_shards(source, target)
+    return Pending(target, _load(source))
+
+
+def _copy_shards(source: Location, target: Location) -> None:
     for token, folder in shard_folders(source).items():
         for name in stores.names(folder):
             stores.copy(folder / name, shard_folder(target, token) / name)
-    stores.copy(source, target)
+
+
+def _load(path: Location) -> Any:
+    with _checked(path) as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def read(path: Location) -> dict[str, Any]:
     """Check the whole file, then load it onto the CPU."""
-    with _checked(path) as file:
-        saved = torch.load(file, map_location="cpu", weights_only=True)
+    saved = _load(path)
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise ValueError(f"{path} was not written by fnhooks; open it with torch.load")
     if saved["format"] > FORMAT:
@@ -131,16 +145,20 @@ def _checked(path: Location) -> Iterator[BinaryIO]:
         yield file
 
 
-def _checked_shards(path: Location, saved: dict[str, Any]) -> Location:
+def _checked_shards(path: Location, saved: dict[str, Any]) -> shards.Pieces:
     listing = saved.get("shards", {"token": "", "files": {}})
     folder = shard_folder(path, listing["token"])
     if listing["files"] and not folder.exists():  # They have moved with the file, behind a link.
         folder = shard_folder(path.resolve(), listing["token"])
-    for name in _share(sorted(listing["files"])):
+    pieces = shards.Pieces(folder)
+    for name in _share(listing["files"]):
         piece = folder / Path(name).name
-        if not piece.is_file() or seals.checksum(piece) != listing["files"][name]:
+        if (
+            not piece.is_file()
+            or seals.checksum(pieces.local(piece.name)) != listing["files"][name]
+        ):
             raise DamagedFile(f"{path} is damaged: its shard {piece} is missing or has changed")
-    return folder
+    return pieces
 
 
 class _Inert:
@@ -190,5 +208,7 @@ def read_together(path: Location) -> dict[str, Any]:
     return saved
 
 
-def _share(names: list[str]) -> list[str]:
-    return names[ranks.world().rank :: ranks.world().size]
+def _share(names: Iterable[str]) -> list[str]:
+    """This rank's part of the shards' files: those that it wrote, as far as it can be."""
+    writers = {name: int(found[0]) if (found := re.search(r"\d+", name)) else 0 for name in names}
+    return [name for name in writers if writers[name] % ranks.world().size == ranks.world().rank]

@@ -1,4 +1,4 @@
-"""A run's folder: the names in it, its lock, and the choice of a checkpoint to resume from."""
+"""A run's folder: the names in it, its lock, and which of its checkpoints are sound."""
 
 from __future__ import annotations
 
@@ -75,57 +75,33 @@ def run_id_in(folder: Location) -> str | None:
     return (newest_header(folder) or {}).get("run_id")
 
 
-def first_with_a_checkpoint(entries: Sequence[Location]) -> Location | None:
-    """Of what `resume=` lists. If none has one, the first."""
-    if len(entries) <= 1:
-        return entries[0] if entries else None
-    has_one = (i for i, one in enumerate(entries) if _names_a_file(one) or checkpoints(one))
-    return entries[ranks.gather(next(has_one, 0), "where to resume from")[0]]
-
-
-def _names_a_file(resume: Location) -> bool:
-    if resume.is_file():
-        return True
-    if resume.suffix in (".pt", ".pth", ".ckpt") and not resume.exists():
-        raise FileNotFoundError(f"resume must be a folder or an existing file, got {str(resume)!r}")
-    if resume.is_symlink() and not resume.exists():
-        raise FileNotFoundError(
-            f"resume must not be a link that leads nowhere, got {str(resume)!r}"
-        )
-    return False
-
-
 def newest_sound(
-    resume: Location, is_finite: Callable[[dict[str, Any]], bool]
-) -> tuple[Location, dict[str, Any]] | None:
-    """What `resume=` names: that file, or a folder's newest sound, finite checkpoint, or none."""
-    if _names_a_file(resume):
-        return resume, files.read_together(resume)
-    steps, spoilt = ranks.gather(list(checkpoints(resume)), "checkpoints")[0], list[Location]()
-    for step in reversed(steps):
+    paths: Sequence[tuple[int, Location]], is_finite: Callable[[dict[str, Any]], bool]
+) -> tuple[Location, dict[str, Any]]:
+    """Of these steps and checkpoints, the newest that is whole and finite, or else whole."""
+    spoilt: list[Location] = []
+    for step, path in sorted(paths, key=lambda found: -found[0]):
         try:
-            saved = files.read_together(path := checkpoint_path(resume, step))
+            saved = files.read_together(path)
         except files.DamagedFile as error:
             warn(f"{error}; trying the checkpoint before it")
         else:
             if is_finite(saved):
                 if spoilt:
                     names = ", ".join(one.name for one in spoilt)
-                    warn(f"the trained parameters are not finite in {names}; resuming from {path}")
+                    warn(f"weights or statistics are not finite in {names}; resuming from {path}")
                 return path, saved
             spoilt.append(path)
             del saved
-        shelf(resume).known[step] = retention.Entry()
-    if spoilt:
-        warn(f"no checkpoint in {resume} is finite; resuming from the newest, {spoilt[0].name}")
-        return spoilt[0], files.read_together(spoilt[0])
-    if steps:
-        names = ", ".join(checkpoint_path(resume, step).name for step in steps)
+        shelf(path.parent).known[step] = retention.Entry()
+    where = " and ".join(dict.fromkeys(str(path.parent) for _, path in paths))
+    if not spoilt:
         raise files.DamagedFile(
-            f"every checkpoint in {resume} is damaged: {names}. "
+            f"every checkpoint in {where} is damaged: {', '.join(path.name for _, path in paths)}. "
             "Restore one from a backup, or move them away to start afresh"
         )
-    return None
+    warn(f"no checkpoint in {where} is finite; resuming from the newest, {spoilt[0].name}")
+    return spoilt[0], files.read_together(spoilt[0])
 
 
 @attrs.define
@@ -140,6 +116,7 @@ class Shelf:
     milestones: Schedule = attrs.Factory(lambda: At([]))
     wait: Callable[[], None] = lambda: None  # For a save in the background.
     abandoned: retention.Stretches | None = None  # None unless the run rolls back to this folder.
+    lost: int | None = None  # After a resume from elsewhere, the last step that it should have had.
     known: dict[int, retention.Entry] = attrs.Factory(dict)
 
     def entries(self, last: int) -> dict[int, retention.Entry]:
@@ -169,11 +146,9 @@ def shelf(folder: Location) -> Shelf:
     return shared(Shelves).setdefault(folder.resolve(), Shelf(folder))
 
 
-def is_branch(resume: Location, source: Location, step: int) -> bool:
-    """Whether a run that loads `source` leaves behind a run that could still go on by itself."""
-    saved_to = [folder for folder, shelf in shared(Shelves).items() if shelf.has_checkpoints]
-    elsewhere = bool(saved_to) and source.parent.resolve() not in saved_to
-    return elsewhere or (resume == source and max(checkpoints(source.parent), default=0) > step)
+def saved_to() -> list[Location]:
+    """The folders that the run writes checkpoints to."""
+    return [one.folder for one in shared(Shelves).values() if one.has_checkpoints]
 
 
 @contextlib.contextmanager

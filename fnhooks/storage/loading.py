@@ -83,10 +83,8 @@ def load_weights(
 
 
 def _newest_in(folder: stores.Location) -> stores.Location:
-    if folder.exists() and (
-        found := folders.newest_sound(folder, lambda s: not s.get("non_finite"))
-    ):
-        return found[0]
+    if paths := list(folders.checkpoints(folder).items()):
+        return folders.newest_sound(paths, lambda saved: not saved.get("non_finite"))[0]
     held = [name for name in stores.names(folder) if name.endswith(".pt")]
     raise FileNotFoundError(
         "path must be a checkpoint or best file, or a folder with checkpoints, got "

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import shutil
+import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +19,29 @@ from fnhooks.storage import stores
 from fnhooks.wrappers.tensors import is_sharded
 
 
+class Pieces:
+    """The files in a folder of shards. From a store, a rank fetches each that it needs once."""
+
+    def __init__(self, folder: stores.Location) -> None:
+        self.folder = folder
+
+    @functools.cached_property
+    def here(self) -> Path:
+        if isinstance(self.folder, Path):
+            return self.folder
+        weakref.finalize(self, shutil.rmtree, temporary := tempfile.mkdtemp(), ignore_errors=True)
+        return Path(temporary)
+
+    def local(self, name: str) -> Path:
+        if not (path := self.here / Path(name).name).exists():
+            stores.copy(self.folder / path.name, path)
+        return path
+
+
 class Shard(NamedTuple):
     """Stands for a sharded tensor that has not been read yet."""
 
-    folder: stores.Location
+    pieces: Pieces
     key: str
     shape: list[int]
     dtype: torch.dtype
@@ -50,7 +73,7 @@ def placed(saved: Any, like: dict[Any, Any]) -> Any:
 
     Both are nested dicts. Where `like` has a tensor for a dict, it serves all tensors in it.
     """
-    wanted: dict[stores.Location, dict[str, Any]] = {}
+    wanted: dict[Pieces, dict[str, Any]] = {}
 
     def place(value: Any, live: Any) -> Any:
         if isinstance(value, dict):
@@ -65,7 +88,7 @@ def placed(saved: Any, like: dict[Any, Any]) -> Any:
         if isinstance(value, Shard):
             template = live if spread else torch.empty(value.shape, device="meta")
             target = torch.empty_like(template, dtype=value.dtype, device=None if spread else "cpu")
-            return wanted.setdefault(value.folder, {}).setdefault(value.key, target)
+            return wanted.setdefault(value.pieces, {}).setdefault(value.key, target)
         if spread:
             from torch.distributed.tensor import distribute_tensor
 
@@ -73,7 +96,21 @@ def placed(saved: Any, like: dict[Any, Any]) -> Any:
         return value
 
     saved = place(saved, like)
-    for folder, tensors in wanted.items():
-        with _dcp() as dcp:  # Each rank reads its own part.
-            dcp.load(tensors, checkpoint_id=stores.public(folder), no_dist=True)
+    for pieces, tensors in wanted.items():
+        _read(pieces, tensors)
     return saved
+
+
+def _read(pieces: Pieces, tensors: dict[str, Any]) -> None:
+    """Each rank reads its own part."""
+    with _dcp() as dcp:
+
+        class Reader(dcp.FileSystemReader):  # type: ignore[name-defined, misc]
+            def read_data(self, plan: Any, planner: Any) -> Any:
+                for item in plan.items:
+                    self.pieces.local(self.storage_data[item.storage_index].relative_path)
+                return super().read_data(plan, planner)
+
+        reader = Reader(pieces.local(".metadata").parent)
+        reader.pieces = pieces  # Not in a closure, which the class would keep alive.
+        dcp.load(tensors, storage_reader=reader, no_dist=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, cast
 
 from fnhooks.base import arguments
-from fnhooks.storage import locks
+from fnhooks.storage import locks, urls
 from fnhooks.storage.urls import TEMPORARY, Url
 
 Location: TypeAlias = Path | Url
@@ -23,7 +23,12 @@ Location: TypeAlias = Path | Url
 
 def location(name: str, value: Any) -> Location:
     url = arguments.url(value)
-    return arguments.path(name, value) if url is None else Url(url)
+    return arguments.path(name, value) if url is None else urls.parsed(name, url)
+
+
+def identity(place: Location) -> str:
+    """Text that is equal for two names of one place, and holds no secret."""
+    return str(place.resolve()) if isinstance(place, Path) else place.identity
 
 
 def public(place: Location) -> Any:
@@ -109,7 +114,10 @@ def held(folder: Location) -> Iterator[None]:
     if isinstance(folder, Url):
         folder.names()
         (probe := folder / f".probe{TEMPORARY}").replace(lambda file: file.write(b"0"))
+        is_listed = probe.name in folder.names()
         probe.unlink()
+        if not is_listed:
+            raise ValueError(f"folder must list what is written to it, but {folder} does not")
         yield
         return
     try:

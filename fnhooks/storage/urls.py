@@ -4,24 +4,60 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, cast
+
+from toolz import dissoc
 
 from fnhooks.base.messages import redacted
 
 TEMPORARY = ".fnhooks-tmp"
+_CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
+
+
+def parsed(name: str, text: str) -> Url:
+    """Checks now that the driver is there. Each process then connects at its first use."""
+    import fsspec
+
+    text = _CACHES.sub("", text)  # A cache would serve a best file that has since been replaced.
+    protocol, _, rest = text.partition("://")
+    if "::" in protocol or re.search(r"::\w+://", rest) or protocol in ("sftp", "ssh"):
+        raise ValueError(
+            f"{name} must be a local path or in an object store, got {redacted(text)}. "
+            f"fnhooks does not support {protocol}; mount it, or copy the files"
+        )
+    try:
+        driver = fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        raise ImportError(f"{redacted(text)} needs a driver. {error}") from None
+    except ValueError:
+        raise ValueError(f"fsspec knows no protocol {protocol!r}, got {redacted(text)}") from None
+    # A key that begins with a slash can be written and read, but is never listed.
+    if driver.async_impl and re.match(r"/*$|/*[^/]+//+[^/](?!.*\.pt$)", rest.partition("?")[0]):
+        raise ValueError(
+            f"{name} must have a bucket and then a single slash, got {redacted(text)}; "
+            "is a part of it empty?"
+        )
+
+    @functools.cache
+    def connect(process: int) -> Any:
+        return fsspec.url_to_fs(text, skip_instance_cache=True, use_listings_cache=False)[0]
+
+    return Url(text, driver, connect)
 
 
 class Url:
-    """It prints and compares without its secrets. A store's failure is never a missing file."""
+    """It prints without its secrets. A store's failure is never a missing file."""
 
-    def __init__(self, text: str, connect: Callable[[int], Any] | None = None) -> None:
+    def __init__(self, text: str, driver: Any, connect: Callable[[int], Any]) -> None:
         place, mark, self._query = text.partition("?")
         head, _, rest = place.rpartition("://")
         self._place, self._query = f"{head}://{rest.rstrip('/')}", mark + self._query
-        self._connect = connect or _connector(text)
+        self._driver, self._connect = driver, connect
 
     @property
     def text(self) -> str:
@@ -33,14 +69,21 @@ class Url:
 
     __repr__ = __str__
 
+    @functools.cached_property
+    def identity(self) -> str:
+        """What the driver makes of it: `s3a://` is `s3://`, and an account is part of a name."""
+        where = dissoc(self._driver._get_kwargs_from_urls(self.text), "password")
+        text = repr([sorted(where.items()), self._driver._strip_protocol(self._place)])
+        return f"{self._driver.__name__}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Url) and str(self) == str(other)
+        return isinstance(other, Url) and self.identity == other.identity
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(self.identity)
 
     def __truediv__(self, name: str) -> Url:
-        return Url(posixpath.join(self._place, name) + self._query, self._connect)
+        return Url(posixpath.join(self._place, name) + self._query, self._driver, self._connect)
 
     @property
     def name(self) -> str:
@@ -56,7 +99,7 @@ class Url:
 
     @property
     def parent(self) -> Url:
-        return Url(self._place.removesuffix(self.name) + self._query, self._connect)
+        return Url(self._place.removesuffix(self.name) + self._query, self._driver, self._connect)
 
     def with_name(self, name: str) -> Url:
         return self.parent / name
@@ -70,11 +113,8 @@ class Url:
     @contextlib.contextmanager
     def _reached(self) -> Iterator[tuple[Any, str]]:
         """The store, and the path within it."""
-        import fsspec
-
         try:
-            store = self._connect(os.getpid())
-            yield store, fsspec.core.strip_protocol(self._place.rpartition("::")[2])
+            yield self._connect(os.getpid()), self._driver._strip_protocol(self._place)
         except Exception as error:
             if redacted(self.text) != self.text:  # The client may have put a secret in its message.
                 words = redacted(str(error), self.text)
@@ -106,8 +146,10 @@ class Url:
                     posixpath.basename(name.rstrip("/")) for name in store.ls(path, detail=False)
                 ]
             except FileNotFoundError:
-                if store.async_impl:
-                    store.info(path.partition("/")[0])  # A missing bucket is no empty folder.
+                # A missing bucket is no empty folder. Keys for one prefix may not ask about it.
+                with contextlib.suppress(PermissionError):
+                    if store.async_impl:
+                        store.info(path.lstrip("/").partition("/")[0])
                 return []
 
     @contextlib.contextmanager
@@ -115,7 +157,13 @@ class Url:
         with self._reached() as (store, path):
             file = store.open(path, mode, block_size=buffering)
         with file:
-            yield cast(BinaryIO, _Reader(self, file))
+            reader = _Reader(self, file)
+            try:
+                yield cast(BinaryIO, reader)
+            except Exception:
+                if reader.failure:  # torch reports it as a `SystemError`.
+                    raise reader.failure from None
+                raise
 
     def unlink(self, missing_ok: bool = True) -> None:
         with contextlib.suppress(FileNotFoundError), self._reached() as (store, path):
@@ -186,34 +234,16 @@ class _Reader:
     """An open file whose failures are all `OSError`s, whatever the client raises."""
 
     def __init__(self, url: Url, file: Any) -> None:
-        self._url, self._file = url, file
+        self._url = url
         self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        self.read = functools.partial(self._call, file.read)
+        self.readinto = functools.partial(self._call, file.readinto)
+        self.failure: OSError | None = None
 
-    def read(self, size: int = -1) -> Any:
-        with self._url._reached():
-            return self._file.read(size)
-
-    def readinto(self, buffer: Any) -> Any:
-        with self._url._reached():
-            return self._file.readinto(buffer)
-
-
-def _connector(text: str) -> Callable[[int], Any]:
-    """Checks now that the driver is there. Each process then connects at its first use."""
-    import fsspec
-
-    for protocol in text.partition("://")[0].split("::"):
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            fsspec.get_filesystem_class(protocol)
-        except ImportError as error:
-            raise ImportError(f"{redacted(text)} needs a driver. {error}") from None
-        except ValueError:
-            raise ValueError(
-                f"fsspec knows no protocol {protocol!r}, got {redacted(text)}"
-            ) from None
-
-    @functools.cache
-    def connect(process: int) -> Any:
-        return fsspec.url_to_fs(text, skip_instance_cache=True, use_listings_cache=False)[0]
-
-    return connect
+            with self._url._reached():
+                return method(*arguments)
+        except OSError as error:
+            self.failure = error
+            raise

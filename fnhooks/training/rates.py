@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import warnings
@@ -17,8 +18,13 @@ from fnhooks import readings
 from fnhooks.base import arguments, rates
 from fnhooks.base.kinds import has_state_dict, named
 from fnhooks.base.messages import describe
+from fnhooks.current import shared
+from fnhooks.previews.table import steps_so_far
+from fnhooks.resume.rerunning import CUTS, Timetables
 from fnhooks.run.scope import Scope, managed
+from fnhooks.schedules import Schedule
 from fnhooks.state import Hook, State, has_ended
+from fnhooks.tree.algebra import Placements
 from fnhooks.tree.declared import factory
 from fnhooks.wrappers import optim
 from fnhooks.wrappers.optim import bare_optimizer
@@ -64,9 +70,13 @@ def lr_schedule(
         )
     if has_state_dict(source) and hasattr(scheduler, "optimizer") and not isinstance(source, type):
         label = name or metric or type(scheduler).__name__
-        return managed(
-            lambda scope: _stepping(scope, source, optimizer, metric, label), together=True
-        )
+
+        def open(scope: Scope) -> contextlib.AbstractContextManager[Hook]:
+            if scheduler is source:  # Accelerate's wrapper steps it as often as it sees fit.
+                scope.shared(Timetables)[id(source)] = functools.partial(_timetable, open)
+            return _stepping(scope, source, optimizer, metric, label)
+
+        return managed(open, together=True)
     if isinstance(source, type) or not callable(source) or not arguments.takes(source, 2):
         raise TypeError(
             f"source must be a torch scheduler or a function of (state, step), got {source!r}"
@@ -81,6 +91,11 @@ class _Setters:
     stepped: set[str] = attrs.Factory(set)  # Those that have a scheduler.
     # The labels of each one's rate functions, in order.
     functions: dict[str, dict[str, None]] = attrs.Factory(lambda: defaultdict(dict))
+
+
+def _timetable(open: object, state: State) -> list[Schedule] | None:
+    found = [steps_so_far(place.trigger, state) for place in shared(Placements).of(open)]
+    return None if None in found else list(filter(None, found))
 
 
 def _needs_metric(scheduler: Any, metric: str | None) -> bool:
@@ -129,6 +144,10 @@ def _step(source: Any, optimizer: Any, *metric: float) -> None:
         source.step(*metric)
 
 
+def _is_out_of_patience(plateau: Any) -> bool:
+    return not plateau.in_cooldown and plateau.num_bad_epochs >= plateau.patience
+
+
 def _check_covers(scheduler: Any, groups: int) -> None:
     """For a group that was added later, torch raises a bare error or leaves it out, by version."""
     try:
@@ -166,6 +185,8 @@ def _stepping(
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
+        if optim.is_plateau(source) and not source.last_epoch:
+            scope.notes.setdefault(CUTS, {})[key] = []
         for group in () if setters.functions[owner] else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
                 if "scheduled_lr" in group:  # Else the scheduler is new, and goes on from its rate.
@@ -179,7 +200,12 @@ def _stepping(
         if metric is None:
             _step(source, bound)
         elif (reading := readings.read(state, metric)).step > state.memory.get(key, -1):
+            cuts = scope.notes.get(CUTS, {}).get(key) if optim.is_plateau(source) else None
+            is_due = cuts is not None and _is_out_of_patience(source)
+            best = getattr(source, "best", None)
             _step(source, bound, reading.value)
+            if cuts is not None and is_due and source.best == best:
+                cuts.append((step, source.factor))  # For `retune`, also where `min_lr` held it.
             state = state.remember(key, reading.step)
         return state, False
 

@@ -52,5 +52,5 @@ def shows_its_loss(state: State) -> bool:
 
     Skipping has dealt with a bad batch, but it cannot mend the weights.
     """
-    streak = state.step + 1 - state.recorded_at.get("loss", -_LONGEST_STREAK)
+    streak = state.step + 1 - state.recorded_at.get("loss", 0)
     return not health.is_finite(state) or streak >= _LONGEST_STREAK

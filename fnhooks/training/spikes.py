@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import math
 import statistics
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -18,24 +17,25 @@ from fnhooks.state import State
 from fnhooks.tree.algebra import Remembering, Trigger
 from fnhooks.tree.plan import Walk
 
-_FEWEST_VALUES = 20
-_MAD_TO_SIGMA, _TOP_TENTH_SIGMAS = 1.4826, 1.2816  # For normally distributed values.
-_LEAST_SHARE, _LEAST_SIZE = 0.005, 1e-6  # Of a deviation: on a flat curve, any wiggle is many.
+_FEWEST_VALUES, _STREAK = 20, 3
+_TOP_TENTH_SIGMAS = 1.2816  # For normally distributed values.
+# What one deviation is at least: on a flat curve, or one near zero, any wiggle would be many.
+_LEAST_SIZE, _OF_THE_LEVEL, _OF_THE_DESCENT, _MOST_LEVELS = 1e-6, 0.005, 0.01, 20
+_NOTHING_SEEN: dict[str, Any] = {"seen": -1, "values": [], "high": [], "first": None}
 
 
 def on_spike(metric: str = "loss", *, window: int = 128, factor: float = 6) -> Trigger:
-    """Fire when a newly recorded value is not finite, or far above the recent ones.
+    """Fire when a metric stays far above its recent values, is huge once, or is not finite.
 
-    Until it has seen 20 values, only one that is not finite fires it. After firing it starts a new
-    window, so a lasting change of level fires once. It reads the metric at every step, and on
+    One high loss is usually a hard batch, so it waits for three in a row. Until it has seen 20
+    values, only one that is not finite fires it. After firing it starts a new window, so a lasting
+    change of level fires once. It waits for the device to read the metric at every step, and on
     several ranks it judges their mean.
 
     Args:
         metric: The name to watch.
         window: How many recent values to compare with.
-        factor: How many robust deviations above their median make a spike. The deviation comes
-            from the median absolute deviation of the logarithms. If a value is negative, it comes
-            from that of the values, or from their top tenth where that lies further out.
+        factor: How many robust deviations above their median are far. The guide has the rule.
 
     Examples:
         >>> losses = [1.0, 1.1, 0.9] * 10 + [50.0, 1.0]
@@ -63,14 +63,22 @@ class OnSpike(Remembering):
         except readings.MissingMetric:
             self._check_name(state)
             return memory
-        if memory and recorded <= memory["seen"]:
+        if recorded <= (known := _NOTHING_SEEN | (memory or {}))["seen"]:
             return memory
-        recent = memory["values"][-self.window :] if memory else []
-        enough = len(recent) >= min(self.window, _FEWEST_VALUES)
-        if not math.isfinite(value) or (enough and _is_spike(value, recent, self.factor)):
-            return {"seen": recorded, "fired": state.step, "values": []}
-        values = FrozenList([*recent, value][-self.window :])
-        return FrozenDict(seen=recorded, fired=None, values=values)
+        recent, high, first = known["values"][-self.window :], known["high"], known["first"]
+        far = huge = math.inf
+        if len(recent) >= min(self.window, _FEWEST_VALUES):
+            first = statistics.median(recent) if first is None else first
+            far, huge = _limits(sorted(recent), first, self.factor)
+        fired = None
+        if not math.isfinite(value) or value > huge or (value > far and len(high) + 1 >= _STREAK):
+            fired, recent, high = state.step, [], []
+        elif value > far:  # It must not raise the bar for the next one.
+            high = [*high, value]
+        else:
+            recent, high = [*recent, *high, value][-self.window :], []
+        values = {"values": FrozenList(recent), "high": FrozenList(high)}
+        return FrozenDict(values, seen=recorded, fired=fired, first=first)
 
     def _check_name(self, state: State) -> None:
         """The metric may come later, as an evaluation's does, so only a likely slip is told."""
@@ -89,24 +97,14 @@ class OnSpike(Remembering):
         return f"on_spike({self.metric!r}{''.join(given)})"
 
 
-def _is_spike(value: float, recent: Sequence[float], factor: float) -> bool:
-    ordered, count = sorted(recent), len(recent)
+def _limits(ordered: list[float], first: float, factor: float) -> tuple[float, float]:
+    """Above which a value is far, and above which it is huge. `first` is the first median."""
+    count = len(ordered)
     middle = (ordered[count // 2] + ordered[~(count // 2)]) / 2
-    if value - middle <= factor * max(_LEAST_SHARE * abs(middle), _LEAST_SIZE):
-        return False
-    scale = _log if middle > 0 and ordered[0] >= 0 else float  # A loss spreads by its level.
-    middle = scale(middle)
-    rise = (scale(value) - middle) / factor
-    # Half of the values are no nearer than these two, which settles most steps at no cost.
-    near = (abs(scale(ordered[index]) - middle) for index in (count // 4 + 1, ~(count // 4 + 1)))
-    if count >= 8 and rise <= _MAD_TO_SIGMA * min(near):
-        return False
-    deviation = _MAD_TO_SIGMA * statistics.median([abs(scale(one) - middle) for one in ordered])
-    if scale is float:  # With no logarithm to even it out, a loss spreads further up than down.
-        deviation = max(deviation, (ordered[~(count // 10)] - middle) / _TOP_TENTH_SIGMAS)
-    # Where most values are one and the same, the highest shows what else is usual.
-    return rise > (deviation or (scale(ordered[-1]) - middle) / 2)
-
-
-def _log(value: float) -> float:
-    return math.log(value) if value else -math.inf
+    flat = max(_LEAST_SIZE, _OF_THE_LEVEL * abs(middle))
+    # Near zero, a hard batch is many times the level, but a wreck undoes much of the descent.
+    slight = min(_OF_THE_DESCENT * (first - middle), _MOST_LEVELS * abs(middle))
+    deviation = max((ordered[~(count // 10)] - middle) / _TOP_TENTH_SIGMAS, flat, slight)
+    # A positive loss spreads by factors, and so much further than one that is a logarithm already.
+    reach = (ordered[-1] - middle) * (10 if ordered[0] >= 0 else 5) / 6
+    return middle + factor * deviation, middle + factor * max(reach, 10 * flat, deviation)

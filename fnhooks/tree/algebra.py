@@ -292,10 +292,13 @@ class Placement(NamedTuple):
 class Placements(list[Placement]):
     """All those of a run."""
 
+    def of(self, function: object) -> list[Placement]:
+        """Those of the hook that calls or opens `function`."""
+        return [p for p in self if function in (declared(p.hook).call, declared(p.hook).open)]
+
     def above(self, function: object) -> str:
-        """The trigger of the hook that calls or opens `function`, as text. It may be empty."""
-        found = (p for p in self if function in (declared(p.hook).call, declared(p.hook).open))
-        return " | ".join(repr(place.trigger) for place in found if place.triggers)
+        """Their triggers as text, which is empty if there are none."""
+        return " | ".join(repr(place.trigger) for place in self.of(function) if place.triggers)
 
 
 def placements(

@@ -36,6 +36,11 @@ def named_parameters(model: nn.Module, **options: Any) -> Iterator[tuple[str, An
         yield plain_name(model, key), parameter
 
 
+def named_buffers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for key, buffer in model.named_buffers():
+        yield plain_name(model, key), buffer
+
+
 def versions(state_dict: Any) -> dict[str, Any]:
     """The version of each module, which torch keeps beside a `state_dict`'s items."""
     return getattr(state_dict, "_metadata", {})

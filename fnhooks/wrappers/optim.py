@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnhooks.base import arguments, extras
 
@@ -47,3 +48,22 @@ def _without_functions(state: Any) -> Any:
     if type(state) is dict:
         return {k: _without_functions(v) for k, v in state.items() if not inspect.isroutine(v)}
     return list(map(_without_functions, state)) if type(state) is list else state
+
+
+def parts(scheduler: Any) -> Iterator[Any]:
+    """A scheduler, and all that it chains or puts in sequence."""
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from parts(inner)
+
+
+def position(saved: Any) -> int | None:
+    """How often a scheduler with this `state_dict` has been stepped, if it says."""
+    if not isinstance(saved, dict):
+        return None
+    inner = saved.get("_schedulers")
+    return saved.get("last_epoch", position(inner[0]) if inner else None)
+
+
+def is_plateau(scheduler: Any) -> bool:
+    return type(scheduler).step is ReduceLROnPlateau.step

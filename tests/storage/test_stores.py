@@ -7,15 +7,18 @@ import itertools
 import math
 import os
 import shutil
+import socket
 import traceback
 import uuid
 from pathlib import Path
 
 import buckets
 import fsspec
+import fsspec.implementations.memory
 import pytest
 import rank_jobs
 import torch
+import torch.distributed as dist
 from support import (
     ROOT,
     assert_same,
@@ -275,6 +278,91 @@ def test_a_store_that_is_away_is_an_error_and_the_run_goes_on_when_it_is_back(bu
 def test_a_missing_bucket_is_no_empty_folder(server):
     with pytest.raises(OSError, match="nosuch"):
         count(1, resume="s3://nosuch/run")
+
+
+def test_keys_that_are_limited_to_a_prefix_will_do(bucket, line):
+    line.forbidden = (b"HEAD /bucket ", b"GET /bucket ", b"GET /bucket?location")
+    for steps in (2, 3):
+        count(steps, fh.checkpoint(bucket), noting(seen := []), resume=bucket)
+    assert seen == [3]
+
+
+def test_a_store_that_fails_while_torch_loads_is_an_os_error(bucket, line):
+    def state():
+        return fh.State(nn.Sequential(*(nn.Embedding(3000, 1000) for _ in range(4))))
+
+    run(fh.checkpoint(bucket), 1, state=state())
+    line.downloaded = 0
+    run(fh.chain(), 1, state=state(), resume=bucket)
+    line.downloaded, line.ends_after = 0, line.downloaded - 5_000_000
+    with pytest.raises(OSError) as raised:
+        run(fh.chain(), 1, state=state(), resume=bucket)
+    assert not isinstance(raised.value, FileNotFoundError)
+
+
+def test_a_sharded_resume_downloads_its_data_no_more_than_twice(bucket, line, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    def state():
+        return fh.State(fully_shard(nn.Sequential(*(nn.Linear(500, 500) for _ in range(8)))))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        run(fh.checkpoint(bucket), 1, state=state())
+        line.downloaded = 0
+        assert run(fh.chain(), 1, state=state(), resume=bucket).step == 1
+    finally:
+        dist.destroy_process_group()
+    assert 8e6 < line.downloaded < 2 * 8e6
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("s3://bucket//run", "a single slash"),
+        ("s3:///", "a single slash"),
+        ("s3:/bucket/run", "URL"),
+        (Path("runs") / "s3://bucket/run", "URL"),
+        ("sftp://127.0.0.1/run", "does not support sftp"),
+        ("zip::s3://bucket/run.zip", "does not support zip::s3"),
+    ],
+)
+def test_a_mangled_or_unsupported_url_is_refused_and_makes_no_folder(url, words):
+    with pytest.raises(ValueError, match=words):
+        count(1, fh.checkpoint(url))
+    assert os.listdir() == []
+
+
+def test_a_cache_never_serves_a_best_file_that_has_been_replaced(bucket):
+    cached = f"simplecache::{bucket}"
+    hooks = (
+        scripted("m", [2, 1]),
+        fh.save_best(cached, "m", mode="min"),
+        fh.restore_best(cached, "m"),
+    )
+    assert count(2, *hooks).model.weight == 2
+
+
+def test_a_file_url_of_this_host_is_that_folder(tmp_path):
+    count(1, fh.checkpoint(f"file://localhost{tmp_path}/a"))
+    assert os.listdir() == ["a"]
+
+
+def test_the_driver_says_which_urls_are_one_folder(bucket):
+    class Containers(fsspec.implementations.memory.MemoryFileSystem):
+        protocol = "abfs"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("abfs://"))
+
+    fsspec.register_implementation("abfs", Containers, clobber=True)
+    one, two = (f"abfs://{name}@{uuid.uuid1().node}/run" for name in ("one", "two"))
+    count(2, fh.checkpoint(one), fh.at(2)(fh.checkpoint(two)))
+    assert (steps_in(one), steps_in(two)) == ([1, 2], [2])
+    with pytest.raises(ValueError, match="would both use"):
+        count(1, fh.checkpoint(bucket), fh.checkpoint(bucket.replace("s3:", "s3a:") + "/", keep=9))
 
 
 def test_a_kill_in_mid_upload_leaves_the_checkpoint_before(bucket, line):

@@ -17,6 +17,7 @@ USED = {
     "_metadata": lambda: nn.ReLU().state_dict(),
     "_load_from_state_dict": nn.ReLU,
     "_load_state_dict_pre_hooks": nn.ReLU,
+    "_schedulers": lambda: torch.optim.lr_scheduler.ChainedScheduler,
     "_iterator": lambda: DataLoader([0]),
     "_workers": lambda: iter(DataLoader([0], num_workers=1)),
     "_has_rebuilt_buckets": lambda: DistributedDataParallel,
