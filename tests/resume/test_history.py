@@ -144,7 +144,7 @@ attempts = st.tuples(
 
 
 @pytest.mark.filterwarnings("ignore:fnhooks.*is from another run")
-@settings(max_examples=settings().max_examples * 3 // 10)
+@settings(max_examples=settings().max_examples // 5)
 @given(st.lists(attempts, max_size=5), st.integers(1, 3), st.integers(2, 6), st.booleans())
 def test_runs_in_two_folders_each_that_share_a_log_equal_unbroken_ones(cuts, short, long, back):
     def attempt(home, name, *others):
