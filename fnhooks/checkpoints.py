@@ -8,7 +8,7 @@ from typing import Any
 
 from fnhooks import readings
 from fnhooks.base import arguments, ranks
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import modules, named
 from fnhooks.combinators import declare
 from fnhooks.readings import Mode, Reading
 from fnhooks.resume import best_files, saving, snapshots
@@ -16,7 +16,7 @@ from fnhooks.resume.saving import OnSaved
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
-from fnhooks.storage import bases, files, folders, loading, stores, weights
+from fnhooks.storage import bases, differences, files, folders, loading, stores, weights
 from fnhooks.storage.stores import Location
 from fnhooks.training.evaluation import in_train_mode, judged
 from fnhooks.tree.declared import factory
@@ -34,6 +34,8 @@ def checkpoint(
     trainable_only: bool = False,
 ) -> Hook:
     """Save all that a resume needs. It saves after the whole chain, wherever it stands in it.
+
+    It waits for the device at each save, and once more four steps later, for the witness's losses.
 
     Args:
         folder: A path, or a URL such as `s3://bucket/run`. It must hold no other run's checkpoints.
@@ -110,7 +112,7 @@ def save_best(
 
     It writes at once, so put it after `evaluate` under the same trigger. The file is
     `best-<metric>.pt`, with `_` for characters such as `/`. NaN and infinity are never the best.
-    It says what it did on the `fnhooks` logger, at INFO.
+    It says what it did on the `fnhooks` logger, at INFO. It waits for the device whenever it runs.
 
     Args:
         folder: A path or a URL. Another run's best file there is renamed, never overwritten.
@@ -156,6 +158,7 @@ def save_best(
                 content["at_end"] = has_ended(state)
                 content |= snapshots.config_of(scope)
                 content |= {"model": weights.of(picked), "model_names": weights.names_of(picked)}
+                differences.add_other_weights(content, modules(picked))
                 bases.thin(content, {"model": named(picked)} if base else {}, base)
                 held.add(reading, files.prepare(target, content))
             _say("saved %s, with %s=%.6g of step %d", target, metric, *reading)
@@ -209,7 +212,7 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
     """Load the weights that `save_best` wrote, into the model that they came from.
 
     The weights of an `ema` go back into that average, not into the trained model. In a run that
-    saves a best file there itself, it refuses one from another run.
+    saves a best file there itself, it refuses one from another run. It waits for the device.
 
     Args:
         folder: As given to `save_best`.
@@ -244,6 +247,7 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
         elif average:
             others = list(best_files.sound_runners_up(path, saved, run_id if own else None))
         saved = saved if source == path else files.read_together(source)
+        saved = differences.with_own_weights(saved, source)
         if average:
             picked = weights.pick(state, saved["source"])
             saved |= loading.mean([(source, saved), *((one, None) for one in others)], picked)

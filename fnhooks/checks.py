@@ -22,7 +22,10 @@ def _watch_optimizers(scope: Scope, state: State) -> None:
     own = [p for model in modules(state.model).values() for p in model.parameters()]
     if not any(parameter.requires_grad for parameter in own):
         return scope.on_step(_check_frozen, once=True) if own else None
-    known = optimizers.parameter_names(state)
+    known = {
+        *map(id, own),
+        *(id(p) for one in modules(state.extras).values() for p in one.parameters()),
+    }
 
     def check(optimizer: Any, state: State, _: object) -> None:
         held = optimizers.parameters(optimizer)
@@ -33,7 +36,7 @@ def _watch_optimizers(scope: Scope, state: State) -> None:
             )
 
     for optimizer in named(state.optimizer).values():
-        if not known.keys() & set(map(id, optimizers.parameters(optimizer))):
+        if not known & set(map(id, optimizers.parameters(optimizer))):
             scope.on_step(functools.partial(check, optimizer), once=True)
 
 

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import torch
+
 from fnhooks.base import arguments
 from fnhooks.base.frozen import freeze
+from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import warn
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Schedule
@@ -42,6 +45,8 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     """Record a metric from anywhere inside a training step or an evaluation, such as a layer.
 
     Several values in one step are averaged. Elsewhere, and on other threads, it does nothing.
+    Under `torch.compile` it breaks the graph. With `fullgraph=True` it joins the graph instead: a
+    function is then computed at every call, and a schedule other than `Every` is built outside.
 
     Args:
         name: The metric's name.
@@ -57,6 +62,10 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     arguments.text("name", name)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a Schedule such as Every(100), got {schedule!r}")
+    if torch.compiler.is_dynamo_compiling():
+        from fnhooks.wrappers import compiling
+
+        return compiling.at_run_time(emit, name, value, schedule)
     scope, collector = Scope.current(), _collector.get()
     in_step = scope is not None and scope.training
     if collector and collector[0] is scope:  # Else it belongs to a run round this one.
@@ -67,7 +76,10 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
         return
     if schedule is None or (scope and scope.state.step + in_step in schedule):
         frozen = freeze(value() if callable(value) else value, copy_arrays=False)
-        emitted.setdefault(name, []).append(frozen)
+        values = emitted.setdefault(name, [])
+        if values and not is_scalar(values[-1]):  # Of such values, only the last one counts.
+            values[-1] = None
+        values.append(frozen)
 
 
 @contextlib.contextmanager

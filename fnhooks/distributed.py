@@ -57,13 +57,18 @@ def _slots(size: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]
     return _pair(size * _SLOT)
 
 
+def rank_and_size() -> tuple[int, int]:
+    """Of the process, also outside a run."""
+    is_launched = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if is_launched else (0, 1)
+
+
 def launched() -> ranks.World:
     """The ranks that a run begins on. They talk over gloo on the CPU, so that no GPU waits."""
-    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if ranks.world().alone or not several:
+    rank, size = rank_and_size()
+    if ranks.world().alone or size == 1:
         return ranks.world()
-    group = _group(dist.group.WORLD)
-    return ranks.World(dist.get_rank(), dist.get_world_size(), _gather, group)
+    return ranks.World(rank, size, _gather, _group(dist.group.WORLD))
 
 
 def _gather(value: Any, topic: str) -> list[Any]:

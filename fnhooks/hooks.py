@@ -30,7 +30,8 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
     """Run an evaluation and record its results. It leaves no trace on training.
 
     All the state's models are in eval mode, gradients are off, and modes and random generators are
-    put back afterwards. What `emit` records meanwhile is averaged and recorded too.
+    put back afterwards. What `emit` records meanwhile is averaged and recorded too. It waits for
+    the device, to read the results.
 
     Args:
         fn: `fn(model)`, or `fn(model, step)` if it needs the step. A scalar is recorded as
@@ -107,6 +108,8 @@ def _check_names(names: Iterable[str], who: Any, step: int) -> None:
 def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     """Keep a metric's best value and its step in `state.best`. NaN and infinity never count.
 
+    It waits for the device whenever it runs, if the metric is there.
+
     Args:
         metric: The name of the value to judge by.
         mode: `"min"` or `"max"`.
@@ -139,7 +142,7 @@ def early_stop(
     """End the run when a metric has stopped improving.
 
     Each recorded value counts once, however often the hook runs. NaN and infinity count as an
-    evaluation without improvement.
+    evaluation without improvement. It waits for the device, if the metric is there.
 
     Args:
         metric: The name of the value to judge by.
@@ -182,8 +185,10 @@ def early_stop(
 def fail_on_nan(metric: str = "loss") -> Hook:
     """Raise `FloatingPointError` when a metric is NaN or infinite, so that the step is not saved.
 
+    It waits for the device whenever it runs.
+
     Args:
-        metric: The name to check. Its value is read from the device whenever the hook runs.
+        metric: The name to check.
 
     Examples:
         >>> fail_on_nan()(fh.State().record({"loss": float("nan")}), 17)

@@ -34,7 +34,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     the batches in between are skipped. It says so on the `fnhooks` logger, and records the total
     as `roll_backs`. If the folder has no checkpoint to use, a branch goes back to where it began,
     and weights that are not finite to where the run was resumed. Failing that, it warns if the
-    weights are finite, and raises `FloatingPointError` if not.
+    weights are finite, and raises `FloatingPointError` if not. It waits for the device.
 
     Args:
         folder: Where `checkpoint` saves. It uses only checkpoints that the trigger asked for, not

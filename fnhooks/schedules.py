@@ -105,7 +105,7 @@ class Every(Schedule):
     n: int
 
     def __init__(self, n: SupportsInt) -> None:
-        self.__attrs_init__(arguments.whole("n", n))
+        object.__setattr__(self, "n", arguments.whole("n", n))  # `torch.compile` can trace this.
 
     def __contains__(self, step: int) -> bool:
         return step >= 1 and step % self.n == 0

@@ -8,12 +8,15 @@ import logging
 import math
 import os
 import shutil
+import signal
 import sys
 import time
 import traceback
+import types
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import released_runs
 import torch
@@ -455,14 +458,46 @@ def a_checkpoint_that_is_not_finite_on_rank_1_alone_is_passed_over():
 
 
 @scenario
-def ranks_that_differ_in_too_much_are_told():
-    def state():
-        (queue := Queue()).items = torch.full((1,), RANK).expand(2**24 + 1 if RANK else 1)
-        return fh.State(extras={"queue": queue})
+def large_models_that_differ_are_all_saved():
+    def state(value):
+        model = nn.Embedding(2**10, 2**15 + 1, _weight=torch.full((2**10, 2**15 + 1), value + 0.0))
+        return fh.State(model)
 
-    run(fh.checkpoint("a"), 1, state=state())
-    with pytest.warns(UserWarning, match=r"more than 256 MB.*extras\['queue'\]\['items'\]"):
-        assert run(fh.chain(), 2, state=state(), resume="a").extras["queue"].items.tolist() == [0]
+    run(fh.checkpoint("a"), 1, state=state(RANK))
+    assert len(list(Path("a").glob("*.shards/own-1.pt"))) == 1
+    assert (run(fh.chain(), 2, state=state(9), resume="a").model.weight == RANK).all()
+
+
+@scenario
+def ranks_whose_models_have_other_names_resume_exactly():
+    def make_state(value):
+        seed(value + RANK)
+        (model := mlp())[0].requires_grad_(False).weight.data.fill_(RANK)
+        model[0].bias.data.zero_()
+        name, optimizer = f"stage {RANK}", [torch.optim.Adam, torch.optim.RMSprop][RANK]
+        return fh.State({name: model}, {name: optimizer(model.parameters())})
+
+    def attempt(value, *hooks, **options):
+        step = fh.backprop(lambda models, batch: mse(*models.values(), batch))
+        return run(fh.chain(*hooks), 6, loader(), step, make_state(value), **options)
+
+    attempt(0, fh.checkpoint("a", trainable_only=True), pause_at(3))
+    assert_same_run(attempt(7, resume="a"), attempt(0))
+
+
+@scenario
+def a_few_rows_that_differ_in_a_large_buffer_or_list_are_each_ranks_own():
+    def state(value):
+        (model := nn.Module()).register_buffer("bank", torch.zeros(100_000, 4))
+        model.bank[50_001:50_011, 1] = value
+        kept = types.SimpleNamespace(seen=[0] * 5000 + [value], array=np.zeros(99_999))
+        kept.array[7] = value
+        return fh.State(model, extras={"kept": kept})
+
+    run(fh.checkpoint("a"), 1, state=state(RANK))
+    resumed = run(fh.chain(), 2, state=state(9), resume="a")
+    kept = resumed.extras["kept"]
+    assert [resumed.model.bank.sum() / 10, kept.seen[-1], kept.array[7]] == [RANK] * 3
 
 
 def static_state(value):
@@ -529,6 +564,18 @@ def another_batch_size_goes_on_from_the_same_sample():
         return torch.cat(seen).tolist()
 
     assert seen_with(3, pause_at(2)) + seen_with(4) == list(DistributedSampler(range(40)))
+
+
+@scenario
+def the_sums_of_an_unfinished_row_are_saved_for_fewer_ranks():
+    data = DataLoader(range(96), 4, sampler=DistributedSampler(range(96)))
+    hook = fh.chain(fh.at(5)(fh.checkpoint("a", final=False)), fh.at(12)(summing_log()))
+    fh.fit(fh.State(), data, lambda state, batch: {"total": batch.sum()}, hook)
+    assert rows_in("log")[0]["total"] == sum(range(96))
+
+
+def summing_log():
+    return fh.log(fh.jsonl("log"), reduce={"total": "sum"})
 
 
 @scenario
@@ -627,13 +674,17 @@ def paused_runs_of_each_release_go_on_as_they_did_then():
 
 
 def scenarios(*names):
+    run_each(SCENARIOS, names)
+
+
+def run_each(scenarios, names):
     home = Path.cwd()
     warnings.filterwarnings("error", "fnhooks")
-    for name in names or SCENARIOS:
+    for name in names or scenarios:
         (home / name).mkdir(exist_ok=True)
         os.chdir(home / name)
         try:
-            SCENARIOS[name]()
+            scenarios[name]()
         except BaseException:
             Path(f"result{RANK}").write_text(traceback.format_exc())
             raise
@@ -652,6 +703,28 @@ def three_ranks():
         fh.fit(
             ddp_state(), loader(), lambda s, b: mse(s.model, b).backward(), max_steps=5, resume="a"
         )
+
+
+def shrinking():
+    """It waits for a signal in its third step, and is then started on fewer ranks."""
+
+    def step(state, batch):
+        with open("seen", "a") as file:
+            file.write("".join(f"{state.epoch} {index}\n" for index in batch.tolist()))
+        if SIZE == 3 and state.step == 2:
+            Path(f"ready{RANK}").touch()
+            wait_for(lambda: fh.Scope.current().pending_stop())
+        return fh.backprop(mse)(state, samples(103)[batch])
+
+    data = DataLoader(range(103), 12 // SIZE - SIZE % 2, sampler=DistributedSampler(range(103)))
+    hook = fh.chain(
+        fh.count("samples", len),
+        fh.every(99)(fh.checkpoint("a")),
+        fh.pause_on_signal(signal.SIGUSR1),
+    )
+    state = fh.State(model := DDP(mlp()), torch.optim.SGD(model.parameters()))
+    state = fh.fit(state, data, step, hook, max_epochs=2, resume="a")
+    sys.stdout.write(f"epoch {state.epoch}, {state.metrics['samples']} samples\n")
 
 
 def in_a_bucket(url):

@@ -53,3 +53,25 @@ def test_runs_on_two_threads_are_separate():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(train, "ab")) == [{"a": 2}, {"b": 2}]
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_emit_records_from_a_compiled_layer(fullgraph):
+    later = fh.Between(3)
+
+    def layer(x):
+        fh.emit("mean", x.mean())
+        fh.emit("size", len(x))
+        fh.emit("even", lambda: x.sum(), fh.Every(2))
+        fh.emit("late", x.max(), later)
+        return x * 2
+
+    compiled = torch.compile(lambda x: layer(layer(x)), fullgraph=fullgraph, backend="aot_eager")
+    rows, data = [], [torch.full((2,), n, requires_grad=True) for n in (1.0, 2.0, 3.0)]
+    log = fh.log(lambda step, row: rows.append(dict(list(row.items())[3:])))
+    fh.fit(fh.State(), data, lambda state, x: compiled(x).sum().backward(), log)
+    assert rows == [
+        {"mean": 1.5, "size": 2},
+        {"mean": 3, "size": 2, "even": 6},
+        {"mean": 4.5, "size": 2, "late": 4.5},
+    ]

@@ -9,8 +9,9 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
+from devices import on_each_device
 from support import (
-    Reads,
+    ROOT,
     assert_same,
     finish,
     load,
@@ -26,9 +27,6 @@ from support import (
 import fnhooks as fh
 from fnhooks import online
 
-needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-
 
 def state_on(device, value=0, **options):
     seed(value)
@@ -39,6 +37,9 @@ def state_on(device, value=0, **options):
 @on_each_device
 @pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16", "fused"])
 def test_a_resume_with_dropout_is_exact(device, kind):
+    if device == "dev" and "16" in kind:
+        pytest.skip("it has no kernels for autocast")
+
     def train(value, *hooks, **options):
         scaler = torch.amp.GradScaler(device, growth_interval=3) if kind == "float16" else None
         autocast = getattr(torch, kind) if "16" in kind else None
@@ -81,6 +82,9 @@ print(fh.fit(s.new_state(), s.shuffled(), fh.backprop(s.mse), max_steps=7, resum
 
 @on_each_device
 def test_one_rank_with_its_backend_resumes_exactly(device, monkeypatch):
+    if device == "dev":
+        pytest.skip("it has no collectives")
+
     def train(value, *hooks, **options):
         state = state_on(device, value)
         state = state.evolve(model=torch.nn.parallel.DistributedDataParallel(state.model))
@@ -100,37 +104,14 @@ def test_one_rank_with_its_backend_resumes_exactly(device, monkeypatch):
         dist.destroy_process_group()
 
 
-@contextlib.contextmanager
-def no_wait(device):
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        with Reads() as reads:
-            yield
-    finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-    assert device == "cuda" or reads.count == 0
-
-
-@on_each_device
-def test_nothing_waits_for_the_device_between_rows(device):
-    model, batches = network().to(device), fh.to_device(list(shuffled()), device)
-    state, rows = fh.State(model, torch.optim.SGD(model.parameters())), []
-    hook = fh.chain(
-        fh.lr_schedule(lambda state, step: 0.99**step),
-        fh.count("samples", lambda batch: len(batch[0])),
-        online.detect_shift("loss", window=1000, threshold=1),
-        fh.every(1000)(fh.log(lambda step, row: rows.append(row)), fh.checkpoint("a")),
-        fh.progress_bar(refresh_seconds=1000),
-        fh.pause_on_signal(),
-    )
-    step = fh.backprop(mse, clip_norm=1, batch_size=lambda batch: len(batch[0]))
-    with fh.running(state, hook, max_steps=300) as own:
-        for group in own.batches(batches, accumulate=2):
-            with no_wait(device) if 1 < own.state.step < 299 else contextlib.nullcontext():
-                own.step(step(own.state, group))
-    assert rows[0]["samples"] == 2000
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch has no devices in Python",
+)
+def test_the_tests_for_a_gpu_pass_on_a_second_device():
+    files = [ROOT / "tests" / name for name in ("test_devices.py", "test_device_laws.py")]
+    arguments = "-q", "--tb=short", "--basetemp=tmp", "-p", "second_device", "-m", "cuda"
+    assert " passed" in finish(start("-m", "pytest", *arguments, *files))[0]
 
 
 @pytest.fixture

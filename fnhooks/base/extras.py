@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from toolz import unique
 
 from fnhooks.base import nested, rng
 from fnhooks.base.kinds import has_state_dict, is_generator
@@ -52,14 +53,27 @@ def _has_state(value: Any) -> bool:
     return is_plain(value) or has_state_dict(value)
 
 
+def fits(live: Any, saved: Any) -> bool:
+    """Whether `live` is a tensor into which the saved one can be copied as it is."""
+    if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
+        return False
+    dense = live.layout == getattr(saved, "layout", live.layout) == torch.strided
+    return dense and list(live.shape) == list(saved.shape) and live.is_contiguous()
+
+
+def to_be_filled(value: Any, saved: Any) -> list[str]:
+    """The keys of `saved` that an extra will copy into its own tensors on a device."""
+    fills = (is_plain(value) and not is_generator(value)) or getattr(value, "fills", None) is True
+    held = unique(state_of(value).items() if fills and saved else (), key=lambda item: id(item[1]))
+    return [key for key, live in held if fits(live, saved.get(key)) and not live.is_cpu]
+
+
 def _filled(live: Any, saved: Any) -> bool:
     """Put `saved` into `live` if it fits, since the script may know that one by another name."""
-    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
-        fits = (live.shape, live.dtype) == (saved.shape, saved.dtype) and live.is_contiguous()
-        fits = fits and (saved.is_cpu or saved.device == live.device)
-        if fits:
+    if isinstance(live, torch.Tensor):
+        if fit := fits(live, saved) and (saved.is_cpu or saved.device == live.device):
             live.detach().copy_(saved)
-        return fits
+        return fit
     if type(live) is not type(saved):
         return False
     if isinstance(live, list | deque):

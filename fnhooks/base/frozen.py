@@ -76,6 +76,8 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         value = value.detach() if value.requires_grad else value
+        if kind is not torch.Tensor and hasattr(value, "full_tensor") and value.numel() == 1:
+            value = value.full_tensor()  # A number on a mesh.
         # One element is copied always: a parameter or a CUDA graph writes to it again.
         return value.clone() if copy_arrays or value.numel() == 1 else value
     if isinstance(value, Mapping):

@@ -12,14 +12,21 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fnhooks.base.digests import is_on_host
+
 ParamGroup: TypeAlias = dict[str, Any]
 
 KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
 
 
+def number(rate: Any) -> Any:
+    """A float, or for a tensor on a device a copy there, since reading it would be a wait."""
+    return float(rate) if is_on_host(rate) else rate.reshape(()).clone()
+
+
 def set_value(group: ParamGroup, key: str, value: Any) -> None:
     if isinstance(group.get(key), torch.Tensor):  # A compiled optimizer holds on to this tensor.
-        group[key].fill_(float(value))
+        group[key].fill_(number(value))
     else:
         group[key] = value
 
@@ -33,15 +40,15 @@ def unshare(optimizer: Any) -> None:
             seen.add(id(rate))
 
 
-def base_rate(group: ParamGroup) -> float:
+def base_rate(group: ParamGroup) -> Any:
     """The group's rate before any schedule."""
     if "initial_lr" not in group:
         group["initial_lr"] = float(group["lr"])
-    return float(group["initial_lr"])
+    return number(group["initial_lr"])
 
 
-def unscaled_rate(group: ParamGroup) -> float:
-    return float(group.get("scheduled_lr", base_rate(group)))
+def unscaled_rate(group: ParamGroup) -> Any:
+    return number(group.get("scheduled_lr", base_rate(group)))
 
 
 def set_factor(group: ParamGroup, factor: float) -> None:
@@ -57,5 +64,5 @@ def scheduling(groups: Sequence[ParamGroup]) -> Iterator[None]:
         set_value(group, "lr", unscaled_rate(group))
     yield
     for group in scaled:
-        group["scheduled_lr"] = float(group["lr"])
+        group["scheduled_lr"] = number(group["lr"])
         set_factor(group, group["lr_factor"])

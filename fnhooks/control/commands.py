@@ -27,7 +27,8 @@ def run_command(
 ) -> Hook:
     """Run a program on rank 0 and wait for it. A failure is logged, and training goes on.
 
-    It runs before that step's checkpoint is written; to act on the file, use `on_saved`.
+    It runs before that step's checkpoint is written; to act on the file, use `on_saved`. It
+    waits for the device, to read the metrics.
 
     Args:
         command: A list of arguments, or a string that is split as a shell would split it. `{step}`,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from fnhooks.base import digests, nested, rng
 from fnhooks.data import epochs, loaders
 from fnhooks.data.carryover import Carryover
 from fnhooks.data.contents import Contents
-from fnhooks.data.places import Peek, Place, Start
+from fnhooks.data.places import Peek, Place, Sharing, Start
 from fnhooks.state import State
 from fnhooks.wrappers import workers
 
@@ -143,6 +144,12 @@ class Cursor:
         whole, rest = divmod((samples or 0) + self.shift, loader.batch_sampler.batch_size)
         return int(whole + (rest > 0 and not loader.batch_sampler.drop_last))
 
+    @functools.cached_property
+    def sharing(self) -> Sharing | tuple[()]:
+        found = self.contents.loaders
+        sharing = loaders.sharing(found[0]) if len(found) == 1 else ()
+        return sharing if sharing and loaders.can_rebatch(self.data, found[0]) else ()
+
     def _workers_started(self) -> bool:
         return any(map(workers.workers_started, self.contents.loaders))
 
@@ -161,6 +168,8 @@ class Cursor:
             epoch=self.epoch,
             taken=self.taken,
             shift=self.shift,
+            lag=self.start.lag if self.start and self.taken else 0,
+            sharing=self.sharing,
             length=self.length,
             batch_sizes=list(map(loaders.batch_size, self.contents.loaders)),
             workers_started=self._workers_started(),

@@ -10,14 +10,18 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
+    SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
 )
 
+from fnhooks.base import ranks
 from fnhooks.base.kinds import has_state_dict
 from fnhooks.base.messages import describe, warn
+from fnhooks.data.places import Sharing
 
 
 def check_data(name: str, data: Any, again: bool = False) -> None:
@@ -50,6 +54,16 @@ def can_rebatch(data: Any, loader: Any) -> bool:
     ordinary = type(loader).__iter__ is DataLoader.__iter__ and not has_state_dict(loader)
     same = data is loader or (length(data) is not None and length(data) == length(loader))
     return one_order and ordinary and same and type(loader.batch_sampler) is BatchSampler
+
+
+def sharing(loader: Any) -> Sharing | tuple[()]:
+    """How its sampler shares out an order that does not depend on the number of ranks, if so."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
+        seed = int(sampler.seed) if sampler.shuffle else None
+        return Sharing(sampler.num_replicas, len(sampler.dataset), seed)
+    alone = type(sampler) is SequentialSampler and ranks.world().size == 1
+    return Sharing(1, len(sampler), None) if alone else ()
 
 
 def is_one_shot(data: Any) -> bool:

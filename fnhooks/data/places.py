@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 
 from fnhooks.base.digests import Marks
 
 Glances = dict[str, dict[str, Any]]  # By part and attribute: a number, or text for anything else.
+
+
+class Sharing(NamedTuple):
+    """How ranks take turns in one order of the samples, as under a `DistributedSampler`."""
+
+    replicas: int
+    samples: int
+    seed: int | None  # None: they are not shuffled.
 
 
 @attrs.frozen(kw_only=True)
@@ -37,6 +45,7 @@ class Start(Draws):
     workers_started: bool = False
     wrapped_too: bool = False  # The first release set no epoch inside a user's wrapper.
     shift: int = 0
+    lag: int = 0
     carried: Glances = attrs.Factory(dict)
     extras: dict[str, Any] = attrs.Factory(dict)  # The states of those that the data may use.
     first: Marks | int | None = None  # Of its first batch. The second release kept a `digest`.
@@ -56,6 +65,9 @@ class Place(Draws):
     epoch: int
     taken: int
     shift: int = 0  # After a change of batch size, the samples that the pass's first batch lacks.
+    lag: int = 0  # After a change of ranks, the samples by which the pass's order is turned.
+    sharing: Any = None  # A `Sharing`, or () for none. None: it was not noted.
+    ranks: int | None = None  # How many saved it, if that is not today's number.
     epoch_step: int | None = None
     accumulate: int | None = None
     length: int | None = None
@@ -70,6 +82,8 @@ class Place(Draws):
     def of(cls, stored: Mapping[str, Any]) -> Self:
         start, peek = stored["start"], stored["peek"]
         inner = {"start": start and Start.of(start), "peek": peek and Peek.of(peek)}
+        if stored.get("sharing"):
+            inner["sharing"] = Sharing(*stored["sharing"])
         return super().of({**stored, **inner})
 
     def stored(self) -> dict[str, Any]:
@@ -77,6 +91,7 @@ class Place(Draws):
         return super().stored() | {
             "start": start and start.stored(),
             "peek": peek and peek.stored(),
+            "sharing": self.sharing and tuple(self.sharing),
         }
 
     def unchecked(self) -> Place:

@@ -16,7 +16,8 @@ from fnhooks.base.messages import describe, warn
 from fnhooks.current import shared, warn_once
 from fnhooks.reports.media import KINDS, Media
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
-from fnhooks.reports.windows import Window
+from fnhooks.reports.windows import Window, joined
+from fnhooks.resume.restoring import FormerMemories
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.algebra import Placements
@@ -35,8 +36,9 @@ def log(
 ) -> Hook:
     """Write a row of the numbers and text that were recorded since the last one.
 
-    The training step's values are averaged over those steps, on their device, and read once for
-    the row. Hooks' values are the latest. It writes after the whole chain, and when the run stops.
+    The training step's values are averaged over those steps, on their device. It waits for the
+    device once a row. Hooks' values are the latest. It writes after the whole chain, and when the
+    run stops.
 
     Args:
         *sinks: `console()`, `jsonl(path)`, `tensorboard(folder)`, `wandb(run)`, or any function
@@ -143,6 +145,10 @@ class _Rows:
         resumed = bool(self.scope.resumed_from)
         if resumed and not key:
             memory = {"step": state.step, "sums": {}}
+        if key and (former := self.scope.shared(FormerMemories)):
+            memory = joined(
+                memory["step"], [one[key] for one in former if key in one and self.scope.is_main]
+            )
         # A row after the window's own step was written on an error, and its steps will come again.
         kept = state.step if key and has_ended(state) else memory["step"]
         for label, writer in self.writers:

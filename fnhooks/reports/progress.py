@@ -72,7 +72,7 @@ class _Bar:
 def progress_bar(
     metrics: str | Iterable[str] = ("loss",), *, refresh_seconds: float | None = None
 ) -> Hook:
-    """Show the run's progress on stderr. Tensors are read only when it redraws.
+    """Show the run's progress on stderr. It waits for the device only when it redraws.
 
     Args:
         metrics: The names to show beside it.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from toolz import merge_with
 
 from fnhooks import metrics
 from fnhooks.base import arguments
@@ -72,6 +73,17 @@ def _weighed(value: Any, weight: Any) -> Any:
     if isinstance(weight, torch.Tensor):
         return torch.where(weight.bool(), metrics.double(value) * weight, 0)
     return weight and (value if weight == 1 else metrics.double(value) * weight)
+
+
+def joined(step: int, memories: list[Any]) -> dict[str, Any]:
+    """One window's memory with the sums of all these."""
+
+    def added(found: list[Any]) -> tuple[Any, ...]:
+        return *map(sum, list(zip(*found, strict=True))[:2]), *found[0][2:]
+
+    rules = {"sums": added, "totals": sum, "recorded": added}
+    parts = {k: merge_with(rule, [one.get(k, {}) for one in memories]) for k, rule in rules.items()}
+    return {"step": step, **parts}
 
 
 class Window:

@@ -48,8 +48,8 @@ def note_statistics(scope: Scope, state: State) -> None:
         for name in _non_finite(buffers)
         if name not in known or (tensors.local(buffers[name]) < torch.inf).all()
     ]
-    everyones = itertools.chain(*ranks.gather(masks, "the masks"))
-    scope.notes[_STATISTICS] = sorted(buffers.keys() - everyones)
+    held, everyones = zip(*ranks.gather((list(buffers), masks), "the masks"), strict=True)
+    scope.notes[_STATISTICS] = sorted(set().union(*held).difference(*everyones))
 
 
 def is_finite(state: State) -> bool:
@@ -63,24 +63,27 @@ def judge(scope: Scope, state: State) -> Callable[[dict[str, Any]], bool]:
     return lambda saved: not non_finite(saved, names, statistics)
 
 
-def non_finite_shards(content: dict[str, Any], names: Iterable[Name]) -> list[Name]:
-    """Of a snapshot. All ranks must call it, since each sees only its own parts."""
-    found = {name: get_in(path, content) for name, path in _paths(content, names).items()}
-    if not (sharded := {name: one for name, one in found.items() if tensors.is_sharded(one)}):
-        return []
-    return sorted(set(itertools.chain(*ranks.gather(_non_finite(sharded), "finite shards"))))
+def non_finite_elsewhere(content: dict[str, Any], names: Iterable[Name]) -> list[Name]:
+    """Of a snapshot, what rank 0 cannot see: shards, and other ranks' own. All must call it."""
+    rank = ranks.world().rank
+    held = {name: get_in(path, content) for name, path in _paths(content, names).items()}
+    found = _non_finite({name: one for name, one in held.items() if tensors.is_sharded(one)})
+    if not found and content["ranks"][rank].keys() & {"own", "own_file"}:
+        found = _non_finite({name: one for name, one in held.items() if torch.is_tensor(one)})
+        found = [(f"rank {rank}'s {model}".strip(), key) for model, key in found[:1]]
+    return sorted(set(itertools.chain(*ranks.gather(found, "finite shards"))))
 
 
 def non_finite(
     saved: dict[str, Any], names: Iterable[Name], statistics: Iterable[Name] = ()
 ) -> list[Name]:
-    """What is not finite in a checkpoint. For shards, that is what it says itself."""
+    """What is not finite in a checkpoint. For shards and ranks, that is what it says itself."""
     flagged = [(model, key) for model, key in saved.get("non_finite", ())]
     paths = _paths(saved, [*names, *flagged], statistics)
     stored = {name: get_in(path, saved) for name, path in paths.items()}
     whole = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
     found = {name for name in flagged if name not in whole} | set(_non_finite(whole))
-    for part in saved.get("ranks", ()):  # Where another rank's values differ from rank 0's.
+    for part in saved.get("ranks", ()):  # The second release did not say whose they were.
         own = dict(part.get("own", ()))
         found.update(_non_finite({name: own[paths[name]] for name in whole if paths[name] in own}))
     return sorted(found)

@@ -1,19 +1,23 @@
-"""The same place in data that is cut into other batches than when it was saved."""
+"""The same place in data that is cut into other batches, or shared among other ranks."""
 
 from __future__ import annotations
 
 import attrs
 
+from fnhooks.base import ranks
 from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
-from fnhooks.data.places import Place
+from fnhooks.data.places import Place, Sharing
 from fnhooks.verdicts import Verdict
 
 
 def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
     """Of several loaders, some may not be trained on, so only the data's length tells then."""
     now = list(map(loaders.batch_size, cursor.contents.loaders))
-    then = place.batch_sizes or now
+    then, sharing = place.batch_sizes or now, cursor.sharing
+    regrouped = place.sharing and sharing and place.sharing.replicas != sharing.replicas
+    if place.ranks or regrouped:
+        return _among_todays_ranks(place, cursor, verdict)
     resized = then != now and len(then) == len(now) == 1
     if not resized and place.length in (None, cursor.length):
         return place
@@ -27,21 +31,60 @@ def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
         return attrs.evolve(place, peek=None)
     if not resized:
         verdict.inexact(f"the data had {length} batches and now has {cursor.length}")
-        return attrs.evolve(place, shift=0)
-    shift = 0
+        return attrs.evolve(place, shift=0, lag=0)
     if then[0] and now[0]:
-        samples = place.taken * then[0] - place.shift
-        place, shift = (
-            attrs.evolve(place, taken=-(-samples // now[0]), peek=None),
-            -samples % now[0],
-        )
+        place = _after(place, place.taken * then[0] - place.shift, now[0])
     if not (then[0] and loaders.can_rebatch(cursor.data, cursor.contents.loaders[0])):
-        shift = 0
         verdict.inexact(
             f"the batch size was {then} and is now {now}, and this data cannot go on from the "
             "same sample. Change it at an epoch's end, or use a plain DataLoader"
         )
-    return attrs.evolve(place, shift=shift)
+        return attrs.evolve(place, shift=0, lag=0)
+    return place
+
+
+def _after(place: Place, samples: int, batch_size: int) -> Place:
+    taken = -(-samples // batch_size)
+    return attrs.evolve(place, taken=taken, shift=taken * batch_size - samples, peek=None)
+
+
+def _among_todays_ranks(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
+    """The ranks share what is left of the epoch's order. No rank's generators fit that."""
+    size, now = ranks.world().size, cursor.sharing
+    then = _sharing_then(place, now)
+    sizes = list(map(loaders.batch_size, cursor.contents.loaders))
+    anew = Place(epoch=place.epoch, taken=0, length=cursor.length, batch_sizes=sizes, sharing=now)
+    verdict.change = "the number of ranks has changed"
+    change = f"the checkpoint is from {place.ranks} rank(s) and this run has {size}"
+    if not place.ranks:
+        change = "the data is shared among another number of ranks"
+    if not (then and now and then[1:] == now[1:] and place.batch_sizes):
+        verdict.inexact(
+            f"{change}, so the data order differs. Weights and optimizer are loaded. To keep the "
+            "order, give both runs a DataLoader with a DistributedSampler"
+        )
+        if place.length and cursor.length:  # The same share of the epoch is left.
+            return attrs.evolve(anew, taken=place.taken * cursor.length // place.length)
+        return attrs.evolve(anew, taken=place.taken * (place.ranks or size) // size)
+    verdict.inexact(f"{change}; the samples are the same, and the bits are not")
+    done = (place.taken * (place.batch_sizes[0] or 0) - place.shift) * then.replicas + place.lag
+    batches = cursor.contents.loaders[0].batch_sampler
+    sampler = batches.sampler
+    whole, rest = divmod(max(0, now.samples - done), now.replicas)
+    left = whole + (rest > 0 and not getattr(sampler, "drop_last", False))
+    if not place.taken or not (passed := len(sampler) - left):
+        return anew
+    anew = attrs.evolve(anew, lag=done - passed * now.replicas)
+    return _after(anew, passed, batches.batch_size)
+
+
+def _sharing_then(place: Place, now: Sharing | tuple[()]) -> Sharing | None:
+    """An earlier release did not store it, but the data's length shows a sampler like today's."""
+    if place.sharing is not None or not (now and place.ranks and place.batch_sizes):
+        return place.sharing or None
+    batches = now.samples / place.ranks / (place.batch_sizes[0] or 1)
+    is_alike = place.ranks > 1 and abs(batches - (place.length or 0)) < 1
+    return now._replace(replicas=place.ranks) if is_alike else None
 
 
 def check_length(place: Place, cursor: Cursor, verdict: Verdict) -> None:

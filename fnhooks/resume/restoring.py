@@ -6,42 +6,75 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.base import ranks, rng
+from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import is_generator, named
 from fnhooks.current import shared
-from fnhooks.data.places import Place
-from fnhooks.resume import differences, settings, snapshots
+from fnhooks.resume import settings, snapshots
 from fnhooks.state import Best, State, Timing
-from fnhooks.storage import optimizers, weights
+from fnhooks.storage import differences, optimizers, weights
 from fnhooks.verdicts import Verdict
 from fnhooks.wrappers import parallel, placing
 
 
-def own_part(saved: dict[str, Any], devices: dict[str, int]) -> dict[str, Any]:
-    """This rank's metrics, memory, RNG and data position."""
-    rank, size = ranks.world()[:2]
-    common = {name: saved[name] for name in (*snapshots.PER_RANK, "extras")}
-    for part in saved["ranks"][rank : rank + 1]:
+class FormerMemories(list[Any]):
+    """After a change of ranks, the memory of each rank that there was."""
+
+
+def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any]:
+    """This rank's metrics, memory, RNG and data position. Its other values go into `saved`."""
+    (rank, size), parts = ranks.world()[:2], saved["ranks"]
+    devices = snapshots.devices(state)
+    for part in parts[rank : rank + 1]:
         rng.move(part, part.get("devices", {}), devices)
-    if len(saved["ranks"]) == size:
-        differences.warn_of_loss(saved)
-        own: dict[str, Any] = common | saved["ranks"][rank]
-        placing.restore(own, own.get("on_device", []), own.get("devices", {}), devices)
-        return own
-    shared(Verdict).change = "the number of ranks has changed"
-    shared(Verdict).inexact(
-        f"the checkpoint is from {len(saved['ranks'])} rank(s) "
-        f"and this run has {size}, so the data order differs. Weights and optimizer are loaded"
-    )
-    place = saved["ranks"][0]["data"]
-    if place is not None:  # The same share of the epoch is left.
-        place = Place(
-            epoch=place["epoch"], taken=place["taken"] * len(saved["ranks"]) // size
-        ).stored()
-    states = saved["ranks"][rank]["rng"] if rank < len(saved["ranks"]) else rng.capture()
-    first = saved["ranks"][0]
-    placing.restore(common, first.get("on_device", []), first.get("devices", {}), devices)
-    return common | {"rng": states, "data": place}
+    if len(parts) == size:
+        differences.put_in(saved, rank)
+        _warn_of_loss(parts)
+        part = parts[rank]
+    else:
+        part = _for_other_ranks(saved, path)
+    own: dict[str, Any] = saved | part
+    _to_devices(state, own, part.get("on_device", []), part)
+    return own
+
+
+def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
+    (rank, size), parts = ranks.world()[:2], saved["ranks"]
+    if differences.has_other_weights(saved):
+        raise ValueError(
+            f"{path} holds other weights for each of {len(parts)} ranks, as in a pipeline, "
+            f"so it needs as many to resume, got {size}"
+        )
+    shared(FormerMemories).extend((saved | part)["memory"] for part in parts)
+    place = parts[0]["data"]
+    if place is None:
+        shared(Verdict).change = "the number of ranks has changed"
+        shared(Verdict).inexact(
+            f"the checkpoint is from {len(parts)} rank(s) and this run has {size}, "
+            "so the data order differs. Weights and optimizer are loaded"
+        )
+    states = parts[rank]["rng"] if rank < len(parts) else rng.capture()
+    data = place and place | {"ranks": len(parts)}
+    return dict(parts[0]) | {"rng": states, "block_rng": None, "data": data}
+
+
+def _warn_of_loss(parts: list[Any]) -> None:
+    """The second release left out what was too large for the file itself."""
+    if names := [part["too_large"] for part in parts if "too_large" in part]:
+        shared(Verdict).inexact(
+            f"the ranks differed in more than 256 MB, most of all in {names[0]}, "
+            "so they go on with rank 0's models, optimizers and extras"
+        )
+
+
+def _to_devices(state: State, saved: dict[str, Any], listed: placing.Placing, part: Any) -> None:
+    """What an extra copies into a tensor of its own stays on the CPU, to need no more memory."""
+    filled = {
+        ("extras", name, key)
+        for name, extra in state.extras.items()
+        for key in extras.to_be_filled(extra, saved["extras"].get(name))
+    }
+    wanted = [(path, device) for path, device in listed if path not in filled]
+    placing.restore(saved, wanted, part.get("devices", {}), snapshots.devices(state))
 
 
 def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
@@ -79,8 +112,8 @@ def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str,
 
 
 def _recast(state: State, saved: dict[str, Any]) -> dict[int, str]:
-    extras = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
-    return weights.recast(weights.pairs(state.model, saved, "model") + extras)
+    others = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
+    return weights.recast(weights.pairs(state.model, saved, "model") + others)
 
 
 @contextlib.contextmanager
@@ -107,23 +140,25 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
     if then != now:
         raise ValueError(f"its optimizer is {then}, not {now}")
     stored = saved["optimizer"] if saved["optimizer_names"] is None else saved["optimizer"][name]
-    order = optimizers.matched(optimizer, optimizers.parameter_names(state), listing)
+    order = optimizers.matched(optimizer, state, listing)
     return optimizer, optimizers.fitted(optimizer, stored, order), order, listing
 
 
 def go_back(state: State, saved: dict[str, Any], path: object, data: list[Any]) -> None:
     """Load what training has changed. The schedule and the data, even among the extras, go on."""
-    differences.put_in(saved)
-    own = saved["ranks"][min(ranks.world().rank, len(saved["ranks"]) - 1)]
-    wanted = [one for one in own.get("on_device", []) if one[0][0] == "extras"]
-    placing.restore(saved, wanted, own.get("devices", {}), snapshots.devices(state))
+    (rank, size), parts = ranks.world()[:2], saved["ranks"]
+    part = parts[rank if len(parts) == size else 0]
+    if len(parts) == size:
+        differences.put_in(saved, rank)
+    wanted = [one for one in part.get("on_device", []) if one[0][0] in ("model", "extras")]
+    _to_devices(state, saved, wanted, part)
     weights.load_saved(saved, state.model, path)
-    names, recast = optimizers.parameter_names(state), _recast(state, saved)
+    recast = _recast(state, saved)
     for name, (optimizer, stored) in zip(
         named(state.optimizer), weights.pairs(state.optimizer, saved, "optimizer"), strict=True
     ):
         listing = saved.get("parameters", {}).get(name)
-        order = optimizers.matched(optimizer, names, listing)
+        order = optimizers.matched(optimizer, state, listing)
         stored = optimizers.with_todays_settings(optimizer, stored, order)
         optimizers.load(optimizer, stored, recast)
         optimizers.complete(optimizer)

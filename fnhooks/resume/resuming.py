@@ -12,7 +12,6 @@ from fnhooks.data.feed import Feed
 from fnhooks.data.places import Place
 from fnhooks.resume import (
     aiming,
-    differences,
     health,
     rebatching,
     restoring,
@@ -53,14 +52,14 @@ class Resumption:
         """Note how the script has set the run up, and load any checkpoint over that."""
         scope, stateless = self.scope, unsaved.summaries(self.scope.state)
         scope.callbacks.snapshot = lambda: snapshots.take(scope, self.unclaimed, stateless)
-        devices = snapshots.devices(scope.state)
+        snapshots.devices(scope.state)  # From here on, their generators are noted.
         self._note_settings()
         scope.after_reaching(self._note_settings)  # It may add a parameter group.
         if self.entries or folders.saved_to():
             health.note_statistics(scope, scope.state)
             history, is_finite = scope.shared(History), health.judge(scope, scope.state)
             if (saved := history.load(scope, is_finite)) and history.file:
-                self._load(history.file, saved, devices)
+                self._load(history.file, saved)
             if not scope.state.step:
                 scope.on_step(lambda state, _: health.note_statistics(scope, state), once=True)
 
@@ -68,7 +67,7 @@ class Resumption:
         notes = self.scope.notes
         notes["given"] = settings.given(self.scope.state) | notes.get("given", {})
 
-    def _load(self, path: Location, saved: Any, devices: dict[str, int]) -> None:
+    def _load(self, path: Location, saved: Any) -> None:
         if saved["kind"] != "checkpoint":
             raise ValueError(
                 f"resume needs a checkpoint, got the best file {path}; use load_weights"
@@ -77,8 +76,7 @@ class Resumption:
         branches, run_id = scope.shared(History).is_branch, saved["run_id"]
         if branches:
             run_id = ranks.gather(new_run_id(), "a branch's id")[0]
-        differences.put_in(saved)
-        own = restoring.own_part(saved, devices)
+        own = restoring.own_part(scope.state, saved, path)
         self.rng, self.scripts_rng = own["rng"], own.get("block_rng") or rng.capture()
         scope.mark(run_id=run_id, place=own["data"])
         scope.origin.step, scope.state = step, restoring.counters(scope.state, saved, own)

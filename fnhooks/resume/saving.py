@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from fnhooks.base import ranks
+from fnhooks.base import forks, ranks
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
 from fnhooks.resume import health, snapshots
@@ -139,7 +139,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.scope.shared(BeforeSaves).tell(state)
         ranks.wait("an earlier save")
         content = self._thinned(state, self.scope.snapshot()) | self._kind(state.step)
-        content["non_finite"] = health.non_finite_shards(content, trained := health.trained(state))
+        trained = health.trained(state)
+        content["non_finite"] = health.non_finite_elsewhere(content, trained)
         path = folders.checkpoint_path(self.shelf.folder, state.step)
         write = files.prepare(path, content, self.buffers if self.pool else None)
         finish = functools.partial(self._finish, write, list(trained), self.shelf.abandoned)
@@ -153,7 +154,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _finish(self, write: files.Pending, trained: list[health.Name], abandoned: Any) -> None:
         """What need not hold training up."""
         content = write.content
-        content["non_finite"] = spoilt = health.non_finite(content, trained)
+        with forks.held_off:
+            content["non_finite"] = spoilt = health.non_finite(content, trained)
         write()
         if spoilt and set(spoilt).isdisjoint(trained) and not self.warned:  # No loss shows that.
             self.warned = True

@@ -131,7 +131,7 @@ def _begin_again(cursor: Cursor, goal: Place) -> Iterator[Any]:
         cursor.contents.load_extras(start.extras)
     items = cursor.begin(start.wrapped_too if start else True)
     if start := start or cursor.start:
-        cursor.start = attrs.evolve(start, shift=goal.shift)
+        cursor.start = attrs.evolve(start, shift=goal.shift, lag=goal.lag)
     return items
 
 
@@ -141,11 +141,11 @@ def _skip(cursor: Cursor, goal: Place, verdict: Verdict, by_index: bool) -> None
     cursor.watching = _watching(cursor, goal.start.carried if goal.start else {}, [], lost.append)
     loaded = int(not by_index or bool(goal.start and goal.start.first))
     with contextlib.ExitStack() as stack:
-        if by_index or goal.shift:
+        if stands_in := by_index or goal.shift or goal.lag:
             indices = stack.enter_context(indices_of(cursor.contents.loaders[0]))
         _start_workers(cursor, goal)
-        if by_index or goal.shift:
-            indices.shift = goal.shift
+        if stands_in:
+            indices.shift, indices.lag = goal.shift, goal.lag
         if by_index and cursor.data.num_workers:  # They are handed their indices within `iter`.
             indices.gap = range(loaded, goal.taken)
         items = _begin_again(cursor, goal)

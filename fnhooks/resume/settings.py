@@ -105,7 +105,11 @@ def is_another(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 def kept(state: State, given: Mapping[str, Any]) -> Iterator[None]:
     """Put back each value of a group that is still the script's: it is no running sum."""
     before = {
-        name: {k: v for k, v in group.items() if _plain(v) == given.get(name, {}).get(k, ())}
+        name: {
+            k: group[k]
+            for k, v in given.get(name, {}).items()
+            if k in group and _plain(group[k]) == v
+        }
         for name, group in groups(state).items()
     }
     yield

@@ -9,12 +9,11 @@ from toolz import dissoc, valmap
 
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import modules, named
-from fnhooks.resume import aiming, differences, unsaved
+from fnhooks.resume import aiming, unsaved
 from fnhooks.run.layers import LayerScope
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
-from fnhooks.storage import optimizers, weights
-from fnhooks.storage.encoding import Encoder, decode
+from fnhooks.storage import differences, optimizers, weights
 from fnhooks.wrappers import placing
 
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
@@ -67,13 +66,13 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
         "at_limit": scope.at_limit,
     }
     loose = {k: v for k, v in content["extras"].items() if k not in modules(state.extras)}
-    mine["on_device"] = list(placing.of({**own, "data": place, "extras": loose}))
+    mine["on_device"] = [
+        *placing.of({**own, "data": place, "extras": loose}),
+        *placing.left_to_us(content),
+    ]
     if ranks.world().size > 1:
-        mine |= differences.from_rank_0(content) | ({} if ranks.is_main() else own)
-        # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
-        encoder = Encoder(buffers={})
-        message = {key: encoder.encode(value, key) for key, value in mine.items()}
-        content["ranks"] = decode(ranks.gather(message, "a checkpoint"))
+        mine |= differences.set_apart(content, modules(state.model))
+        content["ranks"] = differences.everyones(mine if ranks.is_main() else mine | own)
     return content
 
 

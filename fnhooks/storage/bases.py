@@ -6,14 +6,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from fnhooks.base import digests, ranks
 from fnhooks.base.kinds import named
 from fnhooks.current import shared
 from fnhooks.state import State
-from fnhooks.wrappers import naming, tensors
+from fnhooks.wrappers import checksums, naming, tensors
 
 
 class Unchanged(NamedTuple):
@@ -23,25 +22,15 @@ class Unchanged(NamedTuple):
     shape: list[int]
 
 
-def _glance(parameter: Any) -> tuple[Any, ...]:
-    """Sums of the bits, taken on the device. A write through `.data` leaves no other trace."""
-    local = tensors.local(parameter.detach())
-    bits = local.contiguous().reshape(-1).view(torch.uint8)
-    if bits.numel() % 8 == 0 and bits.storage_offset() % 8 == 0:
-        bits = bits.view(torch.int64)
-    return local.shape, *torch.stack([bits.sum(), bits[::7].sum()]).tolist()
-
-
-class _Checksums(dict[int, tuple[Any, int, Any]]):
-    """By a parameter's id: its glance, its checksum, and itself, so that the id stays its own."""
+class _Checksums(dict[int, tuple[int, int, Any]]):
+    """By a parameter's id: a quick checksum, the stored one, and itself, to keep the id its own."""
 
 
 def checksum(parameter: Any) -> int:
     """It is computed once a run, while the parameter stays as it is. All ranks must call it."""
     known = shared(_Checksums)
-    glance, sharded = _glance(parameter), tensors.is_sharded(parameter)
-    stale = known.get(id(parameter), (None,))[0] != glance
-    if any(ranks.gather(stale, "a changed parameter")) if sharded else stale:
+    glance = checksums.checksum(tensors.local(parameter.detach()))  # `.data` leaves no other trace.
+    if tensors.on_any_holder(known.get(id(parameter), (None,))[0] != glance, parameter):
         whole = tensors.whole(parameter)
         known[id(parameter)] = glance, zlib.crc32(digests.bytes_of(whole)), parameter
     return known[id(parameter)][1]
@@ -79,7 +68,7 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
                 candidate = known and key in _weights(content, field, name)
                 if candidate and (found := checksum(parameter)) in known:
                     listing.append((field, name, key, found, list(parameter.shape)))
-    for field, name, key, *_ in listing:
+    for field, name, key, *_ in listing if ranks.is_main() else ():  # Others keep their own whole.
         del _weights(content, field, name)[key]
     if listing:
         content["base"] = listing

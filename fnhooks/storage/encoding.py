@@ -132,7 +132,9 @@ class Encoder:
     def _tensor(self, value: torch.Tensor, where: str) -> Any:
         tensor = value.detach()
         if tensors.is_sharded(tensor):
-            self.sharded[where] = tensor
+            if first := min(tensors.holders(tensor)):  # Rank 0 may have another of this name.
+                where += f" from rank {first} on"
+            self.sharded[where] = value
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
         if type(tensor) is not torch.Tensor or tensor.is_mkldnn or tensor.is_nested:
             raise _refusal(value, where)
@@ -150,6 +152,11 @@ class Encoder:
                 buffer = self.buffers[where] = tensor.to("cpu", copy=True)
             self._copies[same] = tensor, buffer
         return self._copies[same][1]
+
+
+def spelled(path: tuple[Any, ...]) -> str:
+    """The `where` of the value that these keys lead to."""
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
 def _are_small_ints(items: list[Any]) -> bool:

@@ -17,10 +17,12 @@ from toolz import merge
 
 from fnhooks.base import ranks
 from fnhooks.storage import bases, seals, shards, stores
-from fnhooks.storage.encoding import Encoder, decode
+from fnhooks.storage.encoding import Encoder, decode, spelled
 from fnhooks.storage.stores import Location
+from fnhooks.wrappers.tensors import holders
 
 FORMAT = 2  # The newest that is read. A file has the oldest version that holds what it holds.
+_OWN = "own-{}.pt"  # Among the shards, with a rank's number.
 SHARDS = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
 
 
@@ -58,14 +60,20 @@ def prepare(
     The rest is for rank 0. With `buffers` to copy into, it may run while training goes on.
     """
     encoder = Encoder(buffers if ranks.is_main() else None)
-    plain = encoded(content, encoder)
-    if encoder.sharded:
-        plain["shards"] = _write_shards(path, encoder.sharded)
+    plain, apart = encoded(content, encoder), Encoder()
+    own = [(keys, apart.encode(value, spelled(keys))) for keys, value in content.get("own", ())]
+    # A tensor of which rank 0 has no part either equals rank 0's, or is among this rank's own.
+    sharded = {k: v for k, v in encoder.sharded.items() if 0 in holders(v)} | apart.sharded
+    is_sharded, has_own = map(
+        any, zip(*ranks.gather((bool(sharded), bool(own)), "what is sharded"), strict=True)
+    )
+    if is_sharded or has_own:
+        plain["shards"] = _write_shards(path, sharded if is_sharded else None, own)
     return Pending(path, plain)
 
 
 def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    plain = {key: encoder.encode(value, key) for key, value in content.items()}
+    plain = {key: encoder.encode(value, key) for key, value in content.items() if key != "own"}
     return {"format": 2 if "base" in plain else encoder.version} | plain
 
 
@@ -79,17 +87,24 @@ def shard_folders(path: Location) -> dict[str, Location]:
     return {m["token"]: path.with_name(m[0]) for m in matches if m["file"] == path.name}
 
 
-def _write_shards(path: Location, tensors: dict[str, Any]) -> dict[str, Any]:
+def _write_shards(path: Location, tensors: dict[str, Any] | None, own: list[Any]) -> dict[str, Any]:
     # A new name each time, so that the file being replaced stays whole until the very end.
     token = ranks.gather(os.urandom(4).hex(), "a name for the shards")[0]
     folder = shard_folder(path, token)
     try:
         with stores.staged(folder) as local:
-            shards.save(tensors, local)
+            local.mkdir(parents=True, exist_ok=True)
+            if own:
+                stores.replace(
+                    local / _OWN.format(ranks.world().rank), functools.partial(seals.save, own)
+                )
+            ranks.wait("each rank's own values")
+            if tensors is not None:
+                shards.save(tensors, local)
             names = sorted(os.listdir(local))
             mine = _share(names) if local == folder else names  # Else each rank has its own.
-            own = {name: seals.checksum(local / name) for name in mine}
-        sums = ranks.gather(own, "checksums")
+            checksums = {name: seals.checksum(local / name) for name in mine}
+        sums = ranks.gather(checksums, "checksums")
     except BaseException:
         with contextlib.suppress(OSError):
             stores.remove_tree(folder)
@@ -129,9 +144,16 @@ def read(path: Location) -> dict[str, Any]:
             f"{path} has format version {saved['format']}, which is newer than this fnhooks "
             f"reads (up to {FORMAT}); upgrade fnhooks"
         )
-    saved = decode(saved, functools.partial(shards.Shard, _checked_shards(path, saved)))
+    pieces = _checked_shards(path, saved)
+    saved = decode(saved, functools.partial(shards.Shard, pieces))
     bases.fill(saved)
-    return cast(dict[str, Any], saved)
+    return cast(dict[str, Any], saved | {"pieces": pieces})
+
+
+def own_values(saved: dict[str, Any], rank: int) -> Any:
+    """Those that a rank has in a file of its own, beside one that has been `read`."""
+    own = torch.load(saved["pieces"].local(_OWN.format(rank)), "cpu", weights_only=True)
+    return decode(own, functools.partial(shards.Shard, saved["pieces"]))
 
 
 @contextlib.contextmanager

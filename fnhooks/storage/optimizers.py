@@ -49,11 +49,21 @@ def listed(optimizer: Any, names: dict[int, str]) -> list[Any]:
     return [names.get(id(parameter), parameter) for parameter in parameters(optimizer)]
 
 
-def matched(optimizer: Any, names: dict[int, str], listing: list[Any] | None) -> list[int | None]:
+def _renamed(state: State, listing: list[Any]) -> list[Any]:
+    renames = {
+        f"{owner}.{old}".lstrip("."): f"{owner}.{new}".lstrip(".")
+        for owner, module in (modules(state.extras) | modules(state.model)).items()
+        for old, new in naming.former_names(module).items()
+    }
+    return [renames.get(entry, entry) if isinstance(entry, str) else entry for entry in listing]
+
+
+def matched(optimizer: Any, state: State, listing: list[Any] | None) -> list[int | None]:
     """For each live parameter, its index in the file, if it is there."""
     live = parameters(optimizer)
     if listing is None:
         return list(range(len(live)))
+    names, listing = parameter_names(state), _renamed(state, listing)
     by_name = {entry: index for index, entry in enumerate(listing) if isinstance(entry, str)}
     loose = (index for index, entry in enumerate(listing) if not isinstance(entry, str))
     found = [by_name.get(names[id(p)]) if id(p) in names else next(loose, None) for p in live]
@@ -148,7 +158,7 @@ def _is_stock(optimizer: Any) -> bool:
 
 
 def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None:
-    """`load_state_dict`, but with the saved dtypes, and into the tensors that settings are.
+    """`load_state_dict`, but with the saved dtypes, and into the tensors that are there.
 
     The moments of the parameters whose ids are in `recast` take their parameter's new dtype.
     """
@@ -156,7 +166,8 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
     if not live or not isinstance(stored, dict):
         optimizer.load_state_dict(shards.placed(stored, {}))
         return
-    stored = shards.placed(stored, {"state": dict(enumerate(live))})
+    moments = {number: optim.moments(optimizer).get(p) for number, p in enumerate(live)}
+    stored = shards.placed(stored, {"state": dict(enumerate(live))}, {"state": moments})
     states, before = dict(stored.get("state", {})), [dict(g) for g in optimizer.param_groups]
     optimizer.load_state_dict(stored)
     now = optim.moments(optimizer)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks.base import ranks
+from fnhooks.base import extras, ranks
 from fnhooks.storage import stores
 from fnhooks.wrappers.tensors import is_sharded
 
@@ -65,37 +65,51 @@ def save(tensors: dict[str, Any], folder: Path) -> None:
     if ranks.world().alone:
         raise RuntimeError("a sharded model is saved by all ranks; take this out of main_process")
     with _dcp() as dcp:
-        dcp.save(tensors, checkpoint_id=folder, process_group=ranks.world().group)
+        detached = {key: tensor.detach() for key, tensor in tensors.items()}
+        dcp.save(detached, checkpoint_id=folder, process_group=ranks.world().group)
 
 
-def placed(saved: Any, like: dict[Any, Any]) -> Any:
+def placed(saved: Any, like: dict[Any, Any], into: dict[Any, Any] | None = None) -> Any:
     """`saved` with its shards read, and its tensors laid out as the live ones in `like` are.
 
-    Both are nested dicts. Where `like` has a tensor for a dict, it serves all tensors in it.
+    All are nested dicts. Where `like` has a tensor for a dict, it serves all tensors in it. Where
+    `into` has one that fits, that is filled and takes the saved one's place.
     """
     wanted: dict[Pieces, dict[str, Any]] = {}
+    filled: set[int] = set()
 
-    def place(value: Any, live: Any) -> Any:
+    def place(value: Any, live: Any, home: Any) -> Any:
         if isinstance(value, dict):
             for key, item in value.items():
-                value[key] = place(item, live.get(key) if isinstance(live, dict) else live)
+                inner = live.get(key) if isinstance(live, dict) else live
+                value[key] = place(item, inner, home.get(key) if isinstance(home, dict) else None)
             return value
         if type(value) in (list, tuple):
-            return type(value)(place(item, live) for item in value)
+            return type(value)(place(item, live, None) for item in value)
         if not isinstance(value, Shard | torch.Tensor) or is_sharded(value):
             return value
+        fills = extras.fits(home, value) and id(home) not in filled  # Two may begin as one.
+        filled.add(id(home))
+        live = home if fills else live
         spread = is_sharded(live) and list(live.shape) == list(value.shape)
         if isinstance(value, Shard):
             template = live if spread else torch.empty(value.shape, device="meta")
-            target = torch.empty_like(template, dtype=value.dtype, device=None if spread else "cpu")
+            device = None if spread else "cpu"
+            target = (
+                home.detach()
+                if fills
+                else torch.empty_like(template, dtype=value.dtype, device=device)
+            )
             return wanted.setdefault(value.pieces, {}).setdefault(value.key, target)
         if spread:
             from torch.distributed.tensor import distribute_tensor
 
-            return distribute_tensor(value, live.device_mesh, live.placements, src_data_rank=None)
-        return value
+            value = distribute_tensor(value, live.device_mesh, live.placements, src_data_rank=None)
+        if fills:
+            home.detach().copy_(value)
+        return home if fills else value
 
-    saved = place(saved, like)
+    saved = place(saved, like, into)
     for pieces, tensors in wanted.items():
         _read(pieces, tensors)
     return saved

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from toolz import keymap
+from toolz import keymap, valfilter
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -16,6 +16,7 @@ from fnhooks.state import State
 from fnhooks.storage import bases, shards
 from fnhooks.wrappers import naming, optim
 from fnhooks.wrappers.naming import plain_name
+from fnhooks.wrappers.tensors import is_sharded
 
 
 def pick(state: State, name: str | None) -> Any:
@@ -69,8 +70,9 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
     for path, module in model.named_modules(remove_duplicate=False):
         if not naming.resizes_on_load(module):
             tensors |= module.named_buffers(path, recurse=False)
+    names = naming.names(model)
     for key, tensor in tensors.items():
-        value = weights.get(name := plain_name(model, key))
+        value = weights.get(name := names.get(key, key))
         if value is not None and not nn.parameter.is_lazy(tensor):
             saved, live = list(value.shape), list(tensor.shape)
             faults += [f"{name} has shape {saved}, not {live}"] * (saved != live)
@@ -94,8 +96,12 @@ def recast(matched: list[tuple[Any, Any]]) -> dict[int, str]:
 
 def load(model: Any, weights: Any, strict: bool = True) -> None:
     if not isinstance(model, nn.Module):
-        sharded = getattr(model, "sharded", False) is True
-        extras.load(model, shards.placed(weights, model.state_dict() if sharded else {}))
+        live: Any = {}
+        if hasattr(model, "standing_in"):
+            former = naming.former_names(model.model).items()
+            renames = {f"module.{old}": f"module.{new}" for old, new in former}
+            weights, live = keymap(lambda key: renames.get(key, key), weights), model.state_dict()
+        extras.load(model, shards.placed(weights, live, valfilter(is_sharded, live)))
         return
     own: Any = model.state_dict()
     names = {key: name for key in own if (name := plain_name(model, key)) in weights}
@@ -103,7 +109,7 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
     versions = {k: saved.get(plain_name(model, k), now) for k, now in naming.versions(own).items()}
     items = {key: _or_own(weights[name], own[key]) for key, name in names.items()}
     renamed = naming.with_versions(items, versions)
-    model.load_state_dict(shards.placed(renamed, own), strict=strict)
+    model.load_state_dict(shards.placed(renamed, own, valfilter(is_sharded, own)), strict=strict)
 
 
 def _or_own(saved: Any, own: Any) -> Any:

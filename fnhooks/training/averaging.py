@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from toolz import groupby
+from toolz import groupby, keymap, valfilter, valmap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fnhooks import metrics
 from fnhooks.base import arguments
+from fnhooks.base.extras import fits
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe
 from fnhooks.run.scope import Scope, managed
@@ -96,6 +97,7 @@ class Precise:
     """Averages in float32. In half precision, a small update would be rounded away."""
 
     may_start_afresh = True  # From the rounded average, which is all that older files have.
+    fills = True  # It loads into the tensors that it has.
 
     def __init__(self) -> None:
         self.averages: dict[str, Any] = {}
@@ -104,18 +106,19 @@ class Precise:
         return dict(self.averages)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.averages = dict(state)
+        own = self.averages
+        self.averages = {k: own[k].copy_(v) if fits(own.get(k), v) else v for k, v in state.items()}
 
 
 class StandIn(Precise):
     """The average of a model that cannot be copied. It is judged in that model's place."""
 
-    may_start_afresh, sharded = False, True
+    may_start_afresh = False
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.n_averaged = model, torch.tensor(-1)
         self.averages = {
-            k: metrics.widened(p.detach()).clone() for k, p in _parameters(model).items()
+            k: metrics.widened(p.detach().clone()) for k, p in _parameters(model).items()
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -131,8 +134,8 @@ class StandIn(Precise):
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[nn.Module]:
         """In the block, the model has the averaged weights. After it, it has its own again."""
-        own = {key: p.detach().clone() for key, p in _parameters(self.model).items()}
-        self._set(self.averages)
+        own = {key: tensors.on_host(p) for key, p in _parameters(self.model).items()}
+        self._set(valmap(tensors.local, self.averages))
         try:
             yield self.model
         finally:
@@ -140,7 +143,7 @@ class StandIn(Precise):
 
     def _set(self, values: Mapping[str, Any]) -> None:
         for key, parameter in _parameters(self.model).items():
-            parameter.detach().copy_(values[key])
+            tensors.local(parameter.detach()).copy_(values[key])
 
 
 def _parameters(model: nn.Module) -> dict[str, Any]:
@@ -159,12 +162,15 @@ def _new(model: nn.Module) -> Any:
     return StandIn(model)
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def _copy(model: nn.Module, kept: Mapping[int, Any] = {}) -> nn.Module:
+    """`kept` has, by the id of a parameter, what is to stand for it."""
     # `deepcopy` refuses a tensor with a graph, such as a buffer that `forward` has computed.
     held = [*model.buffers(), *(v for module in model.modules() for v in vars(module).values())]
     graphs = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
     with torch.no_grad():  # Or a scripted module's copy has a graph.
-        copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in graphs})
+        copied = copy.deepcopy(
+            model, {id(value): value.detach().clone() for value in graphs} | dict(kept)
+        )
     for parameter in copied.parameters():
         parameter.requires_grad = False
     return copied
@@ -176,30 +182,48 @@ def _update(averaged: Any, precise: Precise, model: nn.Module, decay: float | No
     if isinstance(averaged, StandIn):
         live, targets = _parameters(model), averaged.averages
     else:
-        live, targets = dict(model.named_parameters()), dict(averaged.module.named_parameters())
+        live = dict(naming.named_parameters(model))
+        targets = {} if decay is None else dict(naming.named_parameters(averaged.module))
         if decay is None or _layout(live) != _layout(targets):  # Or a layer was added or grown.
-            old, averaged.module = targets if decay is not None else {}, _copy(model)
-            targets, precise.averages = dict(averaged.module.named_parameters()), {}
-            for key, _ in _layout(old) & _layout(targets):
-                targets[key].copy_(old[key])
+            kept = {id(live[key]): targets[key] for key, _ in _layout(live) & _layout(targets)}
+            averaged.module, precise.averages = nn.Identity(), {}  # Or there would be two copies.
+            averaged.module = _copy(model, kept)
+            targets = dict(naming.named_parameters(averaged.module))
         _copy_buffers(model, averaged.module)
         if decay is None:
             return
-    halves = {} if precise is averaged else {k: v for k, v in targets.items() if metrics.is_half(v)}
+    halves = {} if precise is averaged else valfilter(metrics.is_half, targets)
+    if halves.keys() != precise.averages.keys() and precise is not averaged:
+        names = naming.names(model)  # An earlier release went by the paths.
+        precise.averages = keymap(lambda key: names.get(key, key), precise.averages)
     for key, rounded in halves.items():
         precise.averages[key] = precise.averages.get(key, rounded).to(rounded.device, torch.float32)
-    pairs = [
-        (average, live[key].to(average)) for key, average in (targets | precise.averages).items()
-    ]
-    for alike in groupby(lambda pair: (pair[0].device, pair[0].dtype), pairs).values():
-        averages, values = map(list, zip(*alike, strict=True))
+    for averages, values in _alike(targets | precise.averages, live):
         if decay is None or not (averages[0].is_floating_point() or averages[0].is_complex()):
-            for average, value in alike:
+            for average, value in zip(averages, values, strict=True):
                 average.copy_(value)
         else:
             get_ema_multi_avg_fn(decay)(averages, values, None)  # type: ignore[no-untyped-call]
     for key, rounded in halves.items():
         rounded.copy_(precise.averages[key])
+
+
+def _alike(averages: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Lists of averages of one kind, with the weights in that kind, cast a piece at a time."""
+    pairs = [(tensors.local(one), tensors.local(live[key])) for key, one in averages.items()]
+    most = sum(average.numel() for average, _ in pairs) // 64 + 1
+    groups = groupby(lambda pair: tuple((t.device, t.dtype) for t in pair), pairs)
+    for group in groups.values():
+        own, values = map(list, zip(*group, strict=True))
+        if (own[0].device, own[0].dtype) == (values[0].device, values[0].dtype):
+            yield own, values
+            continue
+        for average, value in map(torch.atleast_1d, group):
+            count, longest = average.numel() // most + 1, average.shape.index(max(average.shape))
+            for piece, part in zip(
+                average.chunk(count, longest), value.chunk(count, longest), strict=True
+            ):
+                yield [piece], [part.to(piece)]
 
 
 def _layout(parameters: Mapping[str, Any]) -> set[tuple[str, Any]]:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fnhooks.base import arguments, ranks
+import torch
+from toolz import isdistinct
+
+from fnhooks.base import arguments, digests, ranks
+from fnhooks.base.messages import warn
 from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
 from fnhooks.data.feed import Group
@@ -40,21 +45,33 @@ def count(name: str, fn: Callable[[Any], Any]) -> Hook:
     def start(state: State) -> State:
         return state if key in state.memory else state.remember(key, (0, 0)).record({name: 0})
 
-    def add(state: State, own: Mapping[str, Any]) -> State:
+    def add(scope: Scope, state: State, own: Mapping[str, Any]) -> State:
         if state.batch is None:
             raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
         if name in own:
             warn_once(key, f"count replaces the step's own metric {name!r}; rename one of them")
         batches = state.batch if isinstance(state.batch, Group) else [state.batch]
         mine = sum([arguments.whole("fn(batch)", fn(batch), minimum=0) for batch in batches])
-        total = (before := state.memory[key][1]) + sum(ranks.gather(mine, key))
+        total = (before := state.memory[key][1]) + sum(counts := ranks.gather(mine, key))
+        if len(counts) > 1 and state.step == scope.first_step + 1:
+            _check_apart(name, state.batch if mine else None)
         return state.remember(key, (before, total)).record({name: total})
 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("count needs every rank's batches; take it out of main_process")
         scope.on_start(start)
-        scope.on_step(add)
+        scope.on_step(functools.partial(add, scope))
         yield chain()
 
     return declare(managed(open, key=key), stops=False)
+
+
+def _check_apart(name: str, batch: Any) -> None:
+    """Tensor and pipeline parallelism give several ranks one batch."""
+    found = ranks.gather(digests.digest(batch, torch.is_tensor), "whose batches are counted")
+    if ranks.is_main() and not isdistinct(list(filter(None, found))):
+        warn(
+            f"several ranks have the same batch, which count({name!r}) adds once for each. Under "
+            "tensor or pipeline parallelism, let fn return 0 on all but one rank of each replica"
+        )

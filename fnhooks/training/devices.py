@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 from collections import deque
 from collections.abc import Mapping, MutableMapping
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict
@@ -36,7 +39,8 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
         if isinstance(value, torch.Tensor):
             return value.to(device, non_blocking=non_blocking)
         if callable(getattr(value, "to", None)):  # A PackedSequence, or a tokenizer's output.
-            return value.to(device)
+            can = non_blocking and _takes_non_blocking(value.__class__)
+            return value.to(device, non_blocking=True) if can else value.to(device)
         if isinstance(value, Mapping):
             writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
             moved: Any = copy.copy(value) if writable else {}
@@ -54,3 +58,17 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
         return value
 
     return move(batch)  # type: ignore[no-any-return]
+
+
+def uploaded(batch: T, device: Device | None) -> T:
+    """`to_device` that does not wait, where later work on the device is sure to."""
+    if device is None:
+        return batch
+    return to_device(batch, device, non_blocking=torch.device(device).type not in ("cpu", "mps"))
+
+
+@functools.cache
+def _takes_non_blocking(kind: type) -> bool:
+    to = getattr(kind, "to", None)
+    named = inspect.isfunction(to) and "non_blocking" in inspect.signature(to).parameters
+    return named or kind is PackedSequence

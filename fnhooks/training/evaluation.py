@@ -23,9 +23,9 @@ from fnhooks.data.feed import Feeding
 from fnhooks.state import State
 from fnhooks.storage import optimizers, weights
 from fnhooks.training import scores
-from fnhooks.training.devices import Device, to_device
+from fnhooks.training.devices import Device, uploaded
 from fnhooks.tree.declared import factory
-from fnhooks.wrappers import optim, parallel, workers
+from fnhooks.wrappers import optim, parallel, tensors, workers
 
 _is_judging: ContextVar[bool] = ContextVar("fnhooks.is_judging", default=False)
 
@@ -71,7 +71,7 @@ def judged(state: State, name: str | None) -> Iterator[Any]:
         for optimizer in in_train_mode(state) if extra is None else ():
             # Its `train()` would not bring back the very same bits.
             for parameter in optimizers.parameters(optimizer):
-                stack.callback(parameter.detach().copy_, parameter.detach().clone())
+                stack.callback(tensors.local(parameter.detach()).copy_, tensors.on_host(parameter))
             stack.callback(optimizer.train)
             optimizer.eval()
         yield model
@@ -136,7 +136,7 @@ def average(
             for batch, counts in _in_step(_apart(data), model):
                 size = (batch_size or _size_of)(batch) * counts
                 with contextlib.nullcontext() if counts else collecting():
-                    result = fn(model, batch if device is None else to_device(batch, device))
+                    result = fn(model, uploaded(batch, device))
                 named_values = isinstance(result, Mapping)
                 values = _averageable(result, size) if named_values else {"loss": result}
                 for name, value in scores.flattened(values).items() if size else ():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from toolz import valmap
 
 from fnhooks import distributed, metrics
 from fnhooks.base import arguments, ranks
@@ -15,6 +17,7 @@ from fnhooks.weighing import Weighing
 from fnhooks.wrappers import parallel
 
 Backward = Callable[[Any, int, float | None], dict[str, Any]]  # (batch, divisor, factor)
+Found = dict[str, list[tuple[Any, Any]]]  # By name: each batch's value, and its size.
 
 
 def accumulated(
@@ -35,7 +38,8 @@ def accumulated(
         factors = [size and size * len(everyones) / sum(everyones) for size in sizes]
     # The mean over no samples is NaN, so an empty batch is left out unless ranks wait for it.
     chosen = [i for i, size in enumerate(sizes) if size != 0 or len(everyones) > 1] or [0]
-    returned, emitted = [], []
+    returned: Found = {}
+    emitted: Found = {}
     with contextlib.ExitStack() as unsynced:
         for model in models if len(chosen) > 1 else ():
             unsynced.enter_context(parallel.without_sync(model))
@@ -44,8 +48,8 @@ def accumulated(
                 unsynced.close()
             with collecting() as own:
                 values = freeze(backward(batches[index], len(batches), factors[index]), False)
-            returned.append((values, sizes[index]))
-            emitted.append(({k: metrics.mean_or_last(v) for k, v in own.items()}, sizes[index]))
+            _add(returned, values, sizes[index])
+            _add(emitted, valmap(metrics.mean_or_last, own), sizes[index])
     for name, value in _combined(emitted, weighing).items():
         emit(name, value)
     values = _combined(returned, weighing)
@@ -56,10 +60,18 @@ def accumulated(
     return values
 
 
-def _combined(results: list[tuple[Any, Any]], weighing: Weighing) -> dict[str, Any]:
+def _add(found: Found, values: Mapping[str, Any], size: Any) -> None:
+    """Of what is no number, such as logits, only the last counts, so earlier ones are let go."""
+    for name, value in values.items():
+        earlier = found.setdefault(name, [])
+        if earlier and size != 0 and not is_scalar(earlier[-1][0]):
+            earlier[-1] = None, earlier[-1][1]
+        earlier.append((value, size))
+
+
+def _combined(results: Found, weighing: Weighing) -> dict[str, Any]:
     combined = {}
-    for name in dict.fromkeys(name for values, _ in results for name in values):
-        found = [(values[name], size) for values, size in results if name in values]
+    for name, found in results.items():
         found = [(value, size) for value, size in found if size != 0] or found
         values, sizes = zip(*found, strict=True)
         combined[name] = values[-1]

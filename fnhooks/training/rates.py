@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fnhooks import readings
 from fnhooks.base import arguments, rates
+from fnhooks.base.digests import is_on_host
 from fnhooks.base.kinds import has_state_dict, named
 from fnhooks.base.messages import describe
 from fnhooks.current import shared
@@ -50,6 +51,7 @@ def lr_schedule(
             also covers groups that are added later, and a resume follows its new code.
         optimizer: Which optimizer, if the state has several. By default a function scales all.
         metric: The metric for a scheduler whose `step` takes one, such as `ReduceLROnPlateau`.
+            Reading it waits for the device.
         name: Tells two schedulers of one class apart, or two functions, whose factors multiply.
 
     Examples:
@@ -115,19 +117,23 @@ def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
     return {name: optimizers[name]}
 
 
+def _rates_of(group: rates.ParamGroup) -> tuple[float, float]:
+    """The base rate counts too, or a name would change where a warm-up passes through 0."""
+    return float(group["lr"]), float(group.get("initial_lr", 0))
+
+
 def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
     used = {}
     for name, optimizer in optimizers.items():
         groups, prefix = optimizer.param_groups, f"lr/{name}" if name else "lr"
-        # The base rates count too, or the name would change where a warm-up passes through 0.
-        if (
-            len(groups) == 1
-            or len({(float(g["lr"]), float(g.get("initial_lr", 0))) for g in groups}) == 1
-        ):
+        # Rates on a device are not read to be compared, and so get the names of both cases.
+        unread = len(groups) > 1 and not all(is_on_host(group["lr"]) for group in groups)
+        alike = unread or len(groups) == 1 or len(set(map(_rates_of, groups))) == 1
+        if alike:
             used[prefix] = groups[0]["lr"]
-            used |= {f"{prefix}/{g['name']}": g["lr"] for g in groups if "name" in g}
-        else:
-            used |= {f"{prefix}/{g.get('name', i)}": g["lr"] for i, g in enumerate(groups)}
+        for number, group in enumerate(groups):
+            if unread or not alike or "name" in group:
+                used[f"{prefix}/{group.get('name', number)}"] = group["lr"]
     if state.recorded_at.get(next(iter(used))) == state.step:
         return state  # An earlier scheduler in the chain has recorded them, and changed them since.
     return state.record(used)

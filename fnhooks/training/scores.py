@@ -13,6 +13,7 @@ from fnhooks.base import ranks
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
 from fnhooks.metrics import double, to_host
+from fnhooks.wrappers.tensors import whole
 
 
 def means_over_ranks(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
@@ -37,7 +38,7 @@ def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in result.items():
         name = f"{prefix}/{key}" if prefix else str(key)
-        flat.update(flattened(value, name) if isinstance(value, Mapping) else {name: value})
+        flat.update(flattened(value, name) if isinstance(value, Mapping) else {name: whole(value)})
     return flat
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import attrs
 import torch
-from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
@@ -20,11 +19,11 @@ from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers as stored
 from fnhooks.training import skipping, slips
-from fnhooks.training.devices import Device, to_device
+from fnhooks.training.devices import Device, uploaded
 from fnhooks.training.groups import accumulated
 from fnhooks.tree.declared import Declared, factory
 from fnhooks.weighing import StepValues, Weighing
-from fnhooks.wrappers import parallel, tensors
+from fnhooks.wrappers import parallel
 
 
 @factory
@@ -38,6 +37,7 @@ def backprop(
     device: Device | None = None,
     batch_size: Callable[[Any], Any] | None = None,
     skip_nonfinite: bool = False,
+    sync_each_batch: bool = False,
 ) -> Callable[[State, Any], dict[str, Any]]:
     """Make the usual training step: zero the gradients, forward, backward, clip, update.
 
@@ -48,16 +48,19 @@ def backprop(
             under `loss`. All that it returns is recorded, averaged over a group.
         clip_norm: Clip the gradients to this norm, and record `grad_norm`. Infinity only records.
         autocast: A dtype such as `torch.bfloat16` for the forward pass.
-        scaler: A `GradScaler`. It is saved in checkpoints.
+        scaler: A `GradScaler`. It is saved in checkpoints. Unless the optimizer is fused, it waits
+            for the device once a step.
         before_update: `before_update(state)` is called between clipping and the update.
-        device: Move each batch there first.
+        device: Move each batch there first, without waiting for the copy.
         batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
             then has the gradient and the loss of one large batch, over all ranks, and log rows
             weigh their steps likewise. By default, the batches of a group weigh alike.
         skip_nonfinite: Make no update when the loss or a gradient is not finite on any rank, and
             leave the model, its buffers and the optimizer as they were. It records `skipped` (0 or
-            1), and keeps the bad values out of the metrics and rows. It waits for the GPU once a
+            1), and keeps the bad values out of the metrics and rows. It waits for the device once a
             step.
+        sync_each_batch: Under `accumulate`, reduce the gradients after every batch. FSDP2 then
+            keeps them sharded, which saves memory and costs more traffic.
 
     Examples:
         >>> model = torch.nn.Linear(1, 1)
@@ -89,6 +92,7 @@ def backprop(
         device,
         batch_size,
         bool(skip_nonfinite),
+        bool(sync_each_batch),
     ).step
 
 
@@ -102,6 +106,7 @@ class _Backprop:
     device: Device | None
     batch_size: Callable[[Any], Any] | None
     skip_nonfinite: bool
+    sync_each_batch: bool
     warned: bool = False
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
@@ -114,7 +119,8 @@ class _Backprop:
         restore = skipping.buffers_restorer(models) if self.skip_nonfinite else None
         if isinstance(batch, Group) or self.batch_size:
             backward = functools.partial(self._backward, state)
-            values = accumulated(_batches(batch), models, backward, self.batch_size, _weighing())
+            unsynced = () if self.sync_each_batch else models
+            values = accumulated(_batches(batch), unsynced, backward, self.batch_size, _weighing())
         else:
             values = self._backward(state, batch)
         if self.scaler:
@@ -144,7 +150,7 @@ class _Backprop:
     def _backward(
         self, state: State, batch: Any, divisor: int = 1, factor: float | None = None
     ) -> dict[str, Any]:
-        batch = batch if self.device is None else to_device(batch, self.device)
+        batch = uploaded(batch, self.device)
         if self.autocast is None:
             result = self.loss_fn(state.model, batch)
         else:
@@ -188,8 +194,7 @@ class _Backprop:
                 self._skip(state, optimizers, values["loss"])
                 return False
         if self.clip_norm is not None:
-            norm: Any = nn.utils.clip_grad_norm_(_in_models_order(state), self.clip_norm)
-            values["grad_norm"] = tensors.whole(norm)
+            values["grad_norm"] = parallel.clipped(_in_models_order(state), self.clip_norm)
         if self.before_update:
             self.before_update(state)
         for optimizer in optimizers:

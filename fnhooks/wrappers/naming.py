@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import inspect
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fnhooks.wrappers import parallel
+
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
+# So that a model's `state_dict` is asked for only when its parts have changed.
+_names: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def bare(model: Any) -> Any:
@@ -30,15 +36,51 @@ def plain_name(model: Any, key: str) -> str:
     return ".".join(kept)
 
 
-def named_parameters(model: nn.Module, **options: Any) -> Iterator[tuple[str, Any]]:
-    """The model's parameters, each with its `plain_name`."""
-    for key, parameter in model.named_parameters(**options):
-        yield plain_name(model, key), parameter
+def names(model: nn.Module) -> dict[str, str]:
+    """For the path of each parameter and buffer, its `plain_name` in the `state_dict`."""
+    paths = [path for path, _ in _members(model)]
+    if list(_names.get(model, ())) != paths:
+        keys = defaultdict(list)
+        for key, value in _live_state_dict(model).items():
+            keys[id(value)].append(key)
+        _names[model] = found = {}
+        for path, tensor in _members(model):
+            own = keys[id(tensor)]  # A tied one has several.
+            found[path] = plain_name(model, path if path in own or not own else own.pop(0))
+    return _names.get(model, {})
 
 
-def named_buffers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    for key, buffer in model.named_buffers():
-        yield plain_name(model, key), buffer
+def _members(model: nn.Module) -> list[tuple[str, Any]]:
+    return [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+
+
+def _live_state_dict(model: nn.Module) -> Mapping[str, Any]:
+    if parallel.is_flat_fsdp(model):  # Its own needs all ranks, and holds copies.
+        return {}
+    takes_it = inspect.signature(model.state_dict).parameters.keys() & {"keep_vars", "kwargs"}
+    return (
+        model.state_dict(keep_vars=True)
+        if takes_it
+        else nn.Module.state_dict(model, keep_vars=True)
+    )
+
+
+def former_names(model: nn.Module) -> dict[str, str]:
+    """Today's name for each that earlier releases took from a tensor's path."""
+    return {plain_name(model, path): name for path, name in names(model).items()}
+
+
+def named_parameters(model: nn.Module, **options: Any) -> list[tuple[str, Any]]:
+    known = names(model)
+    return [(known[path], parameter) for path, parameter in model.named_parameters(**options)]
+
+
+def named_buffers(model: nn.Module) -> list[tuple[str, Any]]:
+    known = names(model)
+    return [(known[path], buffer) for path, buffer in model.named_buffers()]
 
 
 def versions(state_dict: Any) -> dict[str, Any]:

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from toolz import groupby
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.base import ranks
+from fnhooks.wrappers import tensors
 
 
 def is_fsdp(module: Any) -> bool:
@@ -51,6 +53,19 @@ def without_sync(model: Any) -> Iterator[None]:
     else:
         with getattr(model, "no_sync", contextlib.nullcontext)():
             yield
+
+
+def clipped(parameters: list[Any], most: float) -> Any:
+    """`clip_grad_norm_`, also for parameters of which some are on other meshes, or on none."""
+    with_grad = (parameter for parameter in parameters if parameter.grad is not None)
+    meshes = groupby(lambda p: getattr(p, "device_mesh", None), with_grad).values()
+    if len(meshes) <= 1:
+        return tensors.whole(nn.utils.clip_grad_norm_(parameters, most))
+    norms = [tensors.whole(nn.utils.get_total_norm([p.grad for p in one])) for one in meshes]
+    norm = nn.utils.get_total_norm(norms)
+    for one in meshes:
+        nn.utils.clip_grads_with_norm_(one, most, norm)
+    return norm
 
 
 def ready_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:

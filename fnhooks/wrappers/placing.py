@@ -25,17 +25,28 @@ def of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...]
                 yield from of(item, (*path, key))
 
 
+def left_to_us(content: dict[str, Any]) -> Placing:
+    """Those of a checkpoint's models and optimizers that `load_state_dict` takes as they come."""
+    found = of({field: content[field] for field in ("model", "optimizer", "extras")})
+    return [
+        (path, device)
+        for path, device in found
+        if "param_groups" in path or any(str(key).endswith("_extra_state") for key in path)
+    ]
+
+
 def restore(
     saved: dict[str, Any], placing: Placing, then: Mapping[str, int], now: Mapping[str, int]
 ) -> None:
     """`then` and `now` give the run's own device of each kind. Without one, the CPU will do."""
     for path, name in placing:
-        device, tensor = torch.device(name), get_in(path, saved)
-        module = getattr(torch, device.type, None)
+        kind, _, index = name.partition(":")
+        module, tensor = getattr(torch, kind, None), get_in(path, saved)
         if isinstance(tensor, torch.Tensor) and module and module.is_available():
-            moved = device.index == then.get(device.type) or device.index >= module.device_count()
-            index = now.get(device.type, 0) if moved else device.index
-            _put(saved, path, tensor.to(torch.device(device.type, index)))
+            number = int(index or 0)
+            if number == then.get(kind) or number >= module.device_count():
+                number = now.get(kind, 0)
+            _put(saved, path, tensor.to(torch.device(kind, number)))
 
 
 def _put(holder: Any, path: tuple[Any, ...], value: Any) -> Any:

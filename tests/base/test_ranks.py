@@ -1,26 +1,34 @@
 """Real gloo jobs on loopback, each under a time limit."""
 
+import itertools
+import re
+import signal
 import sys
 import time
 from pathlib import Path
 
+import mesh_jobs
 import pexpect
 import pytest
 import rank_jobs
 import torch
 from support import (
+    ROOT,
     assert_same,
     child_env,
     finish,
     load,
     mse,
+    rows_in,
     run,
+    samples,
     saved_steps,
     shuffled,
     start,
     torchrun,
     wait_for,
 )
+from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
 
@@ -41,9 +49,12 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("name", rank_jobs.SCENARIOS)
 def test_on_two_ranks(name, results):
-    folder, errors = results
+    check_passed(name, 2, *results)
+
+
+def check_passed(name, ranks, folder, errors):
     found = [path.read_text() for path in (folder / name).glob("result*")]
-    assert found == ["passed"] * 2, "\n".join(found) or f"it was not reached:\n{errors[-1500:]}"
+    assert found == ["passed"] * ranks, "\n".join(found) or f"it was not reached:\n{errors[-1500:]}"
 
 
 def test_a_sharded_checkpoint_loads_and_resumes_in_one_process(results):
@@ -56,6 +67,67 @@ def test_a_sharded_checkpoint_loads_and_resumes_in_one_process(results):
     assert_same(other, model)
     moments = state.optimizer.state[other[0].weight]
     assert moments["step"] == 8 and moments["exp_avg"].shape == (7, 3)
+
+
+def test_two_ranks_go_on_as_one_with_true_sums(results, monkeypatch):
+    monkeypatch.chdir(results[0] / "the_sums_of_an_unfinished_row_are_saved_for_fewer_ranks")
+    data = DataLoader(range(96), 8, sampler=DistributedSampler(range(96), 1, 0))
+    hook = fh.at(12)(rank_jobs.summing_log())
+    with pytest.warns(fh.InexactResume, match="2 rank.*samples are the same, and the bits are not"):
+        fh.fit(fh.State(), data, lambda state, batch: {"total": batch.sum()}, hook, resume="a")
+    assert [(row["step"], row["total"]) for row in rows_in("log")] == [(12, sum(range(96)))]
+
+
+def test_ranks_with_other_weights_do_not_go_on_as_fewer(results):
+    folder = results[0] / "large_models_that_differ_are_all_saved/a"
+    with pytest.raises(ValueError, match="other weights for each of 2 ranks"):
+        run(
+            fh.chain(),
+            2,
+            state=fh.State(model := torch.nn.Embedding(2**10, 2**15 + 1)),
+            resume=folder,
+        )
+    with pytest.warns(UserWarning, match="these are rank 0's"):
+        fh.load_weights(folder, model)
+    assert not model.weight.any()
+
+
+@pytest.fixture(scope="module")
+def mesh_results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("meshes")
+    return folder, finish(start(*torchrun(4), mesh_jobs.__file__, cwd=folder), code=None)[1]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="over gloo, its FSDP does not average")
+@pytest.mark.parametrize("name", mesh_jobs.SCENARIOS)
+def test_on_four_ranks(name, mesh_results):
+    check_passed(name, 4, *mesh_results)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="over gloo, its FSDP does not average")
+@pytest.mark.parametrize("name", list(mesh_jobs.SCENARIOS)[:2])
+def test_a_run_on_a_mesh_goes_on_in_one_process(name, mesh_results):
+    size = 80 if "hsdp" in name else 40
+    data = DataLoader(samples(size), size // 5, sampler=DistributedSampler(range(size), 1, 0))
+    state, folder = mesh_jobs.with_adam(mesh_jobs.plain_model(3)), mesh_results[0] / name
+    with pytest.warns(fh.InexactResume, match="4 rank.*the samples are the same"):
+        state = mesh_jobs.train(state, data, resume=folder / "b")
+    torch.testing.assert_close(dict(state.model.state_dict()), load(folder / "whole0.pt"))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its torchrun cannot pass SIGUSR1 on")
+def test_a_job_is_stopped_on_three_ranks_as_the_guide_says_and_finishes_on_two():
+    flags = re.findall(r"--signals-to-handle=\S+", (ROOT / "docs/clusters.md").read_text())
+    job = start(*torchrun(3), flags[0], rank_jobs.__file__, "shrinking")
+    wait_for(lambda: len(list(Path().glob("ready*"))) == 3, job)
+    job.send_signal(signal.SIGUSR1)
+    finish(job, code=None)
+    assert saved_steps("a") == [3]
+    out, errors = finish(launch("shrinking"))
+    assert "3 rank(s) and this run has 2; the samples are the same, and the bits are not" in errors
+    seen = [tuple(map(int, line.split())) for line in Path("seen").read_text().splitlines()]
+    assert set(seen) == set(itertools.product(range(2), range(103)))
+    assert len(seen) == 103 + 104 and out.count("epoch 2, 207 samples") == 2
 
 
 def test_three_ranks_resume_exactly():

@@ -23,7 +23,9 @@ def test_restore_best_does_not_silently_load_a_killed_attempts_later_weights(kee
     hooks = (
         fh.every(5)(*judge(keep=keep)),
         fh.at(20)(fh.checkpoint("a", final=False)),
-        fh.at(22)(fh.restore_best("a", "val/loss"), noting(seen := [], lambda s: s.model.weight.item())),
+        fh.at(22)(
+            fh.restore_best("a", "val/loss"), noting(seen := [], lambda s: s.model.weight.item())
+        ),
     )
     with pytest.raises(ZeroDivisionError):
         count(40, *hooks, crash_at(36))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import run
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fnhooks as fh
 
@@ -134,3 +135,24 @@ def test_an_average_follows_a_model_whatever_it_holds(lock):
     state = fh.fit(state, [torch.ones(2)] * 2, fh.backprop(lambda model, x: model(x)), hook)
     assert state.metrics["val/bias"] == pytest.approx(sum(biases) / 2)
     assert state.metrics["val/cache"] == len(model.cache) and biases[0] != biases[1]
+
+
+@pytest.mark.parametrize("where", ["returned", "emitted", "evaluated"])
+def test_the_logits_of_earlier_batches_are_let_go(where):
+    def loss(model, x):
+        alive.append(sum(not one.expired() for one in storages))
+        storages.append(StorageWeakRef((logits := model(x)).untyped_storage()))
+        if where != "returned":
+            fh.emit("logits", logits)
+        return {"loss": logits.sum()} | ({"logits": logits} if where == "returned" else {})
+
+    alive, storages, model = [], [], torch.nn.Linear(2, 3)
+    state, data = (
+        fh.State(model, torch.optim.SGD(model.parameters(), 0)),
+        list(torch.randn(16, 4, 2)),
+    )
+    if where == "evaluated":
+        state, _ = fh.evaluate(fh.average(loss, data), prefix="")(state, 1)
+    else:
+        state = fh.fit(state, data, fh.backprop(loss), accumulate=16)
+    assert max(alive) == 1 and state.metrics["logits"].equal(model(data[-1]))

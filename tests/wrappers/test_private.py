@@ -2,9 +2,11 @@
 
 import inspect
 import re
+import types
 
 import pytest
 import torch
+import torch._dynamo
 from support import ROOT
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +26,11 @@ USED = {
     "_sync_buffers": lambda: DistributedDataParallel,
     "will_sync_module_buffers": lambda: DistributedDataParallel,
     "require_forward_param_sync": lambda: DistributedDataParallel,
+    "_extra_state": lambda: types.SimpleNamespace(**{nn.modules.module._EXTRA_STATE_KEY_SUFFIX: 0}),
+    "_dynamo": lambda: torch,
+    "one_graph": lambda: torch._dynamo.symbolic_convert.InstructionTranslatorBase,
+    "_higher_order_ops": lambda: torch,
+    "_register_effectful_op": lambda: torch._higher_order_ops.effects,
 }
 
 
