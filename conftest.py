@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, Phase, find, settings
 
 import fnhooks as fh
 
+collect_ignore = ["tests/second_device.py"]  # Importing it changes the process.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fnhooks.base import digests, ranks
+from fnhooks.base import digests
 from fnhooks.base.kinds import named
 from fnhooks.current import shared
 from fnhooks.state import State
@@ -68,7 +68,7 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
                 candidate = known and key in _weights(content, field, name)
                 if candidate and (found := checksum(parameter)) in known:
                     listing.append((field, name, key, found, list(parameter.shape)))
-    for field, name, key, *_ in listing if ranks.is_main() else ():  # Others keep their own whole.
+    for field, name, key, *_ in listing:
         del _weights(content, field, name)[key]
     if listing:
         content["base"] = listing

@@ -6,6 +6,7 @@ statistics, a queue of negatives, or a whole stage of a pipeline.
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -45,7 +46,8 @@ def set_apart(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) ->
     values = [value for _, value in own]
     is_sharded = any(map(tensors.is_sharded, nested.leaves(values)))
     if is_sharded or nested.size(values) * ranks.world().size > MOST_BYTES:
-        content["own"] = own
+        # Its containers are copied, since frozen parameters may yet be taken out of the content's.
+        content["own"] = copy.deepcopy(own, {id(leaf): leaf for leaf in nested.leaves(values)})
         return part | {"own_file": True}
     return part | {"own": own} if own else part
 
