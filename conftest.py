@@ -1,5 +1,6 @@
 """Shared by the tests and the doctests."""
 
+import gc
 import os
 import signal
 
@@ -39,3 +40,10 @@ def fired(trigger, steps, batches=100):
 def in_an_empty_folder(tmp_path, monkeypatch, doctest_namespace):
     monkeypatch.chdir(tmp_path)
     doctest_namespace.update(fh=fh, torch=torch, os=os, fired=fired, find=find)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_quick_collections():
+    """A full collection over all the libraries that the tests import takes seconds."""
+    gc.collect()
+    gc.freeze()

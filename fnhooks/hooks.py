@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -82,10 +83,11 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         _check_names(values, (fn, model), step)
         logs = shared(Logs)
         if logs and values and (scope := Scope.current()):
-            scope.defer(functools.partial(logs.check_has_row, list(values), hook), last=True)
+            scope.defer(functools.partial(logs.check_has_row, list(values), me()), last=True)
         numbers = scores.by_class({k: v for k, v in values.items() if not logs.draw(k)})
         return state.record(metrics.to_host(numbers | values)), False
 
+    me = weakref.ref(hook)  # A cycle would keep `fn`'s loader and its workers until a collection.
     return declare(hook, together=True)
 
 

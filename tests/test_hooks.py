@@ -1,9 +1,11 @@
 import contextlib
+import gc
 import math
 import queue
 import random
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -318,3 +320,22 @@ def test_a_run_with_evaluations_takes_the_batches_of_a_plain_loop(kind, steps, a
     fn = fh.average(judge, DataLoader([0], shuffle=True)) if averaged else judge
     fh.fit(fh.State(), data, idle, fh.chain(note, fh.at(steps)(fh.evaluate(fn))), max_epochs=2)
     assert seen == plain
+
+
+def test_no_hook_keeps_a_loader_an_optimizer_or_a_sink_until_a_collection():
+    def train():
+        state, validation, sink = new_state(), shuffled(), lambda step, row: None
+        hook = fh.chain(
+            fh.lr_schedule(torch.optim.lr_scheduler.ExponentialLR(state.optimizer, 0.9)),
+            fh.evaluate(fh.average(mse, validation)),
+            fh.log(sink),
+        )
+        run(hook, 2, shuffled(), fh.backprop(mse), state)
+        return map(weakref.ref, [validation, state.optimizer, sink])
+
+    train()  # What torch imports at its first optimizer holds on to that one.
+    gc.disable()
+    try:
+        assert [one() for one in list(train())] == [None] * 3
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
@@ -69,7 +70,7 @@ def log(
             ]
             key = scope.claim_numbered(WINDOW + ",".join(str(sink.key) for sink in opened))
             rows = scope.shared(Logs)[key] = _Rows(scope, key, rules, drawn, writers)
-            rows.epoch_step, rows.opener = bool(epoch_step), open
+            rows.epoch_step, rows.opener = bool(epoch_step), me()
             try:
                 yield rows.hook
             except BaseException:
@@ -78,6 +79,7 @@ def log(
                 raise
             scope.state = rows.write(scope.state)
 
+    me = weakref.ref(open)  # A cycle would keep the sinks until a collection.
     return managed(open, together=True)
 
 

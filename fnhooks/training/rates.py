@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -75,9 +76,10 @@ def lr_schedule(
 
         def open(scope: Scope) -> contextlib.AbstractContextManager[Hook]:
             if scheduler is source:  # Accelerate's wrapper steps it as often as it sees fit.
-                scope.shared(Timetables)[id(source)] = functools.partial(_timetable, open)
+                scope.shared(Timetables)[id(source)] = functools.partial(_timetable, me())
             return _stepping(scope, source, optimizer, metric, label)
 
+        me = weakref.ref(open)  # A cycle would keep the optimizer until a collection.
         return managed(open, together=True)
     if isinstance(source, type) or not callable(source) or not arguments.takes(source, 2):
         raise TypeError(
