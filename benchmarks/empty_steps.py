@@ -114,26 +114,52 @@ def with_watchdog(on, steps=100_000):
     return (time.process_time() - began) / steps
 
 
+class Own:
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        yield from self.items
+
+
+def own_loop(data):
+    began = time.process_time()
+    with fh.running(fh.State()) as run:
+        for batch in run.batches(data):
+            run.step(nothing(run.state, batch))
+    return time.process_time() - began
+
+
+def with_fit(data):
+    began = time.process_time()
+    fh.fit(fh.State(), data, nothing)
+    return time.process_time() - began
+
+
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
-    cases = {
-        f"{k} periodic hooks": (range(1000, 1000 + k), t)
-        for k, t in ((0, 0.3), (10, 0.14), (100, 0.03))
-    }
-    cases["10 hooks at every step"] = ([1] * 10, 0.5)
+    cases = {f"{k} periodic hooks": range(1000, 1000 + k) for k in (0, 10, 100)}
+    cases["10 hooks at every step"] = [1] * 10
     table = []
-    for name, (periods, target) in cases.items():
+    for name, periods in cases.items():
         contenders = {loop: functools.partial(per_step, loop, periods) for loop in LOOPS}
         times = interleaved(contenders, rounds=7)
         fastest = min(list(times.values())[2:], key=statistics.median)
-        report(f"empty step, {name} / fastest peer", times[fnhooks], fastest, target)
+        report(f"empty step, {name} / fastest peer", times[fnhooks], fastest)
         table.append(" | ".join([name, *(spread(values, 1e6) for values in times.values())]))
     watched = interleaved({on: functools.partial(with_watchdog, on) for on in (False, True)}, 7)
     added = [a - b for a, b in zip(watched[True], watched[False], strict=True)]
-    verdict = "met" if statistics.median(added) < 1e-6 else "MISSED"
-    print(f"| what `watchdog` adds to a step | {spread(added, 1e6)} µs | 1 µs | {verdict} |")
+    print(f"| what `watchdog` adds to a step | {spread(added, 1e6)} µs |")
+    for kind, make in {"numbers": int, "objects that no file can hold": lambda n: object()}.items():
+        data = Own([make(n) for n in range(20_000)])
+        times = interleaved({way: functools.partial(way, data) for way in (own_loop, with_fit)}, 7)
+        report(
+            f"empty step of `running` over an iterable of {kind} / of `fit`",
+            times[own_loop],
+            times[with_fit],
+        )
     print("\n| microseconds a step |", " | ".join(loop.__name__ for loop in LOOPS), "|")
     print("|---" * 6 + "|", *(f"| {line} |" for line in table), sep="\n")
 

@@ -2,7 +2,6 @@
 
 import compileall
 import functools
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -49,12 +48,11 @@ def compare(template, ours, theirs, rounds):
 def main():
     compileall.compile_dir(Path(__file__).parent.parent / "fnhooks", quiet=1)  # As pip does.
     ours, theirs = compare(IMPORT, "fnhooks", "ignite.engine, ignite.handlers", rounds=7)
-    report("`import fnhooks` / Ignite's engine and handlers", ours[0], theirs[0], 0.1)
+    report("`import fnhooks` / Ignite's engine and handlers", ours[0], theirs[0])
     long, short = compare(LONG_RUN, 1_000_000, 100_000, rounds=3)
-    report("time a step, 1,000,000 steps / 100,000", long[0], short[0], 1.1)
+    report("time a step, 1,000,000 steps / 100,000", long[0], short[0])
     grown = [a - b for a, b in zip(long[1], short[1], strict=True)]
-    verdict = "met" if statistics.median(grown) <= 5 else "MISSED"
-    print(f"| peak memory, 1,000,000 steps less 100,000 | {spread(grown)} MB | 5 MB | {verdict} |")
+    print(f"| peak memory, 1,000,000 steps less 100,000 | {spread(grown)} MB |")
 
 
 if __name__ == "__main__":

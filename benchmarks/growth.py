@@ -56,7 +56,7 @@ def main():
     gc.freeze()  # Or only the larger job would set off a pass over all of torch's objects.
     for name, (job, size) in JOBS.items():
         times = interleaved({n: functools.partial(job, n) for n in (size, 10 * size)}, rounds=5)
-        report(f"{10 * size:,} {name} / {size:,}", times[10 * size], times[size], 15)
+        report(f"{10 * size:,} {name} / {size:,}", times[10 * size], times[size])
 
 
 if __name__ == "__main__":

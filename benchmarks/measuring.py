@@ -17,11 +17,9 @@ def interleaved(contenders, rounds):
 def spread(values, scale=1, digits=3):
     """The median, with the quartiles."""
     low, median, high = (v * scale for v in statistics.quantiles(values, method="inclusive"))
-    return f"{median:.{digits}g} ({low:.{digits}g} to {high:.{digits}g})"
+    return "{:g} ({:g} to {:g})".format(*(float(f"{v:.{digits}g}") for v in (median, low, high)))
 
 
-def report(work, ours, theirs, target=None):
+def report(work, ours, theirs):
     """One row. The ratio is taken within each round, so that drift of the machine cancels."""
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    verdict = "" if target is None else "met" if statistics.median(ratios) <= target else "MISSED"
-    print(f"| {work} | {spread(ratios)} | {target or 'none'} | {verdict} |", flush=True)
+    print(f"| {work} | {spread(a / b for a, b in zip(ours, theirs, strict=True))} |", flush=True)

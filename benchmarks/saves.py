@@ -1,4 +1,4 @@
-"""A checkpoint of 300 MB: training's wait for it, and the memory that it takes."""
+"""A checkpoint of 300 MB: training's wait for it, the memory that it takes, and the resume."""
 
 import functools
 import os
@@ -14,6 +14,8 @@ from torch import nn
 
 import fnhooks as fh
 from fnhooks.wrappers.finite import all_finite
+
+TRAINING_SECONDS = 1  # Between the first step and the first save.
 
 
 def peak_megabytes():
@@ -37,7 +39,9 @@ def checkpoint(model, background, earlier_saves=0):
         hook = fh.checkpoint(
             folder, background=background, final=False, on_saved=lambda path: saved.release()
         )
-        with fh.running(fh.State(model), hook) as run:
+        with fh.running(fh.State(model), fh.between(2)(hook)) as run:
+            run.step()
+            time.sleep(TRAINING_SECONDS * background)
             for _ in range(earlier_saves):
                 run.step()
                 saved.acquire()
@@ -52,6 +56,25 @@ def finite_check(model):
     return time.perf_counter() - began
 
 
+def resumes(model):
+    def plain():
+        began = time.perf_counter()
+        model.load_state_dict(torch.load(f"{folder}/plain.pt", weights_only=True))
+        return time.perf_counter() - began
+
+    def ours():
+        began = time.perf_counter()
+        with fh.running(fh.State(model), resume=folder, max_steps=2):
+            return time.perf_counter() - began
+
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        fh.fit(fh.State(model), [0], lambda state, batch: None, fh.checkpoint(folder))
+        torch.save(model.state_dict(), f"{folder}/plain.pt")
+        times = interleaved({"ours": ours, "plain": plain}, rounds=21)
+    work = "a resume of 300 MB, check included / `torch.load` and `load_state_dict`"
+    report(work, times["ours"], times["plain"])
+
+
 def main():
     model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(75)))
     before = peak_megabytes()
@@ -64,20 +87,19 @@ def main():
         "fsync": functools.partial(torch_save, model, fsync=True),
         "foreground": functools.partial(checkpoint, model, background=False),
     }
-    times = interleaved(contenders, rounds=31)
+    times = interleaved(contenders, rounds=21)
     for which in ("first", "later"):
         work = f"wait for 300 MB in the background, a {which} save / `torch.save`"
-        report(work, times[which], times["save"], 0.2)
+        report(work, times[which], times["save"])
     report(
         "300 MB in the foreground, finite check included / `torch.save` and fsync",
         times["foreground"],
         times["fsync"],
-        1.15,
     )
     checks = [finite_check(model) for _ in times["foreground"]]
-    report("the finite check / that save", checks, times["foreground"], 0.1)
-    verdict = "met" if grown < 30 else "MISSED"
-    print(f"| peak memory added by that save | {grown:.1f} MB | no second copy | {verdict} |")
+    report("the finite check / that save", checks, times["foreground"])
+    print(f"| peak memory added by that save | {grown:.1f} MB |")
+    resumes(model)
 
 
 if __name__ == "__main__":

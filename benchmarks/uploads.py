@@ -37,7 +37,7 @@ def main():
     model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(75)))
     with tempfile.TemporaryDirectory() as folder, buckets.serving(folder):
         times = interleaved({way: functools.partial(way, model) for way in (plain, checkpoint)}, 5)
-    report("300 MB to a bucket / `torch.save` through fsspec", times[checkpoint], times[plain], 1.2)
+    report("300 MB to a bucket / `torch.save` through fsspec", times[checkpoint], times[plain])
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ def checkpoint(
             finite never pushes out a finite one.
         final: Also save when the run ends or pauses, whatever the trigger.
         background: Let training go on while the file is written. Training waits only for a copy of
-            the tensors on the CPU, whose memory is kept for the next save. An error surfaces at a
-            later step.
+            the tensors on the CPU, whose memory is set aside from the first step on. An error
+            surfaces at a later step.
         on_saved: `on_saved(path)` is called on rank 0 once the file is whole, on the saving thread.
             For a URL, `path` is text.
         milestones: A checkpoint that is written at a step of this `Schedule` is never pruned, and

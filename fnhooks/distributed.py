@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import functools
 import pickle
 import struct
 import weakref
@@ -19,7 +18,7 @@ from fnhooks.base import ranks
 # closes its sockets, which ends the wait at once.
 _TIMEOUT = datetime.timedelta(days=1)
 _HEADER = struct.Struct("II")  # The topic's checksum, and the size of the message.
-_SLOT = 128
+_SLOT = 48
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By default group.
 
 
@@ -39,24 +38,6 @@ def summed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _exchange(message: bytes, width: int) -> list[bytearray]:
-    size, group = ranks.world().size, ranks.world().group
-    mine, received, input, output = _slots(size) if width == _SLOT else _pair(size * width)
-    mine[:] = message.ljust(width, b"\0") * size
-    dist.all_to_all_single(output, input, group=group)
-    return [received[start : start + width] for start in range(0, size * width, width)]
-
-
-def _pair(length: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
-    a, b = bytearray(length), bytearray(length)
-    return a, b, torch.frombuffer(a, dtype=torch.uint8), torch.frombuffer(b, dtype=torch.uint8)
-
-
-@functools.cache
-def _slots(size: int) -> tuple[bytearray, bytearray, torch.Tensor, torch.Tensor]:
-    return _pair(size * _SLOT)
-
-
 def rank_and_size() -> tuple[int, int]:
     """Of the process, also outside a run."""
     is_launched = dist.is_available() and dist.is_initialized()
@@ -74,8 +55,8 @@ def launched() -> ranks.World:
 def _gather(value: Any, topic: str) -> list[Any]:
     message, checksum = pickle.dumps(value), zlib.crc32(topic.encode())
     # Every exchange opens with a slot of one size, so ranks that are out of step get an error
-    # rather than a hang. Most messages fit into the slot and need no second round.
-    slots = _exchange((_HEADER.pack(checksum, len(message)) + message)[:_SLOT], _SLOT)
+    # rather than a hang. A flag or a number fits into it. Only longer news needs a second round.
+    slots = _everyones((_HEADER.pack(checksum, len(message)) + message)[:_SLOT].ljust(_SLOT))
     checksums, sizes = zip(*map(_HEADER.unpack_from, slots), strict=True)
     if set(checksums) != {checksum}:
         raise RuntimeError(
@@ -84,5 +65,28 @@ def _gather(value: Any, topic: str) -> list[Any]:
             "main_process(hook), not `if rank == 0`, for work on one rank"
         )
     if max(sizes) > _SLOT - _HEADER.size:
-        return [pickle.loads(slot) for slot in _exchange(message, max(sizes))]
+        return [pickle.loads(slot) for slot in _everyones(message.ljust(max(sizes)))]
     return [pickle.loads(slot[_HEADER.size :]) for slot in slots]
+
+
+def _everyones(message: bytes) -> list[bytes]:
+    """Each rank's message, of one length, by Bruck's all-gather: a rank sends log2(n) times.
+
+    In gloo's own collectives, a rank either sends n times or waits for a ring of n ranks.
+    """
+    (rank, size), width = ranks.world()[:2], len(message)
+    held = message  # This rank's, and those of the ranks after it.
+    while (count := len(held) // width) < size:
+        held += _swapped(held[: (size - count) * width], count)
+    starts = ((other - rank) % size * width for other in range(size))
+    return [held[start : start + width] for start in starts]
+
+
+def _swapped(message: bytes, distance: int) -> bytearray:
+    """Send to the rank that is so far before this one, and receive from the one so far after."""
+    rank, size, _, group, _ = ranks.world()
+    mine, theirs = bytearray(message), bytearray(len(message))
+    receipt = group.recv([torch.frombuffer(theirs, dtype=torch.uint8)], (rank + distance) % size, 0)
+    group.send([torch.frombuffer(mine, dtype=torch.uint8)], (rank - distance) % size, 0).wait()
+    receipt.wait()
+    return theirs

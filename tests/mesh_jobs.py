@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from rank_jobs import RANK, run_each
+from rank_jobs import RANK, agreeing, run_each
 from support import assert_same, load, mse, noting, pause_at, rows_in, samples, saved_steps, seed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -209,6 +209,9 @@ def a_pipeline_resumes_exactly_and_keeps_the_last_checkpoint_in_which_all_stages
     assert saved_steps("a") == [2, 4]
     with pytest.warns(UserWarning, match="not finite"):
         assert_same(attempt(9, resume="a").model, unbroken.model)
+
+
+scenario(agreeing)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
-from fnhooks import online
+from fnhooks import distributed, online
 from fnhooks.testing import check_resume
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -153,7 +153,7 @@ def a_when_that_differs_cannot_split_hooks_that_need_all_ranks():
 @scenario
 def ranks_agree_only_where_they_could_differ():
     quiet = fh.chain(noting([]), fh.eta(), fh.every(50)(end_at(0)))
-    with counting(dist, "all_to_all_single") as calls:
+    with counting(distributed, "_swapped") as calls:
         run(quiet, 100)
     assert len(calls) == 4  # The data's length, two steps, and the close.
 
@@ -692,9 +692,24 @@ def run_each(scenarios, names):
         dist.barrier()
 
 
+def agreeing():
+    """News from any one rank reaches all, and with none, a rank sends log2(n) messages."""
+    with fh.running(fh.State()):
+        with counting(distributed, "_swapped") as calls:
+            assert fh.gather(None) == [None] * SIZE
+        assert len(calls) == math.ceil(math.log2(SIZE))
+        for odd in range(SIZE):
+            expected = ["news" * 99 if rank == odd else None for rank in range(SIZE)]
+            assert fh.gather(expected[RANK]) == expected
+            with pytest.raises(RuntimeError, match="out of step"):
+                fh.gather(None, "another" if odd == RANK else "one")
+        assert fh.gather(RANK) == list(range(SIZE))
+
+
 def three_ranks():
     """With more than two ranks, the order of DDP's sums changes the last bits."""
     warnings.filterwarnings("error", "fnhooks")
+    agreeing()
     unbroken = train(ddp_state(), fh.at(4)(fh.checkpoint("a", final=False)))
     assert_same_run(train(ddp_state(7), resume="a"), unbroken)
     unbroken = train(static_state(0), fh.at(4)(fh.checkpoint("b", final=False)))

@@ -48,4 +48,6 @@ def is_plain(value: Any) -> bool:
         return is_plain(list(value.items()))
     if type(value) in (list, tuple):
         return all(map(is_plain, value))
+    if type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
+        return value.dtype.char in "?bhilqBHILQefd"
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Callable
@@ -50,6 +51,12 @@ def base_of(scope: Scope) -> bases.Base:
         began.base = scope.notes.get("base", {}) if scope.state.step else bases.of(scope.state)
         scope.notes["base"] = began.base
     return began.base
+
+
+def _touch(buffers: list[Any]) -> None:
+    """Have the system hand their memory out now, which takes longer than a copy into it."""
+    for buffer in buffers:
+        ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
 
 
 class Saver(contextlib.AbstractContextManager["Saver"]):
@@ -123,8 +130,11 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _try_out(self, state: State) -> None:
         """Find now what could not be saved, and not hours from now."""
         if not self.tried:
-            self.tried = True
-            files.encoded(self._thinned(state, self.scope.snapshot(trial=True)), Encoder())
+            self.tried, encoder = True, Encoder()
+            files.encoded(self._thinned(state, self.scope.snapshot(trial=True)), encoder)
+            if self.pool and self.scope.is_main:
+                self.buffers = encoder.new_buffers()
+                self.in_flight = self.pool.submit(_touch, list(self.buffers.values()))
 
     def _thinned(self, state: State, content: dict[str, Any]) -> dict[str, Any]:
         if self.base:

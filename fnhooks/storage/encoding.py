@@ -86,6 +86,7 @@ class Encoder:
         self.version = 1  # The oldest format that holds all that was encoded.
         self.sharded: dict[str, Any] = {}
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # (original, copy)
+        self._dense: dict[Any, tuple[str, torch.Tensor]] = {}
 
     def encode(self, value: Any, where: str) -> Any:
         kind = type(value)
@@ -115,6 +116,11 @@ class Encoder:
             return "".join(value)
         raise _refusal(value, where)
 
+    def new_buffers(self) -> dict[str, torch.Tensor]:
+        """For copies of what has been encoded. Their memory has not been touched."""
+        plain = (item for item in self._dense.values() if not item[1].is_quantized)
+        return {where: torch.empty_like(tensor, device="cpu") for where, tensor in plain}
+
     def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
         items = {self._key(k, where): self.encode(v, f"{where}[{k!r}]") for k, v in value.items()}
         if isinstance(value, OrderedDict):
@@ -138,12 +144,13 @@ class Encoder:
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
         if type(tensor) is not torch.Tensor or tensor.is_mkldnn or tensor.is_nested:
             raise _refusal(value, where)
-        if self.buffers is None:
-            return tensor
         # Tied weights are copied once, and so stay tied in the file.
         same: Any = where
         if tensor.layout == torch.strided:
             same = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            self._dense.setdefault(same, (where, tensor))
+        if self.buffers is None:
+            return tensor
         if same not in self._copies:
             buffer = self.buffers.get(where)
             if buffer is not None and _fits(buffer, tensor):

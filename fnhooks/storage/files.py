@@ -135,7 +135,7 @@ def _load(path: Location) -> Any:
 
 
 def read(path: Location) -> dict[str, Any]:
-    """Check the whole file, then load it onto the CPU."""
+    """Load the file onto the CPU, and check all of it."""
     saved = _load(path)
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise ValueError(f"{path} was not written by fnhooks; open it with torch.load")
@@ -158,13 +158,20 @@ def own_values(saved: dict[str, Any], rank: int) -> Any:
 
 @contextlib.contextmanager
 def _checked(path: Location) -> Iterator[BinaryIO]:
+    """What the block makes of a damaged file, be it a value or an error, does not count."""
     if not path.is_file():
         raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
+    damaged = DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
     with path.open("rb") as file:
-        if not seals.is_sound(file):
-            raise DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
-        file.seek(0)
-        yield file
+        checking = seals.Checking(file)
+        try:
+            yield cast(BinaryIO, checking)
+        except Exception:
+            if checking.is_sound():
+                raise
+            raise damaged from None
+        if not checking.is_sound():
+            raise damaged
 
 
 def _checked_shards(path: Location, saved: dict[str, Any]) -> shards.Pieces:
@@ -213,8 +220,10 @@ def header(path: Location) -> dict[str, Any] | None:
 
 def checked_header(path: Location) -> dict[str, Any]:
     """The header of a file that this rank alone has checked whole."""
-    with ranks.alone(), _checked(path):
-        _checked_shards(path, saved := header(path) or {})
+    with _checked(path):
+        saved = header(path) or {}
+    with ranks.alone():
+        _checked_shards(path, saved)
     return saved
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import struct
-import sys
 import threading
 import zipfile
 import zlib
@@ -22,6 +22,7 @@ _ZIP_END = b"PK\x05\x06"
 _NO_COMMENT = b"\0\0"  # How every zip archive that `torch.save` writes ends.
 _PIECE = 1 << 22  # A store's client buffers all that it is handed at once.
 _WORTH_A_THREAD = 1 << 20
+_IN_CACHE = 1 << 19  # So much is summed while it is still in the processor's cache.
 
 
 def _seal(checksum: int) -> bytes:
@@ -85,29 +86,59 @@ def save(content: Any, file: BinaryIO) -> None:
     file.write(_seal(sealing.checksum))
 
 
-def _checksum(file: BinaryIO, size: int = sys.maxsize) -> int:
-    checksum = 0
-    while size and (chunk := file.read(min(size, 1 << 20))):
-        checksum, size = zlib.crc32(chunk, checksum), size - len(chunk)
-    return checksum
-
-
 def checksum(path: Location) -> int:
+    total = 0
     with path.open("rb") as file:
-        return _checksum(file)
+        while chunk := file.read(_IN_CACHE):
+            total = zlib.crc32(chunk, total)
+    return total
 
 
-def is_sound(file: BinaryIO) -> bool:
-    body = max(0, file.seek(0, os.SEEK_END) - len(_seal(0)))
-    file.seek(0)
-    checksum, tail = zlib.crc32(_NO_COMMENT, _checksum(file, body)), file.read()
-    if tail == _seal(checksum):
-        return True
-    # A file that a user has loaded and saved again has no seal, but the archive's own checksums.
-    if tail[-22:].startswith(_ZIP_END) and tail.endswith(_NO_COMMENT):
-        with contextlib.suppress(*BAD_ARCHIVE), archive(file) as opened:
-            return opened.testzip() is None
-    return False
+class Checking(io.RawIOBase):
+    """A file that is summed as it is read, so that one pass loads it and checks it.
+
+    `torch.load` reads the archive's directory at the end, and then the rest from front to back.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file: Any = file
+        self._body = max(0, file.seek(0, os.SEEK_END) - len(_seal(0)))
+        self._checksum = self._summed = file.seek(0)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        view, start, done = memoryview(buffer).cast("B"), self._file.tell(), 0
+        if 0 < start - self._summed < _IN_CACHE:  # It has passed over a header or a short record.
+            self._sum_up_to(start)
+            self._file.seek(start)
+        while count := self._file.readinto(view[done : done + _IN_CACHE]):
+            if 0 <= (known := self._summed - (start + done)) < count:
+                self._add(view[done + known : done + count])
+            done += count
+        return done
+
+    def _add(self, chunk: Any) -> None:
+        chunk = chunk[: self._body - self._summed]
+        self._checksum, self._summed = zlib.crc32(chunk, self._checksum), self._summed + len(chunk)
+
+    def _sum_up_to(self, end: int) -> None:
+        self._file.seek(self._summed)
+        while chunk := self._file.read(min(_IN_CACHE, min(end, self._body) - self._summed)):
+            self._add(chunk)
+
+    def is_sound(self) -> bool:
+        """It reads whatever has not been summed."""
+        self._sum_up_to(self._body)
+        tail = self._file.read()
+        if tail == _seal(zlib.crc32(_NO_COMMENT, self._checksum)):
+            return True
+        # A file that a user has loaded and saved again has no seal, but the zip's own checksums.
+        if tail[-22:].startswith(_ZIP_END) and tail.endswith(_NO_COMMENT):
+            with contextlib.suppress(*BAD_ARCHIVE), archive(self._file) as opened:
+                return opened.testzip() is None
+        return False
 
 
 def archive(file: BinaryIO) -> zipfile.ZipFile:
