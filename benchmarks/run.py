@@ -16,6 +16,7 @@ def on_ranks(count, *script):
 
 
 JOBS = [
+    ["whole_hook.py", "peers"],
     ["whole_hook.py", "digits"],
     ["whole_hook.py", "wide"],
     on_ranks(2, "whole_hook.py", "wide"),

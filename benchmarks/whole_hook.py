@@ -40,8 +40,8 @@ class Job:
     loss_fn = staticmethod(digits.loss_fn)
 
     def __init__(self, kind, train, val, folder):
-        self.steps, self.period, self.turn = (1000, 1000, 20) if kind == "digits" else (500, 250, 2)
-        state = digits.new_state() if kind == "digits" else wide_state()
+        self.steps, self.period, self.turn = (500, 250, 2) if kind == "wide" else (1000, 1000, 20)
+        state = wide_state() if kind == "wide" else digits.new_state()
         self.bare, self.optimizer, self.folder = state.model, state.optimizer, folder
         self.model = DistributedDataParallel(self.bare) if RANKS > 1 else self.bare
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, self.steps)
@@ -190,6 +190,17 @@ def plan(kind):
         functools.partial(with_fnhooks, protection=True),
         functools.partial(by_hand, agree_on_stop=False),
     )
+    if kind == "peers":
+        import peers
+
+        return {
+            "ours": with_fnhooks,
+            "ignite": peers.with_ignite,
+            "lightning": peers.with_lightning,
+        }, {
+            "digits with the whole hook / the same job in Ignite": ("ours", "ignite"),
+            "digits with the whole hook / the same job in Lightning": ("ours", "lightning"),
+        }
     if kind == "wide":
         work = (
             "the wide model with the whole hook, protection, the record and the witness / by hand"
@@ -202,12 +213,7 @@ def plan(kind):
             f"digits on {RANKS} ranks / DDP by hand that shares a stop flag": ("ours", "hand"),
             "the same / DDP by hand with no stop flag": ("ours", "deaf"),
         }
-    import peers
-
-    loops |= {"ignite": peers.with_ignite, "lightning": peers.with_lightning}
     return loops | {"protected": functools.partial(protected, counting=True)}, {
-        "digits with the whole hook / the same job in Ignite": ("ours", "ignite"),
-        "digits with the whole hook / the same job in Lightning": ("ours", "lightning"),
         "digits with the whole hook / by hand": ("ours", "hand"),
         "digits with protection and a count too / by hand without them": ("protected", "hand"),
     }
@@ -218,14 +224,14 @@ def main(kind):
     if RANKS > 1:
         dist.init_process_group("gloo")
     (train, val, _), (loops, rows) = digits.splits(), plan(kind)
-    rounds = [one_round(loops, kind, train, val) for _ in range(8 if kind == "digits" else 4)][1:]
+    rounds = [one_round(loops, kind, train, val) for _ in range(4 if kind == "wide" else 12)][1:]
     times = {name: [seconds[name] for seconds in rounds] for name in loops}
     for work, names in rows.items() if RANK == 0 else ():
         report(work, *map(times.get, names))
-    if RANKS == 1:
-        print(f"| a step of that model, by hand | {spread(times['hand'], 1e3)} ms |")
-    else:
+    if RANKS > 1:
         dist.destroy_process_group()
+    elif "hand" in times:
+        print(f"| a step of that model, by hand | {spread(times['hand'], 1e3)} ms |")
 
 
 if __name__ == "__main__":

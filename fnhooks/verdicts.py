@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import attrs
-
 from fnhooks.base.messages import warn
 
 DECLARE = "put it in State(extras=...), which takes a generator or a types.SimpleNamespace"
@@ -22,7 +20,6 @@ class InexactResume(UserWarning):
     """
 
 
-@attrs.define
 class Verdict:
     has_witness: bool = False
     warned: bool = False

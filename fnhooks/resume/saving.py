@@ -10,8 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
 
-import attrs
-
 from fnhooks.base import forks, ranks
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
@@ -39,7 +37,6 @@ class BeforeSaves(list[Callable[[State], None]]):
             callback(state)
 
 
-@attrs.define
 class _Began:
     base: bases.Base | None = None
 

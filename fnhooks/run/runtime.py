@@ -70,7 +70,6 @@ class Origin:
     end: Stop | None = None  # How that run ended, unless a limit ended it.
 
 
-@attrs.define
 class Amendment:
     """A step may leave a function here, which makes frozen metrics of `(its result, batches)`."""
 
