@@ -6,6 +6,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -540,3 +541,19 @@ def test_no_worker_is_forked_while_a_background_save_is_within_a_kernel(monkeypa
         step=step,
         state=counter_state(),
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts one thread's page faults")
+def test_the_first_background_save_finds_its_memory_ready():
+    def faults(*_):
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+    model, seen = nn.ParameterList([torch.ones(2**24)]), []
+    note = fh.at([2, 3])(noting(seen, faults))
+    run(
+        fh.chain(fh.at(2)(fh.checkpoint("a", background=True, final=False)), note),
+        3,
+        state=fh.State(model),
+    )
+    assert seen[1] - seen[0] < 2**26 / resource.getpagesize() / 10
+    assert load("a/checkpoint-000000002.pt")["model"]["0"].equal(model[0])
