@@ -74,13 +74,17 @@ def former_names(model: nn.Module) -> dict[str, str]:
 
 
 def named_parameters(model: nn.Module, **options: Any) -> list[tuple[str, Any]]:
-    known = names(model)
-    return [(known[path], parameter) for path, parameter in model.named_parameters(**options)]
+    return _named(model, list(model.named_parameters(**options)))
 
 
 def named_buffers(model: nn.Module) -> list[tuple[str, Any]]:
-    known = names(model)
-    return [(known[path], buffer) for path, buffer in model.named_buffers()]
+    return _named(model, list(model.named_buffers()))
+
+
+def _named(model: nn.Module, members: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    known = _names.get(model, {})
+    known = known if all(path in known for path, _ in members) else names(model)
+    return [(known[path], tensor) for path, tensor in members]
 
 
 def versions(state_dict: Any) -> dict[str, Any]:

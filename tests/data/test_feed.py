@@ -1,5 +1,8 @@
 """The place in the data, when one's own loop leaves or skips batches."""
 
+import types
+
+import numpy as np
 import pytest
 from support import Augmented, NoLength, assert_same, fired, mse, new_state, noting, run, shuffled
 from torch import Generator
@@ -71,3 +74,22 @@ def test_an_own_loop_with_an_epoch_limit_starts_as_fit_does():
     with fh.running(fh.State(), hook, max_epochs=1) as own:
         list(map(own.step, own.batches([1, 2, 3])))
     assert seen == [3, 3] and fired(fh.every_epoch(), 3, data="abc") == [3]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"x": x}, lambda x: types.SimpleNamespace(x=x)])
+def test_a_random_array_that_was_left_comes_again_whether_a_file_can_hold_it_or_not(wrap):
+    class Noise:
+        def __iter__(self):
+            return (wrap(np.random.rand(2)) for _ in range(6))
+
+    def seen(folder, leave_after=None):
+        found, hook = [], fh.at_end(fh.checkpoint(folder))
+        with fh.running(new_state(), hook, resume=folder, reopen=True) as own:
+            for batch in own.batches(Noise()):
+                if own.state.step == leave_after:
+                    break
+                found.append([*getattr(batch, "__dict__", batch)["x"], np.random.rand()])
+                own.step()
+        return found
+
+    assert seen("a", 3) + seen("a") == seen("b")
