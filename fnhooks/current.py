@@ -46,7 +46,8 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
 
     Several values in one step are averaged. Elsewhere, and on other threads, it does nothing.
     Under `torch.compile` it breaks the graph. With `fullgraph=True` it joins the graph instead: a
-    function is then computed at every call, and a schedule other than `Every` is built outside.
+    function is then computed at every call, and a schedule other than `Every` must be built
+    outside it and needs a recent torch.
 
     Args:
         name: The metric's name.

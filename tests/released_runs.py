@@ -205,7 +205,10 @@ def check(build, version, copy):
     for (seen, metrics), (then, old) in zip(found["steps"], expected["steps"], strict=True):
         # Over gloo, the FSDP of torch 2.7 sums the gradients, and so trains on otherwise.
         apart = build is sharded and torch.__version__ < "2.8" and seen["step"] > CUT + 1
-        assert seen == then and (apart or metrics == pytest.approx(old, rel=1e-3)), (metrics, old)
+        # A bias before BatchNorm has only rounding for a gradient, which Adam makes a real step.
+        slack = 0.02 if build is own_state and not torch.__version__.startswith("2.13") else 1e-12
+        close = metrics == pytest.approx(old, rel=1e-3, abs=slack)
+        assert seen == then and (apart or close), (metrics, old)
     assert found["rows"] == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]
 
 

@@ -57,7 +57,8 @@ def test_runs_on_two_threads_are_separate():
 
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_emit_records_from_a_compiled_layer(fullgraph):
-    later = fh.Between(3)
+    torch.compiler.reset()
+    later = fh.Between(3) if torch.__version__ >= "2.13" else fh.Every(3)
 
     def layer(x):
         fh.emit("mean", x.mean())

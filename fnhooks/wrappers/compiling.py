@@ -39,6 +39,11 @@ def _numbered(emit: Callable[..., None], name: str, schedule: Schedule | int | N
     return len(_calls) - 1
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # If it is traced, torch 2.7 takes it for true.
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _between_graphs(emit: Callable[..., None], *given: Any) -> None:
     emit(*given)
@@ -50,7 +55,7 @@ def at_run_time(
     """Break the graph for a call of `emit`, or where that is forbidden, put the call into it."""
     if not _is_one_graph():
         _between_graphs(emit, name, value, schedule)
-    elif not torch.compiler.is_exporting():
+    elif not _is_exporting():
         # An `Every` that the traced code has built is no real object, but its period is.
         number = _numbered(emit, name, schedule.n if type(schedule) is Every else schedule)
         value = value() if callable(value) else value

@@ -49,8 +49,9 @@ class Rewinds(Restarts):
 @pytest.mark.parametrize("cut", [2, 3, 4])
 def test_an_iterator_that_starts_anew_gives_every_epoch_and_resumes(kind, cut):
     torch.manual_seed(0)
-    data = kind()
-    by_hand = [batch for _ in range(3) for batch in data]
+    data, by_hand = kind(), []
+    for _ in range(3):
+        by_hand.extend(data)  # In Python 3.13, a comprehension would call `iter` twice.
     hook = fh.chain(noting(seen := [], lambda state: state.batch), fh.checkpoint("a"))
     torch.manual_seed(0)
     for stop in (cut, 0):

@@ -305,7 +305,7 @@ def test_persistent_workers_that_draw_are_seen_in_the_epochs_first_batch():
     train(make, lambda state: fh.checkpoint("a"), max_steps=7)
     with pytest.warns(fh.InexactResume, match="persistent workers") as warned:
         assert train(make, resume="a").step == 12
-    assert len(warned) == 1
+    assert sum("fnhooks" in str(one.message) for one in warned) == 1
 
 
 def test_a_finished_run_that_is_resumed_with_other_data_warns():
