@@ -107,12 +107,20 @@ def hsdp_clips_and_resumes_exactly():
 @scenario
 def fsdp_with_tensor_parallelism_clips_logs_and_resumes_exactly():
     clips_by_the_whole_norm(both())
-    clips_by_the_whole_norm(with_adam(tensor_parallel()))
     resumes_exactly(both, loader(MESH["outer"]))
     assert not any("own_file" in part for part in load("b/checkpoint-000000003.pt")["ranks"])
     fh.load_weights("b", plain := plain_model(1))
     fh.load_weights("b", (sharded := both(2)).model)
     assert_same(whole(sharded.model), dict(plain.state_dict()))
+
+
+@scenario
+def tensor_parallelism_alone_clips_and_resumes_exactly():
+    def make(value=0):
+        return with_adam(tensor_parallel(value))
+
+    clips_by_the_whole_norm(make())
+    resumes_exactly(make, DataLoader(samples(40), 8, sampler=DistributedSampler(range(40), 1, 0)))
 
 
 @scenario

@@ -105,7 +105,7 @@ def test_on_four_ranks(name, mesh_results):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="over gloo, its FSDP does not average")
-@pytest.mark.parametrize("name", list(mesh_jobs.SCENARIOS)[:2])
+@pytest.mark.parametrize("name", list(mesh_jobs.SCENARIOS)[:3])
 def test_a_run_on_a_mesh_goes_on_in_one_process(name, mesh_results):
     size = 80 if "hsdp" in name else 40
     data = DataLoader(samples(size), size // 5, sampler=DistributedSampler(range(size), 1, 0))

@@ -1,6 +1,7 @@
 """A parameter's name is its key in the `state_dict`, whatever is wrapped round its layer."""
 
 import math
+import threading
 
 import pytest
 import torch
@@ -85,3 +86,22 @@ def test_a_file_that_names_parameters_by_their_paths_resumes_silently():
     torch.save(saved | {"parameters": {"": list(dict(state.model.named_parameters()))}}, "old.pt")
     resumed = run(fh.chain(), 1, shuffled(), state=state_with(checkpoint_wrapper), resume="old.pt")
     assert_same(resumed.optimizer, state.optimizer)
+
+
+@pytest.mark.parametrize("can_be_copied", [True, False])
+def test_averages_that_a_file_names_by_their_paths_go_on_exactly(can_be_copied):
+    def train(steps, *hooks, **options):
+        state = state_with(checkpoint_wrapper, torch.bfloat16)
+        state.model.lock = None if can_be_copied else threading.Lock()
+        step = fh.backprop(lambda model, batch: mse(model, [one.bfloat16() for one in batch]))
+        return run(fh.chain(fh.ema(0.9), *hooks), steps, shuffled(), step, state, **options)
+
+    model, saved = train(3, fh.checkpoint("a")).model, load("a/checkpoint-000000003.pt")
+    averages = saved["extras"]["ema:float32" if can_be_copied else "ema"]
+    for path, parameter in model.named_parameters():
+        old = path if can_be_copied else f"module.{path}"
+        averages[old] = averages.pop(name := old.replace("_checkpoint_wrapped_module.", ""))
+        if not can_be_copied:  # The model's own weights stood under today's names, and first.
+            averages[name], averages[old] = parameter.detach(), averages.pop(old)
+    torch.save(saved, "old.pt")
+    assert_same(train(6, resume="old.pt").extras, train(6).extras)
