@@ -11,6 +11,9 @@ import warnings
 
 import pytest
 import torch
+from support import network, seed
+
+import fnhooks as fh
 
 second = sys.modules.get("second_device")
 _gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -19,6 +22,12 @@ _accelerator = (
 )
 on_an_accelerator = pytest.mark.parametrize("device", [_accelerator])
 on_each_device = pytest.mark.parametrize("device", ["cpu", _accelerator])
+
+
+def state_on(device, value=0, **options):
+    seed(value)
+    model = network().to(device)
+    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05, **options))
 
 
 @contextlib.contextmanager

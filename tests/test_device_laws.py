@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from devices import memory, on_an_accelerator, waits
+from devices import memory, on_an_accelerator, state_on, waits
 from support import (
     Augmented,
     assert_same,
@@ -15,7 +15,6 @@ from support import (
     network,
     pause_at,
     run,
-    seed,
     shuffled,
 )
 from torch import nn
@@ -26,12 +25,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import fnhooks as fh
 from fnhooks import online
 from fnhooks.wrappers.checksums import checksum
-
-
-def new_state(device, value=0, **options):
-    seed(value)
-    model = network().to(device)
-    return fh.State(model, torch.optim.Adam(model.parameters(), **options))
 
 
 def readme(state, device):
@@ -66,7 +59,7 @@ def waits_in_steps(device, state, hook, accumulate=1, **options):
 
 @on_an_accelerator
 def test_the_hook_of_the_readme_never_waits_between_rows(device):
-    state = new_state(device)
+    state = state_on(device)
     assert waits_in_steps(device, state, readme(state, device)) == []
 
 
@@ -114,7 +107,7 @@ def test_every_built_in_hook_is_listed():
 @on_an_accelerator
 @pytest.mark.parametrize("built_in", BUILT_IN, ids=lambda built_in: built_in.__name__)
 def test_a_built_in_waits_only_if_its_docstring_says_so(device, built_in):
-    found = waits_in_steps(device, new_state(device), BUILT_IN[built_in]())
+    found = waits_in_steps(device, state_on(device), BUILT_IN[built_in]())
     assert not found or re.search(
         r"waits\s+for\s+the\s+device", built_in.__doc__.split("Args:")[0]
     ), found
@@ -125,8 +118,8 @@ def test_a_built_in_waits_only_if_its_docstring_says_so(device, built_in):
 def test_backprop_does_not_wait_to_upload_weigh_or_clip(device, accumulate):
     log = fh.every(99)(fh.log(print))
     options = {"clip_norm": 1, "batch_size": lambda batch: len(batch[0])}
-    assert waits_in_steps(device, new_state(device), log, accumulate, **options) == []
-    skipping = waits_in_steps(device, new_state(device), log, accumulate, skip_nonfinite=True)
+    assert waits_in_steps(device, state_on(device), log, accumulate, **options) == []
+    skipping = waits_in_steps(device, state_on(device), log, accumulate, skip_nonfinite=True)
     assert len(skipping) == 10
 
 
@@ -204,7 +197,7 @@ def test_a_roll_back_keeps_the_tensors_that_a_captured_graph_would_hold(device):
     seen = []
     note = fh.at([3, 4])(fh.tap(lambda state, step: seen.append(addresses(state))))
     hook = fh.chain(fh.at(1)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a")), note)
-    run(hook, 4, shuffled(), fh.backprop(mse, device=device), new_state(device))
+    run(hook, 4, shuffled(), fh.backprop(mse, device=device), state_on(device))
     assert seen[0] == seen[1]
 
 
@@ -280,7 +273,7 @@ def test_no_worker_touches_the_device(device, kind, persistent):
         judge = fh.evaluate(
             fh.average(mse, DataLoader(Augmented(), 10, num_workers=1), device=device)
         )
-        state, step = new_state(device, value), fh.backprop(mse, device=device)
+        state, step = state_on(device, value), fh.backprop(mse, device=device)
         hook = fh.chain(fh.at(8)(judge), *hooks)
         return fh.fit(state, loader, step, hook, max_steps=11, **options)
 

@@ -9,29 +9,21 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from devices import on_each_device
+from devices import on_each_device, state_on
 from support import (
     ROOT,
     assert_same,
     finish,
     load,
     mse,
-    network,
     pause_at,
     run,
-    seed,
     shuffled,
     start,
 )
 
 import fnhooks as fh
 from fnhooks import online
-
-
-def state_on(device, value=0, **options):
-    seed(value)
-    model = network().to(device)
-    return fh.State(model, torch.optim.Adam(model.parameters(), lr=0.05, **options))
 
 
 @on_each_device

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import sys
 from collections import UserDict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -48,6 +49,6 @@ def is_plain(value: Any) -> bool:
         return is_plain(list(value.items()))
     if type(value) in (list, tuple):
         return all(map(is_plain, value))
-    if type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
+    if (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
         return value.dtype.char in "?bhilqBHILQefd"
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from typing import Literal
 
 from fnhooks.base import arguments
@@ -97,8 +98,8 @@ def eta(
         while marks[1][0] <= step - window:
             del marks[0]
         stretches = itertools.pairwise(marks) if average == "median" else [(marks[0], marks[-1])]
-        paces = sorted((t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in stretches)
-        pace = (paces[len(paces) // 2] + paces[~(len(paces) // 2)]) / 2 + timing.hook_seconds / step
+        paces = ((t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in stretches)
+        pace = statistics.median(paces) + timing.hook_seconds / step
         ends = {f"{prefix}eta_seconds": state.max_steps, f"{prefix}eta_until_seconds": until}
         left = {k: max(0.0, (end - step) * pace) for k, end in ends.items() if end is not None}
         return state.record(left).remember(key, marks), False

@@ -63,8 +63,8 @@ def is_of_other_weights(state: State, metric: str, reading: Reading) -> bool:
 
 def sound_runners_up(
     path: Location, best: Mapping[str, Any], run_id: str | None
-) -> dict[Location, dict[str, Any]]:
-    """The headers of the other sets of weights that the run of `best` has kept."""
+) -> dict[Location, int]:
+    """The other sets of weights that the run of `best` has kept, each with its step."""
     found = {}
     for other in runners_up(path) if ranks.is_main() else ():
         try:
@@ -73,9 +73,9 @@ def sound_runners_up(
             warn(f"{error}; restore_best does without it")
             continue
         if saved.get("run_id") in (best["run_id"], run_id or "") and saved["step"] != best["step"]:
-            found[other.name] = {key: saved.get(key) for key in ("step", "value", "at_end")}
+            found[other.name] = saved["step"]
     shared_out = ranks.gather(found, "the best files")[0]
-    return {path.with_name(name): saved for name, saved in shared_out.items()}
+    return {path.with_name(name): step for name, step in shared_out.items()}
 
 
 def of_this_history(
@@ -92,15 +92,15 @@ def of_this_history(
         best is None or best.step == saved["step"] or saved.get("at_end", True)
     )
     others = sound_runners_up(path, saved, None) if average or not is_right else {}
-    past = {other: one for other, one in others.items() if one["step"] <= state.step}
+    past = {other: step for other, step in others.items() if step <= state.step}
     source = path
     if not is_right:
-        source = next((p for p, one in past.items() if best and one["step"] == best.step), path)
+        source = next((p for p, step in past.items() if best and step == best.step), path)
     if (source == path and not is_right) or (average and (not is_right or past != others)):
         shared(Verdict).inexact(
             f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
             f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
-            f"that are there, of step {others.get(source, saved)['step']}"
+            f"that are there, of step {others.get(source, saved['step'])}"
         )
     return source, [other for other in past if other != source and average]
 

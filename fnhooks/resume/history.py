@@ -50,8 +50,7 @@ class History:
     ) -> dict[str, Any] | None:
         """Read the run's newest sound and finite checkpoint, wherever it is."""
         saved_to = [folder.resolve() for folder in folders.saved_to()]
-        if not (places := list(unique([*self.entries, *folders.saved_to()], key=_resolved))):
-            return None
+        places = list(unique([*self.entries, *folders.saved_to()], key=lambda one: one.resolve()))
         surveyed = ranks.gather(_survey(places) if scope.is_main else [], "the checkpoints")[0]
         held = {place: one for place, one in zip(places, surveyed, strict=True) if one.steps}
         own, allowed = self._own(held, saved_to)
@@ -129,10 +128,6 @@ def _newest(
     if len(paths) == 1 and paths[0][1] in held:  # A file that is named has no stand-in.
         return paths[0][1], files.read_together(paths[0][1])
     return folders.newest_sound(paths, is_finite)
-
-
-def _resolved(place: Location) -> Location:
-    return place.resolve()
 
 
 def _home(place: Location, held: _Holding) -> Location:

@@ -103,7 +103,8 @@ class Scope:
     def resume(self) -> Any:
         """The `Path` or URL that was given as `resume=`, or None.
 
-        Of a list, it is the first entry that has a checkpoint.
+        Of a list, it is the first entry that has a checkpoint, and from `on_start` on the one that
+        was loaded from.
         """
         return self._run.origin.resume
 

@@ -64,10 +64,9 @@ def prepare(
     own = [(keys, apart.encode(value, spelled(keys))) for keys, value in content.get("own", ())]
     # A tensor of which rank 0 has no part either equals rank 0's, or is among this rank's own.
     sharded = {k: v for k, v in encoder.sharded.items() if 0 in holders(v)} | apart.sharded
-    is_sharded, has_own = map(
-        any, zip(*ranks.gather((bool(sharded), bool(own)), "what is sharded"), strict=True)
-    )
-    if is_sharded or has_own:
+    counts = ranks.gather((len(sharded), len(own)), "what is sharded")
+    is_sharded = any(count for count, _ in counts)
+    if is_sharded or any(count for _, count in counts):
         plain["shards"] = _write_shards(path, sharded if is_sharded else None, own)
     return Pending(path, plain)
 

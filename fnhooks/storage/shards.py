@@ -93,13 +93,12 @@ def placed(saved: Any, like: dict[Any, Any], into: dict[Any, Any] | None = None)
         live = home if fills else live
         spread = is_sharded(live) and list(live.shape) == list(value.shape)
         if isinstance(value, Shard):
-            template = live if spread else torch.empty(value.shape, device="meta")
-            device = None if spread else "cpu"
-            target = (
-                home.detach()
-                if fills
-                else torch.empty_like(template, dtype=value.dtype, device=device)
-            )
+            if fills:
+                target = home.detach()
+            elif spread:
+                target = torch.empty_like(live, dtype=value.dtype)
+            else:
+                target = torch.empty(value.shape, dtype=value.dtype, device="cpu")
             return wanted.setdefault(value.pieces, {}).setdefault(value.key, target)
         if spread:
             from torch.distributed.tensor import distribute_tensor

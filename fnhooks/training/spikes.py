@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import statistics
 from typing import Any, ClassVar
 
 import attrs
@@ -67,7 +68,7 @@ class OnSpike(Remembering):
         recent, high, first = known["values"][-self.window :], known["high"], known["first"]
         far = huge = math.inf
         if len(recent) >= min(self.window, _FEWEST_VALUES):
-            first = _middle(sorted(recent)) if first is None else first
+            first = statistics.median(recent) if first is None else first
             far, huge = _limits(sorted(recent), first, self.factor)
         fired = None
         if not math.isfinite(value) or value > huge or (value > far and len(high) + 1 >= _STREAK):
@@ -96,13 +97,9 @@ class OnSpike(Remembering):
         return f"on_spike({self.metric!r}{''.join(given)})"
 
 
-def _middle(ordered: list[float]) -> float:
-    return (ordered[len(ordered) // 2] + ordered[~(len(ordered) // 2)]) / 2
-
-
 def _limits(ordered: list[float], first: float, factor: float) -> tuple[float, float]:
     """Above which a value is far, and above which it is huge. `first` is the first median."""
-    count, middle = len(ordered), _middle(ordered)
+    count, middle = len(ordered), statistics.median(ordered)
     flat = max(_LEAST_SIZE, _OF_THE_LEVEL * abs(middle))
     # Near zero, a hard batch is many times the level, but a wreck undoes much of the descent.
     slight = min(_OF_THE_DESCENT * (first - middle), _MOST_LEVELS * abs(middle))
