@@ -2,11 +2,16 @@
 
 To pin a release, list its runs below and run this file with its code, alone and on two ranks:
 
-    python tests/released_runs.py tests/fixtures/version-N
-    torchrun --nproc-per-node 2 tests/released_runs.py tests/fixtures/version-N
+    python tests/released_runs.py tests/fixtures/NAME
+    torchrun --nproc-per-node 2 tests/released_runs.py tests/fixtures/NAME
+
+`version-1` and `version-2` are of the first two releases. The third kept format 2, and added keys.
 """
 
+import collections
 import contextlib
+import importlib
+import io
 import json
 import operator
 import os
@@ -16,6 +21,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -163,12 +169,60 @@ def own_state(folder):
     return state_of(model), split(), mean
 
 
-# By version: the runs of one process, and those of two ranks.
+def declared_extras(folder):
+    kept = SimpleNamespace(total=torch.zeros(()), seen=[], inner=SimpleNamespace(calls=0))
+    noise = random.Random(5)
+
+    def use(state, step):
+        kept.total += step
+        kept.seen.append(step)
+        kept.inner.calls += 1
+        values = {"total": kept.total, "seen": len(kept.seen), "calls": kept.inner.calls}
+        return state.record(values | {"noise": noise.random()}), False
+
+    state = state_of(network()).evolve(extras={"kept": kept, "noise": noise})
+    return state, DataLoader(Numbered(), 4, shuffle=True), use
+
+
+def recorded(folder):
+    state = state_of(network())
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=0, factor=0.5)
+    hook = fh.chain(
+        fh.run_record(folder, {"width": 8}),
+        fh.ema(0.9, debias=True),
+        fh.every(0.125, of="run")(
+            lambda state, step: (state.record({"score": step % 6}), False),
+            fh.save_best(folder, "score", mode="min", keep=2),
+            fh.lr_schedule(plateau, metric="score"),
+        ),
+        fh.every_epoch(0.5)(fh.log(fh.jsonl(f"{folder}/log.jsonl"), reduce={"n": "sum"})),
+    )
+    return state, DataLoader(Numbered(), 4, shuffle=True), hook
+
+
+def two_folders(folder):
+    hook = fh.chain(
+        fh.every(5)(fh.checkpoint(f"{folder}/slow", final=False)),
+        fh.at(12)(fh.roll_back(f"{folder}/slow", margin=4)),
+    )
+    return state_of(network()), DataLoader(Numbered(), 4, shuffle=True), hook
+
+
+def own_weights(folder):
+    return state_of(network()), split(), fh.chain()
+
+
+# By release: the runs of one process, and those of two ranks.
 ALONE = {
     "version-1": [mid_epoch, looking_ahead, with_memory, adapting, rate_function],
     "version-2": [other_generators, carried, healing],
+    "release-3": [declared_extras, recorded, two_folders],
 }
-ON_RANKS = {"version-1": [two_ranks, sharded], "version-2": [own_state]}
+ON_RANKS = {
+    "version-1": [two_ranks, sharded],
+    "version-2": [own_state],
+    "release-3": [own_weights],
+}
 
 
 def trace(build, folder, value, *hooks):
@@ -249,6 +303,60 @@ def every_kind_of_hook():
     )
 
 
+def hooks_of_the_first_release():
+    steps = fh.Every(2) & ~fh.At([4]) | fh.Between(8, 9) | fh.Logarithmic(16, 32)
+    trigger = fh.on(steps) | fh.every_epoch(2) & ~fh.when(operator.is_) | fh.at(0) | fh.at_end
+    return fh.chain(
+        trigger(fh.evaluate(bool), fh.save_best("a", "val/loss", mode="min"), fh.eta()),
+        fh.every(3)(fh.log(fh.jsonl("log"), fh.console()), fh.checkpoint("a")),
+        (fh.every_seconds(1e6) | fh.once_reached(99))(fh.restore_best("a", "val/loss")),
+        (fh.at_start | fh.between(99))(fh.main_process(fh.throughput())),
+        fh.once_reached(2)(fh.tap(operator.is_)),
+        fh.at(99)(fh.declare(operator.is_, key="mine")),
+        fh.lr_schedule(operator.length_hint),
+        fh.pause_on_signal(),
+    )
+
+
+def values_of_the_third_release():
+    """What it can pickle and the second could not."""
+    parts = fh.every(0.5, of="run") | fh.at([0, 1], of="run") | fh.every_epoch(0.5)
+    hook = fh.chain(
+        fh.run_record("a", {"lr": 1}),
+        (parts | fh.between(0.7, 0.8, of="run"))(fh.log(fh.jsonl("log"), media={"x": "image"})),
+        fh.at(99)(fh.declare(operator.is_, key="mine", stops=False)),
+    )
+    half = fh.State(nn.Linear(1, 1).bfloat16())
+    averaged = fh.fit(half, "ab", lambda state, batch: None, fh.ema(0.5))
+    remembered = averaged.remember("recent", collections.deque([1, 2], 2))
+    return hook, remembered, fh.live([1, 2]), fh.preview(hook, 10)
+
+
+def names_in(data):
+    """Our classes and functions that a pickle names, each as `module name`."""
+    names = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("fnhooks"):
+                names.add(f"{module} {name}")
+            return super().find_class(module, name)
+
+    Noting(io.BytesIO(data)).load()
+    return names
+
+
+def pickled_names(*values):
+    """The names in the pickles of these values, and of every public one."""
+    modules = map(importlib.import_module, ("fnhooks", "fnhooks.online", "fnhooks.testing"))
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    names = set()
+    for value in public:
+        with contextlib.suppress(AttributeError):  # Hypothesis makes some strategies in a closure.
+            names |= names_in(pickle.dumps(value))
+    return names | names_in(pickle.dumps(values))
+
+
 def store(version):
     for build in (ON_RANKS if dist.is_initialized() else ALONE)[version.name]:
         folder, copy = version / build.__name__, Path(tempfile.gettempdir(), build.__name__)
@@ -265,6 +373,12 @@ def store(version):
         with contextlib.chdir("/"):  # A hook's key holds its folder's whole path.
             parts = every_kind_of_hook(), fh.backprop(operator.call), fh.average(operator.call, [1])
         (version / "hook.pickle").write_bytes(pickle.dumps(parts))
+        with contextlib.chdir("/"):
+            newer = values_of_the_third_release()
+        (version / "values.pickle").write_bytes(pickle.dumps(newer))
+        listing = version.parent / "pickled-names.txt"
+        names = {*listing.read_text().splitlines()} | pickled_names(returned_state(), parts, newer)
+        listing.write_text("".join(f"{name}\n" for name in sorted(names)))
 
 
 if __name__ == "__main__":
