@@ -13,7 +13,7 @@ from measuring import interleaved, report
 from torch import nn
 
 import fnhooks as fh
-from fnhooks.wrappers.finite import all_finite
+from fnhooks.wrappers.tensors import all_finite
 
 TRAINING_SECONDS = 1  # Between the first step and the first save.
 

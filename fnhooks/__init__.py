@@ -4,6 +4,7 @@ import sys
 
 from fnhooks.base import frozen as _frozen
 from fnhooks.base.ranks import gather
+from fnhooks.base.resume_status import InexactResume
 from fnhooks.checkpoints import checkpoint, restore_best, save_best
 from fnhooks.combinators import (
     at,
@@ -38,7 +39,7 @@ from fnhooks.data.feed import Group
 from fnhooks.data.live import live
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
 from fnhooks.loop import Run, fit, running
-from fnhooks.previews.table import preview
+from fnhooks.previews import preview
 from fnhooks.recovery import roll_back
 from fnhooks.reports.logs import log
 from fnhooks.reports.pace import eta, throughput
@@ -58,8 +59,7 @@ from fnhooks.training.evaluation import average
 from fnhooks.training.rates import lr_schedule
 from fnhooks.training.spikes import on_spike
 from fnhooks.training.step import backprop
-from fnhooks.tree.algebra import Trigger
-from fnhooks.verdicts import InexactResume
+from fnhooks.tree.triggers import Trigger
 
 # Pickled states name these modules.
 sys.modules.update({"fnhooks.frozen": _frozen, "fnhooks.feeds": _feed})

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fnhooks.base import arguments
+from fnhooks.base.formatting import show_number, show_seconds
 from fnhooks.base.messages import redacted
 from fnhooks.reports import configs, runs
-from fnhooks.reports.showing import show_number, show_seconds
 from fnhooks.storage import stores
 
 Run = dict[str, Any]

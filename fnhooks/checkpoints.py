@@ -6,20 +6,20 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks import readings
+from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import modules, named
 from fnhooks.combinators import declare
-from fnhooks.readings import Mode, Reading
+from fnhooks.metrics import Mode, Reading
 from fnhooks.resume import best_files, saving, snapshots
 from fnhooks.resume.saving import OnSaved
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
-from fnhooks.storage import bases, differences, files, folders, loading, stores, weights
+from fnhooks.storage import files, folders, frozen_parameters, loading, per_rank, stores, weights
 from fnhooks.storage.stores import Location
 from fnhooks.training.evaluation import in_train_mode, judged
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
 
 
 @factory
@@ -158,8 +158,8 @@ def save_best(
                 content["at_end"] = has_ended(state)
                 content |= snapshots.config_of(scope)
                 content |= {"model": weights.of(picked), "model_names": weights.names_of(picked)}
-                differences.add_other_weights(content, modules(picked))
-                bases.thin(content, {"model": named(picked)} if base else {}, base)
+                per_rank.add_other_weights(content, modules(picked))
+                frozen_parameters.thin(content, {"model": named(picked)} if base else {}, base)
                 held.add(reading, files.prepare(target, content))
             _say("saved %s, with %s=%.6g of step %d", target, metric, *reading)
             if on_saved and scope.is_main:
@@ -169,11 +169,11 @@ def save_best(
         def hook(state: State, step: int) -> tuple[State, bool]:
             if first_step is None:  # Under `once_reached`, before the weights are loaded.
                 return state, False
-            reading = readings.read(state, metric)
+            reading = metrics.read(state, metric)
             if best_files.is_of_other_weights(state, metric, reading):
                 _say("%s=%.6g is of weights that have been replaced", metric, reading.value)
                 return state.remember(best_files.PASSED_OVER + metric, reading.step), False
-            state = readings.with_best(state, metric, reading, mode)
+            state = metrics.with_best(state, metric, reading, mode)
             target = held.place_for(reading, is_best=state.best.get(metric) == Best(*reading))
             if has_ended(state) and held.best and reading.value == held.best.value:
                 target = None  # It is the best weights, judged again after `restore_best`.
@@ -247,7 +247,7 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
         elif average:
             others = list(best_files.sound_runners_up(path, saved, run_id if own else None))
         saved = saved if source == path else files.read_together(source)
-        saved = differences.with_own_weights(saved, source)
+        saved = per_rank.with_own_weights(saved, source)
         if average:
             picked = weights.pick(state, saved["source"])
             saved |= loading.mean([(source, saved), *((one, None) for one in others)], picked)

@@ -22,16 +22,16 @@ from fnhooks.schedules import (
     show_steps,
 )
 from fnhooks.state import Hook, Predicate, State
-from fnhooks.tree import shares
-from fnhooks.tree.algebra import ANY_MOMENT, START, Combined, Trigger, check_hook_shape, flat_hooks
+from fnhooks.tree import fractions
+from fnhooks.tree.conditions import Counted, Edge, EveryEpoch, EverySeconds, On, OnceReached, When
+from fnhooks.tree.plan import Moment
+from fnhooks.tree.spec import declared, factory
+from fnhooks.tree.triggers import ANY_MOMENT, START, Combined, Trigger, check_hook_shape, flat_hooks
 
 # Pickled hooks name their classes here.
-from fnhooks.tree.algebra import Both as Both
-from fnhooks.tree.algebra import Either as Either
-from fnhooks.tree.algebra import Not as Not
-from fnhooks.tree.atoms import Counted, Edge, EveryEpoch, EverySeconds, On, OnceReached, When
-from fnhooks.tree.declared import declared, factory
-from fnhooks.tree.plan import Moment
+from fnhooks.tree.triggers import Both as Both
+from fnhooks.tree.triggers import Either as Either
+from fnhooks.tree.triggers import Not as Not
 
 
 def _by(of: str | None, trigger: On) -> Trigger:
@@ -42,14 +42,14 @@ def _by(of: str | None, trigger: On) -> Trigger:
 
 
 def _of_run(kind: Any, values: list[Any], text: str, counted: Callable[[], Trigger]) -> Trigger:
-    exact = tuple(shares.fraction(f"each number of {kind}", value) for value in values)
+    exact = tuple(fractions.fraction(f"each number of {kind}", value) for value in values)
     if kind == "between" and exact[0] > exact[1]:
         raise ValueError(f"last must be at least first, got between({text})")
     if kind == "every":
         arguments.positive("n", float(exact[0]))
     wakes = Moment.FRESH if kind == "at" and 0 in exact else 0
-    or_else = None if any(map(shares.is_fraction, values)) else counted()
-    return shares.Share(kind, exact, "run", or_else, f"{kind}({text}, of='run')", wakes=wakes)
+    or_else = None if any(map(fractions.is_fraction, values)) else counted()
+    return fractions.Share(kind, exact, "run", or_else, f"{kind}({text}, of='run')", wakes=wakes)
 
 
 def chain(*hooks: Hook) -> Hook:
@@ -113,7 +113,7 @@ def every(n: SupportsInt, *, of: str | None = None) -> Trigger:
         schedule = Every(n)
         return _by(of, On(schedule, f"every({schedule.n})"))
 
-    return _of_run("every", [n], str(n), whole) if shares.are_meant(of, [n]) else whole()
+    return _of_run("every", [n], str(n), whole) if fractions.are_meant(of, [n]) else whole()
 
 
 def at(steps: Steps, *, of: str | None = None) -> Trigger:
@@ -135,7 +135,7 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
     given: Any = steps
     many = isinstance(given, Iterable) and arguments.scalar(given) is None
     values = list(itertools.islice(given, MOST_LISTED_STEPS + 1)) if many else [given]
-    if not values or not shares.are_meant(of, values):
+    if not values or not fractions.are_meant(of, values):
         return _at(values, of)
     return _of_run("at", values, describe(values if many else given), lambda: _at(values, of))
 
@@ -168,7 +168,7 @@ def between(
         return On(schedule := Between(first, last), repr(schedule).lower())
     ends = [first, 1 if last is None else last]
     text = str(first) if last is None else f"{first}, {last}"
-    if shares.are_meant(of, ends):
+    if fractions.are_meant(of, ends):
         return _of_run("between", ends, text, lambda: _while_counted(first, last, of))
     return _while_counted(first, last, of)
 
@@ -210,11 +210,11 @@ def every_epoch(n: SupportsInt = 1) -> Trigger:
         >>> fired(every_epoch(), steps=10, batches=5), fired(every_epoch(0.5), steps=10, batches=5)
         ([5, 10], [3, 5, 8, 10])
     """
-    if shares.is_fraction(n):
-        share = shares.fraction("n", n, most=math.inf)
+    if fractions.is_fraction(n):
+        share = fractions.fraction("n", n, most=math.inf)
         arguments.positive("n", float(share))
         text = f"every_epoch({n})"
-        return shares.Share("every", (share,), "epoch", None, text, wakes=Moment.EPOCH)
+        return fractions.Share("every", (share,), "epoch", None, text, wakes=Moment.EPOCH)
     return EveryEpoch(arguments.whole("n", n), wakes=Moment.EPOCH)
 
 

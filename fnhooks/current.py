@@ -13,9 +13,9 @@ from fnhooks.base import arguments
 from fnhooks.base.frozen import freeze
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import warn
+from fnhooks.metrics import StepValues
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Schedule
-from fnhooks.weighing import StepValues
 
 T = TypeVar("T")
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from fnhooks import metrics, readings
+from fnhooks import metrics
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
 from fnhooks.current import collecting, shared, warn_once
-from fnhooks.readings import Mode, with_best
+from fnhooks.metrics import Mode, with_best
 from fnhooks.reports.logs import Logs
 from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
-from fnhooks.training import scores
+from fnhooks.training import evaluation
 from fnhooks.training.evaluation import judged, no_trace
-from fnhooks.tree.declared import Declared, factory
+from fnhooks.tree.spec import Declared, factory
 from fnhooks.wrappers import workers
 
 
@@ -78,13 +78,13 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
                 )
             workers.drop_dead_workers()
             result, emitted = run(state, step)
-        values = scores.flattened(scores.means_over_ranks(emitted), prefix.rstrip("/"))
-        values |= scores.flattened(result, prefix.rstrip("/"))
+        values = evaluation.flattened(evaluation.means_over_ranks(emitted), prefix.rstrip("/"))
+        values |= evaluation.flattened(result, prefix.rstrip("/"))
         _check_names(values, (fn, model), step)
         logs = shared(Logs)
         if logs and values and (scope := Scope.current()):
             scope.defer(functools.partial(logs.check_has_row, list(values), me()), last=True)
-        numbers = scores.by_class({k: v for k, v in values.items() if not logs.draw(k)})
+        numbers = evaluation.by_class({k: v for k, v in values.items() if not logs.draw(k)})
         return state.record(metrics.to_host(numbers | values)), False
 
     me = weakref.ref(hook)  # A cycle would keep `fn`'s loader and its workers until a collection.
@@ -126,7 +126,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     key = metric if name is None else arguments.text("name", name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        return with_best(state, key, readings.read(state, metric), mode), False
+        return with_best(state, key, metrics.read(state, metric), mode), False
 
     return Declared(hook, hook, key=f"best:{key}", meaning=(metric, mode), together=True)
 
@@ -166,12 +166,12 @@ def early_stop(
     key = f"early_stop:{metric if name is None else arguments.text('name', name)}"
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        value, recorded = readings.read(state, metric)
+        value, recorded = metrics.read(state, metric)
         seen = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
         if recorded <= seen["step"]:
             return state, False
         best, waited = seen["best"], seen["waited"] + 1
-        if readings.improves(value, best, mode, min_delta * (abs(best or 0) if relative else 1)):
+        if metrics.improves(value, best, mode, min_delta * (abs(best or 0) if relative else 1)):
             best, waited = value, 0
         state = state.remember(key, {"best": best, "waited": waited, "step": recorded})
         if waited < patience:
@@ -203,7 +203,7 @@ def fail_on_nan(metric: str = "loss") -> Hook:
         if metric not in state.metrics:
             if state.metrics.get("skipped"):
                 return state, False
-            raise readings.MissingMetric(metric, sorted(state.metrics))
+            raise metrics.MissingMetric(metric, sorted(state.metrics))
         value = state.metrics[metric]
         if (number := arguments.scalar(value)) is not None:
             if not math.isfinite(number):

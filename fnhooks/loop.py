@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, SupportsInt, TypeAlias
 
-from fnhooks import checks, distributed
 from fnhooks.base import arguments
-from fnhooks.base.messages import blame
+from fnhooks.base.kinds import modules, named
+from fnhooks.base.messages import blame, warn
 from fnhooks.combinators import chain
 from fnhooks.data import loaders
 from fnhooks.data.feed import Feed
 from fnhooks.resume.resuming import Resumption
 from fnhooks.run import phases
 from fnhooks.run.clock import Clock
-from fnhooks.run.limits import Limits
 from fnhooks.run.phases import TRAINING
 from fnhooks.run.runtime import Bookmark as Bookmark  # Pickled states name it here.
-from fnhooks.run.runtime import Phase, Runtime
+from fnhooks.run.runtime import Limits, Phase, Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook, State
-from fnhooks.storage import stores
+from fnhooks.storage import optimizers, stores
+from fnhooks.wrappers import distributed, optim
 
 Resume: TypeAlias = arguments.PathLike | Sequence[arguments.PathLike] | None
 
@@ -190,7 +191,7 @@ class Run:
         if run.phase is not Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         try:
-            layers = self._resumption.join, checks.join
+            layers = self._resumption.join, join
             phases.open(run, self._hook, layers, distributed.launched())
             if not self._needs_data:
                 phases.start(run)
@@ -252,3 +253,36 @@ class Run:
         if error is not None:
             blame(error, "the training step", self.state.step + 1)
         phases.close(self._run, error)
+
+
+def join(scope: Scope) -> None:
+    scope.on_start(functools.partial(_watch_optimizers, scope))
+
+
+def _watch_optimizers(scope: Scope, state: State) -> None:
+    """Warn of one that was built for another model, unless the first step shows that it works."""
+    own = [p for model in modules(state.model).values() for p in model.parameters()]
+    if not any(parameter.requires_grad for parameter in own):
+        return scope.on_step(_check_frozen, once=True) if own else None
+    known = {
+        *map(id, own),
+        *(id(p) for one in modules(state.extras).values() for p in one.parameters()),
+    }
+
+    def check(optimizer: Any, state: State, _: object) -> None:
+        held = optimizers.parameters(optimizer)
+        if held and all(p.grad is None for p in held) and not optim.moments(optimizer):
+            warn(
+                "the optimizer holds none of the model's parameters, so nothing trains. Build it "
+                "from model.parameters() after the model is copied, wrapped or sharded"
+            )
+
+    for optimizer in named(state.optimizer).values():
+        if not known & set(map(id, optimizers.parameters(optimizer))):
+            scope.on_step(functools.partial(check, optimizer), once=True)
+
+
+def _check_frozen(state: State, _: object) -> None:
+    held = [p for one in named(state.optimizer).values() for p in optimizers.parameters(one)]
+    if held and not any(p.requires_grad or p.grad is not None for p in held):
+        warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")

@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import modules
 from fnhooks.base.messages import describe, warn
+from fnhooks.base.resume_status import Verdict
 
 # Pickled hooks name these here.
 from fnhooks.control.watchdog import watchdog as watchdog
 from fnhooks.data.feed import Feeding
-from fnhooks.resume import best_files, health, restoring, settings
-from fnhooks.resume.history import History
+from fnhooks.resume import best_files, finiteness, optimizer_settings, restoring
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.storage import bases, files, folders, retention, stores
+from fnhooks.storage import files, folders, frozen_parameters, stores
+from fnhooks.storage.history import History
 from fnhooks.training.spikes import OnSpike as OnSpike
 from fnhooks.training.spikes import on_spike as on_spike
-from fnhooks.tree.declared import factory
-from fnhooks.verdicts import Verdict
+from fnhooks.tree.spec import factory
 
 _KEY = "roll_back"
 
@@ -74,7 +74,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
                     "rate, or raise the limit"
                 )
             if (target := _restored(state, scope, shelf, margin)) is None:
-                if not health.is_finite(state):
+                if not finiteness.is_finite(state):
                     raise FloatingPointError(
                         f"the weights are not finite at step {step}, and {path} has no checkpoint "
                         "to go back to. Save one early, with (at(0) | every(n))(checkpoint(...))"
@@ -95,18 +95,18 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
 
 def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> int | None:
     """Load the checkpoint that is to be used, and return its step."""
-    is_finite = health.judge(scope, state)
+    is_finite = finiteness.judge(scope, state)
     for path in _candidates(state, scope, shelf, margin):
         try:
             saved = files.read_together(path)
         except files.DamagedFile as error:
             warn(f"{error}; trying another checkpoint")
             continue
-        if changed := bases.outgrown(saved, modules(state.model)):
+        if changed := frozen_parameters.outgrown(saved, modules(state.model)):
             warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
         elif is_finite(saved):
             feed = scope.shared(Feeding).feed
-            with settings.kept(state, scope.notes["given"]):
+            with optimizer_settings.kept(state, scope.notes["given"]):
                 restoring.go_back(state, saved, path, feed.cursor.contents.parts if feed else [])
             best_files.note_replaced(state)
             return int(saved["step"])
@@ -121,7 +121,7 @@ def _candidates(
     if scope.is_main:
         shelf.wait()
         own = {s: e for s, e in shelf.entries(state.step - 1).items() if e.run_id == scope.run_id}
-        steps = retention.candidates(own, shelf.keep, shelf.abandoned or ())
+        steps = folders.candidates(own, shelf.keep, shelf.abandoned or ())
     steps, lost = ranks.gather((steps, shelf.lost), "the checkpoints to go back to")[0]
     steps = [step for step in steps if lost is None or step > lost]
     old = [step for step in steps if step <= state.step - margin]
@@ -137,5 +137,5 @@ def _candidates(
     if point := history.branch_point(scope):
         yield point
     # An unbroken run would not have this one, so it is for where that is of no concern.
-    if history.file and (differs or not folders.saved_to() or not health.is_finite(state)):
+    if history.file and (differs or not folders.saved_to() or not finiteness.is_finite(state)):
         yield history.file

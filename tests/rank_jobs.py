@@ -49,8 +49,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
-from fnhooks import distributed, online
+from fnhooks import online
 from fnhooks.testing import check_resume
+from fnhooks.wrappers import distributed
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SCENARIOS = {}

@@ -24,7 +24,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fnhooks as fh
 from fnhooks import online
-from fnhooks.wrappers.checksums import checksum
+from fnhooks.wrappers.tensors import checksum
 
 
 def readme(state, device):

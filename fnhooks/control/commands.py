@@ -12,11 +12,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from fnhooks import readings
+from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.combinators import declare
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
 
 _logger = logging.getLogger("fnhooks")
 
@@ -82,7 +82,7 @@ def _filled(template: list[Any], values: dict[str, Any]) -> str:
         word += literal
         if name is not None:
             if name not in values:
-                raise readings.MissingMetric(name, sorted(values))
+                raise metrics.MissingMetric(name, sorted(values))
             number = arguments.scalar(values[name])
             word += format(values[name] if number is None else number, spec)
     return word

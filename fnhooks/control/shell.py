@@ -14,7 +14,7 @@ from fnhooks.base.messages import describe, warn
 from fnhooks.control.stops import consumed
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
 
 
 @factory

@@ -15,7 +15,7 @@ from fnhooks.control.stops import check_saves
 from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import carry_on, factory
+from fnhooks.tree.spec import carry_on, factory
 
 _watchers: dict[signal.Signals, object] = {}  # The outermost run that pauses on each signal.
 

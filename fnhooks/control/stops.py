@@ -12,7 +12,7 @@ from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import folders
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
 
 
 def _stop(state: State, reason: str, pause: bool) -> tuple[State, bool]:

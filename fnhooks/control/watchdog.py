@@ -8,7 +8,7 @@ from fnhooks.base import alarm, arguments
 from fnhooks.combinators import chain, declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
 
 
 @factory

@@ -9,12 +9,12 @@ from typing import Any
 
 import attrs
 
-from fnhooks.base import digests, nested, ranks, rng
+from fnhooks.base import fingerprints, nested, ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.places import Peek
-from fnhooks.run.batches import Gap
+from fnhooks.data.positions import Peek
+from fnhooks.run.runtime import Gap
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, Stop
 
@@ -37,7 +37,7 @@ class Feeding:
 
     feed: Feed | None = None
     watchers: set[object] = attrs.Factory(set)  # While there are any, `marks` is kept up.
-    marks: digests.Marks | None = None  # Of the latest batch, before the step could change it.
+    marks: fingerprints.Marks | None = None  # Of the latest batch, before the step could change it.
     is_dying: bool = False  # Whether the process will not outlive the run's close.
 
 
@@ -112,7 +112,7 @@ class Feed:
         if self._marks and not cursor.stateful and nested.is_plain(self._batches(batch)):
             self._marks, self._mark = False, None
         if self._feeding.watchers:
-            self._feeding.marks = digests.marks(batch)
+            self._feeding.marks = fingerprints.marks(batch)
         return batch
 
     def _gap(self) -> Gap:
@@ -194,7 +194,7 @@ class Feed:
         self._feeding.marks = self._look_ahead() if self._feeding.is_dying else None
         self.cursor.items = self._feeding.feed = None
 
-    def _look_ahead(self) -> digests.Marks | None:
+    def _look_ahead(self) -> fingerprints.Marks | None:
         """The marks of the next step's batches, if the data loses nothing by giving them."""
         cursor, group = self.cursor, Group()
         harmless = loaders.is_in_memory(cursor.data) or loaders.is_indexed(cursor.data)
@@ -203,5 +203,5 @@ class Feed:
         with contextlib.suppress(Exception):  # The signal may have killed the workers.
             while len(group) < self.accumulate and (batch := cursor.take()) is not END:
                 group.append(batch)
-            return digests.marks(group if self.accumulate > 1 else group[0])
+            return fingerprints.marks(group if self.accumulate > 1 else group[0])
         return None

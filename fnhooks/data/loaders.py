@@ -21,7 +21,7 @@ from torch.utils.data import (
 from fnhooks.base import ranks
 from fnhooks.base.kinds import has_state_dict
 from fnhooks.base.messages import describe, warn
-from fnhooks.data.places import Sharing
+from fnhooks.data.positions import Sharing
 
 
 def check_data(name: str, data: Any, again: bool = False) -> None:

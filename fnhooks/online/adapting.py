@@ -21,12 +21,12 @@ from fnhooks import (
     to_device,
     when,
 )
-from fnhooks.base import arguments, ranks, rates
+from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import is_scalar, named
-from fnhooks.metrics import double, to_host
-from fnhooks.readings import MissingMetric
+from fnhooks.metrics import MissingMetric, double, to_host
 from fnhooks.training.rates import chosen_optimizers
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
+from fnhooks.wrappers import optim
 
 _DETECTOR = "detect_shift:"
 _EMPTY_WINDOW = {"steps": 0, "total": 0.0, "finite": 0}
@@ -237,7 +237,7 @@ def adapt(
             return _applied(state.remember("adapt", planned)), False
 
         for optimizer in named(scope.state.optimizer).values():
-            rates.unshare(optimizer)
+            optim.unshare(optimizer)
         scope.on_start(start)
         scope.on_step(lambda state, _: _applied(state))  # The rate falls under any trigger.
         yield hook
@@ -249,10 +249,10 @@ def _applied(state: State) -> State:
     now = adaptation(state)
     if now.budget and state.optimizer is not None:
         groups = [g for one in chosen_optimizers(state, None).values() for g in one.param_groups]
-        first = next(filter(None, map(rates.base_rate, groups)), 1.0)
-        with rates.scheduling(groups):
+        first = next(filter(None, map(optim.base_rate, groups)), 1.0)
+        with optim.scheduling(groups):
             for group in groups:
-                rates.set_value(group, "lr", now.lr * (rates.base_rate(group) / first))
+                optim.set_value(group, "lr", now.lr * (optim.base_rate(group) / first))
     return state.record({f"adapt/{name}": value for name, value in now._asdict().items()})
 
 

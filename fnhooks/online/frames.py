@@ -13,7 +13,7 @@ from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import folders
-from fnhooks.tree.declared import carry_on, factory
+from fnhooks.tree.spec import carry_on, factory
 
 _KEY = "frame_rate"
 _HEADER_SIZE = 128

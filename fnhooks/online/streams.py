@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks.base.messages import describe
+from fnhooks.base.resume_status import Verdict
 from fnhooks.current import shared
-from fnhooks.data import loaders
+from fnhooks.data import loaders, rebatching, seeking
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.places import Place
-from fnhooks.resume import rebatching, seeking
-from fnhooks.verdicts import Verdict
+from fnhooks.data.positions import Place
 
 
 class _Paired:

@@ -17,12 +17,12 @@ from fnhooks.base.messages import describe, warn
 from fnhooks.current import shared, warn_once
 from fnhooks.reports.media import KINDS, Media
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
-from fnhooks.reports.windows import Window, joined
+from fnhooks.reports.sums import Window, joined
 from fnhooks.resume.restoring import FormerMemories
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
-from fnhooks.tree.algebra import Placements
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
+from fnhooks.tree.triggers import Placements
 
 WINDOW = "log:"  # How the memory key of a window begins. Rows and saves bring it up to date.
 _COLUMNS = ("step", "epoch", "epoch_fraction")

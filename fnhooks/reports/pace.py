@@ -9,8 +9,8 @@ from typing import Literal
 from fnhooks.base import arguments
 from fnhooks.combinators import declare
 from fnhooks.state import Hook, State
-from fnhooks.tree.atoms import totals
-from fnhooks.tree.declared import Declared, factory
+from fnhooks.tree.conditions import totals
+from fnhooks.tree.spec import Declared, factory
 
 _STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
 

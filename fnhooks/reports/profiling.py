@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from fnhooks.base import arguments, ranks, rng
+from fnhooks.base.formatting import show_seconds
 from fnhooks.combinators import declare
-from fnhooks.reports.showing import show_seconds
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Schedule, Steps
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import carry_on, factory
+from fnhooks.tree.spec import carry_on, factory
 
 
 @factory

@@ -9,12 +9,12 @@ from typing import Any
 
 from fnhooks.base import arguments
 from fnhooks.base.bars import bar_class
+from fnhooks.base.formatting import show
 from fnhooks.combinators import declare
 from fnhooks.metrics import is_number_or_text, to_host
-from fnhooks.reports.showing import show
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import carry_on, factory
+from fnhooks.tree.spec import carry_on, factory
 
 
 class _Bar:

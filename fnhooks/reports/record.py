@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import importlib.metadata
 import json
+import platform
+import re
+import subprocess
+import sys
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from fnhooks import metrics
 from fnhooks.base import arguments
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
+from fnhooks.base.resume_status import Verdict
 from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
-from fnhooks.reports import configs, origins
+from fnhooks.reports import configs
 from fnhooks.resume.saving import BeforeSaves
 from fnhooks.resume.snapshots import CONFIG
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import folders, stores
 from fnhooks.storage.stores import Location
-from fnhooks.tree.declared import factory
-from fnhooks.verdicts import Verdict
+from fnhooks.tree.spec import factory
 
 NAME = "run.json"
 
@@ -91,7 +99,7 @@ class _Recorder:
         self.earlier: dict[str, Any] | None = None  # What this run has recorded before, once read.
         self.first_step: int | None = None  # From the start on.
         self.attempt: dict[str, Any] = {"started": _now(), "status": "running", "error": None}
-        self.attempt |= {"versions": origins.versions(), "git": origins.git()}
+        self.attempt |= {"versions": versions(), "git": git()}
 
     @contextlib.contextmanager
     def tolerating(self, kind: type[Exception] = Exception) -> Iterator[None]:
@@ -210,3 +218,32 @@ class _Recorder:
 def _summary(error: BaseException) -> str:
     """Its type, message and notes. A traceback would show lines of the script."""
     return configs.text("".join(traceback.format_exception_only(error)).strip()[:2000])
+
+
+_GIT_STATUS = "git --no-optional-locks status --porcelain=v2 --branch --untracked-files=no"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found["fnhooks"] = importlib.metadata.version("fnhooks")
+    return found
+
+
+def git() -> dict[str, Any] | None:
+    """Of the script's folder. Where an installed program runs the code, of the current one."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    is_users = script.is_file() and not script.is_relative_to(sys.prefix)
+    try:
+        status = subprocess.run(
+            _GIT_STATUS.split(),
+            cwd=script.resolve().parent if is_users else None,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=10,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    commit = re.match(rb"# branch\.oid ([0-9a-f]+)\n", status)
+    dirty = any(not line.startswith(b"#") for line in status.splitlines())
+    return {"commit": commit[1].decode(), "dirty": dirty} if commit else None

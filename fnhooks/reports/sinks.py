@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.base.bars import bar_class
+from fnhooks.base.formatting import show
 from fnhooks.base.messages import describe, warn
-from fnhooks.reports import event_files, jsonl_writer, media
-from fnhooks.reports.showing import show
-from fnhooks.resume.history import History
+from fnhooks.reports import event_files, jsonlines, media
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
-from fnhooks.tree.declared import Declared, factory, is_our_factory
+from fnhooks.storage.history import History
+from fnhooks.tree.spec import Declared, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
 
@@ -110,7 +110,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
 
     def open(scope: Scope) -> Iterator[Writer]:
         scope.claim(f"the file {file.resolve()}", owner=object())
-        writer = jsonl_writer.Writer(file)
+        writer = jsonlines.Writer(file)
         key = scope.claim_numbered(f"jsonl:{file.name}")
 
         def rewind(kept: int, logged: bool) -> None:

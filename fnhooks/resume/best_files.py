@@ -7,17 +7,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fnhooks import readings
+from fnhooks import metrics
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
+from fnhooks.base.resume_status import Verdict
 from fnhooks.current import shared
-from fnhooks.readings import Mode, Reading
-from fnhooks.resume.history import History
+from fnhooks.metrics import Mode, Reading
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, stores
+from fnhooks.storage.history import History
 from fnhooks.storage.stores import Location
-from fnhooks.verdicts import Verdict
 
 PASSED_OVER = "save_best passed over:"  # With the metric, the memory key of that value's step.
 
@@ -146,7 +146,7 @@ class BestFiles:
             )
 
     def _beats(self, value: float) -> bool:
-        return readings.improves(value, self.best and self.best.value, self.mode)
+        return metrics.improves(value, self.best and self.best.value, self.mode)
 
     def tell_if_ahead(self, state: State) -> None:
         best, held = state.best.get(self.metric), self.best
@@ -181,7 +181,7 @@ class BestFiles:
             if not self.others:
                 return None
             rival = self._ranked()[-1]
-        good = readings.improves(reading.value, rival and rival.value, self.mode)
+        good = metrics.improves(reading.value, rival and rival.value, self.mode)
         return runner_up(self.path, reading.step) if good else None
 
     def add(self, reading: Reading, write: files.Pending) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import is_generator, named
+from fnhooks.base.resume_status import Verdict
 from fnhooks.current import shared
-from fnhooks.resume import settings, snapshots
+from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
-from fnhooks.storage import differences, optimizers, weights
-from fnhooks.verdicts import Verdict
-from fnhooks.wrappers import parallel, placing
+from fnhooks.storage import optimizers, per_rank, weights
+from fnhooks.wrappers import device_map, parallel
 
 
 class FormerMemories(list[Any]):
@@ -27,7 +27,7 @@ def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any
     for part in parts[rank : rank + 1]:
         rng.move(part, part.get("devices", {}), devices)
     if len(parts) == size:
-        differences.put_in(saved, rank)
+        per_rank.put_in(saved, rank)
         _warn_of_loss(parts)
         part = parts[rank]
     else:
@@ -39,7 +39,7 @@ def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any
 
 def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
     (rank, size), parts = ranks.world()[:2], saved["ranks"]
-    if differences.has_other_weights(saved):
+    if per_rank.has_other_weights(saved):
         raise ValueError(
             f"{path} holds other weights for each of {len(parts)} ranks, as in a pipeline, "
             f"so it needs as many to resume, got {size}"
@@ -66,7 +66,7 @@ def _warn_of_loss(parts: list[Any]) -> None:
         )
 
 
-def _to_devices(state: State, saved: dict[str, Any], listed: placing.Placing, part: Any) -> None:
+def _to_devices(state: State, saved: dict[str, Any], listed: device_map.Placing, part: Any) -> None:
     """What an extra copies into a tensor of its own stays on the CPU, to need no more memory."""
     filled = {
         ("extras", name, key)
@@ -74,7 +74,7 @@ def _to_devices(state: State, saved: dict[str, Any], listed: placing.Placing, pa
         for key in extras.to_be_filled(extra, saved["extras"].get(name))
     }
     wanted = [(path, device) for path, device in listed if path not in filled]
-    placing.restore(saved, wanted, part.get("devices", {}), snapshots.devices(state))
+    device_map.restore(saved, wanted, part.get("devices", {}), snapshots.devices(state))
 
 
 def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
@@ -149,7 +149,7 @@ def go_back(state: State, saved: dict[str, Any], path: object, data: list[Any]) 
     (rank, size), parts = ranks.world()[:2], saved["ranks"]
     part = parts[rank if len(parts) == size else 0]
     if len(parts) == size:
-        differences.put_in(saved, rank)
+        per_rank.put_in(saved, rank)
     wanted = [one for one in part.get("on_device", []) if one[0][0] in ("model", "extras")]
     _to_devices(state, saved, wanted, part)
     weights.load_saved(saved, state.model, path)
@@ -164,6 +164,8 @@ def go_back(state: State, saved: dict[str, Any], path: object, data: list[Any]) 
         optimizers.complete(optimizer)
         optimizers.load_loose(optimizer, order, listing)
     goes_on = set(map(id, data))
-    for name in (state.extras.keys() & saved["extras"].keys()) - settings.schedulers(state).keys():
+    for name in (state.extras.keys() & saved["extras"].keys()) - optimizer_settings.schedulers(
+        state
+    ).keys():
         if id(state.extras[name]) not in goes_on and not is_generator(state.extras[name]):
             weights.load(state.extras[name], saved["extras"][name])

@@ -7,27 +7,26 @@ from typing import Any
 from fnhooks.base import ranks, rng
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
+from fnhooks.base.resume_status import Verdict
 from fnhooks.current import shared
+from fnhooks.data import rebatching
 from fnhooks.data.feed import Feed
-from fnhooks.data.places import Place
+from fnhooks.data.positions import Place
 from fnhooks.resume import (
-    aiming,
-    health,
-    rebatching,
+    bookmarks,
+    finiteness,
+    optimizer_settings,
     restoring,
     retuning,
-    settings,
     snapshots,
-    unsaved,
-    witness,
+    trace,
 )
-from fnhooks.resume.history import History
 from fnhooks.run.layers import LayerScope
 from fnhooks.run.runtime import new_run_id
 from fnhooks.state import State, Stop, has_ended
 from fnhooks.storage import folders, stores, weights
+from fnhooks.storage.history import History
 from fnhooks.storage.stores import Location
-from fnhooks.verdicts import Verdict
 from fnhooks.wrappers import parallel
 
 
@@ -46,26 +45,26 @@ class Resumption:
         callbacks.on_open.append(self._open)
         callbacks.on_started.append(self._restore_rng)  # The unbroken run did not start here.
         callbacks.on_keep.append(self._claim)
-        callbacks.on_stopped.append(lambda: aiming.leave(scope))
+        callbacks.on_stopped.append(lambda: bookmarks.leave(scope))
 
     def _open(self) -> None:
         """Note how the script has set the run up, and load any checkpoint over that."""
-        scope, stateless = self.scope, unsaved.summaries(self.scope.state)
+        scope, stateless = self.scope, snapshots.summaries(self.scope.state)
         scope.callbacks.snapshot = lambda: snapshots.take(scope, self.unclaimed, stateless)
         snapshots.devices(scope.state)  # From here on, their generators are noted.
         self._note_settings()
         scope.after_reaching(self._note_settings)  # It may add a parameter group.
         if self.entries or folders.saved_to():
-            health.note_statistics(scope, scope.state)
-            history, is_finite = scope.shared(History), health.judge(scope, scope.state)
+            finiteness.note_statistics(scope, scope.state)
+            history, is_finite = scope.shared(History), finiteness.judge(scope, scope.state)
             if (saved := history.load(scope, is_finite)) and history.file:
                 self._load(history.file, saved)
             if not scope.state.step:
-                scope.on_step(lambda state, _: health.note_statistics(scope, state), once=True)
+                scope.on_step(lambda state, _: finiteness.note_statistics(scope, state), once=True)
 
     def _note_settings(self) -> None:
         notes = self.scope.notes
-        notes["given"] = settings.given(self.scope.state) | notes.get("given", {})
+        notes["given"] = optimizer_settings.given(self.scope.state) | notes.get("given", {})
 
     def _load(self, path: Location, saved: Any) -> None:
         if saved["kind"] != "checkpoint":
@@ -99,7 +98,7 @@ class Resumption:
         self._restore_rng()
         if step and ranks.world().size > 2:
             scope.on_step(_check_first_sum, once=True)
-        witness.Comparison(scope, path, saved)
+        trace.Comparison(scope, path, saved)
 
     def _restore_rng(self) -> None:
         if self.rng:
@@ -117,7 +116,7 @@ class Resumption:
 
     def aim(self, feed: Feed, skip_by_index: bool) -> None:
         scope = self.scope
-        aiming.aim(feed, scope, skip_by_index)
+        bookmarks.aim(feed, scope, skip_by_index)
         in_block = "block_rng" in scope.notes and scope.bookmark.place
         if in_block and scope.state.step == scope.first_step:
             self._restore_rng()

@@ -9,14 +9,13 @@ import torch
 from toolz import unique
 from torch.optim.lr_scheduler import LambdaLR
 
-from fnhooks.base import rates
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe, warn
-from fnhooks.resume import rerunning, settings
-from fnhooks.resume.settings import Change
+from fnhooks.base.resume_status import Verdict
+from fnhooks.resume import optimizer_settings, scheduler_replay
+from fnhooks.resume.optimizer_settings import Change
 from fnhooks.run.scope import Scope
 from fnhooks.storage import optimizers
-from fnhooks.verdicts import Verdict
 from fnhooks.wrappers import optim
 
 
@@ -28,18 +27,22 @@ class Script:
     ) -> None:
         self.scope, self.retune, self.now = scope, retune, scope.notes["given"]
         notes = saved.get("notes", {})
-        self.then, self.cuts = notes.get("given"), notes.get(rerunning.CUTS, {})
+        self.then, self.cuts = notes.get("given"), notes.get(scheduler_replay.CUTS, {})
         self.late = self.now.keys() - from_the_start  # The groups that `once_reached` has added.
         self.positions = {name: optim.position(one) for name, one in saved["extras"].items()}
         self.groups = {
             name: {k: v.clone() if torch.is_tensor(v) else v for k, v in group.items()}
-            for name, group in settings.groups(scope.state).items()
+            for name, group in optimizer_settings.groups(scope.state).items()
         }
-        schedulers = settings.schedulers(scope.state)
-        self.states = {name: rerunning.copied(one.state_dict()) for name, one in schedulers.items()}
+        schedulers = optimizer_settings.schedulers(scope.state)
+        self.states = {
+            name: scheduler_replay.copied(one.state_dict()) for name, one in schedulers.items()
+        }
         self.replaced: set[str] = set()  # The schedulers that are new, and have been dealt with.
         for name in schedulers if retune and self.then else ():
-            if name in self.then and settings.is_another(self.then[name], self.now.get(name, {})):
+            if name in self.then and optimizer_settings.is_another(
+                self.then[name], self.now.get(name, {})
+            ):
                 saved["extras"].pop(name, None)  # It would not fit.
 
     def settle(self) -> dict[str, Any]:
@@ -47,14 +50,14 @@ class Script:
         if self.then is None and not self.retune:
             return dict(self.now)  # An older file does not say what its script gave.
         loaded = self.scope.state
-        self.then = self.then or settings.given(loaded)
-        found = settings.changes(self.then, self.now, loaded)
+        self.then = self.then or optimizer_settings.given(loaded)
+        found = optimizer_settings.changes(self.then, self.now, loaded)
         self.replaced = {change.owner for change in found if change.setting == "class"}
         if not self.retune:
             if found:
                 _warn(found)
             return dict(self.now | {k: v for k, v in self.then.items() if k in self.now})
-        schedulers = settings.schedulers(loaded).items()
+        schedulers = optimizer_settings.schedulers(loaded).items()
         found += [Change(k, "function", None, None) for k, v in schedulers if _has_new_code(v)]
         if found:
             self.scope.shared(Verdict).change = "retune has changed the settings"
@@ -63,9 +66,11 @@ class Script:
         return dict(self.now)
 
     def _retune(self, optimizer: Any, found: list[Change]) -> None:
-        state, live = self.scope.state, settings.schedulers(self.scope.state)
+        state, live = self.scope.state, optimizer_settings.schedulers(self.scope.state)
         held = set(map(id, getattr(optimizer, "param_groups", ())))
-        groups = {k: group for k, group in settings.groups(state).items() if id(group) in held}
+        groups = {
+            k: group for k, group in optimizer_settings.groups(state).items() if id(group) in held
+        }
         bound = ((k, v) for k, v in live.items() if optim.bare_optimizer(v.optimizer) is optimizer)
         own = dict(unique(bound, key=lambda item: id(item[1])))
         gone = [c.owner for c in found if c.setting == "class" and c.owner not in live]
@@ -75,7 +80,7 @@ class Script:
             if owner in groups and key == "lr":
                 new_rates.append(owner)
             elif owner in groups and key in self.groups[owner]:
-                rates.set_value(groups[owner], key, self.groups[owner][key])
+                optim.set_value(groups[owner], key, self.groups[owner][key])
                 # A scheduler may keep its settings in the groups.
                 reshaped |= bool(own) and key not in {"name", *getattr(optimizer, "defaults", ())}
             elif owner in own and not optim.takes_metric(own[owner]):
@@ -85,11 +90,11 @@ class Script:
         optimizers.complete(optimizer)
         if not (new_rates or reshaped):
             return
-        with rates.scheduling(list(groups.values())):
+        with optim.scheduling(list(groups.values())):
             if own:
                 self._reschedule(groups, own, gone, None if reshaped else new_rates)
             for name in () if own else groups if gone else new_rates:
-                rerunning.reset(groups[name], self.groups[name])
+                scheduler_replay.reset(groups[name], self.groups[name])
         for group in () if own else groups.values():
             group.pop("scheduled_lr", None)
 
@@ -107,18 +112,20 @@ class Script:
         shares = {k: float(groups[k]["lr"]) / (self.then[k]["lr"] or 1) for k in only or ()}
         try:
             if self.late & groups.keys():
-                raise rerunning.Unknown(next(iter(own.values())), "a group was added in mid-run")
-            rerunning.rerun(self.scope, script, own, self.states, counts, self.cuts)
-        except rerunning.Unknown as error:
-            if only is None or not all(map(rerunning.only_multiplies, own.values())):
+                raise scheduler_replay.Unknown(
+                    next(iter(own.values())), "a group was added in mid-run"
+                )
+            scheduler_replay.rerun(self.scope, script, own, self.states, counts, self.cuts)
+        except scheduler_replay.Unknown as error:
+            if only is None or not all(map(scheduler_replay.only_multiplies, own.values())):
                 raise ValueError(
                     f"retune cannot work out the rate that {type(error.args[0]).__name__} would "
                     f"give at step {self.scope.state.step}, since {error.args[1]}. Put its "
                     "settings back, or give lr_schedule a function of the step instead"
                 ) from None
             for name, share in shares.items():
-                rerunning.reset(groups[name], self.groups[name])
-                rates.set_value(groups[name], "lr", self.now[name]["lr"] * share)
+                scheduler_replay.reset(groups[name], self.groups[name])
+                optim.set_value(groups[name], "lr", self.now[name]["lr"] * share)
 
 
 def _warn(found: list[Change]) -> None:

@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 from fnhooks.base import forks, ranks
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.resume import health, snapshots
-from fnhooks.resume.history import History
-from fnhooks.resume.witness import Witness
+from fnhooks.resume import finiteness, snapshots
+from fnhooks.resume.trace import Witness
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
-from fnhooks.storage import bases, files, folders, retention, stores
+from fnhooks.storage import files, folders, frozen_parameters, stores
 from fnhooks.storage.encoding import Encoder
+from fnhooks.storage.history import History
 from fnhooks.wrappers import parallel
 
 OnSaved: TypeAlias = Callable[[Any], object] | None
@@ -38,14 +38,16 @@ class BeforeSaves(list[Callable[[State], None]]):
 
 
 class _Began:
-    base: bases.Base | None = None
+    base: frozen_parameters.Base | None = None
 
 
-def base_of(scope: Scope) -> bases.Base:
+def base_of(scope: Scope) -> frozen_parameters.Base:
     """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
     if (began := scope.shared(_Began)).base is None:
         # A state that has trained before, with none noted, may have trained what is frozen now.
-        began.base = scope.notes.get("base", {}) if scope.state.step else bases.of(scope.state)
+        began.base = (
+            scope.notes.get("base", {}) if scope.state.step else frozen_parameters.of(scope.state)
+        )
         scope.notes["base"] = began.base
     return began.base
 
@@ -111,7 +113,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             write = files.prepare_copy(source, path)
             write.content["notes"]["saves"] = self.scope.notes["saves"]
             write.content.update(self._kind(state.step))
-            self._finish(write, list(health.trained(state)), self.shelf.abandoned)
+            self._finish(write, list(finiteness.trained(state)), self.shelf.abandoned)
         ranks.wait("a save")
 
     def _kind(self, step: int) -> dict[str, bool]:
@@ -135,7 +137,9 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def _thinned(self, state: State, content: dict[str, Any]) -> dict[str, Any]:
         if self.base:
-            bases.thin(content, {"model": named(state.model), "extras": state.extras}, self.base)
+            frozen_parameters.thin(
+                content, {"model": named(state.model), "extras": state.extras}, self.base
+            )
         return content
 
     def save(self, state: State) -> None:
@@ -146,8 +150,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.scope.shared(BeforeSaves).tell(state)
         ranks.wait("an earlier save")
         content = self._thinned(state, self.scope.snapshot()) | self._kind(state.step)
-        trained = health.trained(state)
-        content["non_finite"] = health.non_finite_elsewhere(content, trained)
+        trained = finiteness.trained(state)
+        content["non_finite"] = finiteness.non_finite_elsewhere(content, trained)
         path = folders.checkpoint_path(self.shelf.folder, state.step)
         write = files.prepare(path, content, self.buffers if self.pool else None)
         finish = functools.partial(self._finish, write, list(trained), self.shelf.abandoned)
@@ -158,11 +162,11 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         ranks.wait("a save")
         self.witness.follow(content)
 
-    def _finish(self, write: files.Pending, trained: list[health.Name], abandoned: Any) -> None:
+    def _finish(self, write: files.Pending, trained: list[finiteness.Name], abandoned: Any) -> None:
         """What need not hold training up."""
         content = write.content
         with forks.held_off:
-            content["non_finite"] = spoilt = health.non_finite(content, trained)
+            content["non_finite"] = spoilt = finiteness.non_finite(content, trained)
         write()
         if spoilt and set(spoilt).isdisjoint(trained) and not self.warned:  # No loss shows that.
             self.warned = True
@@ -170,7 +174,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 f"{' '.join(spoilt[0]).strip()} is no longer finite at step {content['step']}, so "
                 "a resume will go back to the last checkpoint in which it was"
             )
-        self.shelf.known[content["step"]] = retention.Entry.of(content)
+        self.shelf.known[content["step"]] = folders.Entry.of(content)
         self.shelf.prune(content["step"], abandoned)
         if self.on_saved:
             self.on_saved(stores.public(write.path))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from toolz import dissoc, valmap
+from torch import nn
 
-from fnhooks.base import arguments, ranks, rng
+from fnhooks.base import arguments, extras, ranks, rng
+from fnhooks.base.fingerprints import digest
 from fnhooks.base.kinds import modules, named
-from fnhooks.resume import aiming, unsaved
+from fnhooks.resume import bookmarks
 from fnhooks.run.layers import LayerScope
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
-from fnhooks.storage import differences, optimizers, weights
-from fnhooks.wrappers import placing
+from fnhooks.storage import optimizers, per_rank, weights
+from fnhooks.wrappers import device_map
 
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 CONFIG = "run_record:config"  # In `Scope.notes`.
@@ -31,8 +34,12 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
 
     `unclaimed` are loaded extras with no owner yet. `stateless` is the first `unsaved.summaries`.
     """
-    state, place, names = scope.state, aiming.place(scope), optimizers.parameter_names(scope.state)
-    changed = unsaved.summaries(state).items() - stateless.items()
+    state, place, names = (
+        scope.state,
+        bookmarks.place(scope),
+        optimizers.parameter_names(scope.state),
+    )
+    changed = summaries(state).items() - stateless.items()
     metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
     recorded_at = {name: state.recorded_at.get(name, state.step) for name in metrics}
     mine = {
@@ -67,12 +74,12 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
     }
     loose = {k: v for k, v in content["extras"].items() if k not in modules(state.extras)}
     mine["on_device"] = [
-        *placing.of({**own, "data": place, "extras": loose}),
-        *placing.left_to_us(content),
+        *device_map.of({**own, "data": place, "extras": loose}),
+        *device_map.left_to_us(content),
     ]
     if ranks.world().size > 1:
-        mine |= differences.set_apart(content, modules(state.model))
-        content["ranks"] = differences.everyones(mine if ranks.is_main() else mine | own)
+        mine |= per_rank.set_apart(content, modules(state.model))
+        content["ranks"] = per_rank.everyones(mine if ranks.is_main() else mine | own)
     return content
 
 
@@ -91,3 +98,41 @@ def _kept(value: Any) -> Any:
     if isinstance(value, str) or (type(value) is torch.Tensor and value.numel() == 1):
         return value
     return arguments.scalar(value)
+
+
+def _stateless(state: State) -> Iterator[tuple[str, Any]]:
+    for owner, value in [*named(state.model).items(), *state.extras.items()]:
+        if isinstance(value, nn.Module):
+            # Of a model's many modules without weights, only torchmetrics' are known to count.
+            inner = value.named_modules(prefix=owner or "model")
+            metrics = {name: part for name, part in inner if hasattr(part, "metric_state")}
+            yield from ((name, part) for name, part in metrics.items() if not part.state_dict())
+            if metrics or owner not in state.extras or next(value.parameters(), None) is not None:
+                continue
+        if (
+            owner in state.extras
+            and not extras.is_plain(value)
+            and not hasattr(value, "__iter__")
+            and _saves_nothing(value)
+        ):
+            yield owner, value
+
+
+def _saves_nothing(value: Any) -> bool:
+    try:
+        saved = value.state_dict()
+    except Exception:  # It may have none before its first step, which is for a save to report.
+        return False
+    return saved is None or (isinstance(saved, dict) and not saved)
+
+
+def summaries(state: State) -> dict[str, int]:
+    """A digest of each such object, which changes when its counts do."""
+    fields = {
+        name: dissoc(getattr(part, "__dict__", {}), "training") for name, part in _stateless(state)
+    }
+    return {name: digest([_lengths(own), own], width=256) for name, own in fields.items()}
+
+
+def _lengths(fields: dict[str, Any]) -> list[int]:
+    return [len(value) for value in fields.values() if isinstance(value, list | dict | set)]

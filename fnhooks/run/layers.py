@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from fnhooks.run.runtime import Bookmark, Callbacks, Origin
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook, State
-from fnhooks.tree.atoms import OnceReached
+from fnhooks.tree.conditions import OnceReached
 from fnhooks.tree.plan import Branch, Moment
 
 Layer: TypeAlias = Callable[["LayerScope"], None]

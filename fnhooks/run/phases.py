@@ -10,10 +10,9 @@ from typing import Any
 from fnhooks.base import ranks
 from fnhooks.base.frozen import FrozenDict
 from fnhooks.base.messages import blame
-from fnhooks.run import resources
-from fnhooks.run.batches import Batches, Gap
+from fnhooks.run import opening
 from fnhooks.run.layers import Layer
-from fnhooks.run.runtime import NO_BATCH, Phase, Runtime
+from fnhooks.run.runtime import NO_BATCH, Batches, Gap, Phase, Runtime
 from fnhooks.state import Hook, Stop, Timing, from_fields, frozen_metrics, record_in, replace
 from fnhooks.tree import results
 from fnhooks.tree.plan import Moment, Walk
@@ -30,7 +29,7 @@ def open(
 ) -> None:
     """Whatever happens from here on, the caller must `close` the run."""
     run.phase = Phase.OPEN
-    resources.open_all(run, hook, layers, world)
+    opening.open_all(run, hook, layers, world)
     for callback in run.callbacks.on_open:
         callback()
 
@@ -189,7 +188,7 @@ def close(run: Runtime, error: BaseException | None) -> None:
         run.phase = Phase.STOPPED if run.phase is Phase.STOPPED else Phase.FAILED
         if run.state._bookmark is None:  # It stays the same run if it is passed in again.
             run.state = replace(run.state, {"_bookmark": run.bookmark._replace(place=None)})
-        resources.close_all(run, error)
+        opening.close_all(run, error)
 
 
 def _finish(run: Runtime) -> None:

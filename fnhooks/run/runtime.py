@@ -9,15 +9,13 @@ import math
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, SupportsInt, TypeAlias
 
 import attrs
 
-from fnhooks.base import ranks
+from fnhooks.base import arguments, ranks
 from fnhooks.base.messages import describe
-from fnhooks.run.batches import Batches
 from fnhooks.run.clock import Clock
-from fnhooks.run.limits import Limits
 from fnhooks.state import Hook, State, Stop
 from fnhooks.tree.plan import Branch, Moment, Walk
 
@@ -186,3 +184,69 @@ class Runtime:
         for branch, elapsed in walk.fired if walk else ():
             # A slow checkpoint must not use up its own interval.
             self.state = branch.after_hooks(self.state, elapsed + (self.clock.read() - began))
+
+
+class Gap(NamedTuple):
+    """Comes in place of a batch: a pass has ended, or the data cannot go on."""
+
+    epochs: int  # Those that are finished.
+    stop: Stop | None = None
+    wakes: bool = True  # Whether `every_epoch` may fire now, if no step has seen the epoch's end.
+
+
+class Batches(Protocol):
+    accumulate: int
+    steps_per_epoch: int | None
+    at_edge: bool  # Whether what was taken may be the last of its epoch.
+
+    def steps_until(self, epochs: float) -> float:
+        """The steps that are left until so many epochs are finished. Infinite if not known."""
+
+    def seek(self) -> None:
+        """Go to where the run stands."""
+
+    def take(self) -> Any:
+        """The next step's batch, or a `Gap`."""
+
+    def ends_epoch(self) -> Gap | None:
+        """After the step of a batch that is `at_edge`: whether it was the last of its epoch."""
+
+    def put_back(self, batch: Any) -> None:
+        """Count what was taken, and not trained on, as still to come."""
+
+
+@attrs.frozen
+class Limits:
+    """Each is infinite where it was not given."""
+
+    steps: float
+    epochs: float
+
+    @classmethod
+    def of(cls, max_steps: SupportsInt | None, max_epochs: SupportsInt | None) -> Limits:
+        given = {"max_steps": max_steps, "max_epochs": max_epochs}
+        return cls(*(math.inf if v is None else arguments.whole(k, v, 0) for k, v in given.items()))
+
+    def or_one_pass(self, state: State) -> Limits:
+        return (
+            Limits(math.inf, state.epoch + 1) if min(self.steps, self.epochs) == math.inf else self
+        )
+
+    def reached(self, state: State) -> Stop | None:
+        if state.step >= self.steps:
+            return Stop(False, f"reached max_steps={self.steps}")
+        if state.epoch >= self.epochs:
+            return Stop(False, f"reached max_epochs={self.epochs}")
+        return None
+
+    def ended(self, state: State) -> bool:
+        """Whether it is a limit that ended this state's run."""
+        return self.reached(state) == (False, state.stop_reason)
+
+    def measured(self, state: State, feed: Batches | None) -> State:
+        """The state with the run's length, where that can be worked out."""
+        steps = min(self.steps, state.step + feed.steps_until(self.epochs)) if feed else self.steps
+        max_steps = None if steps == math.inf else int(steps)
+        return state.evolve(
+            max_steps=max_steps, steps_per_epoch=feed.steps_per_epoch if feed else None
+        )

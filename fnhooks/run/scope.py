@@ -14,9 +14,9 @@ from fnhooks.combinators import declare
 from fnhooks.run.runtime import Effect, Phase, Runtime, Wrapper
 from fnhooks.state import Hook, State, Stop
 from fnhooks.tree import results
-from fnhooks.tree.algebra import Placement
-from fnhooks.tree.declared import Declared
 from fnhooks.tree.plan import Moment, under_way
+from fnhooks.tree.spec import Declared
+from fnhooks.tree.triggers import Placement
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ import torch
 from toolz import merge
 
 from fnhooks.base import ranks
-from fnhooks.storage import bases, seals, shards, stores
+from fnhooks.storage import frozen_parameters, shards, stores, trailer
 from fnhooks.storage.encoding import Encoder, decode, spelled
 from fnhooks.storage.stores import Location
 from fnhooks.wrappers.tensors import holders
@@ -46,7 +46,7 @@ class Pending(NamedTuple):
     content: dict[str, Any]
 
     def __call__(self) -> None:
-        stores.replace(self.path, functools.partial(seals.save, self.content))
+        stores.replace(self.path, functools.partial(trailer.save, self.content))
         for token, folder in shard_folders(self.path).items():
             if token != self.content.get("shards", {}).get("token"):
                 stores.remove_tree(folder)
@@ -95,14 +95,14 @@ def _write_shards(path: Location, tensors: dict[str, Any] | None, own: list[Any]
             local.mkdir(parents=True, exist_ok=True)
             if own:
                 stores.replace(
-                    local / _OWN.format(ranks.world().rank), functools.partial(seals.save, own)
+                    local / _OWN.format(ranks.world().rank), functools.partial(trailer.save, own)
                 )
             ranks.wait("each rank's own values")
             if tensors is not None:
                 shards.save(tensors, local)
             names = sorted(os.listdir(local))
             mine = _share(names) if local == folder else names  # Else each rank has its own.
-            checksums = {name: seals.checksum(local / name) for name in mine}
+            checksums = {name: trailer.checksum(local / name) for name in mine}
         sums = ranks.gather(checksums, "checksums")
     except BaseException:
         with contextlib.suppress(OSError):
@@ -145,7 +145,7 @@ def read(path: Location) -> dict[str, Any]:
         )
     pieces = _checked_shards(path, saved)
     saved = decode(saved, functools.partial(shards.Shard, pieces))
-    bases.fill(saved)
+    frozen_parameters.fill(saved)
     return cast(dict[str, Any], saved | {"pieces": pieces})
 
 
@@ -162,7 +162,7 @@ def _checked(path: Location) -> Iterator[BinaryIO]:
         raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
     damaged = DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
     with path.open("rb") as file:
-        checking = seals.Checking(file)
+        checking = trailer.Checking(file)
         try:
             yield cast(BinaryIO, checking)
         except Exception:
@@ -183,7 +183,7 @@ def _checked_shards(path: Location, saved: dict[str, Any]) -> shards.Pieces:
         piece = folder / Path(name).name
         if (
             not piece.is_file()
-            or seals.checksum(pieces.local(piece.name)) != listing["files"][name]
+            or trailer.checksum(pieces.local(piece.name)) != listing["files"][name]
         ):
             raise DamagedFile(f"{path} is damaged: its shard {piece} is missing or has changed")
     return pieces
@@ -209,10 +209,10 @@ class _HeaderReader(pickle.Unpickler):
 def header(path: Location) -> dict[str, Any] | None:
     """A file's plain data, without reading its tensors. None if even that is damaged."""
     try:
-        with path.open("rb", 1 << 18) as file, seals.archive(file) as archive:
+        with path.open("rb", 1 << 18) as file, trailer.archive(file) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             saved = _HeaderReader(io.BytesIO(archive.read(name))).load()
-    except (FileNotFoundError, IsADirectoryError, *seals.BAD_ARCHIVE, pickle.UnpicklingError):
+    except (FileNotFoundError, IsADirectoryError, *trailer.BAD_ARCHIVE, pickle.UnpicklingError):
         return None
     return saved if isinstance(saved, dict) and "run_id" in saved else None
 

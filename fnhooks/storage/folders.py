@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import attrs
 
@@ -14,7 +14,7 @@ from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.current import shared
 from fnhooks.schedules import At, Schedule
-from fnhooks.storage import files, retention, stores
+from fnhooks.storage import files, stores
 from fnhooks.storage.stores import Location
 from fnhooks.storage.urls import TEMPORARY
 
@@ -93,7 +93,7 @@ def newest_sound(
                 return path, saved
             spoilt.append(path)
             del saved
-        shelf(path.parent).known[step] = retention.Entry()
+        shelf(path.parent).known[step] = Entry()
     where = " and ".join(dict.fromkeys(str(path.parent) for _, path in paths))
     if not spoilt:
         raise files.DamagedFile(
@@ -115,26 +115,26 @@ class Shelf:
     keep: int | None = None
     milestones: Schedule = attrs.Factory(lambda: At([]))
     wait: Callable[[], None] = lambda: None  # For a save in the background.
-    abandoned: retention.Stretches | None = None  # None unless the run rolls back to this folder.
+    abandoned: Stretches | None = None  # None unless the run rolls back to this folder.
     lost: int | None = None  # After a resume from elsewhere, the last step that it should have had.
-    known: dict[int, retention.Entry] = attrs.Factory(dict)
+    known: dict[int, Entry] = attrs.Factory(dict)
 
-    def entries(self, last: int) -> dict[int, retention.Entry]:
+    def entries(self, last: int) -> dict[int, Entry]:
         """The checkpoints up to a step. Later ones were passed over, and will be written anew."""
         found = {step: path for step, path in checkpoints(self.folder).items() if step <= last}
         for step in found.keys() - self.known.keys():
             saved = files.header(found[step])
-            self.known[step] = retention.Entry.of(saved) if saved else retention.Entry()
+            self.known[step] = Entry.of(saved) if saved else Entry()
         milestones = {
             s: self.known[s]._replace(milestone=True) for s in found if s in self.milestones
         }
         return {step: self.known[step] for step in found} | milestones
 
-    def prune(self, last: int, abandoned: retention.Stretches | None) -> None:
+    def prune(self, last: int, abandoned: Stretches | None) -> None:
         if self.keep:
-            surplus = retention.surplus(self.entries(last), self.keep, abandoned)
-            remove([checkpoint_path(self.folder, step) for step in surplus])
-            for step in surplus:
+            unwanted = surplus(self.entries(last), self.keep, abandoned)
+            remove([checkpoint_path(self.folder, step) for step in unwanted])
+            for step in unwanted:
                 del self.known[step]
 
 
@@ -166,3 +166,42 @@ def owned(folder: Location) -> Iterator[Shelf]:
             elif (match := files.SHARDS.fullmatch(name)) and match["file"] not in names:
                 stores.remove_tree(folder / name)
         yield known
+
+
+class Entry(NamedTuple):
+    run_id: str | None = None  # None: the file cannot be read.
+    finite: bool = False
+    scheduled: bool = True  # Not written only because the run stopped there.
+    milestone: bool = False
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Entry:
+        finite, scheduled = not saved.get("non_finite"), saved.get("scheduled", True)
+        return cls(saved["run_id"], finite, scheduled, saved.get("milestone", False))
+
+
+Stretches = Sequence[Sequence[int]]  # Of each roll-back, the steps that it went to and from.
+
+
+def candidates(entries: Mapping[int, Entry], keep: int | None, abandoned: Stretches) -> list[int]:
+    """What a roll-back may go to, oldest first: the same whether or not the run was ever cut."""
+    usable = [
+        step
+        for step, entry in sorted(entries.items())
+        if entry.finite and entry.scheduled and not any(to < step < of for to, of in abandoned)
+    ]
+    newest = {*[step for step in usable if not entries[step].milestone][-(keep or 0) :]}
+    return [step for step in usable if step in newest or entries[step].milestone]
+
+
+def surplus(entries: Mapping[int, Entry], keep: int, abandoned: Stretches | None) -> list[int]:
+    """What to remove. `abandoned` is None in a run that never rolls back to this folder.
+
+    A checkpoint that is not finite never pushes out a finite one.
+    """
+    entries = {step: entry for step, entry in entries.items() if not entry.milestone}
+    finite = [step for step, entry in sorted(entries.items()) if entry.finite]
+    kept = set(finite[-keep:] if abandoned is None else candidates(entries, keep, abandoned))
+    kept |= set(finite[-1:])  # Where a resume goes on.
+    since = [step for step in sorted(entries) if step > max(finite, default=-1)]
+    return sorted(entries.keys() - kept - set(since[-max(1, keep - len(kept)) :]))

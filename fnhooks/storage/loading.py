@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.storage import bases, differences, files, folders, shards, stores
+from fnhooks.storage import files, folders, frozen_parameters, per_rank, shards, stores
 from fnhooks.storage.weights import fitting, load_saved, names_of, of, pairs
 from fnhooks.wrappers import tensors
 
@@ -93,7 +93,7 @@ def _newest_in(folder: stores.Location) -> stores.Location:
 
 
 def _named_part(path: stores.Location, model: Any, name: str | None) -> dict[str, Any]:
-    saved = differences.with_own_weights(files.read_together(path), path)
+    saved = per_rank.with_own_weights(files.read_together(path), path)
     if name is None or name == saved.get("source"):
         return saved
     held = {**saved.get("extras", {}), **(saved["model"] if saved["model_names"] else {})}
@@ -130,7 +130,7 @@ def mean(
 
 
 def _add(term: list[Any], value: Any) -> None:
-    if isinstance(value, bases.Unchanged):
+    if isinstance(value, frozen_parameters.Unchanged):
         term[2].append(value)
     elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
         wide = value.to(torch.complex128 if value.is_complex() else torch.float64)

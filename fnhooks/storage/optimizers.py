@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.base import rates
 from fnhooks.base.kinds import modules
 from fnhooks.base.messages import warn
 from fnhooks.state import State
 from fnhooks.storage import shards
 from fnhooks.wrappers import naming, optim
 
-_SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *rates.KEYS}
+_SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *optim.KEYS}
 _SETTINGS |= {"max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "name"}
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 _NEEDED_BY = {  # Each setting's moment, after one that shows the kind of optimizer.

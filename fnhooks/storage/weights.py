@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 from fnhooks.base import extras
 from fnhooks.base.kinds import named
 from fnhooks.state import State
-from fnhooks.storage import bases, shards
+from fnhooks.storage import frozen_parameters, shards
 from fnhooks.wrappers import naming, optim
 from fnhooks.wrappers.naming import plain_name
 from fnhooks.wrappers.tensors import is_sharded
@@ -76,8 +76,8 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
         if value is not None and not nn.parameter.is_lazy(tensor):
             saved, live = list(value.shape), list(tensor.shape)
             faults += [f"{name} has shape {saved}, not {live}"] * (saved != live)
-            left_out = isinstance(value, bases.Unchanged) and saved == live
-            if left_out and bases.checksum(tensor) != value.checksum:
+            left_out = isinstance(value, frozen_parameters.Unchanged) and saved == live
+            if left_out and frozen_parameters.checksum(tensor) != value.checksum:
                 faults.append(f"it was saved on another base model: the frozen {name} differs")
     if faults:
         raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
@@ -113,7 +113,7 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
 
 
 def _or_own(saved: Any, own: Any) -> Any:
-    return own if isinstance(saved, bases.Unchanged) else saved
+    return own if isinstance(saved, frozen_parameters.Unchanged) else saved
 
 
 def fitting(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> list[Any]:

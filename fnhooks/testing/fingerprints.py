@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fnhooks.base import digests
+from fnhooks.base import fingerprints
 from fnhooks.wrappers import optim, tensors
 
 _MOST_SHOWN = 8
@@ -33,7 +33,9 @@ def fingerprint(value: Any) -> str:
         tensor = tensor.detach().to_dense().cpu()
         if tensor.numel() <= _MOST_SHOWN:
             return repr(tensor.tolist())
-        return f"<{list(tensor.shape)} with checksum {zlib.crc32(digests.bytes_of(tensor)):08x}>"
+        return (
+            f"<{list(tensor.shape)} with checksum {zlib.crc32(fingerprints.bytes_of(tensor)):08x}>"
+        )
     if hasattr(value, "tolist"):
         text = repr(value.tolist())
         return text if len(text) < 200 else f"<array with checksum {zlib.crc32(text.encode()):08x}>"

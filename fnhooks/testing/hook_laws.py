@@ -24,7 +24,7 @@ from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
-from fnhooks.tree.declared import carry_on
+from fnhooks.tree.spec import carry_on
 
 _EPOCH = 7
 

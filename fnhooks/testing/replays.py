@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import fnhooks as fh
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.readings import MissingMetric
+from fnhooks.metrics import MissingMetric
 from fnhooks.reports import jsonlines
-from fnhooks.tree.declared import carry_on
+from fnhooks.tree.spec import carry_on
 
 Rows = Mapping[int, Mapping[str, Any]]  # By step.
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, SupportsInt
 from toolz import valmap
 
 import fnhooks as fh
-from fnhooks import distributed
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
@@ -22,6 +21,7 @@ from fnhooks.reports.logs import WINDOW
 from fnhooks.state import has_ended
 from fnhooks.storage import files, folders, weights
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
+from fnhooks.wrappers import distributed
 
 Train = Callable[[fh.Hook, Path], object]
 Trace = dict[int, dict[str, dict[str, str]]]  # By step, by kind of thing, and by name.

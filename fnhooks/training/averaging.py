@@ -20,7 +20,7 @@ from fnhooks.base.messages import describe
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import weights
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
 from fnhooks.wrappers import naming, parallel, tensors
 
 

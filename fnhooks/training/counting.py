@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from toolz import isdistinct
 
-from fnhooks.base import arguments, digests, ranks
+from fnhooks.base import arguments, fingerprints, ranks
 from fnhooks.base.messages import warn
 from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
 from fnhooks.data.feed import Group
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.atoms import count_key
-from fnhooks.tree.declared import factory
+from fnhooks.tree.conditions import count_key
+from fnhooks.tree.spec import factory
 
 
 @factory
@@ -69,7 +69,7 @@ def count(name: str, fn: Callable[[Any], Any]) -> Hook:
 
 def _check_apart(name: str, batch: Any) -> None:
     """Tensor and pipeline parallelism give several ranks one batch."""
-    found = ranks.gather(digests.digest(batch, torch.is_tensor), "whose batches are counted")
+    found = ranks.gather(fingerprints.digest(batch, torch.is_tensor), "whose batches are counted")
     if ranks.is_main() and not isdistinct(list(filter(None, found))):
         warn(
             f"several ranks have the same batch, which count({name!r}) adds once for each. Under "

@@ -15,19 +15,19 @@ from typing import Any
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnhooks import readings
-from fnhooks.base import arguments, rates
-from fnhooks.base.digests import is_on_host
+from fnhooks import metrics
+from fnhooks.base import arguments
+from fnhooks.base.fingerprints import is_on_host
 from fnhooks.base.kinds import has_state_dict, named
 from fnhooks.base.messages import describe
 from fnhooks.current import shared
-from fnhooks.previews.table import steps_so_far
-from fnhooks.resume.rerunning import CUTS, Timetables
+from fnhooks.previews import steps_so_far
+from fnhooks.resume.scheduler_replay import CUTS, Timetables
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import Schedule
 from fnhooks.state import Hook, State, has_ended
-from fnhooks.tree.algebra import Placements
-from fnhooks.tree.declared import factory
+from fnhooks.tree.spec import factory
+from fnhooks.tree.triggers import Placements
 from fnhooks.wrappers import optim
 from fnhooks.wrappers.optim import bare_optimizer
 
@@ -119,7 +119,7 @@ def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
     return {name: optimizers[name]}
 
 
-def _rates_of(group: rates.ParamGroup) -> tuple[float, float]:
+def _rates_of(group: optim.ParamGroup) -> tuple[float, float]:
     """The base rate counts too, or a name would change where a warm-up passes through 0."""
     return float(group["lr"]), float(group.get("initial_lr", 0))
 
@@ -146,7 +146,7 @@ def _step(source: Any, optimizer: Any, *metric: float) -> None:
     if len(getattr(scheduler := optim.bare_scheduler(source), "base_lrs", groups)) != len(groups):
         _check_covers(scheduler, len(groups))
     if "lr_factor" in groups[0]:
-        with rates.scheduling(groups):
+        with optim.scheduling(groups):
             source.step(*metric)
     else:
         source.step(*metric)
@@ -189,7 +189,7 @@ def _stepping(
     scope.claim(key)
     scope.keep(key, source)
     (setters := scope.shared(_Setters)).stepped.add(owner)
-    rates.unshare(bound)
+    optim.unshare(bound)
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
@@ -198,7 +198,7 @@ def _stepping(
         for group in () if setters.functions[owner] else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
                 if "scheduled_lr" in group:  # Else the scheduler is new, and goes on from its rate.
-                    rates.set_factor(group, 1.0)
+                    optim.set_factor(group, 1.0)
                 del group["lr_factor"]
 
     scope.on_start(start)
@@ -207,7 +207,7 @@ def _stepping(
         state = _record_used(state, stepped)
         if metric is None:
             _step(source, bound)
-        elif (reading := readings.read(state, metric)).step > state.memory.get(key, -1):
+        elif (reading := metrics.read(state, metric)).step > state.memory.get(key, -1):
             cuts = scope.notes.get(CUTS, {}).get(key) if optim.is_plateau(source) else None
             is_due = cuts is not None and _is_out_of_patience(source)
             best = getattr(source, "best", None)
@@ -228,7 +228,7 @@ def _scaling(
     key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
     for name in chosen_optimizers(scope.state, optimizer):
         scope.claim(" ".join(filter(None, ["the rates of the optimizer", name, label])))
-        rates.unshare(named(scope.state.optimizer)[name])
+        optim.unshare(named(scope.state.optimizer)[name])
         labels[name][label] = None
     if any(next(iter(labels[name])) != label for name in chosen_optimizers(scope.state, optimizer)):
         key += f":{label}"
@@ -241,10 +241,10 @@ def _scaling(
         for name, one in chosen_optimizers(state, optimizer).items():
             for group in one.param_groups:
                 if len(labels[name]) == 1:
-                    rates.set_factor(group, factor)
+                    optim.set_factor(group, factor)
                 else:
                     group["lr_factors"] = each = group.get("lr_factors", {}) | {label: factor}
-                    rates.set_factor(group, math.prod(each.get(k, 1.0) for k in labels[name]))
+                    optim.set_factor(group, math.prod(each.get(k, 1.0) for k in labels[name]))
         return state.remember(key, state.step)
 
     def start(state: State) -> None:

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 import attrs
 
-from fnhooks import readings
+from fnhooks import metrics
 from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict, FrozenList
 from fnhooks.current import warn_once
 from fnhooks.state import State
-from fnhooks.tree.algebra import Remembering, Trigger
 from fnhooks.tree.plan import Walk
+from fnhooks.tree.triggers import Remembering, Trigger
 
 _FEWEST_VALUES, _STREAK = 20, 3
 _TOP_TENTH_SIGMAS = 1.2816  # For normally distributed values.
@@ -59,8 +59,8 @@ class OnSpike(Remembering):
 
     def observed(self, memory: Any, state: State) -> Any:
         try:
-            value, recorded = readings.read(state, self.metric)
-        except readings.MissingMetric:
+            value, recorded = metrics.read(state, self.metric)
+        except metrics.MissingMetric:
             self._check_name(state)
             return memory
         if recorded <= (known := _NOTHING_SEEN | (memory or {}))["seen"]:

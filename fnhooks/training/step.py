@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import torch
+from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
@@ -15,15 +17,16 @@ from fnhooks.base.kinds import modules, named
 from fnhooks.base.messages import describe, warn
 from fnhooks.current import collecting, warn_once
 from fnhooks.data.feed import Group
+from fnhooks.metrics import StepValues, Weighing
+from fnhooks.resume import finiteness
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers as stored
-from fnhooks.training import skipping, slips
+from fnhooks.training.accumulation import accumulated
 from fnhooks.training.devices import Device, uploaded
-from fnhooks.training.groups import accumulated
-from fnhooks.tree.declared import Declared, factory
-from fnhooks.weighing import StepValues, Weighing
-from fnhooks.wrappers import parallel
+from fnhooks.tree.spec import Declared, factory
+from fnhooks.wrappers import naming, parallel
+from fnhooks.wrappers.tensors import all_finite
 
 
 @factory
@@ -116,7 +119,7 @@ class _Backprop:
         self._prepare(Scope.current(), state, batch)
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        restore = skipping.buffers_restorer(models) if self.skip_nonfinite else None
+        restore = buffers_restorer(models) if self.skip_nonfinite else None
         if isinstance(batch, Group) or self.batch_size:
             backward = functools.partial(self._backward, state)
             unsynced = () if self.sync_each_batch else models
@@ -127,7 +130,7 @@ class _Backprop:
             _weighing().finite_only = {"grad_norm"}
         if not self._update(state, optimizers, values) and restore:
             restore()
-            _weighing().skipped_but_for = {"loss"} if skipping.shows_its_loss(state) else ()
+            _weighing().skipped_but_for = {"loss"} if shows_its_loss(state) else ()
         return values
 
     def _prepare(self, scope: Scope | None, state: State, batch: Any) -> None:
@@ -140,10 +143,10 @@ class _Backprop:
             self._rehearse(state, _batches(batch))
 
     def _check_modes(self, models: Iterable[Any], thoroughly: bool) -> None:
-        if slips.all_in_eval_mode(models):
+        if all_in_eval_mode(models):
             self.warned = True
             warn("the whole model is in eval mode; call model.train()")
-        elif thoroughly and (part := slips.trained_in_eval_mode(models)):
+        elif thoroughly and (part := trained_in_eval_mode(models)):
             self.warned = True
             warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
 
@@ -189,7 +192,7 @@ class _Backprop:
             for optimizer in optimizers if looked_at else ():
                 scaler.unscale_(optimizer)
         if self.skip_nonfinite:
-            values["skipped"] = int(not skipping.is_sound(values["loss"], optimizers))
+            values["skipped"] = int(not is_sound(values["loss"], optimizers))
             if values["skipped"]:
                 self._skip(state, optimizers, values["loss"])
                 return False
@@ -221,7 +224,7 @@ class _Backprop:
         models = named(state.model).values()
         passes = max(map(parallel.passes_to_regroup, models), default=0)
         for _ in range(min(passes, state.step * len(batches))):
-            restore = skipping.buffers_restorer(models)
+            restore = buffers_restorer(models)
             with rng.preserved(), collecting():
                 self._backward(state, batches[0])
             restore()
@@ -243,3 +246,69 @@ def _in_models_order(state: State) -> list[torch.Tensor]:
 
 def _batches(batch: Any) -> list[Any]:
     return batch if isinstance(batch, Group) else [batch]
+
+
+def all_in_eval_mode(models: Iterable[Any]) -> bool:
+    for model in models:
+        if getattr(model, "training", True) or any(part.training for part in model.modules()):
+            return False
+    return True
+
+
+def trained_in_eval_mode(models: Iterable[Any]) -> str | None:
+    """The name of a part that is trained with its dropout off, as a wrapped pretrained one is.
+
+    Single layers in eval mode, and frozen backbones, are left so on purpose.
+    """
+    for model in (model for model in models if isinstance(model, nn.Module)):
+        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        for name, part in model.named_modules():
+            if part.training or next(part.children(), None) is None:
+                continue
+            inside = trained.intersection(part.parameters())
+            dropouts = (m for m in part.modules() if "Dropout" in type(m).__name__)
+            if inside and (
+                inside == trained or any(getattr(m, "p", 0) and not m.training for m in dropouts)
+            ):
+                return name or type(model).__name__
+    return None
+
+
+# So many skipped steps in a row are no bad batch, but weights that have been wrecked.
+_LONGEST_STREAK = 10
+
+
+def buffers_restorer(models: Iterable[Any]) -> Callable[[], None]:
+    """A function that puts the buffers back as they are now, such as BatchNorm's statistics."""
+    kept = [
+        (module, name, buffer, buffer.detach().clone())
+        for model in models
+        if isinstance(model, nn.Module)
+        for module, name, buffer in naming.buffers(model)
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
+    ]
+
+    def restore() -> None:
+        for module, name, buffer, before in kept:
+            with contextlib.suppress(RuntimeError):  # An expanded one cannot have been written to.
+                buffer.detach().copy_(before)
+            setattr(module, name, buffer)
+
+    return restore
+
+
+def is_sound(loss: torch.Tensor, optimizers: Iterable[Any]) -> bool:
+    """Whether the loss and every gradient are finite on all ranks."""
+    gradients = [
+        g for one in optimizers for p in stored.parameters(one) if (g := p.grad) is not None
+    ]
+    return all(ranks.gather(all_finite([loss, *gradients]), "whether to skip the step"))
+
+
+def shows_its_loss(state: State) -> bool:
+    """Whether a skipped step's loss is to be recorded, so that `on_spike` sees it.
+
+    Skipping has dealt with a bad batch, but it cannot mend the weights.
+    """
+    streak = state.step + 1 - state.recorded_at.get("loss", 0)
+    return not finiteness.is_finite(state) or streak >= _LONGEST_STREAK

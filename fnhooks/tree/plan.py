@@ -15,7 +15,7 @@ from fnhooks.base.messages import blame, describe
 from fnhooks.schedules import latest
 from fnhooks.state import Hook, State, Stop, replace
 from fnhooks.tree import results
-from fnhooks.tree.declared import declared
+from fnhooks.tree.spec import declared
 
 # The `Scope` of the run that is under way on this thread.
 under_way: ContextVar[Any] = ContextVar("fnhooks.under_way", default=None)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnhooks.base import arguments, extras
+from fnhooks.base.fingerprints import is_on_host
 
 
 def bare_optimizer(optimizer: Any) -> Any:
@@ -67,3 +71,57 @@ def position(saved: Any) -> int | None:
 
 def is_plateau(scheduler: Any) -> bool:
     return type(scheduler).step is ReduceLROnPlateau.step
+
+
+ParamGroup: TypeAlias = dict[str, Any]
+
+KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
+
+
+def number(rate: Any) -> Any:
+    """A float, or for a tensor on a device a copy there, since reading it would be a wait."""
+    return float(rate) if is_on_host(rate) else rate.reshape(()).clone()
+
+
+def set_value(group: ParamGroup, key: str, value: Any) -> None:
+    if isinstance(group.get(key), torch.Tensor):  # A compiled optimizer holds on to this tensor.
+        group[key].fill_(number(value))
+    else:
+        group[key] = value
+
+
+def unshare(optimizer: Any) -> None:
+    """Give each group its own rate. torch hands one tensor to all groups, and to later ones."""
+    seen = set()
+    for holder in [*optimizer.param_groups, getattr(optimizer, "defaults", {})]:
+        if isinstance(rate := holder.get("lr"), torch.Tensor):
+            holder["lr"] = copy.deepcopy(rate) if id(rate) in seen else rate
+            seen.add(id(rate))
+
+
+def base_rate(group: ParamGroup) -> Any:
+    """The group's rate before any schedule."""
+    if "initial_lr" not in group:
+        group["initial_lr"] = float(group["lr"])
+    return number(group["initial_lr"])
+
+
+def unscaled_rate(group: ParamGroup) -> Any:
+    return number(group.get("scheduled_lr", base_rate(group)))
+
+
+def set_factor(group: ParamGroup, factor: float) -> None:
+    set_value(group, "lr", unscaled_rate(group) * factor)
+    group["lr_factor"] = factor
+
+
+@contextlib.contextmanager
+def scheduling(groups: Sequence[ParamGroup]) -> Iterator[None]:
+    """In the block, the rates are without their factor, for a scheduler to read and set."""
+    scaled = [group for group in groups if "lr_factor" in group]
+    for group in scaled:
+        set_value(group, "lr", unscaled_rate(group))
+    yield
+    for group in scaled:
+        group["scheduled_lr"] = number(group["lr"])
+        set_factor(group, group["lr_factor"])

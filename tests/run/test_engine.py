@@ -8,10 +8,8 @@ from support import noting, pause_at
 import fnhooks as fh
 from fnhooks.base.ranks import World
 from fnhooks.run import phases
-from fnhooks.run.batches import Gap
 from fnhooks.run.clock import Clock
-from fnhooks.run.limits import Limits
-from fnhooks.run.runtime import Runtime
+from fnhooks.run.runtime import Gap, Limits, Runtime
 from fnhooks.state import Stop
 
 

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fnhooks import metrics
-from fnhooks.base import digests, ranks, rng
+from fnhooks.base import fingerprints, ranks, rng
 from fnhooks.base.kinds import is_scalar
+from fnhooks.base.resume_status import DECLARE, Verdict
 from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.storage import stores
 from fnhooks.storage.stores import Location
-from fnhooks.verdicts import DECLARE, Verdict
 
 NAME, STEPS = ".fnhooks-witness", 4
 
@@ -29,7 +29,7 @@ NAME, STEPS = ".fnhooks-witness", 4
 class Seen(NamedTuple):
     """One step on one rank."""
 
-    batch: digests.Marks | None
+    batch: fingerprints.Marks | None
     losses: dict[str, Any] | None  # None: the batch was only fetched.
 
 
@@ -149,7 +149,7 @@ class Comparison:
         if then.batch is not None and now.batch is not None:
             # A loss that varies vouches for the text and floats, which may be names and durations.
             vouches = then.losses is None or any(s.losses != then.losses for s in self.expected)
-            differs = digests.differ(then.batch, now.batch, in_detail=not vouches)
+            differs = fingerprints.differ(then.batch, now.batch, in_detail=not vouches)
         if differs:
             remedy = f"The data draws on something that is not saved: seed it, or {DECLARE}"
             evidence = self.verdict.evidence

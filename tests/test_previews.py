@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import fired, noting
 
 import fnhooks as fh
-from fnhooks.previews.counting import tally
+from fnhooks.previews import tally
 from fnhooks.testing import schedules, triggers
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import noting, pause_at, run
 
 import fnhooks as fh
-from fnhooks.data.contents import Contents
+from fnhooks.data.discovery import Contents
 
 START = """
 import functools, random, types, numpy, torch

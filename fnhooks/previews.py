@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, SupportsInt
 
 import attrs
 
-from fnhooks.base import arguments
+from fnhooks import schedules
+from fnhooks.base import arguments, ranges
 from fnhooks.base.messages import describe
 from fnhooks.combinators import chain
-from fnhooks.previews import counting
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
 from fnhooks.state import Hook, State
-from fnhooks.tree.algebra import START, Lengths, Trigger, placements
-from fnhooks.tree.atoms import When, count_key
-from fnhooks.tree.declared import declared
+from fnhooks.tree.conditions import When, count_key
 from fnhooks.tree.plan import Moment
+from fnhooks.tree.spec import declared
+from fnhooks.tree.triggers import START, Lengths, Trigger, placements
 
 _WIDTH = 24
 _NEVER, _ALWAYS = At([]), Between(1)
@@ -130,7 +132,7 @@ class _Firings:
         if end in trigger.woken(_Sets(Moment.END, lengths, maybe)):
             schedule = Union((schedule, At(end)))
         self.at_zero = 1 in trigger.woken(_Sets(Moment.FRESH, lengths, maybe))
-        self.steps = counting.tally(schedule, end)
+        self.steps = tally(schedule, end)
 
     def up_to(self, step: int) -> int:
         return self.at_zero + self.steps.up_to(step) if step >= 0 else 0
@@ -166,3 +168,30 @@ class _Sets(NamedTuple):
 
     def all(self, values: Iterable[Schedule]) -> Schedule:
         return Intersection((_ALWAYS, *values))
+
+
+class Tally(NamedTuple):
+    """A schedule's steps up to `horizon`, as a signed sum of ranges or, failing that, a list."""
+
+    terms: ranges.Terms
+    listed: list[int]
+    horizon: int
+
+    def up_to(self, step: int) -> int:
+        """How many of them are at most `step`."""
+        return ranges.count(self.terms, step) + bisect.bisect_right(self.listed, step)
+
+    def nth(self, n: int) -> int:
+        """The n-th of them, from 1."""
+        return ranges.first_with(lambda step: self.up_to(step) >= n, 0, self.horizon)
+
+
+def tally(schedule: schedules.Schedule, until: int) -> Tally:
+    """`horizon` is `until`, unless the schedule has to be asked about too many steps."""
+    try:
+        return Tally(schedules.terms(schedule, 0, until), [], until)
+    except ranges.TooIrregular:
+        most = schedules.MOST_CHECKS
+        asked = list(itertools.islice(schedules.candidates(schedule, 0, until), most + 1))
+        horizon = asked.pop() - 1 if len(asked) > most else until
+        return Tally(Counter(), [step for step in asked if step in schedule], horizon)

@@ -14,12 +14,11 @@ from typing import Any, TypeAlias
 import torch
 from toolz import get_in
 
-from fnhooks import distributed
 from fnhooks.base import nested, ranks
 from fnhooks.base.messages import warn
 from fnhooks.storage import files
 from fnhooks.storage.encoding import Encoder, decode, spelled
-from fnhooks.wrappers import checksums, naming, tensors
+from fnhooks.wrappers import distributed, naming, tensors
 
 Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a value in a file.
 Own: TypeAlias = list[tuple[Path, Any]]
@@ -123,7 +122,7 @@ def _checksums_of_shards(objects: dict[Path, Any]) -> dict[int, list[int | None]
         k: v for k, v in encoder.sharded.items() if len(tensors.holders(v)) < ranks.world().size
     }
     mine = {
-        key: checksums.checksum(tensors.local(tensor.detach())) for key, tensor in partial.items()
+        key: tensors.checksum(tensors.local(tensor.detach())) for key, tensor in partial.items()
     }
     found = ranks.gather(mine, "the shards' checksums")
     return {id(t): [found[r].get(key) for r in tensors.holders(t)] for key, t in partial.items()}
@@ -140,7 +139,7 @@ def _outline(path: Path, value: Any, shards: Mapping[int, Any]) -> Outline:
 
 def _checksum(encoded: Any) -> int:
     if isinstance(encoded, torch.Tensor):
-        return checksums.checksum(encoded)
+        return tensors.checksum(encoded)
     if isinstance(encoded, dict | set):
         encoded = list(encoded.items()) if isinstance(encoded, dict) else sorted(map(repr, encoded))
     if isinstance(encoded, list | tuple):

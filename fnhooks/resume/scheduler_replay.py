@@ -13,7 +13,6 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from fnhooks.base import rates
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Every, Schedule
 from fnhooks.state import State
@@ -110,7 +109,7 @@ def _plan(
 def _cut(plateau: Any, factor: float) -> None:
     for group, least in zip(plateau.optimizer.param_groups, plateau.min_lrs, strict=False):
         if (old := float(group["lr"])) - (new := max(old * factor, least)) > plateau.eps:
-            rates.set_value(group, "lr", new)
+            optim.set_value(group, "lr", new)
 
 
 def only_multiplies(scheduler: Any) -> bool:
@@ -121,7 +120,7 @@ def only_multiplies(scheduler: Any) -> bool:
 def reset(group: dict[str, Any], script: dict[str, Any]) -> None:
     """Give a group the script's first rate, and the settings that its scheduler has added."""
     group.update(script | group)
-    rates.set_value(group, "lr", float(script["lr"]))
+    optim.set_value(group, "lr", float(script["lr"]))
     if "initial_lr" in group:
         group["initial_lr"] = script.get("initial_lr", float(script["lr"]))
 

@@ -11,8 +11,8 @@ from fnhooks.base.messages import describe
 from fnhooks.base.ranges import TooIrregular
 from fnhooks.schedules import MOST_CHECKS, At, Every, Schedule, members
 from fnhooks.state import Predicate, State
-from fnhooks.tree.algebra import Lengths, Remembering, Trigger
 from fnhooks.tree.plan import Walk
+from fnhooks.tree.triggers import Lengths, Remembering, Trigger
 
 
 def count_key(name: str) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import attrs
 
 from fnhooks.base import ranks
+from fnhooks.base.resume_status import Verdict
 from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
-from fnhooks.data.places import Place, Sharing
-from fnhooks.verdicts import Verdict
+from fnhooks.data.positions import Place, Sharing
 
 
 def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:

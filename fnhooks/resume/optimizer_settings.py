@@ -9,12 +9,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fnhooks.base import arguments, rates
+from fnhooks.base import arguments
 from fnhooks.base.kinds import named
 from fnhooks.state import State
 from fnhooks.wrappers import optim
 
-_NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *rates.KEYS}
+_NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *optim.KEYS}
 _NO_SETTINGS |= {"_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
 _UNKNOWN = object()
 

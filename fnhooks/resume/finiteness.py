@@ -16,7 +16,7 @@ from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers
 from fnhooks.wrappers import naming, tensors
-from fnhooks.wrappers.finite import all_finite
+from fnhooks.wrappers.tensors import all_finite
 
 Name = tuple[str, str]  # Of a model and its tensor, or of an optimizer and its moment.
 _STATISTICS = "statistics"  # In `Scope.notes`: the buffers that are meant to be finite.

@@ -11,15 +11,22 @@ import inspect
 import itertools
 import os
 import sysconfig
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Dataset
+from toolz import valfilter, valmap
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
-from fnhooks.base.kinds import is_generator
+from fnhooks.base import extras, nested, rng
+from fnhooks.base.kinds import is_generator, named
+from fnhooks.data import loaders
+from fnhooks.data.positions import Draws
+from fnhooks.state import State
 
 _OPAQUE = (type, str, torch.Tensor, ModuleType)
 _MOST_ITEMS, _MOST_PARTS = 64, 10_000  # A longer list holds samples, not loaders.
@@ -113,7 +120,7 @@ class _Graph:
 
     def _from(self, part: Any) -> list[tuple[Any, Any]]:
         if id(part) not in self.edges:
-            held = list(_held(part))
+            held = list(_held_by(part))
             # Objects of one class that hold the same things use the same, and may be thousands.
             leads = (
                 id(v) for _, v in held if not issubclass(type(v), (*_OPAQUE, int, float, list))
@@ -125,7 +132,7 @@ class _Graph:
         return self.edges[id(part)]
 
 
-def _held(value: Any) -> Iterable[tuple[Any, Any]]:
+def _held_by(value: Any) -> Iterable[tuple[Any, Any]]:
     """What an object holds, each with its name."""
     if isinstance(value, _OPAQUE):
         return ()
@@ -137,7 +144,7 @@ def _held(value: Any) -> Iterable[tuple[Any, Any]]:
     if inspect.isfunction(value):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         closed = [(name, held) for name, cell in cells for held in gc.get_referents(cell)]
-        return [*closed, *enumerate(value.__defaults__ or ()), *_held(value.__kwdefaults__)]
+        return [*closed, *enumerate(value.__defaults__ or ()), *_held_by(value.__kwdefaults__)]
     if isinstance(value, functools.partial):
         return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
@@ -169,10 +176,10 @@ def _one_step_on(value: Any, names: dict[str, None]) -> Iterator[tuple[Any, Any]
         yield "code", value.fget if isinstance(value, property) else value.__func__
     elif _is_users(value):
         names |= dict.fromkeys(own := _names_in(value.__code__))
-        yield from _held(value)
+        yield from _held_by(value)
         yield from ((name, value.__globals__[name]) for name in own if name in value.__globals__)
     elif not isinstance(value, (*_OPAQUE, FunctionType)):
-        for space in (dict(_held(value)), *map(vars, type(value).__mro__[:-1])):
+        for space in (dict(_held_by(value)), *map(vars, type(value).__mro__[:-1])):
             yield from [(name, space[name]) for name in names if name in space]
 
 
@@ -191,3 +198,79 @@ def _used(part: Any) -> list[tuple[Any, Any]]:
             except Exception:  # A proxy that stands for nothing yet, or for nothing any more.
                 found[key] = "", None
     return [(name, item) for name, item in found.values() if type(item) is not FunctionType]
+
+
+_MOST_BYTES = 2**21  # Of an extra whose state is copied at the start of each pass.
+
+
+class Contents:
+    def __init__(self, data: Any, state: State) -> None:
+        self._data, found = data, search(() if loaders.is_in_memory(data) else data)
+        self.stock_parts, self.parts = found.stock_parts, found.stock_parts + found.other_parts
+        self.loaders: list[Any] = [part for part in self.parts if isinstance(part, DataLoader)]
+        self.has_workers = any(loader.num_workers > 0 for loader in self.loaders)
+        self.has_threads = any(map(_is_for_threads, found.touched))
+        self._stock, self._others = found.stock_generators, found.other_generators
+        # The data's code may be out of the search's reach, so what is declared plainly counts too.
+        self._touched = set(map(id, found.touched)) - {id(data)}
+        self._extras = valfilter(self._may_use, {} if loaders.is_in_memory(data) else state.extras)
+        # Whether it uses something that has moved on since the pass began, and cannot be put back.
+        self.moves_on = not self._touched.isdisjoint(map(id, named(state.model).values()))
+
+    def _may_use(self, extra: Any) -> bool:
+        used = id(extra) in self._touched and not isinstance(extra, nn.Module | DataLoader)
+        return used or extras.is_plain(extra)
+
+    def search_again(self) -> None:
+        """For generators that have been made or replaced since."""
+        if not loaders.is_in_memory(self._data):
+            found = search(self._data, again=True)
+            self._stock = found.stock_generators
+            self._others |= found.other_generators
+
+    @property
+    def owners(self) -> dict[str, Any]:
+        """The generators that were found, by their paths."""
+        return self._stock | self._others
+
+    @property
+    def generators(self) -> list[Any]:
+        return [*self.owners.values(), *filter(is_generator, self._extras.values())]
+
+    def draws(self) -> dict[str, Any]:
+        """The fields of `Draws` for the data's own generators."""
+        return {
+            "generators": list(map(rng.get_state, self._stock.values())),
+            "names": list(self._stock),
+            "others": valmap(rng.get_state, self._others),
+        }
+
+    def restore(self, saved: Draws) -> list[str]:
+        """Returns the paths of the saved generators that found no owner."""
+        if saved.rng:
+            rng.restore(saved.rng)
+        stock = saved.generators or []
+        names = saved.names or [f"[{number}]" for number in range(len(stock))]
+        if len(stock) == len(self._stock) and set(names) != self._stock.keys():
+            names = list(self._stock)  # One has been renamed, or the file has no names.
+        owners, states = self.owners, dict(zip(names, stock, strict=True))
+        states |= saved.others
+        for path in states.keys() & owners.keys():
+            rng.set_state(owners[path], states[path])
+        return sorted(states.keys() - owners.keys())
+
+    def extras_now(self) -> dict[str, Any]:
+        """A copy of the state of each small extra that the data may use."""
+        states = valmap(extras.state_of, self._extras)
+        for name in [k for k, v in states.items() if nested.size(v, _MOST_BYTES) > _MOST_BYTES]:
+            self.moves_on |= id(self._extras.pop(name)) in self._touched
+            del states[name]
+        return {name: extras.copied(state) for name, state in states.items()}
+
+    def load_extras(self, states: dict[str, Any]) -> None:
+        for name in states.keys() & self._extras.keys():
+            extras.load(self._extras[name], extras.copied(states[name]))
+
+
+def _is_for_threads(value: Any) -> bool:
+    return issubclass(type(value), threading.Thread) or type(value).__module__ == "queue"

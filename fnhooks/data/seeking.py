@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import logging
 import time
@@ -10,15 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
-from fnhooks.base import alarm, digests, ranks, rng
+from fnhooks.base import alarm, fingerprints, ranks, rng
 from fnhooks.base.bars import bar_class, patient_stderr
+from fnhooks.base.resume_status import DECLARE, Verdict
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.indices import indices_of
-from fnhooks.data.places import Glances, Peek, Place, Start
-from fnhooks.verdicts import DECLARE, Verdict
+from fnhooks.data.positions import Glances, Peek, Place, Start
 from fnhooks.wrappers import workers
 
 _LONG_REPLAY_SECONDS = 60
@@ -164,15 +164,15 @@ def _check_first(verdict: Verdict, start: Start | None, batch: Any, lost: list[s
     """The first batch is better evidence than the attributes that were `lost`."""
     differs, first = None, start and start.first
     if isinstance(first, int):
-        differs = first != digests.digest(batch, _counted_by_version_2)
+        differs = first != fingerprints.digest(batch, _counted_by_version_2)
     elif isinstance(first, list):
-        differs = digests.differ(first, digests.marks(batch), in_detail=False)
+        differs = fingerprints.differ(first, fingerprints.marks(batch), in_detail=False)
     if differs or (lost and differs is None):
         verdict.suspect(lost[0] if lost else _ANOTHER_BATCH)
 
 
 def _counted_by_version_2(leaf: Any) -> bool:
-    return digests.is_on_host(leaf) and not isinstance(leaf, str | float)
+    return fingerprints.is_on_host(leaf) and not isinstance(leaf, str | float)
 
 
 def _replay(batches: Iterable[Any], total: int) -> None:
@@ -192,3 +192,53 @@ def _replay(batches: Iterable[Any], total: int) -> None:
                 total,
                 seconds / done * total / 60,
             )
+
+
+class Indices:
+    """Makes a pass's first batch `shift` samples short, and leaves out the `gap` after it.
+
+    With a `lag`, the order that the ranks share begins so many samples later.
+    """
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.gap, self.shift, self.lag = sampler, range(0), 0, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        is_moved = self.shift or self.lag
+        batches = _moved(self.sampler, self.shift, self.lag) if is_moved else self.sampler
+        self.current, gap = iter(batches), self.gap
+        return (batch for number, batch in enumerate(self.current) if number not in gap)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("sampler"), name)
+
+
+def _moved(batches: BatchSampler, shift: int, lag: int) -> Iterator[list[Any]]:
+    indices: Any = _turned(batches.sampler, lag) if lag else iter(batches.sampler)
+    yield list(itertools.islice(indices, batches.batch_size - shift))
+    yield from BatchSampler(indices, batches.batch_size, batches.drop_last)
+
+
+def _turned(sampler: Any, lag: int) -> Iterator[int]:
+    """As a `DistributedSampler` does, it pads with the order's first samples."""
+    alone = copy.copy(sampler)
+    alone.rank, alone.num_replicas = 0, 1
+    alone.num_samples = alone.total_size = len(sampler.dataset)
+    order, own = list(alone), range(sampler.rank, sampler.total_size, sampler.num_replicas)
+    return (order[(position + lag) % len(order)] for position in own)
+
+
+@contextlib.contextmanager
+def indices_of(loader: Any) -> Iterator[Indices]:
+    """Iterators that are made inside the block read their indices from the stand-in."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    indices = vars(loader)[name] = Indices(getattr(loader, name))
+    try:
+        yield indices
+    finally:
+        vars(loader)[name] = indices.sampler
+        # Persistent workers' iterator keeps the stand-in.
+        indices.gap, indices.shift, indices.lag = range(0), 0, 0

@@ -13,10 +13,10 @@ from fnhooks.run.layers import Layer, LayerScope
 from fnhooks.run.runtime import NO_BATCH, Callbacks, Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook
-from fnhooks.tree.algebra import Combined, Placement, Placements, placements, plan_of
-from fnhooks.tree.atoms import Counted, count_key, uncounted
-from fnhooks.tree.declared import carry_on, declared
+from fnhooks.tree.conditions import Counted, count_key, uncounted
 from fnhooks.tree.plan import Branch, Moment, Position, under_way
+from fnhooks.tree.spec import carry_on, declared
+from fnhooks.tree.triggers import Combined, Placement, Placements, placements, plan_of
 
 
 def open_all(run: Runtime, hook: Hook, layers: Sequence[Layer], world: ranks.World) -> None:

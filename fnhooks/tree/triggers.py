@@ -13,8 +13,8 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.schedules import At, Schedule, earliest, latest
 from fnhooks.state import Hook, State
-from fnhooks.tree.declared import Declared, declared, is_our_factory
 from fnhooks.tree.plan import Branch, Moment, Position, Walk, under_way
+from fnhooks.tree.spec import Declared, declared, is_our_factory
 
 T = TypeVar("T")
 START = Moment.FRESH | Moment.RESUMED

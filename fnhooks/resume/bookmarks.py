@@ -6,13 +6,13 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from fnhooks.base.resume_status import Verdict
+from fnhooks.data import rebatching, seeking
 from fnhooks.data.cursor import Cursor
 from fnhooks.data.feed import Feed, Feeding
-from fnhooks.data.places import Place
-from fnhooks.resume import rebatching, seeking
+from fnhooks.data.positions import Place
 from fnhooks.run.layers import LayerScope
 from fnhooks.run.runtime import Bookmark
-from fnhooks.verdicts import Verdict
 
 
 def aim(feed: Feed, scope: LayerScope, skip_by_index: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import attrs
 
-from fnhooks.base.digests import Marks
+from fnhooks.base.fingerprints import Marks
 
 Glances = dict[str, dict[str, Any]]  # By part and attribute: a number, or text for anything else.
 

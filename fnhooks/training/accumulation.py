@@ -8,13 +8,13 @@ from typing import Any
 
 from toolz import valmap
 
-from fnhooks import distributed, metrics
+from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
 from fnhooks.base.kinds import is_scalar
 from fnhooks.current import collecting, emit
-from fnhooks.weighing import Weighing
-from fnhooks.wrappers import parallel
+from fnhooks.metrics import Weighing
+from fnhooks.wrappers import distributed, parallel
 
 Backward = Callable[[Any, int, float | None], dict[str, Any]]  # (batch, divisor, factor)
 Found = dict[str, list[tuple[Any, Any]]]  # By name: each batch's value, and its size.

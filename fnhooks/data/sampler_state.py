@@ -14,10 +14,10 @@ from typing import Any
 from toolz import valmap
 from torch.utils.data import IterableDataset, Subset
 
-from fnhooks.base.digests import digest, is_on_host
+from fnhooks.base.fingerprints import digest, is_on_host
 from fnhooks.base.kinds import has_state_dict
-from fnhooks.data.places import Glances
-from fnhooks.verdicts import DECLARE
+from fnhooks.base.resume_status import DECLARE
+from fnhooks.data.positions import Glances
 
 _OUTLASTS = "an iterator that outlasts a pass"
 

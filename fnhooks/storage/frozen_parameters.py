@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fnhooks.base import digests
+from fnhooks.base import fingerprints
 from fnhooks.base.kinds import named
 from fnhooks.current import shared
 from fnhooks.state import State
-from fnhooks.wrappers import checksums, naming, tensors
+from fnhooks.wrappers import naming, tensors
 
 
 class Unchanged(NamedTuple):
@@ -29,10 +29,10 @@ class _Checksums(dict[int, tuple[int, int, Any]]):
 def checksum(parameter: Any) -> int:
     """It is computed once a run, while the parameter stays as it is. All ranks must call it."""
     known = shared(_Checksums)
-    glance = checksums.checksum(tensors.local(parameter.detach()))  # `.data` leaves no other trace.
+    glance = tensors.checksum(tensors.local(parameter.detach()))  # `.data` leaves no other trace.
     if tensors.on_any_holder(known.get(id(parameter), (None,))[0] != glance, parameter):
         whole = tensors.whole(parameter)
-        known[id(parameter)] = glance, zlib.crc32(digests.bytes_of(whole)), parameter
+        known[id(parameter)] = glance, zlib.crc32(fingerprints.bytes_of(whole)), parameter
     return known[id(parameter)][1]
 
 

@@ -13,9 +13,9 @@ import attrs
 from fnhooks.base import arguments
 from fnhooks.schedules import At, Between, Schedule
 from fnhooks.state import State
-from fnhooks.tree.algebra import Lengths, Trigger
-from fnhooks.tree.atoms import count_key
+from fnhooks.tree.conditions import count_key
 from fnhooks.tree.plan import Walk
+from fnhooks.tree.triggers import Lengths, Trigger
 
 _UNKNOWN = {
     "run": "the run's length; pass max_steps, or data that has a len()",

@@ -1,1 +1,0 @@
-"""What fires when, worked out without a run."""
