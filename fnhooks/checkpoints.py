@@ -10,7 +10,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import modules, named
 from fnhooks.combinators import declare
-from fnhooks.metrics import Mode, Reading
+from fnhooks.metrics import MetricValue, Mode
 from fnhooks.resume import best_files, saving, snapshots
 from fnhooks.resume.saving import OnSaved
 from fnhooks.run.scope import Scope, managed
@@ -18,7 +18,7 @@ from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.storage import files, folders, frozen_parameters, loading, per_rank, stores, weights
 from fnhooks.storage.stores import Location
-from fnhooks.training.evaluation import in_train_mode, judged
+from fnhooks.training.evaluation import eval_weights, in_train_mode
 from fnhooks.tree.spec import factory
 
 
@@ -146,20 +146,25 @@ def save_best(
 
         def start(state: State) -> None:
             nonlocal first_step
-            weights.pick(state, model)
+            weights.pick_model(state, model)
             held.start(state, own_folder=shelf.has_checkpoints)
             first_step = state.step
 
-        def write(state: State, reading: Reading, target: Location) -> None:
+        def write(state: State, reading: MetricValue, target: Location) -> None:
             about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
             scope.shared(saving.BeforeSaves).tell(state)
-            with judged(state, model) as picked:
+            with eval_weights(state, model) as picked:
                 content = about | reading._asdict() | {"run_id": scope.run_id}
                 content["at_end"] = has_ended(state)
                 content |= snapshots.config_of(scope)
-                content |= {"model": weights.of(picked), "model_names": weights.names_of(picked)}
-                per_rank.add_other_weights(content, modules(picked))
-                frozen_parameters.thin(content, {"model": named(picked)} if base else {}, base)
+                content |= {
+                    "model": weights.state_dict_of(picked),
+                    "model_names": weights.names_of(picked),
+                }
+                per_rank.add_rank_weights(content, modules(picked))
+                frozen_parameters.omit_unchanged(
+                    content, {"model": named(picked)} if base else {}, base
+                )
                 held.add(reading, files.prepare(target, content))
             _say("saved %s, with %s=%.6g of step %d", target, metric, *reading)
             if on_saved and scope.is_main:
@@ -231,7 +236,7 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
                 f"there is no {path}; save_best writes it at the first finite value of "
                 f"{metric!r}. Metrics with a best value: {list(state.best)}"
             )
-        saved, run = files.read_together(path), Scope.current()
+        saved, run = files.read_on_all_ranks(path), Scope.current()
         if saved["metric"] != metric:
             raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
         run_id = ranks.gather(run.run_id if run else None, "a run's id")[0]  # Files have rank 0's.
@@ -246,10 +251,10 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
             source, others = best_files.of_this_history(path, saved, state, average)
         elif average:
             others = list(best_files.sound_runners_up(path, saved, run_id if own else None))
-        saved = saved if source == path else files.read_together(source)
-        saved = per_rank.with_own_weights(saved, source)
+        saved = saved if source == path else files.read_on_all_ranks(source)
+        saved = per_rank.with_rank_weights(saved, source)
         if average:
-            picked = weights.pick(state, saved["source"])
+            picked = weights.pick_model(state, saved["source"])
             saved |= loading.mean([(source, saved), *((one, None) for one in others)], picked)
         _restore(state, saved, source)
         best_files.note_replaced(state)
@@ -267,6 +272,6 @@ def _restore(state: State, saved: dict[str, Any], path: Location) -> None:
     switched = in_train_mode(state) if extra is None else []
     for optimizer in switched:
         optimizer.eval()  # The file has the weights of that mode.
-    weights.load_saved(saved, weights.pick(state, saved["source"]), path)
+    weights.load_saved(saved, weights.pick_model(state, saved["source"]), path)
     for optimizer in () if has_ended(state) else switched:
         optimizer.train()

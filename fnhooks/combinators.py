@@ -24,9 +24,16 @@ from fnhooks.schedules import (
 from fnhooks.state import Hook, Predicate, State
 from fnhooks.tree import fractions
 from fnhooks.tree.conditions import Counted, Edge, EveryEpoch, EverySeconds, On, OnceReached, When
-from fnhooks.tree.plan import Moment
-from fnhooks.tree.spec import declared, factory
-from fnhooks.tree.triggers import ANY_MOMENT, START, Combined, Trigger, check_hook_shape, flat_hooks
+from fnhooks.tree.plan import Event
+from fnhooks.tree.spec import factory, spec_of
+from fnhooks.tree.triggers import (
+    ANY_MOMENT,
+    START,
+    HookGroup,
+    Trigger,
+    check_hook_shape,
+    flat_hooks,
+)
 
 # Pickled hooks name their classes here.
 from fnhooks.tree.triggers import Both as Both
@@ -47,7 +54,7 @@ def _of_run(kind: Any, values: list[Any], text: str, counted: Callable[[], Trigg
         raise ValueError(f"last must be at least first, got between({text})")
     if kind == "every":
         arguments.positive("n", float(exact[0]))
-    wakes = Moment.FRESH if kind == "at" and 0 in exact else 0
+    wakes = Event.FRESH if kind == "at" and 0 in exact else 0
     or_else = None if any(map(fractions.is_fraction, values)) else counted()
     return fractions.Share(kind, exact, "run", or_else, f"{kind}({text}, of='run')", wakes=wakes)
 
@@ -62,7 +69,7 @@ def chain(*hooks: Hook) -> Hook:
         >>> chain(chain(fh.fail_on_nan()), chain(), fh.progress_bar())
         chain(fail_on_nan(), progress_bar())
     """
-    return Combined(None, flat_hooks(hooks))
+    return HookGroup(None, flat_hooks(hooks))
 
 
 def main_process(*hooks: Hook) -> Hook:
@@ -75,7 +82,7 @@ def main_process(*hooks: Hook) -> Hook:
         >>> fired(lambda hook: main_process(every(2)(hook)), steps=4)
         [2, 4]
     """
-    return Combined(None, flat_hooks(hooks), main_only=True)
+    return HookGroup(None, flat_hooks(hooks), main_only=True)
 
 
 def on(schedule: Schedule, *, of: str | None = None) -> Trigger:
@@ -145,8 +152,8 @@ def _at(steps: Steps, of: str | None) -> Trigger:
     text = f"at({show_steps(listed)})"
     if not listed or listed[0] > 0:
         return _by(of, On(At(listed), text))
-    moments = ANY_MOMENT if listed[1:] else Moment.FRESH
-    return _by(of, On(At(listed[1:]), text, moments=moments, wakes=Moment.FRESH))
+    moments = ANY_MOMENT if listed[1:] else Event.FRESH
+    return _by(of, On(At(listed[1:]), text, moments=moments, wakes=Event.FRESH))
 
 
 def between(
@@ -214,8 +221,8 @@ def every_epoch(n: SupportsInt = 1) -> Trigger:
         share = fractions.fraction("n", n, most=math.inf)
         arguments.positive("n", float(share))
         text = f"every_epoch({n})"
-        return fractions.Share("every", (share,), "epoch", None, text, wakes=Moment.EPOCH)
-    return EveryEpoch(arguments.whole("n", n), wakes=Moment.EPOCH)
+        return fractions.Share("every", (share,), "epoch", None, text, wakes=Event.EPOCH)
+    return EveryEpoch(arguments.whole("n", n), wakes=Event.EPOCH)
 
 
 def every_seconds(s: float) -> Trigger:
@@ -245,12 +252,12 @@ def once_reached(k: SupportsInt) -> Trigger:
         [3]
     """
     k = arguments.whole("k", k)
-    return OnceReached(At(k), f"once_reached({k})", k, wakes=Moment.RELOAD)
+    return OnceReached(At(k), f"once_reached({k})", k, wakes=Event.RELOAD)
 
 
 at_start: Trigger = Edge(At([]), "at_start", moments=START, wakes=START)
 """Fires when a run begins, fresh or resumed."""
-at_end: Trigger = Edge(At([]), "at_end", moments=Moment.END, wakes=Moment.END)
+at_end: Trigger = Edge(At([]), "at_end", moments=Event.END, wakes=Event.END)
 """Fires when a run has ended, but not on a pause or an error."""
 
 
@@ -318,9 +325,9 @@ def declare(
         {'count': 3}
     """
     check_hook_shape(hook)
-    if isinstance(hook, Combined):
+    if isinstance(hook, HookGroup):
         raise TypeError(f"hook must be a single hook, got the combined hook {hook!r}")
-    old, together = declared(hook), arguments.flag("together", together)
+    old, together = spec_of(hook), arguments.flag("together", together)
     stops = arguments.flag("stops", stops)
     key = old.key if key is None else arguments.text("key", key)
     return attrs.evolve(old, key=key, together=together or old.together, stops=stops and old.stops)

@@ -21,8 +21,8 @@ from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
 from fnhooks.training import evaluation
-from fnhooks.training.evaluation import judged, no_trace
-from fnhooks.tree.spec import Declared, factory
+from fnhooks.training.evaluation import eval_context, eval_weights
+from fnhooks.tree.spec import HookSpec, factory
 from fnhooks.wrappers import workers
 
 
@@ -57,7 +57,11 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
     by_name = wants_step and not arguments.takes(fn, 2)
 
     def run(state: State, step: int) -> tuple[Any, dict[str, list[Any]]]:
-        with judged(state, model) as picked, no_trace(state.model, picked), collecting() as emitted:
+        with (
+            eval_weights(state, model) as picked,
+            eval_context(state.model, picked),
+            collecting() as emitted,
+        ):
             if by_name:
                 return fn(picked, step=step), emitted
             return fn(picked, step) if wants_step else fn(picked), emitted
@@ -128,7 +132,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     def hook(state: State, step: int) -> tuple[State, bool]:
         return with_best(state, key, metrics.read(state, metric), mode), False
 
-    return Declared(hook, hook, key=f"best:{key}", meaning=(metric, mode), together=True)
+    return HookSpec(hook, hook, key=f"best:{key}", meaning=(metric, mode), together=True)
 
 
 @factory

@@ -9,7 +9,7 @@ from typing import Any, Self, SupportsInt, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.base.kinds import modules, named
-from fnhooks.base.messages import blame, warn
+from fnhooks.base.messages import add_note, warn
 from fnhooks.combinators import chain
 from fnhooks.data import loaders
 from fnhooks.data.feed import Feed
@@ -192,7 +192,7 @@ class Run:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         try:
             layers = self._resumption.join, join
-            phases.open(run, self._hook, layers, distributed.launched())
+            phases.open(run, self._hook, layers, distributed.current_world())
             if not self._needs_data:
                 phases.start(run)
             self._needs_data |= phases.counts_epochs(run)
@@ -226,7 +226,7 @@ class Run:
             may_be_interrupted=bool(run.callbacks.on_data_error),
         )
         run.callbacks.exits.append(lambda *_: feed.close())
-        self._resumption.aim(feed, arguments.flag("skip_by_index", skip_by_index))
+        self._resumption.set_target(feed, arguments.flag("skip_by_index", skip_by_index))
         phases.take_data(run, feed)
         self._resumption.check_ended(feed)
         return phases.batches(run, feed)
@@ -251,7 +251,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            blame(error, "the training step", self.state.step + 1)
+            add_note(error, "the training step", self.state.step + 1)
         phases.close(self._run, error)
 
 
@@ -271,7 +271,7 @@ def _watch_optimizers(scope: Scope, state: State) -> None:
 
     def check(optimizer: Any, state: State, _: object) -> None:
         held = optimizers.parameters(optimizer)
-        if held and all(p.grad is None for p in held) and not optim.moments(optimizer):
+        if held and all(p.grad is None for p in held) and not optim.parameter_states(optimizer):
             warn(
                 "the optimizer holds none of the model's parameters, so nothing trains. Build it "
                 "from model.parameters() after the model is copied, wrapped or sharded"

@@ -76,12 +76,12 @@ class MissingMetric(KeyError):
         )
 
 
-class Reading(NamedTuple):
+class MetricValue(NamedTuple):
     value: float
     step: int
 
 
-def read(state: State, name: str) -> Reading:
+def read(state: State, name: str) -> MetricValue:
     """A metric's latest value and its step. Ranks that recorded it at that step are averaged."""
     mine = None
     if name in state.metrics:
@@ -89,13 +89,13 @@ def read(state: State, name: str) -> Reading:
             raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
         mine = float(value), state.recorded_at.get(name, state.step)
     if mine and ranks.world().size == 1:
-        return Reading(*mine)
+        return MetricValue(*mine)
     if not (found := [reading for reading in ranks.gather(mine, name) if reading]):
         if state.metrics.get("skipped"):  # As every step so far has been, with its values.
-            return Reading(math.nan, -1)
+            return MetricValue(math.nan, -1)
         raise MissingMetric(name, sorted(state.metrics))
     step = max(step for _, step in found)
-    return Reading(mean([value for value, recorded in found if recorded == step]), step)
+    return MetricValue(mean([value for value, recorded in found if recorded == step]), step)
 
 
 def mean(values: list[float]) -> float:
@@ -109,7 +109,7 @@ def improves(value: float, best: float | None, mode: str, margin: float = 0.0) -
     return best is None or (value < best - margin if mode == "min" else value > best + margin)
 
 
-def with_best(state: State, key: str, reading: Reading, mode: Mode) -> State:
+def with_best(state: State, key: str, reading: MetricValue, mode: Mode) -> State:
     best = state.best.get(key)
     if improves(reading.value, best.value if best else None, mode):
         return replace(state, {"best": with_item(state.best, key, Best(*reading))})
@@ -117,7 +117,7 @@ def with_best(state: State, key: str, reading: Reading, mode: Mode) -> State:
 
 
 @attrs.define
-class Weighing:
+class MetricWeights:
     """How a step's values count in a row, where that is not once each."""
 
     weight: float = 1  # Of the values in `totals`, in a mean.
@@ -139,10 +139,10 @@ class Weighing:
         return finite * weight, torch.where(finite, total, 0)
 
 
-class Weighed(dict[str, Any]):
+class WeightedMetrics(dict[str, Any]):
     """A step's own metrics, with their weighing."""
 
-    weighing: Weighing
+    weighing: MetricWeights
 
 
 @attrs.define
@@ -150,7 +150,7 @@ class StepValues:
     """What the step that is under way has said. It is called to amend that step's result."""
 
     emitted: dict[str, list[Any]] = attrs.Factory(dict)
-    weighing: Weighing = attrs.Factory(Weighing)
+    weighing: MetricWeights = attrs.Factory(MetricWeights)
 
     @classmethod
     def of(cls, scope: Scope) -> StepValues:
@@ -159,11 +159,11 @@ class StepValues:
             amendment.amend = cls()
         return amendment.amend
 
-    def __call__(self, result: Mapping[str, Any], batches: int) -> Weighed:
+    def __call__(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
         values, weighing = self._emitted_means(result, batches) | dict(result), self.weighing
         if (shown := weighing.skipped_but_for) is not None:
             values = {k: v for k, v in values.items() if k in shown or not _is_bad(v)}
-        weighed = Weighed(frozen_metrics(values))
+        weighed = WeightedMetrics(frozen_metrics(values))
         for name, (mean, total) in weighing.totals.items():
             if name in values and values[name] is mean:
                 weighing.totals[name] = weighed[name], total

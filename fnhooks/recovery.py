@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import modules
 from fnhooks.base.messages import describe, warn
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 
 # Pickled hooks name these here.
 from fnhooks.control.watchdog import watchdog as watchdog
@@ -93,28 +93,32 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     return managed(open, together=True)
 
 
-def _restored(state: State, scope: Scope, shelf: folders.Shelf, margin: int) -> int | None:
+def _restored(
+    state: State, scope: Scope, shelf: folders.CheckpointFolder, margin: int
+) -> int | None:
     """Load the checkpoint that is to be used, and return its step."""
-    is_finite = finiteness.judge(scope, state)
+    is_finite = finiteness.checkpoint_test(scope, state)
     for path in _candidates(state, scope, shelf, margin):
         try:
-            saved = files.read_together(path)
+            saved = files.read_on_all_ranks(path)
         except files.DamagedFile as error:
             warn(f"{error}; trying another checkpoint")
             continue
-        if changed := frozen_parameters.outgrown(saved, modules(state.model)):
+        if changed := frozen_parameters.changed_since(saved, modules(state.model)):
             warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
         elif is_finite(saved):
             feed = scope.shared(Feeding).feed
-            with optimizer_settings.kept(state, scope.notes["given"]):
-                restoring.go_back(state, saved, path, feed.cursor.contents.parts if feed else [])
+            with optimizer_settings.preserved(state, scope.notes["given"]):
+                restoring.roll_back_objects(
+                    state, saved, path, feed.cursor.data_parts.parts if feed else []
+                )
             best_files.note_replaced(state)
             return int(saved["step"])
     return None
 
 
 def _candidates(
-    state: State, scope: Scope, shelf: folders.Shelf, margin: int
+    state: State, scope: Scope, shelf: folders.CheckpointFolder, margin: int
 ) -> Iterator[stores.Location]:
     """The checkpoints to try, in order."""
     steps = []
@@ -127,7 +131,7 @@ def _candidates(
     old = [step for step in steps if step <= state.step - margin]
     differs = lost is not None and not old and len(steps) < (shelf.keep or math.inf)
     if differs:
-        scope.shared(Verdict).inexact(
+        scope.shared(ResumeStatus).inexact(
             f"{shelf.folder} has lost its checkpoints up to step {lost}, so roll_back cannot go "
             "back as far as the unbroken run would"
         )

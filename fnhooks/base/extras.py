@@ -14,13 +14,13 @@ from fnhooks.base import nested, rng
 from fnhooks.base.kinds import has_state_dict, is_generator
 
 
-def is_plain(value: Any) -> bool:
+def is_generator_or_namespace(value: Any) -> bool:
     """Whether it is saved though it has no `state_dict`."""
     return is_generator(value) or (isinstance(value, SimpleNamespace) and not has_state_dict(value))
 
 
 def state_of(value: Any) -> Any:
-    if not is_plain(value):
+    if not is_generator_or_namespace(value):
         return value.state_dict()
     if is_generator(value):
         return rng.get_state(value)
@@ -28,7 +28,7 @@ def state_of(value: Any) -> Any:
 
 
 def load(value: Any, saved: Any) -> None:
-    if not is_plain(value):
+    if not is_generator_or_namespace(value):
         value.load_state_dict(saved)
     elif is_generator(value):
         rng.set_state(value, saved)
@@ -43,14 +43,14 @@ def load(value: Any, saved: Any) -> None:
             filled.add(id(live))
 
 
-def copied(state: Any) -> Any:
+def deep_copy(state: Any) -> Any:
     """A deep copy, also of tensors with a graph, which `deepcopy` refuses."""
     tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
     return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in tensors})
 
 
 def _has_state(value: Any) -> bool:
-    return is_plain(value) or has_state_dict(value)
+    return is_generator_or_namespace(value) or has_state_dict(value)
 
 
 def fits(live: Any, saved: Any) -> bool:
@@ -63,7 +63,9 @@ def fits(live: Any, saved: Any) -> bool:
 
 def to_be_filled(value: Any, saved: Any) -> list[str]:
     """The keys of `saved` that an extra will copy into its own tensors on a device."""
-    fills = (is_plain(value) and not is_generator(value)) or getattr(value, "fills", None) is True
+    fills = (is_generator_or_namespace(value) and not is_generator(value)) or getattr(
+        value, "fills", None
+    ) is True
     held = unique(state_of(value).items() if fills and saved else (), key=lambda item: id(item[1]))
     return [key for key, live in held if fits(live, saved.get(key)) and not live.is_cpu]
 

@@ -20,7 +20,7 @@ from fnhooks.base.nested import leaves
 _MOST_ELEMENTS = 4096  # Of one tensor or array.
 
 # For each part of a batch: how surely a change in it is a change of the data, and its checksum.
-Marks: TypeAlias = list[tuple[int, int]]
+Fingerprint: TypeAlias = list[tuple[int, int]]
 _TENSOR, _TEXT_OR_FLOAT, _PATH, _UNSEEN = range(4)
 _PATHS = re.compile(r"[/~\\]|\.\.?/|\w+:[/\\]|\S*[/\\]\S*$")
 _TIMES = re.compile(r".{0,16}\d:\d\d:\d\d.{0,16}$|\d{10}[\d.]*$")
@@ -43,12 +43,12 @@ def is_on_host(leaf: Any) -> bool:
     return not isinstance(leaf, torch.Tensor) or leaf.is_cpu
 
 
-def marks(batch: Any) -> Marks:
+def of_batch(batch: Any) -> Fingerprint:
     """What `differ` needs to know a batch again in another process, or on another machine."""
     return [_mark(leaf) for leaf in leaves(batch, width=64)]
 
 
-def differ(then: Marks, now: Marks, *, in_detail: bool) -> bool | None:
+def differ(then: Fingerprint, now: Fingerprint, *, in_detail: bool) -> bool | None:
     """Whether they are of two batches, or None if nothing in them can tell.
 
     Only the surest kind of part that they have counts; `in_detail`, text and floats count too.

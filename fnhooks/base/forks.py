@@ -5,9 +5,9 @@ import threading
 
 # torch sets each kernel up at its first use, under a lock. A child that is forked meanwhile
 # inherits that lock held, and hangs when it needs the same kernel.
-held_off = threading.RLock()
+no_fork = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=held_off.acquire, after_in_parent=held_off.release, after_in_child=held_off.release
+        before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
     )

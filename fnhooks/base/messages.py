@@ -54,7 +54,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(f"fnhooks: {message}", category, stacklevel=2)
 
 
-def blame(error: BaseException, name: str, step: int) -> None:
+def add_note(error: BaseException, name: str, step: int) -> None:
     """Note on an exception where it was raised. The innermost place is the one that is kept."""
     if not any(note.startswith("fnhooks: raised") for note in getattr(error, "__notes__", ())):
         with contextlib.suppress(AttributeError):  # A frozen exception takes no note.

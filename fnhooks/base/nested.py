@@ -43,12 +43,12 @@ def size(value: Any, most: float = math.inf) -> int:
     return total
 
 
-def is_plain(value: Any) -> bool:
+def survives_saving(value: Any) -> bool:
     """Whether it would come back from a file as the very same kinds of things."""
     if type(value) is dict:
-        return is_plain(list(value.items()))
+        return survives_saving(list(value.items()))
     if type(value) in (list, tuple):
-        return all(map(is_plain, value))
+        return all(map(survives_saving, value))
     if (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
         return value.dtype.char in "?bhilqBHILQefd"
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)

@@ -20,13 +20,15 @@ class InexactResume(UserWarning):
     """
 
 
-class Verdict:
-    has_witness: bool = False
+class ResumeStatus:
+    has_trace: bool = False
     warned: bool = False
     evidence: str | None = None  # The first that was found.
-    change: str | None = None  # One that the user asked for, after which the steps must differ.
-    excuse: str | None = None  # Why the steps may differ, through no fault.
-    word: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
+    intended_change: str | None = (
+        None  # One that the user asked for, after which the steps must differ.
+    )
+    reason_not_verified: str | None = None  # Why the steps may differ, through no fault.
+    outcome: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
 
     def inexact(self, fact: str) -> None:
         self.warned = True
@@ -35,6 +37,6 @@ class Verdict:
     def suspect(self, evidence: str) -> None:
         """Warn of the first sign of a difference, unless a witness is going to settle it."""
         self.evidence = self.evidence or evidence
-        if not self.warned and (self.change or not self.has_witness):
+        if not self.warned and (self.intended_change or not self.has_trace):
             self.warned = True
             warn(f"this resume may not be exact: {evidence}", InexactResume)

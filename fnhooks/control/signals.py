@@ -15,7 +15,7 @@ from fnhooks.control.stops import check_saves
 from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import carry_on, factory
+from fnhooks.tree.spec import factory, no_op
 
 _watchers: dict[signal.Signals, object] = {}  # The outermost run that pauses on each signal.
 
@@ -41,7 +41,7 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
     def open(scope: Scope) -> Iterator[Hook]:
         if threading.current_thread() is not threading.main_thread():
             warn("pause_on_signal works on the main thread only; training goes on")
-            yield carry_on
+            yield no_op
             return
         received: list[signal.Signals] = []
         # A run inside another one's evaluation must finish, or that one would save a cut-short

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, Dataset
 from fnhooks.base import extras, nested, rng
 from fnhooks.base.kinds import is_generator, named
 from fnhooks.data import loaders
-from fnhooks.data.positions import Draws
+from fnhooks.data.positions import RngStates
 from fnhooks.state import State
 
 _OPAQUE = (type, str, torch.Tensor, ModuleType)
@@ -203,7 +203,7 @@ def _used(part: Any) -> list[tuple[Any, Any]]:
 _MOST_BYTES = 2**21  # Of an extra whose state is copied at the start of each pass.
 
 
-class Contents:
+class DataParts:
     def __init__(self, data: Any, state: State) -> None:
         self._data, found = data, search(() if loaders.is_in_memory(data) else data)
         self.stock_parts, self.parts = found.stock_parts, found.stock_parts + found.other_parts
@@ -219,7 +219,7 @@ class Contents:
 
     def _may_use(self, extra: Any) -> bool:
         used = id(extra) in self._touched and not isinstance(extra, nn.Module | DataLoader)
-        return used or extras.is_plain(extra)
+        return used or extras.is_generator_or_namespace(extra)
 
     def search_again(self) -> None:
         """For generators that have been made or replaced since."""
@@ -245,7 +245,7 @@ class Contents:
             "others": valmap(rng.get_state, self._others),
         }
 
-    def restore(self, saved: Draws) -> list[str]:
+    def restore(self, saved: RngStates) -> list[str]:
         """Returns the paths of the saved generators that found no owner."""
         if saved.rng:
             rng.restore(saved.rng)
@@ -265,11 +265,11 @@ class Contents:
         for name in [k for k, v in states.items() if nested.size(v, _MOST_BYTES) > _MOST_BYTES]:
             self.moves_on |= id(self._extras.pop(name)) in self._touched
             del states[name]
-        return {name: extras.copied(state) for name, state in states.items()}
+        return {name: extras.deep_copy(state) for name, state in states.items()}
 
     def load_extras(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self._extras.keys():
-            extras.load(self._extras[name], extras.copied(states[name]))
+            extras.load(self._extras[name], extras.deep_copy(states[name]))
 
 
 def _is_for_threads(value: Any) -> bool:

@@ -13,8 +13,8 @@ from fnhooks.base import fingerprints, nested, ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import Peek
-from fnhooks.run.runtime import Gap
+from fnhooks.data.positions import LookAhead
+from fnhooks.run.runtime import EpochBoundary
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, Stop
 
@@ -37,7 +37,9 @@ class Feeding:
 
     feed: Feed | None = None
     watchers: set[object] = attrs.Factory(set)  # While there are any, `marks` is kept up.
-    marks: fingerprints.Marks | None = None  # Of the latest batch, before the step could change it.
+    marks: fingerprints.Fingerprint | None = (
+        None  # Of the latest batch, before the step could change it.
+    )
     is_dying: bool = False  # Whether the process will not outlive the run's close.
 
 
@@ -56,10 +58,10 @@ class Feed:
     ) -> None:
         self.cursor = cursor = Cursor(data, scope.state)
         self.accumulate, self._scope = accumulate, scope
-        self.way_back: Callable[[], None] = lambda: None
+        self.seek_target: Callable[[], None] = lambda: None
         self.one_shot, self.live = loaders.is_one_shot(data), loaders.is_live(data)
-        guarded = may_be_interrupted and cursor.contents.has_workers
-        mine = cursor.length, loaders.is_streamed(cursor.contents.parts), guarded
+        guarded = may_be_interrupted and cursor.data_parts.has_workers
+        mine = cursor.length, loaders.is_streamed(cursor.data_parts.parts), guarded
         lengths, streamed, guards = zip(*ranks.gather(mine, "the data"), strict=True)
         self.length = None if None in lengths else min(lengths)
         self.steps_per_epoch = None if self.length is None else -(-self.length // accumulate)
@@ -71,10 +73,10 @@ class Feed:
         # With a length, the look ahead finds the end and so fetches nothing.
         self._peek_from = math.inf if self.live else self.length or (1 if look_ahead else math.inf)
         self._this_pass = self.length  # It differs from `length` after a change of batch size.
-        self._mark: Peek | None = None  # How things stood before the latest batch was taken.
+        self._mark: LookAhead | None = None  # How things stood before the latest batch was taken.
         self._stop: Stop | None = None
         self._warned = False
-        self.at_edge = False
+        self.at_epoch_boundary = False
         self._feeding = scope.shared(Feeding)
         self._feeding.feed = self
 
@@ -88,9 +90,9 @@ class Feed:
         length = self._this_pass if self.cursor.shift else self.length
         return max(0, -((self.cursor.taken - (length or 0)) // self.accumulate))
 
-    def place(self, state: State) -> dict[str, Any]:
+    def position(self, state: State) -> dict[str, Any]:
         steps = {"epoch_step": state.epoch_step, "accumulate": self.accumulate}
-        return self.cursor.place().stored() | steps
+        return self.cursor.position().stored() | steps
 
     def steps_until(self, epochs: float) -> float:
         if not self.steps_per_epoch:
@@ -99,8 +101,8 @@ class Feed:
         return (epochs - 1) * self.steps_per_epoch + self.steps_left() if epochs > 0 else 0
 
     def seek(self) -> None:
-        way_back, self.way_back = self.way_back, lambda: None
-        self._excusing(way_back)
+        seek_target, self.seek_target = self.seek_target, lambda: None
+        self._excusing(seek_target)
 
     def take(self) -> Any:
         cursor = self.cursor
@@ -108,24 +110,26 @@ class Feed:
             self._mark = cursor.mark()
         if (batch := cursor.take() if self._plain else self._take_group()) is END:
             return self._gap()
-        self.at_edge = not 0 < cursor.taken < self._peek_from
-        if self._marks and not cursor.stateful and nested.is_plain(self._batches(batch)):
+        self.at_epoch_boundary = not 0 < cursor.taken < self._peek_from
+        if self._marks and not cursor.stateful and nested.survives_saving(self._batches(batch)):
             self._marks, self._mark = False, None
         if self._feeding.watchers:
-            self._feeding.marks = fingerprints.marks(batch)
+            self._feeding.marks = fingerprints.of_batch(batch)
         return batch
 
-    def _gap(self) -> Gap:
+    def _gap(self) -> EpochBoundary:
         cursor, state = self.cursor, self._scope.state
         if self._stop:
-            return Gap(state.epoch, self._stop)
+            return EpochBoundary(state.epoch, self._stop)
         if cursor.epoch > state.epoch:
             fell_short = cursor.last_length < min(self.length or 0, self._this_pass or 0)
             if fell_short and self._looks_ahead and state.step > self._scope.first_step:
                 warn("the data ended before its len(), so every_epoch ran after the step's hooks")
-            return Gap(cursor.epoch, _RAN_OUT if self.one_shot else None, wakes=not self.live)
+            return EpochBoundary(
+                cursor.epoch, _RAN_OUT if self.one_shot else None, wakes=not self.live
+            )
         if state.step and (self.one_shot or isinstance(cursor.data, Iterator)):
-            return Gap(cursor.epoch, _RAN_OUT)
+            return EpochBoundary(cursor.epoch, _RAN_OUT)
         raise ValueError(
             f"data must hold at least one batch, got an empty {type(cursor.data).__name__} "
             f"in epoch {state.epoch}"
@@ -136,7 +140,7 @@ class Feed:
 
     def _take_group(self) -> Any:
         cursor, group = self.cursor, Group()
-        before = (cursor.place(quick=True), rng.capture()) if self._guarded else None
+        before = (cursor.position(quick=True), rng.capture()) if self._guarded else None
         while len(group) < self.accumulate and not self._stop:
             if (batch := self._excusing(cursor.take)) is END:
                 break
@@ -146,7 +150,7 @@ class Feed:
             sizes, stops = zip(*ranks.gather((size, stop), "the next batch"), strict=True)
             size, stop = min(sizes), min(filter(None, stops), default=None)
         if before and stop:
-            cursor.aim(before[0])
+            cursor.set_target(before[0])
             rng.restore(before[1])
             self._stop = stop
             return END
@@ -159,14 +163,16 @@ class Feed:
     def put_back(self, batch: Any) -> None:
         self.cursor.put_back(self._batches(batch), self._mark)
 
-    def ends_epoch(self) -> Gap | None:
+    def ends_epoch(self) -> EpochBoundary | None:
         over = not self.cursor.taken
         if not over:
             over = self._excusing(self.cursor.peek) is True
             if self._uneven and any(ranks.gather(over, "the end of an epoch")) and not over:
                 self._cut_short()
                 over = True
-        return Gap(self.cursor.epoch, _RAN_OUT if self.one_shot else None) if over else None
+        return (
+            EpochBoundary(self.cursor.epoch, _RAN_OUT if self.one_shot else None) if over else None
+        )
 
     def _excusing(self, fetch: Callable[[], Any]) -> Any:
         """`fetch()`, or END if it fails while a stop is pending."""
@@ -194,14 +200,14 @@ class Feed:
         self._feeding.marks = self._look_ahead() if self._feeding.is_dying else None
         self.cursor.items = self._feeding.feed = None
 
-    def _look_ahead(self) -> fingerprints.Marks | None:
+    def _look_ahead(self) -> fingerprints.Fingerprint | None:
         """The marks of the next step's batches, if the data loses nothing by giving them."""
         cursor, group = self.cursor, Group()
         harmless = loaders.is_in_memory(cursor.data) or loaders.is_indexed(cursor.data)
-        if not harmless or cursor.goal or self._uneven or self._stop:
+        if not harmless or cursor.target or self._uneven or self._stop:
             return None
         with contextlib.suppress(Exception):  # The signal may have killed the workers.
             while len(group) < self.accumulate and (batch := cursor.take()) is not END:
                 group.append(batch)
-            return fingerprints.marks(group if self.accumulate > 1 else group[0])
+            return fingerprints.of_batch(group if self.accumulate > 1 else group[0])
         return None

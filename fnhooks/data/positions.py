@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import attrs
 
-from fnhooks.base.fingerprints import Marks
+from fnhooks.base.fingerprints import Fingerprint
 
-Glances = dict[str, dict[str, Any]]  # By part and attribute: a number, or text for anything else.
+SamplerState = dict[
+    str, dict[str, Any]
+]  # By part and attribute: a number, or text for anything else.
 
 
 class Sharing(NamedTuple):
@@ -21,7 +23,7 @@ class Sharing(NamedTuple):
 
 
 @attrs.frozen(kw_only=True)
-class Draws:
+class RngStates:
     """The states of the random generators at one moment. Those that were not noted are None."""
 
     rng: dict[str, Any] | None = None  # The global ones.
@@ -39,20 +41,22 @@ class Draws:
 
 
 @attrs.frozen(kw_only=True)
-class Start(Draws):
+class EpochStart(RngStates):
     """How a pass began."""
 
     workers_started: bool = False
     wrapped_too: bool = False  # The first release set no epoch inside a user's wrapper.
     shift: int = 0
     lag: int = 0
-    carried: Glances = attrs.Factory(dict)
+    carried: SamplerState = attrs.Factory(dict)
     extras: dict[str, Any] = attrs.Factory(dict)  # The states of those that the data may use.
-    first: Marks | int | None = None  # Of its first batch. The second release kept a `digest`.
+    first: Fingerprint | int | None = (
+        None  # Of its first batch. The second release kept a `digest`.
+    )
 
 
 @attrs.frozen(kw_only=True)
-class Peek(Draws):
+class LookAhead(RngStates):
     """How things stood before some batches were fetched that have not been trained on."""
 
     loader: Any = None
@@ -61,7 +65,7 @@ class Peek(Draws):
 
 
 @attrs.frozen(kw_only=True)
-class Place(Draws):
+class Position(RngStates):
     epoch: int
     taken: int
     shift: int = 0  # After a change of batch size, the samples that the pass's first batch lacks.
@@ -73,15 +77,15 @@ class Place(Draws):
     length: int | None = None
     batch_sizes: list[int | None] | None = None
     workers_started: bool = False
-    carried: Glances = attrs.Factory(dict)
+    carried: SamplerState = attrs.Factory(dict)
     loader: Any = None  # The data's own `state_dict`.
-    start: Start | None = None
-    peek: Peek | None = None
+    start: EpochStart | None = None
+    peek: LookAhead | None = None
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> Self:
         start, peek = stored["start"], stored["peek"]
-        inner = {"start": start and Start.of(start), "peek": peek and Peek.of(peek)}
+        inner = {"start": start and EpochStart.of(start), "peek": peek and LookAhead.of(peek)}
         if stored.get("sharing"):
             inner["sharing"] = Sharing(*stored["sharing"])
         return super().of({**stored, **inner})
@@ -94,7 +98,7 @@ class Place(Draws):
             "sharing": self.sharing and tuple(self.sharing),
         }
 
-    def unchecked(self) -> Place:
+    def unchecked(self) -> Position:
         """The place, less what would show that the data is not as it was."""
         start = self.start and attrs.evolve(self.start, first=None, carried={})
         return attrs.evolve(self, start=start, carried={})

@@ -5,24 +5,26 @@ from __future__ import annotations
 import attrs
 
 from fnhooks.base import ranks
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
-from fnhooks.data.positions import Place, Sharing
+from fnhooks.data.positions import Position, Sharing
 
 
-def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
+def rebatched(place: Position, cursor: Cursor, status: ResumeStatus) -> Position:
     """Of several loaders, some may not be trained on, so only the data's length tells then."""
-    now = list(map(loaders.batch_size, cursor.contents.loaders))
+    now = list(map(loaders.batch_size, cursor.data_parts.loaders))
     then, sharing = place.batch_sizes or now, cursor.sharing
     regrouped = place.sharing and sharing and place.sharing.replicas != sharing.replicas
     if place.ranks or regrouped:
-        return _among_todays_ranks(place, cursor, verdict)
+        return _among_todays_ranks(place, cursor, status)
     resized = then != now and len(then) == len(now) == 1
     if not resized and place.length in (None, cursor.length):
         return place
     if resized or not place.taken:
-        verdict.change = "the batch size has changed" if resized else "the data has another length"
+        status.intended_change = (
+            "the batch size has changed" if resized else "the data has another length"
+        )
     length, place = (
         place.length,
         attrs.evolve(place.unchecked(), length=cursor.length, batch_sizes=now),
@@ -30,12 +32,12 @@ def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
     if not place.taken:
         return attrs.evolve(place, peek=None)
     if not resized:
-        verdict.inexact(f"the data had {length} batches and now has {cursor.length}")
+        status.inexact(f"the data had {length} batches and now has {cursor.length}")
         return attrs.evolve(place, shift=0, lag=0)
     if then[0] and now[0]:
         place = _after(place, place.taken * then[0] - place.shift, now[0])
-    if not (then[0] and loaders.can_rebatch(cursor.data, cursor.contents.loaders[0])):
-        verdict.inexact(
+    if not (then[0] and loaders.can_rebatch(cursor.data, cursor.data_parts.loaders[0])):
+        status.inexact(
             f"the batch size was {then} and is now {now}, and this data cannot go on from the "
             "same sample. Change it at an epoch's end, or use a plain DataLoader"
         )
@@ -43,32 +45,34 @@ def in_todays_batches(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
     return place
 
 
-def _after(place: Place, samples: int, batch_size: int) -> Place:
+def _after(place: Position, samples: int, batch_size: int) -> Position:
     taken = -(-samples // batch_size)
     return attrs.evolve(place, taken=taken, shift=taken * batch_size - samples, peek=None)
 
 
-def _among_todays_ranks(place: Place, cursor: Cursor, verdict: Verdict) -> Place:
+def _among_todays_ranks(place: Position, cursor: Cursor, status: ResumeStatus) -> Position:
     """The ranks share what is left of the epoch's order. No rank's generators fit that."""
     size, now = ranks.world().size, cursor.sharing
     then = _sharing_then(place, now)
-    sizes = list(map(loaders.batch_size, cursor.contents.loaders))
-    anew = Place(epoch=place.epoch, taken=0, length=cursor.length, batch_sizes=sizes, sharing=now)
-    verdict.change = "the number of ranks has changed"
+    sizes = list(map(loaders.batch_size, cursor.data_parts.loaders))
+    anew = Position(
+        epoch=place.epoch, taken=0, length=cursor.length, batch_sizes=sizes, sharing=now
+    )
+    status.intended_change = "the number of ranks has changed"
     change = f"the checkpoint is from {place.ranks} rank(s) and this run has {size}"
     if not place.ranks:
         change = "the data is shared among another number of ranks"
     if not (then and now and then[1:] == now[1:] and place.batch_sizes):
-        verdict.inexact(
+        status.inexact(
             f"{change}, so the data order differs. Weights and optimizer are loaded. To keep the "
             "order, give both runs a DataLoader with a DistributedSampler"
         )
         if place.length and cursor.length:  # The same share of the epoch is left.
             return attrs.evolve(anew, taken=place.taken * cursor.length // place.length)
         return attrs.evolve(anew, taken=place.taken * (place.ranks or size) // size)
-    verdict.inexact(f"{change}; the samples are the same, and the bits are not")
+    status.inexact(f"{change}; the samples are the same, and the bits are not")
     done = (place.taken * (place.batch_sizes[0] or 0) - place.shift) * then.replicas + place.lag
-    batches = cursor.contents.loaders[0].batch_sampler
+    batches = cursor.data_parts.loaders[0].batch_sampler
     sampler = batches.sampler
     whole, rest = divmod(max(0, now.samples - done), now.replicas)
     left = whole + (rest > 0 and not getattr(sampler, "drop_last", False))
@@ -78,7 +82,7 @@ def _among_todays_ranks(place: Place, cursor: Cursor, verdict: Verdict) -> Place
     return _after(anew, passed, batches.batch_size)
 
 
-def _sharing_then(place: Place, now: Sharing | tuple[()]) -> Sharing | None:
+def _sharing_then(place: Position, now: Sharing | tuple[()]) -> Sharing | None:
     """An earlier release did not store it, but the data's length shows a sampler like today's."""
     if place.sharing is not None or not (now and place.ranks and place.batch_sizes):
         return place.sharing or None
@@ -87,10 +91,10 @@ def _sharing_then(place: Place, now: Sharing | tuple[()]) -> Sharing | None:
     return now._replace(replicas=place.ranks) if is_alike else None
 
 
-def check_length(place: Place, cursor: Cursor, verdict: Verdict) -> None:
+def check_length(place: Position, cursor: Cursor, status: ResumeStatus) -> None:
     """For a run that had ended: with other data, its result is not this script's."""
-    if place.length not in (None, cursor.length) and not verdict.warned:
-        verdict.inexact(
+    if place.length not in (None, cursor.length) and not status.warned:
+        status.inexact(
             f"the data had {place.length} batches and now has {cursor.length}, but the result is "
             "that of the run which has ended. Give a new run a folder of its own"
         )

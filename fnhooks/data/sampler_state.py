@@ -17,12 +17,12 @@ from torch.utils.data import IterableDataset, Subset
 from fnhooks.base.fingerprints import digest, is_on_host
 from fnhooks.base.kinds import has_state_dict
 from fnhooks.base.resume_status import DECLARE
-from fnhooks.data.positions import Glances
+from fnhooks.data.positions import SamplerState
 
 _OUTLASTS = "an iterator that outlasts a pass"
 
 
-class Carryover:
+class SamplerWatch:
     def __init__(self, parts: list[Any]) -> None:
         own = filter(_has_own_order, parts)
         self._parts = {f"{type(part).__name__}#{number}": part for number, part in enumerate(own)}
@@ -32,7 +32,7 @@ class Carryover:
         names = ("sampler", "batch_sampler")
         self._samplers = {id(getattr(p, "__dict__", {}).get(name)) for p in parts for name in names}
 
-    def so_far(self) -> Glances:
+    def so_far(self) -> SamplerState:
         """What has been carried over since this call of `fit` began, and how the data is split."""
         return {
             name: self._carried(name, part) for name, part in self._parts.items()
@@ -43,7 +43,7 @@ class Carryover:
         same = [key for key, one in self._iterators[name].items() if vars(part).get(key) is one]
         return dict(changed) | dict.fromkeys(same, _OUTLASTS)
 
-    def _split(self) -> Glances:
+    def _split(self) -> SamplerState:
         indices = [subset.indices for subset in self._subsets]
         return {"Subset": {repr(list(map(len, indices))): digest(indices, is_on_host)}}
 
@@ -51,7 +51,7 @@ class Carryover:
         """Each attribute with its glance, to be taken before `set_epoch` and given to `lost`."""
         return valmap(lambda p: {k: (v, _glance(v)) for k, v in vars(p).items()}, self._parts)
 
-    def lost(self, saved: Glances, before: Mapping[str, Any]) -> str | None:
+    def lost(self, saved: SamplerState, before: Mapping[str, Any]) -> str | None:
         """What the saved run had and this one has not, though `set_epoch` has been called."""
         ((sizes, now),) = self._split()["Subset"].items()
         if saved.get("Subset", {}).get(sizes, now) != now:

@@ -15,10 +15,10 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from fnhooks.base import alarm, fingerprints, ranks, rng
 from fnhooks.base.bars import bar_class, patient_stderr
-from fnhooks.base.resume_status import DECLARE, Verdict
+from fnhooks.base.resume_status import DECLARE, ResumeStatus
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import Glances, Peek, Place, Start
+from fnhooks.data.positions import EpochStart, LookAhead, Position, SamplerState
 from fnhooks.wrappers import workers
 
 _LONG_REPLAY_SECONDS = 60
@@ -29,27 +29,27 @@ _ANOTHER_BATCH = (
 )
 
 
-def seek(cursor: Cursor, verdict: Verdict, skip_by_index: bool = False) -> None:
+def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> None:
     """Go to the cursor's goal. The global generators and the extras are left as they are."""
-    if (goal := cursor.goal) is None:
+    if (goal := cursor.target) is None:
         return
-    contents, own_state = cursor.contents, cursor.stateful and goal.loader is not None
-    extras, suspect = contents.extras_now(), verdict.suspect
+    contents, own_state = cursor.data_parts, cursor.stateful and goal.loader is not None
+    extras, suspect = contents.extras_now(), status.suspect
     if goal.taken and (loss := _known_loss(cursor, own_state)):
         suspect(loss)
     with rng.preserved():
         for loader in contents.loaders:
             workers.drop_workers(loader)
         if own_state:
-            _load(cursor, goal, verdict)
+            _load(cursor, goal, status)
         elif goal.taken:
-            _skip(cursor, goal, verdict, loaders.can_skip_by_index(cursor.data, skip_by_index))
+            _skip(cursor, goal, status, loaders.can_skip_by_index(cursor.data, skip_by_index))
         else:
             _start_workers(cursor, goal)
         if goal.peek:
             _fetch_again(cursor, goal.peek)
     contents.load_extras(extras)
-    cursor.goal, ownerless = None, _restore(cursor, goal)
+    cursor.target, ownerless = None, _restore(cursor, goal)
     if cursor.items is None:
         cursor.watching = _watching(cursor, goal.carried, ownerless, suspect)
     elif ownerless:
@@ -57,7 +57,7 @@ def seek(cursor: Cursor, verdict: Verdict, skip_by_index: bool = False) -> None:
 
 
 def _known_loss(cursor: Cursor, own_state: bool) -> str | None:
-    contents = cursor.contents
+    contents = cursor.data_parts
     if any(one.num_workers > 1 and not getattr(one, "in_order", True) for one in contents.loaders):
         return "with in_order=False, samples may be lost or repeated; leave it out"
     if own_state and any(map(workers.drops_its_buffer, contents.parts)):
@@ -68,9 +68,9 @@ def _known_loss(cursor: Cursor, own_state: bool) -> str | None:
     return None
 
 
-def _restore(cursor: Cursor, goal: Place) -> list[str]:
-    cursor.contents.search_again()  # The pass may have made a generator, or replaced one.
-    return cursor.contents.restore(goal)
+def _restore(cursor: Cursor, goal: Position) -> list[str]:
+    cursor.data_parts.search_again()  # The pass may have made a generator, or replaced one.
+    return cursor.data_parts.restore(goal)
 
 
 def _no_owner(paths: list[str]) -> str:
@@ -82,38 +82,38 @@ def _no_owner(paths: list[str]) -> str:
 
 @contextlib.contextmanager
 def _watching(
-    cursor: Cursor, carried: Glances, ownerless: list[str], report: Callable[[str], object]
+    cursor: Cursor, carried: SamplerState, ownerless: list[str], report: Callable[[str], object]
 ) -> Iterator[None]:
     """Report what the data has lost, but for what the `set_epoch` in the block makes anew."""
     before = cursor.carryover.attributes()
     yield
     if ownerless:
-        cursor.contents.search_again()
+        cursor.data_parts.search_again()
     if lost := cursor.carryover.lost(carried, before):
         report(lost)
-    elif ownerless := [path for path in ownerless if path not in cursor.contents.owners]:
+    elif ownerless := [path for path in ownerless if path not in cursor.data_parts.owners]:
         report(_no_owner(ownerless))
 
 
-def _start_workers(cursor: Cursor, goal: Place) -> None:
+def _start_workers(cursor: Cursor, goal: Position) -> None:
     """A loader whose workers are running draws less at the start of a pass."""
-    for loader in cursor.contents.loaders if (goal.start or goal).workers_started else ():
+    for loader in cursor.data_parts.loaders if (goal.start or goal).workers_started else ():
         if loader.persistent_workers:
             iter(loader)
 
 
-def _fetch_again(cursor: Cursor, peek: Peek) -> None:
-    cursor.contents.restore(peek)
+def _fetch_again(cursor: Cursor, peek: LookAhead) -> None:
+    cursor.data_parts.restore(peek)
     cursor.peeked = peek
     for _ in range(peek.count):
         cursor.ahead.append(cursor.first() if cursor.items is None else next(cursor.items, END))
     cursor.ahead[: len(peek.batches)] = peek.batches
 
 
-def _load(cursor: Cursor, goal: Place, verdict: Verdict) -> None:
+def _load(cursor: Cursor, goal: Position, status: ResumeStatus) -> None:
     if goal.taken and loaders.has_stock_order(cursor.data):  # So one more pass changes nothing.
         _start_workers(cursor, goal)
-        _check_first(verdict, goal.start, next(_begin_again(cursor, goal), END), [])
+        _check_first(status, goal.start, next(_begin_again(cursor, goal), END), [])
         workers.drop_iterator(cursor.data)
     cursor.data.load_state_dict(goal.loader)
     cursor.passes += not cursor.passes
@@ -125,31 +125,31 @@ def _load(cursor: Cursor, goal: Place, verdict: Verdict) -> None:
         cursor.just_loaded = True
 
 
-def _begin_again(cursor: Cursor, goal: Place) -> Iterator[Any]:
+def _begin_again(cursor: Cursor, goal: Position) -> Iterator[Any]:
     if start := goal.start:
-        cursor.contents.restore(start)
-        cursor.contents.load_extras(start.extras)
+        cursor.data_parts.restore(start)
+        cursor.data_parts.load_extras(start.extras)
     items = cursor.begin(start.wrapped_too if start else True)
     if start := start or cursor.start:
         cursor.start = attrs.evolve(start, shift=goal.shift, lag=goal.lag)
     return items
 
 
-def _skip(cursor: Cursor, goal: Place, verdict: Verdict, by_index: bool) -> None:
+def _skip(cursor: Cursor, goal: Position, status: ResumeStatus, by_index: bool) -> None:
     """Pass over the finished batches. By index, only the first is loaded, to be compared."""
     lost: list[str] = []
     cursor.watching = _watching(cursor, goal.start.carried if goal.start else {}, [], lost.append)
     loaded = int(not by_index or bool(goal.start and goal.start.first))
     with contextlib.ExitStack() as stack:
         if stands_in := by_index or goal.shift or goal.lag:
-            indices = stack.enter_context(indices_of(cursor.contents.loaders[0]))
+            indices = stack.enter_context(indices_of(cursor.data_parts.loaders[0]))
         _start_workers(cursor, goal)
         if stands_in:
             indices.shift, indices.lag = goal.shift, goal.lag
         if by_index and cursor.data.num_workers:  # They are handed their indices within `iter`.
             indices.gap = range(loaded, goal.taken)
         items = _begin_again(cursor, goal)
-        _check_first(verdict, goal.start, next(items, END) if loaded else None, lost)
+        _check_first(status, goal.start, next(items, END) if loaded else None, lost)
         if by_index:
             items = iter(()) if cursor.data.num_workers else indices.current
         # Not `islice`: it would call `iter` again, at which a hand-written iterator may start anew.
@@ -160,15 +160,17 @@ def _skip(cursor: Cursor, goal: Place, verdict: Verdict, by_index: bool) -> None
             _replay(rest, goal.taken)
 
 
-def _check_first(verdict: Verdict, start: Start | None, batch: Any, lost: list[str]) -> None:
+def _check_first(
+    status: ResumeStatus, start: EpochStart | None, batch: Any, lost: list[str]
+) -> None:
     """The first batch is better evidence than the attributes that were `lost`."""
     differs, first = None, start and start.first
     if isinstance(first, int):
         differs = first != fingerprints.digest(batch, _counted_by_version_2)
     elif isinstance(first, list):
-        differs = fingerprints.differ(first, fingerprints.marks(batch), in_detail=False)
+        differs = fingerprints.differ(first, fingerprints.of_batch(batch), in_detail=False)
     if differs or (lost and differs is None):
-        verdict.suspect(lost[0] if lost else _ANOTHER_BATCH)
+        status.suspect(lost[0] if lost else _ANOTHER_BATCH)
 
 
 def _counted_by_version_2(leaf: Any) -> bool:

@@ -237,7 +237,7 @@ def adapt(
             return _applied(state.remember("adapt", planned)), False
 
         for optimizer in named(scope.state.optimizer).values():
-            optim.unshare(optimizer)
+            optim.unshare_rates(optimizer)
         scope.on_start(start)
         scope.on_step(lambda state, _: _applied(state))  # The rate falls under any trigger.
         yield hook
@@ -250,7 +250,7 @@ def _applied(state: State) -> State:
     if now.budget and state.optimizer is not None:
         groups = [g for one in chosen_optimizers(state, None).values() for g in one.param_groups]
         first = next(filter(None, map(optim.base_rate, groups)), 1.0)
-        with optim.scheduling(groups):
+        with optim.unscaled_rates(groups):
             for group in groups:
                 optim.set_value(group, "lr", now.lr * (optim.base_rate(group) / first))
     return state.record({f"adapt/{name}": value for name, value in now._asdict().items()})

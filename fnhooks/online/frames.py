@@ -13,7 +13,7 @@ from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import folders
-from fnhooks.tree.spec import carry_on, factory
+from fnhooks.tree.spec import factory, no_op
 
 _KEY = "frame_rate"
 _HEADER_SIZE = 128
@@ -99,6 +99,6 @@ def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int =
         scope.on_step(add_step)
         scope.on_stop(stop)
         with contextlib.ExitStack() as stack:
-            yield carry_on
+            yield no_op
 
     return declare(managed(open), key=_KEY, stops=False)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks.base.messages import describe
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.current import shared
 from fnhooks.data import loaders, rebatching, seeking
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import Place
+from fnhooks.data.positions import Position
 
 
 class _Paired:
@@ -42,13 +42,16 @@ class _Paired:
             yield target, source
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._target.place().stored(), "source": self._source.place().stored()}
+        return {
+            "target": self._target.position().stored(),
+            "source": self._source.position().stored(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        verdict = shared(Verdict)
+        status = shared(ResumeStatus)
         for cursor, name in ((self._target, "target"), (self._source, "source")):
-            cursor.aim(rebatching.in_todays_batches(Place.of(state[name]), cursor, verdict))
-            seeking.seek(cursor, verdict)
+            cursor.set_target(rebatching.rebatched(Position.of(state[name]), cursor, status))
+            seeking.seek(cursor, status)
         self._loaded = True
 
 

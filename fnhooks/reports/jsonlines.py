@@ -98,9 +98,9 @@ class Writer:
         if claim != "nothing" or step:
             check_form(self.path)
         rows, source = _by_step(self.path), None
-        if note and note["earlier_logs"] < folders.set_aside_so_far(self.path):
+        if note and note["earlier_logs"] < folders.set_aside_count(self.path):
             # Another run has had this path since, and has set this one's log aside.
-            own = folders.aside(self.path, note["earlier_logs"] + 1)
+            own = folders.numbered_path(self.path, note["earlier_logs"] + 1)
             source = own if _holds(_by_step(own), note["last"]) else None
             claim = "forks" if not source and _holds(rows, note["last"]) else "nothing"
         elif note and not _holds(rows, note["last"]):
@@ -115,11 +115,11 @@ class Writer:
             source = folders.set_aside(self.path)
         elif claim == "forks" and branches and rows:
             # By this copy, the parent will know that the rows which follow are not its own.
-            number = folders.set_aside_so_far(self.path) + 1
-            shutil.copyfile(self.path, folders.aside(self.path, number))
+            number = folders.set_aside_count(self.path) + 1
+            shutil.copyfile(self.path, folders.numbered_path(self.path, number))
         if source:
             shutil.copyfile(source, self.path)
-        self.earlier_logs = folders.set_aside_so_far(self.path)
+        self.earlier_logs = folders.set_aside_count(self.path)
         self._cut_back(kept)
 
     def _cut_back(self, step: float) -> None:

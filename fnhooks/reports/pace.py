@@ -9,8 +9,8 @@ from typing import Literal
 from fnhooks.base import arguments
 from fnhooks.combinators import declare
 from fnhooks.state import Hook, State
-from fnhooks.tree.conditions import totals
-from fnhooks.tree.spec import Declared, factory
+from fnhooks.tree.conditions import count_totals
+from fnhooks.tree.spec import HookSpec, factory
 
 _STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
 
@@ -51,11 +51,11 @@ def throughput(
             rates[f"{prefix}samples_per_second"] = samples_per_step * (step - last_step) / seconds
         now: tuple[float, ...] = step, state.timing.elapsed
         if of:
-            now += (total := totals(state, of)[1],)
+            now += (total := count_totals(state, of)[1],)
             rates[f"{prefix}{of}_per_second"] = (total - counted[0]) / seconds
         return state.record(rates).remember(key, now), False
 
-    return Declared(hook, hook, key=key, stops=False, of=of)
+    return HookSpec(hook, hook, key=key, stops=False, of=of)
 
 
 @factory

@@ -16,7 +16,7 @@ from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Schedule, Steps
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import carry_on, factory
+from fnhooks.tree.spec import factory, no_op
 
 
 @factory
@@ -66,7 +66,7 @@ def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
         scope.on_start(look_ahead)
         scope.on_step(look_ahead)
         try:
-            yield carry_on
+            yield no_op
         finally:
             finish(scope.state)
 
@@ -118,7 +118,7 @@ def time_report(report: Callable[[Mapping[str, float]], object] = _print_report)
 
         scope.wrap_hooks(lambda name, call: functools.partial(timed, name, call), callbacks=True)
         scope.on_step(add_step)
-        yield carry_on
+        yield no_op
         if scope.is_main:
             report(dict(seconds))
 

@@ -14,7 +14,7 @@ from fnhooks.combinators import declare
 from fnhooks.metrics import is_number_or_text, to_host
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import carry_on, factory
+from fnhooks.tree.spec import factory, no_op
 
 
 class _Bar:
@@ -91,7 +91,7 @@ def progress_bar(
 
     def open(scope: Scope) -> Iterator[Hook]:
         if not scope.is_main:
-            yield carry_on
+            yield no_op
             return
         bar = _Bar(names, refresh_seconds)
         scope.on_start(bar.start)

@@ -21,7 +21,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
 from fnhooks.reports import configs
@@ -95,7 +95,7 @@ def _now() -> str:
 class _Recorder:
     def __init__(self, scope: Scope, path: Location, config: dict[str, Any] | None) -> None:
         self.scope, self.path, self.config = scope, path, config
-        self.verdict = scope.shared(Verdict)
+        self.verdict = scope.shared(ResumeStatus)
         self.earlier: dict[str, Any] | None = None  # What this run has recorded before, once read.
         self.first_step: int | None = None  # From the start on.
         self.attempt: dict[str, Any] = {"started": _now(), "status": "running", "error": None}
@@ -111,7 +111,7 @@ class _Recorder:
     def start(self, state: State) -> None:
         self.first_step, then = state.step, self.scope.notes.get(CONFIG)
         if None not in (then, self.config) and then != self.config:
-            self.verdict.excuse = "the config has changed"
+            self.verdict.reason_not_verified = "the config has changed"
         with self.tolerating():
             # It is newer than the checkpoint's if an attempt was cut before it saved.
             if (earlier := self._earlier()) and earlier["step"] >= state.step:
@@ -205,7 +205,7 @@ class _Recorder:
     def _attempt(self, state: State) -> dict[str, Any]:
         started, verdict = self.first_step is not None, None
         if self.scope.resumed_from:
-            verdict = self.verdict.word or ("inexact" if self.verdict.warned else "not verified")
+            verdict = self.verdict.outcome or ("inexact" if self.verdict.warned else "not verified")
         return self.attempt | {
             "updated": _now(),
             "first_step": self.first_step,

@@ -17,7 +17,7 @@ from fnhooks.reports import event_files, jsonlines, media
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
 from fnhooks.storage.history import History
-from fnhooks.tree.spec import Declared, factory, is_our_factory
+from fnhooks.tree.spec import HookSpec, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
 
@@ -33,16 +33,16 @@ class Writer(NamedTuple):
     draws: bool = False  # Whether its rows hold `Media` too.
 
 
-Sink: TypeAlias = Declared
+Sink: TypeAlias = HookSpec
 
 
 def _sink(open: Callable[[Scope], Iterator[Writer]], label: str, origin: Any = None) -> Sink:
     """`label` is its part of the log's memory key, so it holds no folder: that may move."""
-    return Declared(origin, open=contextlib.contextmanager(open), kind="sink", key=label)
+    return HookSpec(origin, open=contextlib.contextmanager(open), kind="sink", key=label)
 
 
 def as_sink(sink: Any) -> Sink:
-    if isinstance(sink, Declared) and sink.kind == "sink":
+    if isinstance(sink, HookSpec) and sink.kind == "sink":
         return sink
     if is_our_factory(sink):
         raise TypeError(

@@ -10,9 +10,9 @@ from typing import Any
 from fnhooks import metrics
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.current import shared
-from fnhooks.metrics import Mode, Reading
+from fnhooks.metrics import MetricValue, Mode
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, stores
@@ -53,7 +53,7 @@ def note_replaced(state: State) -> None:
     shared(_Replaced).update(step=state.step, metrics=state.metrics)
 
 
-def is_of_other_weights(state: State, metric: str, reading: Reading) -> bool:
+def is_of_other_weights(state: State, metric: str, reading: MetricValue) -> bool:
     """Whether the model has been given other weights since this value was recorded."""
     if (replaced := shared(_Replaced)).get("step") != state.step:
         return reading.step == state.memory.get(PASSED_OVER + metric)
@@ -97,7 +97,7 @@ def of_this_history(
     if not is_right:
         source = next((p for p, step in past.items() if best and step == best.step), path)
     if (source == path and not is_right) or (average and (not is_right or past != others)):
-        shared(Verdict).inexact(
+        shared(ResumeStatus).inexact(
             f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
             f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
             f"that are there, of step {others.get(source, saved['step'])}"
@@ -110,8 +110,8 @@ class BestFiles:
 
     def __init__(self, scope: Scope, path: Location, metric: str, mode: Mode, keep: int) -> None:
         self.scope, self.path, self.metric, self.mode, self.keep = scope, path, metric, mode, keep
-        self.best: Reading | None = None  # It may be newer than the checkpoint.
-        self.others: list[Reading] = []
+        self.best: MetricValue | None = None  # It may be newer than the checkpoint.
+        self.others: list[MetricValue] = []
         self.foreign: list[Location] = []  # They are set aside when this run first writes.
 
     def start(self, state: State, own_folder: bool) -> None:
@@ -133,9 +133,9 @@ class BestFiles:
             ):
                 self.foreign.append(path)
             elif path == self.path:
-                self.best = Reading(saved["value"], saved["step"])
+                self.best = MetricValue(saved["value"], saved["step"])
             else:
-                self.others.append(Reading(saved["value"], saved["step"]))
+                self.others.append(MetricValue(saved["value"], saved["step"]))
         best = state.best.get(self.metric)
         is_stale = best and self.best and self.best.step < best.step and self._beats(best.value)
         if best and (is_stale or not self.best) and not inherited:
@@ -168,7 +168,7 @@ class BestFiles:
         if source.is_file() and (saved := self._header(source)) and is_inherited(saved, state):
             files.copy(source, self.path)
 
-    def place_for(self, reading: Reading, is_best: bool) -> Location | None:
+    def place_for(self, reading: MetricValue, is_best: bool) -> Location | None:
         """The file for these weights, if they are among the best."""
         if is_best and self._beats(reading.value):
             return self.path
@@ -184,7 +184,7 @@ class BestFiles:
         good = metrics.improves(reading.value, rival and rival.value, self.mode)
         return runner_up(self.path, reading.step) if good else None
 
-    def add(self, reading: Reading, write: files.Pending) -> None:
+    def add(self, reading: MetricValue, write: files.PendingWrite) -> None:
         """At every moment, each set of weights that is to be kept is whole in some file."""
         path = write.path
         demoted = self.best if path == self.path and self.keep > 1 else None
@@ -202,7 +202,7 @@ class BestFiles:
             self.others = [*(one for one in self.others if one.step != reading.step), reading]
         self._prune()
 
-    def _ranked(self) -> list[Reading]:
+    def _ranked(self) -> list[MetricValue]:
         sign = 1 if self.mode == "min" else -1
         return sorted(self.others, key=lambda one: (sign * one.value, one.step))
 

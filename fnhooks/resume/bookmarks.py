@@ -6,35 +6,35 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data import rebatching, seeking
 from fnhooks.data.cursor import Cursor
 from fnhooks.data.feed import Feed, Feeding
-from fnhooks.data.positions import Place
+from fnhooks.data.positions import Position
 from fnhooks.run.layers import LayerScope
 from fnhooks.run.runtime import Bookmark
 
 
-def aim(feed: Feed, scope: LayerScope, skip_by_index: bool) -> None:
+def set_target(feed: Feed, scope: LayerScope, skip_by_index: bool) -> None:
     """At the bookmark's place, unless the state's counters have moved on since."""
-    state, cursor, verdict = scope.state, feed.cursor, scope.shared(Verdict)
+    state, cursor, status = scope.state, feed.cursor, scope.shared(ResumeStatus)
     resumed, bookmark = bool(scope.resumed_from), scope.bookmark
-    place = Place.of(bookmark.place) if bookmark.place else None
+    place = Position.of(bookmark.place) if bookmark.place else None
     if not place or place.epoch != state.epoch or place.epoch_step not in (None, state.epoch_step):
-        place = Place(epoch=state.epoch, taken=state.epoch_step * feed.accumulate)
+        place = Position(epoch=state.epoch, taken=state.epoch_step * feed.accumulate)
     elif not resumed:  # A returned state may go on with other data.
         place = place.unchecked()
     if state.step or state.epoch or state.epoch_step or resumed or place.peek:
-        cursor.aim(rebatching.in_todays_batches(place, cursor, verdict))
+        cursor.set_target(rebatching.rebatched(place, cursor, status))
         feed.measure_pass()
-        feed.way_back = functools.partial(seeking.seek, cursor, verdict, skip_by_index)
+        feed.seek_target = functools.partial(seeking.seek, cursor, status, skip_by_index)
     was_under_way = bookmark.iterator is not None and isinstance(cursor.data, Iterator)
     if not resumed and (feed.one_shot or was_under_way):
         _go_on(cursor, bookmark)
     if feed.live:
-        verdict.excuse = "the data is live"
+        status.reason_not_verified = "the data is live"
     if place.accumulate not in (None, feed.accumulate):
-        verdict.change = "accumulate has changed"
+        status.intended_change = "accumulate has changed"
     same_steps = (
         place.accumulate in (None, feed.accumulate)
         and state.steps_per_epoch in (None, feed.steps_per_epoch)
@@ -47,7 +47,7 @@ def aim(feed: Feed, scope: LayerScope, skip_by_index: bool) -> None:
 def _go_on(cursor: Cursor, bookmark: Bookmark) -> None:
     """Skip nothing: the data is an iterator that stands at the goal already."""
     is_the_same = bookmark.iterator is cursor.data
-    goal, cursor.goal, ahead = cursor.goal, None, list(bookmark.ahead if is_the_same else ())
+    goal, cursor.target, ahead = cursor.target, None, list(bookmark.ahead if is_the_same else ())
     if goal and (cursor.taken or ahead):
         # Asked for its iterator again, a hand-written one might begin anew.
         is_under_way = is_the_same and isinstance(cursor.data, Iterator)
@@ -57,7 +57,7 @@ def _go_on(cursor: Cursor, bookmark: Bookmark) -> None:
 
 def place(scope: LayerScope) -> dict[str, Any] | None:
     feed = scope.shared(Feeding).feed
-    return feed.place(scope.state) if feed else scope.bookmark.place
+    return feed.position(scope.state) if feed else scope.bookmark.place
 
 
 def leave(scope: LayerScope) -> None:

@@ -22,7 +22,7 @@ Name = tuple[str, str]  # Of a model and its tensor, or of an optimizer and its 
 _STATISTICS = "statistics"  # In `Scope.notes`: the buffers that are meant to be finite.
 
 
-def trained(state: State) -> dict[Name, Any]:
+def trained_parameters(state: State) -> dict[Name, Any]:
     """A frozen parameter, or one that no optimizer holds, may be a mask of `-inf`."""
     found = {
         (name, key): parameter
@@ -34,7 +34,7 @@ def trained(state: State) -> dict[Name, Any]:
     return {name: parameter for name, parameter in found.items() if id(parameter) in held} or found
 
 
-def note_statistics(scope: Scope, state: State) -> None:
+def note_finite_buffers(scope: Scope, state: State) -> None:
     """Call it on all ranks, before the first step and after it, which may have filled a mask."""
     buffers = {
         (name, key): buffer
@@ -54,12 +54,16 @@ def note_statistics(scope: Scope, state: State) -> None:
 
 def is_finite(state: State) -> bool:
     """Of the trained parameters. All ranks must call it."""
-    return all(ranks.gather(all_finite(trained(state).values()), "whether the weights are finite"))
+    return all(
+        ranks.gather(
+            all_finite(trained_parameters(state).values()), "whether the weights are finite"
+        )
+    )
 
 
-def judge(scope: Scope, state: State) -> Callable[[dict[str, Any]], bool]:
+def checkpoint_test(scope: Scope, state: State) -> Callable[[dict[str, Any]], bool]:
     """A test of whether a checkpoint is finite. An older one does not list its statistics."""
-    names, statistics = list(trained(state)), scope.notes.get(_STATISTICS, [])
+    names, statistics = list(trained_parameters(state)), scope.notes.get(_STATISTICS, [])
     return lambda saved: not non_finite(saved, names, statistics)
 
 

@@ -14,7 +14,7 @@ from fnhooks.base.kinds import named
 from fnhooks.state import State
 from fnhooks.wrappers import optim
 
-_NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *optim.KEYS}
+_NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *optim.RATE_KEYS}
 _NO_SETTINGS |= {"_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
 _UNKNOWN = object()
 
@@ -23,7 +23,7 @@ class Change(NamedTuple):
     owner: str
     setting: str
     saved: Any
-    given: Any
+    from_script: Any
 
 
 def schedulers(state: State) -> dict[str, Any]:
@@ -70,19 +70,19 @@ def _of_group(group: dict[str, Any]) -> dict[str, Any]:
     return dict(_flat(group | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})))
 
 
-def given(state: State) -> dict[str, dict[str, Any]]:
+def from_script(state: State) -> dict[str, dict[str, Any]]:
     """Each group's and each scheduler's settings."""
     found = {name: _of_group(group) for name, group in groups(state).items()}
     for name, scheduler in schedulers(state).items():
         found[name] = dict(_flat(scheduler.state_dict())) | {"class": type(scheduler).__name__}
-        if len(parts := list(optim.parts(scheduler))) > 1:
+        if len(parts := list(optim.scheduler_parts(scheduler))) > 1:
             found[name]["parts"] = [type(part).__name__ for part in parts]
     return found
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any], loaded: State) -> list[Change]:
     """What the script gives otherwise than it did, and otherwise than `loaded` has it."""
-    found, current = [], given(loaded)
+    found, current = [], from_script(loaded)
     for owner in sorted(then.keys() | now.keys()):
         old, new = then.get(owner, {}), now.get(owner, {})
         if is_another(old, new):
@@ -102,12 +102,12 @@ def is_another(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def kept(state: State, given: Mapping[str, Any]) -> Iterator[None]:
+def preserved(state: State, from_script: Mapping[str, Any]) -> Iterator[None]:
     """Put back each value of a group that is still the script's: it is no running sum."""
     before = {
         name: {
             k: group[k]
-            for k, v in given.get(name, {}).items()
+            for k, v in from_script.get(name, {}).items()
             if k in group and _plain(group[k]) == v
         }
         for name, group in groups(state).items()

@@ -8,7 +8,7 @@ from typing import Any
 
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import is_generator, named
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.current import shared
 from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
@@ -27,7 +27,7 @@ def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any
     for part in parts[rank : rank + 1]:
         rng.move(part, part.get("devices", {}), devices)
     if len(parts) == size:
-        per_rank.put_in(saved, rank)
+        per_rank.merge_in(saved, rank)
         _warn_of_loss(parts)
         part = parts[rank]
     else:
@@ -39,7 +39,7 @@ def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any
 
 def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
     (rank, size), parts = ranks.world()[:2], saved["ranks"]
-    if per_rank.has_other_weights(saved):
+    if per_rank.has_rank_weights(saved):
         raise ValueError(
             f"{path} holds other weights for each of {len(parts)} ranks, as in a pipeline, "
             f"so it needs as many to resume, got {size}"
@@ -47,8 +47,8 @@ def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
     shared(FormerMemories).extend((saved | part)["memory"] for part in parts)
     place = parts[0]["data"]
     if place is None:
-        shared(Verdict).change = "the number of ranks has changed"
-        shared(Verdict).inexact(
+        shared(ResumeStatus).intended_change = "the number of ranks has changed"
+        shared(ResumeStatus).inexact(
             f"the checkpoint is from {len(parts)} rank(s) and this run has {size}, "
             "so the data order differs. Weights and optimizer are loaded"
         )
@@ -60,13 +60,15 @@ def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
 def _warn_of_loss(parts: list[Any]) -> None:
     """The second release left out what was too large for the file itself."""
     if names := [part["too_large"] for part in parts if "too_large" in part]:
-        shared(Verdict).inexact(
+        shared(ResumeStatus).inexact(
             f"the ranks differed in more than 256 MB, most of all in {names[0]}, "
             "so they go on with rank 0's models, optimizers and extras"
         )
 
 
-def _to_devices(state: State, saved: dict[str, Any], listed: device_map.Placing, part: Any) -> None:
+def _to_devices(
+    state: State, saved: dict[str, Any], listed: device_map.DeviceMap, part: Any
+) -> None:
     """What an extra copies into a tensor of its own stays on the CPU, to need no more memory."""
     filled = {
         ("extras", name, key)
@@ -91,19 +93,19 @@ def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str,
     """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
     with _must_fit(path):
         fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
-    models = weights.fitting(saved, state.model, path)
+    models = weights.checked_pairs(saved, state.model, path)
     with _must_fit(path):
         for optimizer, stored, *_ in fitted:
             optimizers.check_shapes(optimizer, stored)
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
     if recast := _recast(state, saved):
-        shared(Verdict).inexact(f"the parameter {min(recast.values())}")
+        shared(ResumeStatus).inexact(f"the parameter {min(recast.values())}")
     for model, stored in models:
         weights.load(model, stored)
     for optimizer, stored, order, listing in fitted:
         optimizers.load(optimizer, stored, recast)
-        optimizers.load_loose(optimizer, order, listing)
+        optimizers.load_loose_parameters(optimizer, order, listing)
     unclaimed = dict(saved["extras"])
     for name, extra in state.extras.items():
         if name in unclaimed:
@@ -113,7 +115,7 @@ def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str,
 
 def _recast(state: State, saved: dict[str, Any]) -> dict[int, str]:
     others = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
-    return weights.recast(weights.pairs(state.model, saved, "model") + others)
+    return weights.dtype_changes(weights.pairs(state.model, saved, "model") + others)
 
 
 @contextlib.contextmanager
@@ -140,16 +142,16 @@ def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, A
     if then != now:
         raise ValueError(f"its optimizer is {then}, not {now}")
     stored = saved["optimizer"] if saved["optimizer_names"] is None else saved["optimizer"][name]
-    order = optimizers.matched(optimizer, state, listing)
-    return optimizer, optimizers.fitted(optimizer, stored, order), order, listing
+    order = optimizers.match_parameters(optimizer, state, listing)
+    return optimizer, optimizers.reordered(optimizer, stored, order), order, listing
 
 
-def go_back(state: State, saved: dict[str, Any], path: object, data: list[Any]) -> None:
+def roll_back_objects(state: State, saved: dict[str, Any], path: object, data: list[Any]) -> None:
     """Load what training has changed. The schedule and the data, even among the extras, go on."""
     (rank, size), parts = ranks.world()[:2], saved["ranks"]
     part = parts[rank if len(parts) == size else 0]
     if len(parts) == size:
-        per_rank.put_in(saved, rank)
+        per_rank.merge_in(saved, rank)
     wanted = [one for one in part.get("on_device", []) if one[0][0] in ("model", "extras")]
     _to_devices(state, saved, wanted, part)
     weights.load_saved(saved, state.model, path)
@@ -158,11 +160,11 @@ def go_back(state: State, saved: dict[str, Any], path: object, data: list[Any]) 
         named(state.optimizer), weights.pairs(state.optimizer, saved, "optimizer"), strict=True
     ):
         listing = saved.get("parameters", {}).get(name)
-        order = optimizers.matched(optimizer, state, listing)
+        order = optimizers.match_parameters(optimizer, state, listing)
         stored = optimizers.with_todays_settings(optimizer, stored, order)
         optimizers.load(optimizer, stored, recast)
-        optimizers.complete(optimizer)
-        optimizers.load_loose(optimizer, order, listing)
+        optimizers.add_missing_defaults(optimizer)
+        optimizers.load_loose_parameters(optimizer, order, listing)
     goes_on = set(map(id, data))
     for name in (state.extras.keys() & saved["extras"].keys()) - optimizer_settings.schedulers(
         state

@@ -7,11 +7,11 @@ from typing import Any
 from fnhooks.base import ranks, rng
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.current import shared
 from fnhooks.data import rebatching
 from fnhooks.data.feed import Feed
-from fnhooks.data.positions import Place
+from fnhooks.data.positions import Position
 from fnhooks.resume import (
     bookmarks,
     finiteness,
@@ -55,16 +55,21 @@ class Resumption:
         self._note_settings()
         scope.after_reaching(self._note_settings)  # It may add a parameter group.
         if self.entries or folders.saved_to():
-            finiteness.note_statistics(scope, scope.state)
-            history, is_finite = scope.shared(History), finiteness.judge(scope, scope.state)
+            finiteness.note_finite_buffers(scope, scope.state)
+            history, is_finite = (
+                scope.shared(History),
+                finiteness.checkpoint_test(scope, scope.state),
+            )
             if (saved := history.load(scope, is_finite)) and history.file:
                 self._load(history.file, saved)
             if not scope.state.step:
-                scope.on_step(lambda state, _: finiteness.note_statistics(scope, state), once=True)
+                scope.on_step(
+                    lambda state, _: finiteness.note_finite_buffers(scope, state), once=True
+                )
 
     def _note_settings(self) -> None:
         notes = self.scope.notes
-        notes["given"] = optimizer_settings.given(self.scope.state) | notes.get("given", {})
+        notes["given"] = optimizer_settings.from_script(self.scope.state) | notes.get("given", {})
 
     def _load(self, path: Location, saved: Any) -> None:
         if saved["kind"] != "checkpoint":
@@ -98,7 +103,7 @@ class Resumption:
         self._restore_rng()
         if step and ranks.world().size > 2:
             scope.on_step(_check_first_sum, once=True)
-        trace.Comparison(scope, path, saved)
+        trace.TraceChecker(scope, path, saved)
 
     def _restore_rng(self) -> None:
         if self.rng:
@@ -114,9 +119,9 @@ class Resumption:
             rng.restore(self.scripts_rng)
         self.scope.notes["block_rng"] = rng.capture()
 
-    def aim(self, feed: Feed, skip_by_index: bool) -> None:
+    def set_target(self, feed: Feed, skip_by_index: bool) -> None:
         scope = self.scope
-        bookmarks.aim(feed, scope, skip_by_index)
+        bookmarks.set_target(feed, scope, skip_by_index)
         in_block = "block_rng" in scope.notes and scope.bookmark.place
         if in_block and scope.state.step == scope.first_step:
             self._restore_rng()
@@ -124,7 +129,7 @@ class Resumption:
     def check_ended(self, feed: Feed) -> None:
         scope, place = self.scope, self.scope.bookmark.place
         if place and scope.resumed_from and has_ended(scope.state):
-            rebatching.check_length(Place.of(place), feed.cursor, scope.shared(Verdict))
+            rebatching.check_length(Position.of(place), feed.cursor, scope.shared(ResumeStatus))
 
 
 def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[str]) -> None:
@@ -132,15 +137,15 @@ def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[s
         if not getattr(state.extras[name], "may_start_afresh", False):
             warn(f"{path} does not hold {name!r}; it starts afresh")
     if saved.get("unsaved"):
-        shared(Verdict).inexact(
+        shared(ResumeStatus).inexact(
             f"the state_dict of {', '.join(saved['unsaved'])} is empty, "
             "so what it has counted starts again. For torchmetrics, call metric.persistent(True)"
         )
 
 
 def _check_first_sum(state: State, metrics: object) -> None:
-    if any(map(parallel.passes_to_regroup, named(state.model).values())):
-        shared(Verdict).suspect(
+    if any(map(parallel.passes_to_rebuild_buckets, named(state.model).values())):
+        shared(ResumeStatus).suspect(
             "on three or more ranks, a new DDP sums its first gradients in another order, which "
             "changes the last bits. backprop() makes up for that"
         )

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe, warn
-from fnhooks.base.resume_status import Verdict
+from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.resume import optimizer_settings, scheduler_replay
 from fnhooks.resume.optimizer_settings import Change
 from fnhooks.run.scope import Scope
@@ -29,7 +29,7 @@ class Script:
         notes = saved.get("notes", {})
         self.then, self.cuts = notes.get("given"), notes.get(scheduler_replay.CUTS, {})
         self.late = self.now.keys() - from_the_start  # The groups that `once_reached` has added.
-        self.positions = {name: optim.position(one) for name, one in saved["extras"].items()}
+        self.positions = {name: optim.times_stepped(one) for name, one in saved["extras"].items()}
         self.groups = {
             name: {k: v.clone() if torch.is_tensor(v) else v for k, v in group.items()}
             for name, group in optimizer_settings.groups(scope.state).items()
@@ -50,7 +50,7 @@ class Script:
         if self.then is None and not self.retune:
             return dict(self.now)  # An older file does not say what its script gave.
         loaded = self.scope.state
-        self.then = self.then or optimizer_settings.given(loaded)
+        self.then = self.then or optimizer_settings.from_script(loaded)
         found = optimizer_settings.changes(self.then, self.now, loaded)
         self.replaced = {change.owner for change in found if change.setting == "class"}
         if not self.retune:
@@ -60,7 +60,7 @@ class Script:
         schedulers = optimizer_settings.schedulers(loaded).items()
         found += [Change(k, "function", None, None) for k, v in schedulers if _has_new_code(v)]
         if found:
-            self.scope.shared(Verdict).change = "retune has changed the settings"
+            self.scope.shared(ResumeStatus).intended_change = "retune has changed the settings"
             for optimizer in named(loaded.optimizer).values():
                 self._retune(optim.bare_optimizer(optimizer), found)
         return dict(self.now)
@@ -87,10 +87,10 @@ class Script:
                 reshaped = True
             elif owner in own and key != "class":
                 own[owner].load_state_dict(own[owner].state_dict() | {key: self.states[owner][key]})
-        optimizers.complete(optimizer)
+        optimizers.add_missing_defaults(optimizer)
         if not (new_rates or reshaped):
             return
-        with optim.scheduling(list(groups.values())):
+        with optim.unscaled_rates(list(groups.values())):
             if own:
                 self._reschedule(groups, own, gone, None if reshaped else new_rates)
             for name in () if own else groups if gone else new_rates:
@@ -106,7 +106,7 @@ class Script:
         for name, state in self.states.items():
             known = (self.positions.get(one) for one in [name, *gone])
             if (count := next((one for one in known if one is not None), None)) is not None:
-                counts[name] = count - (optim.position(state) or 0)
+                counts[name] = count - (optim.times_stepped(state) or 0)
         script = [(group, self.groups[name]) for name, group in groups.items()]
         # If the schedulers only multiply, the old rate shows all that they have done.
         shares = {k: float(groups[k]["lr"]) / (self.then[k]["lr"] or 1) for k in only or ()}
@@ -143,5 +143,7 @@ def _has_new_code(scheduler: Any) -> bool:
         return list(map(float, values))
 
     with warnings.catch_warnings(action="ignore"):
-        stepped = (p for p in optim.parts(scheduler) if type(p) is LambdaLR and p.last_epoch >= 0)
+        stepped = (
+            p for p in optim.scheduler_parts(scheduler) if type(p) is LambdaLR and p.last_epoch >= 0
+        )
         return any(floats(part.get_lr()) != floats(part.get_last_lr()) for part in stepped)

@@ -14,7 +14,7 @@ from fnhooks.base import forks, ranks
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
 from fnhooks.resume import finiteness, snapshots
-from fnhooks.resume.trace import Witness
+from fnhooks.resume.trace import TraceWriter
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, frozen_parameters, stores
@@ -38,15 +38,17 @@ class BeforeSaves(list[Callable[[State], None]]):
 
 
 class _Began:
-    base: frozen_parameters.Base | None = None
+    base: frozen_parameters.Checksums | None = None
 
 
-def base_of(scope: Scope) -> frozen_parameters.Base:
+def base_of(scope: Scope) -> frozen_parameters.Checksums:
     """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
     if (began := scope.shared(_Began)).base is None:
         # A state that has trained before, with none noted, may have trained what is frozen now.
         began.base = (
-            scope.notes.get("base", {}) if scope.state.step else frozen_parameters.of(scope.state)
+            scope.notes.get("base", {})
+            if scope.state.step
+            else frozen_parameters.checksums_of(scope.state)
         )
         scope.notes["base"] = began.base
     return began.base
@@ -60,7 +62,12 @@ def _touch(buffers: list[Any]) -> None:
 
 class Saver(contextlib.AbstractContextManager["Saver"]):
     def __init__(
-        self, scope: Scope, shelf: folders.Shelf, background: bool, thin: bool, on_saved: OnSaved
+        self,
+        scope: Scope,
+        shelf: folders.CheckpointFolder,
+        background: bool,
+        thin: bool,
+        on_saved: OnSaved,
     ) -> None:
         self.scope, self.shelf, self.on_saved = scope, shelf, on_saved
         self.base = base_of(scope) if thin else None
@@ -73,7 +80,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         if ranks.world().size > 1 and any(map(parallel.is_flat_fsdp, models)):
             warn(snapshots.FLAT_FSDP)
         self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if background else None
-        self.witness = Witness(
+        self.witness = TraceWriter(
             scope, shelf.folder, self.pool.submit if self.pool else operator.call
         )
 
@@ -113,7 +120,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             write = files.prepare_copy(source, path)
             write.content["notes"]["saves"] = self.scope.notes["saves"]
             write.content.update(self._kind(state.step))
-            self._finish(write, list(finiteness.trained(state)), self.shelf.abandoned)
+            self._finish(write, list(finiteness.trained_parameters(state)), self.shelf.abandoned)
         ranks.wait("a save")
 
     def _kind(self, step: int) -> dict[str, bool]:
@@ -137,7 +144,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def _thinned(self, state: State, content: dict[str, Any]) -> dict[str, Any]:
         if self.base:
-            frozen_parameters.thin(
+            frozen_parameters.omit_unchanged(
                 content, {"model": named(state.model), "extras": state.extras}, self.base
             )
         return content
@@ -150,7 +157,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.scope.shared(BeforeSaves).tell(state)
         ranks.wait("an earlier save")
         content = self._thinned(state, self.scope.snapshot()) | self._kind(state.step)
-        trained = finiteness.trained(state)
+        trained = finiteness.trained_parameters(state)
         content["non_finite"] = finiteness.non_finite_elsewhere(content, trained)
         path = folders.checkpoint_path(self.shelf.folder, state.step)
         write = files.prepare(path, content, self.buffers if self.pool else None)
@@ -162,10 +169,12 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         ranks.wait("a save")
         self.witness.follow(content)
 
-    def _finish(self, write: files.Pending, trained: list[finiteness.Name], abandoned: Any) -> None:
+    def _finish(
+        self, write: files.PendingWrite, trained: list[finiteness.Name], abandoned: Any
+    ) -> None:
         """What need not hold training up."""
         content = write.content
-        with forks.held_off:
+        with forks.no_fork:
             content["non_finite"] = spoilt = finiteness.non_finite(content, trained)
         write()
         if spoilt and set(spoilt).isdisjoint(trained) and not self.warned:  # No loss shows that.

@@ -114,7 +114,7 @@ def _cut(plateau: Any, factor: float) -> None:
 
 def only_multiplies(scheduler: Any) -> bool:
     """Whether another first rate would only have scaled all that it has given."""
-    return all(type(part) in _ONLY_MULTIPLY for part in optim.parts(scheduler))
+    return all(type(part) in _ONLY_MULTIPLY for part in optim.scheduler_parts(scheduler))
 
 
 def reset(group: dict[str, Any], script: dict[str, Any]) -> None:

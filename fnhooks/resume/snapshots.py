@@ -58,16 +58,18 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
         **own,
         "best": {name: best._asdict() for name, best in state.best.items()},
         "timing": state.timing._asdict(),
-        "model": weights.of(state.model),
+        "model": weights.state_dict_of(state.model),
         "model_names": weights.names_of(state.model),
-        "optimizer": weights.of(state.optimizer),
+        "optimizer": weights.state_dict_of(state.optimizer),
         "optimizer_names": weights.names_of(state.optimizer),
         "optimizer_types": valmap(optimizers.type_of, named(state.optimizer)),
-        "parameters": {k: optimizers.listed(v, names) for k, v in named(state.optimizer).items()},
+        "parameters": {
+            k: optimizers.describe_parameters(v, names) for k, v in named(state.optimizer).items()
+        },
         "unsaved": sorted(name for name, _ in changed if name in stateless),
         "notes": dissoc(scope.notes, "block_rng", "base", CONFIG),
         **config_of(scope),
-        "extras": waiting | weights.of(state.extras),
+        "extras": waiting | weights.state_dict_of(state.extras),
         "ranks": [mine],
         "run_id": scope.run_id,
         "at_limit": scope.at_limit,
@@ -78,8 +80,8 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
         *device_map.left_to_us(content),
     ]
     if ranks.world().size > 1:
-        mine |= per_rank.set_apart(content, modules(state.model))
-        content["ranks"] = per_rank.everyones(mine if ranks.is_main() else mine | own)
+        mine |= per_rank.split_off(content, modules(state.model))
+        content["ranks"] = per_rank.gather_parts(mine if ranks.is_main() else mine | own)
     return content
 
 
@@ -111,7 +113,7 @@ def _stateless(state: State) -> Iterator[tuple[str, Any]]:
                 continue
         if (
             owner in state.extras
-            and not extras.is_plain(value)
+            and not extras.is_generator_or_namespace(value)
             and not hasattr(value, "__iter__")
             and _saves_nothing(value)
         ):

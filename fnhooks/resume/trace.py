@@ -16,7 +16,7 @@ import torch
 from fnhooks import metrics
 from fnhooks.base import fingerprints, ranks, rng
 from fnhooks.base.kinds import is_scalar
-from fnhooks.base.resume_status import DECLARE, Verdict
+from fnhooks.base.resume_status import DECLARE, ResumeStatus
 from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, has_ended
@@ -29,7 +29,7 @@ NAME, STEPS = ".fnhooks-witness", 4
 class Seen(NamedTuple):
     """One step on one rank."""
 
-    batch: fingerprints.Marks | None
+    batch: fingerprints.Fingerprint | None
     losses: dict[str, Any] | None  # None: the batch was only fetched.
 
 
@@ -43,7 +43,7 @@ def _subject(saved: Mapping[str, Any]) -> list[Any]:
     return [saved["run_id"], saved["step"], saved["timing"]["elapsed"]]
 
 
-class Witness:
+class TraceWriter:
     """Notes the steps after each checkpoint of one folder. Its failure never stops a run."""
 
     def __init__(self, scope: Scope, folder: Location, submit: Callable[..., object]) -> None:
@@ -111,7 +111,7 @@ def _read(folder: Location, saved: Mapping[str, Any]) -> list[list[Seen]]:
     return []
 
 
-class Comparison:
+class TraceChecker:
     """Compares the first steps of a resumed run with the witness, and gives the verdict."""
 
     def __init__(self, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]) -> None:
@@ -122,23 +122,26 @@ class Comparison:
         self.first, self.count = saved["step"] + 1, len(everyones[0])
         self.agreed = 0  # The steps in which all ranks have found the same.
         self.rounded = False
-        self.scope, self.verdict = scope, scope.shared(Verdict)
-        self.verdict.has_witness = bool(self.expected)
+        self.scope, self.status = scope, scope.shared(ResumeStatus)
+        self.status.has_trace = bool(self.expected)
         scope.shared(Feeding).watchers.add(self)
         scope.on_step(self._check, once=True)
         scope.on_stop(self.conclude)
 
     def _check(self, state: State, values: Mapping[str, Any]) -> None:
-        index, verdict = state.step - self.first, self.verdict
+        index, status = state.step - self.first, self.status
         found = (
             self._compare(index, _seen(self.scope, values)) if index < len(self.expected) else None
         )
-        mine = found, verdict.warned, verdict.change, verdict.excuse
+        mine = found, status.warned, status.intended_change, status.reason_not_verified
         findings, warned, *reasons = zip(*ranks.gather(mine, "a resume's check"), strict=True)
         firsts = (next(filter(None, column), None) for column in (findings, *reasons))
-        verdict.warned, (difference, verdict.change, verdict.excuse) = any(warned), firsts
+        status.warned, (difference, status.intended_change, status.reason_not_verified) = (
+            any(warned),
+            firsts,
+        )
         self.agreed += set(findings) == {""}
-        if not (difference or verdict.warned or verdict.change) and index + 1 < self.count:
+        if not (difference or status.warned or status.intended_change) and index + 1 < self.count:
             return self.scope.on_step(self._check, once=True)
         self.conclude(state, difference and f"step {state.step} {difference}")
 
@@ -152,7 +155,7 @@ class Comparison:
             differs = fingerprints.differ(then.batch, now.batch, in_detail=not vouches)
         if differs:
             remedy = f"The data draws on something that is not saved: seed it, or {DECLARE}"
-            evidence = self.verdict.evidence
+            evidence = self.status.evidence
             return f"has another batch than it had. {f'Also, {evidence}' if evidence else remedy}"
         for name in sorted(names):
             assert then.losses and now.losses
@@ -169,24 +172,27 @@ class Comparison:
         return "" if names or differs is not None else None
 
     def conclude(self, state: State, difference: str | None = None) -> None:
-        verdict = self.verdict
+        status = self.status
         self.scope.shared(Feeding).watchers.discard(self)
-        if verdict.word or state.step < self.first:
+        if status.outcome or state.step < self.first:
             return
-        excuse = verdict.change or (difference and verdict.excuse)
-        if (difference or verdict.warned) and not excuse:
-            verdict.word = "inexact"
-            if not verdict.warned:
-                verdict.inexact(str(difference))
-        elif self.agreed and not excuse:
-            verdict.word = "verified"
+        reason_not_verified = status.intended_change or (difference and status.reason_not_verified)
+        if (difference or status.warned) and not reason_not_verified:
+            status.outcome = "inexact"
+            if not status.warned:
+                status.inexact(str(difference))
+        elif self.agreed and not reason_not_verified:
+            status.outcome = "verified"
             steps = f"step {self.first}"
             if self.agreed > 1:
                 steps = f"steps {self.first} to {self.first + self.agreed - 1}"
             _say("verified: the same as before in %s%s", steps, self.rounded * ", but for rounding")
         else:
-            verdict.word = "not verified"
-            _say("not verified, since %s", excuse or "no steps were noted after its checkpoint")
+            status.outcome = "not verified"
+            _say(
+                "not verified, since %s",
+                reason_not_verified or "no steps were noted after its checkpoint",
+            )
 
 
 def _tolerance(loss: Any) -> float:

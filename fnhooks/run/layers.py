@@ -10,7 +10,7 @@ from fnhooks.run.runtime import Bookmark, Callbacks, Origin
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook, State
 from fnhooks.tree.conditions import OnceReached
-from fnhooks.tree.plan import Branch, Moment
+from fnhooks.tree.plan import Branch, Event
 
 Layer: TypeAlias = Callable[["LayerScope"], None]
 
@@ -52,7 +52,7 @@ class LayerScope(Scope):
         """Repeat each `once_reached` in the order of the steps, for what it does to the model."""
         for k in sorted({k for _, k in self._reaching() if k <= step}):
             self.state = self.state.evolve(step=k, stop_reason=None, paused=False)
-            self._run.walk(Moment.RELOAD)
+            self._run.walk(Event.RELOAD)
         self.callbacks.effects.clear()
         self.callbacks.last_effects.clear()
         for position in self._run.tree.positions():

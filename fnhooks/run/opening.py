@@ -14,9 +14,9 @@ from fnhooks.run.runtime import NO_BATCH, Callbacks, Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook
 from fnhooks.tree.conditions import Counted, count_key, uncounted
-from fnhooks.tree.plan import Branch, Moment, Position, under_way
-from fnhooks.tree.spec import carry_on, declared
-from fnhooks.tree.triggers import Combined, Placement, Placements, placements, plan_of
+from fnhooks.tree.plan import Branch, Event, Position, under_way
+from fnhooks.tree.spec import no_op, spec_of
+from fnhooks.tree.triggers import HookGroup, Placement, Placements, placements, plan_of
 
 
 def open_all(run: Runtime, hook: Hook, layers: Sequence[Layer], world: ranks.World) -> None:
@@ -43,13 +43,13 @@ def open_all(run: Runtime, hook: Hook, layers: Sequence[Layer], world: ranks.Wor
             raise uncounted(name)
     for position in run.tree.positions():
         if position.main_only:
-            position.call = ranks.alone()(position.call) if ranks.is_main() else carry_on
+            position.call = ranks.alone()(position.call) if ranks.is_main() else no_op
         for wrap, _ in run.callbacks.wrappers:
             position.call = wrap(str(position), position.call)
 
 
 def _identity(hook: Hook) -> object:
-    return declared(hook).key or id(hook)
+    return spec_of(hook).key or id(hook)
 
 
 class _Opened:
@@ -63,10 +63,10 @@ class _Opened:
     def open(self, found: list[Placement]) -> None:
         Scope(self.run).shared(Placements).extend(found)
         for place in found:  # Every key first, so that a clash is refused before anything opens.
-            if (hook := declared(place.hook)).key:
+            if (hook := spec_of(place.hook)).key:
                 self.run.claim(hook.key, hook.meaning or hook, hook)
         for identity, places in groupby(lambda place: _identity(place.hook), found).items():
-            hook, everywhere = declared(places[0].hook), not all(p.main_only for p in places)
+            hook, everywhere = spec_of(places[0].hook), not all(p.main_only for p in places)
             if everywhere and hook.together and hook.open:
                 self.on_all_ranks.add(identity)
             if not hook.open:
@@ -85,19 +85,19 @@ class _Opened:
         if inner is None or not _is_tree(inner):
             position.call = inner or position.call
             return position
-        position.call = carry_on  # It stays for what it has declared to the other ranks.
+        position.call = no_op  # It stays for what it has declared to the other ranks.
         outer = [position] if position.may_differ or position.together else []
         return Branch(None, [*outer, self.plan(inner, main_only)], main_only)
 
 
 def _is_tree(hook: Hook) -> bool:
-    said = declared(hook)
-    return isinstance(hook, Combined) or bool(said.open or said.key or said.together)
+    said = spec_of(hook)
+    return isinstance(hook, HookGroup) or bool(said.open or said.key or said.together)
 
 
 def _check_periods(places: list[Placement]) -> None:
-    hook = declared(places[0].hook)
-    periods = [p.triggers for p in places if all(t.moments & Moment.STEP for t in p.triggers)]
+    hook = spec_of(places[0].hook)
+    periods = [p.triggers for p in places if all(t.moments & Event.STEP for t in p.triggers)]
     if hook.key and not hook.meaning and any(period != periods[0] for period in periods):
         warn(
             f"{describe(hook)} stands under different triggers, and both count in the memory "

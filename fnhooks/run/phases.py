@@ -9,17 +9,17 @@ from typing import Any
 
 from fnhooks.base import ranks
 from fnhooks.base.frozen import FrozenDict
-from fnhooks.base.messages import blame
+from fnhooks.base.messages import add_note
 from fnhooks.run import opening
 from fnhooks.run.layers import Layer
-from fnhooks.run.runtime import NO_BATCH, Batches, Gap, Phase, Runtime
+from fnhooks.run.runtime import NO_BATCH, Batches, EpochBoundary, Phase, Runtime
 from fnhooks.state import Hook, Stop, Timing, from_fields, frozen_metrics, record_in, replace
 from fnhooks.tree import results
-from fnhooks.tree.plan import Moment, Walk
+from fnhooks.tree.plan import Event, Walk
 
 # Looking a member up on its enum would take a twentieth of an empty step.
 FETCHING, TRAINING, HOOKS = Phase.FETCHING, Phase.TRAINING, Phase.HOOKS
-_STEP, _new_tuple = Moment.STEP, tuple.__new__
+_STEP, _new_tuple = Event.STEP, tuple.__new__
 _NO_METRICS: Mapping[str, Any] = FrozenDict()
 _ALONE = ranks.World()
 
@@ -35,7 +35,7 @@ def open(
 
 
 def counts_epochs(run: Runtime) -> bool:
-    return bool(run.tree.wakes & Moment.EPOCH)
+    return bool(run.tree.wakes & Event.EPOCH)
 
 
 def start(run: Runtime) -> None:
@@ -48,7 +48,7 @@ def start(run: Runtime) -> None:
     if run.feed:
         _check_triggers(run)
     run.due = run.tree.next_check(state.step) or math.inf
-    walk = run.walk(Moment.FRESH if fresh else Moment.RESUMED)
+    walk = run.walk(Event.FRESH if fresh else Event.RESUMED)
     for callback in run.callbacks.on_started:
         callback()
     settle(run, origin.end or walk.stop, walk)
@@ -86,23 +86,23 @@ def batches(run: Runtime, feed: Batches) -> Iterator[Any]:
             run.phase = TRAINING
         while run.phase is TRAINING:
             run.phase, run.held = FETCHING, NO_BATCH
-            if type(batch := take()) is Gap:
+            if type(batch := take()) is EpochBoundary:
                 _at_gap(run, batch)
             else:
                 clock.fetched = clock.read()
                 run.phase, run.held = TRAINING, batch
                 yield batch
     except Exception as error:
-        blame(error, "the data", run.state.step + 1)
+        add_note(error, "the data", run.state.step + 1)
         run.phase = TRAINING if run.phase is FETCHING else run.phase
         raise
 
 
-def _at_gap(run: Runtime, gap: Gap) -> None:
+def _at_gap(run: Runtime, gap: EpochBoundary) -> None:
     walk, run.phase = None, HOOKS
     if gap.epochs > run.state.epoch:  # No step has seen that epoch's end.
         run.state = run.state.evolve(epoch=gap.epochs, epoch_step=0)
-        walk = run.walk(Moment.EPOCH) if gap.wakes and counts_epochs(run) else None
+        walk = run.walk(Event.EPOCH) if gap.wakes and counts_epochs(run) else None
     settle(run, walk.stop if walk else None, walk, gap)
 
 
@@ -123,7 +123,7 @@ def step(run: Runtime, result: Any) -> bool:
         fields["batch"] = None
     else:
         fields["batch"], run.held = run.held, NO_BATCH
-        if feed.at_edge:
+        if feed.at_epoch_boundary:
             gap, began, now = feed.ends_epoch(), now, clock.read()
             data_seconds += now - began
             if gap:
@@ -148,7 +148,9 @@ def _metrics(run: Runtime, result: Any) -> Mapping[str, Any]:
     return amend(results.of_step(result), run.feed.accumulate if run.feed else 1)
 
 
-def _run_hooks(run: Runtime, step: int, metrics: Mapping[str, Any], gap: Gap | None) -> None:
+def _run_hooks(
+    run: Runtime, step: int, metrics: Mapping[str, Any], gap: EpochBoundary | None
+) -> None:
     callbacks, walk, stop = run.callbacks, None, None
     for callback in callbacks.on_step:
         run.state = callback(run.state, metrics) or run.state
@@ -162,7 +164,7 @@ def _run_hooks(run: Runtime, step: int, metrics: Mapping[str, Any], gap: Gap | N
 
 
 def settle(
-    run: Runtime, stop: Stop | None, walk: Walk | None = None, gap: Gap | None = None
+    run: Runtime, stop: Stop | None, walk: Walk | None = None, gap: EpochBoundary | None = None
 ) -> None:
     """Decide whether the run stops here, and then run the effects that hooks asked for."""
     if stop is None or stop.paused:  # A hook's end outranks a limit, and a limit a pause.
@@ -204,5 +206,5 @@ def _finish(run: Runtime) -> None:
         callback()
     run.state = replace(run.state, {"_bookmark": run.bookmark})
     if not run.state.paused:
-        run.run_deferred(run.walk(Moment.END))
+        run.run_deferred(run.walk(Event.END))
         run.state = run.clock.with_hook_time(run.state)

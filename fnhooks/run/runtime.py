@@ -17,14 +17,14 @@ from fnhooks.base import arguments, ranks
 from fnhooks.base.messages import describe
 from fnhooks.run.clock import Clock
 from fnhooks.state import Hook, State, Stop
-from fnhooks.tree.plan import Branch, Moment, Walk
+from fnhooks.tree.plan import Branch, Event, Walk
 
 Effect: TypeAlias = Callable[[State], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
 NO_BATCH: Any = object()
-_STEP = Moment.STEP
+_STEP = Event.STEP
 
 
 def new_run_id() -> str:
@@ -158,7 +158,7 @@ class Runtime:
         for callback in self.callbacks.on_keep:
             callback(name, stateful)
 
-    def walk(self, moment: Moment) -> Walk:
+    def walk(self, moment: Event) -> Walk:
         """Run the hooks that are due, and have all ranks agree on whether to stop."""
         walk = Walk(self.state, self.state.step, moment, self.clock.elapsed)
         try:
@@ -168,7 +168,7 @@ class Runtime:
                 self.tree.wake(walk, woken=False)
         finally:
             self.state = walk.state
-        if walk.unsure and ranks.world().size > 1 and moment is not Moment.END:  # None stop there.
+        if walk.unsure and ranks.world().size > 1 and moment is not Event.END:  # None stop there.
             stops = filter(None, ranks.gather(walk.stop, "whether to stop"))
             walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
         return walk
@@ -186,7 +186,7 @@ class Runtime:
             self.state = branch.after_hooks(self.state, elapsed + (self.clock.read() - began))
 
 
-class Gap(NamedTuple):
+class EpochBoundary(NamedTuple):
     """Comes in place of a batch: a pass has ended, or the data cannot go on."""
 
     epochs: int  # Those that are finished.
@@ -197,7 +197,7 @@ class Gap(NamedTuple):
 class Batches(Protocol):
     accumulate: int
     steps_per_epoch: int | None
-    at_edge: bool  # Whether what was taken may be the last of its epoch.
+    at_epoch_boundary: bool  # Whether what was taken may be the last of its epoch.
 
     def steps_until(self, epochs: float) -> float:
         """The steps that are left until so many epochs are finished. Infinite if not known."""
@@ -208,7 +208,7 @@ class Batches(Protocol):
     def take(self) -> Any:
         """The next step's batch, or a `Gap`."""
 
-    def ends_epoch(self) -> Gap | None:
+    def ends_epoch(self) -> EpochBoundary | None:
         """After the step of a batch that is `at_edge`: whether it was the last of its epoch."""
 
     def put_back(self, batch: Any) -> None:

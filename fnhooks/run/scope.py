@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fnhooks.base import alarm, arguments, ranks
-from fnhooks.base.messages import blame, describe
+from fnhooks.base.messages import add_note, describe
 from fnhooks.combinators import declare
 from fnhooks.run.runtime import Effect, Phase, Runtime, Wrapper
 from fnhooks.state import Hook, State, Stop
 from fnhooks.tree import results
-from fnhooks.tree.plan import Moment, under_way
-from fnhooks.tree.spec import Declared
+from fnhooks.tree.plan import Event, under_way
+from fnhooks.tree.spec import HookSpec
 from fnhooks.tree.triggers import Placement
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def managed(
         closed at 3
     """
     arguments.function("open", open, "scope")
-    return declare(Declared(open, open=open), key=key, together=together)
+    return declare(HookSpec(open, open=open), key=key, together=together)
 
 
 class Scope:
@@ -139,7 +139,7 @@ class Scope:
     @property
     def under_at_end(self) -> bool:
         """Whether a trigger above this hook holds `at_end`."""
-        return any(t.wakes & Moment.END for place in self._places for t in place.triggers)
+        return any(t.wakes & Event.END for place in self._places for t in place.triggers)
 
     def clock(self) -> float:
         """A reading of the run's clock, in seconds."""
@@ -244,7 +244,7 @@ class Scope:
             try:
                 result = call(*args)
             except BaseException as error:
-                blame(error, name, run.state.step)
+                add_note(error, name, run.state.step)
                 raise
             return result if result is None or not check else check(result, args[0], name)
 

@@ -39,7 +39,7 @@ class DamagedFile(Exception):
     """
 
 
-class Pending(NamedTuple):
+class PendingWrite(NamedTuple):
     """A file that is ready to be written. Call it to write it."""
 
     path: Location
@@ -54,7 +54,7 @@ class Pending(NamedTuple):
 
 def prepare(
     path: Location, content: dict[str, Any], buffers: dict[str, torch.Tensor] | None = None
-) -> Pending:
+) -> PendingWrite:
     """Do the part of a save that needs the live tensors and all ranks, and return the rest.
 
     The rest is for rank 0. With `buffers` to copy into, it may run while training goes on.
@@ -68,7 +68,7 @@ def prepare(
     is_sharded = any(count for count, _ in counts)
     if is_sharded or any(count for _, count in counts):
         plain["shards"] = _write_shards(path, sharded if is_sharded else None, own)
-    return Pending(path, plain)
+    return PendingWrite(path, plain)
 
 
 def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
@@ -116,10 +116,10 @@ def copy(source: Location, target: Location) -> None:
     stores.copy(source, target)
 
 
-def prepare_copy(source: Location, target: Location) -> Pending:
+def prepare_copy(source: Location, target: Location) -> PendingWrite:
     """For a copy whose plain data is to be changed. One rank calls it."""
     _copy_shards(source, target)
-    return Pending(target, _load(source))
+    return PendingWrite(target, _load(source))
 
 
 def _copy_shards(source: Location, target: Location) -> None:
@@ -145,7 +145,7 @@ def read(path: Location) -> dict[str, Any]:
         )
     pieces = _checked_shards(path, saved)
     saved = decode(saved, functools.partial(shards.Shard, pieces))
-    frozen_parameters.fill(saved)
+    frozen_parameters.add_placeholders(saved)
     return cast(dict[str, Any], saved | {"pieces": pieces})
 
 
@@ -226,7 +226,7 @@ def checked_header(path: Location) -> dict[str, Any]:
     return saved
 
 
-def read_together(path: Location) -> dict[str, Any]:
+def read_on_all_ranks(path: Location) -> dict[str, Any]:
     """`read` on all ranks of a run: damage that one of them finds is raised on all."""
     saved, problem = {}, None
     try:

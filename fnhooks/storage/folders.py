@@ -47,17 +47,17 @@ def remove(paths: list[Location]) -> None:
             stores.remove_tree(paths[0].with_name(name))
 
 
-def aside(path: L, number: int) -> L:
+def numbered_path(path: L, number: int) -> L:
     return cast(L, path.with_name(f"{path.stem}.{number}{path.suffix}"))
 
 
-def set_aside_so_far(path: Location) -> int:
-    return next(n for n in itertools.count() if not aside(path, n + 1).exists())
+def set_aside_count(path: Location) -> int:
+    return next(n for n in itertools.count() if not numbered_path(path, n + 1).exists())
 
 
 def set_aside(path: L) -> L:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
-    free = aside(path, set_aside_so_far(path) + 1)
+    free = numbered_path(path, set_aside_count(path) + 1)
     for token, folder in files.shard_folders(path).items():
         if stores.names(folder):  # Some stores go on listing a folder that has been emptied.
             folder.rename(files.shard_folder(free, token))  # type: ignore[arg-type]
@@ -82,7 +82,7 @@ def newest_sound(
     spoilt: list[Location] = []
     for step, path in sorted(paths, key=lambda found: -found[0]):
         try:
-            saved = files.read_together(path)
+            saved = files.read_on_all_ranks(path)
         except files.DamagedFile as error:
             warn(f"{error}; trying the checkpoint before it")
         else:
@@ -101,11 +101,11 @@ def newest_sound(
             "Restore one from a backup, or move them away to start afresh"
         )
     warn(f"no checkpoint in {where} is finite; resuming from the newest, {spoilt[0].name}")
-    return spoilt[0], files.read_together(spoilt[0])
+    return spoilt[0], files.read_on_all_ranks(spoilt[0])
 
 
 @attrs.define
-class Shelf:
+class CheckpointFolder:
     """What the hooks of one run that use one folder know of it."""
 
     folder: Location
@@ -138,12 +138,12 @@ class Shelf:
                 del self.known[step]
 
 
-class Shelves(dict[Location, Shelf]):
+class Shelves(dict[Location, CheckpointFolder]):
     """Those of one run, by their resolved folder."""
 
 
-def shelf(folder: Location) -> Shelf:
-    return shared(Shelves).setdefault(folder.resolve(), Shelf(folder))
+def shelf(folder: Location) -> CheckpointFolder:
+    return shared(Shelves).setdefault(folder.resolve(), CheckpointFolder(folder))
 
 
 def saved_to() -> list[Location]:
@@ -152,13 +152,13 @@ def saved_to() -> list[Location]:
 
 
 @contextlib.contextmanager
-def owned(folder: Location) -> Iterator[Shelf]:
+def owned(folder: Location) -> Iterator[CheckpointFolder]:
     """Make the folder, prove that it is writable, and keep other runs out of it."""
     known = shelf(folder)
     if known.is_owned or not ranks.is_main():
         yield known
         return
-    with stores.held(folder):
+    with stores.locked(folder):
         known.is_owned, names = True, set(stores.names(folder))
         for name in names:  # What a kill has left behind.
             if name.startswith(".") and name.endswith(TEMPORARY):

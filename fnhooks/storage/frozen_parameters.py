@@ -44,18 +44,20 @@ def _frozen(model: Any) -> Iterator[tuple[str, Any]]:
             yield key, parameter
 
 
-Base = dict[str, set[int]]  # By a frozen parameter's name, its checksums as the run began.
+Checksums = dict[str, set[int]]  # By a frozen parameter's name, its checksums as the run began.
 
 
-def of(state: State) -> Base:
-    base: Base = {}
+def checksums_of(state: State) -> Checksums:
+    base: Checksums = {}
     for model in named(state.model).values():
         for key, parameter in _frozen(model):
             base.setdefault(key, set()).add(checksum(parameter))
     return base
 
 
-def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: Base) -> None:
+def omit_unchanged(
+    content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: Checksums
+) -> None:
     """Move the unchanged parameters from a file's content to its listing `base`.
 
     `live` has the modules of the fields `model` and `extras`, by name. An EMA's copies count too.
@@ -74,7 +76,7 @@ def thin(content: dict[str, Any], live: Mapping[str, Mapping[str, Any]], base: B
         content["base"] = listing
 
 
-def outgrown(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | None:
+def changed_since(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | None:
     """A parameter that the file left out and that has changed since. All ranks must call it."""
     live = {
         ("model", name, key): parameter
@@ -85,7 +87,7 @@ def outgrown(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | No
     return next((at[2] for at, then in left_out if at in live and checksum(live[at]) != then), None)
 
 
-def fill(saved: dict[str, Any]) -> None:
+def add_placeholders(saved: dict[str, Any]) -> None:
     for field, name, key, *fingerprint in saved.get("base", ()):
         _weights(saved, field, name)[key] = Unchanged(*fingerprint)
 

@@ -126,7 +126,7 @@ def _newest(
         for step in one.steps
     ]
     if len(paths) == 1 and paths[0][1] in held:  # A file that is named has no stand-in.
-        return paths[0][1], files.read_together(paths[0][1])
+        return paths[0][1], files.read_on_all_ranks(paths[0][1])
     return folders.newest_sound(paths, is_finite)
 
 

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.storage import files, folders, frozen_parameters, per_rank, shards, stores
-from fnhooks.storage.weights import fitting, load_saved, names_of, of, pairs
+from fnhooks.storage.weights import checked_pairs, load_saved, names_of, pairs, state_dict_of
 from fnhooks.wrappers import tensors
 
 
@@ -26,7 +26,7 @@ def _left_out(saved: dict[str, Any], model: Any, path: object) -> LeftOut:
     for name, (one, weights) in zip(
         names_of(model) or [""], pairs(model, saved, "model"), strict=False
     ):
-        own = of(one)
+        own = state_dict_of(one)
         left.missing_keys.extend(f"{name}.{k}".lstrip(".") for k in own if k not in weights)
         left.unexpected_keys.extend(f"{name}.{k}".lstrip(".") for k in weights if k not in own)
         if own and not own.keys() & weights.keys():
@@ -93,7 +93,7 @@ def _newest_in(folder: stores.Location) -> stores.Location:
 
 
 def _named_part(path: stores.Location, model: Any, name: str | None) -> dict[str, Any]:
-    saved = per_rank.with_own_weights(files.read_together(path), path)
+    saved = per_rank.with_rank_weights(files.read_on_all_ranks(path), path)
     if name is None or name == saved.get("source"):
         return saved
     held = {**saved.get("extras", {}), **(saved["model"] if saved["model_names"] else {})}
@@ -115,13 +115,15 @@ def mean(
     names = names_of(model)
     terms: list[dict[str, list[Any]]] = [{} for _ in names or [""]]  # [total, count, left out]
     for path, saved in sources:
-        matched = fitting(saved or _named_part(path, model, name), model, path, strict)
+        matched = checked_pairs(saved or _named_part(path, model, name), model, path, strict)
         for sums, (_, weights) in zip(terms, matched, strict=True):
             for key, value in shards.placed(dict(weights), {}).items():
                 _add(sums.setdefault(key, [None, 0, []]), value)
     means = [
         {key: _divided(term, own.get(key)) for key, term in sums.items()}
-        for sums, own in zip(terms, map(of, model.values() if names else [model]), strict=True)
+        for sums, own in zip(
+            terms, map(state_dict_of, model.values() if names else [model]), strict=True
+        )
     ]
     return {
         "model": dict(zip(names, means, strict=True)) if names else means[0],

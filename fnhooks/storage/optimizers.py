@@ -15,7 +15,16 @@ from fnhooks.state import State
 from fnhooks.storage import shards
 from fnhooks.wrappers import naming, optim
 
-_SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "alpha", "dampening", *optim.KEYS}
+_SETTINGS = {
+    "lr",
+    "betas",
+    "momentum",
+    "weight_decay",
+    "eps",
+    "alpha",
+    "dampening",
+    *optim.RATE_KEYS,
+}
 _SETTINGS |= {"max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "name"}
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 _NEEDED_BY = {  # Each setting's moment, after one that shows the kind of optimizer.
@@ -43,7 +52,7 @@ def parameter_names(state: State) -> dict[int, str]:
     }
 
 
-def listed(optimizer: Any, names: dict[int, str]) -> list[Any]:
+def describe_parameters(optimizer: Any, names: dict[int, str]) -> list[Any]:
     """Each parameter's name, or its value if no module of the state holds and saves it."""
     return [names.get(id(parameter), parameter) for parameter in parameters(optimizer)]
 
@@ -57,7 +66,7 @@ def _renamed(state: State, listing: list[Any]) -> list[Any]:
     return [renames.get(entry, entry) if isinstance(entry, str) else entry for entry in listing]
 
 
-def matched(optimizer: Any, state: State, listing: list[Any] | None) -> list[int | None]:
+def match_parameters(optimizer: Any, state: State, listing: list[Any] | None) -> list[int | None]:
     """For each live parameter, its index in the file, if it is there."""
     live = parameters(optimizer)
     if listing is None:
@@ -82,7 +91,7 @@ def matched(optimizer: Any, state: State, listing: list[Any] | None) -> list[int
     ]
 
 
-def fitted(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> dict[str, Any]:
+def reordered(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> dict[str, Any]:
     """`stored`, for today's order of the parameters. Raises if it is of other parameters."""
     if not _is_in_torchs_form(stored):
         return stored
@@ -124,11 +133,11 @@ def _with(stored: dict[str, Any], states: dict[int, Any], groups: list[Any]) -> 
     return stored | {"state": states | beside, "param_groups": groups}
 
 
-def check_shapes(optimizer: Any, fitted: dict[str, Any]) -> None:
+def check_shapes(optimizer: Any, reordered: dict[str, Any]) -> None:
     """For a file that lacks the parameters' names, this is all that shows a change of order."""
-    stock = _is_stock(optimizer) and _is_in_torchs_form(fitted)
+    stock = _is_stock(optimizer) and _is_in_torchs_form(reordered)
     for index, parameter in enumerate(parameters(optimizer) if stock else ()):
-        own = {} if nn.parameter.is_lazy(parameter) else fitted["state"].get(index) or {}
+        own = {} if nn.parameter.is_lazy(parameter) else reordered["state"].get(index) or {}
         for key in [key for key in _SHAPED_LIKE_THE_PARAMETER if hasattr(own.get(key), "shape")]:
             if len(shape := list(own[key].shape)) == parameter.ndim and shape != [*parameter.shape]:
                 raise ValueError(f"its optimizer's {key} number {index} is of shape {shape}")
@@ -165,11 +174,11 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
     if not live or not isinstance(stored, dict):
         optimizer.load_state_dict(shards.placed(stored, {}))
         return
-    moments = {number: optim.moments(optimizer).get(p) for number, p in enumerate(live)}
+    moments = {number: optim.parameter_states(optimizer).get(p) for number, p in enumerate(live)}
     stored = shards.placed(stored, {"state": dict(enumerate(live))}, {"state": moments})
     states, before = dict(stored.get("state", {})), [dict(g) for g in optimizer.param_groups]
     optimizer.load_state_dict(stored)
-    now = optim.moments(optimizer)
+    now = optim.parameter_states(optimizer)
     for index, saved in states.items():
         kept = isinstance(index, int) and id(live[index]) not in recast
         loaded = now.get(live[index]) if kept else None
@@ -184,9 +193,9 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
             group["lr"].fill_(rate)
 
 
-def complete(optimizer: Any) -> None:
+def add_missing_defaults(optimizer: Any) -> None:
     """Give the moments what today's settings need. torch does that only at the first step."""
-    moments = optim.moments(optimizer)
+    moments = optim.parameter_states(optimizer)
     for group in getattr(optimizer, "param_groups", ()):
         for parameter in group["params"]:
             if not isinstance(own := moments.get(parameter), dict):
@@ -209,7 +218,9 @@ def _uncast(loaded: Any, saved: Any) -> Any:
     return saved if isinstance(saved, str) else loaded
 
 
-def load_loose(optimizer: Any, order: list[int | None], listing: list[Any] | None) -> None:
+def load_loose_parameters(
+    optimizer: Any, order: list[int | None], listing: list[Any] | None
+) -> None:
     """Load the values of the parameters that only the optimizer holds."""
     for parameter, index in zip(parameters(optimizer), order, strict=True):
         if listing and index is not None and not isinstance(listing[index], str):

@@ -29,7 +29,7 @@ _DEEPEST = 7
 _FIELDS = ("model", "model_names", "optimizer", "optimizer_names", "optimizer_types", "parameters")
 
 
-def set_apart(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
+def split_off(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
     """What this rank's entry in `ranks` says of its own values. All ranks must call it.
 
     Values that are too large for that go to `content["own"]`, and so into a file of this rank's.
@@ -51,24 +51,24 @@ def set_apart(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) ->
     return part | {"own": own} if own else part
 
 
-def add_other_weights(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> None:
+def add_rank_weights(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> None:
     """Let a best file hold each rank's model, if they differ in more than their buffers."""
     if ranks.world().size > 1:
-        part = set_apart(content, models)
+        part = split_off(content, models)
         if any(ranks.gather("own_weights" in part, "whether the ranks have one model")):
-            content["ranks"] = everyones(part)
+            content["ranks"] = gather_parts(part)
         else:
             content.pop("own", None)
 
 
-def everyones(part: dict[str, Any]) -> list[dict[str, Any]]:
+def gather_parts(part: dict[str, Any]) -> list[dict[str, Any]]:
     # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
     encoder = Encoder(buffers={})
     message = {key: encoder.encode(value, key) for key, value in part.items()}
     return list(map(decode, ranks.gather(message, "each rank's part of a file")))
 
 
-def put_in(saved: dict[str, Any], rank: int) -> None:
+def merge_in(saved: dict[str, Any], rank: int) -> None:
     """Change a file that has been read to hold this rank's values."""
     part = saved["ranks"][rank]
     own = files.own_values(saved, rank) if part.get("own_file") else part.get("own", ())
@@ -76,16 +76,16 @@ def put_in(saved: dict[str, Any], rank: int) -> None:
         get_in(parents, saved, no_default=True)[key] = value
 
 
-def has_other_weights(saved: Mapping[str, Any]) -> bool:
+def has_rank_weights(saved: Mapping[str, Any]) -> bool:
     return any(part.get("own_weights") for part in saved.get("ranks", ()))
 
 
-def with_own_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
+def with_rank_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
     """For loading the weights alone, in a run or outside. Mere buffers stay rank 0's."""
-    if has_other_weights(saved):
+    if has_rank_weights(saved):
         rank, size = distributed.rank_and_size()
         if size == (then := len(saved["ranks"])):
-            put_in(saved, rank)
+            merge_in(saved, rank)
         else:
             warn(f"{path} holds other weights for each of {then} ranks; these are rank 0's")
     return saved

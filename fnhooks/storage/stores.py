@@ -109,7 +109,7 @@ def staged(folder: Location) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def held(folder: Location) -> Iterator[None]:
+def locked(folder: Location) -> Iterator[None]:
     """Make the folder and prove that it is writable. On a disk, keep other runs out of it too."""
     if isinstance(folder, Url):
         folder.names()

@@ -19,7 +19,7 @@ from fnhooks.wrappers.naming import plain_name
 from fnhooks.wrappers.tensors import is_sharded
 
 
-def pick(state: State, name: str | None) -> Any:
+def pick_model(state: State, name: str | None) -> Any:
     """The state's model, or the one that `model=` names among its models and extras."""
     if name is None:
         return state.model
@@ -34,10 +34,10 @@ def pick(state: State, name: str | None) -> Any:
     return model.module if isinstance(model, AveragedModel) else model
 
 
-def of(model: Any) -> Any:
+def state_dict_of(model: Any) -> Any:
     """The weights of a model, or of each in a mapping; any other object's `state_dict`."""
     if isinstance(model, Mapping):
-        return {name: of(one) for name, one in model.items()}
+        return {name: state_dict_of(one) for name, one in model.items()}
     if not isinstance(model, nn.Module):
         return None if model is None else optim.state_of(model)
     own, plain = model.state_dict(), functools.partial(plain_name, model)
@@ -63,7 +63,7 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
     """Raise before anything is loaded, since torch would load the part that fits."""
     if not isinstance(model, nn.Module):
         return
-    own = of(model)
+    own = state_dict_of(model)
     faults = [f"{key} is missing from the file" for key in own if strict and key not in weights]
     faults += [f"{key} is not in the model" for key in weights if strict and key not in own]
     tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
@@ -83,7 +83,7 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
         raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
 
 
-def recast(matched: list[tuple[Any, Any]]) -> dict[int, str]:
+def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
     """By their ids, the parameters that have another dtype than in the file, each described."""
     return {
         id(parameter): f"{name} was {dtype} and is now {parameter.dtype}"
@@ -116,7 +116,9 @@ def _or_own(saved: Any, own: Any) -> Any:
     return own if isinstance(saved, frozen_parameters.Unchanged) else saved
 
 
-def fitting(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> list[Any]:
+def checked_pairs(
+    saved: dict[str, Any], model: Any, path: object, strict: bool = True
+) -> list[Any]:
     """`pairs` for the models, once all are known to fit."""
     try:
         matched = pairs(model, saved, "model")
@@ -128,5 +130,5 @@ def fitting(saved: dict[str, Any], model: Any, path: object, strict: bool = True
 
 
 def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
-    for one, weights in fitting(saved, model, path, strict):
+    for one, weights in checked_pairs(saved, model, path, strict):
         load(one, weights, strict)

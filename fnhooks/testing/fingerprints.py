@@ -43,5 +43,5 @@ def fingerprint(value: Any) -> str:
 
 
 def optimizer_state(optimizer: Any) -> Any:
-    groups, moments = getattr(optimizer, "param_groups", ()), optim.moments(optimizer)
+    groups, moments = getattr(optimizer, "param_groups", ()), optim.parameter_states(optimizer)
     return [g | {"params": [moments.get(p) for p in g["params"]]} for g in groups]

@@ -24,7 +24,7 @@ from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
-from fnhooks.tree.spec import carry_on
+from fnhooks.tree.spec import no_op
 
 _EPOCH = 7
 
@@ -145,13 +145,16 @@ def _trace(
         stop = "pause" if state.paused else "stop" if state.stop_reason else "go on"
         memory = keyfilter(lambda key: not key.startswith(WINDOW), state.memory)
         decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": memory}
-        decided |= {"weights": weights.of(state.model), "extras": weights.of(state.extras)}
+        decided |= {
+            "weights": weights.state_dict_of(state.model),
+            "extras": weights.state_dict_of(state.extras),
+        }
         decided["optimizer"] = valmap(optimizer_state, named(state.optimizer))
         trace[state.step] = {"decision": repr(stop), **valmap(fingerprint, decided)}
 
     def watched(name: str, call: Callable[..., Any]) -> fh.Hook:
         lawful, key = _lawful(call), (name, next(numbers))
-        if call is not carry_on and name not in map(describe, others):
+        if call is not no_op and name not in map(describe, others):
             ran.setdefault(key, False)
 
         def noted(state: fh.State, step: int) -> Any:
@@ -163,7 +166,7 @@ def _trace(
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
         scope.wrap_hooks(watched)
         scope.on_step(lambda state, _: scope.defer(note, last=True))
-        yield carry_on
+        yield no_op
 
     with contextlib.suppress(FloatingPointError):  # How `fail_on_nan` answers a made-up NaN.
         run_rows(state, fh.chain(fh.managed(watch), hook, *others), rows, _EPOCH, resume=resume)

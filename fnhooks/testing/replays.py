@@ -12,7 +12,7 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.metrics import MissingMetric
 from fnhooks.reports import jsonlines
-from fnhooks.tree.spec import carry_on
+from fnhooks.tree.spec import no_op
 
 Rows = Mapping[int, Mapping[str, Any]]  # By step.
 
@@ -70,12 +70,12 @@ def replay(
             steps.append(step)
             return result
 
-        steps = [] if call is carry_on else ran.setdefault(name, [])
+        steps = [] if call is no_op else ran.setdefault(name, [])
         return hook
 
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
         scope.wrap_hooks(watched)
-        yield carry_on
+        yield no_op
 
     whole = fh.chain(fh.managed(watch), hook)
     seconds = arguments.positive("step_seconds", step_seconds)

@@ -145,7 +145,7 @@ def _chosen(last: int, epoch_ends: list[int]) -> list[int]:
 
 
 def _on_any_rank(found: _Difference | None) -> _Difference | None:
-    with ranks.among(distributed.launched()):
+    with ranks.among(distributed.current_world()):
         return min(filter(None, ranks.gather(found, "a difference")), default=None)
 
 
@@ -169,7 +169,7 @@ def _attempts(
     trace: Trace = {}
     epochs: dict[int, int] = {}
     with tempfile.TemporaryDirectory() as own:
-        with ranks.among(distributed.launched()):
+        with ranks.among(distributed.current_world()):
             folder = Path(ranks.gather(own, "a folder")[0])
         for pause, resumes in [(None, False)] if cut is None else [(cut, False), (None, True)]:
             watcher = _Watcher(folder, steps, pause, resumes, trace, epochs)
@@ -180,7 +180,7 @@ def _attempts(
             if tell and watcher.fell_short:
                 # Of a length that the user has chosen, it is only worth a note.
                 (logging.getLogger("fnhooks").warning if steps else warn)(_NO_EPOCHS_END)
-        with ranks.among(distributed.launched()):
+        with ranks.among(distributed.current_world()):
             ranks.wait("the folder's removal")
     return trace, [step for step, epoch in epochs.items() if epochs.get(step + 1, epoch) > epoch]
 
@@ -198,7 +198,7 @@ class _Watcher:
         self.folder, self.steps, self.pause, self.resumes = folder, steps, pause, resumes
         self.trace, self.epochs = trace, epochs
         self.started, self.fell_short, self.now = False, False, 0.0
-        self.write: files.Pending | None = None
+        self.write: files.PendingWrite | None = None
 
     def open(self, scope: fh.Scope) -> Iterator[fh.Hook]:
         self.scope = scope
@@ -240,7 +240,7 @@ class _Watcher:
 
     def note(self, state: fh.State) -> None:
         feed = self.scope.shared(Feeding).feed
-        own = dict(enumerate(map(rng.get_state, feed.cursor.contents.generators if feed else [])))
+        own = dict(enumerate(map(rng.get_state, feed.cursor.data_parts.generators if feed else [])))
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
         memory = {k: v for k, v in state.memory.items() if not k.startswith(WINDOW)}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
@@ -251,10 +251,12 @@ class _Watcher:
             "learning rate": {"": _rates(state)},
             "generator": {k: hash(fingerprint(v)) for k, v in (rng.capture() | own).items()},
             "weights": {
-                f"{n}.{k}".lstrip("."): v for n, m in models for k, v in weights.of(m).items()
+                f"{n}.{k}".lstrip("."): v
+                for n, m in models
+                for k, v in weights.state_dict_of(m).items()
             },
             "optimizer": {k: optimizer_state(v) for k, v in named(state.optimizer).items()},
-            "extra": weights.of(state.extras),
+            "extra": weights.state_dict_of(state.extras),
             "metric": metrics | {f"best {name}": best for name, best in state.best.items()},
             "memory": memory,
             "stop": {"": has_ended(state)},

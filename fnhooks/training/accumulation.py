@@ -13,7 +13,7 @@ from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
 from fnhooks.base.kinds import is_scalar
 from fnhooks.current import collecting, emit
-from fnhooks.metrics import Weighing
+from fnhooks.metrics import MetricWeights
 from fnhooks.wrappers import distributed, parallel
 
 Backward = Callable[[Any, int, float | None], dict[str, Any]]  # (batch, divisor, factor)
@@ -25,7 +25,7 @@ def accumulated(
     models: Iterable[Any],
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
-    weighing: Weighing,
+    weighing: MetricWeights,
 ) -> dict[str, Any]:
     """Go backward through each batch, with one sync at the end, and return the values' means."""
     sizes: list[Any] = [None] * len(batches)
@@ -55,7 +55,7 @@ def accumulated(
     values = _combined(returned, weighing)
     if batch_size and len(everyones) > 1:
         share = metrics.widened(values["loss"]).reshape(()) * (sum(factors) / len(everyones))
-        values["loss"] = distributed.summed(share if sum(sizes) else share.new_zeros(()))
+        values["loss"] = distributed.all_reduce_sum(share if sum(sizes) else share.new_zeros(()))
         weighing.totals["loss"] = values["loss"], weighing.totals["loss"][1]
     return values
 
@@ -69,7 +69,7 @@ def _add(found: Found, values: Mapping[str, Any], size: Any) -> None:
         earlier.append((value, size))
 
 
-def _combined(results: Found, weighing: Weighing) -> dict[str, Any]:
+def _combined(results: Found, weighing: MetricWeights) -> dict[str, Any]:
     combined = {}
     for name, found in results.items():
         found = [(value, size) for value, size in found if size != 0] or found

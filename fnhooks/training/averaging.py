@@ -50,7 +50,7 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bo
         arguments.text("model", model)
 
     def source(state: State) -> Any:
-        return naming.bare(weights.pick(state, model))
+        return naming.unwrapped(weights.pick_model(state, model))
 
     def open(scope: Scope) -> Iterator[Hook]:
         original, extras = source(scope.state), scope.state.extras
@@ -58,11 +58,11 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bo
             raise ValueError(f"ema needs one model, named with model=, got {describe(original)}")
         averaged = extras.get(name)
         if name in named(scope.state.model) or not isinstance(
-            averaged, AveragedModel | StandIn | None
+            averaged, AveragedModel | SwappedAverage | None
         ):
             raise ValueError(f"name must not be that of another model or extra, got {name!r}")
         scope.keep(name, averaged := _new(original) if averaged is None else averaged)
-        precise = averaged if isinstance(averaged, StandIn) else Precise()
+        precise = averaged if isinstance(averaged, SwappedAverage) else Float32Average()
         if precise is not averaged and any(map(metrics.is_half, original.parameters())):
             scope.keep(key := f"{name}:float32", precise := extras.get(key, precise))
 
@@ -93,7 +93,7 @@ def _debiased(decay: float, count: int) -> float:
     return decay * (1 - decay**count) / (1 - decay ** (count + 1))
 
 
-class Precise:
+class Float32Average:
     """Averages in float32. In half precision, a small update would be rounded away."""
 
     may_start_afresh = True  # From the rounded average, which is all that older files have.
@@ -110,7 +110,7 @@ class Precise:
         self.averages = {k: own[k].copy_(v) if fits(own.get(k), v) else v for k, v in state.items()}
 
 
-class StandIn(Precise):
+class SwappedAverage(Float32Average):
     """The average of a model that cannot be copied. It is judged in that model's place."""
 
     may_start_afresh = False
@@ -122,7 +122,7 @@ class StandIn(Precise):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        own = weights.of(self.model) | self.averages
+        own = weights.state_dict_of(self.model) | self.averages
         return {"n_averaged": self.n_averaged, **{f"module.{k}": v for k, v in own.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -132,7 +132,7 @@ class StandIn(Precise):
                 average.copy_(saved)
 
     @contextlib.contextmanager
-    def standing_in(self) -> Iterator[nn.Module]:
+    def swapped_in(self) -> Iterator[nn.Module]:
         """In the block, the model has the averaged weights. After it, it has its own again."""
         own = {key: tensors.on_host(p) for key, p in _parameters(self.model).items()}
         self._set(valmap(tensors.local, self.averages))
@@ -159,7 +159,7 @@ def _new(model: nn.Module) -> Any:
             averaged.module = _copy(model)
             averaged.n_averaged.fill_(-1)  # A checkpoint that holds the average overwrites this.
             return averaged
-    return StandIn(model)
+    return SwappedAverage(model)
 
 
 def _copy(model: nn.Module, kept: Mapping[int, Any] = {}) -> nn.Module:
@@ -177,9 +177,9 @@ def _copy(model: nn.Module, kept: Mapping[int, Any] = {}) -> nn.Module:
 
 
 @torch.no_grad()
-def _update(averaged: Any, precise: Precise, model: nn.Module, decay: float | None) -> None:
+def _update(averaged: Any, precise: Float32Average, model: nn.Module, decay: float | None) -> None:
     """Without `decay`, the average becomes the model's weights."""
-    if isinstance(averaged, StandIn):
+    if isinstance(averaged, SwappedAverage):
         live, targets = _parameters(model), averaged.averages
     else:
         live = dict(naming.named_parameters(model))

@@ -60,7 +60,7 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
     return move(batch)  # type: ignore[no-any-return]
 
 
-def uploaded(batch: T, device: Device | None) -> T:
+def to_device_async(batch: T, device: Device | None) -> T:
     """`to_device` that does not wait, where later work on the device is sure to."""
     if device is None:
         return batch

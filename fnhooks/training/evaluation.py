@@ -20,12 +20,12 @@ from fnhooks.base.kinds import is_scalar, modules, named
 from fnhooks.base.messages import describe
 from fnhooks.current import collecting, shared
 from fnhooks.data import loaders
-from fnhooks.data.discovery import Contents
+from fnhooks.data.discovery import DataParts
 from fnhooks.data.feed import Feeding
 from fnhooks.metrics import double, to_host
 from fnhooks.state import State
 from fnhooks.storage import optimizers, weights
-from fnhooks.training.devices import Device, uploaded
+from fnhooks.training.devices import Device, to_device_async
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim, parallel, tensors, workers
 from fnhooks.wrappers.tensors import whole
@@ -38,7 +38,7 @@ def _modules(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def no_trace(*models: Any) -> Iterator[None]:
+def eval_context(*models: Any) -> Iterator[None]:
     """Eval mode and no gradients in the block; after it, all is as it was."""
     parts = list(unique(m for one in models for m in _modules(one)))
     with contextlib.ExitStack() as stack:
@@ -59,18 +59,18 @@ def _draws_undone() -> contextlib.AbstractContextManager[None]:
     torch's generator is put back even then, since every loader of an evaluation draws from it.
     """
     feed = shared(Feeding).feed
-    if feed and feed.cursor.contents.has_threads:
+    if feed and feed.cursor.data_parts.has_threads:
         return rng.preserved(but=("random", "numpy"))
-    return rng.preserved(feed.cursor.contents.generators if feed else [])
+    return rng.preserved(feed.cursor.data_parts.generators if feed else [])
 
 
 @contextlib.contextmanager
-def judged(state: State, name: str | None) -> Iterator[Any]:
+def eval_weights(state: State, name: str | None) -> Iterator[Any]:
     """The model that `name` picks, with the weights that are to be judged or shipped."""
-    model, extra = weights.pick(state, name), state.extras.get(name or "")
+    model, extra = weights.pick_model(state, name), state.extras.get(name or "")
     with contextlib.ExitStack() as stack:
         if hasattr(extra, "standing_in"):
-            stack.enter_context(extra.standing_in())  # type: ignore[union-attr]
+            stack.enter_context(extra.swapped_in())  # type: ignore[union-attr]
         for optimizer in in_train_mode(state) if extra is None else ():
             # Its `train()` would not bring back the very same bits.
             for parameter in optimizers.parameters(optimizer):
@@ -128,18 +128,18 @@ def average(
     arguments.function("fn", fn, "model, batch")
     arguments.function("batch_size", batch_size, "batch", optional=True)
     loaders.check_data("data", data, again=True)
-    generators = Contents(data, State()).generators
+    generators = DataParts(data, State()).generators
 
     def mean_over_data(model: Any) -> Any:
         totals: dict[tuple[str, str], Any] = {}
         named_values = False
         # Inside `evaluate`, the modes are as its function wants them, such as with dropout on.
-        quiet = _draws_undone() if _is_judging.get() else no_trace(model)
+        quiet = _draws_undone() if _is_judging.get() else eval_context(model)
         with quiet, rng.preserved(generators, but=("random", "numpy")):
             for batch, counts in _in_step(_apart(data), model):
                 size = (batch_size or _size_of)(batch) * counts
                 with contextlib.nullcontext() if counts else collecting():
-                    result = fn(model, uploaded(batch, device))
+                    result = fn(model, to_device_async(batch, device))
                 named_values = isinstance(result, Mapping)
                 values = _averageable(result, size) if named_values else {"loss": result}
                 for name, value in flattened(values).items() if size else ():

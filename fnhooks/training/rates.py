@@ -146,7 +146,7 @@ def _step(source: Any, optimizer: Any, *metric: float) -> None:
     if len(getattr(scheduler := optim.bare_scheduler(source), "base_lrs", groups)) != len(groups):
         _check_covers(scheduler, len(groups))
     if "lr_factor" in groups[0]:
-        with optim.scheduling(groups):
+        with optim.unscaled_rates(groups):
             source.step(*metric)
     else:
         source.step(*metric)
@@ -189,7 +189,7 @@ def _stepping(
     scope.claim(key)
     scope.keep(key, source)
     (setters := scope.shared(_Setters)).stepped.add(owner)
-    optim.unshare(bound)
+    optim.unshare_rates(bound)
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
@@ -228,7 +228,7 @@ def _scaling(
     key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
     for name in chosen_optimizers(scope.state, optimizer):
         scope.claim(" ".join(filter(None, ["the rates of the optimizer", name, label])))
-        optim.unshare(named(scope.state.optimizer)[name])
+        optim.unshare_rates(named(scope.state.optimizer)[name])
         labels[name][label] = None
     if any(next(iter(labels[name])) != label for name in chosen_optimizers(scope.state, optimizer)):
         key += f":{label}"

@@ -15,7 +15,7 @@ from fnhooks.base.frozen import FrozenDict, FrozenList
 from fnhooks.current import warn_once
 from fnhooks.state import State
 from fnhooks.tree.plan import Walk
-from fnhooks.tree.triggers import Remembering, Trigger
+from fnhooks.tree.triggers import Trigger, TriggerWithMemory
 
 _FEWEST_VALUES, _STREAK = 20, 3
 _TOP_TENTH_SIGMAS = 1.2816  # For normally distributed values.
@@ -48,7 +48,7 @@ def on_spike(metric: str = "loss", *, window: int = 128, factor: float = 6) -> T
 
 
 @attrs.frozen(repr=False)
-class OnSpike(Remembering):
+class OnSpike(TriggerWithMemory):
     watches: ClassVar[bool] = True
     metric: str
     window: int

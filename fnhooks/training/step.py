@@ -17,14 +17,14 @@ from fnhooks.base.kinds import modules, named
 from fnhooks.base.messages import describe, warn
 from fnhooks.current import collecting, warn_once
 from fnhooks.data.feed import Group
-from fnhooks.metrics import StepValues, Weighing
+from fnhooks.metrics import MetricWeights, StepValues
 from fnhooks.resume import finiteness
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers as stored
 from fnhooks.training.accumulation import accumulated
-from fnhooks.training.devices import Device, uploaded
-from fnhooks.tree.spec import Declared, factory
+from fnhooks.training.devices import Device, to_device_async
+from fnhooks.tree.spec import HookSpec, factory
 from fnhooks.wrappers import naming, parallel
 from fnhooks.wrappers.tensors import all_finite
 
@@ -74,7 +74,7 @@ def backprop(
     """
     arguments.function("loss_fn", loss_fn, "model, batch")
     arguments.function("before_update", before_update, "state", optional=True)
-    if isinstance(before_update, Declared) and before_update.kind == "hook":
+    if isinstance(before_update, HookSpec) and before_update.kind == "hook":
         raise TypeError(
             f"before_update must be a function of (state), got the hook {before_update!r}; "
             "give hooks to fit"
@@ -153,7 +153,7 @@ class _Backprop:
     def _backward(
         self, state: State, batch: Any, divisor: int = 1, factor: float | None = None
     ) -> dict[str, Any]:
-        batch = uploaded(batch, self.device)
+        batch = to_device_async(batch, self.device)
         if self.autocast is None:
             result = self.loss_fn(state.model, batch)
         else:
@@ -197,7 +197,7 @@ class _Backprop:
                 self._skip(state, optimizers, values["loss"])
                 return False
         if self.clip_norm is not None:
-            values["grad_norm"] = parallel.clipped(_in_models_order(state), self.clip_norm)
+            values["grad_norm"] = parallel.clip_grad_norm(_in_models_order(state), self.clip_norm)
         if self.before_update:
             self.before_update(state)
         for optimizer in optimizers:
@@ -222,7 +222,7 @@ class _Backprop:
     def _rehearse(self, state: State, batches: list[Any]) -> None:
         """After a resume, bring a new DDP to the grouping of gradients that the old one had."""
         models = named(state.model).values()
-        passes = max(map(parallel.passes_to_regroup, models), default=0)
+        passes = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
         for _ in range(min(passes, state.step * len(batches))):
             restore = buffers_restorer(models)
             with rng.preserved(), collecting():
@@ -230,10 +230,10 @@ class _Backprop:
             restore()
 
 
-def _weighing() -> Weighing:
+def _weighing() -> MetricWeights:
     """That of the step which is under way."""
     scope = Scope.current()
-    return StepValues.of(scope).weighing if scope and scope.training else Weighing()
+    return StepValues.of(scope).weighing if scope and scope.training else MetricWeights()
 
 
 def _in_models_order(state: State) -> list[torch.Tensor]:

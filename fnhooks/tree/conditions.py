@@ -12,7 +12,7 @@ from fnhooks.base.ranges import TooIrregular
 from fnhooks.schedules import MOST_CHECKS, At, Every, Schedule, members
 from fnhooks.state import Predicate, State
 from fnhooks.tree.plan import Walk
-from fnhooks.tree.triggers import Lengths, Remembering, Trigger
+from fnhooks.tree.triggers import RunLengths, Trigger, TriggerWithMemory
 
 
 def count_key(name: str) -> str:
@@ -20,7 +20,7 @@ def count_key(name: str) -> str:
     return f"count:{name}"
 
 
-def totals(state: State, name: str) -> tuple[int, int]:
+def count_totals(state: State, name: str) -> tuple[int, int]:
     if (found := state.memory.get(count_key(name))) is None:
         raise uncounted(name)
     return found  # type: ignore[no-any-return]
@@ -41,7 +41,7 @@ class On(Trigger):
     def fires(self, walk: Walk) -> bool:
         return walk.step in self.schedule if walk.step else bool(self.wakes & walk.moment)
 
-    def planned(self, lengths: Lengths) -> Schedule:
+    def planned(self, lengths: RunLengths) -> Schedule:
         return self.schedule
 
     def listed(self) -> tuple[int, ...] | None:
@@ -65,7 +65,7 @@ class Counted(Trigger):
     text: str = attrs.field(eq=False)
 
     def fires(self, walk: Walk) -> bool:
-        before, total = totals(walk.state, self.of)
+        before, total = count_totals(walk.state, self.of)
         if self.passed is None:
             return self.within[0] <= total <= self.within[1]
         if not walk.step:
@@ -78,7 +78,7 @@ class Counted(Trigger):
                 f"and the count rose by {total - before:,}; give the schedule a next_check"
             ) from None
 
-    def planned(self, lengths: Lengths) -> str:
+    def planned(self, lengths: RunLengths) -> str:
         return f"the count of {self.of}"
 
     def __repr__(self) -> str:
@@ -104,7 +104,7 @@ class EveryEpoch(Trigger):
         state = walk.state
         return state.epoch_step == 0 and state.epoch > 0 and state.epoch % self.n == 0
 
-    def planned(self, lengths: Lengths) -> Schedule | str:
+    def planned(self, lengths: RunLengths) -> Schedule | str:
         return Every(self.n * lengths.epoch) if lengths.epoch else "steps_per_epoch"
 
     def __repr__(self) -> str:
@@ -112,7 +112,7 @@ class EveryEpoch(Trigger):
 
 
 @attrs.frozen(repr=False)
-class EverySeconds(Remembering):
+class EverySeconds(TriggerWithMemory):
     seconds: float
 
     def memory_key(self, first_hook: str) -> str:
@@ -125,7 +125,7 @@ class EverySeconds(Remembering):
         waited = walk.state.timing.elapsed - (walk.memory(self) or 0.0)
         return walk.agreed(lambda: waited >= self.seconds, operator.itemgetter(0))
 
-    def planned(self, lengths: Lengths) -> str:
+    def planned(self, lengths: RunLengths) -> str:
         return "the clock"
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from fnhooks.schedules import At, Between, Schedule
 from fnhooks.state import State
 from fnhooks.tree.conditions import count_key
 from fnhooks.tree.plan import Walk
-from fnhooks.tree.triggers import Lengths, Trigger
+from fnhooks.tree.triggers import RunLengths, Trigger
 
 _UNKNOWN = {
     "run": "the run's length; pass max_steps, or data that has a len()",
@@ -88,7 +88,7 @@ class Share(Trigger):
         done = walk.step if self.whole == "run" else state.epoch * length + state.epoch_step
         return done in _schedule(self.kind, self.shares, length)
 
-    def planned(self, lengths: Lengths) -> Schedule | str:
+    def planned(self, lengths: RunLengths) -> Schedule | str:
         if self.counted is not None and lengths.counts_run:
             return self.counted.planned(lengths)
         length = lengths.run if self.whole == "run" else lengths.epoch

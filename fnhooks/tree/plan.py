@@ -11,17 +11,17 @@ from contextvars import ContextVar
 from typing import Any
 
 from fnhooks.base import ranks
-from fnhooks.base.messages import blame, describe
+from fnhooks.base.messages import add_note, describe
 from fnhooks.schedules import latest
 from fnhooks.state import Hook, State, Stop, replace
 from fnhooks.tree import results
-from fnhooks.tree.spec import declared
+from fnhooks.tree.spec import spec_of
 
 # The `Scope` of the run that is under way on this thread.
 under_way: ContextVar[Any] = ContextVar("fnhooks.under_way", default=None)
 
 
-class Moment(enum.IntEnum):
+class Event(enum.IntEnum):
     """When a tree is walked. Each is a bit, so that an int holds a set of them."""
 
     STEP = 1
@@ -40,7 +40,7 @@ class Walk:
     any, all = any, all
 
     def __init__(
-        self, state: State, step: int, moment: Moment, elapsed: Callable[[State], float]
+        self, state: State, step: int, moment: Event, elapsed: Callable[[State], float]
     ) -> None:
         self.state, self.step, self.moment = state, step, moment
         self.elapsed = elapsed  # `timing.elapsed`, with the time that hooks have taken since.
@@ -75,7 +75,7 @@ class Position:
     watching: tuple[Branch, ...] = ()
 
     def __init__(self, hook: Hook, main_only: bool) -> None:
-        self.hook, self.main_only, self.declared = hook, main_only, declared(hook)
+        self.hook, self.main_only, self.declared = hook, main_only, spec_of(hook)
         self.call: Hook = self.declared.call or hook
         self.together = self.declared.together and not main_only
         # After work on rank 0 alone the ranks agree too, so that they wait on our own group.
@@ -103,7 +103,7 @@ class Position:
         try:
             result = call(before, walk.step)
         except BaseException as error:
-            blame(error, str(self), walk.step)
+            add_note(error, str(self), walk.step)
             raise
         if type(result) is tuple and len(result) == 2:
             state, stop = result
@@ -232,7 +232,7 @@ class Branch:
         try:
             return question(walk)
         except BaseException as error:
-            blame(error, repr(self.trigger), walk.step)
+            add_note(error, repr(self.trigger), walk.step)
             raise
 
     def _fired(self, walk: Walk) -> None:

@@ -33,7 +33,7 @@ class Call:
 
 
 @attrs.frozen(repr=False)
-class Declared:
+class HookSpec:
     """A hook, sink or function, as a value. It is either `call` itself, or what `open` yields."""
 
     origin: Any  # A `Call`, or the user's own function.
@@ -66,13 +66,13 @@ class Declared:
         return object.__reduce_ex__(self, protocol)
 
 
-def _built_again(call: Call, key: str | None, together: bool, stops: bool) -> Declared:
-    built: Declared = call.function(*call.args, **call.kwargs)
+def _built_again(call: Call, key: str | None, together: bool, stops: bool) -> HookSpec:
+    built: HookSpec = call.function(*call.args, **call.kwargs)
     return attrs.evolve(built, key=key, together=together, stops=stops)
 
 
-def declared(hook: Any) -> Declared:
-    return hook if isinstance(hook, Declared) else Declared(hook, hook)
+def spec_of(hook: Any) -> HookSpec:
+    return hook if isinstance(hook, HookSpec) else HookSpec(hook, hook)
 
 
 def factory(build: Callable[P, T]) -> Callable[P, T]:
@@ -87,19 +87,19 @@ def factory(build: Callable[P, T]) -> Callable[P, T]:
         value, bound = build(*args, **kwargs), signature().bind(*args, **kwargs)
         bound.apply_defaults()
         origin = Call(built, args, kwargs, bound.arguments)
-        if isinstance(value, Declared):
+        if isinstance(value, HookSpec):
             return cast(T, attrs.evolve(value, origin=origin))
-        return cast(T, Declared(origin, value, kind="function"))
+        return cast(T, HookSpec(origin, value, kind="function"))
 
     return built
 
 
-def carry_on(state: State, step: int) -> tuple[State, bool]:
+def no_op(state: State, step: int) -> tuple[State, bool]:
     return state, False
 
 
 def is_our_factory(value: Any) -> bool:
-    if not inspect.isfunction(value) or value is carry_on:
+    if not inspect.isfunction(value) or value is no_op:
         return False
     module = sys.modules.get(value.__module__)
     return str(value.__module__).startswith("fnhooks.") and value in vars(module).values()

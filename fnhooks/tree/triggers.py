@@ -13,26 +13,26 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.schedules import At, Schedule, earliest, latest
 from fnhooks.state import Hook, State
-from fnhooks.tree.plan import Branch, Moment, Position, Walk, under_way
-from fnhooks.tree.spec import Declared, declared, is_our_factory
+from fnhooks.tree.plan import Branch, Event, Position, Walk, under_way
+from fnhooks.tree.spec import HookSpec, is_our_factory, spec_of
 
 T = TypeVar("T")
-START = Moment.FRESH | Moment.RESUMED
-ANY_MOMENT = sum(Moment)
+START = Event.FRESH | Event.RESUMED
+ANY_MOMENT = sum(Event)
 
 
 class Logic(Protocol[T]):
     """What a trigger is worked out in: bools during a run, and sets of steps for a preview."""
 
     @property
-    def moment(self) -> Moment: ...
+    def moment(self) -> Event: ...
     def atom(self, trigger: Trigger) -> T: ...
     def negated(self, trigger: Trigger) -> T: ...
     def any(self, values: Iterable[T], /) -> T: ...
     def all(self, values: Iterable[T], /) -> T: ...
 
 
-class Lengths(NamedTuple):
+class RunLengths(NamedTuple):
     """What a preview knows of a run."""
 
     run: int
@@ -74,7 +74,7 @@ class Trigger:
     def check(self, state: State) -> None:
         """Raise if an atom cannot work in the run that starts with this state."""
 
-    def planned(self, lengths: Lengths) -> Schedule | str:
+    def planned(self, lengths: RunLengths) -> Schedule | str:
         """An atom's steps, or what they depend on."""
         return "the state"
 
@@ -86,9 +86,9 @@ class Trigger:
         return step + 1
 
     def __call__(self, *hooks: Hook) -> Hook:
-        gated = Combined(self, flat_hooks(hooks))
+        gated = HookGroup(self, flat_hooks(hooks))
         for hook in gated.hooks:
-            if isinstance(hook, Combined) and not self.moments & hook.moments:
+            if isinstance(hook, HookGroup) and not self.moments & hook.moments:
                 raise ValueError(f"{self!r} never holds together with {hook!r}; use | or chain")
         return gated
 
@@ -101,7 +101,7 @@ class Trigger:
         return Both.of(self, other, moments)
 
     def __invert__(self) -> Trigger:
-        if self.wakes & (START | Moment.END):
+        if self.wakes & (START | Event.END):
             raise ValueError(
                 f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
                 "steps. Negate the other parts only"
@@ -122,7 +122,7 @@ def _trigger(value: object) -> Trigger:
 
 
 @attrs.frozen(repr=False)
-class Remembering(Trigger):
+class TriggerWithMemory(Trigger):
     """An atom with memory. The run gives it a key in `state.memory`, and keeps that up to date."""
 
     remembers: ClassVar[bool] = True
@@ -218,7 +218,7 @@ def _bracketed(trigger: Trigger, *kinds: type) -> str:
 
 
 @attrs.frozen(repr=False)
-class Combined:
+class HookGroup:
     """Hooks in order: a chain, what a trigger gates, or what `main_process` keeps on rank 0."""
 
     trigger: Trigger | None
@@ -230,7 +230,7 @@ class Combined:
     def _depth(self) -> int:
         if self.trigger is None and not self.main_only:
             return 0  # A chain is flattened into whatever holds it.
-        parts = (one for one in (self.trigger, *self.hooks) if isinstance(one, Trigger | Combined))
+        parts = (one for one in (self.trigger, *self.hooks) if isinstance(one, Trigger | HookGroup))
         return arguments.depth("triggers", parts)
 
     @property
@@ -252,7 +252,7 @@ class Combined:
                     "be called by hand or from inside a plain function. Put it in the hook that "
                     "you give to fit() or running()"
                 )
-        moment = Moment.STEP if step else Moment.FRESH
+        moment = Event.STEP if step else Event.FRESH
         walk = Walk(state, step, moment, lambda state: state.timing.elapsed)
         root.run(walk) if step else root.wake(walk, woken=True)
         if walk.stop is None:
@@ -270,7 +270,7 @@ def flat_hooks(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
     flat: list[Hook] = []
     for hook in hooks:
         check_hook_shape(hook)
-        if isinstance(hook, Combined) and hook.trigger is None and not hook.main_only:
+        if isinstance(hook, HookGroup) and hook.trigger is None and not hook.main_only:
             flat += hook.hooks
         else:
             flat.append(hook)
@@ -294,7 +294,7 @@ class Placements(list[Placement]):
 
     def of(self, function: object) -> list[Placement]:
         """Those of the hook that calls or opens `function`."""
-        return [p for p in self if function in (declared(p.hook).call, declared(p.hook).open)]
+        return [p for p in self if function in (spec_of(p.hook).call, spec_of(p.hook).open)]
 
     def above(self, function: object) -> str:
         """Their triggers as text, which is empty if there are none."""
@@ -304,7 +304,7 @@ class Placements(list[Placement]):
 def placements(
     hook: Hook, triggers: tuple[Trigger, ...] = (), main_only: bool = False
 ) -> Iterator[Placement]:
-    if not isinstance(hook, Combined):
+    if not isinstance(hook, HookGroup):
         yield Placement(hook, triggers, main_only)
         return
     triggers = triggers if hook.trigger is None else (*triggers, hook.trigger)
@@ -316,10 +316,10 @@ def plan_of(
     hook: Hook, leaf: Callable[[Hook, bool], Branch | Position] = Position, main_only: bool = False
 ) -> Branch:
     """The tree that executes `hook`, with what `leaf` makes of each single hook."""
-    combined = hook if isinstance(hook, Combined) else Combined(None, (hook,))
+    combined = hook if isinstance(hook, HookGroup) else HookGroup(None, (hook,))
     main_only |= combined.main_only
     children = [
-        plan_of(inner, leaf, main_only) if isinstance(inner, Combined) else leaf(inner, main_only)
+        plan_of(inner, leaf, main_only) if isinstance(inner, HookGroup) else leaf(inner, main_only)
         for inner in combined.hooks
     ]
     return Branch(combined.trigger, children, main_only)
@@ -327,7 +327,7 @@ def plan_of(
 
 def check_hook_shape(hook: Any) -> None:
     """Refuse now what could only fail at its first step."""
-    if isinstance(hook, Combined) or (isinstance(hook, Declared) and hook.kind == "hook"):
+    if isinstance(hook, HookGroup) or (isinstance(hook, HookSpec) and hook.kind == "hook"):
         return
     if isinstance(hook, Trigger):
         fix = f"a trigger gates hooks: write ({hook!r})(your_hook)"
@@ -339,7 +339,7 @@ def check_hook_shape(hook: Any) -> None:
         fix = f"call it first: {hook.__name__}(...)"
     elif inspect.isgeneratorfunction(hook):
         fix = "wrap a generator function with managed(...)"
-    elif isinstance(hook, Declared) or not callable(hook) or not arguments.takes(hook, 2):
+    elif isinstance(hook, HookSpec) or not callable(hook) or not arguments.takes(hook, 2):
         fix = "if it makes a hook, call it first; if it is a sink, put it in log(...)"
     else:
         return

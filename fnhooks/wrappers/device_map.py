@@ -11,7 +11,9 @@ from toolz import get_in
 
 from fnhooks.wrappers import tensors
 
-Placing: TypeAlias = list[tuple[tuple[Any, ...], str]]  # The keys that lead there, and the device.
+DeviceMap: TypeAlias = list[
+    tuple[tuple[Any, ...], str]
+]  # The keys that lead there, and the device.
 
 
 def of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
@@ -25,7 +27,7 @@ def of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...]
                 yield from of(item, (*path, key))
 
 
-def left_to_us(content: dict[str, Any]) -> Placing:
+def left_to_us(content: dict[str, Any]) -> DeviceMap:
     """Those of a checkpoint's models and optimizers that `load_state_dict` takes as they come."""
     found = of({field: content[field] for field in ("model", "optimizer", "extras")})
     return [
@@ -36,7 +38,7 @@ def left_to_us(content: dict[str, Any]) -> Placing:
 
 
 def restore(
-    saved: dict[str, Any], placing: Placing, then: Mapping[str, int], now: Mapping[str, int]
+    saved: dict[str, Any], placing: DeviceMap, then: Mapping[str, int], now: Mapping[str, int]
 ) -> None:
     """`then` and `now` give the run's own device of each kind. Without one, the CPU will do."""
     for path, name in placing:

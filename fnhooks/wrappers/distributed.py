@@ -29,7 +29,7 @@ def _group(default: Any) -> Any:
     return _groups[default]()
 
 
-def summed(tensor: torch.Tensor) -> torch.Tensor:
+def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum over the ranks, on the tensor's device. The host does not wait for it."""
     if ranks.world().size > 1:
         dist.all_reduce(
@@ -44,7 +44,7 @@ def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if is_launched else (0, 1)
 
 
-def launched() -> ranks.World:
+def current_world() -> ranks.World:
     """The ranks that a run begins on. They talk over gloo on the CPU, so that no GPU waits."""
     rank, size = rank_and_size()
     if ranks.world().alone or size == 1:

@@ -18,7 +18,7 @@ _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 _names: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
-def bare(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """The module inside any wrappers around the whole of it."""
     while isinstance(model, _PARALLEL) or hasattr(model, "_orig_mod"):
         model = model.module if isinstance(model, _PARALLEL) else model._orig_mod

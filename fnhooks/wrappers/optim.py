@@ -28,7 +28,7 @@ def takes_metric(scheduler: Any) -> bool:
     return not arguments.takes(bare_scheduler(scheduler).step, 0)
 
 
-def moments(optimizer: Any) -> Any:
+def parameter_states(optimizer: Any) -> Any:
     """The state of each parameter that this rank updates."""
     optimizer = bare_optimizer(optimizer)
     return getattr(optimizer.optim if is_zero(optimizer) else optimizer, "state", {})
@@ -54,19 +54,19 @@ def _without_functions(state: Any) -> Any:
     return list(map(_without_functions, state)) if type(state) is list else state
 
 
-def parts(scheduler: Any) -> Iterator[Any]:
+def scheduler_parts(scheduler: Any) -> Iterator[Any]:
     """A scheduler, and all that it chains or puts in sequence."""
     yield scheduler
     for inner in getattr(scheduler, "_schedulers", ()):
-        yield from parts(inner)
+        yield from scheduler_parts(inner)
 
 
-def position(saved: Any) -> int | None:
+def times_stepped(saved: Any) -> int | None:
     """How often a scheduler with this `state_dict` has been stepped, if it says."""
     if not isinstance(saved, dict):
         return None
     inner = saved.get("_schedulers")
-    return saved.get("last_epoch", position(inner[0]) if inner else None)
+    return saved.get("last_epoch", times_stepped(inner[0]) if inner else None)
 
 
 def is_plateau(scheduler: Any) -> bool:
@@ -75,22 +75,22 @@ def is_plateau(scheduler: Any) -> bool:
 
 ParamGroup: TypeAlias = dict[str, Any]
 
-KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
+RATE_KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
 
 
-def number(rate: Any) -> Any:
+def rate_value(rate: Any) -> Any:
     """A float, or for a tensor on a device a copy there, since reading it would be a wait."""
     return float(rate) if is_on_host(rate) else rate.reshape(()).clone()
 
 
 def set_value(group: ParamGroup, key: str, value: Any) -> None:
     if isinstance(group.get(key), torch.Tensor):  # A compiled optimizer holds on to this tensor.
-        group[key].fill_(number(value))
+        group[key].fill_(rate_value(value))
     else:
         group[key] = value
 
 
-def unshare(optimizer: Any) -> None:
+def unshare_rates(optimizer: Any) -> None:
     """Give each group its own rate. torch hands one tensor to all groups, and to later ones."""
     seen = set()
     for holder in [*optimizer.param_groups, getattr(optimizer, "defaults", {})]:
@@ -103,11 +103,11 @@ def base_rate(group: ParamGroup) -> Any:
     """The group's rate before any schedule."""
     if "initial_lr" not in group:
         group["initial_lr"] = float(group["lr"])
-    return number(group["initial_lr"])
+    return rate_value(group["initial_lr"])
 
 
 def unscaled_rate(group: ParamGroup) -> Any:
-    return number(group.get("scheduled_lr", base_rate(group)))
+    return rate_value(group.get("scheduled_lr", base_rate(group)))
 
 
 def set_factor(group: ParamGroup, factor: float) -> None:
@@ -116,12 +116,12 @@ def set_factor(group: ParamGroup, factor: float) -> None:
 
 
 @contextlib.contextmanager
-def scheduling(groups: Sequence[ParamGroup]) -> Iterator[None]:
+def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
     """In the block, the rates are without their factor, for a scheduler to read and set."""
     scaled = [group for group in groups if "lr_factor" in group]
     for group in scaled:
         set_value(group, "lr", unscaled_rate(group))
     yield
     for group in scaled:
-        group["scheduled_lr"] = number(group["lr"])
+        group["scheduled_lr"] = rate_value(group["lr"])
         set_factor(group, group["lr_factor"])

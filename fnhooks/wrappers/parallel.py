@@ -26,7 +26,7 @@ def is_flat_fsdp(model: Any) -> bool:
     return any(isinstance(part, module.FullyShardedDataParallel) for part in parts)  # type: ignore[union-attr]
 
 
-def passes_to_regroup(model: Any) -> int:
+def passes_to_rebuild_buckets(model: Any) -> int:
     """The backward passes after which a new DDP regroups its gradients; 0 if that is of no effect.
 
     From three ranks on, the grouping sets the order of the sum, and so its last bits.
@@ -55,7 +55,7 @@ def without_sync(model: Any) -> Iterator[None]:
             yield
 
 
-def clipped(parameters: list[Any], most: float) -> Any:
+def clip_grad_norm(parameters: list[Any], most: float) -> Any:
     """`clip_grad_norm_`, also for parameters of which some are on other meshes, or on none."""
     with_grad = (parameter for parameter in parameters if parameter.grad is not None)
     meshes = groupby(lambda p: getattr(p, "device_mesh", None), with_grad).values()

@@ -7,7 +7,7 @@ import pytest
 from support import noting, pause_at, run
 
 import fnhooks as fh
-from fnhooks.data.discovery import Contents
+from fnhooks.data.discovery import DataParts
 
 START = """
 import functools, random, types, numpy, torch
@@ -123,14 +123,14 @@ def test_a_resume_is_exact(name, cut):
 def test_the_epoch_reaches_the_one_loader_that_is_used(name):
     data = built(WRAPPERS[name], "distributed")
     assert batches(data) == batches(built("\ndata = make()", "distributed"), folder="b")
-    assert len(Contents(data, fh.State()).loaders) == 1
+    assert len(DataParts(data, fh.State()).loaders) == 1
 
 
 def test_pythons_global_generator_is_not_taken_for_the_datas_own():
     shuffle = random.shuffle
     data = built("\ndata = make()", "distributed")
     data.collate_fn = lambda items: shuffle(items)
-    assert Contents(data, fh.State()).generators == []
+    assert DataParts(data, fh.State()).generators == []
 
 
 def test_a_proxy_that_cannot_be_looked_at_is_left_alone():

@@ -9,7 +9,7 @@ import fnhooks as fh
 from fnhooks.base.ranks import World
 from fnhooks.run import phases
 from fnhooks.run.clock import Clock
-from fnhooks.run.runtime import Gap, Limits, Runtime
+from fnhooks.run.runtime import EpochBoundary, Limits, Runtime
 from fnhooks.state import Stop
 
 
@@ -28,12 +28,12 @@ class Listed:
 
     def take(self):
         self.taken += 1
-        self.at_edge = self.taken % len(self.items) == 0
+        self.at_epoch_boundary = self.taken % len(self.items) == 0
         return self.items[(self.taken - 1) % len(self.items)]
 
     def ends_epoch(self):
         self.look_ahead()
-        return Gap(self.taken // len(self.items))
+        return EpochBoundary(self.taken // len(self.items))
 
 
 def drive(hook, data, epochs, clock=None, step=lambda batch: batch, world=None):
