@@ -1,8 +1,6 @@
 """Functional hooks for everything that happens around a PyTorch training step."""
 
-import sys
-
-from fnhooks.base import frozen as _frozen
+from fnhooks import legacy as _legacy
 from fnhooks.base.ranks import gather
 from fnhooks.base.resume_status import InexactResume
 from fnhooks.checkpoints import checkpoint, restore_best, save_best
@@ -34,7 +32,6 @@ from fnhooks.control.stops import (
 )
 from fnhooks.control.watchdog import watchdog
 from fnhooks.current import emit
-from fnhooks.data import feed as _feed
 from fnhooks.data.feed import Group
 from fnhooks.data.live import live
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
@@ -61,8 +58,7 @@ from fnhooks.training.spikes import on_spike
 from fnhooks.training.step import backprop
 from fnhooks.tree.triggers import Trigger
 
-# Pickled states name these modules.
-sys.modules.update({"fnhooks.frozen": _frozen, "fnhooks.feeds": _feed})
+_legacy.install()
 
 __all__ = [
     "At",

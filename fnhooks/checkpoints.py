@@ -10,6 +10,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import modules, named
 from fnhooks.combinators import declare
+from fnhooks.context import context_of
 from fnhooks.metrics import MetricValue, Mode
 from fnhooks.resume import best_files, saving, snapshots
 from fnhooks.resume.saving import OnSaved
@@ -72,7 +73,7 @@ def checkpoint(
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
         with (
-            folders.owned(path) as shelf,
+            context_of(scope).folders.owned(path) as shelf,
             saving.Saver(scope, shelf, background, trainable_only, on_saved) as saver,
         ):
             shelf.has_checkpoints, shelf.keep, shelf.wait = True, keep, saver.wait
@@ -152,11 +153,11 @@ def save_best(
 
         def write(state: State, reading: MetricValue, target: Location) -> None:
             about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
-            scope.shared(saving.BeforeSaves).tell(state)
+            saving.before_save(scope, state)
             with eval_weights(state, model) as picked:
                 content = about | reading._asdict() | {"run_id": scope.run_id}
                 content["at_end"] = has_ended(state)
-                content |= snapshots.config_of(scope)
+                content |= snapshots.config_of(scope.notes)
                 content |= {
                     "model": weights.state_dict_of(picked),
                     "model_names": weights.names_of(picked),
@@ -175,7 +176,7 @@ def save_best(
             if first_step is None:  # Under `once_reached`, before the weights are loaded.
                 return state, False
             reading = metrics.read(state, metric)
-            if best_files.is_of_other_weights(state, metric, reading):
+            if best_files.is_of_other_weights(context_of(scope), state, metric, reading):
                 _say("%s=%.6g is of weights that have been replaced", metric, reading.value)
                 return state.remember(best_files.PASSED_OVER + metric, reading.step), False
             state = metrics.with_best(state, metric, reading, mode)
@@ -197,7 +198,7 @@ def save_best(
                 )
             return state, False
 
-        with folders.owned(path.parent) as shelf:
+        with context_of(scope).folders.owned(path.parent) as shelf:
             shelf.best_files.add(path.name)
             scope.on_start(start)
             yield hook
@@ -240,15 +241,19 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
         if saved["metric"] != metric:
             raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
         run_id = ranks.gather(run.run_id if run else None, "a run's id")[0]  # Files have rank 0's.
-        own = run_id in (None, saved["run_id"]) or best_files.is_inherited(saved, state)
-        if not own and path.name in folders.shelf(path.parent).best_files:
+        own = run_id in (None, saved["run_id"]) or best_files.is_inherited(
+            saved, state, run.first_step if run else 0
+        )
+        if not own and path.name in context_of(run).folders.get(path.parent).best_files:
             raise FileNotFoundError(
                 f"{path} is from another run, and this run has not saved a best {metric!r} "
                 "there. To load that one on purpose, use load_weights"
             )
         source, others = path, list[stores.Location]()
         if run and saved["run_id"] == run_id:
-            source, others = best_files.of_this_history(path, saved, state, average)
+            source, others = best_files.of_this_history(
+                path, saved, state, average, context_of(run).resume_status
+            )
         elif average:
             others = list(best_files.sound_runners_up(path, saved, run_id if own else None))
         saved = saved if source == path else files.read_on_all_ranks(source)
@@ -257,7 +262,7 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
             picked = weights.pick_model(state, saved["source"])
             saved |= loading.mean([(source, saved), *((one, None) for one in others)], picked)
         _restore(state, saved, source)
-        best_files.note_replaced(state)
+        best_files.note_replaced(context_of(run), state)
         return state, False
 
     return declare(hook, together=True)
@@ -265,9 +270,9 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
 
 def _restore(state: State, saved: dict[str, Any], path: Location) -> None:
     extra = state.extras.get(saved["source"])
-    if hasattr(extra, "standing_in"):
+    if isinstance(extra, weights.AverageWithoutCopy):
         loaded = {f"module.{key}": value for key, value in saved["model"].items()}
-        weights.load(extra, loaded | {"n_averaged": extra.n_averaged})  # type: ignore[union-attr]
+        weights.load(extra, loaded | {"n_averaged": extra.n_averaged})
         return
     switched = in_train_mode(state) if extra is None else []
     for optimizer in switched:

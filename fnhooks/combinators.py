@@ -1,4 +1,13 @@
-"""The functions that make triggers, and that make and join hooks."""
+"""The public functions that say when hooks run, and that make and join hooks.
+
+    chain(
+        every(100)(evaluate(validate), save_best("run", "val/loss", mode="min")),
+        (every_epoch() | at_end)(checkpoint("run")),
+    )
+
+Each function checks its arguments, and returns an immutable value from `tree/`. Nothing runs until
+that value is given to `fit`.
+"""
 
 from __future__ import annotations
 
@@ -22,41 +31,10 @@ from fnhooks.schedules import (
     show_steps,
 )
 from fnhooks.state import Hook, Predicate, State
-from fnhooks.tree import fractions
-from fnhooks.tree.conditions import Counted, Edge, EveryEpoch, EverySeconds, On, OnceReached, When
-from fnhooks.tree.plan import Event
+from fnhooks.tree import conditions, fractions
+from fnhooks.tree.events import EVERY_EVENT, NO_EVENT, START, Event
 from fnhooks.tree.spec import factory, spec_of
-from fnhooks.tree.triggers import (
-    ANY_MOMENT,
-    START,
-    HookGroup,
-    Trigger,
-    check_hook_shape,
-    flat_hooks,
-)
-
-# Pickled hooks name their classes here.
-from fnhooks.tree.triggers import Both as Both
-from fnhooks.tree.triggers import Either as Either
-from fnhooks.tree.triggers import Not as Not
-
-
-def _by(of: str | None, trigger: On) -> Trigger:
-    if of is None:
-        return trigger
-    when = {"moments": trigger.moments, "wakes": trigger.wakes}
-    return Counted(arguments.text("of", of), trigger.schedule, (0, 0), trigger.text, **when)
-
-
-def _of_run(kind: Any, values: list[Any], text: str, counted: Callable[[], Trigger]) -> Trigger:
-    exact = tuple(fractions.fraction(f"each number of {kind}", value) for value in values)
-    if kind == "between" and exact[0] > exact[1]:
-        raise ValueError(f"last must be at least first, got between({text})")
-    if kind == "every":
-        arguments.positive("n", float(exact[0]))
-    wakes = Event.FRESH if kind == "at" and 0 in exact else 0
-    or_else = None if any(map(fractions.is_fraction, values)) else counted()
-    return fractions.Share(kind, exact, "run", or_else, f"{kind}({text}, of='run')", wakes=wakes)
+from fnhooks.tree.triggers import HookGroup, Trigger, check_is_hook, flatten_chains
 
 
 def chain(*hooks: Hook) -> Hook:
@@ -69,7 +47,7 @@ def chain(*hooks: Hook) -> Hook:
         >>> chain(chain(fh.fail_on_nan()), chain(), fh.progress_bar())
         chain(fail_on_nan(), progress_bar())
     """
-    return HookGroup(None, flat_hooks(hooks))
+    return HookGroup(None, flatten_chains(hooks))
 
 
 def main_process(*hooks: Hook) -> Hook:
@@ -82,7 +60,7 @@ def main_process(*hooks: Hook) -> Hook:
         >>> fired(lambda hook: main_process(every(2)(hook)), steps=4)
         [2, 4]
     """
-    return HookGroup(None, flat_hooks(hooks), main_only=True)
+    return HookGroup(None, flatten_chains(hooks), main_only=True)
 
 
 def on(schedule: Schedule, *, of: str | None = None) -> Trigger:
@@ -99,7 +77,30 @@ def on(schedule: Schedule, *, of: str | None = None) -> Trigger:
     """
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be an instance of Schedule, got {schedule!r}")
-    return _by(of, On(schedule, f"on({describe(schedule)})"))
+    return _on_schedule(schedule, f"on({describe(schedule)})", of)
+
+
+def _on_schedule(schedule: Schedule, text: str, of: str | None, **events: Any) -> Trigger:
+    """The trigger for a schedule of steps, or with `of`, for one of a count's totals."""
+    if of is None:
+        return conditions.OnSchedule(schedule, text, **events)
+    return conditions.CountPasses(arguments.text("of", of), text, schedule, **events)
+
+
+def _on_fractions_of_run(
+    kind: fractions.Kind, values: list[Any], text: str, make_on_count: Callable[[], Trigger]
+) -> Trigger:
+    """The trigger for `of="run"`. `make_on_count` makes what it means if a count has that name."""
+    exact = tuple(fractions.exact_fraction(f"each number of {kind}", value) for value in values)
+    if kind == "between" and exact[0] > exact[1]:
+        raise ValueError(f"last must be at least first, got between({text})")
+    if kind == "every":
+        arguments.positive("n", float(exact[0]))
+    named_events = Event.FRESH_START if kind == "at" and 0 in exact else NO_EVENT
+    are_whole = not any(fractions.is_fraction(value) for value in values)
+    on_count = make_on_count() if are_whole else None
+    text = f"{kind}({text}, of='run')"
+    return fractions.OnFraction(kind, exact, "run", on_count, text, named_events=named_events)
 
 
 def every(n: SupportsInt, *, of: str | None = None) -> Trigger:
@@ -115,12 +116,14 @@ def every(n: SupportsInt, *, of: str | None = None) -> Trigger:
         >>> fired(every(4), steps=10), fired(every(0.25, of="run"), steps=10)
         ([4, 8], [3, 5, 8, 10])
     """
+    if fractions.are_fractions_of_run(of, [n]):
+        return _on_fractions_of_run("every", [n], str(n), lambda: _every(n, of))
+    return _every(n, of)
 
-    def whole() -> Trigger:
-        schedule = Every(n)
-        return _by(of, On(schedule, f"every({schedule.n})"))
 
-    return _of_run("every", [n], str(n), whole) if fractions.are_meant(of, [n]) else whole()
+def _every(n: SupportsInt, of: str | None) -> Trigger:
+    schedule = Every(n)
+    return _on_schedule(schedule, f"every({schedule.n})", of)
 
 
 def at(steps: Steps, *, of: str | None = None) -> Trigger:
@@ -139,21 +142,28 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
     """
     if of != "run" or isinstance(steps, range):
         return _at(steps, of)
-    given: Any = steps
-    many = isinstance(given, Iterable) and arguments.scalar(given) is None
-    values = list(itertools.islice(given, MOST_LISTED_STEPS + 1)) if many else [given]
-    if not values or not fractions.are_meant(of, values):
-        return _at(values, of)
-    return _of_run("at", values, describe(values if many else given), lambda: _at(values, of))
+    if isinstance(steps, Iterable) and arguments.scalar(steps) is None:
+        values: list[Any] = list(itertools.islice(steps, MOST_LISTED_STEPS + 1))
+        text = describe(values)
+    else:
+        values = [steps]
+        text = describe(steps)
+    if values and fractions.are_fractions_of_run(of, values):
+        return _on_fractions_of_run("at", values, text, lambda: _at(values, of))
+    return _at(values, of)
 
 
 def _at(steps: Steps, of: str | None) -> Trigger:
     listed = ordered_steps(steps, minimum=0)
     text = f"at({show_steps(listed)})"
     if not listed or listed[0] > 0:
-        return _by(of, On(At(listed), text))
-    moments = ANY_MOMENT if listed[1:] else Event.FRESH
-    return _by(of, On(At(listed[1:]), text, moments=moments, wakes=Event.FRESH))
+        return _on_schedule(At(listed), text, of)
+    # A schedule cannot hold step 0, which is the event of a fresh start.
+    later = listed[1:]
+    possible_events = EVERY_EVENT if later else Event.FRESH_START
+    return _on_schedule(
+        At(later), text, of, possible_events=possible_events, named_events=Event.FRESH_START
+    )
 
 
 def between(
@@ -172,19 +182,20 @@ def between(
         [3, 4, 5]
     """
     if of is None:
-        return On(schedule := Between(first, last), repr(schedule).lower())
+        schedule = Between(first, last)
+        return conditions.OnSchedule(schedule, repr(schedule).lower())
     ends = [first, 1 if last is None else last]
     text = str(first) if last is None else f"{first}, {last}"
-    if fractions.are_meant(of, ends):
-        return _of_run("between", ends, text, lambda: _while_counted(first, last, of))
-    return _while_counted(first, last, of)
+    if fractions.are_fractions_of_run(of, ends):
+        return _on_fractions_of_run("between", ends, text, lambda: _count_within(first, last, of))
+    return _count_within(first, last, of)
 
 
-def _while_counted(first: SupportsInt, last: SupportsInt | None, of: str) -> Trigger:
+def _count_within(first: SupportsInt, last: SupportsInt | None, of: str) -> Trigger:
     low = arguments.whole("first", first, minimum=0)
     high = math.inf if last is None else arguments.whole("last", last, low)
     text = f"between({low})" if last is None else f"between({low}, {high})"
-    return Counted(arguments.text("of", of), None, (low, high), text)
+    return conditions.CountWithin(arguments.text("of", of), text, low, high)
 
 
 def when(predicate: Predicate) -> Trigger:
@@ -201,7 +212,7 @@ def when(predicate: Predicate) -> Trigger:
     arguments.function("predicate", predicate, "state, step")
     if isinstance(predicate, Trigger):
         raise TypeError(f"predicate must be a function, got {predicate!r}; use it without when()")
-    return When(predicate)
+    return conditions.When(predicate)
 
 
 def every_epoch(n: SupportsInt = 1) -> Trigger:
@@ -217,12 +228,13 @@ def every_epoch(n: SupportsInt = 1) -> Trigger:
         >>> fired(every_epoch(), steps=10, batches=5), fired(every_epoch(0.5), steps=10, batches=5)
         ([5, 10], [3, 5, 8, 10])
     """
-    if fractions.is_fraction(n):
-        share = fractions.fraction("n", n, most=math.inf)
-        arguments.positive("n", float(share))
-        text = f"every_epoch({n})"
-        return fractions.Share("every", (share,), "epoch", None, text, wakes=Event.EPOCH)
-    return EveryEpoch(arguments.whole("n", n), wakes=Event.EPOCH)
+    event = Event.LATE_EPOCH_END
+    if not fractions.is_fraction(n):
+        return conditions.EveryEpoch(arguments.whole("n", n), named_events=event)
+    fraction = fractions.exact_fraction("n", n, most=math.inf)
+    arguments.positive("n", float(fraction))
+    text = f"every_epoch({n})"
+    return fractions.OnFraction("every", (fraction,), "epoch", None, text, named_events=event)
 
 
 def every_seconds(s: float) -> Trigger:
@@ -235,7 +247,7 @@ def every_seconds(s: float) -> Trigger:
         >>> fired(every_seconds(3600), steps=10)
         []
     """
-    return EverySeconds(arguments.positive("s", s))
+    return conditions.EverySeconds(arguments.positive("s", s))
 
 
 def once_reached(k: SupportsInt) -> Trigger:
@@ -252,12 +264,12 @@ def once_reached(k: SupportsInt) -> Trigger:
         [3]
     """
     k = arguments.whole("k", k)
-    return OnceReached(At(k), f"once_reached({k})", k, wakes=Event.RELOAD)
+    return conditions.OnceReached(At(k), f"once_reached({k})", k, named_events=Event.BEFORE_LOAD)
 
 
-at_start: Trigger = Edge(At([]), "at_start", moments=START, wakes=START)
+at_start: Trigger = conditions.AtEvent("at_start", possible_events=START, named_events=START)
 """Fires when a run begins, fresh or resumed."""
-at_end: Trigger = Edge(At([]), "at_end", moments=Event.END, wakes=Event.END)
+at_end: Trigger = conditions.AtEvent("at_end", possible_events=Event.END, named_events=Event.END)
 """Fires when a run has ended, but not on a pause or an error."""
 
 
@@ -324,10 +336,13 @@ def declare(
         >>> fh.fit(fh.State(), "abc", lambda s, batch: None, declare(count, key="count")).memory
         {'count': 3}
     """
-    check_hook_shape(hook)
+    check_is_hook(hook)
     if isinstance(hook, HookGroup):
         raise TypeError(f"hook must be a single hook, got the combined hook {hook!r}")
-    old, together = spec_of(hook), arguments.flag("together", together)
-    stops = arguments.flag("stops", stops)
-    key = old.key if key is None else arguments.text("key", key)
-    return attrs.evolve(old, key=key, together=together or old.together, stops=stops and old.stops)
+    spec = spec_of(hook)
+    return attrs.evolve(
+        spec,
+        key=spec.key if key is None else arguments.text("key", key),
+        together=arguments.flag("together", together) or spec.together,
+        stops=arguments.flag("stops", stops) and spec.stops,
+    )

@@ -1,44 +1,76 @@
-"""The run that is under way on this thread, for code that is handed no `Scope`."""
+"""Reaching the open run from code that gets no `Scope`: a layer's `forward`, or a plain hook."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks.base import arguments
+from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
 from fnhooks.base.kinds import is_scalar
-from fnhooks.base.messages import warn
+from fnhooks.base.messages import logger, warn
+from fnhooks.context import RunContext, context_of
 from fnhooks.metrics import StepValues
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Schedule
 
-T = TypeVar("T")
 
-
-def shared(kind: type[T]) -> T:
-    """`Scope.shared` of the current run. Outside a run, a new object."""
-    return scope.shared(kind) if (scope := Scope.current()) else kind()
-
-
-class _Topics(set[object]):
-    """What the run has warned of."""
+def current_context() -> RunContext:
+    """The context of the run that is open on this thread. Outside a run, an empty one."""
+    return context_of(Scope.current())
 
 
 def warn_once(topic: object, message: str) -> None:
-    """Warn once a run about each topic."""
-    if topic not in (said := shared(_Topics)):
-        said.add(topic)
+    """Warn of a result that is wrong or lost, once a run for each topic."""
+    if _is_new(topic):
         warn(message)
 
 
-_collector: ContextVar[tuple[Scope | None, dict[str, list[Any]]] | None] = ContextVar(
-    "fnhooks.collector", default=None
-)
+def advise_once(topic: object, message: str) -> None:
+    """Give advice on a script that may be sound, once a run for each topic.
+
+    It goes to the logger, since users may have made our warnings errors.
+    """
+    if _is_new(topic) and ranks.is_main():
+        logger.warning("fnhooks: %s", message)
+
+
+def _is_new(topic: object) -> bool:
+    told = current_context().topics_told
+    is_new = topic not in told
+    told.add(topic)
+    return is_new
+
+
+def step_values(scope: Scope) -> StepValues:
+    """What the training step that is under way has emitted. The loop takes it after the step."""
+    context = context_of(scope)
+    if context.step_values is None:
+        context.step_values = StepValues()
+    return context.step_values
+
+
+class _Collector(NamedTuple):
+    scope: Scope | None  # Of the run in which `collecting` was entered.
+    emitted: dict[str, list[Any]]
+
+
+_collector: ContextVar[_Collector | None] = ContextVar("fnhooks.collector", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[dict[str, list[Any]]]:
+    """What is emitted in the block goes to the dict that this yields, and not to the step."""
+    collector = _Collector(Scope.current(), {})
+    token = _collector.set(collector)
+    try:
+        yield collector.emitted
+    finally:
+        _collector.reset(token)
 
 
 def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = None) -> None:
@@ -66,28 +98,40 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     if torch.compiler.is_dynamo_compiling():
         from fnhooks.wrappers import compiling
 
-        return compiling.at_run_time(emit, name, value, schedule)
-    scope, collector = Scope.current(), _collector.get()
-    in_step = scope is not None and scope.training
-    if collector and collector[0] is scope:  # Else it belongs to a run round this one.
-        emitted = collector[1]
-    elif scope and in_step:
-        emitted = StepValues.of(scope).emitted
-    else:
+        compiling.at_run_time(emit, name, value, schedule)
         return
-    if schedule is None or (scope and scope.state.step + in_step in schedule):
-        frozen = freeze(value() if callable(value) else value, copy_arrays=False)
-        values = emitted.setdefault(name, [])
-        if values and not is_scalar(values[-1]):  # Of such values, only the last one counts.
-            values[-1] = None
-        values.append(frozen)
+    scope = Scope.current()
+    emitted = _destination(scope)
+    if emitted is None:
+        return
+    if schedule is not None and not _is_due(schedule, scope):
+        return
+    frozen = freeze(value() if callable(value) else value, copy_arrays=False)
+    values = emitted.setdefault(name, [])
+    append_value(values, frozen)
 
 
-@contextlib.contextmanager
-def collecting() -> Iterator[dict[str, list[Any]]]:
-    """What is emitted in the block goes to the dict that this yields, and not to the step."""
-    token = _collector.set((Scope.current(), emitted := dict[str, list[Any]]()))
-    try:
-        yield emitted
-    finally:
-        _collector.reset(token)
+def append_value(values: list[Any], value: Any) -> None:
+    """Add one of a step's values. Of large ones, such as logits, only the last is kept."""
+    if values and not is_scalar(values[-1]):
+        values[-1] = None
+    values.append(value)
+
+
+def _destination(scope: Scope | None) -> dict[str, list[Any]] | None:
+    """Where emitted values go now, or None if nothing would read them."""
+    collector = _collector.get()
+    # A run that is started inside another one's evaluation keeps its values to itself.
+    if collector is not None and collector.scope is scope:
+        return collector.emitted
+    if scope is not None and scope.training:
+        return step_values(scope).emitted
+    return None
+
+
+def _is_due(schedule: Schedule, scope: Scope | None) -> bool:
+    if scope is None:
+        return False
+    # A step that is under way is not yet counted in `state.step`.
+    step = scope.state.step + 1 if scope.training else scope.state.step
+    return step in schedule

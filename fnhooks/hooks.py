@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,9 +13,9 @@ from fnhooks import metrics
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
-from fnhooks.current import collecting, shared, warn_once
+from fnhooks.current import collecting, current_context, warn_once
 from fnhooks.metrics import Mode, with_best
-from fnhooks.reports.logs import Logs
+from fnhooks.reports import logs
 from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
@@ -85,22 +84,20 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         values = evaluation.flattened(evaluation.means_over_ranks(emitted), prefix.rstrip("/"))
         values |= evaluation.flattened(result, prefix.rstrip("/"))
         _check_names(values, (fn, model), step)
-        logs = shared(Logs)
-        if logs and values and (scope := Scope.current()):
-            scope.defer(functools.partial(logs.check_has_row, list(values), me()), last=True)
-        numbers = evaluation.by_class({k: v for k, v in values.items() if not logs.draw(k)})
+        context = current_context()
+        if context.logs and values and (scope := Scope.current()):
+            check = functools.partial(logs.check_has_row, context, list(values), scope.triggers)
+            scope.defer(check, last=True)
+        numbers = evaluation.by_class(
+            {k: v for k, v in values.items() if not logs.is_drawn(context, k)}
+        )
         return state.record(metrics.to_host(numbers | values)), False
 
-    me = weakref.ref(hook)  # A cycle would keep `fn`'s loader and its workers until a collection.
     return declare(hook, together=True)
 
 
-class _Evaluations(dict[str, tuple[int, object]]):
-    """For each name, the step of the evaluation that recorded it last, and which one that was."""
-
-
 def _check_names(names: Iterable[str], who: Any, step: int) -> None:
-    last = shared(_Evaluations)
+    last = current_context().evaluations
     for name in names:
         if (other := last.get(name)) and other[0] == step and other[1] != who:
             warn_once(
@@ -132,7 +129,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     def hook(state: State, step: int) -> tuple[State, bool]:
         return with_best(state, key, metrics.read(state, metric), mode), False
 
-    return HookSpec(hook, hook, key=f"best:{key}", meaning=(metric, mode), together=True)
+    return HookSpec(hook, hook, key=f"best:{key}", key_content=(metric, mode), together=True)
 
 
 @factory

@@ -1,27 +1,34 @@
-"""The loop: `fit`, and `running` for people who keep their own. It knows no built-in hook."""
+"""The training loop: `fit`, and `running` for people who keep a loop of their own.
+
+Both check their arguments, and then drive the engine in `run/phases.py` with the user's data and
+with resuming. They know no built-in hook.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, SupportsInt, TypeAlias
+
+import attrs
 
 from fnhooks.base import arguments
 from fnhooks.base.kinds import modules, named
 from fnhooks.base.messages import add_note, warn
 from fnhooks.combinators import chain
+from fnhooks.context import context_of
 from fnhooks.data import loaders
 from fnhooks.data.feed import Feed
 from fnhooks.resume.resuming import Resumption
-from fnhooks.run import phases
+from fnhooks.run import opening, phases
 from fnhooks.run.clock import Clock
-from fnhooks.run.phases import TRAINING
-from fnhooks.run.runtime import Bookmark as Bookmark  # Pickled states name it here.
 from fnhooks.run.runtime import Limits, Phase, Runtime
 from fnhooks.run.scope import Scope
-from fnhooks.state import Hook, State
+from fnhooks.state import Hook, State, frozen_metrics
 from fnhooks.storage import optimizers, stores
+from fnhooks.tree import results
 from fnhooks.wrappers import distributed, optim
 
 Resume: TypeAlias = arguments.PathLike | Sequence[arguments.PathLike] | None
@@ -79,10 +86,10 @@ def fit(
     arguments.function("train_step", train_step, "state, batch")
     _check_data(data, accumulate)
     skip_by_index = arguments.flag("skip_by_index", skip_by_index)
-    with Run(state, hook, max_steps, max_epochs, resume, reopen, clock, True, retune) as run:
-        runtime, step = run._run, phases.step  # As `run.step`, less the checks of a user's loop.
+    run = Run(state, hook, max_steps, max_epochs, resume, reopen, clock, in_fit=True, retune=retune)
+    with run:
         for batch in run.batches(data, accumulate=accumulate, skip_by_index=skip_by_index):
-            step(runtime, train_step(runtime.state, batch))
+            run.step(train_step(run.state, batch))
     return run.state
 
 
@@ -117,12 +124,18 @@ def running(
         >>> run.state.metrics
         {'reward': 20}
     """
-    return Run(state, hook, max_steps, max_epochs, resume, reopen, clock, False, retune)
+    return Run(
+        state, hook, max_steps, max_epochs, resume, reopen, clock, in_fit=False, retune=retune
+    )
 
 
 def _check_data(data: Any, accumulate: SupportsInt) -> int:
     loaders.check_data("data", data)
     return arguments.whole("accumulate", accumulate)
+
+
+def _limit(name: str, value: SupportsInt | None) -> float:
+    return math.inf if value is None else arguments.whole(name, value, minimum=0)
 
 
 def _sources(resume: Resume) -> list[stores.Location]:
@@ -163,13 +176,17 @@ class Run:
                 "pass a new State, or leave resume out to go on from this one"
             )
         arguments.function("clock", clock, "", optional=True)
-        flags = arguments.flag("reopen", reopen), arguments.flag("retune", retune)
-        self._resumption = Resumption(_sources(resume), *flags)
-        limits = Limits.of(max_steps, max_epochs)
+        reopen = arguments.flag("reopen", reopen)
+        retune = arguments.flag("retune", retune)
+        sources = _sources(resume)
+        limits = Limits(_limit("max_steps", max_steps), _limit("max_epochs", max_epochs))
         self._run = Runtime(state, limits, Clock(clock or time.perf_counter))
-        self._hook, self._one_pass = chain(hook), limits.or_one_pass(state)
+        self._context = context_of(Scope(self._run))
+        self._resumption = Resumption(self._run, self._context, sources, reopen, retune)
+        self._hook = chain(hook)
+        self._first_epoch = state.epoch
         self._in_fit = in_fit
-        # Where data is sure to follow, the start waits until it tells the run's length.
+        # Whether `batches` must be called before a step, since something counts epochs.
         self._needs_data = in_fit or max_epochs is not None
 
     @property
@@ -191,15 +208,19 @@ class Run:
         if run.phase is not Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         try:
-            layers = self._resumption.join, join
-            phases.open(run, self._hook, layers, distributed.current_world())
+            phases.enter(run, distributed.current_world())
+            self._resumption.choose_source()
+            run.callbacks.on_start.append(functools.partial(_check_that_it_trains, run))
+            opening.open_hooks(run, self._hook)
+            self._resumption.load()
+            # Where data is sure to follow, the start waits for it, to know the run's length.
             if not self._needs_data:
                 phases.start(run)
-            self._needs_data |= phases.counts_epochs(run)
+            self._needs_data |= phases.needs_epoch_ends(run)
             if not self._in_fit:
-                self._resumption.before_block()
+                self._resumption.enter_block()
         except BaseException as error:
-            phases.close(run, error)
+            self._close(error)
             raise
         return self
 
@@ -210,25 +231,31 @@ class Run:
 
         `data`, `accumulate` and `skip_by_index` are as for `fit`.
         """
-        run, k = self._run, _check_data(data, accumulate)
-        if not run.callbacks.exits or run.feed:
+        run = self._run
+        group_size = _check_data(data, accumulate)
+        is_open = bool(run.callbacks.exits)
+        if not is_open or run.feed:
             raise RuntimeError(
                 "run.batches is called once, inside `with running(...) as run`; "
                 "for several epochs, pass max_epochs to running"
             )
-        run.limits, self._needs_data = self._one_pass, False
+        self._needs_data = False
+        if run.limits == Limits():  # With no limit, it makes one pass.
+            run.limits = attrs.evolve(run.limits, epochs=self._first_epoch + 1)
         feed = Feed(
             data,
             Scope(run),
-            accumulate=k,
-            look_ahead=phases.counts_epochs(run),
+            self._context.batch_recorder,
+            accumulate=group_size,
+            look_ahead=phases.needs_epoch_ends(run),
             may_leave=not self._in_fit,
             may_be_interrupted=bool(run.callbacks.on_data_error),
         )
-        run.callbacks.exits.append(lambda *_: feed.close())
-        self._resumption.set_target(feed, arguments.flag("skip_by_index", skip_by_index))
+        self._context.feed = feed
+        run.callbacks.exits.append(self._close_feed)
+        self._resumption.take_data(feed, arguments.flag("skip_by_index", skip_by_index))
         phases.take_data(run, feed)
-        self._resumption.check_ended(feed)
+        self._resumption.check_data_of_ended_run(feed)
         return phases.batches(run, feed)
 
     def step(self, result: Any = None) -> bool:
@@ -236,53 +263,73 @@ class Run:
 
         Returns `True` when it is time to stop.
         """
-        run = self._run
-        if run.phase is not TRAINING or self._needs_data:
+        if self._run.phase is not Phase.TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
-        return phases.step(run, result)
+        return phases.step(self._run, self._metrics_of_step(result))
+
+    def _metrics_of_step(self, result: Any) -> Mapping[str, Any]:
+        """What the step has returned and what it has emitted, frozen."""
+        context = self._context
+        step_values = context.step_values
+        if step_values is None:
+            return {} if result is None else frozen_metrics(results.of_step(result))
+        context.step_values = None
+        batches = context.feed.accumulate if context.feed else 1
+        return step_values.merged_with(results.of_step(result), batches)
 
     def _why_no_step(self) -> str:
         if self.stopped:
             reason = self.state.stop_reason
             return f"the run has stopped ({reason}); check run.stopped before a step"
-        if self._run.phase in (Phase.OPEN, TRAINING):
+        if self._run.phase in (Phase.OPEN, Phase.TRAINING):
             return "max_epochs and every_epoch count passes of run.batches(data); loop over that"
         return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             add_note(error, "the training step", self.state.step + 1)
-        phases.close(self._run, error)
+        self._close(error)
+
+    def _close_feed(self, *error: object) -> None:
+        if self._context.feed:
+            self._context.feed.close()
+        self._context.feed = None
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            phases.close(self._run, error)
+        finally:
+            self._context.clear()
 
 
-def join(scope: Scope) -> None:
-    scope.on_start(functools.partial(_watch_optimizers, scope))
-
-
-def _watch_optimizers(scope: Scope, state: State) -> None:
-    """Warn of one that was built for another model, unless the first step shows that it works."""
-    own = [p for model in modules(state.model).values() for p in model.parameters()]
-    if not any(parameter.requires_grad for parameter in own):
-        return scope.on_step(_check_frozen, once=True) if own else None
-    known = {
-        *map(id, own),
-        *(id(p) for one in modules(state.extras).values() for p in one.parameters()),
-    }
-
-    def check(optimizer: Any, state: State, _: object) -> None:
-        held = optimizers.parameters(optimizer)
-        if held and all(p.grad is None for p in held) and not optim.parameter_states(optimizer):
-            warn(
-                "the optimizer holds none of the model's parameters, so nothing trains. Build it "
-                "from model.parameters() after the model is copied, wrapped or sharded"
-            )
-
+def _check_that_it_trains(run: Runtime, state: State) -> None:
+    """Sanity checks on the optimizers. Each warns only if the first step bears it out."""
+    parameters = [p for model in modules(state.model).values() for p in model.parameters()]
+    if not any(parameter.requires_grad for parameter in parameters):
+        if parameters:
+            run.on_next_step(_warn_if_all_frozen)
+        return
+    for extra in modules(state.extras).values():
+        parameters += extra.parameters()
+    known = {id(parameter) for parameter in parameters}
     for optimizer in named(state.optimizer).values():
-        if not known & set(map(id, optimizers.parameters(optimizer))):
-            scope.on_step(functools.partial(check, optimizer), once=True)
+        if not any(id(parameter) in known for parameter in optimizers.parameters(optimizer)):
+            run.on_next_step(functools.partial(_warn_if_unused, optimizer))
 
 
-def _check_frozen(state: State, _: object) -> None:
-    held = [p for one in named(state.optimizer).values() for p in optimizers.parameters(one)]
-    if held and not any(p.requires_grad or p.grad is not None for p in held):
+def _warn_if_unused(optimizer: Any, state: State, metrics: object) -> None:
+    parameters = optimizers.parameters(optimizer)
+    has_gradients = any(parameter.grad is not None for parameter in parameters)
+    if parameters and not has_gradients and not optim.parameter_states(optimizer):
+        warn(
+            "the optimizer holds none of the model's parameters, so nothing trains. Build it "
+            "from model.parameters() after the model is copied, wrapped or sharded"
+        )
+
+
+def _warn_if_all_frozen(state: State, metrics: object) -> None:
+    parameters = []
+    for optimizer in named(state.optimizer).values():
+        parameters += optimizers.parameters(optimizer)
+    if parameters and not any(p.requires_grad or p.grad is not None for p in parameters):
         warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")

@@ -14,8 +14,6 @@ from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import with_item
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
-from fnhooks.run.runtime import Amendment
-from fnhooks.run.scope import Scope
 from fnhooks.state import Best, State, frozen_metrics, replace
 
 
@@ -152,14 +150,8 @@ class StepValues:
     emitted: dict[str, list[Any]] = attrs.Factory(dict)
     weighing: MetricWeights = attrs.Factory(MetricWeights)
 
-    @classmethod
-    def of(cls, scope: Scope) -> StepValues:
-        amendment = scope.shared(Amendment)
-        if not isinstance(amendment.amend, StepValues):
-            amendment.amend = cls()
-        return amendment.amend
-
-    def __call__(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
+    def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
+        """The step's frozen metrics, given what it has returned for so many batches."""
         values, weighing = self._emitted_means(result, batches) | dict(result), self.weighing
         if (shown := weighing.skipped_but_for) is not None:
             values = {k: v for k, v in values.items() if k in shown or not _is_bad(v)}

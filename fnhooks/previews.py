@@ -17,9 +17,9 @@ from fnhooks.combinators import chain
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
 from fnhooks.state import Hook, State
 from fnhooks.tree.conditions import When, count_key
-from fnhooks.tree.plan import Event
+from fnhooks.tree.events import START, Event
 from fnhooks.tree.spec import spec_of
-from fnhooks.tree.triggers import START, RunLengths, Trigger, placements
+from fnhooks.tree.triggers import RunLengths, Trigger, hook_paths
 
 _WIDTH = 24
 _NEVER, _ALWAYS = At([]), Between(1)
@@ -83,7 +83,7 @@ def preview(
     """
     end = arguments.whole("max_steps", max_steps)
     epoch = None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)
-    places = list(placements(chain(hook)))
+    places = list(hook_paths(chain(hook)))
     lengths = RunLengths(end, epoch, any(spec_of(p.hook).key == count_key("run") for p in places))
     return Preview(tuple(_row(place.hook, place.trigger, lengths) for place in places), end)
 
@@ -94,15 +94,15 @@ def steps_so_far(trigger: Trigger, state: State) -> Schedule | None:
     if epoch and state.step != state.epoch * epoch + state.epoch_step:  # They were not all alike.
         epoch = None
     lengths = RunLengths(state.max_steps or 0, epoch, count_key("run") in state.memory)
-    plans = (atom.planned(lengths) for atom in trigger.atoms())
-    if trigger.wakes & START or any(isinstance(plan, str) for plan in plans):
+    plans = (atom.planned_steps(lengths) for atom in trigger.atoms())
+    if trigger.named_events & START or any(isinstance(plan, str) for plan in plans):
         return None
     return trigger.holds(_Sets(Event.STEP, lengths, maybe=False))
 
 
 def _row(hook: Hook, trigger: Trigger, lengths: RunLengths) -> Row:
     end = lengths.run
-    plans = (atom.planned(lengths) for atom in trigger.atoms())
+    plans = (atom.planned_steps(lengths) for atom in trigger.atoms())
     unknown = dict.fromkeys(plan for plan in plans if isinstance(plan, str))
     sure = _Firings(trigger, lengths, maybe=False)
     possible = _Firings(trigger, lengths, maybe=True) if unknown else sure
@@ -129,9 +129,9 @@ class _Firings:
     def __init__(self, trigger: Trigger, lengths: RunLengths, maybe: bool) -> None:
         self.end = end = lengths.run
         schedule = trigger.holds(_Sets(Event.STEP, lengths, maybe))
-        if end in trigger.woken(_Sets(Event.END, lengths, maybe)):
+        if end in trigger.holds_by_event(_Sets(Event.END, lengths, maybe)):
             schedule = Union((schedule, At(end)))
-        self.at_zero = 1 in trigger.woken(_Sets(Event.FRESH, lengths, maybe))
+        self.at_zero = 1 in trigger.holds_by_event(_Sets(Event.FRESH_START, lengths, maybe))
         self.steps = tally(schedule, end)
 
     def up_to(self, step: int) -> int:
@@ -148,16 +148,16 @@ class _Firings:
 class _Sets(NamedTuple):
     """The logic whose values are sets of steps. At the start, each is all or none."""
 
-    moment: Event
+    event: Event
     lengths: RunLengths
     maybe: bool  # The answer to what only a run can tell.
 
     def atom(self, trigger: Trigger) -> Schedule:
-        if trigger.wakes & self.moment:
+        if trigger.named_events & self.event:
             return _ALWAYS
-        if self.moment is Event.FRESH and not isinstance(trigger, When):
+        if self.event is Event.FRESH_START and not isinstance(trigger, When):
             return _NEVER
-        plan = trigger.planned(self.lengths)
+        plan = trigger.planned_steps(self.lengths)
         return plan if isinstance(plan, Schedule) else _ALWAYS if self.maybe else _NEVER
 
     def negated(self, trigger: Trigger) -> Schedule:

@@ -6,21 +6,14 @@ import logging
 import math
 from collections.abc import Iterator
 
-from fnhooks.base import arguments, ranks
+from fnhooks.base import arguments, notes, ranks
 from fnhooks.base.kinds import modules
 from fnhooks.base.messages import describe, warn
-from fnhooks.base.resume_status import ResumeStatus
-
-# Pickled hooks name these here.
-from fnhooks.control.watchdog import watchdog as watchdog
-from fnhooks.data.feed import Feeding
+from fnhooks.context import context_of
 from fnhooks.resume import best_files, finiteness, optimizer_settings, restoring
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import files, folders, frozen_parameters, stores
-from fnhooks.storage.history import History
-from fnhooks.training.spikes import OnSpike as OnSpike
-from fnhooks.training.spikes import on_spike as on_spike
 from fnhooks.tree.spec import factory
 
 _KEY = "roll_back"
@@ -56,7 +49,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("roll_back needs every rank; take it out of main_process")
-        shelf = folders.shelf(path)
+        shelf = context_of(scope).folders.get(path)
 
         def start(state: State) -> None:
             shelf.abandoned = state.memory.get(_KEY, [])
@@ -97,7 +90,7 @@ def _restored(
     state: State, scope: Scope, shelf: folders.CheckpointFolder, margin: int
 ) -> int | None:
     """Load the checkpoint that is to be used, and return its step."""
-    is_finite = finiteness.checkpoint_test(scope, state)
+    is_finite = finiteness.checkpoint_test(scope.notes, state)
     for path in _candidates(state, scope, shelf, margin):
         try:
             saved = files.read_on_all_ranks(path)
@@ -107,12 +100,12 @@ def _restored(
         if changed := frozen_parameters.changed_since(saved, modules(state.model)):
             warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
         elif is_finite(saved):
-            feed = scope.shared(Feeding).feed
-            with optimizer_settings.preserved(state, scope.notes["given"]):
+            feed = context_of(scope).feed
+            with optimizer_settings.preserved(state, scope.notes[notes.SCRIPT_SETTINGS]):
                 restoring.roll_back_objects(
                     state, saved, path, feed.cursor.data_parts.parts if feed else []
                 )
-            best_files.note_replaced(state)
+            best_files.note_replaced(context_of(scope), state)
             return int(saved["step"])
     return None
 
@@ -131,15 +124,17 @@ def _candidates(
     old = [step for step in steps if step <= state.step - margin]
     differs = lost is not None and not old and len(steps) < (shelf.keep or math.inf)
     if differs:
-        scope.shared(ResumeStatus).inexact(
+        context_of(scope).resume_status.inexact(
             f"{shelf.folder} has lost its checkpoints up to step {lost}, so roll_back cannot go "
             "back as far as the unbroken run would"
         )
     for step in [*reversed(old), *steps[len(old) :]]:
         yield folders.checkpoint_path(shelf.folder, step)
-    history = scope.shared(History)
+    history = context_of(scope).history
     if point := history.branch_point(scope):
         yield point
     # An unbroken run would not have this one, so it is for where that is of no concern.
-    if history.file and (differs or not folders.saved_to() or not finiteness.is_finite(state)):
+    if history.file and (
+        differs or not context_of(scope).folders.saved_to() or not finiteness.is_finite(state)
+    ):
         yield history.file

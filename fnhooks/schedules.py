@@ -269,7 +269,9 @@ class _Composed(Schedule):
 
 def _shallow(composed: _Composed, *parts: Schedule) -> Schedule:
     flat = None if isinstance(composed, Complement) else type(composed)
-    depth = arguments.depth("schedules", (p for p in parts if isinstance(p, _Composed)), flat)
+    # One that the first release pickled has no depth.
+    nested = [part for part in parts if isinstance(part, _Composed) and hasattr(part, "depth")]
+    depth = arguments.depth("schedules", nested, flat)
     return attrs.evolve(composed, depth=depth)
 
 

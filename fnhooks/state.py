@@ -1,4 +1,8 @@
-"""The immutable state that hooks pass along, and the type of a hook."""
+"""The immutable state that hooks pass along, and the type of a hook.
+
+A hook never changes the state that it gets. It returns a new one, from `record`, `remember`,
+`evolve` or `pause`. So all that hooks count is in one value, which a checkpoint can save.
+"""
 
 from __future__ import annotations
 
@@ -52,10 +56,13 @@ class Timing(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """A request to stop. An end sorts before a pause."""
+    """A request to stop a run: to pause it, or to end it."""
 
     paused: bool
     reason: str
+
+
+# The converters of the fields of `State`. Each checks a value, and returns it frozen.
 
 
 def _one_or_named(value: Any) -> Any:
@@ -89,12 +96,10 @@ def _length(value: Any) -> int | None:
     return None if value is None else arguments.whole(name, value, minimum=0)
 
 
-def _is(*kinds: type) -> Any:
-    def check(state: State, field: Any, value: Any) -> None:
-        if not isinstance(value, kinds):
-            raise TypeError(f"{field.name} must be a {kinds[0].__name__}, got {value!r}")
-
-    return check
+def _stop_reason(value: Any) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"stop_reason must be a str, got {value!r}")
+    return value
 
 
 def _paused(value: Any) -> bool:
@@ -108,7 +113,8 @@ def _timing(value: Any) -> Timing:
 
 
 def _bests(values: Mapping[str, Any]) -> Mapping[str, Best]:
-    for name, best in (values := _frozen(values, "best")).items():
+    values = _frozen(values, "best")
+    for name, best in values.items():
         if not isinstance(best, tuple) or len(best) != len(Best._fields):
             raise TypeError(f"best[{name!r}] must be a Best(value, step), got {best!r}")
     return FrozenDict({name: Best(*best) for name, best in values.items()})
@@ -125,13 +131,14 @@ def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(values, (dict, Mapping)):
+    """The metrics, detached. A large tensor, such as logits, is not copied."""
+    if not isinstance(values, Mapping):
         raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
     frozen = {}
     for name, value in values.items():
         if not isinstance(name, str):
             raise TypeError(f"a metric's name must be a string, got {name!r}")
-        frozen[name] = freeze(value, False)
+        frozen[name] = freeze(value, copy_arrays=False)
     return frozen
 
 
@@ -187,15 +194,14 @@ class State:
     best: Mapping[str, Best] = attrs.field(factory=dict, converter=_bests, kw_only=True)
     timing: Timing = attrs.field(factory=Timing, converter=_timing, kw_only=True)
     memory: Mapping[str, Any] = attrs.field(factory=dict, converter=_frozen, kw_only=True)
-    stop_reason: str | None = attrs.field(
-        default=None, validator=_is(str, type(None)), kw_only=True
-    )
+    stop_reason: str | None = attrs.field(default=None, converter=_stop_reason, kw_only=True)
     paused: bool = attrs.field(default=False, converter=_paused, kw_only=True)
     # The run's id and data position, so that a returned state can be passed in again.
     _bookmark: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if hasattr(self.model, "param_groups") and isinstance(self.optimizer, nn.Module | None):
+        model_is_an_optimizer = hasattr(self.model, "param_groups")
+        if model_is_an_optimizer and isinstance(self.optimizer, nn.Module | None):
             warn("State takes the model first and then the optimizer; these look swapped")
 
     def evolve(self, **changes: Any) -> State:
@@ -209,15 +215,12 @@ class State:
 
     def record(self, metrics: Mapping[str, Any]) -> State:
         """A new state with these `metrics`, detached, recorded at this step."""
-        fields = self.__dict__.copy()
-        record_in(fields, frozen_metrics(metrics))
-        return from_fields(fields)
+        return replace(self, recording(self, frozen_metrics(metrics), self.step))
 
     def remember(self, key: str, value: Any) -> State:
         """A new state with a frozen copy of `value` in its memory under `key`."""
-        fields = self.__dict__.copy()
-        fields["memory"] = with_item(self.memory, arguments.text("key", key), freeze(value))
-        return from_fields(fields)
+        memory = with_item(self.memory, arguments.text("key", key), freeze(value))
+        return replace(self, {"memory": memory})
 
     def pause(self, reason: str) -> State:
         """A new state that, returned with `True`, pauses the run for this `reason`."""
@@ -228,33 +231,30 @@ Hook: TypeAlias = Callable[[State, int], tuple[State, bool]]
 """Any callable `(state, step) -> (state, stop)`."""
 Predicate: TypeAlias = Callable[[State, int], object]
 
-_allocate, _set_fields = object.__new__, vars(State)["__dict__"].__set__
-_set_item = dict[str, Any].__setitem__
 _CONVERTERS: dict[str, Any] = {
-    field.name: field.converter for field in attrs.fields(State) if field.name[0] != "_"
+    field.name: field.converter for field in attrs.fields(State) if not field.name.startswith("_")
 }
 
 
 def replace(state: State, changes: dict[str, Any]) -> State:
-    """`evolve` for values that are frozen already."""
-    return from_fields(state.__dict__ | changes)
+    """`evolve` without its checks, for values that are frozen already.
+
+    It runs several times a step. `__init__` would convert every field again each time.
+    """
+    new = object.__new__(State)
+    new.__dict__.update(state.__dict__)
+    new.__dict__.update(changes)
+    return new
 
 
-def from_fields(fields: dict[str, Any]) -> State:
-    """This runs several times a step, where `__init__` would be most of the loop's cost."""
-    state = _allocate(State)
-    _set_fields(state, fields)
-    return state
-
-
-def record_in(fields: dict[str, Any], frozen: Mapping[str, Any]) -> None:
-    """Record these frozen metrics in the fields of a state that is being made."""
-    fields["metrics"] = metrics = FrozenDict(fields["metrics"])
-    fields["recorded_at"] = steps = FrozenDict(fields["recorded_at"])
-    for name in frozen:
-        _set_item(metrics, name, frozen[name])
-        _set_item(steps, name, fields["step"])
+def recording(state: State, frozen: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """The changes for `replace` that record these frozen metrics at a step."""
+    return {
+        "metrics": FrozenDict(state.metrics, **frozen),
+        "recorded_at": FrozenDict(state.recorded_at, **dict.fromkeys(frozen, step)),
+    }
 
 
 def has_ended(state: State) -> bool:
+    """Whether the run has stopped for good, and has not only paused."""
     return bool(state.stop_reason) and not state.paused

@@ -225,6 +225,10 @@ ON_RANKS = {
 }
 
 
+def draw(state, step):
+    return [torch.randint(9999, ()).item(), random.randrange(9999), int(np.random.randint(9999))]
+
+
 def trace(build, folder, value, *hooks):
     """The samples, draws, metrics and decisions of each step."""
     seed(value + RANK)
@@ -238,8 +242,7 @@ def trace(build, folder, value, *hooks):
 
     def note(state, step):
         seen = {"step": step, "epoch": state.epoch, "samples": state.batch[2].tolist()}
-        seen["draws"] = [torch.randint(9999, ()).item(), random.randrange(9999)]
-        seen["draws"].append(int(np.random.randint(9999)))
+        seen["draws"] = draw(state, step)
         seen["best"] = {name: list(best) for name, best in state.best.items()}
         seen["scale"] = state.extras["backprop:scaler"].get_scale()
         steps.append((seen, {name: float(value) for name, value in state.metrics.items()}))
@@ -330,6 +333,11 @@ def values_of_the_third_release():
     averaged = fh.fit(half, "ab", lambda state, batch: None, fh.ema(0.5))
     remembered = averaged.remember("recent", collections.deque([1, 2], 2))
     return hook, remembered, fh.live([1, 2]), fh.preview(hook, 10)
+
+
+def newest_values():
+    """What can be pickled today and could not in the third release."""
+    return []
 
 
 def names_in(data):

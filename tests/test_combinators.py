@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support import Clock, NoLength, end_at, fired, noting, pause_at, run
 
 import fnhooks as fh
-from fnhooks import combinators as c
 from fnhooks.testing import schedules, triggers
+from fnhooks.tree import conditions
+from fnhooks.tree import triggers as tree
 
 EPOCH = 4
 
@@ -45,19 +46,19 @@ def leaves(tree, above=(), path=()):
 def level(trigger, step, moment):
     """The oracle. 0: false; 1: true; 2: true, and it names this moment."""
     match trigger:
-        case c.Either():
+        case tree.AnyOf():
             return max(level(part, step, moment) for part in trigger.parts)
-        case c.Both():
+        case tree.AllOf():
             return all_of(trigger.parts, step, moment)
-        case c.Not():
+        case tree.Negation():
             return int(not level(trigger.part, step, moment))
-        case c.Edge():
+        case conditions.AtEvent():
             return 2 * (repr(trigger) == f"at_{moment}")
-        case c.When():
+        case conditions.When():
             return int(trigger.predicate(None, step))
-        case c.EveryEpoch():
+        case conditions.EveryEpoch():
             return int(step > 0 and step % (EPOCH * trigger.n) == 0)
-        case c.OnceReached():
+        case conditions.OnceReached():
             return int(step == trigger.k)
     if step == 0:
         return 2 * (moment == "start" and repr(trigger).startswith(("at(0", "at([0")))

@@ -24,7 +24,7 @@ PUBLIC = [
 ]
 
 CORE = ("base", "state", "schedules", "tree", "combinators")
-WARNERS = ("warn", "warn_once", "inexact", "suspect")
+WARNERS = ("warn", "warn_once", "advise_once", "inexact", "suspect")
 
 
 def blocks(page):
@@ -106,8 +106,15 @@ def test_the_engine_imports_the_core_alone():
 
 def test_the_layers_reach_a_run_through_its_scope_alone():
     for path in (ROOT / "fnhooks").rglob("*.py"):
-        if path.relative_to(ROOT / "fnhooks").parts[0] not in ("run", "tree", "loop.py"):
-            assert not re.search(r"\._run\b|\bRuntime\b|\bunder_way\.get", path.read_text()), path
+        if path.relative_to(ROOT / "fnhooks").parts[0] not in ("run", "tree", "loop.py", "resume"):
+            assert not re.search(r"\._run\b|\bRuntime\b|\bcurrent_scope\b", path.read_text()), path
+
+
+def test_the_layers_share_objects_through_the_context_alone():
+    for path in (ROOT / "fnhooks").rglob("*.py"):
+        text = path.read_text()
+        assert path.name == "context.py" or ".shared(" not in text, path
+        assert path.parent.name not in ("data", "storage") or "Scope.current" not in text, path
 
 
 def test_the_core_works_without_numpy_or_any_extra():

@@ -14,6 +14,14 @@ from fnhooks.base import nested, rng
 from fnhooks.base.kinds import has_state_dict, is_generator
 
 
+class LoadsInPlace:
+    """Marks an extra of ours whose `load_state_dict` copies into the tensors that it has."""
+
+
+class OptionalExtra:
+    """Marks an extra of ours that older checkpoints lack, so it may start afresh unannounced."""
+
+
 def is_generator_or_namespace(value: Any) -> bool:
     """Whether it is saved though it has no `state_dict`."""
     return is_generator(value) or (isinstance(value, SimpleNamespace) and not has_state_dict(value))
@@ -63,9 +71,9 @@ def fits(live: Any, saved: Any) -> bool:
 
 def to_be_filled(value: Any, saved: Any) -> list[str]:
     """The keys of `saved` that an extra will copy into its own tensors on a device."""
-    fills = (is_generator_or_namespace(value) and not is_generator(value)) or getattr(
-        value, "fills", None
-    ) is True
+    fills = (is_generator_or_namespace(value) and not is_generator(value)) or isinstance(
+        value, LoadsInPlace
+    )
     held = unique(state_of(value).items() if fills and saved else (), key=lambda item: id(item[1]))
     return [key for key, live in held if fits(live, saved.get(key)) and not live.is_cpu]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
 import re
 import reprlib
 import warnings
@@ -12,6 +13,8 @@ from pathlib import PurePath
 from typing import Any
 
 import attrs
+
+logger = logging.getLogger("fnhooks")
 
 _SECRETS = re.compile(r"[\w+.:-]{2,}://?(?:([^/?]*|[^/?]*:.*)@)?[^?]*(?:\?(.*))?")
 _NAMES_A_CONTAINER = re.compile(r"(abfss?|az|oci|wasbs?)://[\w-]+@[^@]*$")

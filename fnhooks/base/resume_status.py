@@ -16,7 +16,7 @@ class InexactResume(UserWarning):
         ...     _ = fh.fit(fh.State(), "abc", lambda s, b: None, fh.checkpoint("a"), max_steps=1)
         ...     _ = fh.fit(fh.State(), "xyz", lambda s, b: None, resume="a")
         Traceback (most recent call last):
-        fnhooks.verdicts.InexactResume: fnhooks: this resume may not be exact: the epoch begins...
+        fnhooks.base.resume_status.InexactResume: fnhooks: this resume may not be exact: ...
     """
 
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.base.messages import warn
+from fnhooks.context import context_of
 from fnhooks.control.stops import check_saves
-from fnhooks.data.feed import Feeding
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory, no_op
@@ -62,7 +62,9 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
                 _hand_on(received[0])
 
         def stop(state: State) -> None:
-            scope.shared(Feeding).is_dying |= state.stop_reason in [_reason(one) for one in fatal]
+            context_of(scope).batch_recorder.is_dying |= state.stop_reason in [
+                _reason(one) for one in fatal
+            ]
 
         fatal = [
             number for number in mine if reraise and signal.getsignal(number) == signal.SIG_DFL

@@ -9,9 +9,9 @@ from pathlib import Path
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
+from fnhooks.context import context_of
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
-from fnhooks.storage import folders
 from fnhooks.tree.spec import factory
 
 
@@ -23,7 +23,7 @@ def check_saves(scope: Scope, name: str) -> None:
     """Call it while opening a hook that pauses."""
 
     def check(state: State) -> None:
-        if scope.resume and scope.is_main and not folders.saved_to():
+        if scope.resume and scope.is_main and not context_of(scope).folders.saved_to():
             warn(f"{name} saves nothing for resume= to go on from; add checkpoint(folder) too")
 
     scope.on_start(check)

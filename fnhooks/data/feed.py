@@ -32,15 +32,13 @@ class Group(list[Any]):
 
 
 @attrs.define
-class Feeding:
-    """What hooks and the feed know of each other. Hooks are opened before there is a feed."""
+class BatchRecorder:
+    """Takes a fingerprint of each batch as it is fetched, while the resume trace wants one."""
 
-    feed: Feed | None = None
-    watchers: set[object] = attrs.Factory(set)  # While there are any, `marks` is kept up.
-    marks: fingerprints.Fingerprint | None = (
-        None  # Of the latest batch, before the step could change it.
-    )
-    is_dying: bool = False  # Whether the process will not outlive the run's close.
+    watchers: set[object] = attrs.Factory(set)  # Those that want it.
+    fingerprint: fingerprints.Fingerprint | None = None  # Of the latest batch.
+    # Whether the process dies when the run is closed, so that one more fetch can do no harm.
+    is_dying: bool = False
 
 
 class Feed:
@@ -50,6 +48,7 @@ class Feed:
         self,
         data: Iterable[Any],
         scope: Scope,
+        recorder: BatchRecorder,
         *,
         accumulate: int,
         look_ahead: bool,
@@ -77,8 +76,7 @@ class Feed:
         self._stop: Stop | None = None
         self._warned = False
         self.at_epoch_boundary = False
-        self._feeding = scope.shared(Feeding)
-        self._feeding.feed = self
+        self._recorder = recorder
 
     def measure_pass(self) -> None:
         """Call it when the cursor has been aimed at a pass that is cut into other batches."""
@@ -113,8 +111,8 @@ class Feed:
         self.at_epoch_boundary = not 0 < cursor.taken < self._peek_from
         if self._marks and not cursor.stateful and nested.survives_saving(self._batches(batch)):
             self._marks, self._mark = False, None
-        if self._feeding.watchers:
-            self._feeding.marks = fingerprints.of_batch(batch)
+        if self._recorder.watchers:
+            self._recorder.fingerprint = fingerprints.of_batch(batch)
         return batch
 
     def _gap(self) -> EpochBoundary:
@@ -126,7 +124,7 @@ class Feed:
             if fell_short and self._looks_ahead and state.step > self._scope.first_step:
                 warn("the data ended before its len(), so every_epoch ran after the step's hooks")
             return EpochBoundary(
-                cursor.epoch, _RAN_OUT if self.one_shot else None, wakes=not self.live
+                cursor.epoch, _RAN_OUT if self.one_shot else None, fires_hooks=not self.live
             )
         if state.step and (self.one_shot or isinstance(cursor.data, Iterator)):
             return EpochBoundary(cursor.epoch, _RAN_OUT)
@@ -197,8 +195,8 @@ class Feed:
 
     def close(self) -> None:
         """End a loader's workers now. In the garbage collector, that takes seconds."""
-        self._feeding.marks = self._look_ahead() if self._feeding.is_dying else None
-        self.cursor.items = self._feeding.feed = None
+        self._recorder.fingerprint = self._look_ahead() if self._recorder.is_dying else None
+        self.cursor.items = None
 
     def _look_ahead(self) -> fingerprints.Fingerprint | None:
         """The marks of the next step's batches, if the data loses nothing by giving them."""

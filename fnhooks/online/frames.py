@@ -15,6 +15,8 @@ from fnhooks.state import Hook, State
 from fnhooks.storage import folders
 from fnhooks.tree.spec import factory, no_op
 
+FPS = "fps"
+FPS_STD = "fps_std"
 _KEY = "frame_rate"
 _HEADER_SIZE = 128
 _DOUBLE = struct.Struct("<d")
@@ -91,9 +93,7 @@ def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int =
             count, total, _, squares = state.memory[_KEY]
             if not count:
                 return state
-            return state.record(
-                {"fps": count * frames / total, "fps_std": math.sqrt(squares / count)}
-            )
+            return state.record({FPS: count * frames / total, FPS_STD: math.sqrt(squares / count)})
 
         scope.on_start(start)
         scope.on_step(add_step)

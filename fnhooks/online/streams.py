@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks.base.messages import describe
-from fnhooks.base.resume_status import ResumeStatus
-from fnhooks.current import shared
+from fnhooks.current import current_context
 from fnhooks.data import loaders, rebatching, seeking
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Position
@@ -48,7 +47,7 @@ class _Paired:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        status = shared(ResumeStatus)
+        status = current_context().resume_status
         for cursor, name in ((self._target, "target"), (self._source, "source")):
             cursor.set_target(rebatching.rebatched(Position.of(state[name]), cursor, status))
             seeking.seek(cursor, status)

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import re
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
 from toolz import dissoc
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks
+from fnhooks.base import arguments, notes, ranks
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
-from fnhooks.current import shared, warn_once
+from fnhooks.context import RunContext, context_of
+from fnhooks.current import advise_once, warn_once
 from fnhooks.reports.media import KINDS, Media
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
 from fnhooks.reports.sums import Window, joined
-from fnhooks.resume.restoring import FormerMemories
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.spec import factory
-from fnhooks.tree.triggers import Placements
+from fnhooks.tree.triggers import Trigger
 
-WINDOW = "log:"  # How the memory key of a window begins. Rows and saves bring it up to date.
 _COLUMNS = ("step", "epoch", "epoch_fraction")
 
 
@@ -68,9 +66,11 @@ def log(
             writers = [
                 (s.key, stack.enter_context(_tolerant(s, scope))) for s in opened if scope.is_main
             ]
-            key = scope.claim_numbered(WINDOW + ",".join(str(sink.key) for sink in opened))
-            rows = scope.shared(Logs)[key] = _Rows(scope, key, rules, drawn, writers)
-            rows.epoch_step, rows.opener = bool(epoch_step), me()
+            key = scope.claim_numbered(
+                notes.LOG_PREFIX + ",".join(str(sink.key) for sink in opened)
+            )
+            rows = context_of(scope).logs[key] = _Rows(scope, key, rules, drawn, writers)
+            rows.epoch_step = bool(epoch_step)
             try:
                 yield rows.hook
             except BaseException:
@@ -79,7 +79,6 @@ def log(
                 raise
             scope.state = rows.write(scope.state)
 
-    me = weakref.ref(open)  # A cycle would keep the sinks until a collection.
     return managed(open, together=True)
 
 
@@ -93,27 +92,33 @@ def _choices(argument: str, given: Any, options: tuple[str, ...]) -> dict[str, s
     return dict(given or {})
 
 
-class Logs(dict[str, "_Rows"]):
-    """The run's logs, by their memory keys."""
+def is_drawn(context: RunContext, name: str) -> bool:
+    """Whether any log of the run draws this metric."""
+    return any(one.draws(name) for one in context.logs.values())
 
-    def draw(self, name: str) -> bool:
-        return any(name in rows.drawn for rows in self.values())
 
-    def check_has_row(self, names: Collection[str], hook: object, state: State) -> None:
-        """Warn if what an evaluation has recorded at this step is in no row of this step."""
+def check_has_row(
+    context: RunContext, names: Collection[str], triggers: list[Trigger], state: State
+) -> None:
+    """Tell the user if what an evaluation under these triggers has just recorded is in no row."""
+    logs = list(context.logs.values())
+    if state.stop_reason or any(one.has_written(name, state) for one in logs for name in names):
+        return
+    log_trigger = _as_text(logs[0].triggers)
+    evaluation_trigger = _as_text(triggers)
+    remedy = "log(...) as often"
+    if log_trigger and evaluation_trigger:
+        remedy = f"({log_trigger} | {evaluation_trigger})(log(...))"
+    advise_once(
+        "an evaluation with no row",
+        f"no log row holds the evaluation of step {state.step}, so it is shown at a later "
+        f"step, or never. To log each at its own step, write {remedy}",
+    )
 
-        def has(rows: _Rows, name: str) -> bool:
-            return name in rows.rules or rows.written.get(name) is state.metrics.get(name)
 
-        if state.stop_reason or any(has(rows, name) for rows in self.values() for name in names):
-            return
-        own, trigger = map(shared(Placements).above, (next(iter(self.values())).opener, hook))
-        remedy = f"({own} | {trigger})(log(...))" if own and trigger else "log(...) as often"
-        warn_once(
-            Logs,
-            f"no log row holds the evaluation of step {state.step}, so it is shown at a later "
-            f"step, or never. To log each at its own step, write {remedy}",
-        )
+def _as_text(triggers: list[Trigger]) -> str:
+    """Empty for a hook that runs at every step."""
+    return " | ".join(text for text in map(repr, triggers) if text)
 
 
 class _Rows:
@@ -129,7 +134,6 @@ class _Rows:
     ) -> None:
         self.scope, self.key, self.rules, self.writers = scope, key, rules, writers
         self.drawn = drawn
-        self.opener: object = None  # By which its place in the chain is found.
         self.window: Window | None = None  # From the start on.
         self.since = self.until = 0.0  # The elapsed time at the last row, and at the last step.
         self.asked = self.epoch_step = False
@@ -141,13 +145,23 @@ class _Rows:
         scope.on_snapshot(self.before_snapshot)
         scope.on_stop(self.stop)
 
+    @property
+    def triggers(self) -> list[Trigger]:
+        return self.scope.triggers
+
+    def draws(self, name: str) -> bool:
+        return name in self.drawn
+
+    def has_written(self, name: str, state: State) -> bool:
+        return name in self.rules or self.written.get(name) is state.metrics.get(name)
+
     def start(self, state: State) -> State:
         key = self._earlier_key(state)
         memory: Any = state.memory[key] if key else {"step": state.step or -1, "sums": {}}
         resumed = bool(self.scope.resumed_from)
         if resumed and not key:
             memory = {"step": state.step, "sums": {}}
-        if key and (former := self.scope.shared(FormerMemories)):
+        if key and (former := context_of(self.scope).former_memories):
             memory = joined(
                 memory["step"], [one[key] for one in former if key in one and self.scope.is_main]
             )
@@ -178,8 +192,8 @@ class _Rows:
         return min(related or orphans, key=lambda key: state.memory[key]["step"], default=None)
 
     def _orphans(self, state: State) -> list[str]:
-        live = self.scope.shared(Logs)
-        return [key for key in state.memory if key.startswith(WINDOW) and key not in live]
+        live = context_of(self.scope).logs
+        return [key for key in state.memory if key.startswith(notes.LOG_PREFIX) and key not in live]
 
     def _without_orphans(self, state: State) -> State:
         """Or a log that gets its old sinks back would find a stale window."""
@@ -277,7 +291,7 @@ class _Rows:
 
     def _tell_left_out(self, name: str, state: State) -> None:
         in_parts = f"{name}/0" in state.metrics or f"{name}/0/0" in state.metrics
-        if self.scope.is_main and not in_parts and not self.scope.shared(Logs).draw(name):
+        if self.scope.is_main and not in_parts and not is_drawn(context_of(self.scope), name):
             warn_once(
                 name,
                 f"{name!r} is too large for a log row, or is no number, and is left out. To draw "
@@ -286,7 +300,7 @@ class _Rows:
 
 
 def _labels(key: str) -> set[str]:
-    return set(re.sub(r"#\d+$", "", key.removeprefix(WINDOW)).split(","))
+    return set(re.sub(r"#\d+$", "", key.removeprefix(notes.LOG_PREFIX)).split(","))
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def throughput(
             rates[f"{prefix}{of}_per_second"] = (total - counted[0]) / seconds
         return state.record(rates).remember(key, now), False
 
-    return HookSpec(hook, hook, key=key, stops=False, of=of)
+    return HookSpec(hook, hook, key=key, stops=False, needs_count=of)
 
 
 @factory

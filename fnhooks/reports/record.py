@@ -18,15 +18,13 @@ from typing import Any
 import torch
 
 from fnhooks import metrics
-from fnhooks.base import arguments
+from fnhooks.base import arguments, notes
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
-from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.combinators import chain, declare
+from fnhooks.context import context_of
 from fnhooks.current import warn_once
 from fnhooks.reports import configs
-from fnhooks.resume.saving import BeforeSaves
-from fnhooks.resume.snapshots import CONFIG
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import folders, stores
@@ -64,12 +62,12 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
             if scope.is_main:
                 recorder = _Recorder(scope, path / NAME, configs.plain(config))
                 with recorder.tolerating(OSError):
-                    stack.enter_context(folders.owned(path))
+                    stack.enter_context(context_of(scope).folders.owned(path))
                 # Once before a signal takes its course, and again if closing another hook fails.
                 stack.push(recorder.close)
                 scope.close_last(recorder.failing_late())
                 scope.on_start(recorder.start)
-                scope.shared(BeforeSaves).append(recorder.write)
+                context_of(scope).before_save.append(recorder.write)
             yield chain()
 
     return declare(managed(open, key=f"run_record:{stores.identity(path)}"), stops=False)
@@ -95,7 +93,7 @@ def _now() -> str:
 class _Recorder:
     def __init__(self, scope: Scope, path: Location, config: dict[str, Any] | None) -> None:
         self.scope, self.path, self.config = scope, path, config
-        self.verdict = scope.shared(ResumeStatus)
+        self.verdict = context_of(scope).resume_status
         self.earlier: dict[str, Any] | None = None  # What this run has recorded before, once read.
         self.first_step: int | None = None  # From the start on.
         self.attempt: dict[str, Any] = {"started": _now(), "status": "running", "error": None}
@@ -109,7 +107,7 @@ class _Recorder:
             warn_once(self, f"cannot write the record {self.path}: {error}; training goes on")
 
     def start(self, state: State) -> None:
-        self.first_step, then = state.step, self.scope.notes.get(CONFIG)
+        self.first_step, then = state.step, self.scope.notes.get(notes.CONFIG)
         if None not in (then, self.config) and then != self.config:
             self.verdict.reason_not_verified = "the config has changed"
         with self.tolerating():
@@ -121,7 +119,7 @@ class _Recorder:
         elif then is not None and self.scope.resumed_from:
             self._compare(then, self.config)
         if self.config is not None:
-            self.scope.notes[CONFIG] = self.config
+            self.scope.notes[notes.CONFIG] = self.config
         self.write(state.evolve(stop_reason=None))
 
     def _compare(self, then: dict[str, Any], now: dict[str, Any]) -> None:
@@ -129,7 +127,7 @@ class _Recorder:
             self.attempt["config_changes"] = changes
             listed = (f"{k}: was {describe(a)}, is {describe(b)}" for k, (a, b) in changes.items())
             warn_once(
-                CONFIG,
+                notes.CONFIG,
                 f"the config differs from that of the run which is resumed: {'; '.join(listed)}. "
                 "The script's is recorded from here on. If this is a new run, give it a new folder",
             )

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from fnhooks.base import arguments
+from fnhooks.base import arguments, notes
 from fnhooks.base.bars import bar_class
 from fnhooks.base.formatting import show
 from fnhooks.base.messages import describe, warn
+from fnhooks.context import context_of
 from fnhooks.reports import event_files, jsonlines, media
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
-from fnhooks.storage.history import History
 from fnhooks.tree.spec import HookSpec, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
@@ -111,7 +111,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
     def open(scope: Scope) -> Iterator[Writer]:
         scope.claim(f"the file {file.resolve()}", owner=object())
         writer = jsonlines.Writer(file)
-        key = scope.claim_numbered(f"jsonl:{file.name}")
+        key = scope.claim_numbered(notes.JSONL_PREFIX + file.name)
 
         def rewind(kept: int, logged: bool) -> None:
             state, note = scope.state, scope.notes.get(key)
@@ -133,7 +133,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
 def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
     """Whether a run that has logged to a file of this name may take back this one's later rows."""
     source = scope.resumed_from
-    if not source or scope.shared(History).is_branch:
+    if not source or context_of(scope).history.is_branch:
         return "branches" if source else "forks"
     if note is None or note["path"] == str(file) or file.is_relative_to(Path(source).parent):
         return "wrote"

@@ -103,7 +103,7 @@ class Window:
 
     def add_step(self, state: State, values: Mapping[str, Any]) -> None:
         """Add a step's own values, and what hooks have recorded since the step before."""
-        weighing = getattr(values, "weighing", None)
+        weighing = values.weighing if isinstance(values, metrics.WeightedMetrics) else None
         for name, value in values.items():
             if is_scalar(value):
                 tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally())

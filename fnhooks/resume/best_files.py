@@ -11,12 +11,11 @@ from fnhooks import metrics
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.base.resume_status import ResumeStatus
-from fnhooks.current import shared
+from fnhooks.context import RunContext, context_of
 from fnhooks.metrics import MetricValue, Mode
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, stores
-from fnhooks.storage.history import History
 from fnhooks.storage.stores import Location
 
 PASSED_OVER = "save_best passed over:"  # With the metric, the memory key of that value's step.
@@ -39,25 +38,24 @@ def runners_up(best: Location) -> list[Location]:
     ]
 
 
-def is_inherited(saved: Mapping[str, Any], state: State) -> bool:
+def is_inherited(saved: Mapping[str, Any], state: State, first_step: int) -> bool:
     """Whether it is the very best value that this run has had from the one that it branched off."""
-    carried = (scope := Scope.current()) is not None and saved["step"] <= scope.first_step > 0
+    carried = first_step > 0 and saved["step"] <= first_step
     return carried and state.best.get(saved["metric"]) == (saved["value"], saved["step"])
 
 
-class _Replaced(dict[str, Any]):
-    """The metrics as they were when a hook last loaded other weights."""
+def note_replaced(context: RunContext, state: State) -> None:
+    context.weights_replaced = (state.step, state.metrics)
 
 
-def note_replaced(state: State) -> None:
-    shared(_Replaced).update(step=state.step, metrics=state.metrics)
-
-
-def is_of_other_weights(state: State, metric: str, reading: MetricValue) -> bool:
+def is_of_other_weights(
+    context: RunContext, state: State, metric: str, reading: MetricValue
+) -> bool:
     """Whether the model has been given other weights since this value was recorded."""
-    if (replaced := shared(_Replaced)).get("step") != state.step:
+    replaced_at, metrics_then = context.weights_replaced or (None, {})
+    if replaced_at != state.step:
         return reading.step == state.memory.get(PASSED_OVER + metric)
-    is_new = replaced["metrics"].get(metric) is not state.metrics.get(metric)
+    is_new = metrics_then.get(metric) is not state.metrics.get(metric)
     return reading.step == state.step and not any(ranks.gather(is_new, "a value's weights"))
 
 
@@ -79,7 +77,7 @@ def sound_runners_up(
 
 
 def of_this_history(
-    path: Location, saved: dict[str, Any], state: State, average: bool
+    path: Location, saved: dict[str, Any], state: State, average: bool, status: ResumeStatus
 ) -> tuple[Location, list[Location]]:
     """The file of the run's best weights, and with `average` those of the next best.
 
@@ -97,7 +95,7 @@ def of_this_history(
     if not is_right:
         source = next((p for p, step in past.items() if best and step == best.step), path)
     if (source == path and not is_right) or (average and (not is_right or past != others)):
-        shared(ResumeStatus).inexact(
+        status.inexact(
             f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
             f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
             f"that are there, of step {others.get(source, saved['step'])}"
@@ -121,15 +119,18 @@ class BestFiles:
         self.best, self.others = ranks.gather((self.best, self.others), "the best files")[0]
 
     def _find(self, state: State, own_folder: bool) -> None:
-        source, inherited = self.scope.shared(History).file, False
+        source, inherited = context_of(self.scope).history.file, False
         if source and self.metric in state.best and not self.path.exists():
             self._copy_if_inherited(source.with_name(self.path.name), state)
         for path in [self.path] * self.path.exists() + runners_up(self.path):
             saved = self._header(path) if source or state.step else None
-            inherited = inherited or (saved is not None and is_inherited(saved, state))
+            inherited = inherited or (
+                saved is not None and is_inherited(saved, state, self.scope.first_step)
+            )
             # What it inherits stays the parent's file, unless it lies in this run's own folder.
             if not saved or not (
-                saved["run_id"] == self.scope.run_id or (own_folder and is_inherited(saved, state))
+                saved["run_id"] == self.scope.run_id
+                or (own_folder and is_inherited(saved, state, self.scope.first_step))
             ):
                 self.foreign.append(path)
             elif path == self.path:
@@ -165,7 +166,11 @@ class BestFiles:
         )
 
     def _copy_if_inherited(self, source: Location, state: State) -> None:
-        if source.is_file() and (saved := self._header(source)) and is_inherited(saved, state):
+        if (
+            source.is_file()
+            and (saved := self._header(source))
+            and is_inherited(saved, state, self.scope.first_step)
+        ):
             files.copy(source, self.path)
 
     def place_for(self, reading: MetricValue, is_best: bool) -> Location | None:

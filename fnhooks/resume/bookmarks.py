@@ -1,4 +1,7 @@
-"""Telling a feed where its run stands."""
+"""Carrying the position in the data between a run's bookmark and its feed.
+
+The bookmark gets its position from a checkpoint, or from a state that an earlier `fit` returned.
+"""
 
 from __future__ import annotations
 
@@ -9,62 +12,77 @@ from typing import Any
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data import rebatching, seeking
 from fnhooks.data.cursor import Cursor
-from fnhooks.data.feed import Feed, Feeding
+from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position
-from fnhooks.run.layers import LayerScope
-from fnhooks.run.runtime import Bookmark
+from fnhooks.run.runtime import Bookmark, Runtime
 
 
-def set_target(feed: Feed, scope: LayerScope, skip_by_index: bool) -> None:
-    """At the bookmark's place, unless the state's counters have moved on since."""
-    state, cursor, status = scope.state, feed.cursor, scope.shared(ResumeStatus)
-    resumed, bookmark = bool(scope.resumed_from), scope.bookmark
-    place = Position.of(bookmark.place) if bookmark.place else None
-    if not place or place.epoch != state.epoch or place.epoch_step not in (None, state.epoch_step):
-        place = Position(epoch=state.epoch, taken=state.epoch_step * feed.accumulate)
-    elif not resumed:  # A returned state may go on with other data.
-        place = place.unchecked()
-    if state.step or state.epoch or state.epoch_step or resumed or place.peek:
-        cursor.set_target(rebatching.rebatched(place, cursor, status))
+def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bool) -> None:
+    """Tell the feed where the run goes on. It goes there when the first batch is asked for."""
+    state = run.state
+    cursor = feed.cursor
+    resumed = bool(run.origin.file)
+    position = _position_to_go_on_from(run, feed.accumulate)
+    if state.step or state.epoch or state.epoch_step or resumed or position.peek:
+        cursor.set_target(rebatching.rebatched(position, cursor, status))
         feed.measure_pass()
         feed.seek_target = functools.partial(seeking.seek, cursor, status, skip_by_index)
-    was_under_way = bookmark.iterator is not None and isinstance(cursor.data, Iterator)
-    if not resumed and (feed.one_shot or was_under_way):
-        _go_on(cursor, bookmark)
+    is_used_iterator = run.bookmark.iterator is not None and isinstance(cursor.data, Iterator)
+    if not resumed and (feed.one_shot or is_used_iterator):
+        _continue_iterator(cursor, run.bookmark)
     if feed.live:
         status.reason_not_verified = "the data is live"
-    if place.accumulate not in (None, feed.accumulate):
+    same_accumulate = position.accumulate in (None, feed.accumulate)
+    if not same_accumulate:
         status.intended_change = "accumulate has changed"
-    same_steps = (
-        place.accumulate in (None, feed.accumulate)
-        and state.steps_per_epoch in (None, feed.steps_per_epoch)
-        and place.taken == cursor.taken
-    )
+    same_epoch_length = state.steps_per_epoch in (None, feed.steps_per_epoch)
+    same_steps = same_accumulate and same_epoch_length and position.taken == cursor.taken
     if cursor.taken and feed.steps_per_epoch and not same_steps:
-        scope.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
+        run.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
 
 
-def _go_on(cursor: Cursor, bookmark: Bookmark) -> None:
-    """Skip nothing: the data is an iterator that stands at the goal already."""
-    is_the_same = bookmark.iterator is cursor.data
-    goal, cursor.target, ahead = cursor.target, None, list(bookmark.ahead if is_the_same else ())
-    if goal and (cursor.taken or ahead):
-        # Asked for its iterator again, a hand-written one might begin anew.
-        is_under_way = is_the_same and isinstance(cursor.data, Iterator)
-        cursor.items, cursor.passes = cursor.data if is_under_way else iter(cursor.data), 1
-        cursor.start, cursor.peeked, cursor.ahead = goal.start, goal.peek, ahead
+def _position_to_go_on_from(run: Runtime, accumulate: int) -> Position:
+    """The bookmark's, unless the state's counters have been moved since it was made."""
+    state = run.state
+    if run.bookmark.position:
+        position = Position.of(run.bookmark.position)
+        if position.epoch == state.epoch and position.epoch_step in (None, state.epoch_step):
+            # A returned state may go on with other data, which is no fault.
+            return position if run.origin.file else position.unchecked()
+    return Position(epoch=state.epoch, taken=state.epoch_step * accumulate)
 
 
-def place(scope: LayerScope) -> dict[str, Any] | None:
-    feed = scope.shared(Feeding).feed
-    return feed.position(scope.state) if feed else scope.bookmark.place
+def _continue_iterator(cursor: Cursor, bookmark: Bookmark) -> None:
+    """Skip nothing, since the data is an iterator that stands at the target already."""
+    is_same_iterator = bookmark.iterator is cursor.data
+    prefetched = list(bookmark.prefetched) if is_same_iterator else []
+    target = cursor.target
+    cursor.target = None
+    if not target or not (cursor.taken or prefetched):
+        return
+    if is_same_iterator and isinstance(cursor.data, Iterator):
+        cursor.items = cursor.data  # At `iter`, a hand-written iterator might begin anew.
+    else:
+        cursor.items = iter(cursor.data)
+    cursor.passes = 1
+    cursor.start = target.start
+    cursor.peeked = target.peek
+    cursor.ahead = prefetched
 
 
-def leave(scope: LayerScope) -> None:
-    """Let the state that is returned go on from here."""
-    scope.mark(place=place(scope))
-    if feed := scope.shared(Feeding).feed:
-        cursor = feed.cursor
-        under_way = cursor.items is cursor.data or (feed.one_shot and bool(cursor.ahead))
-        iterator, ahead = (cursor.data, tuple(cursor.ahead)) if under_way else (None, ())
-        scope.mark(iterator=iterator, ahead=ahead)
+def stored_position(run: Runtime, feed: Feed | None) -> dict[str, Any] | None:
+    """The run's position in the form that a checkpoint stores."""
+    return feed.position(run.state) if feed else run.bookmark.position
+
+
+def update_bookmark(run: Runtime, feed: Feed | None) -> None:
+    """Note the position, so that the state which the run returns can go on from it."""
+    run.bookmark = run.bookmark._replace(position=stored_position(run, feed))
+    if feed is None:
+        return
+    cursor = feed.cursor
+    is_partly_used = cursor.items is cursor.data or (feed.one_shot and bool(cursor.ahead))
+    if is_partly_used:
+        run.bookmark = run.bookmark._replace(iterator=cursor.data, prefetched=tuple(cursor.ahead))
+    else:
+        run.bookmark = run.bookmark._replace(iterator=None, prefetched=())

@@ -10,16 +10,14 @@ import torch
 from toolz import get_in
 from torch import nn
 
-from fnhooks.base import ranks
+from fnhooks.base import notes, ranks
 from fnhooks.base.kinds import modules, named
-from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers
 from fnhooks.wrappers import naming, tensors
 from fnhooks.wrappers.tensors import all_finite
 
 Name = tuple[str, str]  # Of a model and its tensor, or of an optimizer and its moment.
-_STATISTICS = "statistics"  # In `Scope.notes`: the buffers that are meant to be finite.
 
 
 def trained_parameters(state: State) -> dict[Name, Any]:
@@ -34,7 +32,7 @@ def trained_parameters(state: State) -> dict[Name, Any]:
     return {name: parameter for name, parameter in found.items() if id(parameter) in held} or found
 
 
-def note_finite_buffers(scope: Scope, state: State) -> None:
+def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
     """Call it on all ranks, before the first step and after it, which may have filled a mask."""
     buffers = {
         (name, key): buffer
@@ -42,14 +40,14 @@ def note_finite_buffers(scope: Scope, state: State) -> None:
         for key, buffer in naming.named_buffers(model)
         if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
     }
-    known = set(scope.notes.get(_STATISTICS, ()))
+    known = set(run_notes.get(notes.FINITE_BUFFERS, ()))
     masks = [
         name
         for name in _non_finite(buffers)
         if name not in known or (tensors.local(buffers[name]) < torch.inf).all()
     ]
     held, everyones = zip(*ranks.gather((list(buffers), masks), "the masks"), strict=True)
-    scope.notes[_STATISTICS] = sorted(set().union(*held).difference(*everyones))
+    run_notes[notes.FINITE_BUFFERS] = sorted(set().union(*held).difference(*everyones))
 
 
 def is_finite(state: State) -> bool:
@@ -61,9 +59,9 @@ def is_finite(state: State) -> bool:
     )
 
 
-def checkpoint_test(scope: Scope, state: State) -> Callable[[dict[str, Any]], bool]:
+def checkpoint_test(run_notes: dict[str, Any], state: State) -> Callable[[dict[str, Any]], bool]:
     """A test of whether a checkpoint is finite. An older one does not list its statistics."""
-    names, statistics = list(trained_parameters(state)), scope.notes.get(_STATISTICS, [])
+    names, statistics = list(trained_parameters(state)), run_notes.get(notes.FINITE_BUFFERS, [])
     return lambda saved: not non_finite(saved, names, statistics)
 
 
@@ -97,7 +95,7 @@ def _paths(
     saved: dict[str, Any], names: Iterable[Name], statistics: Iterable[Name] = ()
 ) -> dict[Name, tuple[Any, ...]]:
     """The keys that lead to each tensor in a checkpoint. A single model has no name."""
-    statistics = saved.get("notes", {}).get(_STATISTICS, statistics)
+    statistics = saved.get("notes", {}).get(notes.FINITE_BUFFERS, statistics)
     paths = {name: ("model", *filter(None, name)) for name in [*names, *statistics]}
     return paths | dict(_moments(saved))
 

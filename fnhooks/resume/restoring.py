@@ -9,18 +9,16 @@ from typing import Any
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import is_generator, named
 from fnhooks.base.resume_status import ResumeStatus
-from fnhooks.current import shared
+from fnhooks.context import RunContext
 from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
 from fnhooks.storage import optimizers, per_rank, weights
 from fnhooks.wrappers import device_map, parallel
 
 
-class FormerMemories(list[Any]):
-    """After a change of ranks, the memory of each rank that there was."""
-
-
-def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any]:
+def own_part(
+    state: State, saved: dict[str, Any], path: object, context: RunContext
+) -> dict[str, Any]:
     """This rank's metrics, memory, RNG and data position. Its other values go into `saved`."""
     (rank, size), parts = ranks.world()[:2], saved["ranks"]
     devices = snapshots.devices(state)
@@ -28,27 +26,28 @@ def own_part(state: State, saved: dict[str, Any], path: object) -> dict[str, Any
         rng.move(part, part.get("devices", {}), devices)
     if len(parts) == size:
         per_rank.merge_in(saved, rank)
-        _warn_of_loss(parts)
+        _warn_of_loss(parts, context.resume_status)
         part = parts[rank]
     else:
-        part = _for_other_ranks(saved, path)
+        part = _for_other_ranks(saved, path, context)
     own: dict[str, Any] = saved | part
     _to_devices(state, own, part.get("on_device", []), part)
     return own
 
 
-def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
+def _for_other_ranks(saved: dict[str, Any], path: object, context: RunContext) -> dict[str, Any]:
     (rank, size), parts = ranks.world()[:2], saved["ranks"]
     if per_rank.has_rank_weights(saved):
         raise ValueError(
             f"{path} holds other weights for each of {len(parts)} ranks, as in a pipeline, "
             f"so it needs as many to resume, got {size}"
         )
-    shared(FormerMemories).extend((saved | part)["memory"] for part in parts)
+    context.former_memories.extend((saved | part)["memory"] for part in parts)
     place = parts[0]["data"]
     if place is None:
-        shared(ResumeStatus).intended_change = "the number of ranks has changed"
-        shared(ResumeStatus).inexact(
+        status = context.resume_status
+        status.intended_change = "the number of ranks has changed"
+        status.inexact(
             f"the checkpoint is from {len(parts)} rank(s) and this run has {size}, "
             "so the data order differs. Weights and optimizer are loaded"
         )
@@ -57,10 +56,10 @@ def _for_other_ranks(saved: dict[str, Any], path: object) -> dict[str, Any]:
     return dict(parts[0]) | {"rng": states, "block_rng": None, "data": data}
 
 
-def _warn_of_loss(parts: list[Any]) -> None:
+def _warn_of_loss(parts: list[Any], status: ResumeStatus) -> None:
     """The second release left out what was too large for the file itself."""
     if names := [part["too_large"] for part in parts if "too_large" in part]:
-        shared(ResumeStatus).inexact(
+        status.inexact(
             f"the ranks differed in more than 256 MB, most of all in {names[0]}, "
             "so they go on with rank 0's models, optimizers and extras"
         )
@@ -89,7 +88,9 @@ def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
     )
 
 
-def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str, Any]:
+def load_objects(
+    state: State, saved: dict[str, Any], path: object, status: ResumeStatus
+) -> dict[str, Any]:
     """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
     with _must_fit(path):
         fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
@@ -100,7 +101,7 @@ def load_objects(state: State, saved: dict[str, Any], path: object) -> dict[str,
         for name in state.extras.keys() & saved["extras"].keys():
             weights.check_fit(state.extras[name], saved["extras"][name])
     if recast := _recast(state, saved):
-        shared(ResumeStatus).inexact(f"the parameter {min(recast.values())}")
+        status.inexact(f"the parameter {min(recast.values())}")
     for model, stored in models:
         weights.load(model, stored)
     for optimizer, stored, order, listing in fitted:

@@ -1,14 +1,24 @@
-"""The layer that loads a checkpoint into a run, and lets its hooks take snapshots."""
+"""Loading a checkpoint into a run, and letting the run's hooks take snapshots for new ones.
+
+Every run has a `Resumption`, also one that starts afresh. `loop.py` calls it in this order:
+
+    choose_source()     before the hooks open: which entry of `resume=` names this run
+    load()              after they have opened: load the newest sound checkpoint, if there is one
+    enter_block()       under `running` only, as the user's `with` block begins
+    take_data(feed)     when the data arrives: where in it the run goes on
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
-from fnhooks.base import ranks, rng
+from fnhooks.base import notes, ranks, rng
+from fnhooks.base.extras import OptionalExtra
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.base.resume_status import ResumeStatus
-from fnhooks.current import shared
+from fnhooks.context import RunContext
 from fnhooks.data import rebatching
 from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position
@@ -21,131 +31,202 @@ from fnhooks.resume import (
     snapshots,
     trace,
 )
-from fnhooks.run.layers import LayerScope
-from fnhooks.run.runtime import new_run_id
-from fnhooks.state import State, Stop, has_ended
-from fnhooks.storage import folders, stores, weights
-from fnhooks.storage.history import History
+from fnhooks.run.runtime import Runtime, new_run_id
+from fnhooks.run.scope import Scope
+from fnhooks.state import Hook, State, Stop, has_ended
+from fnhooks.storage import stores, weights
 from fnhooks.storage.stores import Location
+from fnhooks.tree.conditions import OnceReached
+from fnhooks.tree.events import Event
+from fnhooks.tree.plan import GroupNode
 from fnhooks.wrappers import parallel
 
 
 class Resumption:
-    def __init__(self, entries: list[Location], reopen: bool, retune: bool) -> None:
-        self.entries, self.reopen, self.retune = entries, reopen, retune
-        self.unclaimed: dict[str, Any] = {}  # Loaded extras that nobody has asked for so far.
-        self.rng: dict[str, Any] | None = None  # The checkpoint's.
-        self.scripts_rng: dict[str, Any] | None = None  # As the user's block first found it.
+    def __init__(
+        self, run: Runtime, context: RunContext, sources: list[Location], reopen: bool, retune: bool
+    ) -> None:
+        self.run = run
+        self.context = context
+        self.sources = sources
+        self.reopen = reopen
+        self.retune = retune
+        # Extras from the checkpoint that the state does not have so far, such as a `GradScaler`.
+        self.unclaimed: dict[str, Any] = {}
+        self.saved_rng: dict[str, Any] | None = None
+        self.block_rng: dict[str, Any] | None = None  # As the user's `with` block first began.
 
-    def join(self, scope: LayerScope) -> None:
-        self.scope, callbacks = scope, scope.callbacks
-        scope.shared(History).entries = self.entries
-        if first := scope.shared(History).first():
-            scope.origin.resume = stores.public(first)
-        callbacks.on_open.append(self._open)
-        callbacks.on_started.append(self._restore_rng)  # The unbroken run did not start here.
-        callbacks.on_keep.append(self._claim)
-        callbacks.on_stopped.append(lambda: bookmarks.leave(scope))
+    def choose_source(self) -> None:
+        """Set `scope.resume`, which hooks may read while they open."""
+        history = self.context.history
+        history.entries = self.sources
+        if first := history.first():
+            self.run.origin.resume = stores.public(first)
+        callbacks = self.run.callbacks
+        # An unbroken run would not have fired `at_start` here, so its draws must not count.
+        callbacks.after_at_start.append(self._restore_rng)
+        callbacks.on_new_extra.append(self._load_if_unclaimed)
+        callbacks.before_at_end.append(self._update_bookmark)
 
-    def _open(self) -> None:
+    def load(self) -> None:
         """Note how the script has set the run up, and load any checkpoint over that."""
-        scope, stateless = self.scope, snapshots.summaries(self.scope.state)
-        scope.callbacks.snapshot = lambda: snapshots.take(scope, self.unclaimed, stateless)
-        snapshots.devices(scope.state)  # From here on, their generators are noted.
+        run = self.run
+        run.callbacks.take_snapshot = functools.partial(
+            self._snapshot, snapshots.summaries(run.state)
+        )
+        snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
         self._note_settings()
-        scope.after_reaching(self._note_settings)  # It may add a parameter group.
-        if self.entries or folders.saved_to():
-            finiteness.note_finite_buffers(scope, scope.state)
-            history, is_finite = (
-                scope.shared(History),
-                finiteness.checkpoint_test(scope, scope.state),
-            )
-            if (saved := history.load(scope, is_finite)) and history.file:
-                self._load(history.file, saved)
-            if not scope.state.step:
-                scope.on_step(
-                    lambda state, _: finiteness.note_finite_buffers(scope, state), once=True
-                )
+        self._note_settings_after_once_reached()
+        if not (self.sources or self.context.folders.saved_to()):
+            return
+        finiteness.note_finite_buffers(run.notes, run.state)
+        history = self.context.history
+        is_finite = finiteness.checkpoint_test(run.notes, run.state)
+        saved = history.load(Scope(run), self.context.folders, is_finite)
+        if saved and history.file:
+            self._load_checkpoint(history.file, saved)
+        if run.state.step == 0:
+            run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
+
+    def _snapshot(self, first_summaries: dict[str, int]) -> dict[str, Any]:
+        return snapshots.take(self.run, self.context.feed, self.unclaimed, first_summaries)
+
+    def _update_bookmark(self) -> None:
+        bookmarks.update_bookmark(self.run, self.context.feed)
 
     def _note_settings(self) -> None:
-        notes = self.scope.notes
-        notes["given"] = optimizer_settings.from_script(self.scope.state) | notes.get("given", {})
+        """Note the settings of each parameter group and scheduler that is not noted yet."""
+        known = self.run.notes.get(notes.SCRIPT_SETTINGS, {})
+        given = optimizer_settings.from_script(self.run.state)
+        self.run.notes[notes.SCRIPT_SETTINGS] = given | known
 
-    def _load(self, path: Location, saved: Any) -> None:
+    def _note_settings_after_once_reached(self) -> None:
+        """A hook under `once_reached` may add a parameter group, which a later hook may change."""
+
+        def call_and_note(hook: Hook, state: State, step: int) -> tuple[State, bool]:
+            result = hook(state, step)
+            self._note_settings()
+            return result
+
+        groups = [group for group, _ in _once_reached(self.run)]
+        for node in {node for group in groups for node in group.hook_nodes()}:
+            node.call = functools.partial(call_and_note, node.call)
+
+    def _load_checkpoint(self, path: Location, saved: dict[str, Any]) -> None:
         if saved["kind"] != "checkpoint":
             raise ValueError(
                 f"resume needs a checkpoint, got the best file {path}; use load_weights"
             )
-        scope, step = self.scope, saved["step"]
-        branches, run_id = scope.shared(History).is_branch, saved["run_id"]
-        if branches:
+        run = self.run
+        run_id = saved["run_id"]
+        if self.context.history.is_branch:
             run_id = ranks.gather(new_run_id(), "a branch's id")[0]
-        own = restoring.own_part(scope.state, saved, path)
-        self.rng, self.scripts_rng = own["rng"], own.get("block_rng") or rng.capture()
-        scope.mark(run_id=run_id, place=own["data"])
-        scope.origin.step, scope.state = step, restoring.counters(scope.state, saved, own)
-        from_the_start = set(scope.notes["given"])
-        scope.reach_again(step)
-        scope.state = restoring.counters(scope.state, saved, own)
-        script = retuning.Script(scope, saved, from_the_start, self.retune)
-        self.unclaimed = restoring.load_objects(scope.state, saved, path)
-        scope.notes.update(saved.get("notes", {}), given=script.settle())
-        if "config" in saved:
-            scope.notes[snapshots.CONFIG] = saved["config"]
-        if branches:
-            scope.notes.update(branched_at=step, parent=saved["run_id"], saves={})
-        _check_extras(scope.state, saved, path, script.replaced)
-        scope.origin.file = stores.public(path)
-        if (entry := path if path in self.entries else path.parent) in self.entries:
-            scope.origin.resume = stores.public(entry)
-        if saved["stop_reason"] and not (saved["paused"] or saved["at_limit"] or self.reopen):
-            scope.origin.end = Stop(False, saved["stop_reason"])
+        own = restoring.own_part(run.state, saved, path, self.context)
+        self.saved_rng = own["rng"]
+        self.block_rng = own.get("block_rng") or rng.capture()
+        run.bookmark = run.bookmark._replace(run_id=run_id, position=own["data"])
+        run.origin.step = saved["step"]
+
+        first_groups = set(run.notes[notes.SCRIPT_SETTINGS])
+        run.state = restoring.counters(run.state, saved, own)
+        self._repeat_once_reached(saved["step"])
+        run.state = restoring.counters(run.state, saved, own)  # Drop what those hooks recorded.
+
+        script = retuning.Script(Scope(run), saved, first_groups, self.retune)
+        status = self.context.resume_status
+        self.unclaimed = restoring.load_objects(run.state, saved, path, status)
+        self._load_notes(saved, script.settle())
+        self._check_extras(saved, path, script.replaced)
+        self._set_origin(path, saved)
         self._restore_rng()
-        if step and ranks.world().size > 2:
-            scope.on_step(_check_first_sum, once=True)
-        trace.TraceChecker(scope, path, saved)
+        if saved["step"] and ranks.world().size > 2:
+            run.on_next_step(self._check_ddp_buckets)
+        trace.TraceChecker(run, self.context, path, saved)
+
+    def _repeat_once_reached(self, last_step: int) -> None:
+        """Run the hooks of each `once_reached` that has passed, for what they do to the model."""
+        run = self.run
+        for step in sorted({step for _, step in _once_reached(run) if step <= last_step}):
+            run.state = run.state.evolve(step=step, stop_reason=None, paused=False)
+            run.run_hooks(Event.BEFORE_LOAD)
+        run.callbacks.deferred.clear()
+        run.callbacks.deferred_last.clear()
+        for node in run.tree.hook_nodes():
+            node.last_step = -1
+
+    def _load_notes(self, saved: dict[str, Any], settings_in_force: dict[str, Any]) -> None:
+        run_notes = self.run.notes
+        run_notes.update(saved.get("notes", {}))
+        run_notes[notes.SCRIPT_SETTINGS] = settings_in_force
+        if "config" in saved:
+            run_notes[notes.CONFIG] = saved["config"]
+        if self.context.history.is_branch:
+            run_notes[notes.BRANCH_STEP] = saved["step"]
+            run_notes[notes.PARENT_RUN] = saved["run_id"]
+            run_notes[notes.SAVES] = {}
+
+    def _set_origin(self, path: Location, saved: dict[str, Any]) -> None:
+        origin = self.run.origin
+        origin.file = stores.public(path)
+        source = path if path in self.sources else path.parent
+        if source in self.sources:
+            origin.resume = stores.public(source)
+        ended_by_a_hook = saved["stop_reason"] and not saved["paused"] and not saved["at_limit"]
+        if ended_by_a_hook and not self.reopen:
+            origin.earlier_end = Stop(paused=False, reason=saved["stop_reason"])
+
+    def _check_extras(self, saved: dict[str, Any], path: Location, told: set[str]) -> None:
+        """Warn of extras that start afresh, except new schedulers that the user was `told` of."""
+        extras = self.run.state.extras
+        for name in sorted(extras.keys() - saved["extras"].keys() - told):
+            if not isinstance(extras[name], OptionalExtra):
+                warn(f"{path} does not hold {name!r}; it starts afresh")
+        if saved.get("unsaved"):
+            self.context.resume_status.inexact(
+                f"the state_dict of {', '.join(saved['unsaved'])} is empty, so what it has "
+                "counted starts again. For torchmetrics, call metric.persistent(True)"
+            )
+
+    def _check_ddp_buckets(self, state: State, metrics: Mapping[str, Any]) -> None:
+        models = named(state.model).values()
+        if any(parallel.passes_to_rebuild_buckets(model) for model in models):
+            self.context.resume_status.suspect(
+                "on three or more ranks, a new DDP sums its first gradients in another order, "
+                "which changes the last bits. backprop() makes up for that"
+            )
 
     def _restore_rng(self) -> None:
-        if self.rng:
-            rng.restore(self.rng)
+        if self.saved_rng:
+            rng.restore(self.saved_rng)
 
-    def _claim(self, name: str, extra: Any) -> None:
+    def _load_if_unclaimed(self, name: str, extra: Any) -> None:
         if name in self.unclaimed:
             weights.load(extra, self.unclaimed.pop(name))
 
-    def before_block(self) -> None:
-        """Let code before `run.batches`, such as a random split, draw what it first drew."""
-        if self.scope.bookmark.place and self.scripts_rng:
-            rng.restore(self.scripts_rng)
-        self.scope.notes["block_rng"] = rng.capture()
+    def enter_block(self) -> None:
+        """Let code before `run.batches`, such as a random split, draw what it drew at first."""
+        if self.run.bookmark.position and self.block_rng:
+            rng.restore(self.block_rng)
+        self.run.notes[notes.BLOCK_RNG] = rng.capture()
 
-    def set_target(self, feed: Feed, skip_by_index: bool) -> None:
-        scope = self.scope
-        bookmarks.set_target(feed, scope, skip_by_index)
-        in_block = "block_rng" in scope.notes and scope.bookmark.place
-        if in_block and scope.state.step == scope.first_step:
+    def take_data(self, feed: Feed, skip_by_index: bool) -> None:
+        run = self.run
+        bookmarks.set_target(run, feed, self.context.resume_status, skip_by_index)
+        used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
+        if used_block_rng and run.state.step == run.origin.step:
             self._restore_rng()
 
-    def check_ended(self, feed: Feed) -> None:
-        scope, place = self.scope, self.scope.bookmark.place
-        if place and scope.resumed_from and has_ended(scope.state):
-            rebatching.check_length(Position.of(place), feed.cursor, scope.shared(ResumeStatus))
+    def check_data_of_ended_run(self, feed: Feed) -> None:
+        """A run that had ended trains nothing, so other data would otherwise go unnoticed."""
+        run = self.run
+        if run.bookmark.position and run.origin.file and has_ended(run.state):
+            position = Position.of(run.bookmark.position)
+            rebatching.check_length(position, feed.cursor, self.context.resume_status)
 
 
-def _check_extras(state: State, saved: dict[str, Any], path: object, told: set[str]) -> None:
-    for name in sorted(state.extras.keys() - saved["extras"].keys() - told):
-        if not getattr(state.extras[name], "may_start_afresh", False):
-            warn(f"{path} does not hold {name!r}; it starts afresh")
-    if saved.get("unsaved"):
-        shared(ResumeStatus).inexact(
-            f"the state_dict of {', '.join(saved['unsaved'])} is empty, "
-            "so what it has counted starts again. For torchmetrics, call metric.persistent(True)"
-        )
-
-
-def _check_first_sum(state: State, metrics: object) -> None:
-    if any(map(parallel.passes_to_rebuild_buckets, named(state.model).values())):
-        shared(ResumeStatus).suspect(
-            "on three or more ranks, a new DDP sums its first gradients in another order, which "
-            "changes the last bits. backprop() makes up for that"
-        )
+def _once_reached(run: Runtime) -> list[tuple[GroupNode, int]]:
+    """Each group whose trigger has a `once_reached(k)`, with that k."""
+    found = []
+    for group in run.tree.group_nodes():
+        found += [(group, atom.k) for atom in group.atoms if isinstance(atom, OnceReached)]
+    return found

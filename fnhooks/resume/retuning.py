@@ -9,9 +9,10 @@ import torch
 from toolz import unique
 from torch.optim.lr_scheduler import LambdaLR
 
+from fnhooks.base import notes
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe, warn
-from fnhooks.base.resume_status import ResumeStatus
+from fnhooks.context import context_of
 from fnhooks.resume import optimizer_settings, scheduler_replay
 from fnhooks.resume.optimizer_settings import Change
 from fnhooks.run.scope import Scope
@@ -25,9 +26,12 @@ class Script:
     def __init__(
         self, scope: Scope, saved: dict[str, Any], from_the_start: set[str], retune: bool
     ) -> None:
-        self.scope, self.retune, self.now = scope, retune, scope.notes["given"]
-        notes = saved.get("notes", {})
-        self.then, self.cuts = notes.get("given"), notes.get(scheduler_replay.CUTS, {})
+        self.scope, self.retune, self.now = scope, retune, scope.notes[notes.SCRIPT_SETTINGS]
+        saved_notes = saved.get("notes", {})
+        self.then, self.cuts = (
+            saved_notes.get(notes.SCRIPT_SETTINGS),
+            saved_notes.get(notes.PLATEAU_REDUCTIONS, {}),
+        )
         self.late = self.now.keys() - from_the_start  # The groups that `once_reached` has added.
         self.positions = {name: optim.times_stepped(one) for name, one in saved["extras"].items()}
         self.groups = {
@@ -60,7 +64,7 @@ class Script:
         schedulers = optimizer_settings.schedulers(loaded).items()
         found += [Change(k, "function", None, None) for k, v in schedulers if _has_new_code(v)]
         if found:
-            self.scope.shared(ResumeStatus).intended_change = "retune has changed the settings"
+            context_of(self.scope).resume_status.intended_change = "retune has changed the settings"
             for optimizer in named(loaded.optimizer).values():
                 self._retune(optim.bare_optimizer(optimizer), found)
         return dict(self.now)

@@ -10,16 +10,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
 
-from fnhooks.base import forks, ranks
+from fnhooks.base import forks, notes, ranks
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
+from fnhooks.context import context_of
 from fnhooks.resume import finiteness, snapshots
 from fnhooks.resume.trace import TraceWriter
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import files, folders, frozen_parameters, stores
 from fnhooks.storage.encoding import Encoder
-from fnhooks.storage.history import History
 from fnhooks.wrappers import parallel
 
 OnSaved: TypeAlias = Callable[[Any], object] | None
@@ -29,29 +29,22 @@ def key_of(folder: stores.Location) -> str:
     return f"checkpoint:{stores.identity(folder)}"
 
 
-class BeforeSaves(list[Callable[[State], None]]):
-    """What is called before each checkpoint and best file."""
-
-    def tell(self, state: State) -> None:
-        for callback in self:
-            callback(state)
-
-
-class _Began:
-    base: frozen_parameters.Checksums | None = None
+def before_save(scope: Scope, state: State) -> None:
+    """Call it before each checkpoint and best file."""
+    for callback in context_of(scope).before_save:
+        callback(state)
 
 
 def base_of(scope: Scope) -> frozen_parameters.Checksums:
     """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
-    if (began := scope.shared(_Began)).base is None:
-        # A state that has trained before, with none noted, may have trained what is frozen now.
-        began.base = (
-            scope.notes.get("base", {})
-            if scope.state.step
-            else frozen_parameters.checksums_of(scope.state)
-        )
-        scope.notes["base"] = began.base
-    return began.base
+    context = context_of(scope)
+    if context.frozen_at_start is None:
+        if scope.state.step:  # With none noted, it may have trained what is frozen now.
+            context.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
+        else:
+            context.frozen_at_start = frozen_parameters.checksums_of(scope.state)
+        scope.notes[notes.FROZEN_CHECKSUMS] = context.frozen_at_start
+    return context.frozen_at_start
 
 
 def _touch(buffers: list[Any]) -> None:
@@ -71,7 +64,9 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     ) -> None:
         self.scope, self.shelf, self.on_saved = scope, shelf, on_saved
         self.base = base_of(scope) if thin else None
-        self.number = len(folders.saved_to())  # Its path may be another on the next machine.
+        self.number = len(
+            context_of(scope).folders.saved_to()
+        )  # Its path may be another on the next machine.
         self.loaded_step: int | None = None
         self.tried = self.warned = False
         self.buffers: dict[str, Any] = {}
@@ -90,8 +85,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
         It was last `due` at a step, and its trigger `asked` at the two latest steps listed.
         """
-        notes: dict[int, dict[str, Any]] = self.scope.notes.setdefault("saves", {})
-        return notes.setdefault(self.number, {"due": None, "asked": [], "lost": None})
+        saves: dict[int, dict[str, Any]] = self.scope.notes.setdefault(notes.SAVES, {})
+        return saves.setdefault(self.number, {"due": None, "asked": [], "lost": None})
 
     def ask(self, step: int, *, scheduled: bool) -> None:
         note = self.note
@@ -101,7 +96,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.scope.defer(self.save, last=True)
 
     def start(self, state: State) -> None:
-        history, folder = self.scope.shared(History), self.shelf.folder
+        history, folder = context_of(self.scope).history, self.shelf.folder
         if history.file and history.file.parent.resolve() == folder.resolve():
             self.loaded_step = state.step
         elif history.file and not history.is_branch:
@@ -118,7 +113,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         path = folders.checkpoint_path(self.shelf.folder, state.step)
         if ranks.is_main() and (state.step in self.shelf.known or not path.exists()):
             write = files.prepare_copy(source, path)
-            write.content["notes"]["saves"] = self.scope.notes["saves"]
+            write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
             write.content.update(self._kind(state.step))
             self._finish(write, list(finiteness.trained_parameters(state)), self.shelf.abandoned)
         ranks.wait("a save")
@@ -154,7 +149,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             return
         self.tried, self.witness.subject = True, None
         self.wait()
-        self.scope.shared(BeforeSaves).tell(state)
+        before_save(self.scope, state)
         ranks.wait("an earlier save")
         content = self._thinned(state, self.scope.snapshot()) | self._kind(state.step)
         trained = finiteness.trained_parameters(state)

@@ -13,12 +13,12 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from fnhooks.context import context_of
+from fnhooks.previews import steps_so_far
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Every, Schedule
-from fnhooks.state import State
 from fnhooks.wrappers import optim
 
-CUTS = "cuts"  # In `Scope.notes`: for each plateau scheduler, the step and factor of each cut.
 _ONLY_MULTIPLY = (
     lr_scheduler.ChainedScheduler,
     lr_scheduler.ConstantLR,
@@ -33,10 +33,6 @@ _ONLY_MULTIPLY = (
 
 Action = Callable[[], object]
 Events = Callable[[], Iterable[tuple[int, Action]]]  # Each with its step, in order.
-
-
-class Timetables(dict[int, Callable[[State], list[Schedule] | None]]):
-    """By a scheduler's id: the steps at which its hook has run, if its triggers tell."""
 
 
 class Unknown(Exception):
@@ -92,7 +88,7 @@ def _plan(
         return ((step, functools.partial(_cut, scheduler, factor)) for step, factor in made)
 
     for name, one in schedulers.items():
-        timetable = scope.shared(Timetables).get(id(one), lambda state: None)(state)
+        timetable = _steps_of_its_hook(scope, one)
         if optim.is_plateau(one) and (name in cuts or not one.last_epoch):
             timed.append(functools.partial(cutting, cuts.get(name, ()), one))
         elif optim.takes_metric(one):
@@ -104,6 +100,15 @@ def _plan(
         else:
             raise Unknown(one, "no trigger says how often it would have been stepped")
     return timed, untimed
+
+
+def _steps_of_its_hook(scope: Scope, scheduler: Any) -> list[Schedule] | None:
+    """For each place of the scheduler's hook, the steps at which it has run, if triggers tell."""
+    hook_scope = context_of(scope).scheduler_scopes.get(id(scheduler))
+    if hook_scope is None:
+        return None
+    found = [steps_so_far(trigger, scope.state) for trigger in hook_scope.triggers]
+    return None if None in found else list(filter(None, found))
 
 
 def _cut(plateau: Any, factor: float) -> None:

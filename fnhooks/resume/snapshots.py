@@ -9,18 +9,19 @@ import torch
 from toolz import dissoc, valmap
 from torch import nn
 
-from fnhooks.base import arguments, extras, ranks, rng
+from fnhooks.base import arguments, extras, notes, ranks, rng
 from fnhooks.base.fingerprints import digest
 from fnhooks.base.kinds import modules, named
+from fnhooks.data.feed import Feed
 from fnhooks.resume import bookmarks
-from fnhooks.run.layers import LayerScope
-from fnhooks.run.scope import Scope
+from fnhooks.run.runtime import Runtime
 from fnhooks.state import State
 from fnhooks.storage import optimizers, per_rank, weights
 from fnhooks.wrappers import device_map
 
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
-CONFIG = "run_record:config"  # In `Scope.notes`.
+# The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
+SCALER_EXTRA = "backprop:scaler"
 PER_RANK = ("metrics", "recorded_at", "memory")
 
 FLAT_FSDP = (
@@ -29,15 +30,17 @@ FLAT_FSDP = (
 )
 
 
-def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]) -> dict[str, Any]:
+def take(
+    run: Runtime, feed: Feed | None, unclaimed: dict[str, Any], stateless: dict[str, int]
+) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it; its tensors are the live ones.
 
     `unclaimed` are loaded extras with no owner yet. `stateless` is the first `unsaved.summaries`.
     """
     state, place, names = (
-        scope.state,
-        bookmarks.place(scope),
-        optimizers.parameter_names(scope.state),
+        run.state,
+        bookmarks.stored_position(run, feed),
+        optimizers.parameter_names(run.state),
     )
     changed = summaries(state).items() - stateless.items()
     metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
@@ -46,12 +49,12 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
         "devices": devices(state),
         "rng": rng.capture(),
         "data": place,
-        "block_rng": scope.notes.get("block_rng"),
+        "block_rng": run.notes.get(notes.BLOCK_RNG),
     }
     own = {"metrics": metrics, "recorded_at": recorded_at, "memory": state.memory}
     # At first any owner may still ask for its extra, and later only a scaler's.
-    is_first = state.step == scope.first_step
-    waiting = {k: v for k, v in unclaimed.items() if is_first or k.startswith("backprop:")}
+    is_first = state.step == run.origin.step
+    waiting = {k: v for k, v in unclaimed.items() if is_first or k.startswith(SCALER_EXTRA)}
     content = {
         "kind": "checkpoint",
         **{name: getattr(state, name) for name in COUNTERS},
@@ -67,12 +70,12 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
             k: optimizers.describe_parameters(v, names) for k, v in named(state.optimizer).items()
         },
         "unsaved": sorted(name for name, _ in changed if name in stateless),
-        "notes": dissoc(scope.notes, "block_rng", "base", CONFIG),
-        **config_of(scope),
+        "notes": dissoc(run.notes, *notes.NOT_STORED_AS_NOTES),
+        **config_of(run.notes),
         "extras": waiting | weights.state_dict_of(state.extras),
         "ranks": [mine],
-        "run_id": scope.run_id,
-        "at_limit": scope.at_limit,
+        "run_id": run.bookmark.run_id,
+        "at_limit": run.limits.have_ended(state),
     }
     loose = {k: v for k, v in content["extras"].items() if k not in modules(state.extras)}
     mine["on_device"] = [
@@ -85,9 +88,9 @@ def take(scope: LayerScope, unclaimed: dict[str, Any], stateless: dict[str, int]
     return content
 
 
-def config_of(scope: Scope) -> dict[str, Any]:
+def config_of(run_notes: dict[str, Any]) -> dict[str, Any]:
     """The entry `config` of a file, if the run has one."""
-    return {"config": scope.notes[CONFIG]} if CONFIG in scope.notes else {}
+    return {"config": run_notes[notes.CONFIG]} if notes.CONFIG in run_notes else {}
 
 
 def devices(state: State) -> dict[str, int]:

@@ -16,8 +16,10 @@ import torch
 from fnhooks import metrics
 from fnhooks.base import fingerprints, ranks, rng
 from fnhooks.base.kinds import is_scalar
-from fnhooks.base.resume_status import DECLARE, ResumeStatus
-from fnhooks.data.feed import Feeding
+from fnhooks.base.resume_status import DECLARE
+from fnhooks.context import RunContext, context_of
+from fnhooks.data.feed import BatchRecorder
+from fnhooks.run.runtime import Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.storage import stores
@@ -33,9 +35,9 @@ class Seen(NamedTuple):
     losses: dict[str, Any] | None  # None: the batch was only fetched.
 
 
-def _seen(scope: Scope, values: Mapping[str, Any]) -> Seen:
+def _seen(recorder: BatchRecorder, values: Mapping[str, Any]) -> Seen:
     losses = {k: v for k, v in values.items() if "loss" in k.lower() and is_scalar(v)}
-    return Seen(scope.shared(Feeding).marks, losses)
+    return Seen(recorder.fingerprint, losses)
 
 
 def _subject(saved: Mapping[str, Any]) -> list[Any]:
@@ -50,24 +52,24 @@ class TraceWriter:
         self.scope, self.path, self.submit = scope, folder / NAME, submit
         self.subject: list[Any] | None = None  # Of the checkpoint whose steps are being noted.
         self.steps: list[Seen] = []
-        self.feeding = scope.shared(Feeding)
+        self.recorder = context_of(scope).batch_recorder
 
     def follow(self, saved: Mapping[str, Any]) -> None:
         self.subject, self.steps = _subject(saved), []
-        if self not in self.feeding.watchers:
-            self.feeding.watchers.add(self)
+        if self not in self.recorder.watchers:
+            self.recorder.watchers.add(self)
             self.scope.on_step(self._note, once=True)
 
     def _note(self, state: State, values: Mapping[str, Any]) -> None:
-        self.steps.append(_seen(self.scope, values))
+        self.steps.append(_seen(self.recorder, values))
         if self.subject and len(self.steps) < STEPS:
             return self.scope.on_step(self._note, once=True)
-        self.feeding.watchers.discard(self)
+        self.recorder.watchers.discard(self)
         self._write(self.submit)
 
     def close(self, state: State, failed: bool) -> None:
         """Call it when no save is under way."""
-        self.feeding.watchers.discard(self)
+        self.recorder.watchers.discard(self)
         if failed:
             if ranks.is_main():
                 with ranks.alone(), contextlib.suppress(RuntimeError):  # The device may be lost.
@@ -77,7 +79,7 @@ class TraceWriter:
         else:
             if self.subject and not self.steps:  # It has paused at the checkpoint.
                 self._remove()
-                self.steps = [Seen(self.feeding.marks, None)]
+                self.steps = [Seen(self.recorder.fingerprint, None)]
             self._write(operator.call)
 
     def _write(self, submit: Callable[..., object]) -> None:
@@ -114,7 +116,9 @@ def _read(folder: Location, saved: Mapping[str, Any]) -> list[list[Seen]]:
 class TraceChecker:
     """Compares the first steps of a resumed run with the witness, and gives the verdict."""
 
-    def __init__(self, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]) -> None:
+    def __init__(
+        self, run: Runtime, context: RunContext, checkpoint: Location, saved: Mapping[str, Any]
+    ) -> None:
         found = _read(checkpoint.parent, saved) if ranks.is_main() else None
         everyones = ranks.gather(found, "the witness")[0] or [[]]
         rank = ranks.world().rank
@@ -122,16 +126,18 @@ class TraceChecker:
         self.first, self.count = saved["step"] + 1, len(everyones[0])
         self.agreed = 0  # The steps in which all ranks have found the same.
         self.rounded = False
-        self.scope, self.status = scope, scope.shared(ResumeStatus)
+        self.run, self.status, self.recorder = run, context.resume_status, context.batch_recorder
         self.status.has_trace = bool(self.expected)
-        scope.shared(Feeding).watchers.add(self)
-        scope.on_step(self._check, once=True)
-        scope.on_stop(self.conclude)
+        self.recorder.watchers.add(self)
+        run.on_next_step(self._check)
+        run.callbacks.on_stop.append(self.conclude)
 
     def _check(self, state: State, values: Mapping[str, Any]) -> None:
         index, status = state.step - self.first, self.status
         found = (
-            self._compare(index, _seen(self.scope, values)) if index < len(self.expected) else None
+            self._compare(index, _seen(self.recorder, values))
+            if index < len(self.expected)
+            else None
         )
         mine = found, status.warned, status.intended_change, status.reason_not_verified
         findings, warned, *reasons = zip(*ranks.gather(mine, "a resume's check"), strict=True)
@@ -142,7 +148,7 @@ class TraceChecker:
         )
         self.agreed += set(findings) == {""}
         if not (difference or status.warned or status.intended_change) and index + 1 < self.count:
-            return self.scope.on_step(self._check, once=True)
+            return self.run.on_next_step(self._check)
         self.conclude(state, difference and f"step {state.step} {difference}")
 
     def _compare(self, index: int, now: Seen) -> str | None:
@@ -173,7 +179,7 @@ class TraceChecker:
 
     def conclude(self, state: State, difference: str | None = None) -> None:
         status = self.status
-        self.scope.shared(Feeding).watchers.discard(self)
+        self.recorder.watchers.discard(self)
         if status.outcome or state.step < self.first:
             return
         reason_not_verified = status.intended_change or (difference and status.reason_not_verified)

@@ -1,36 +1,76 @@
-"""A run's clock, and the three readings of it that `state.timing` is worked out from."""
+"""A run's clock, which splits its time into waiting for data, training and hooks.
+
+Each step is three stretches, and the loop tells the clock where each one ends:
+
+    ... hooks | fetch the batch | train_step | hooks ...
+        end_hooks()      end_fetch()    end_step()
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
 
-from fnhooks.state import State
+from fnhooks.state import Timing
 
 
 class Clock:
-    __slots__ = ("counted", "fetched", "hooks_done", "read")
-
     def __init__(self, read: Callable[[], float]) -> None:
         self.read = read
-        self.counted = 0.0  # The reading that `timing.elapsed` stands for.
-        self.hooks_done = self.fetched = 0.0
+        self._counted_until = 0.0  # The reading up to which `timing.elapsed` has counted.
+        self._hooks_ended = 0.0
+        self._fetch_ended = 0.0
 
-    def elapsed(self, state: State) -> float:
-        return state.timing.elapsed + (self.read() - self.counted)
+    def start(self) -> None:
+        """Begin to count. Opening the hooks and loading a checkpoint are no part of `elapsed`."""
+        self._counted_until = self.read()
 
-    def with_hook_time(self, state: State) -> State:
-        """The state with the time since the last step in its totals."""
-        now, timing = self.read(), state.timing
-        passed, self.counted = now - self.counted, now
-        totals = {"elapsed": timing.elapsed + passed, "hook_seconds": timing.hook_seconds + passed}
-        return state.evolve(timing=timing._replace(**totals))
+    def end_hooks(self) -> None:
+        self._hooks_ended = self.read()
+        self._fetch_ended = self._hooks_ended  # A loop may fetch its batches without the run.
+
+    def end_fetch(self) -> None:
+        self._fetch_ended = self.read()
+
+    def end_step(self, timing: Timing) -> Timing:
+        """The timing with this step in it, and with the hooks of the step before."""
+        now = self.read()
+        elapsed = timing.elapsed + (now - self._counted_until)
+        step_seconds = now - self._fetch_ended
+        data_seconds = self._fetch_ended - self._hooks_ended
+        hook_seconds = timing.hook_seconds + (self._hooks_ended - self._counted_until)
+        self._counted_until = now
+        return Timing(elapsed, step_seconds, data_seconds, hook_seconds)
+
+    def add_data_time(self, timing: Timing) -> Timing:
+        """Count the time since the step as waiting for data, as a look at the next batch is."""
+        seconds = self._take_uncounted()
+        return timing._replace(
+            elapsed=timing.elapsed + seconds, data_seconds=timing.data_seconds + seconds
+        )
+
+    def add_hook_time(self, timing: Timing) -> Timing:
+        """Count the time since the step as that of hooks, since no further step will count it."""
+        seconds = self._take_uncounted()
+        return timing._replace(
+            elapsed=timing.elapsed + seconds, hook_seconds=timing.hook_seconds + seconds
+        )
+
+    def elapsed(self, timing: Timing) -> float:
+        """What `timing.elapsed` would be if it were counted now."""
+        return timing.elapsed + (self.read() - self._counted_until)
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         """Leave the time of the block out."""
         began = self.read()
         yield
-        passed = self.read() - began
-        self.counted += passed
-        self.hooks_done += passed
+        seconds = self.read() - began
+        self._counted_until += seconds
+        self._hooks_ended += seconds
+
+    def _take_uncounted(self) -> float:
+        now = self.read()
+        seconds = now - self._counted_until
+        self._counted_until = now
+        return seconds

@@ -1,185 +1,215 @@
-"""What happens as a run opens, starts, counts a step, stops, ends and closes."""
+"""The life of a run, in order. `loop.py` calls these functions like this:
+
+enter(run, world)
+opening.open_hooks(run, hook)
+take_data(run, feed)                  # It calls `start`, where `at_start` fires.
+for batch in batches(run, feed):
+    step(run, metrics)                # The hooks, then what they have deferred.
+close(run, error)                     # `at_end` fires, and the resources are closed.
+"""
 
 from __future__ import annotations
 
-import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fnhooks.base import ranks
-from fnhooks.base.frozen import FrozenDict
-from fnhooks.base.messages import add_note
-from fnhooks.run import opening
-from fnhooks.run.layers import Layer
-from fnhooks.run.runtime import NO_BATCH, Batches, EpochBoundary, Phase, Runtime
-from fnhooks.state import Hook, Stop, Timing, from_fields, frozen_metrics, record_in, replace
-from fnhooks.tree import results
-from fnhooks.tree.plan import Event, Walk
-
-# Looking a member up on its enum would take a twentieth of an empty step.
-FETCHING, TRAINING, HOOKS = Phase.FETCHING, Phase.TRAINING, Phase.HOOKS
-_STEP, _new_tuple = Event.STEP, tuple.__new__
-_NO_METRICS: Mapping[str, Any] = FrozenDict()
-_ALONE = ranks.World()
+from fnhooks.base.messages import add_note, logger
+from fnhooks.run.runtime import NO_BATCH, Batches, Callbacks, EpochBoundary, Phase, Runtime
+from fnhooks.run.scope import Scope
+from fnhooks.state import Stop, recording, replace
+from fnhooks.tree.events import Event
+from fnhooks.tree.plan import GroupNode, HookPass, current_scope
 
 
-def open(
-    run: Runtime, hook: Hook, layers: Sequence[Layer] = (), world: ranks.World = _ALONE
-) -> None:
+def enter(run: Runtime, world: ranks.World) -> None:
     """Whatever happens from here on, the caller must `close` the run."""
     run.phase = Phase.OPEN
-    opening.open_all(run, hook, layers, world)
-    for callback in run.callbacks.on_open:
-        callback()
+    run.enter(_as_current_run(run))
+    run.enter(ranks.among(world))
+    run.enter(_barrier_unless_failed())  # torchrun would end a rank that is still saving.
 
 
-def counts_epochs(run: Runtime) -> bool:
-    return bool(run.tree.wakes & Event.EPOCH)
+@contextlib.contextmanager
+def _as_current_run(run: Runtime) -> Iterator[None]:
+    token = current_scope.set(Scope(run))
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+@contextlib.contextmanager
+def _barrier_unless_failed() -> Iterator[None]:
+    yield
+    ranks.wait("closing")
+
+
+def needs_epoch_ends(run: Runtime) -> bool:
+    """Whether the hook has an `every_epoch`, which must know at a step that it ends an epoch."""
+    return Event.LATE_EPOCH_END in run.tree.named_events
 
 
 def start(run: Runtime) -> None:
-    origin, state, clock = run.origin, run.state, run.clock
-    fresh = state.step == 0 and not origin.file and not state.stop_reason
-    run.phase, run.state = HOOKS, run.limits.measured(state, run.feed)
-    clock.counted = clock.read()
+    """Call the `on_start` callbacks and the hooks under `at_start`. The run may stop at once."""
+    first_step = run.state.step
+    is_fresh = first_step == 0 and not run.origin.file and not run.state.stop_reason
+    run.phase = Phase.HOOKS
+    run.state = run.limits.with_lengths(run.state, run.feed)
+    run.clock.start()
     run.apply(run.callbacks.on_start)
     run.state = run.state.evolve(stop_reason=None, paused=False)
     if run.feed:
-        _check_triggers(run)
-    run.due = run.tree.next_check(state.step) or math.inf
-    walk = run.walk(Event.FRESH if fresh else Event.RESUMED)
-    for callback in run.callbacks.on_started:
+        _validate_triggers(run)
+    run.tree.update_due(first_step)
+    hook_pass = run.run_hooks(Event.FRESH_START if is_fresh else Event.RESUMED_START)
+    for callback in run.callbacks.after_at_start:
         callback()
-    settle(run, origin.end or walk.stop, walk)
-    if run.phase is Phase.STOPPED and not fresh and not run.state.paused and ranks.is_main():
-        remedy = "raise the limit" if run.limits.ended(run.state) else "pass reopen=True"
-        message = "fnhooks: nothing to train: the run ended at step %d (%s); to go on, %s"
-        logging.getLogger("fnhooks").warning(message, state.step, run.state.stop_reason, remedy)
-    clock.hooks_done = clock.fetched = clock.read()
+    _after_hooks(run, run.origin.earlier_end or hook_pass.stop, hook_pass)
+    if run.phase is Phase.STOPPED and not is_fresh and not run.state.paused:
+        _say_nothing_to_train(run)
+    run.clock.end_hooks()
+
+
+def _say_nothing_to_train(run: Runtime) -> None:
+    if not ranks.is_main():
+        return
+    remedy = "raise the limit" if run.limits.have_ended(run.state) else "pass reopen=True"
+    message = "fnhooks: nothing to train: the run ended at step %d (%s); to go on, %s"
+    logger.warning(message, run.state.step, run.state.stop_reason, remedy)
 
 
 def take_data(run: Runtime, feed: Batches) -> None:
-    """Give the run its data, and with that its length."""
+    """Give the run its data, which tells its length. A run that has waited for that starts now."""
     run.feed = feed
     if run.phase is Phase.OPEN:
         start(run)
-    elif run.phase is TRAINING:
-        run.state = run.limits.measured(run.state, feed)
-        _check_triggers(run)
-        settle(run, None)
+    elif run.phase is Phase.TRAINING:
+        run.state = run.limits.with_lengths(run.state, feed)
+        _validate_triggers(run)
+        _after_hooks(run, None)
 
 
-def _check_triggers(run: Runtime) -> None:
-    for branch in run.tree.branches():
-        for atom in branch.atoms:
-            atom.check(run.state)
+def _validate_triggers(run: Runtime) -> None:
+    for group in run.tree.group_nodes():
+        for atom in group.atoms:
+            atom.validate(run.state)
 
 
 def batches(run: Runtime, feed: Batches) -> Iterator[Any]:
-    clock, take = run.clock, feed.take
+    """Yield each step's batch, until the run stops."""
     try:
-        if run.phase is TRAINING:
-            run.phase = FETCHING
-            with clock.stopped():  # A replay is not training time.
+        if run.phase is Phase.TRAINING:
+            run.phase = Phase.FETCHING
+            with run.clock.stopped():  # Replaying finished batches is not training time.
                 feed.seek()
-            run.phase = TRAINING
-        while run.phase is TRAINING:
-            run.phase, run.held = FETCHING, NO_BATCH
-            if type(batch := take()) is EpochBoundary:
-                _at_gap(run, batch)
-            else:
-                clock.fetched = clock.read()
-                run.phase, run.held = TRAINING, batch
-                yield batch
+            run.phase = Phase.TRAINING
+        while run.phase is Phase.TRAINING:
+            run.phase = Phase.FETCHING
+            run.pending_batch = NO_BATCH
+            batch = feed.take()
+            if isinstance(batch, EpochBoundary):
+                _cross_boundary(run, batch)
+                continue
+            run.clock.end_fetch()
+            run.phase = Phase.TRAINING
+            run.pending_batch = batch
+            yield batch
     except Exception as error:
         add_note(error, "the data", run.state.step + 1)
-        run.phase = TRAINING if run.phase is FETCHING else run.phase
+        if run.phase is Phase.FETCHING:  # If the user catches the error, the run can stop cleanly.
+            run.phase = Phase.TRAINING
         raise
 
 
-def _at_gap(run: Runtime, gap: EpochBoundary) -> None:
-    walk, run.phase = None, HOOKS
-    if gap.epochs > run.state.epoch:  # No step has seen that epoch's end.
-        run.state = run.state.evolve(epoch=gap.epochs, epoch_step=0)
-        walk = run.walk(Event.EPOCH) if gap.wakes and counts_epochs(run) else None
-    settle(run, walk.stop if walk else None, walk, gap)
+def _cross_boundary(run: Runtime, boundary: EpochBoundary) -> None:
+    """The data has given the end of a pass where a batch was expected."""
+    run.phase = Phase.HOOKS
+    hook_pass = None
+    if boundary.epochs > run.state.epoch:  # The epoch's last step did not know that it was.
+        run.state = run.state.evolve(epoch=boundary.epochs, epoch_step=0)
+        if boundary.fires_hooks and needs_epoch_ends(run):
+            hook_pass = run.run_hooks(Event.LATE_EPOCH_END)
+    _after_hooks(run, hook_pass.stop if hook_pass else None, hook_pass, boundary)
 
 
-def step(run: Runtime, result: Any) -> bool:
-    """Count a finished step in one new state, and run the hooks. True means: stop now."""
-    clock, feed, state = run.clock, run.feed, run.state
-    now = clock.read()
-    fields = state.__dict__.copy()
-    fields["step"] = step = fields["step"] + 1
-    fields["epoch_step"] += 1
-    metrics, gap = _NO_METRICS, None
-    if result is not None or run.amendment.amend:
-        metrics = _metrics(run, result)
-        record_in(fields, metrics)
-    run.phase = HOOKS  # It stays so if a hook raises, since the step is then half done.
-    step_seconds, data_seconds = now - clock.fetched, clock.fetched - clock.hooks_done
-    if feed is None or run.held is NO_BATCH:
-        fields["batch"] = None
+def step(run: Runtime, metrics: Mapping[str, Any]) -> bool:
+    """Count a finished step with its frozen metrics, and run the hooks. True means: stop now."""
+    run.phase = Phase.HOOKS  # It stays so if a hook raises, since the step is then half done.
+    boundary = _count_step(run, metrics)
+    if run.callbacks.on_step:
+        _call_on_step(run, metrics)
+    if run.state.step >= run.tree.due:
+        hook_pass = run.run_hooks(Event.STEP)
+        run.tree.update_due(hook_pass.step)
+        stopped = _after_hooks(run, hook_pass.stop, hook_pass, boundary)
     else:
-        fields["batch"], run.held = run.held, NO_BATCH
-        if feed.at_epoch_boundary:
-            gap, began, now = feed.ends_epoch(), now, clock.read()
-            data_seconds += now - began
-            if gap:
-                fields["epoch"], fields["epoch_step"] = state.epoch + 1, 0
-    (elapsed, _, _, in_hooks), counted = fields["timing"], clock.counted
-    elapsed, in_hooks = elapsed + (now - counted), in_hooks + (clock.hooks_done - counted)
-    fields["timing"] = _new_tuple(Timing, (elapsed, step_seconds, data_seconds, in_hooks))
-    run.state, clock.counted = from_fields(fields), now
-    if step >= run.due or run.callbacks.on_step or gap or step >= run.limits.steps:
-        _run_hooks(run, step, metrics, gap)
-        now = clock.read()
-    else:
-        run.phase = TRAINING
-    clock.hooks_done = clock.fetched = now
-    return run.phase is not TRAINING
+        stopped = _after_hooks(run, None, None, boundary)
+    run.clock.end_hooks()
+    return stopped
 
 
-def _metrics(run: Runtime, result: Any) -> Mapping[str, Any]:
-    if not (amend := run.amendment.amend):
-        return frozen_metrics(results.of_step(result))
-    run.amendment.amend = None
-    return amend(results.of_step(result), run.feed.accumulate if run.feed else 1)
+def _count_step(run: Runtime, metrics: Mapping[str, Any]) -> EpochBoundary | None:
+    """Make the state after the step. Returns the boundary, if the step has ended an epoch."""
+    state = run.state
+    changes: dict[str, Any] = {
+        "step": state.step + 1,
+        "epoch_step": state.epoch_step + 1,
+        "timing": run.clock.end_step(state.timing),
+        "batch": None,
+    }
+    if metrics:
+        changes |= recording(state, metrics, state.step + 1)
+    boundary = None
+    if run.feed is not None and run.pending_batch is not NO_BATCH:
+        changes["batch"] = run.pending_batch
+        run.pending_batch = NO_BATCH
+        if run.feed.at_epoch_boundary:
+            boundary = run.feed.ends_epoch()  # It may have to fetch the next batch to know.
+            changes["timing"] = run.clock.add_data_time(changes["timing"])
+    if boundary:
+        changes["epoch"] = state.epoch + 1
+        changes["epoch_step"] = 0
+    run.state = replace(state, changes)
+    return boundary
 
 
-def _run_hooks(
-    run: Runtime, step: int, metrics: Mapping[str, Any], gap: EpochBoundary | None
-) -> None:
-    callbacks, walk, stop = run.callbacks, None, None
-    for callback in callbacks.on_step:
+def _call_on_step(run: Runtime, metrics: Mapping[str, Any]) -> None:
+    callbacks = run.callbacks.on_step
+    # A new list, so that a callback which is added meanwhile is first called at the next step.
+    run.callbacks.on_step = [(callback, once) for callback, once in callbacks if not once]
+    for callback, _ in callbacks:
         run.state = callback(run.state, metrics) or run.state
-    if step >= run.due:
-        walk, run.due = run.walk(_STEP), run.tree.next_check(step) or math.inf
-        stop = walk.stop
-    if stop or callbacks.effects or callbacks.last_effects or gap or step >= run.limits.steps:
-        settle(run, stop, walk, gap)
-    else:
-        run.phase = TRAINING
 
 
-def settle(
-    run: Runtime, stop: Stop | None, walk: Walk | None = None, gap: EpochBoundary | None = None
-) -> None:
-    """Decide whether the run stops here, and then run the effects that hooks asked for."""
-    if stop is None or stop.paused:  # A hook's end outranks a limit, and a limit a pause.
-        stop = run.limits.reached(run.state) or (gap and gap.stop) or stop
-    run.phase = HOOKS
+def _after_hooks(
+    run: Runtime,
+    requested: Stop | None,
+    hook_pass: HookPass | None = None,
+    boundary: EpochBoundary | None = None,
+) -> bool:
+    """Decide whether the run stops here, and run what hooks have deferred. True: it has stopped."""
+    if requested and not requested.paused:
+        stop: Stop | None = requested
+    else:  # Any reason to end outranks a pause.
+        data_end = boundary.stop if boundary else None
+        stop = run.limits.reached(run.state) or data_end or requested
     if stop:
-        stopped = run.state.evolve(stop_reason=stop.reason, paused=stop.paused)
-        run.state = run.clock.with_hook_time(stopped)
+        run.phase = Phase.HOOKS
+        timing = run.clock.add_hook_time(run.state.timing)
+        run.state = run.state.evolve(stop_reason=stop.reason, paused=stop.paused, timing=timing)
         run.apply(run.callbacks.on_stop)
-    run.run_deferred(walk)
-    run.phase = Phase.STOPPED if stop else TRAINING
+    if run.callbacks.deferred or run.callbacks.deferred_last:
+        run.phase = Phase.HOOKS
+        run.run_deferred(hook_pass)
+    run.phase = Phase.STOPPED if stop else Phase.TRAINING
+    return stop is not None
 
 
 def close(run: Runtime, error: BaseException | None) -> None:
-    """Unless there is an error, stop and end the run first."""
+    """Close the run's resources. Without an error, stop the run and fire `at_end` first."""
     try:
         if error is None:
             _finish(run)
@@ -187,24 +217,57 @@ def close(run: Runtime, error: BaseException | None) -> None:
         error = failure
         raise
     finally:
-        run.phase = Phase.STOPPED if run.phase is Phase.STOPPED else Phase.FAILED
-        if run.state._bookmark is None:  # It stays the same run if it is passed in again.
-            run.state = replace(run.state, {"_bookmark": run.bookmark._replace(place=None)})
-        opening.close_all(run, error)
+        if run.phase is not Phase.STOPPED:
+            run.phase = Phase.FAILED
+        if run.state._bookmark is None:  # If it is passed in again, it is still the same run.
+            run.state = replace(run.state, {"_bookmark": run.bookmark._replace(position=None)})
+        _close_resources(run, error)
 
 
 def _finish(run: Runtime) -> None:
     if run.phase is Phase.OPEN:
         start(run)
-    if run.phase is TRAINING:
-        if run.feed and run.held is not NO_BATCH:
-            run.feed.put_back(run.held)
-        settle(run, Stop(False, "the loop was left"))
+    if run.phase is Phase.TRAINING:
+        if run.feed and run.pending_batch is not NO_BATCH:
+            run.feed.put_back(run.pending_batch)
+        _after_hooks(run, Stop(paused=False, reason="the loop was left"))
     if run.phase is not Phase.STOPPED:  # A hook has raised, and the user has caught that.
         return
-    for callback in run.callbacks.on_stopped:
+    for callback in run.callbacks.before_at_end:
         callback()
     run.state = replace(run.state, {"_bookmark": run.bookmark})
     if not run.state.paused:
-        run.run_deferred(run.walk(Event.END))
-        run.state = run.clock.with_hook_time(run.state)
+        hook_pass = run.run_hooks(Event.END)
+        run.run_deferred(hook_pass)
+        run.state = run.state.evolve(timing=run.clock.add_hook_time(run.state.timing))
+
+
+def _close_resources(run: Runtime, original: BaseException | None) -> None:
+    """Close all in reverse order. No failure skips the rest, or hides an earlier error."""
+    error = original
+    while run.callbacks.exits or run.callbacks.last_exits:
+        exit_resource = (run.callbacks.exits or run.callbacks.last_exits).pop()
+        try:
+            if error is None:
+                exit_resource(None, None, None)
+            else:
+                exit_resource(type(error), error, error.__traceback__)
+        except BaseException as failure:
+            if error is None:
+                error = failure
+            elif failure is not error:
+                error.add_note(f"fnhooks: closing failed too, with {failure!r}")
+    _drop_references(run)
+    if error is not None and original is None:
+        raise error
+
+
+def _drop_references(run: Runtime) -> None:
+    """Hooks refer to the run and it to them, which would keep the model until a collection."""
+    run.shared.clear()
+    run.hook_paths.clear()
+    run.callbacks = Callbacks()
+    run.tree = GroupNode(None, [], main_only=False)
+    run.feed = None
+    run.pending_batch = NO_BATCH
+    run.clock.read = time.perf_counter

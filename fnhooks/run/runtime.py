@@ -1,30 +1,95 @@
-"""What a run consists of: the state, the phase, the hooks' keys, callbacks and deferred effects."""
+"""All that one open run holds: its state, limits, data, tree of hooks and callbacks.
+
+This file is the data. `phases.py` is what happens to it, and `scope.py` is the part of it that
+hooks may use.
+"""
 
 from __future__ import annotations
 
 import copy
 import enum
-import functools
 import math
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, SupportsInt, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import attrs
 
-from fnhooks.base import arguments, ranks
+from fnhooks.base import ranks
 from fnhooks.base.messages import describe
 from fnhooks.run.clock import Clock
 from fnhooks.state import Hook, State, Stop
-from fnhooks.tree.plan import Branch, Event, Walk
+from fnhooks.tree.events import Event
+from fnhooks.tree.plan import GroupNode, HookPass
+from fnhooks.tree.triggers import HookPath
 
 Effect: TypeAlias = Callable[[State], State | None]
+StepCallback: TypeAlias = Callable[[State, Mapping[str, Any]], State | None]
 Wrapper: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
+NO_BATCH: Any = object()  # None may be a batch.
 
-NO_BATCH: Any = object()
-_STEP = Event.STEP
+
+class EpochBoundary(NamedTuple):
+    """The end of a pass over the data, or of all the data."""
+
+    epochs: int  # How many are finished.
+    stop: Stop | None = None  # Why the data cannot go on, if it cannot.
+    fires_hooks: bool = True  # Whether `every_epoch` may fire here. For live data it may not.
+
+
+class Batches(Protocol):
+    """What the engine needs of the data. `data.feed.Feed` makes this of any iterable."""
+
+    steps_per_epoch: int | None
+    at_epoch_boundary: bool  # Whether the batch that was just taken may be its epoch's last.
+
+    def steps_until(self, epochs: float) -> float:
+        """The steps that are left until so many epochs are finished. Infinite if not known."""
+
+    def seek(self) -> None:
+        """Go to the position at which the run goes on, which may mean replaying batches."""
+
+    def take(self) -> Any:
+        """The next step's batch, or an `EpochBoundary` in its place."""
+
+    def ends_epoch(self) -> EpochBoundary | None:
+        """After a step that was `at_epoch_boundary`: the boundary, if the epoch has ended."""
+
+    def put_back(self, batch: Any) -> None:
+        """Undo the taking of a batch that was not trained on."""
+
+
+@attrs.frozen
+class Limits:
+    """How long a run may go on. A limit that was not given is infinite."""
+
+    steps: float = math.inf
+    epochs: float = math.inf
+
+    def reached(self, state: State) -> Stop | None:
+        if state.step >= self.steps:
+            return Stop(paused=False, reason=f"reached max_steps={self.steps}")
+        if state.epoch >= self.epochs:
+            return Stop(paused=False, reason=f"reached max_epochs={self.epochs}")
+        return None
+
+    def have_ended(self, state: State) -> bool:
+        """Whether it is a limit that has ended this state's run, and not a hook."""
+        stop = self.reached(state)
+        return stop is not None and stop.reason == state.stop_reason
+
+    def with_lengths(self, state: State, feed: Batches | None) -> State:
+        """The state with `max_steps` and `steps_per_epoch`, as far as they can be worked out."""
+        last_step = self.steps
+        steps_per_epoch = None
+        if feed is not None:
+            last_step = min(last_step, state.step + feed.steps_until(self.epochs))
+            steps_per_epoch = feed.steps_per_epoch
+        max_steps = None if last_step == math.inf else int(last_step)
+        return state.evolve(max_steps=max_steps, steps_per_epoch=steps_per_epoch)
 
 
 def new_run_id() -> str:
@@ -32,19 +97,24 @@ def new_run_id() -> str:
 
 
 class Bookmark(NamedTuple):
-    """What a returned state carries, so that it can be passed in again."""
+    """What a returned state carries in `_bookmark`, so that `fit` can go on from it.
+
+    Pickled states hold these fields by position.
+    """
 
     run_id: str
-    place: dict[str, Any] | None = None
-    iterator: Any = None  # The data, if that is an iterator which is under way.
-    ahead: tuple[Any, ...] = ()
-    kept: tuple[str, ...] | None = None  # The extras that hooks added. None: it is not known.
-    notes: dict[str, Any] | None = None
+    position: dict[str, Any] | None = None  # In the data, in the form that checkpoints store.
+    iterator: Any = None  # The data itself, if it is an iterator that is partly used up.
+    prefetched: tuple[Any, ...] = ()  # Batches that were taken from it, and not trained on.
+    hook_extras: tuple[str, ...] | None = None  # The extras that hooks added. None: not known.
+    notes: dict[str, Any] | None = None  # See `Scope.notes`.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bookmark, tuple(self._replace(iterator=self.iterator is not None or None, ahead=()))
+        # An iterator cannot be pickled, so a pickle only says that there was one.
+        had_iterator = None if self.iterator is None else True
+        return Bookmark, tuple(self._replace(iterator=had_iterator, prefetched=()))
 
-    def __deepcopy__(self, memo: object) -> Bookmark:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
@@ -60,193 +130,144 @@ class Phase(enum.Enum):
 
 @attrs.define
 class Origin:
-    """Where a run comes from. The layer that resumes fills it in."""
+    """Where a run comes from. `resume.resuming` fills it in."""
 
-    step: int
+    step: int  # At which this call began.
     resume: Any = None  # The path or URL that it was given; of a list, the one that was chosen.
-    file: Any = None  # That of the checkpoint that was loaded.
-    end: Stop | None = None  # How that run ended, unless a limit ended it.
-
-
-class Amendment:
-    """A step may leave a function here, which makes frozen metrics of `(its result, batches)`."""
-
-    amend: Callable[[Mapping[str, Any], int], Mapping[str, Any]] | None = None
+    file: Any = None  # The checkpoint that was loaded.
+    earlier_end: Stop | None = None  # How a hook ended the run of that checkpoint, if one did.
 
 
 @attrs.define
 class Callbacks:
+    """What the run calls beside the tree of hooks."""
+
+    # Hooks add to these through the `Scope` method of the same name.
     on_start: list[Effect] = attrs.Factory(list)
-    on_step: list[Callable[[State, Mapping[str, Any]], State | None]] = attrs.Factory(list)
+    on_step: list[tuple[StepCallback, bool]] = attrs.Factory(list)  # Each with its `once`.
     on_stop: list[Effect] = attrs.Factory(list)
     on_snapshot: list[Effect] = attrs.Factory(list)
     on_data_error: list[Hook] = attrs.Factory(list)
-    # These are for layers; see `LayerScope`.
-    on_open: list[Callable[[], None]] = attrs.Factory(list)  # When all hooks are open.
-    on_started: list[Callable[[], None]] = attrs.Factory(list)  # After `at_start`.
-    on_stopped: list[Callable[[], None]] = attrs.Factory(list)  # Before `at_end`.
-    on_keep: list[Callable[[str, Any], None]] = attrs.Factory(list)
-    snapshot: Callable[[], dict[str, Any]] = dict
-    wrappers: list[tuple[Wrapper, bool]] = attrs.Factory(list)
-    # Each effect as it was given, with its guarded form.
-    effects: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
-    last_effects: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
-    # What to close, in reverse order. The last ones wait until the ranks have met.
+    hook_wrappers: list[Wrapper] = attrs.Factory(list)
+    callback_wrappers: list[Wrapper] = attrs.Factory(list)
+    # From `Scope.defer`. The keys are the effects as they were given, so that each runs once.
+    deferred: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
+    deferred_last: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
+
+    # `resume.resuming` sets these.
+    after_at_start: list[Callable[[], None]] = attrs.Factory(list)
+    before_at_end: list[Callable[[], None]] = attrs.Factory(list)  # On a pause too.
+    on_new_extra: list[Callable[[str, Any], None]] = attrs.Factory(list)
+    take_snapshot: Callable[[], dict[str, Any]] = dict
+
+    # The `__exit__` methods to call, in reverse order. The last ones wait until all ranks have met.
     exits: list[Callable[..., object]] = attrs.Factory(list)
     last_exits: list[Callable[..., object]] = attrs.Factory(list)
 
 
 class Runtime:
     def __init__(self, state: State, limits: Limits, clock: Clock) -> None:
-        self.state, self.limits, self.clock = state, limits, clock
+        self.state = state
+        self.limits = limits
+        self.clock = clock
         self.phase = Phase.NEW
         self.origin = Origin(state.step)
-        bookmark: Bookmark = state._bookmark or Bookmark(new_run_id(), kept=())
-        self.bookmark = bookmark._replace(notes=copy.deepcopy(bookmark.notes or {}))
+        bookmark: Bookmark = state._bookmark or Bookmark(new_run_id(), hook_extras=())
+        self.notes: dict[str, Any] = copy.deepcopy(bookmark.notes or {})
+        self.bookmark = bookmark._replace(notes=self.notes)
         self.feed: Batches | None = None
-        self.held: Any = NO_BATCH  # What the feed has given, until its step is counted.
-        self.tree = Branch(None, [], main_only=False)
-        self.due: float = math.inf  # The next step at which the tree has work.
+        self.pending_batch: Any = NO_BATCH  # It has been fetched, and its step is not yet counted.
+        self.tree = GroupNode(None, [], main_only=False)
+        self.hook_paths: list[HookPath] = []  # Also of the hooks that managed ones have yielded.
+        self.hook_pass: HookPass | None = None  # The one that is running.
         self.callbacks = Callbacks()
-        self.owners: dict[str, tuple[object, object]] = {}  # Each key's owner, and its name.
-        self.numbers: Counter[str] = Counter()  # How often each key has been claimed numbered.
-        self.amendment = Amendment()
-        self.shared: dict[type, Any] = {Amendment: self.amendment}  # See `Scope.shared`.
+        self.shared: dict[type, Any] = {}  # See `Scope.shared`.
+        self._claims: dict[str, tuple[object, object]] = {}  # By key: its owner, and the hook.
+        self._numbers_used: Counter[str] = Counter()
 
-    @property
-    def notes(self) -> dict[str, Any]:
-        """Plain data about the run that is saved with it, but is no part of its state."""
-        assert self.bookmark.notes is not None
-        return self.bookmark.notes
+    def enter(self, resource: AbstractContextManager[object]) -> None:
+        """Enter `resource` now, and leave it when the run closes."""
+        resource.__enter__()
+        self.callbacks.exits.append(resource.__exit__)
 
-    def on_step(self, callback: Callable[..., State | None], once: bool) -> None:
-        self.callbacks.on_step.append(functools.partial(self._once, callback) if once else callback)
+    def on_next_step(self, callback: StepCallback) -> None:
+        self.callbacks.on_step.append((callback, True))
 
-    def _once(self, callback: Callable[..., State | None], *args: Any) -> State | None:
-        others = (c for c in self.callbacks.on_step if getattr(c, "args", ()) != (callback,))
-        self.callbacks.on_step = list(others)
-        return callback(*args)
-
-    def claim(self, key: str, owner: object, name: object) -> None:
-        first, first_name = self.owners.setdefault(key, (owner, name))
-        if first is not owner and first != owner:
+    def claim(self, key: str, owner: object, hook: object) -> None:
+        """Reserve a key for `owner`, or raise, naming `hook`, if an unequal owner has it."""
+        first_owner, first_hook = self._claims.setdefault(key, (owner, hook))
+        if first_owner is not owner and first_owner != owner:
             raise ValueError(
-                f"{describe(first_name)} and {describe(name)} would both use {key!r}. Give one of "
+                f"{describe(first_hook)} and {describe(hook)} would both use {key!r}. Give one of "
                 "them a name= of its own (or its own folder or file), or join their triggers with |"
             )
 
     def claim_numbered(self, key: str) -> str:
+        """Reserve the first free one of `key`, `key#2`, `key#3`, ..."""
         free = key
-        while free in self.owners:
-            self.numbers[key] += 1
-            free = f"{key}#{self.numbers[key] + 1}"
-        self.owners[free] = object(), key
+        while free in self._claims:
+            self._numbers_used[key] += 1
+            free = f"{key}#{self._numbers_used[key] + 1}"
+        self._claims[free] = (object(), key)
         return free
 
-    def keep(self, name: str, stateful: Any) -> None:
-        """Add to the extras. It replaces only what a hook of an earlier call has added."""
-        extras, kept = self.state.extras, self.bookmark.kept
-        self.claim(f"extras[{name!r}]", id(stateful), stateful)
-        if extras.get(name, stateful) is not stateful and kept is not None and name not in kept:
-            raise ValueError(
-                f"a hook saves {describe(stateful)} as extras[{name!r}], but the state has "
-                f"{describe(extras[name])} under that name; rename one of them"
-            )
-        if kept is not None and name not in extras:
-            self.bookmark = self.bookmark._replace(kept=(*kept, name))
-        self.state = self.state.evolve(extras={**extras, name: stateful})
-        for callback in self.callbacks.on_keep:
-            callback(name, stateful)
+    def is_claimed(self, key: str) -> bool:
+        return key in self._claims
 
-    def walk(self, moment: Event) -> Walk:
-        """Run the hooks that are due, and have all ranks agree on whether to stop."""
-        walk = Walk(self.state, self.state.step, moment, self.clock.elapsed)
+    def add_extra(self, name: str, extra: Any) -> None:
+        """Add a hook's object to `state.extras`.
+
+        It may replace what a hook added in an earlier call of `fit`, but not a user's own extra.
+        """
+        self.claim(f"extras[{name!r}]", id(extra), extra)
+        extras = self.state.extras
+        hook_extras = self.bookmark.hook_extras
+        if hook_extras is not None and name not in hook_extras:
+            if name not in extras:
+                self.bookmark = self.bookmark._replace(hook_extras=(*hook_extras, name))
+            elif extras[name] is not extra:
+                raise ValueError(
+                    f"a hook saves {describe(extra)} as extras[{name!r}], but the state has "
+                    f"{describe(extras[name])} under that name; rename one of them"
+                )
+        self.state = self.state.evolve(extras={**extras, name: extra})
+        for callback in self.callbacks.on_new_extra:
+            callback(name, extra)
+
+    def run_hooks(self, event: Event) -> HookPass:
+        """Make one pass over the tree, and have all ranks agree on whether to stop."""
+        hook_pass = HookPass(self.state, self.state.step, event, self.clock.elapsed)
+        self.hook_pass = hook_pass
         try:
-            if moment is _STEP:
-                self.tree.run(walk)
+            if event is Event.STEP:
+                self.tree.run_step(hook_pass)
             else:
-                self.tree.wake(walk, woken=False)
+                self.tree.run_event(hook_pass, event_is_named=False)
         finally:
-            self.state = walk.state
-        if walk.unsure and ranks.world().size > 1 and moment is not Event.END:  # None stop there.
-            stops = filter(None, ranks.gather(walk.stop, "whether to stop"))
-            walk.stop = min(stops, key=lambda stop: stop.paused, default=None)
-        return walk
+            self.state = hook_pass.state
+            self.hook_pass = None
+        # At the end, the run has stopped already.
+        if hook_pass.needs_agreement and ranks.world().size > 1 and event is not Event.END:
+            stops = ranks.gather(hook_pass.stop, "whether to stop")
+            hook_pass.stop = None
+            for stop in stops:
+                if stop is not None:
+                    hook_pass.request_stop(stop)
+        return hook_pass
 
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
             self.state = effect(self.state) or self.state
 
-    def run_deferred(self, walk: Walk | None) -> None:
+    def run_deferred(self, hook_pass: HookPass | None) -> None:
+        """Run what hooks have deferred, such as saves and log rows. Those may defer more."""
         began = self.clock.read()
-        while effects := self.callbacks.effects or self.callbacks.last_effects:
-            self.state = effects.popitem(last=False)[1](self.state) or self.state
-        for branch, elapsed in walk.fired if walk else ():
-            # A slow checkpoint must not use up its own interval.
-            self.state = branch.after_hooks(self.state, elapsed + (self.clock.read() - began))
-
-
-class EpochBoundary(NamedTuple):
-    """Comes in place of a batch: a pass has ended, or the data cannot go on."""
-
-    epochs: int  # Those that are finished.
-    stop: Stop | None = None
-    wakes: bool = True  # Whether `every_epoch` may fire now, if no step has seen the epoch's end.
-
-
-class Batches(Protocol):
-    accumulate: int
-    steps_per_epoch: int | None
-    at_epoch_boundary: bool  # Whether what was taken may be the last of its epoch.
-
-    def steps_until(self, epochs: float) -> float:
-        """The steps that are left until so many epochs are finished. Infinite if not known."""
-
-    def seek(self) -> None:
-        """Go to where the run stands."""
-
-    def take(self) -> Any:
-        """The next step's batch, or a `Gap`."""
-
-    def ends_epoch(self) -> EpochBoundary | None:
-        """After the step of a batch that is `at_edge`: whether it was the last of its epoch."""
-
-    def put_back(self, batch: Any) -> None:
-        """Count what was taken, and not trained on, as still to come."""
-
-
-@attrs.frozen
-class Limits:
-    """Each is infinite where it was not given."""
-
-    steps: float
-    epochs: float
-
-    @classmethod
-    def of(cls, max_steps: SupportsInt | None, max_epochs: SupportsInt | None) -> Limits:
-        given = {"max_steps": max_steps, "max_epochs": max_epochs}
-        return cls(*(math.inf if v is None else arguments.whole(k, v, 0) for k, v in given.items()))
-
-    def or_one_pass(self, state: State) -> Limits:
-        return (
-            Limits(math.inf, state.epoch + 1) if min(self.steps, self.epochs) == math.inf else self
-        )
-
-    def reached(self, state: State) -> Stop | None:
-        if state.step >= self.steps:
-            return Stop(False, f"reached max_steps={self.steps}")
-        if state.epoch >= self.epochs:
-            return Stop(False, f"reached max_epochs={self.epochs}")
-        return None
-
-    def ended(self, state: State) -> bool:
-        """Whether it is a limit that ended this state's run."""
-        return self.reached(state) == (False, state.stop_reason)
-
-    def measured(self, state: State, feed: Batches | None) -> State:
-        """The state with the run's length, where that can be worked out."""
-        steps = min(self.steps, state.step + feed.steps_until(self.epochs)) if feed else self.steps
-        max_steps = None if steps == math.inf else int(steps)
-        return state.evolve(
-            max_steps=max_steps, steps_per_epoch=feed.steps_per_epoch if feed else None
-        )
+        while self.callbacks.deferred or self.callbacks.deferred_last:
+            queue = self.callbacks.deferred or self.callbacks.deferred_last
+            _, effect = queue.popitem(last=False)
+            self.state = effect(self.state) or self.state
+        if hook_pass is None:
+            return
+        # `every_seconds` counts from here, or a slow checkpoint would use up its own interval.
+        for group, elapsed in hook_pass.finished_groups:
+            self.state = group.after_hooks(self.state, elapsed + (self.clock.read() - began))

@@ -1,22 +1,27 @@
-"""`managed` hooks, and the `Scope` through which they take part in a run."""
+"""Hooks that need more than a call after each step: a file to close, or work after the chain.
+
+`managed` makes such a hook of a generator function. The run opens it with a `Scope`, through which
+it registers callbacks. `checkpoint` and `log` are built this way.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from fnhooks.base import alarm, arguments, ranks
 from fnhooks.base.messages import add_note, describe
 from fnhooks.combinators import declare
-from fnhooks.run.runtime import Effect, Phase, Runtime, Wrapper
+from fnhooks.run.runtime import Effect, Phase, Runtime, StepCallback, Wrapper
 from fnhooks.state import Hook, State, Stop
 from fnhooks.tree import results
-from fnhooks.tree.plan import Event, under_way
-from fnhooks.tree.spec import HookSpec
-from fnhooks.tree.triggers import Placement
+from fnhooks.tree.events import Event
+from fnhooks.tree.plan import current_scope
+from fnhooks.tree.spec import HookSpec, identity, spec_of
+from fnhooks.tree.triggers import Trigger
 
 T = TypeVar("T")
 
@@ -65,15 +70,15 @@ class Scope:
         reached max_epochs=1
     """
 
-    def __init__(self, run: Runtime, places: Sequence[Placement] = ()) -> None:
-        self._run, self._places = run, places
-        self._hook = places[0].hook if places else "the run"
-        self._alone = bool(places) and all(place.main_only for place in places)
+    def __init__(self, run: Runtime, hook: Hook | None = None, main_only: bool = False) -> None:
+        self._run = run
+        self._hook = hook  # None in the scope that `current()` gives.
+        self._main_only = main_only
 
     @staticmethod
     def current() -> Scope | None:
-        """That of the run which is under way on this thread, for a step or a plain hook."""
-        scope: Scope | None = under_way.get()
+        """The scope of the run that is open on this thread, for a step or a plain hook."""
+        scope: Scope | None = current_scope.get()
         return scope
 
     def shared(self, kind: type[T]) -> T:
@@ -81,8 +86,9 @@ class Scope:
 
         The first to ask makes it, as `kind()`.
         """
-        if (found := self._run.shared.get(kind)) is None:
-            found = self._run.shared[kind] = kind()
+        if kind not in self._run.shared:
+            self._run.shared[kind] = kind()
+        found: T = self._run.shared[kind]
         return found
 
     @property
@@ -137,9 +143,24 @@ class Scope:
         return ranks.is_main()
 
     @property
+    def triggers(self) -> list[Trigger]:
+        """For each place where this hook stands, the triggers above it, joined with `&`.
+
+        In `Scope.current()`, they are those of the hook that is running.
+        """
+        hook = self._hook
+        hook_pass = self._run.hook_pass
+        if hook is None and hook_pass and hook_pass.latest_hook:
+            hook = hook_pass.latest_hook.hook
+        own = identity(hook)
+        return [path.trigger for path in self._run.hook_paths if identity(path.hook) == own]
+
+    @property
     def under_at_end(self) -> bool:
-        """Whether a trigger above this hook holds `at_end`."""
-        return any(t.wakes & Event.END for place in self._places for t in place.triggers)
+        """Whether `at_end` is among the triggers above this hook."""
+        if self._hook is None:
+            return False
+        return any(Event.END in trigger.named_events for trigger in self.triggers)
 
     def clock(self) -> float:
         """A reading of the run's clock, in seconds."""
@@ -158,7 +179,8 @@ class Scope:
 
     def claim(self, key: str, owner: object = None) -> None:
         """Refuse to start if another hook, or an unequal `owner`, has this `key`."""
-        self._run.claim(key, self._hook if owner is None else owner, self._hook)
+        hook = self._hook or "the run"
+        self._run.claim(key, hook if owner is None else owner, hook)
 
     def claim_numbered(self, key: str) -> str:
         """The first of `key`, `key#2`, ... that no other hook has."""
@@ -166,20 +188,18 @@ class Scope:
 
     def keep(self, name: str, stateful: Any) -> None:
         """While opening, add `stateful` to `state.extras` under a free `name`, to be saved."""
-        self._run.keep(name, stateful)
+        self._run.add_extra(name, stateful)
 
     def on_start(self, callback: Effect) -> None:
-        """Call `callback(state)` once the checkpoint is loaded, with its stop still shown."""
+        """Call `callback(state)` after the checkpoint is loaded; its `stop_reason` is still set."""
         self._run.callbacks.on_start.append(self._guarded(callback, results.of_callback))
 
-    def on_step(
-        self, callback: Callable[[State, Mapping[str, Any]], State | None], *, once: bool = False
-    ) -> None:
+    def on_step(self, callback: StepCallback, *, once: bool = False) -> None:
         """Call `callback(state, the step's metrics)` before the chain, whatever the trigger.
 
         With `once`, only at the next step.
         """
-        self._run.on_step(self._guarded(callback, results.of_callback), once)
+        self._run.callbacks.on_step.append((self._guarded(callback, results.of_callback), once))
 
     def on_stop(self, callback: Effect) -> None:
         """Call `callback(state)` at an end or a pause, before deferred effects and `at_end`."""
@@ -205,9 +225,10 @@ class Scope:
         """Call `effect(state)` once, after the whole chain; with `last`, after other effects."""
         callbacks = self._run.callbacks
         key = effect if inspect.isroutine(effect) else id(effect)  # It may have no hash.
-        if key not in callbacks.effects and key not in callbacks.last_effects:
-            effects = callbacks.last_effects if arguments.flag("last", last) else callbacks.effects
-            effects[key] = self._guarded(effect, results.of_callback)
+        if key in callbacks.deferred or key in callbacks.deferred_last:
+            return
+        queue = callbacks.deferred_last if arguments.flag("last", last) else callbacks.deferred
+        queue[key] = self._guarded(effect, results.of_callback)
 
     def close_last(self, resource: contextlib.AbstractContextManager[object]) -> None:
         """Enter `resource` now, and leave it when all else is closed and the ranks have met."""
@@ -216,7 +237,9 @@ class Scope:
 
     def wrap_hooks(self, wrap: Wrapper, *, callbacks: bool = False) -> None:
         """Call `wrap(name, hook)` in place of each hook of the run; also of their `callbacks`."""
-        self._run.callbacks.wrappers.append((wrap, arguments.flag("callbacks", callbacks)))
+        if arguments.flag("callbacks", callbacks):
+            self._run.callbacks.callback_wrappers.append(wrap)
+        self._run.callbacks.hook_wrappers.append(wrap)
 
     def snapshot(self, *, trial: bool = False) -> dict[str, Any]:
         """What a checkpoint of this moment holds. All ranks must call it.
@@ -225,34 +248,44 @@ class Scope:
         """
         if not trial:
             self._run.apply(self._run.callbacks.on_snapshot)
-        return self._run.callbacks.snapshot()
+        return self._run.callbacks.take_snapshot()
 
     @functools.cached_property
     def _name(self) -> str:
-        return describe(self._hook)
+        return describe(self._hook or "the run")
 
-    def _guarded(self, function: Callable[..., Any], check: Any = None) -> Callable[..., Any]:
+    def _guarded(
+        self, function: Callable[..., Any], check_result: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """`function` as the run calls it: its errors name this hook, and its result is checked."""
         arguments.function("callback", function, "state", exact=False)
-        run, name, wrappers = self._run, self._name, self._run.callbacks.wrappers
-        if self._alone:
+        run = self._run
+        name = self._name
+        if self._main_only:
             function = ranks.alone()(function)
 
         def guarded(*args: Any) -> Any:
             call = function
-            for wrap, callbacks in wrappers:
-                call = wrap(name, call) if callbacks else call
+            for wrap in run.callbacks.callback_wrappers:
+                call = wrap(name, call)
             try:
                 result = call(*args)
             except BaseException as error:
                 add_note(error, name, run.state.step)
                 raise
-            return result if result is None or not check else check(result, args[0], name)
+            if result is None or check_result is None:
+                return result
+            return check_result(result, args[0], name)
 
         return guarded
 
-    def _open(self, open: Callable[..., Any]) -> Hook:
-        open = contextlib.contextmanager(open) if inspect.isgeneratorfunction(open) else open
-        resource = self._guarded(open)(self)
+    def _open(self) -> Hook:
+        """Open this scope's managed hook until the run closes, and return what it yields."""
+        open_hook = spec_of(self._hook).open
+        assert open_hook is not None
+        if inspect.isgeneratorfunction(open_hook):
+            open_hook = contextlib.contextmanager(open_hook)
+        resource = self._guarded(open_hook)(self)
         if not isinstance(resource, contextlib.AbstractContextManager):
             raise TypeError(f"{self._name} must yield its hook, but returned {describe(resource)}")
         hook: Hook = self._guarded(resource.__enter__)()

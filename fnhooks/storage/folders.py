@@ -12,7 +12,6 @@ import attrs
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
-from fnhooks.current import shared
 from fnhooks.schedules import At, Schedule
 from fnhooks.storage import files, stores
 from fnhooks.storage.stores import Location
@@ -76,7 +75,9 @@ def run_id_in(folder: Location) -> str | None:
 
 
 def newest_sound(
-    paths: Sequence[tuple[int, Location]], is_finite: Callable[[dict[str, Any]], bool]
+    paths: Sequence[tuple[int, Location]],
+    is_finite: Callable[[dict[str, Any]], bool],
+    run_folders: RunFolders,
 ) -> tuple[Location, dict[str, Any]]:
     """Of these steps and checkpoints, the newest that is whole and finite, or else whole."""
     spoilt: list[Location] = []
@@ -93,7 +94,7 @@ def newest_sound(
                 return path, saved
             spoilt.append(path)
             del saved
-        shelf(path.parent).known[step] = Entry()
+        run_folders.get(path.parent).known[step] = Entry()
     where = " and ".join(dict.fromkeys(str(path.parent) for _, path in paths))
     if not spoilt:
         raise files.DamagedFile(
@@ -138,34 +139,34 @@ class CheckpointFolder:
                 del self.known[step]
 
 
-class Shelves(dict[Location, CheckpointFolder]):
-    """Those of one run, by their resolved folder."""
+class RunFolders:
+    """The folders that the hooks of one run use."""
 
+    def __init__(self) -> None:
+        self._by_resolved_path: dict[Location, CheckpointFolder] = {}
 
-def shelf(folder: Location) -> CheckpointFolder:
-    return shared(Shelves).setdefault(folder.resolve(), CheckpointFolder(folder))
+    def get(self, folder: Location) -> CheckpointFolder:
+        return self._by_resolved_path.setdefault(folder.resolve(), CheckpointFolder(folder))
 
+    def saved_to(self) -> list[Location]:
+        """The folders that the run writes checkpoints to."""
+        return [one.folder for one in self._by_resolved_path.values() if one.has_checkpoints]
 
-def saved_to() -> list[Location]:
-    """The folders that the run writes checkpoints to."""
-    return [one.folder for one in shared(Shelves).values() if one.has_checkpoints]
-
-
-@contextlib.contextmanager
-def owned(folder: Location) -> Iterator[CheckpointFolder]:
-    """Make the folder, prove that it is writable, and keep other runs out of it."""
-    known = shelf(folder)
-    if known.is_owned or not ranks.is_main():
-        yield known
-        return
-    with stores.locked(folder):
-        known.is_owned, names = True, set(stores.names(folder))
-        for name in names:  # What a kill has left behind.
-            if name.startswith(".") and name.endswith(TEMPORARY):
-                (folder / name).unlink(missing_ok=True)
-            elif (match := files.SHARDS.fullmatch(name)) and match["file"] not in names:
-                stores.remove_tree(folder / name)
-        yield known
+    @contextlib.contextmanager
+    def owned(self, folder: Location) -> Iterator[CheckpointFolder]:
+        """Make the folder, prove that it is writable, and keep other runs out of it."""
+        known = self.get(folder)
+        if known.is_owned or not ranks.is_main():
+            yield known
+            return
+        with stores.locked(folder):
+            known.is_owned, names = True, set(stores.names(folder))
+            for name in names:  # What a kill has left behind.
+                if name.startswith(".") and name.endswith(TEMPORARY):
+                    (folder / name).unlink(missing_ok=True)
+                elif (match := files.SHARDS.fullmatch(name)) and match["file"] not in names:
+                    stores.remove_tree(folder / name)
+            yield known
 
 
 class Entry(NamedTuple):

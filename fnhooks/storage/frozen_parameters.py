@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fnhooks.base import fingerprints
 from fnhooks.base.kinds import named
-from fnhooks.current import shared
 from fnhooks.state import State
 from fnhooks.wrappers import naming, tensors
 
@@ -22,18 +22,18 @@ class Unchanged(NamedTuple):
     shape: list[int]
 
 
-class _Checksums(dict[int, tuple[int, int, Any]]):
-    """By a parameter's id: a quick checksum, the stored one, and itself, to keep the id its own."""
+# By parameter: a quick checksum that shows whether it has changed, and the one that files store.
+_known = WeakIdKeyDictionary()
 
 
 def checksum(parameter: Any) -> int:
-    """It is computed once a run, while the parameter stays as it is. All ranks must call it."""
-    known = shared(_Checksums)
-    glance = tensors.checksum(tensors.local(parameter.detach()))  # `.data` leaves no other trace.
-    if tensors.on_any_holder(known.get(id(parameter), (None,))[0] != glance, parameter):
-        whole = tensors.whole(parameter)
-        known[id(parameter)] = glance, zlib.crc32(fingerprints.bytes_of(whole)), parameter
-    return known[id(parameter)][1]
+    """It is computed once, while the parameter stays as it is. All ranks must call it."""
+    quick = tensors.checksum(tensors.local(parameter.detach()))  # `.data` leaves no other trace.
+    known_quick, stored = _known.get(parameter, (None, 0))  # type: ignore[no-untyped-call]
+    if tensors.on_any_holder(known_quick != quick, parameter):
+        stored = zlib.crc32(fingerprints.bytes_of(tensors.whole(parameter)))
+        _known[parameter] = (quick, stored)
+    return int(stored)
 
 
 def _frozen(model: Any) -> Iterator[tuple[str, Any]]:

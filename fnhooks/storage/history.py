@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 from toolz import unique
 
-from fnhooks.base import ranks
+from fnhooks.base import notes, ranks
 from fnhooks.base.messages import warn
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files, folders
@@ -46,12 +46,19 @@ class History:
         return self.entries[ranks.gather(next(found, 0), "where to resume from")[0]]
 
     def load(
-        self, scope: Scope, is_finite: Callable[[dict[str, Any]], bool]
+        self,
+        scope: Scope,
+        run_folders: folders.RunFolders,
+        is_finite: Callable[[dict[str, Any]], bool],
     ) -> dict[str, Any] | None:
         """Read the run's newest sound and finite checkpoint, wherever it is."""
-        saved_to = [folder.resolve() for folder in folders.saved_to()]
-        places = list(unique([*self.entries, *folders.saved_to()], key=lambda one: one.resolve()))
-        surveyed = ranks.gather(_survey(places) if scope.is_main else [], "the checkpoints")[0]
+        saved_to = [folder.resolve() for folder in run_folders.saved_to()]
+        places = list(
+            unique([*self.entries, *run_folders.saved_to()], key=lambda one: one.resolve())
+        )
+        surveyed = ranks.gather(
+            _survey(places, run_folders) if scope.is_main else [], "the checkpoints"
+        )[0]
         held = {place: one for place, one in zip(places, surveyed, strict=True) if one.steps}
         own, allowed = self._own(held, saved_to)
         for place in held:
@@ -60,7 +67,7 @@ class History:
         if not own:
             self._check_fresh_start(saved_to)
             return None
-        self.file, saved = _newest({place: held[place] for place in own}, is_finite)
+        self.file, saved = _newest({place: held[place] for place in own}, is_finite, run_folders)
         homes = {_home(place, held[place]) for place in own if held[place].run_id}
         later = folders.checkpoints(self.file.parent) if self.file in own else {}
         leaves = max(later, default=0) > saved["step"] or (saved_to and homes.isdisjoint(saved_to))
@@ -104,13 +111,13 @@ class History:
 
     def branch_point(self, scope: Scope) -> Location | None:
         """The parent's checkpoint that this run began from, if `resume=` still leads to it."""
-        if (step := scope.notes.get("branched_at")) is None:
+        if (step := scope.notes.get(notes.BRANCH_STEP)) is None:
             return None
         paths = [*self.entries, *(folders.checkpoint_path(entry, step) for entry in self.entries)]
 
         def is_it(path: Location) -> bool:
             saved = (files.header(path) if path.is_file() else None) or {}
-            parent = scope.notes.get("parent", saved.get("run_id"))
+            parent = scope.notes.get(notes.PARENT_RUN, saved.get("run_id"))
             return (saved.get("step"), saved.get("run_id")) == (step, parent)
 
         found = [number for number, path in enumerate(paths) if scope.is_main and is_it(path)]
@@ -118,7 +125,9 @@ class History:
 
 
 def _newest(
-    held: dict[Location, _Holding], is_finite: Callable[[dict[str, Any]], bool]
+    held: dict[Location, _Holding],
+    is_finite: Callable[[dict[str, Any]], bool],
+    run_folders: folders.RunFolders,
 ) -> tuple[Location, dict[str, Any]]:
     paths = [
         (step, place if one.is_file else folders.checkpoint_path(place, step))
@@ -127,20 +136,20 @@ def _newest(
     ]
     if len(paths) == 1 and paths[0][1] in held:  # A file that is named has no stand-in.
         return paths[0][1], files.read_on_all_ranks(paths[0][1])
-    return folders.newest_sound(paths, is_finite)
+    return folders.newest_sound(paths, is_finite, run_folders)
 
 
 def _home(place: Location, held: _Holding) -> Location:
     return (place.parent if held.is_file else place).resolve()
 
 
-def _survey(places: list[Location]) -> list[_Holding]:
+def _survey(places: list[Location], run_folders: folders.RunFolders) -> list[_Holding]:
     found: list[_Holding] = []
     for place in places:
         try:
             found.append(_Holding.of(place))
         except OSError as error:
-            if place in folders.saved_to() or not any(one.run_id for one in found):
+            if place in run_folders.saved_to() or not any(one.run_id for one in found):
                 raise
             warn(f"cannot see whether {place} has a newer checkpoint: {error}")
             found.append(_Holding(None, []))

@@ -84,7 +84,9 @@ def load_weights(
 
 def _newest_in(folder: stores.Location) -> stores.Location:
     if paths := list(folders.checkpoints(folder).items()):
-        return folders.newest_sound(paths, lambda saved: not saved.get("non_finite"))[0]
+        return folders.newest_sound(
+            paths, lambda saved: not saved.get("non_finite"), folders.RunFolders()
+        )[0]
     held = [name for name in stores.names(folder) if name.endswith(".pt")]
     raise FileNotFoundError(
         "path must be a checkpoint or best file, or a folder with checkpoints, got "

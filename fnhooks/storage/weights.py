@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from toolz import keymap, valfilter
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
@@ -19,6 +22,21 @@ from fnhooks.wrappers.naming import plain_name
 from fnhooks.wrappers.tensors import is_sharded
 
 
+class AverageWithoutCopy(abc.ABC):
+    """The `ema` of a model that cannot be copied, such as a sharded one. It holds only weights."""
+
+    model: nn.Module  # The one that is trained.
+    n_averaged: torch.Tensor
+
+    @abc.abstractmethod
+    def swapped_in(self) -> contextlib.AbstractContextManager[nn.Module]:
+        """In the block, `model` has the averaged weights. After it, it has its own again."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """In the form of `AveragedModel`'s."""
+
+
 def pick_model(state: State, name: str | None) -> Any:
     """The state's model, or the one that `model=` names among its models and extras."""
     if name is None:
@@ -26,7 +44,9 @@ def pick_model(state: State, name: str | None) -> Any:
     models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
     models |= {key: model for key, model in named(state.model).items() if key}
     models |= {
-        key: extra.model for key, extra in state.extras.items() if hasattr(extra, "standing_in")
+        key: extra.model
+        for key, extra in state.extras.items()
+        if isinstance(extra, AverageWithoutCopy)
     }
     if name not in models:
         raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
@@ -97,7 +117,7 @@ def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
 def load(model: Any, weights: Any, strict: bool = True) -> None:
     if not isinstance(model, nn.Module):
         live: Any = {}
-        if hasattr(model, "standing_in"):
+        if isinstance(model, AverageWithoutCopy):
             former = naming.former_names(model.model).items()
             renames = {f"module.{old}": f"module.{new}" for old, new in former}
             weights, live = keymap(lambda key: renames.get(key, key), weights), model.state_dict()

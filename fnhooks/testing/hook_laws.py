@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from toolz import keyfilter, valmap
 
 import fnhooks as fh
-from fnhooks.base import arguments, rng
+from fnhooks.base import arguments, notes, rng
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe
-from fnhooks.reports.logs import WINDOW
 from fnhooks.storage import folders, stores, weights
 from fnhooks.storage.encoding import Encoder
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
@@ -143,7 +142,7 @@ def _trace(
     def note(state: fh.State) -> None:
         now = keyfilter(lambda name: state.recorded_at.get(name) == state.step, state.metrics)
         stop = "pause" if state.paused else "stop" if state.stop_reason else "go on"
-        memory = keyfilter(lambda key: not key.startswith(WINDOW), state.memory)
+        memory = keyfilter(lambda key: not key.startswith(notes.LOG_PREFIX), state.memory)
         decided = {"metrics": now, "best": valmap(tuple, state.best), "memory": memory}
         decided |= {
             "weights": weights.state_dict_of(state.model),

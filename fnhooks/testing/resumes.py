@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, SupportsInt
 from toolz import valmap
 
 import fnhooks as fh
-from fnhooks.base import arguments, ranks, rng
+from fnhooks.base import arguments, notes, ranks, rng
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import warn
-from fnhooks.data.feed import Feeding
-from fnhooks.reports.logs import WINDOW
+from fnhooks.context import context_of
+from fnhooks.online.frames import FPS, FPS_STD
 from fnhooks.state import has_ended
 from fnhooks.storage import files, folders, weights
 from fnhooks.testing.fingerprints import fingerprint, optimizer_state
@@ -228,7 +228,7 @@ class _Watcher:
             return state.pause("check_resume"), True
         if step < (self.steps or _STEPS):
             return state, False
-        feed = self.scope.shared(Feeding).feed
+        feed = context_of(self.scope).feed
         has_epochs = feed is not None and not feed.one_shot
         # What steps once an epoch shows that it was not saved only after the second.
         is_enough = (state.epoch, state.epoch_step) >= (2, 1)
@@ -239,12 +239,12 @@ class _Watcher:
         return state.evolve(stop_reason="check_resume"), True
 
     def note(self, state: fh.State) -> None:
-        feed = self.scope.shared(Feeding).feed
+        feed = context_of(self.scope).feed
         own = dict(enumerate(map(rng.get_state, feed.cursor.data_parts.generators if feed else [])))
         # What a pause changes by design: a log writes a row, and a stop records the frame rate.
-        memory = {k: v for k, v in state.memory.items() if not k.startswith(WINDOW)}
+        memory = {k: v for k, v in state.memory.items() if not k.startswith(notes.LOG_PREFIX)}
         fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
-        metrics = {k: state.metrics[k] for k in fresh if k not in ("fps", "fps_std")}
+        metrics = {k: state.metrics[k] for k in fresh if k not in (FPS, FPS_STD)}
         models = named(state.model).items()
         seen = {
             "batch": {"": state.batch},

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fnhooks import metrics
 from fnhooks.base import arguments
-from fnhooks.base.extras import fits
+from fnhooks.base.extras import LoadsInPlace, OptionalExtra, fits
 from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe
 from fnhooks.run.scope import Scope, managed
@@ -93,11 +93,11 @@ def _debiased(decay: float, count: int) -> float:
     return decay * (1 - decay**count) / (1 - decay ** (count + 1))
 
 
-class Float32Average:
-    """Averages in float32. In half precision, a small update would be rounded away."""
+class Float32Average(LoadsInPlace, OptionalExtra):
+    """Averages in float32. In half precision, a small update would be rounded away.
 
-    may_start_afresh = True  # From the rounded average, which is all that older files have.
-    fills = True  # It loads into the tensors that it has.
+    It can start afresh from the rounded average, which is all that older files have.
+    """
 
     def __init__(self) -> None:
         self.averages: dict[str, Any] = {}
@@ -110,10 +110,8 @@ class Float32Average:
         self.averages = {k: own[k].copy_(v) if fits(own.get(k), v) else v for k, v in state.items()}
 
 
-class SwappedAverage(Float32Average):
+class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
     """The average of a model that cannot be copied. It is judged in that model's place."""
-
-    may_start_afresh = False
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.n_averaged = model, torch.tensor(-1)
@@ -177,7 +175,9 @@ def _copy(model: nn.Module, kept: Mapping[int, Any] = {}) -> nn.Module:
 
 
 @torch.no_grad()
-def _update(averaged: Any, precise: Float32Average, model: nn.Module, decay: float | None) -> None:
+def _update(
+    averaged: Any, precise: Float32Average | SwappedAverage, model: nn.Module, decay: float | None
+) -> None:
     """Without `decay`, the average becomes the model's weights."""
     if isinstance(averaged, SwappedAverage):
         live, targets = _parameters(model), averaged.averages

@@ -18,10 +18,9 @@ from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import is_scalar, modules, named
 from fnhooks.base.messages import describe
-from fnhooks.current import collecting, shared
+from fnhooks.current import collecting, current_context
 from fnhooks.data import loaders
 from fnhooks.data.discovery import DataParts
-from fnhooks.data.feed import Feeding
 from fnhooks.metrics import double, to_host
 from fnhooks.state import State
 from fnhooks.storage import optimizers, weights
@@ -58,7 +57,7 @@ def _draws_undone() -> contextlib.AbstractContextManager[None]:
 
     torch's generator is put back even then, since every loader of an evaluation draws from it.
     """
-    feed = shared(Feeding).feed
+    feed = current_context().feed
     if feed and feed.cursor.data_parts.has_threads:
         return rng.preserved(but=("random", "numpy"))
     return rng.preserved(feed.cursor.data_parts.generators if feed else [])
@@ -69,8 +68,8 @@ def eval_weights(state: State, name: str | None) -> Iterator[Any]:
     """The model that `name` picks, with the weights that are to be judged or shipped."""
     model, extra = weights.pick_model(state, name), state.extras.get(name or "")
     with contextlib.ExitStack() as stack:
-        if hasattr(extra, "standing_in"):
-            stack.enter_context(extra.swapped_in())  # type: ignore[union-attr]
+        if isinstance(extra, weights.AverageWithoutCopy):
+            stack.enter_context(extra.swapped_in())
         for optimizer in in_train_mode(state) if extra is None else ():
             # Its `train()` would not bring back the very same bits.
             for parameter in optimizers.parameters(optimizer):
@@ -158,7 +157,7 @@ def average(
 
 def _apart(data: Any) -> Any:
     """The data. If it is being trained on too, in a form that leaves that pass alone."""
-    feed = shared(Feeding).feed
+    feed = current_context().feed
     return workers.with_own_iterator(data) if feed and feed.cursor.data is data else data
 
 

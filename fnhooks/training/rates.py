@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import math
 import warnings
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnhooks import metrics
-from fnhooks.base import arguments
+from fnhooks.base import arguments, notes
 from fnhooks.base.fingerprints import is_on_host
 from fnhooks.base.kinds import has_state_dict, named
 from fnhooks.base.messages import describe
-from fnhooks.current import shared
-from fnhooks.previews import steps_so_far
-from fnhooks.resume.scheduler_replay import CUTS, Timetables
+from fnhooks.context import context_of
 from fnhooks.run.scope import Scope, managed
-from fnhooks.schedules import Schedule
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.spec import factory
-from fnhooks.tree.triggers import Placements
 from fnhooks.wrappers import optim
 from fnhooks.wrappers.optim import bare_optimizer
 
@@ -76,30 +68,15 @@ def lr_schedule(
 
         def open(scope: Scope) -> contextlib.AbstractContextManager[Hook]:
             if scheduler is source:  # Accelerate's wrapper steps it as often as it sees fit.
-                scope.shared(Timetables)[id(source)] = functools.partial(_timetable, me())
+                context_of(scope).scheduler_scopes[id(source)] = scope
             return _stepping(scope, source, optimizer, metric, label)
 
-        me = weakref.ref(open)  # A cycle would keep the optimizer until a collection.
         return managed(open, together=True)
     if isinstance(source, type) or not callable(source) or not arguments.takes(source, 2):
         raise TypeError(
             f"source must be a torch scheduler or a function of (state, step), got {source!r}"
         )
     return managed(lambda scope: _scaling(scope, source, optimizer, name or ""), together=True)
-
-
-@attrs.define
-class _Setters:
-    """What sets the rates of each optimizer in this run."""
-
-    stepped: set[str] = attrs.Factory(set)  # Those that have a scheduler.
-    # The labels of each one's rate functions, in order.
-    functions: dict[str, dict[str, None]] = attrs.Factory(lambda: defaultdict(dict))
-
-
-def _timetable(open: object, state: State) -> list[Schedule] | None:
-    found = [steps_so_far(place.trigger, state) for place in shared(Placements).of(open)]
-    return None if None in found else list(filter(None, found))
 
 
 def _needs_metric(scheduler: Any, metric: str | None) -> bool:
@@ -188,14 +165,15 @@ def _stepping(
     key = ":".join(filter(None, ("lr_schedule", owner, label)))
     scope.claim(key)
     scope.keep(key, source)
-    (setters := scope.shared(_Setters)).stepped.add(owner)
+    context = context_of(scope)
+    context.scheduled_optimizers.add(owner)
     optim.unshare_rates(bound)
     stepped = {owner: chosen[owner]}
 
     def start(state: State) -> None:
         if optim.is_plateau(source) and not source.last_epoch:
-            scope.notes.setdefault(CUTS, {})[key] = []
-        for group in () if setters.functions[owner] else bound.param_groups:
+            scope.notes.setdefault(notes.PLATEAU_REDUCTIONS, {})[key] = []
+        for group in () if context.rate_functions.get(owner) else bound.param_groups:
             if "lr_factor" in group:  # Of a rate function that the script no longer has.
                 if "scheduled_lr" in group:  # Else the scheduler is new, and goes on from its rate.
                     optim.set_factor(group, 1.0)
@@ -208,7 +186,11 @@ def _stepping(
         if metric is None:
             _step(source, bound)
         elif (reading := metrics.read(state, metric)).step > state.memory.get(key, -1):
-            cuts = scope.notes.get(CUTS, {}).get(key) if optim.is_plateau(source) else None
+            cuts = (
+                scope.notes.get(notes.PLATEAU_REDUCTIONS, {}).get(key)
+                if optim.is_plateau(source)
+                else None
+            )
             is_due = cuts is not None and _is_out_of_patience(source)
             best = getattr(source, "best", None)
             _step(source, bound, reading.value)
@@ -224,12 +206,12 @@ def _stepping(
 def _scaling(
     scope: Scope, source: Callable[[State, int], float], optimizer: str | None, label: str
 ) -> Iterator[Hook]:
-    labels = scope.shared(_Setters).functions
+    labels = context_of(scope).rate_functions
     key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
     for name in chosen_optimizers(scope.state, optimizer):
         scope.claim(" ".join(filter(None, ["the rates of the optimizer", name, label])))
         optim.unshare_rates(named(scope.state.optimizer)[name])
-        labels[name][label] = None
+        labels[name] = list(dict.fromkeys([*labels.get(name, []), label]))
     if any(next(iter(labels[name])) != label for name in chosen_optimizers(scope.state, optimizer)):
         key += f":{label}"
 
@@ -249,7 +231,7 @@ def _scaling(
 
     def start(state: State) -> None:
         for name, one in chosen_optimizers(state, optimizer).items():
-            stepped = name in scope.shared(_Setters).stepped and key not in state.memory
+            stepped = name in context_of(scope).scheduled_optimizers and key not in state.memory
             for group in one.param_groups if stepped else ():
                 group.setdefault("scheduled_lr", float(group["lr"]))
         # Between two firings of its trigger, the rates that were saved still stand.

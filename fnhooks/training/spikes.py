@@ -14,7 +14,7 @@ from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict, FrozenList
 from fnhooks.current import warn_once
 from fnhooks.state import State
-from fnhooks.tree.plan import Walk
+from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import Trigger, TriggerWithMemory
 
 _FEWEST_VALUES, _STREAK = 20, 3
@@ -44,12 +44,14 @@ def on_spike(metric: str = "loss", *, window: int = 128, factor: float = 6) -> T
         spike at 31
     """
     window = arguments.whole("window", window, minimum=2)
-    return OnSpike(arguments.text("metric", metric), window, arguments.positive("factor", factor))
+    return SpikeTrigger(
+        arguments.text("metric", metric), window, arguments.positive("factor", factor)
+    )
 
 
-@attrs.frozen(repr=False)
-class OnSpike(TriggerWithMemory):
-    watches: ClassVar[bool] = True
+@attrs.frozen(repr=False, slots=False)
+class SpikeTrigger(TriggerWithMemory):
+    observes: ClassVar[bool] = True
     metric: str
     window: int
     factor: float
@@ -88,8 +90,8 @@ class OnSpike(TriggerWithMemory):
             names = sorted(state.metrics)
             warn_once(self, f"{self!r} has seen no value; the recorded names are {names}")
 
-    def fires(self, walk: Walk) -> bool:
-        return bool((memory := walk.memory(self)) and memory["fired"] == walk.step)
+    def fires(self, check: TriggerCheck) -> bool:
+        return bool((memory := check.memory(self)) and memory["fired"] == check.step)
 
     def __repr__(self) -> str:
         options = {"window": (self.window, 128), "factor": (self.factor, 6)}

@@ -15,10 +15,11 @@ from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import modules, named
 from fnhooks.base.messages import describe, warn
-from fnhooks.current import collecting, warn_once
+from fnhooks.current import collecting, step_values, warn_once
 from fnhooks.data.feed import Group
-from fnhooks.metrics import MetricWeights, StepValues
+from fnhooks.metrics import MetricWeights
 from fnhooks.resume import finiteness
+from fnhooks.resume.snapshots import SCALER_EXTRA
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.storage import optimizers as stored
@@ -138,7 +139,7 @@ class _Backprop:
         if not self.warned and (models := named(state.model).values()):
             self._check_modes(models, thoroughly=is_first)
         if self.scaler is not None and scope and self.scaler not in scope.state.extras.values():
-            scope.keep(scope.claim_numbered("backprop:scaler"), self.scaler)  # For its scale.
+            scope.keep(scope.claim_numbered(SCALER_EXTRA), self.scaler)  # For its scale.
         if is_first and state.step and ranks.world().size > 2:
             self._rehearse(state, _batches(batch))
 
@@ -233,7 +234,7 @@ class _Backprop:
 def _weighing() -> MetricWeights:
     """That of the step which is under way."""
     scope = Scope.current()
-    return StepValues.of(scope).weighing if scope and scope.training else MetricWeights()
+    return step_values(scope).weighing if scope and scope.training else MetricWeights()
 
 
 def _in_models_order(state: State) -> list[torch.Tensor]:

@@ -1,12 +1,17 @@
-"""Triggers that go by a share of the run, or of an epoch."""
+"""Triggers that go by a fraction of the run, as `every(0.1, of="run")` does, or of an epoch.
+
+Each fires at the first step that reaches or passes its fraction: in a run of 10 steps,
+`every(0.25, of="run")` fires at 3, 5, 8 and 10. The arithmetic is exact, so that a float's
+rounding never moves a step.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -14,41 +19,53 @@ from fnhooks.base import arguments
 from fnhooks.schedules import At, Between, Schedule
 from fnhooks.state import State
 from fnhooks.tree.conditions import count_key
-from fnhooks.tree.plan import Walk
+from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import RunLengths, Trigger
 
-_UNKNOWN = {
+Kind: TypeAlias = Literal["every", "at", "between"]
+
+_WHAT_IS_NEEDED = {
     "run": "the run's length; pass max_steps, or data that has a len()",
     "epoch": "an epoch's length; pass data that has a len(), or use every(n)",
 }
 
 
-def fraction(name: str, value: Any, most: float = 1) -> Fraction:
-    """The share that was meant: 0.1 is a tenth, and `1 / 3` a third."""
-    exact = isinstance(value, Fraction)
-    number = arguments.number(f"{name}, as a share,", float(value) if exact else value, 0, most)
-    if exact:
-        return Fraction(value)
-    if getattr(value, "itemsize", 8) < 8:  # float32 has so few digits.
+def exact_fraction(name: str, value: Any, most: float = 1) -> Fraction:
+    """The fraction that the user meant: 0.1 is a tenth, and `1 / 3` is a third."""
+    label = f"{name}, as a share,"
+    if isinstance(value, Fraction):
+        arguments.number(label, float(value), 0, most)
+        return value
+    number = arguments.number(label, value, 0, most)
+    is_float32_or_less = getattr(value, "itemsize", 8) < 8
+    if is_float32_or_less:
         return Fraction(f"{number:.6g}")
     simple = Fraction(number).limit_denominator(10**6)
-    return simple if math.isclose(simple, number, rel_tol=1e-14) else Fraction(repr(number))
+    if math.isclose(simple, number, rel_tol=1e-14):
+        return simple
+    return Fraction(repr(number))
 
 
 def is_fraction(value: Any) -> bool:
-    return isinstance(value, Fraction) or (arguments.scalar(value) or 0) % 1 > 0
+    """Whether it is a `Fraction`, or a number that is not whole."""
+    if isinstance(value, Fraction):
+        return True
+    number = arguments.scalar(value)
+    return number is not None and number % 1 > 0
 
 
-def are_meant(of: str | None, values: Iterable[Any]) -> bool:
-    """Whether these can be shares of the run. Larger whole numbers can only be a count's."""
+def are_fractions_of_run(of: str | None, values: Collection[Any]) -> bool:
+    """Whether these can be fractions of the run. `every(5, of="run")` can only mean a `count`."""
     if of != "run":
         return False
-    return any(map(is_fraction, values)) or all(arguments.scalar(v) in (0, 1) for v in values)
+    if any(is_fraction(value) for value in values):
+        return True
+    return all(arguments.scalar(value) in (0, 1) for value in values)
 
 
 @attrs.frozen
 class Multiples(Schedule):
-    """The steps that reach or pass a multiple of `period`."""
+    """The steps that reach or pass a multiple of `period`: for 5/2, these are 3, 5, 8, 10, ..."""
 
     period: Fraction
 
@@ -56,53 +73,66 @@ class Multiples(Schedule):
         return step >= 1 and self.next_check(step - 1) == step
 
     def next_check(self, step: int) -> int:
-        steps, times = self.period.as_integer_ratio()
-        return -(-(max(step, 0) * times // steps + 1) * steps // times)
+        periods_passed = max(step, 0) // self.period
+        return math.ceil((periods_passed + 1) * self.period)
 
 
-@attrs.frozen(repr=False)
-class Share(Trigger):
-    kind: Literal["every", "at", "between"]
-    shares: tuple[Fraction, ...]
-    whole: Literal["run", "epoch"]
-    counted: Trigger | None  # What it means in a run that has a `count("run")`.
+@attrs.frozen(repr=False, slots=False)
+class OnFraction(Trigger):
+    """`every`, `at` or `between` with fractions of the run, or `every_epoch` with a fraction."""
+
+    kind: Kind
+    fractions: tuple[Fraction, ...]
+    of: Literal["run", "epoch"]
+    # In a run that has a `count("run", ...)`, `every(1, of="run")` is this trigger instead.
+    on_count: Trigger | None
     text: str = attrs.field(eq=False)
 
-    def _length(self, state: State) -> int:
-        length = state.max_steps if self.whole == "run" else state.steps_per_epoch
-        if length is None:
-            raise ValueError(f"{self!r} needs {_UNKNOWN[self.whole]}")
-        return length
-
-    def check(self, state: State) -> None:
-        if self.counted is None or count_key("run") not in state.memory:
+    def validate(self, state: State) -> None:
+        if self.on_count is None or not _counts_run(state):
             self._length(state)
 
-    def fires(self, walk: Walk) -> bool:
-        state = walk.state
-        if self.counted is not None and count_key("run") in state.memory:
-            return self.counted.fires(walk)
-        if not walk.step:
-            return bool(self.wakes & walk.moment)
+    def fires(self, check: TriggerCheck) -> bool:
+        state = check.state
+        if self.on_count is not None and _counts_run(state):
+            return self.on_count.fires(check)
+        if check.step == 0:
+            return check.event in self.named_events
         length = self._length(state)
-        done = walk.step if self.whole == "run" else state.epoch * length + state.epoch_step
-        return done in _schedule(self.kind, self.shares, length)
+        schedule = _schedule(self.kind, self.fractions, length)
+        if self.of == "run":
+            return check.step in schedule
+        return state.epoch * length + state.epoch_step in schedule
 
-    def planned(self, lengths: RunLengths) -> Schedule | str:
-        if self.counted is not None and lengths.counts_run:
-            return self.counted.planned(lengths)
-        length = lengths.run if self.whole == "run" else lengths.epoch
-        return _schedule(self.kind, self.shares, length) if length else "steps_per_epoch"
+    def planned_steps(self, lengths: RunLengths) -> Schedule | str:
+        if self.on_count is not None and lengths.counts_run:
+            return self.on_count.planned_steps(lengths)
+        length = lengths.run if self.of == "run" else lengths.epoch
+        if not length:
+            return "steps_per_epoch"
+        return _schedule(self.kind, self.fractions, length)
+
+    def _length(self, state: State) -> int:
+        length = state.max_steps if self.of == "run" else state.steps_per_epoch
+        if length is None:
+            raise ValueError(f"{self!r} needs {_WHAT_IS_NEEDED[self.of]}")
+        return length
 
     def __repr__(self) -> str:
         return self.text
 
 
+def _counts_run(state: State) -> bool:
+    return count_key("run") in state.memory
+
+
 @functools.lru_cache(256)
-def _schedule(kind: str, shares: tuple[Fraction, ...], length: int) -> Schedule:
-    steps = [math.ceil(share * length) for share in shares]
-    if kind == "at" or not steps[-1]:
-        return At(filter(None, steps))
+def _schedule(kind: Kind, fractions: tuple[Fraction, ...], length: int) -> Schedule:
+    """The steps of a trigger, where the whole run or epoch has `length` steps."""
+    steps = [math.ceil(fraction * length) for fraction in fractions]
+    if kind == "at" or steps[-1] == 0:
+        return At(step for step in steps if step > 0)
     if kind == "every":
-        return Multiples(shares[0] * length)
-    return Between(max(steps[0], 1), steps[1])
+        return Multiples(fractions[0] * length)
+    first, last = steps
+    return Between(max(first, 1), last)

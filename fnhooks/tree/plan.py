@@ -1,248 +1,321 @@
-"""A hook tree as one run executes it: who is due, who has run, and who asked to stop."""
+"""The tree of hooks as one run executes it: which are due, which have run, and who asked to stop.
+
+Hooks and triggers are immutable, and one value may serve many runs. So each run builds a tree of
+nodes from them, which holds what changes:
+
+    chain(a, every(100)(b, c))      GroupNode
+                                      HookNode a
+                                      GroupNode every(100), due at step 100
+                                        HookNode b
+                                        HookNode c
+
+After a step, or at an event such as the start, the run makes one `HookPass` over that tree.
+"""
 
 from __future__ import annotations
 
-import enum
-import functools
-import heapq
-import operator
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import add_note, describe
-from fnhooks.schedules import latest
-from fnhooks.state import Hook, State, Stop, replace
+from fnhooks.state import Hook, State, Stop, Timing, replace
 from fnhooks.tree import results
+from fnhooks.tree.events import NO_EVENT, Event
 from fnhooks.tree.spec import spec_of
 
-# The `Scope` of the run that is under way on this thread.
-under_way: ContextVar[Any] = ContextVar("fnhooks.under_way", default=None)
+if TYPE_CHECKING:
+    from fnhooks.tree.triggers import Trigger, TriggerWithMemory
+
+Node: TypeAlias = "GroupNode | HookNode"
+MakeLeaf: TypeAlias = Callable[[Hook, bool], Node]  # Of a hook, and whether it is for rank 0 only.
+
+# The `Scope` of the run that is open on this thread, or None. `Scope.current()` reads it.
+current_scope: ContextVar[Any] = ContextVar("fnhooks.current_scope", default=None)
 
 
-class Event(enum.IntEnum):
-    """When a tree is walked. Each is a bit, so that an int holds a set of them."""
-
-    STEP = 1
-    FRESH = 2  # The start of a run that has not trained.
-    RESUMED = 4  # The start of any other run.
-    RELOAD = 8  # On a resume, before the checkpoint is loaded.
-    END = 16
-    EPOCH = 32  # An epoch has ended, and its last step could not know that.
-
-
-class Walk:
-    """One pass over the tree. For the triggers, it is the logic whose values are bools."""
-
-    __slots__ = ("branch", "elapsed", "fired", "moment", "ran", "state", "step", "stop", "unsure")
-    branch: Branch  # Whose trigger is being asked.
-    any, all = any, all
+class HookPass:
+    """One pass over the tree. It carries the state from hook to hook."""
 
     def __init__(
-        self, state: State, step: int, moment: Event, elapsed: Callable[[State], float]
+        self, state: State, step: int, event: Event, elapsed: Callable[[Timing], float]
     ) -> None:
-        self.state, self.step, self.moment = state, step, moment
-        self.elapsed = elapsed  # `timing.elapsed`, with the time that hooks have taken since.
+        self.state = state
+        self.step = step
+        self.event = event
+        self.elapsed = elapsed  # Gives `timing.elapsed`, plus the time that hooks have taken since.
         self.stop: Stop | None = None
-        self.ran: Position | None = None  # The last that did.
-        self.fired: tuple[tuple[Branch, float], ...] = ()  # Triggers with memory, and when.
-        self.unsure = False  # Whether ranks could differ on `stop`. The flag itself never differs.
+        self.latest_hook: HookNode | None = None  # The one that is running, or that ran last.
+        # Each group with a trigger that has memory whose hooks have run, and when they finished.
+        self.finished_groups: list[tuple[GroupNode, float]] = []
+        # Whether the ranks may differ on `stop`, and so must agree on it. All ranks set it alike.
+        self.needs_agreement = False
 
-    def atom(self, trigger: Any) -> bool:
-        return trigger.fires(self)  # type: ignore[no-any-return]
+    def request_stop(self, stop: Stop) -> None:
+        """The first request stands, except that an end replaces a pause."""
+        if self.stop is None or (self.stop.paused and not stop.paused):
+            self.stop = stop
 
-    def negated(self, trigger: Any) -> bool:
+
+class TriggerCheck:
+    """Evaluates one group's trigger to a bool. It is the `Logic` of a run, and what atoms read."""
+
+    def __init__(self, hook_pass: HookPass, group: GroupNode) -> None:
+        self.state = hook_pass.state
+        self.step = hook_pass.step
+        self.event = hook_pass.event
+        self._pass = hook_pass
+        self._group = group
+
+    def atom(self, trigger: Trigger) -> bool:
+        return trigger.fires(self)
+
+    def negated(self, trigger: Trigger) -> bool:
         return not trigger.holds(self)
 
-    def agreed(self, ask: Callable[[], object], rule: Callable[[list[bool]], bool]) -> bool:
-        """An answer that ranks may differ on. Where hooks need all ranks, `rule` settles it."""
-        answer = not self.branch.absent and bool(ask())
-        if self.branch.together:
-            return rule(ranks.gather(answer, "a trigger"))
-        self.unsure = True
-        return answer
+    def any(self, values: Iterable[bool]) -> bool:
+        return any(values)
 
-    def memory(self, trigger: Any) -> Any:
-        """What a trigger of the branch that is being asked remembers, or None."""
-        return self.state.memory.get(self.branch.keys[trigger])
+    def all(self, values: Iterable[bool]) -> bool:
+        return all(values)
+
+    def memory(self, trigger: TriggerWithMemory) -> Any:
+        """What the trigger remembers, or None."""
+        return self.state.memory.get(self._group.memory_keys[trigger])
+
+    def ask_ranks(self, question: Callable[[], object]) -> list[bool]:
+        """The answers to a question on which ranks may differ.
+
+        Where the gated hooks must run on all ranks together, these are all ranks' answers.
+        Otherwise each rank goes by its own, which saves an exchange.
+        """
+        answer = not self._group.skipped_on_this_rank and bool(question())
+        if self._group.together:
+            return ranks.gather(answer, "a trigger")
+        self._pass.needs_agreement = True
+        return [answer]
 
 
-class Position:
-    """One place of a hook in the tree."""
+class HookNode:
+    """One hook at one place in the tree. A hook that stands in two places has two nodes."""
 
-    wakes, restless = 0, True
-    watching: tuple[Branch, ...] = ()
+    named_events = NO_EVENT
+    due: float = 0  # A single hook is due whenever its group runs.
 
     def __init__(self, hook: Hook, main_only: bool) -> None:
-        self.hook, self.main_only, self.declared = hook, main_only, spec_of(hook)
-        self.call: Hook = self.declared.call or hook
-        self.together = self.declared.together and not main_only
-        # After work on rank 0 alone the ranks agree too, so that they wait on our own group.
-        self.may_differ = main_only or (self.declared.stops and not self.together)
+        self.hook = hook
+        self.spec = spec_of(hook)
+        self.main_only = main_only
+        self.call: Hook = self.spec.call or hook  # Opening the run may replace or wrap it.
+        self.together = self.spec.together and not main_only
+        may_stop_one_rank = self.spec.stops and not self.together
+        # After work on rank 0 alone the ranks agree too, so that the others wait for it in our
+        # own process group, which has a long time-out.
+        self.needs_agreement = may_stop_one_rank or main_only
         self.last_step = -1
 
     def __str__(self) -> str:
         return describe(self.hook)
 
-    def nodes(self) -> Iterator[Branch | Position]:
+    def nodes(self) -> Iterator[Node]:
         yield self
 
-    def next_check(self, step: int) -> int:
-        return step + 1
+    def run_event(self, hook_pass: HookPass, event_is_named: bool) -> None:
+        if event_is_named and self.last_step != hook_pass.step:
+            self.run_step(hook_pass)
 
-    def wake(self, walk: Walk, woken: bool) -> None:
-        if woken and self.last_step != walk.step:
-            self.run(walk)
-
-    def run(self, walk: Walk) -> None:
-        before, call = walk.state, self.call
-        walk.ran, self.last_step = self, walk.step
-        if self.may_differ:
-            walk.unsure = True
+    def run_step(self, hook_pass: HookPass) -> None:
+        before = hook_pass.state
+        self.last_step = hook_pass.step
+        hook_pass.latest_hook = self
+        if self.needs_agreement:
+            hook_pass.needs_agreement = True
         try:
-            result = call(before, walk.step)
+            result = self.call(before, hook_pass.step)
         except BaseException as error:
-            add_note(error, str(self), walk.step)
+            add_note(error, str(self), hook_pass.step)
             raise
-        if type(result) is tuple and len(result) == 2:
-            state, stop = result
-            if stop is False and state is before:
-                return
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if is_pair and result[0] is before and result[1] is False:
+            return
         state, stop = results.of_hook(result, before, self)
-        if stop and (walk.stop is None or (walk.stop.paused and not state.paused)):
-            walk.stop = Stop(state.paused, state.stop_reason or f"{self} asked to stop")
-        if state.stop_reason is not before.stop_reason or state.paused is not before.paused:
-            # The request moves to the walk, or a later hook's plain `True` would be a pause too.
+        if stop:
+            hook_pass.request_stop(Stop(state.paused, state.stop_reason or f"{self} asked to stop"))
+        if (state.stop_reason, state.paused) != (before.stop_reason, before.paused):
+            # Only the pass keeps the request. Left in the state, a pause would turn a later hook's
+            # `return state, True` into a pause too.
             state = replace(state, {"stop_reason": before.stop_reason, "paused": before.paused})
-        walk.state = state
+        hook_pass.state = state
 
 
-class Agenda:
-    """Which of a branch's children are due. Those that are asleep wait in a heap, at no cost."""
+class GroupNode:
+    """A trigger with the nodes that it gates. A chain has None for a trigger."""
 
-    def __init__(self, children: list[Branch | Position]) -> None:
-        self._children = children
-        self._always = [i for i, child in enumerate(children) if child.restless]
-        self._restless = [children[index] for index in self._always]
-        self._awake = [i for i, child in enumerate(children) if not child.restless]
-        self._asleep: list[tuple[int, int]] = []  # (the step to wake at, the index)
+    def __init__(self, trigger: Trigger | None, children: list[Node], main_only: bool) -> None:
+        self.trigger = trigger
+        self.children = children
+        self.main_only = main_only
+        self.skipped_on_this_rank = main_only and not ranks.is_main()
+        self.due: float = 0  # No hook in it can run before this step; see `update_due`.
+        self._subgroups = [child for child in children if isinstance(child, GroupNode)]
 
-    def due(self, step: int) -> list[Branch | Position]:
-        while self._asleep and self._asleep[0][0] <= step:
-            self._awake.append(heapq.heappop(self._asleep)[1])
-        if not self._awake:
-            return self._restless
-        return [self._children[index] for index in sorted(self._always + self._awake)]
+        self._events_named_below = NO_EVENT
+        for child in children:
+            self._events_named_below |= child.named_events
+        self.named_events: Event = self._events_named_below
+        self.atoms: list[Trigger] = []
+        # The key in `state.memory` of each atom that has one. Whoever builds the tree sets them.
+        self.memory_keys: dict[TriggerWithMemory, str] = {}
+        if trigger is not None:
+            self.named_events |= trigger.named_events
+            self.atoms = list(trigger.atoms())
+            self.memory_keys = dict.fromkeys(trigger.atoms_with_memory(), "")
 
-    def next_check(self, step: int) -> int | None:
-        """Put the children that were due back to sleep, and say when the next one is due."""
-        asleep = self._asleep
-        if self._awake or (asleep and asleep[0][0] <= step):
-            self.due(step)
-            while self._awake:
-                index = self._awake.pop()
-                if (hint := self._children[index].next_check(step)) is not None:
-                    heapq.heappush(asleep, (hint, index))
-        return step + 1 if self._always else asleep[0][0] if asleep else None
-
-
-class Branch:
-    """A trigger, or None, with what it gates."""
-
-    def __init__(self, trigger: Any, children: list[Branch | Position], main_only: bool) -> None:
-        self.trigger, self.children, self.main_only = trigger, children, main_only
-        self.atoms = [] if trigger is None else list(trigger.atoms())
-        self.absent = main_only and not ranks.is_main()
-        self.wakes_beneath: int = functools.reduce(operator.or_, (c.wakes for c in children), 0)
-        self.wakes: int = self.wakes_beneath | (0 if trigger is None else trigger.wakes)
-        self._find_memories()
-        # Whether it and all beneath it are due at every step, and so need no planning.
-        hinted = any(atom.has_hints for atom in self.atoms) and not self.watching
-        self.restless: bool = bool(children) and not hinted and all(c.restless for c in children)
-        self._agenda = Agenda(children)
-
-    def _find_memories(self) -> None:
-        # The memory key of each trigger that has one. A run makes them unique.
-        self.keys: dict[Any, str] = {atom: "" for atom in self.atoms if atom.remembers}
-        shared = bool(self.keys) and not self.main_only
-        self.together: bool = shared or any(child.together for child in self.children)
-        self.watchers = [atom for atom in self.keys if atom.watches]
-        self._beneath = tuple(branch for child in self.children for branch in child.watching)
-        self.watching: tuple[Branch, ...] = (
-            (self, *self._beneath) if self.watchers else self._beneath
+        self._observers = [atom for atom in self.memory_keys if atom.observes]
+        self._has_observers: bool = bool(self._observers) or any(
+            group._has_observers for group in self._subgroups
         )
+        # A trigger's memory must stay the same on all ranks, so they must all fire it together.
+        has_shared_memory = bool(self.memory_keys) and not main_only
+        self.together: bool = has_shared_memory or any(child.together for child in children)
 
-    def nodes(self) -> Iterator[Branch | Position]:
-        """Itself and all beneath it, in order."""
+    def nodes(self) -> Iterator[Node]:
+        """The group itself and all that is in it, in the order in which they run."""
         yield self
         for child in self.children:
             yield from child.nodes()
 
-    def positions(self) -> list[Position]:
-        return [node for node in self.nodes() if isinstance(node, Position)]
+    def hook_nodes(self) -> list[HookNode]:
+        return [node for node in self.nodes() if isinstance(node, HookNode)]
 
-    def branches(self) -> list[Branch]:
-        return [node for node in self.nodes() if isinstance(node, Branch)]
+    def group_nodes(self) -> list[GroupNode]:
+        return [node for node in self.nodes() if isinstance(node, GroupNode)]
 
-    def next_check(self, step: int) -> int | None:
-        """The next step at which to walk this branch."""
-        hint = self._agenda.next_check(step)
-        if self.watching:
-            return step + 1
-        return hint if self.trigger is None else latest((hint, self.trigger.next_check(step)))
-
-    def run(self, walk: Walk) -> None:
-        """Walk this branch after a step."""
-        if self.watchers:
-            self._observe(walk)
-        if self.trigger is None or self._ask(self.trigger.holds, walk):
-            ran = walk.ran
-            for child in self._agenda.due(walk.step):
-                child.run(walk)
-            if self.keys and walk.ran is not ran:
-                self._fired(walk)
+    def update_due(self, step: int) -> None:
+        """After this step, work out the next one at which the group may have work."""
+        for group in self._subgroups:
+            if group.due <= step:
+                group.update_due(step)
+        if self._has_observers:
+            self.due = step + 1
+            return
+        has_single_hook = len(self._subgroups) < len(self.children)
+        if has_single_hook:
+            self.due = step + 1
         else:
-            for branch in self._beneath:
-                branch._observe(walk)
+            self.due = min((group.due for group in self._subgroups), default=math.inf)
+        if self.trigger is not None:
+            next_check = self.trigger.next_check(step)
+            self.due = math.inf if next_check is None else max(self.due, next_check)
 
-    def _observe(self, walk: Walk) -> None:
-        """Show the state to the triggers that watch, at their own place in the chain."""
-        for atom in () if self.absent else self.watchers:
-            observed = ranks.alone()(atom.observed) if self.main_only else atom.observed
-            before = walk.state.memory.get(key := self.keys[atom])
-            if (after := observed(before, walk.state)) is not before:
-                walk.state = walk.state.remember(key, after)
-
-    def wake(self, walk: Walk, woken: bool) -> None:
-        """Walk it at another moment than a step, when only what a trigger has woken may run."""
-        trigger, moment, ran = self.trigger, walk.moment, walk.ran
-        if trigger is not None:
-            if not woken and trigger.wakes & moment and self._ask(trigger.woken, walk):
-                woken = True
-            elif not ((woken or self.wakes_beneath & moment) and self._ask(trigger.holds, walk)):
-                return
+    def run_step(self, hook_pass: HookPass) -> None:
+        """After a step, run the hooks that are due if the trigger holds."""
+        if self._observers:
+            self._observe(hook_pass)
+        if self.trigger is not None and not self._check(self.trigger.holds, hook_pass):
+            self._observe_below(hook_pass)
+            return
+        hook_before = hook_pass.latest_hook
         for child in self.children:
-            child.wake(walk, woken)
-        if self.keys and walk.ran is not ran:
-            self._fired(walk)
+            if child.due <= hook_pass.step:
+                child.run_step(hook_pass)
+        if hook_pass.latest_hook is not hook_before:
+            self._hooks_have_run(hook_pass)
 
-    def _ask(self, question: Callable[[Walk], bool], walk: Walk) -> bool:
-        walk.branch = self
+    def run_event(self, hook_pass: HookPass, event_is_named: bool) -> None:
+        """At an event other than a step, run the hooks above which a trigger names that event.
+
+        `event_is_named` says that a trigger above this group has done so.
+        """
+        trigger = self.trigger
+        if trigger is not None:
+            names_it = not event_is_named and hook_pass.event in trigger.named_events
+            if names_it and self._check(trigger.holds_by_event, hook_pass):
+                event_is_named = True
+            else:
+                may_run = event_is_named or hook_pass.event in self._events_named_below
+                if not (may_run and self._check(trigger.holds, hook_pass)):
+                    return
+        hook_before = hook_pass.latest_hook
+        for child in self.children:
+            child.run_event(hook_pass, event_is_named)
+        if hook_pass.latest_hook is not hook_before:
+            self._hooks_have_run(hook_pass)
+
+    def _check(self, evaluate: Callable[[TriggerCheck], bool], hook_pass: HookPass) -> bool:
         try:
-            return question(walk)
+            return evaluate(TriggerCheck(hook_pass, self))
         except BaseException as error:
-            add_note(error, repr(self.trigger), walk.step)
+            add_note(error, repr(self.trigger), hook_pass.step)
             raise
 
-    def _fired(self, walk: Walk) -> None:
-        elapsed = walk.elapsed(walk.state)
-        walk.state = self.after_hooks(walk.state, elapsed)
-        walk.fired += ((self, elapsed),)
+    def _observe(self, hook_pass: HookPass) -> None:
+        """Show the state to the triggers that must see every step, as `on_spike` must."""
+        if self.skipped_on_this_rank:
+            return
+        for atom in self._observers:
+            observed = ranks.alone()(atom.observed) if self.main_only else atom.observed
+            key = self.memory_keys[atom]
+            before = hook_pass.state.memory.get(key)
+            after = observed(before, hook_pass.state)
+            if after is not before:
+                hook_pass.state = hook_pass.state.remember(key, after)
+
+    def _observe_below(self, hook_pass: HookPass) -> None:
+        """Such triggers see a step even when a trigger above them does not fire."""
+        for group in self._subgroups:
+            if group._has_observers:
+                group._observe(hook_pass)
+                group._observe_below(hook_pass)
+
+    def _hooks_have_run(self, hook_pass: HookPass) -> None:
+        if self.memory_keys:
+            elapsed = hook_pass.elapsed(hook_pass.state.timing)
+            hook_pass.state = self.after_hooks(hook_pass.state, elapsed)
+            hook_pass.finished_groups.append((self, elapsed))
 
     def after_hooks(self, state: State, elapsed: float) -> State:
-        """Tell the triggers with memory that the hooks beneath them finished at `elapsed`."""
-        for atom, key in self.keys.items():
-            if (after := atom.after_hooks(state.memory.get(key), elapsed)) is not None:
-                state = state.remember(key, after)
+        """The state in which the triggers remember that their hooks finished at `elapsed`."""
+        for atom, key in self.memory_keys.items():
+            memory = atom.after_hooks(state.memory.get(key), elapsed)
+            if memory is not None:
+                state = state.remember(key, memory)
         return state
+
+
+def call_by_hand(tree: GroupNode, group: object, state: State, step: int) -> tuple[State, bool]:
+    """Make one pass over the tree of a `group` that the user has called as a function."""
+    if _needs_the_engine(tree):
+        raise RuntimeError(
+            f"{group!r} needs the run's start, end, clock, data or resources, so it cannot "
+            "be called by hand or from inside a plain function. Put it in the hook that "
+            "you give to fit() or running()"
+        )
+    for node in tree.group_nodes():
+        node.memory_keys = {atom: f"{atom!r} in {group!r}" for atom in node.memory_keys}
+    event = Event.STEP if step else Event.FRESH_START
+    hook_pass = HookPass(state, step, event, elapsed=lambda timing: timing.elapsed)
+    if step:
+        tree.run_step(hook_pass)
+    else:
+        tree.run_event(hook_pass, event_is_named=True)
+    stop = hook_pass.stop
+    if stop is None:
+        return hook_pass.state, False
+    return hook_pass.state.evolve(stop_reason=stop.reason, paused=stop.paused), True
+
+
+def _needs_the_engine(tree: GroupNode) -> bool:
+    """Whether a call by hand would silently do less than the hook says."""
+    if any(node.spec.open for node in tree.hook_nodes()):
+        return True
+    if current_scope.get() is None:  # A test calls it, for one step's work.
+        return False
+    if any(node.main_only for node in tree.hook_nodes()):
+        return True
+    for group in tree.group_nodes():
+        if group.memory_keys or any(atom.named_events for atom in group.atoms):
+            return True
+    return False

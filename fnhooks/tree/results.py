@@ -1,71 +1,74 @@
-"""Checks of what steps, hooks and their callbacks return."""
+"""Checking what the user's hooks, callbacks and training step return."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import Any
-
-import torch
 
 from fnhooks.base import arguments
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
 from fnhooks.state import State
 
-_LOOPS_OWN = {
+# The loop sets these fields and never reads them back. Each has the advice for who changes it.
+_FIELDS_OF_THE_LOOP = {
     "max_steps": "return (state, True) to end the run, or give fit another max_steps",
     "epoch": "the data decides when an epoch ends",
     "epoch_step": "the data decides when an epoch ends",
     "steps_per_epoch": "the data decides when an epoch ends",
 }
-_loops_own = operator.itemgetter(*_LOOPS_OWN)
 
 
 def of_hook(result: Any, before: State, name: object) -> tuple[State, bool]:
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], State):
-        state, stop = result
-        # `loss < 0.1` is a tensor or a NumPy bool.
-        if stop is False or isinstance(stop := arguments.scalar(stop), bool):
-            if state.paused and not before.paused and not stop:
-                warn(f"{name} returned state.pause(...) with False, so the run goes on; use True")
-            return _in_step(state, before, name), stop
-    raise TypeError(
-        f"the hook {name} returned {describe(result)} at step {before.step}, but a hook must "
-        "return (state, stop): a State and a bool. Wrap an observer in tap(fn), "
-        "and a test in stop_if(predicate)"
-    )
+    """The `(state, stop)` that the hook `name` has returned for the state `before`."""
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    # A stop such as `loss < 0.1` is a tensor or a NumPy bool.
+    stop = arguments.scalar(result[1]) if is_pair else None
+    if not (isinstance(stop, bool) and isinstance(result[0], State)):
+        raise TypeError(
+            f"the hook {name} returned {describe(result)} at step {before.step}, but a hook must "
+            "return (state, stop): a State and a bool. Wrap an observer in tap(fn), "
+            "and a test in stop_if(predicate)"
+        )
+    state = result[0]
+    if state.paused and not before.paused and not stop:
+        warn(f"{name} returned state.pause(...) with False, so the run goes on; use True")
+    _check_counters(state, before, name)
+    return state, stop
 
 
 def of_callback(result: Any, before: State, name: object) -> State:
+    """The state after a callback of the hook `name`, which has returned something but None."""
     if isinstance(result, State):
-        return _in_step(result, before, name)
+        _check_counters(result, before, name)
+        return result
     fault = f"a callback of {name} must return a State or None, got {describe(result)}"
-    if type(result) not in (bool, int, str, list, tuple, dict) or result:
+    is_false = type(result) in (bool, int, str, list, tuple, dict) and not result
+    if not is_false:
         raise TypeError(fault)
     warn(f"{fault}; it counts as None")
     return before
 
 
-def _in_step(state: State, before: State, name: object) -> State:
+def _check_counters(state: State, before: State, name: object) -> None:
     if state.step != before.step:
         raise ValueError(
             f"the hook {name} was given the state of step {before.step} and returned "
             f"one of step {state.step}; only the loop counts steps"
         )
-    new, old = state.__dict__, before.__dict__
-    for field in _LOOPS_OWN if _loops_own(new) != _loops_own(old) else ():
-        if new[field] != old[field]:
-            warn(f"{name} changed state.{field}, which does not steer the run: {_LOOPS_OWN[field]}")
-    return state
+    for field, advice in _FIELDS_OF_THE_LOOP.items():
+        if getattr(state, field) != getattr(before, field):
+            warn(f"{name} changed state.{field}, which does not steer the run: {advice}")
 
 
 def of_step(result: Any) -> Mapping[str, Any]:
-    """What the training step returned, as metrics."""
-    if type(result) is dict or (not torch.is_tensor(result) and isinstance(result, Mapping)):
+    """What the training step has returned, as a mapping of metrics."""
+    if result is None:
+        return {}
+    if isinstance(result, Mapping):
         return result
-    if result is not None and not is_scalar(result):
+    if not is_scalar(result):
         raise TypeError(
             f"train_step must return a mapping of metrics, a scalar or None, got {describe(result)}"
         )
-    return {} if result is None else {"loss": result}
+    return {"loss": result}

@@ -1,4 +1,8 @@
-"""What a single hook can tell the run about itself: its name, its key, and a resource it owns."""
+"""What a run must know of a single hook: its name, its memory key, and the resource it owns.
+
+A plain function needs none of this. `declare`, `managed` and the built-in hooks return a
+`HookSpec`, which is callable as the hook that it describes.
+"""
 
 from __future__ import annotations
 
@@ -18,34 +22,61 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@attrs.frozen(repr=False)
-class Call:
-    """The call that built a value. It compares by what was meant, and prints as it was typed."""
+@attrs.frozen(repr=False, slots=False)
+class FactoryCall:
+    """The call that built a built-in hook, such as `checkpoint("a", keep=2)`.
+
+    It prints as it was typed. It compares by `bound_arguments`, which include the defaults.
+    """
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = attrs.field(eq=False)
     kwargs: dict[str, Any] = attrs.field(eq=False)
-    meant: dict[str, Any] = attrs.field(hash=False)
+    bound_arguments: dict[str, Any] = attrs.field(hash=False)
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
 
     def __repr__(self) -> str:
-        named = (f"{name}={describe(value)}" for name, value in self.kwargs.items())
-        return f"{self.function.__name__}({', '.join([*map(describe, self.args), *named])})"
+        positional = [describe(value) for value in self.args]
+        named = [f"{name}={describe(value)}" for name, value in self.kwargs.items()]
+        return f"{self.function.__name__}({', '.join(positional + named)})"
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, slots=False)
 class HookSpec:
-    """A hook, sink or function, as a value. It is either `call` itself, or what `open` yields."""
+    """A hook, a sink or a step function, as a value that prints, compares and pickles.
 
-    origin: Any  # A `Call`, or the user's own function.
+    Attributes:
+        origin: The `FactoryCall` that built it, or the user's own function.
+        call: The function to call. None if it has `open` instead.
+        open: For a managed hook, `open(scope)`, which yields the hook for one run.
+        kind: What it is, so that a sink or a step that is passed as a hook can be refused.
+        key: The key that it uses in `state.memory`. Two different hooks cannot have one key.
+        together: All ranks must run it at the same steps, and it stops all or none of them.
+        stops: False if it never stops a run.
+        key_content: Hooks with an equal `key_content` may have one `key`, since they keep the same
+            thing there. For `track_best`, that is the metric and the mode.
+        needs_count: The name of a `count` without which it cannot work.
+    """
+
+    origin: Any
     call: Any = attrs.field(default=None, eq=False)
     open: Callable[..., Any] | None = attrs.field(default=None, eq=False)
     kind: Literal["hook", "sink", "function"] = "hook"
     key: str | None = None
     together: bool = False
     stops: bool = True
-    # Hooks with one meaning may share `key`, since what they keep there is the same whoever runs.
-    meaning: object = None
-    of: str | None = None  # The name of a `count` that it needs.
+    key_content: object = None
+    needs_count: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Its name without arguments. Checkpoints store it, in the key of `every_seconds`."""
+        if isinstance(self.origin, FactoryCall):
+            return self.origin.function.__name__
+        # A callable object may print its fields, which may be other ones after a resume.
+        return describe(self.origin).partition("(")[0]
 
     def __call__(self, *args: Any) -> Any:
         if self.kind == "sink":
@@ -61,45 +92,62 @@ class HookSpec:
         return describe(self.origin)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if isinstance(self.origin, Call):  # Its closures cannot be pickled, but can be built again.
-            return _built_again, (self.origin, self.key, self.together, self.stops)
+        if isinstance(self.origin, FactoryCall):
+            # Its closures cannot be pickled, but the factory can make them again.
+            return rebuild, (self.origin, self.key, self.together, self.stops)
         return object.__reduce_ex__(self, protocol)
 
 
-def _built_again(call: Call, key: str | None, together: bool, stops: bool) -> HookSpec:
-    built: HookSpec = call.function(*call.args, **call.kwargs)
-    return attrs.evolve(built, key=key, together=together, stops=stops)
+def rebuild(call: FactoryCall, key: str | None, together: bool, stops: bool) -> HookSpec:
+    """Unpickle a built-in hook, with what `declare` had added to it."""
+    spec: HookSpec = call()
+    return attrs.evolve(spec, key=key, together=together, stops=stops)
 
 
 def spec_of(hook: Any) -> HookSpec:
-    return hook if isinstance(hook, HookSpec) else HookSpec(hook, hook)
+    """The hook's own spec, or the default one for a plain function."""
+    if isinstance(hook, HookSpec):
+        return hook
+    return HookSpec(origin=hook, call=hook)
+
+
+def identity(hook: Any) -> object:
+    """Equal for two hooks that a run treats as one: the same object, or two with one key."""
+    return spec_of(hook).key or id(hook)
 
 
 def factory(build: Callable[P, T]) -> Callable[P, T]:
-    """Make the function that a built-in returns a frozen value that reads as the call."""
-    flags = {name for name, value in (build.__kwdefaults__ or {}).items() if type(value) is bool}
-    signature = functools.cache(lambda: inspect.signature(build))
+    """Decorate a function that builds a hook, so that the hook prints and pickles as that call.
+
+    It also refuses text for any keyword argument whose default is True or False.
+    """
+    defaults = build.__kwdefaults__ or {}
+    flags = {name for name, default in defaults.items() if isinstance(default, bool)}
 
     @functools.wraps(build)
-    def built(*args: P.args, **kwargs: P.kwargs) -> T:
+    def build_spec(*args: P.args, **kwargs: P.kwargs) -> T:
         for name in flags & kwargs.keys():
             arguments.flag(name, kwargs[name])
-        value, bound = build(*args, **kwargs), signature().bind(*args, **kwargs)
+        built = build(*args, **kwargs)
+        bound = inspect.signature(build).bind(*args, **kwargs)
         bound.apply_defaults()
-        origin = Call(built, args, kwargs, bound.arguments)
-        if isinstance(value, HookSpec):
-            return cast(T, attrs.evolve(value, origin=origin))
-        return cast(T, HookSpec(origin, value, kind="function"))
+        origin = FactoryCall(build_spec, args, kwargs, bound.arguments)
+        if isinstance(built, HookSpec):
+            return cast(T, attrs.evolve(built, origin=origin))
+        return cast(T, HookSpec(origin, call=built, kind="function"))
 
-    return built
+    return build_spec
 
 
 def no_op(state: State, step: int) -> tuple[State, bool]:
+    """The hook that does nothing."""
     return state, False
 
 
 def is_our_factory(value: Any) -> bool:
+    """Whether it is a function such as `checkpoint`, which the user has forgotten to call."""
     if not inspect.isfunction(value) or value is no_op:
         return False
-    module = sys.modules.get(value.__module__)
-    return str(value.__module__).startswith("fnhooks.") and value in vars(module).values()
+    if not str(value.__module__).startswith("fnhooks."):
+        return False
+    return value in vars(sys.modules[value.__module__]).values()

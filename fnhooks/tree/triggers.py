@@ -1,10 +1,15 @@
-"""Triggers and combined hooks as values: how they join, nest and print."""
+"""Triggers and groups of hooks as immutable values: how they combine, nest and print.
+
+`(every(4) | at_end)(a, b)` is `HookGroup(AnyOf((every(4), at_end)), (a, b))`. This file has the
+operators. The single triggers that they combine, the atoms, are in `conditions.py` and
+`fractions.py`. `plan.py` turns these values into the tree that a run executes.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, TypeVar
 
 import attrs
@@ -13,19 +18,22 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.schedules import At, Schedule, earliest, latest
 from fnhooks.state import Hook, State
-from fnhooks.tree.plan import Branch, Event, Position, Walk, under_way
-from fnhooks.tree.spec import HookSpec, is_our_factory, spec_of
+from fnhooks.tree import plan
+from fnhooks.tree.events import EVERY_EVENT, NO_EVENT, START, Event
+from fnhooks.tree.spec import HookSpec, is_our_factory
 
 T = TypeVar("T")
-START = Event.FRESH | Event.RESUMED
-ANY_MOMENT = sum(Event)
 
 
 class Logic(Protocol[T]):
-    """What a trigger is worked out in: bools during a run, and sets of steps for a preview."""
+    """The kind of value that a trigger is evaluated to.
+
+    A run evaluates a trigger to a bool, with `plan.TriggerCheck`. `preview` evaluates the same
+    trigger to the set of all steps at which it fires. One algebra serves both, so they agree.
+    """
 
     @property
-    def moment(self) -> Event: ...
+    def event(self) -> Event: ...
     def atom(self, trigger: Trigger) -> T: ...
     def negated(self, trigger: Trigger) -> T: ...
     def any(self, values: Iterable[T], /) -> T: ...
@@ -33,14 +41,14 @@ class Logic(Protocol[T]):
 
 
 class RunLengths(NamedTuple):
-    """What a preview knows of a run."""
+    """What is known of a run without running it."""
 
-    run: int
-    epoch: int | None
-    counts_run: bool  # Whether a `count` has the name "run".
+    run: int  # Its steps.
+    epoch: int | None  # The steps of an epoch.
+    counts_run: bool  # Whether a `count` has the name "run", which `of="run"` then refers to.
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, slots=False)
 class Trigger:
     """Says when hooks run. Call it with hooks; combine it with `|`, `&` and `~`.
 
@@ -49,99 +57,116 @@ class Trigger:
         (every(100) | at_end)(fail_on_nan())
     """
 
-    remembers: ClassVar[bool] = False
-    has_hints: ClassVar[bool] = False  # Whether an atom's `next_check` can pass over steps.
-    # Bit sets, worked out as the trigger is built, so that folding thousands stays quick.
-    moments: int = attrs.field(default=ANY_MOMENT, kw_only=True)  # When it can hold.
-    wakes: int = attrs.field(default=0, kw_only=True)  # The moments other than steps it names.
+    # These three are stored as a trigger is built, so that joining thousands of them stays quick.
+    # The events at which it can be true. `at_start & at_end` would have none, and is refused.
+    possible_events: Event = attrs.field(default=EVERY_EVENT, kw_only=True)
+    # The events other than steps at which it makes its hooks run; see `events.py`.
+    named_events: Event = attrs.field(default=NO_EVENT, kw_only=True)
     depth: int = attrs.field(default=0, kw_only=True, eq=False)
 
     def holds(self, logic: Logic[T]) -> T:
-        """Whether it is true, asked as usual."""
+        """Whether the trigger is true. `every(4)` holds at the end of a run of 8 steps."""
         return logic.atom(self)
 
-    def woken(self, logic: Logic[T]) -> T:
-        """Whether it is true because it names this moment."""
-        return self.holds(logic) if self.wakes & logic.moment else logic.any(())
+    def holds_by_event(self, logic: Logic[T]) -> T:
+        """Whether it is true because it names the event. At the end, `every(4)` never is."""
+        if logic.event in self.named_events:
+            return self.holds(logic)
+        return logic.any(())  # False, in that logic.
 
     def atoms(self) -> Iterator[Trigger]:
+        """The single triggers that it is made of."""
         yield self
 
-    def fires(self, walk: Walk) -> bool:
-        """An atom's answer during a run."""
-        raise NotImplementedError
-
-    def check(self, state: State) -> None:
-        """Raise if an atom cannot work in the run that starts with this state."""
-
-    def planned(self, lengths: RunLengths) -> Schedule | str:
-        """An atom's steps, or what they depend on."""
-        return "the state"
-
-    def listed(self) -> tuple[int, ...] | None:
-        """An atom's steps, if it is nothing but a list of them."""
-        return None
+    def atoms_with_memory(self) -> list[TriggerWithMemory]:
+        return [atom for atom in self.atoms() if isinstance(atom, TriggerWithMemory)]
 
     def next_check(self, step: int) -> int | None:
+        """A later step such that the trigger fires at none before it. None: it never fires."""
         return step + 1
 
+    # An atom writes `fires`, and those of the next three methods that apply to it.
+
+    def fires(self, check: plan.TriggerCheck) -> bool:
+        """Whether the atom is true for `check.state`."""
+        raise NotImplementedError
+
+    def validate(self, state: State) -> None:
+        """Raise if the atom cannot work in the run that starts with this state."""
+
+    def planned_steps(self, lengths: RunLengths) -> Schedule | str:
+        """For `preview`: the atom's steps, or else in words what they depend on."""
+        return "the state"
+
+    def listed_steps(self) -> tuple[int, ...] | None:
+        """The atom's steps, if it is only a list of them, as `at([1, 5])` is."""
+        return None
+
     def __call__(self, *hooks: Hook) -> Hook:
-        gated = HookGroup(self, flat_hooks(hooks))
-        for hook in gated.hooks:
-            if isinstance(hook, HookGroup) and not self.moments & hook.moments:
+        group = HookGroup(self, flatten_chains(hooks))
+        for hook in group.hooks:
+            inner = hook.trigger if isinstance(hook, HookGroup) else None
+            if inner is not None and not self.possible_events & inner.possible_events:
                 raise ValueError(f"{self!r} never holds together with {hook!r}; use | or chain")
-        return gated
+        return group
 
     def __or__(self, other: Trigger) -> Trigger:
-        return Either.of(self, other, self.moments | _trigger(other).moments)
+        _check_is_trigger(other)
+        return AnyOf.join(self, other, self.possible_events | other.possible_events)
 
     def __and__(self, other: Trigger) -> Trigger:
-        if not (moments := self.moments & _trigger(other).moments):
+        _check_is_trigger(other)
+        common_events = self.possible_events & other.possible_events
+        if not common_events:
             raise ValueError(f"{self!r} and {other!r} never hold together; for either, use |")
-        return Both.of(self, other, moments)
+        return AllOf.join(self, other, common_events)
 
     def __invert__(self) -> Trigger:
-        if self.wakes & (START | Event.END):
+        if self.named_events & (START | Event.END):
             raise ValueError(
                 f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
                 "steps. Negate the other parts only"
             )
-        return Not(self, depth=arguments.depth("triggers", [self]))
+        return Negation(self, depth=arguments.depth("triggers", [self]))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
 
 
-def _trigger(value: object) -> Trigger:
+def _check_is_trigger(value: object) -> None:
     if not isinstance(value, Trigger):
         raise TypeError(
             f"a trigger combines only with a trigger, got {describe(value)}; write on(schedule) "
             "for a schedule, when(predicate) for a function, and (a | b)(hook) to gate a hook"
         )
-    return value
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, slots=False)
 class TriggerWithMemory(Trigger):
-    """An atom with memory. The run gives it a key in `state.memory`, and keeps that up to date."""
+    """An atom that remembers something, as `every_seconds` remembers when its hooks last ran.
 
-    remembers: ClassVar[bool] = True
-    watches: ClassVar[bool] = False  # Whether it must see every step, asked or not.
+    The run keeps that in `state.memory`, so it is saved. `fires` reads it as `check.memory(self)`.
+    """
+
+    observes: ClassVar[bool] = False  # Whether `observed` must be called at every step.
 
     def memory_key(self, first_hook: str) -> str:
+        """Its key in `state.memory`, given the name of the first hook that it gates."""
         raise NotImplementedError
 
     def observed(self, memory: Any, state: State) -> Any:
-        """Its memory after seeing this state, if it `watches`."""
+        """Its memory after it has seen this state."""
         return memory
 
     def after_hooks(self, memory: Any, elapsed: float) -> Any:
-        """Its memory once the hooks beneath it have run."""
+        """Its memory after the hooks that it gates have run, `elapsed` seconds into the run."""
         return memory
 
 
-@attrs.frozen(repr=False)
-class Not(Trigger):
+@attrs.frozen(repr=False, slots=False)
+class Negation(Trigger):
+    """`~part`."""
+
     part: Trigger
 
     def holds(self, logic: Logic[T]) -> T:
@@ -151,75 +176,97 @@ class Not(Trigger):
         return self.part.atoms()
 
     def __repr__(self) -> str:
-        return f"~{_bracketed(self.part, Joined)}"
+        return f"~{_bracketed(self.part, Junction)}"
 
 
-@attrs.frozen(repr=False)
-class Joined(Trigger):
+@attrs.frozen(repr=False, slots=False)
+class Junction(Trigger):
+    """Several triggers that are joined by one operator."""
+
     parts: tuple[Trigger, ...]
 
     @classmethod
-    def of(cls, a: Trigger, b: Trigger, moments: int) -> Trigger:
-        left, right = (side.parts if isinstance(side, cls) else (side,) for side in (a, b))
-        depth = arguments.depth("triggers", [a, b], flat=cls)
-        return cls(left + right, moments=moments, wakes=a.wakes | b.wakes, depth=depth)
+    def join(cls, left: Trigger, right: Trigger, possible_events: Event) -> Trigger:
+        """`(a | b) | c` becomes one junction of three parts, so a long fold is not deep."""
+        left_parts = left.parts if isinstance(left, cls) else (left,)
+        right_parts = right.parts if isinstance(right, cls) else (right,)
+        return cls(
+            left_parts + right_parts,
+            possible_events=possible_events,
+            named_events=left.named_events | right.named_events,
+            depth=arguments.depth("triggers", [left, right], flat=cls),
+        )
 
     def atoms(self) -> Iterator[Trigger]:
         for part in self.parts:
             yield from part.atoms()
 
 
-@attrs.frozen(repr=False)
-class Either(Joined):
+@attrs.frozen(repr=False, slots=False)
+class AnyOf(Junction):
+    """`a | b`."""
+
     @functools.cached_property
-    def merged(self) -> tuple[Trigger, ...]:
-        """The parts, with all listed steps in one, so that a fold of `at`s is one look-up."""
-        lists = [part for part in self.parts if part.listed()]
+    def _merged_parts(self) -> tuple[Trigger, ...]:
+        """The parts, with `at(1) | at(5) | ...` merged into one `at`, which is one look-up."""
+        lists = [part for part in self.parts if part.listed_steps()]
         if not lists:
             return self.parts
-        steps = At(step for part in lists for step in part.listed() or ())
-        rest = (part for part in self.parts if not part.listed())
-        return attrs.evolve(lists[0], schedule=steps), *rest  # type: ignore[call-arg]
+        others = [part for part in self.parts if not part.listed_steps()]
+        steps = At(step for part in lists for step in part.listed_steps() or ())
+        merged = attrs.evolve(lists[0], schedule=steps)  # type: ignore[call-arg]
+        return (merged, *others)
 
     def holds(self, logic: Logic[T]) -> T:
-        return logic.any(part.holds(logic) for part in self.merged)
+        return logic.any(part.holds(logic) for part in self._merged_parts)
 
-    def woken(self, logic: Logic[T]) -> T:
-        return logic.any(part.woken(logic) for part in self.merged)
+    def holds_by_event(self, logic: Logic[T]) -> T:
+        return logic.any(part.holds_by_event(logic) for part in self._merged_parts)
 
     def next_check(self, step: int) -> int | None:
-        return earliest(part.next_check(step) for part in self.merged)
+        return earliest(part.next_check(step) for part in self._merged_parts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)  # Without the cached property.
 
     def __repr__(self) -> str:
-        return " | ".join(map(repr, self.parts))
+        return " | ".join(repr(part) for part in self.parts)
 
 
-@attrs.frozen(repr=False)
-class Both(Joined):
+@attrs.frozen(repr=False, slots=False)
+class AllOf(Junction):
+    """`a & b`."""
+
     def holds(self, logic: Logic[T]) -> T:
         return logic.all(part.holds(logic) for part in self.parts)
 
-    def woken(self, logic: Logic[T]) -> T:
-        def through(waker: Trigger) -> Iterator[T]:
-            yield waker.woken(logic)
-            yield from (part.holds(logic) for part in self.parts if part is not waker)
+    def holds_by_event(self, logic: Logic[T]) -> T:
+        """One part is true because it names the event, and all the others hold."""
 
-        return logic.any(logic.all(through(p)) for p in self.parts if p.wakes & logic.moment)
+        def conditions(naming: Trigger) -> Iterator[T]:
+            yield naming.holds_by_event(logic)
+            for part in self.parts:
+                if part is not naming:
+                    yield part.holds(logic)
+
+        naming_parts = [part for part in self.parts if logic.event in part.named_events]
+        return logic.any(logic.all(conditions(part)) for part in naming_parts)
 
     def next_check(self, step: int) -> int | None:
         return latest(part.next_check(step) for part in self.parts)
 
     def __repr__(self) -> str:
-        return " & ".join(_bracketed(part, Either) for part in self.parts)
+        return " & ".join(_bracketed(part, AnyOf) for part in self.parts)
 
 
 def _bracketed(trigger: Trigger, *kinds: type) -> str:
+    """The trigger's repr, in brackets if it is of one of these kinds."""
     return f"({trigger!r})" if isinstance(trigger, kinds) else repr(trigger)
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, slots=False)
 class HookGroup:
-    """Hooks in order: a chain, what a trigger gates, or what `main_process` keeps on rank 0."""
+    """Hooks in order: `chain(...)`, `trigger(...)` or, with `main_only`, `main_process(...)`."""
 
     trigger: Trigger | None
     hooks: tuple[Hook, ...]
@@ -228,121 +275,106 @@ class HookGroup:
 
     @depth.default
     def _depth(self) -> int:
-        if self.trigger is None and not self.main_only:
+        if self.is_chain:
             return 0  # A chain is flattened into whatever holds it.
-        parts = (one for one in (self.trigger, *self.hooks) if isinstance(one, Trigger | HookGroup))
-        return arguments.depth("triggers", parts)
+        parts = (self.trigger, *self.hooks)
+        nested = [part for part in parts if isinstance(part, Trigger | HookGroup)]
+        return arguments.depth("triggers", nested)
 
     @property
-    def moments(self) -> int:
-        return ANY_MOMENT if self.trigger is None else self.trigger.moments
+    def is_chain(self) -> bool:
+        return self.trigger is None and not self.main_only
+
+    def to_node(self, make_leaf: plan.MakeLeaf, main_only: bool = False) -> plan.GroupNode:
+        """The tree that executes the group. `make_leaf` makes the node of each single hook."""
+        main_only = main_only or self.main_only
+        children: list[plan.Node] = []
+        for hook in self.hooks:
+            if isinstance(hook, HookGroup):
+                children.append(hook.to_node(make_leaf, main_only))
+            else:
+                children.append(make_leaf(hook, main_only))
+        return plan.GroupNode(self.trigger, children, main_only)
 
     def __call__(self, state: State, step: int) -> tuple[State, bool]:
-        """Do this step's work by hand. Step 0 is the start of a fresh run."""
-        root, in_run = plan_of(self), under_way.get() is not None
-        for node in root.nodes():
-            if isinstance(node, Position):
-                needs_run = node.declared.open is not None or (in_run and node.main_only)
-            else:
-                needs_run = in_run and any(atom.wakes or atom.remembers for atom in node.atoms)
-                node.keys = {atom: f"{atom!r} in {self!r}" for atom in node.keys}
-            if needs_run:
-                raise RuntimeError(
-                    f"{self!r} needs the run's start, end, clock, data or resources, so it cannot "
-                    "be called by hand or from inside a plain function. Put it in the hook that "
-                    "you give to fit() or running()"
-                )
-        moment = Event.STEP if step else Event.FRESH
-        walk = Walk(state, step, moment, lambda state: state.timing.elapsed)
-        root.run(walk) if step else root.wake(walk, woken=True)
-        if walk.stop is None:
-            return walk.state, False
-        return walk.state.evolve(stop_reason=walk.stop.reason, paused=walk.stop.paused), True
+        """Do one step's work outside the engine. Step 0 stands for the start of a fresh run."""
+        return plan.call_by_hand(self.to_node(plan.HookNode), self, state, step)
 
     def __repr__(self) -> str:
-        head = "main_process" if self.main_only else "chain"
         if self.trigger is not None:
-            head = _bracketed(self.trigger, Joined, Not)
-        return f"{head}({', '.join(map(describe, self.hooks))})"
+            head = _bracketed(self.trigger, Junction, Negation)
+        elif self.main_only:
+            head = "main_process"
+        else:
+            head = "chain"
+        return f"{head}({', '.join(describe(hook) for hook in self.hooks)})"
 
 
-def flat_hooks(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
+def as_group(hook: Hook) -> HookGroup:
+    return hook if isinstance(hook, HookGroup) else HookGroup(None, (hook,))
+
+
+def flatten_chains(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
+    """Check the hooks, and put the members of each chain among them in its place."""
     flat: list[Hook] = []
     for hook in hooks:
-        check_hook_shape(hook)
-        if isinstance(hook, HookGroup) and hook.trigger is None and not hook.main_only:
-            flat += hook.hooks
+        check_is_hook(hook)
+        if isinstance(hook, HookGroup) and hook.is_chain:
+            flat.extend(hook.hooks)
         else:
             flat.append(hook)
     return tuple(flat)
 
 
-class Placement(NamedTuple):
-    """A single hook, with what stands above it."""
-
-    hook: Hook
-    triggers: tuple[Trigger, ...]
-    main_only: bool
-
-    @property
-    def trigger(self) -> Trigger:
-        return self.triggers[0] if len(self.triggers) == 1 else Both(self.triggers)
-
-
-class Placements(list[Placement]):
-    """All those of a run."""
-
-    def of(self, function: object) -> list[Placement]:
-        """Those of the hook that calls or opens `function`."""
-        return [p for p in self if function in (spec_of(p.hook).call, spec_of(p.hook).open)]
-
-    def above(self, function: object) -> str:
-        """Their triggers as text, which is empty if there are none."""
-        return " | ".join(repr(place.trigger) for place in self.of(function) if place.triggers)
-
-
-def placements(
-    hook: Hook, triggers: tuple[Trigger, ...] = (), main_only: bool = False
-) -> Iterator[Placement]:
-    if not isinstance(hook, HookGroup):
-        yield Placement(hook, triggers, main_only)
-        return
-    triggers = triggers if hook.trigger is None else (*triggers, hook.trigger)
-    for inner in hook.hooks:
-        yield from placements(inner, triggers, main_only or hook.main_only)
-
-
-def plan_of(
-    hook: Hook, leaf: Callable[[Hook, bool], Branch | Position] = Position, main_only: bool = False
-) -> Branch:
-    """The tree that executes `hook`, with what `leaf` makes of each single hook."""
-    combined = hook if isinstance(hook, HookGroup) else HookGroup(None, (hook,))
-    main_only |= combined.main_only
-    children = [
-        plan_of(inner, leaf, main_only) if isinstance(inner, HookGroup) else leaf(inner, main_only)
-        for inner in combined.hooks
-    ]
-    return Branch(combined.trigger, children, main_only)
-
-
-def check_hook_shape(hook: Any) -> None:
-    """Refuse now what could only fail at its first step."""
+def check_is_hook(hook: Any) -> None:
+    """Refuse now what would fail at its first step, and say what was probably meant."""
     if isinstance(hook, HookGroup) or (isinstance(hook, HookSpec) and hook.kind == "hook"):
         return
     if isinstance(hook, Trigger):
-        fix = f"a trigger gates hooks: write ({hook!r})(your_hook)"
+        remedy = f"a trigger gates hooks: write ({hook!r})(your_hook)"
     elif isinstance(hook, Schedule):
-        fix = "a schedule needs a trigger: write on(schedule)(your_hook)"
+        remedy = "a schedule needs a trigger: write on(schedule)(your_hook)"
     elif isinstance(hook, list | tuple):
-        fix = "unpack it with *"
+        remedy = "unpack it with *"
     elif isinstance(hook, type) or is_our_factory(hook):
-        fix = f"call it first: {hook.__name__}(...)"
+        remedy = f"call it first: {hook.__name__}(...)"
     elif inspect.isgeneratorfunction(hook):
-        fix = "wrap a generator function with managed(...)"
+        remedy = "wrap a generator function with managed(...)"
     elif isinstance(hook, HookSpec) or not callable(hook) or not arguments.takes(hook, 2):
-        fix = "if it makes a hook, call it first; if it is a sink, put it in log(...)"
+        remedy = "if it makes a hook, call it first; if it is a sink, put it in log(...)"
     else:
         return
     raise TypeError(
-        f"a hook must be a function (state, step) -> (state, stop), got {describe(hook)}; {fix}"
+        f"a hook must be a function (state, step) -> (state, stop), got {describe(hook)}; {remedy}"
     )
+
+
+class HookPath(NamedTuple):
+    """A single hook, with the triggers on the way to it from the root, outermost first."""
+
+    hook: Hook
+    triggers: tuple[Trigger, ...] = ()
+    main_only: bool = False  # Whether it is inside `main_process`.
+
+    @property
+    def trigger(self) -> Trigger:
+        """The triggers as one. With none, it holds at every step and prints as ""."""
+        if len(self.triggers) == 1:
+            return self.triggers[0]
+        named_events = NO_EVENT
+        for trigger in self.triggers:
+            named_events |= trigger.named_events
+        return AllOf(self.triggers, named_events=named_events)
+
+
+def hook_paths(
+    hook: Hook, triggers: tuple[Trigger, ...] = (), main_only: bool = False
+) -> Iterator[HookPath]:
+    """The path to each single hook within `hook`, which itself stands under `triggers`."""
+    if not isinstance(hook, HookGroup):
+        yield HookPath(hook, triggers, main_only)
+        return
+    if hook.trigger is not None:
+        triggers = (*triggers, hook.trigger)
+    for inner in hook.hooks:
+        yield from hook_paths(inner, triggers, main_only or hook.main_only)

@@ -130,7 +130,6 @@ def test_an_error_just_after_a_checkpoint_counts_no_step_twice_in_any_sink():
     assert [r["seen"] for r in rows + rows_in(LOG)] + [e.value for e in events] == [10] * 3
 
 
-@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 def test_a_closing_evaluation_that_failed_reaches_the_last_row_on_a_resume():
     def train(fail):
         judge = fh.evaluate(lambda model: 1 / (not fail or steps[-1] < 5) * steps[-1])

@@ -116,7 +116,6 @@ def test_after_a_crash_the_log_is_that_of_the_unbroken_run(period):
 
 
 @pytest.mark.parametrize("stop", [pause_at, end_at])
-@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 def test_a_stop_between_rows_loses_and_repeats_nothing(stop):
     hooks = fh.checkpoint("a"), fh.at(5)(fh.evaluate(lambda model: 1))
     sinks = [fh.jsonl(LOG), lambda step, row: rows.append(row)]

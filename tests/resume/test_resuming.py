@@ -213,7 +213,6 @@ steady = triggers(14, of="batches").filter(
 )
 
 
-@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 @settings(max_examples=settings().max_examples * 6 // 10)
 @given(
     parts=st.dictionaries(st.sampled_from(list(PARTS)), steady, max_size=4),
@@ -425,7 +424,6 @@ def test_a_moved_folder_still_works(monkeypatch, tmp_path):
     assert saved_steps("b") == [4, 5]
 
 
-@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 def test_the_version_1_files_always_load():
     folder = ROOT / "tests" / "fixtures" / "version-1"
     state = new_state(5)

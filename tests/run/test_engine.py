@@ -7,15 +7,14 @@ from support import noting, pause_at
 
 import fnhooks as fh
 from fnhooks.base.ranks import World
-from fnhooks.run import phases
+from fnhooks.run import opening, phases
 from fnhooks.run.clock import Clock
 from fnhooks.run.runtime import EpochBoundary, Limits, Runtime
 from fnhooks.state import Stop
+from fnhooks.tree import results
 
 
 class Listed:
-    accumulate = 1
-
     def __init__(self, items, look_ahead=lambda: None):
         self.items, self.steps_per_epoch, self.taken = items, len(items), 0
         self.look_ahead = look_ahead
@@ -38,10 +37,11 @@ class Listed:
 
 def drive(hook, data, epochs, clock=None, step=lambda batch: batch, world=None):
     run = Runtime(fh.State(), Limits(math.inf, epochs), Clock(clock or FakeClock()))
-    phases.open(run, hook, world=world or World())
+    phases.enter(run, world or World())
+    opening.open_hooks(run, hook)
     phases.take_data(run, data)
     for batch in phases.batches(run, data):
-        phases.step(run, step(batch))
+        phases.step(run, results.of_step(step(batch)))
     phases.close(run, None)
     return run.state
 

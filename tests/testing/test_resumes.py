@@ -91,7 +91,6 @@ def test_hidden_state_is_named_with_its_remedy(change, message):
         check_resume(script(change))
 
 
-@pytest.mark.filterwarnings("ignore:fnhooks.*no log row holds")
 @pytest.mark.parametrize("saving", [{}, {"background": True}, {"final": False}])
 def test_a_sound_script_passes_and_leaves_no_files(saving, tmp_path, monkeypatch):
     def busy(state, folder):

@@ -1,0 +1,31 @@
+"""The keys that the library uses in `Scope.notes`.
+
+The notes are plain data about a run that is no part of its state. A checkpoint stores rank 0's, so
+the values of these constants never change.
+"""
+
+# For each parameter group and scheduler, the settings that the script gave it.
+SCRIPT_SETTINGS = "given"
+# For each plateau scheduler, the step and the factor of each reduction of the rate.
+PLATEAU_REDUCTIONS = "cuts"
+# The buffers that are meant to be finite, as BatchNorm's are and an attention mask is not.
+FINITE_BUFFERS = "statistics"
+# For each `checkpoint` hook, the steps at which it was last due.
+SAVES = "saves"
+# For a branch: the step of the checkpoint that it began from, and the id of that run.
+BRANCH_STEP = "branched_at"
+PARENT_RUN = "parent"
+
+# The config that `run_record` was given. A file stores it as its own entry, `config`.
+CONFIG = "run_record:config"
+# The global generators as the block of `with running(...)` began. Each rank stores its own.
+BLOCK_RNG = "block_rng"
+# The checksums of the frozen parameters as the run began. Only a returned state carries them.
+FROZEN_CHECKSUMS = "base"
+NOT_STORED_AS_NOTES = (CONFIG, BLOCK_RNG, FROZEN_CHECKSUMS)
+
+# These begin a key, which a name ends.
+# A log's elapsed times. Its sums are in `state.memory` under the same key.
+LOG_PREFIX = "log:"
+# The path and the length of a JSON Lines file.
+JSONL_PREFIX = "jsonl:"
