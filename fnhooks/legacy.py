@@ -141,7 +141,7 @@ MOVED: dict[str, dict[str, Any]] = {
         "Precise": "fnhooks.training.averaging:Float32Average",
         "StandIn": "fnhooks.training.averaging:SwappedAverage",
     },
-    "tree.declared": _SPECS | {"_built_again": spec.rebuild},
+    "tree.declared": _SPECS | _public("declare") | {"_built_again": spec.rebuild},
     "tree.plan": {"Moment": int},
     # The third.
     "training.spikes": _ON_SPIKE,
