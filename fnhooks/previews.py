@@ -12,6 +12,7 @@ import attrs
 
 from fnhooks import schedules
 from fnhooks.base import arguments, ranges
+from fnhooks.base.formatting import clipped, format_table
 from fnhooks.base.messages import describe
 from fnhooks.combinators import chain
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
@@ -48,17 +49,10 @@ class Preview:
             fires = "?" if row.count is None else f"{row.count:,}" if row.count else "NEVER"
             first, last = ("" if step is None else f"{step:,}" for step in (row.first, row.last))
             note = row.depends_on and f"depends on {row.depends_on}"
-            table.append(
-                (_clipped(row.hook), _clipped(row.trigger), fires, first, last, row.timeline, note)
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join(map("{:{}{}}".format, line, "<<>>><<", widths)).rstrip() for line in table
-        )
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= 36 else text[:33] + "..."
+            hook = clipped(row.hook, 36)
+            trigger = clipped(row.trigger, 36)
+            table.append((hook, trigger, fires, first, last, row.timeline, note))
+        return format_table(table, align="<<>>><<")
 
 
 def preview(

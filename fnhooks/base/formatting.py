@@ -1,8 +1,9 @@
-"""Numbers and times, as people would say them."""
+"""Format numbers, durations and tables for people to read."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -32,3 +33,31 @@ def show_seconds(seconds: float) -> str:
         if whole >= size:
             return f"{whole // size}{unit} {whole % size // part_size:02d}{part}"
     return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{seconds:.2g}s"
+
+
+def format_table(rows: Sequence[Sequence[str]], align: str = "") -> str:
+    """Lay out rows of text in columns, two spaces apart.
+
+    `align` has a `<` (left) or a `>` (right) for each column. The default is all left.
+
+    >>> print(format_table([("name", "steps"), ("baseline", "20")], align="<>"))
+    name      steps
+    baseline     20
+    """
+    columns = zip(*rows, strict=True)
+    widths = [max(len(cell) for cell in column) for column in columns]
+    align = align or "<" * len(widths)
+    lines = []
+    for row in rows:
+        cells = [
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
+        ]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def clipped(text: str, width: int) -> str:
+    """Shorten `text` to at most `width` characters. Three dots show that it was cut."""
+    if len(text) <= width:
+        return text
+    return text[: width - 3] + "..."
