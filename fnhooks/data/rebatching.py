@@ -10,6 +10,22 @@ from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
 from fnhooks.data.positions import Position, Sharing
 
+_RANKS_CHANGED = "the number of ranks has changed"
+
+
+def warn_of_other_ranks(status: ResumeStatus, ranks_then: int, ranks_now: int) -> None:
+    """Tell the user that the data order differs, because the number of ranks has changed."""
+    status.intended_change = _RANKS_CHANGED
+    _warn_of_other_order(status, _describe_ranks(ranks_then, ranks_now))
+
+
+def _warn_of_other_order(status: ResumeStatus, change: str, advice: str = "") -> None:
+    status.inexact(f"{change}, so the data order differs. Weights and optimizer are loaded{advice}")
+
+
+def _describe_ranks(ranks_then: int | None, ranks_now: int) -> str:
+    return f"the checkpoint is from {ranks_then} rank(s) and this run has {ranks_now}"
+
 
 def rebatched(place: Position, cursor: Cursor, status: ResumeStatus) -> Position:
     """Of several loaders, some may not be trained on, so only the data's length tells then."""
@@ -58,15 +74,13 @@ def _among_todays_ranks(place: Position, cursor: Cursor, status: ResumeStatus) -
     anew = Position(
         epoch=place.epoch, taken=0, length=cursor.length, batch_sizes=sizes, sharing=now
     )
-    status.intended_change = "the number of ranks has changed"
-    change = f"the checkpoint is from {place.ranks} rank(s) and this run has {size}"
+    status.intended_change = _RANKS_CHANGED
+    change = _describe_ranks(place.ranks, size)
     if not place.ranks:
         change = "the data is shared among another number of ranks"
     if not (then and now and then[1:] == now[1:] and place.batch_sizes):
-        status.inexact(
-            f"{change}, so the data order differs. Weights and optimizer are loaded. To keep the "
-            "order, give both runs a DataLoader with a DistributedSampler"
-        )
+        advice = ". To keep the order, give both runs a DataLoader with a DistributedSampler"
+        _warn_of_other_order(status, change, advice)
         if place.length and cursor.length:  # The same share of the epoch is left.
             return attrs.evolve(anew, taken=place.taken * cursor.length // place.length)
         return attrs.evolve(anew, taken=place.taken * (place.ranks or size) // size)
