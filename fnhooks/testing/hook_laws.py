@@ -20,9 +20,9 @@ from fnhooks.base.kinds import named
 from fnhooks.base.messages import describe
 from fnhooks.storage import folders, stores, weights
 from fnhooks.storage.encoding import Encoder
-from fnhooks.testing.fingerprints import fingerprint, optimizer_state
 from fnhooks.testing.replays import Rows, numbered, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
+from fnhooks.testing.traces import fingerprint, optimizer_state
 from fnhooks.tree.spec import no_op
 
 _EPOCH = 7

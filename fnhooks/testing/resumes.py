@@ -20,7 +20,7 @@ from fnhooks.context import context_of
 from fnhooks.online.frames import FPS, FPS_STD
 from fnhooks.state import has_ended
 from fnhooks.storage import files, folders, weights
-from fnhooks.testing.fingerprints import fingerprint, optimizer_state
+from fnhooks.testing.traces import fingerprint, optimizer_state
 from fnhooks.wrappers import distributed
 
 Train = Callable[[fh.Hook, Path], object]
