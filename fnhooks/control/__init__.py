@@ -1,1 +1,1 @@
-"""What reaches a run from outside."""
+"""Hooks that connect a run with the world outside it: signals, files, a shell, other programs."""

@@ -1,8 +1,7 @@
-"""Running a program from a hook."""
+"""`run_command`, a hook that runs another program, with the step and metrics in its arguments."""
 
 from __future__ import annotations
 
-import logging
 import os
 import shlex
 import signal
@@ -10,15 +9,25 @@ import string
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
+from fnhooks.base.messages import logger
 from fnhooks.combinators import declare
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory
 
-_logger = logging.getLogger("fnhooks")
+# What filling in the arguments, or running the program, may raise. None of it ends the training.
+_FAILURES = (OSError, LookupError, ValueError, TypeError, subprocess.SubprocessError)
+
+
+class _Piece(NamedTuple):
+    """A part of one argument. "loss-{loss:.1f}" is one piece: `("loss-", "loss", ".1f")`."""
+
+    text: str
+    field_name: str | None  # None if no value follows the text.
+    format_spec: str
 
 
 @factory
@@ -27,8 +36,8 @@ def run_command(
 ) -> Hook:
     """Run a program on rank 0 and wait for it. A failure is logged, and training goes on.
 
-    It runs before that step's checkpoint is written; to act on the file, use `on_saved`. It
-    waits for the device, to read the metrics.
+    The program runs before that step's checkpoint is written; to act on the file, use `on_saved`.
+    The hook waits for the device, to read the metrics.
 
     Args:
         command: A list of arguments, or a string that is split as a shell would split it. `{step}`,
@@ -43,58 +52,73 @@ def run_command(
         ['loss-0.5-at-1']
     """
     timeout_seconds = arguments.positive("timeout_seconds", timeout_seconds)
+    templates = _parse_command(command)
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        if not ranks.is_main():
+            return state, False
+        values = {**state.metrics, "step": step, "epoch": state.epoch}
+        try:
+            argv = [_fill_in(template, values) for template in templates]
+            _execute(argv, timeout_seconds)
+        except _FAILURES as error:
+            logger.warning("fnhooks: the command %r failed at step %d: %s", command, step, error)
+        return state, False
+
+    # We do not declare `stops=False`, so the ranks must agree on stopping after this hook. That
+    # makes them wait for rank 0 in our own process group, which has a long time-out.
+    return declare(hook)
+
+
+def _parse_command(command: str | Sequence[arguments.PathLike]) -> list[list[_Piece]]:
+    """A template for the program's name, and one for each of its arguments."""
     try:
-        words = (
-            shlex.split(command) if isinstance(command, str) else [os.fspath(w) for w in command]
-        )
-        templates = [list(string.Formatter().parse(word)) for word in words]
+        if isinstance(command, str):
+            words = shlex.split(command)
+        else:
+            words = [os.fspath(word) for word in command]
+        templates = [_parse_word(word) for word in words]
     except TypeError:
         raise TypeError(f"command must be a string or a list of strings, got {command!r}") from None
     except ValueError as error:
         raise ValueError(f"command must be well formed ({error}), got {command!r}") from None
-    if not words or any(field is not None for _, field, _, _ in templates[0]):
+    if not templates or any(piece.field_name is not None for piece in templates[0]):
         raise ValueError(f"command must begin with a program's fixed name, got {command!r}")
-
-    def hook(state: State, step: int) -> tuple[State, bool]:
-        if ranks.is_main():
-            values = {**state.metrics, "step": step, "epoch": state.epoch}
-            try:
-                _execute([_filled(template, values) for template in templates], timeout_seconds)
-            except (
-                OSError,
-                LookupError,
-                ValueError,
-                TypeError,
-                subprocess.SubprocessError,
-            ) as error:
-                _logger.warning(
-                    "fnhooks: the command %r failed at step %d: %s", command, step, error
-                )
-        return state, False
-
-    return declare(hook)  # Ranks agree after it, and so wait for it on our own group.
+    return templates
 
 
-def _filled(template: list[Any], values: dict[str, Any]) -> str:
-    # Not `str.format`, which would read the dots and brackets in a name as code.
+def _parse_word(word: str) -> list[_Piece]:
+    return [
+        _Piece(text, field_name, format_spec or "")
+        for text, field_name, format_spec, _ in string.Formatter().parse(word)
+    ]
+
+
+def _fill_in(template: list[_Piece], values: dict[str, Any]) -> str:
+    # `str.format` would read the dots and brackets in a metric's name as code.
     word = ""
-    for literal, name, spec, _ in template:
-        word += literal
-        if name is not None:
-            if name not in values:
-                raise metrics.MissingMetric(name, sorted(values))
-            number = arguments.scalar(values[name])
-            word += format(values[name] if number is None else number, spec)
+    for piece in template:
+        word += piece.text
+        if piece.field_name is None:
+            continue
+        if piece.field_name not in values:
+            raise metrics.MissingMetric(piece.field_name, sorted(values))
+        value = values[piece.field_name]
+        number = arguments.scalar(value)
+        word += format(value if number is None else number, piece.format_spec)
     return word
 
 
-def _execute(words: list[str], timeout_seconds: float) -> None:
-    # In a session of its own, so that a time-out ends the command's children too.
-    with subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True) as process:
+def _execute(argv: list[str], timeout_seconds: float) -> None:
+    # The program gets a session of its own, so that a time-out can end its children too.
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True) as process:
         try:
             process.wait(timeout_seconds)
         except BaseException:
-            process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)
+            if sys.platform == "win32":
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, words)
+        raise subprocess.CalledProcessError(process.returncode, argv)

@@ -1,8 +1,7 @@
-"""A shell in a running job."""
+"""`debug_shell`, which lets you look into a running job from its terminal, and change its state."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import sys
@@ -11,7 +10,7 @@ from typing import Any, Literal
 
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.messages import describe, warn
-from fnhooks.control.stops import consumed
+from fnhooks.control.stops import take_flag_file
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory
@@ -23,9 +22,9 @@ def debug_shell(
 ) -> Hook:
     """Open a shell in a running job when a file appears, and remove the file.
 
-    `state` and `step` are in reach. Leave with `exit` or `c`, and training goes on with `state` as
-    you rebound it; `state = state.pause("why")` pauses the run. With no terminal it only warns.
-    Time in the shell is left out of `timing.elapsed`.
+    The shell has the variables `state` and `step`. Leave it with `exit` or `c`, and training goes
+    on with whatever you have assigned to `state`; `state = state.pause("why")` pauses the run. If
+    the job has no terminal, the hook only warns. Time in the shell is left out of `timing.elapsed`.
 
     Args:
         path: The file to watch for.
@@ -36,52 +35,72 @@ def debug_shell(
         every(10)(debug_shell('runs/a/SHELL', shell='pdb'))
     """
     file = arguments.path("path", path)
-    shell = shell or ("ipython" if importlib.util.find_spec("IPython") else "pdb")
-    arguments.one_of("shell", shell, ("ipython", "pdb"))
-    if shell == "ipython" and not importlib.util.find_spec("IPython"):
-        arguments.extra("IPython", "ipython")
+    shell_name = _choose_shell(shell)
 
     def open(scope: Scope) -> Iterator[Hook]:
         def hook(state: State, step: int) -> tuple[State, bool]:
-            if not ranks.gather(scope.is_main and consumed(file), "whether a shell opens")[0]:
+            file_found = scope.is_main and take_flag_file(file)
+            shell_opens = ranks.gather(file_found, "whether a shell opens")[0]
+            if not shell_opens:
                 return state, False
-            with scope.off_the_clock(), rng.preserved():  # Also on the ranks that wait.
-                new = _rebound(state, shell) if scope.is_main else state
-                reason, paused = ranks.gather((new.stop_reason, new.paused), "a shell")[0]
-            return new.evolve(stop_reason=reason, paused=paused), reason != state.stop_reason
+            with scope.off_the_clock(), rng.preserved():  # Also on the ranks that only wait.
+                edited = _edit_in_shell(state, shell_name) if scope.is_main else state
+                # If the user has stopped the run on rank 0, all ranks stop.
+                reason, paused = ranks.gather((edited.stop_reason, edited.paused), "a shell")[0]
+            should_stop = reason != state.stop_reason
+            return edited.evolve(stop_reason=reason, paused=paused), should_stop
 
         yield hook
 
     return managed(open, together=True)
 
 
-def _rebound(state: State, shell: str) -> State:
+def _choose_shell(shell: str | None) -> str:
+    if not shell:
+        return "ipython" if _has_ipython() else "pdb"
+    arguments.one_of("shell", shell, ("ipython", "pdb"))
+    if shell == "ipython" and not _has_ipython():
+        arguments.extra("IPython", "ipython")  # This raises the error that names the extra.
+    return shell
+
+
+def _has_ipython() -> bool:
+    return importlib.util.find_spec("IPython") is not None  # An import would be slow.
+
+
+def _edit_in_shell(state: State, shell: str) -> State:
+    """Open the shell, and return the state that the user has left in the variable `state`."""
     if not _has_terminal():
         warn(f"no terminal for debug_shell at step {state.step}")
         return state
-    names: dict[str, Any] = {"state": state, "step": state.step}
-    _interact(shell, names)
-    if isinstance(rebound := names.get("state"), State) and rebound.step == state.step:
-        return rebound
-    warn(f"state must stay this step's State, got {describe(rebound)}; ignored")
+    variables: dict[str, Any] = {"state": state, "step": state.step}
+    _interact(shell, variables)
+    edited = variables.get("state")
+    if isinstance(edited, State) and edited.step == state.step:
+        return edited
+    warn(f"state must stay this step's State, got {describe(edited)}; ignored")
     return state
 
 
 def _has_terminal() -> bool:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         return False
-    with contextlib.suppress(OSError, AttributeError):
-        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()  # A background job would freeze.
-    return True
+    try:
+        is_in_foreground = os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except (OSError, AttributeError):  # There is no job control, as on Windows.
+        return True
+    return is_in_foreground  # A background job would freeze when it read from the terminal.
 
 
-def _interact(shell: str, names: dict[str, Any]) -> None:
-    leave = "exit" if shell == "ipython" else "c"
-    print(f"\nfnhooks: `state` and `step` are those of step {names['step']}; `{leave}` trains on.")
+def _interact(shell: str, variables: dict[str, Any]) -> None:
+    step = variables["step"]
+    exit_command = "exit" if shell == "ipython" else "c"
+    print(f"\nfnhooks: `state` and `step` are those of step {step}; `{exit_command}` trains on.")
     if shell == "ipython":
         embed = arguments.extra("IPython.terminal.embed", "ipython")
-        embed.InteractiveShellEmbed(banner1="", confirm_exit=False)(local_ns=names)
+        ipython = embed.InteractiveShellEmbed(banner1="", confirm_exit=False)
+        ipython(local_ns=variables)
     else:
         import pdb
 
-        pdb.Pdb(nosigint=True).run("None", names)
+        pdb.Pdb(nosigint=True).run("None", variables)

@@ -1,4 +1,12 @@
-"""Pausing on a signal, and then letting the signal do what it would have done."""
+"""`pause_on_signal`, which lets a job that is told to end save its work first.
+
+When a cluster sends SIGTERM in the middle of a step, this happens:
+
+1. Our handler only notes the signal, and the step goes on.
+2. After the step, the hook pauses the run, so `checkpoint` saves and the logs are closed.
+3. Last of all, the earlier handlers are put back and the signal is raised again. So the process
+   ends as it would have without us, and does not look as if it had finished its training.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +20,26 @@ from typing import Any
 
 from fnhooks.base.messages import warn
 from fnhooks.context import context_of
-from fnhooks.control.stops import check_saves
+from fnhooks.control.stops import warn_if_nothing_saves
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory, no_op
 
-_watchers: dict[signal.Signals, object] = {}  # The outermost run that pauses on each signal.
+# For each signal, the outermost open run that pauses on it. A run inside another run's evaluation
+# must finish, or the outer run would save a cut-short result. So the signal stays with the outer
+# run, which pauses after its step.
+_owners: dict[signal.Signals, Scope | None] = {}
 
 
 @factory
 def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
     """On a signal, finish the step, save and close, and then let the signal take its course.
 
-    Put it last in the chain. A second Ctrl-C interrupts at once. It works on the main thread only.
+    Put this hook last in the chain. A second Ctrl-C interrupts at once. The hook works on the main
+    thread only.
 
     Args:
-        *signals: By default SIGTERM and SIGINT.
+        *signals: The signals to pause on. By default SIGTERM and SIGINT.
         reraise: With `False`, as in a notebook, `fit` returns the paused state instead.
 
     Examples:
@@ -36,84 +48,108 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
         >>> state.step, state.paused, state.stop_reason
         (1, True, 'received SIGINT')
     """
-    watched = {_catchable(number) for number in signals or (signal.SIGTERM, signal.SIGINT)}
+    signals = signals or (signal.SIGTERM, signal.SIGINT)
+    watched = {_checked_signal(number) for number in signals}
 
     def open(scope: Scope) -> Iterator[Hook]:
         if threading.current_thread() is not threading.main_thread():
             warn("pause_on_signal works on the main thread only; training goes on")
             yield no_op
             return
-        received: list[signal.Signals] = []
-        # A run inside another one's evaluation must finish, or that one would save a cut-short
-        # result. So the signal stays with the outer run, which pauses after its step.
-        run = Scope.current()
-        mine = {number for number in watched if _watchers.get(number, run) is run}
-
-        def hook(state: State, step: int) -> tuple[State, bool]:
-            return (state.pause(_reason(received[0])), True) if received else (state, False)
-
-        @contextlib.contextmanager
-        def handling() -> Iterator[None]:
-            with _noting(mine, received), _registered(mine, run):
-                yield
-            # A rank that paused for another rank's signal must not look finished either.
-            received.extend(s for s in watched if scope.state.stop_reason == _reason(s))
-            if received and reraise:
-                _hand_on(received[0])
-
-        def stop(state: State) -> None:
-            context_of(scope).batch_recorder.is_dying |= state.stop_reason in [
-                _reason(one) for one in fatal
-            ]
-
-        fatal = [
-            number for number in mine if reraise and signal.getsignal(number) == signal.SIG_DFL
-        ]
-        check_saves(scope, "pause_on_signal")
-        scope.on_stop(stop)
-        scope.close_last(handling())
-        scope.on_data_error(hook)
-        yield hook
+        pause = _SignalPause(scope, watched, reraise)
+        warn_if_nothing_saves(scope, "pause_on_signal")
+        scope.on_stop(pause.on_stop)
+        scope.close_last(pause.handling_signals())
+        scope.on_data_error(pause.hook)  # The signal may have killed the loader's workers.
+        yield pause.hook
 
     return managed(open)
 
 
-@contextlib.contextmanager
-def _registered(numbers: set[signal.Signals], run: object) -> Iterator[None]:
-    new = numbers - _watchers.keys()
-    _watchers.update(dict.fromkeys(new, run))
-    try:
-        yield
-    finally:
-        for number in new:
-            del _watchers[number]
-
-
-def _catchable(number: Any) -> signal.Signals:
+def _checked_signal(number: Any) -> signal.Signals:
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"each of signals must be a signal such as signal.SIGTERM, got {number!r}")
-    known = {int(member): member for member in signal.Signals}
-    if number not in known or known[number].name in ("SIGKILL", "SIGSTOP"):
+    by_number = {int(member): member for member in signal.Signals}
+    if number not in by_number or by_number[number].name in ("SIGKILL", "SIGSTOP"):
         raise ValueError(f"each of signals must be one that can be caught, got {number!r}")
-    return known[number]
+    return by_number[number]
 
 
-def _reason(number: signal.Signals) -> str:
+class _SignalPause:
+    """What one `pause_on_signal` keeps during one run."""
+
+    def __init__(self, scope: Scope, watched: set[signal.Signals], reraise: bool) -> None:
+        self.scope = scope
+        self.watched = watched
+        self.reraise = reraise
+        self.received: list[signal.Signals] = []
+        self.run = Scope.current()  # Unlike `scope`, this is one object for all hooks of the run.
+        self.owned = {number for number in watched if _owners.get(number, self.run) is self.run}
+        # The signals that would kill the process if we did not handle them.
+        self.fatal = [number for number in self.owned if _has_default_handler(number)]
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if not self.received:
+            return state, False
+        return state.pause(_stop_reason(self.received[0])), True
+
+    def on_stop(self, state: State) -> None:
+        is_fatal = any(state.stop_reason == _stop_reason(number) for number in self.fatal)
+        if is_fatal and self.reraise:
+            context_of(self.scope).batch_recorder.is_dying = True
+
+    @contextlib.contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """Note the signals during the block, and raise the first of them again after it."""
+        with _recording_signals(self.owned, self.received), _owning(self.owned, self.run):
+            yield
+        # A rank that has paused for another rank's signal must not look finished either.
+        for number in self.watched:
+            if self.scope.state.stop_reason == _stop_reason(number):
+                self.received.append(number)
+        if self.received and self.reraise:
+            _raise_again(self.received[0])
+
+
+def _stop_reason(number: signal.Signals) -> str:
     return f"received {number.name}"
 
 
+def _has_default_handler(number: signal.Signals) -> bool:
+    return signal.getsignal(number) == signal.SIG_DFL
+
+
 @contextlib.contextmanager
-def _noting(watched: set[signal.Signals], received: list[signal.Signals]) -> Iterator[None]:
-    owner, before = os.getpid(), dict[int, Any]()
+def _owning(signals: set[signal.Signals], run: Scope | None) -> Iterator[None]:
+    unowned = signals - _owners.keys()  # Another hook of the same run may have claimed some.
+    _owners.update(dict.fromkeys(unowned, run))
+    try:
+        yield
+    finally:
+        for number in unowned:
+            del _owners[number]
+
+
+@contextlib.contextmanager
+def _recording_signals(
+    signals: set[signal.Signals], received: list[signal.Signals]
+) -> Iterator[None]:
+    """During the block, these signals do nothing but get appended to `received`."""
+    training_pid = os.getpid()
+    previous_handlers: dict[int, Any] = {}
 
     def install(number: int, handler: Any) -> None:
-        before.setdefault(number, signal.signal(number, handler) or signal.SIG_DFL)
+        previous = signal.signal(number, handler)
+        # A handler that was installed from C is given as None, and cannot be put back.
+        previous_handlers.setdefault(number, previous or signal.SIG_DFL)
 
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
+    def on_signal(number: int, frame: object) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and number in received
+        if is_second_ctrl_c:
             raise KeyboardInterrupt
-        if os.getpid() != owner and number == signal.SIGTERM:  # A forked child must stay killable.
-            signal.signal(number, before[number])
+        is_forked_child = os.getpid() != training_pid
+        if is_forked_child and number == signal.SIGTERM:  # A child must stay killable.
+            signal.signal(number, previous_handlers[number])
             signal.raise_signal(number)
             return
         received.append(signal.Signals(number))
@@ -123,18 +159,19 @@ def _noting(watched: set[signal.Signals], received: list[signal.Signals]) -> Ite
             install(signal.SIGCHLD, signal.SIG_DFL)
 
     try:
-        for number in watched:
-            install(number, note)
+        for number in signals:
+            install(number, on_signal)
         yield
     finally:
-        while before:
-            signal.signal(*before.popitem())
+        while previous_handlers:  # A signal that arrives now may still add an entry.
+            restored, handler = previous_handlers.popitem()
+            signal.signal(restored, handler)
 
 
-def _hand_on(number: signal.Signals) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):  # Death by a signal flushes nothing.
+def _raise_again(number: signal.Signals) -> None:
+    for stream in (sys.stdout, sys.stderr):  # Death by a signal flushes nothing.
+        with contextlib.suppress(Exception):
             stream.flush()
     signal.raise_signal(number)
-    if signal.getsignal(number) == signal.SIG_DFL:  # A container's first process cannot die of it.
+    if _has_default_handler(number):  # A container's first process cannot die of a signal.
         raise SystemExit(128 + number)

@@ -1,4 +1,8 @@
-"""Stopping a run from outside: a file, a token and a time budget."""
+"""Hooks that stop a run from outside: when a file appears, from another thread, or after a time.
+
+A run can stop in two ways. An end is final, and fires `at_end`. A pause does not fire it, and a
+resume goes on from there.
+"""
 
 from __future__ import annotations
 
@@ -13,30 +17,6 @@ from fnhooks.context import context_of
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory
-
-
-def _stop(state: State, reason: str, pause: bool) -> tuple[State, bool]:
-    return state.pause(reason) if pause else state.evolve(stop_reason=reason), True
-
-
-def check_saves(scope: Scope, name: str) -> None:
-    """Call it while opening a hook that pauses."""
-
-    def check(state: State) -> None:
-        if scope.resume and scope.is_main and not context_of(scope).folders.saved_to():
-            warn(f"{name} saves nothing for resume= to go on from; add checkpoint(folder) too")
-
-    scope.on_start(check)
-
-
-def consumed(path: Path) -> bool:
-    if not os.path.isfile(path):
-        return False
-    try:
-        path.unlink(missing_ok=True)
-    except OSError as error:
-        warn(f"remove {path} yourself: {error}")
-    return True
 
 
 @factory
@@ -57,9 +37,9 @@ def stop_on_file(path: arguments.PathLike, *, pause: bool = False) -> Hook:
     file = arguments.path("path", path)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        return (
-            _stop(state, f"stop_on_file: found {file}", pause) if consumed(file) else (state, False)
-        )
+        if not take_flag_file(file):
+            return state, False
+        return _stopped(state, f"stop_on_file: found {file}", pause), True
 
     return declare(hook)
 
@@ -103,9 +83,9 @@ def stop_on_cancel(token: CancelToken, *, pause: bool = False) -> Hook:
         raise TypeError(f"token must be a CancelToken(), got {token!r}")
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        return (
-            _stop(state, "stop_on_cancel: cancelled", pause) if token.cancelled else (state, False)
-        )
+        if not token.cancelled:
+            return state, False
+        return _stopped(state, "stop_on_cancel: cancelled", pause), True
 
     return declare(hook)
 
@@ -115,7 +95,8 @@ def pause_after(seconds: float) -> Hook:
     """Pause the run before a job's time limit. Check `state.paused` when `fit` returns.
 
     Args:
-        seconds: How long this call may take, with loading and replaying. Rank 0's clock decides.
+        seconds: How long this call of `fit` may take, including the time to load a checkpoint and
+            to replay the data. Rank 0's clock decides.
 
     Examples:
         >>> fh.fit(fh.State(), "abc", lambda s, b: None, pause_after(1e-9)).paused
@@ -125,7 +106,7 @@ def pause_after(seconds: float) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         deadline = scope.clock() + budget
-        check_saves(scope, "pause_after")
+        warn_if_nothing_saves(scope, "pause_after")
 
         def hook(state: State, step: int) -> tuple[State, bool]:
             if scope.clock() >= deadline and scope.is_main:
@@ -135,3 +116,33 @@ def pause_after(seconds: float) -> Hook:
         yield hook
 
     return managed(open)
+
+
+def _stopped(state: State, reason: str, pause: bool) -> State:
+    if pause:
+        return state.pause(reason)
+    return state.evolve(stop_reason=reason)
+
+
+def take_flag_file(path: Path) -> bool:
+    """Whether the file exists. If so it is removed, so that it takes effect only once."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        warn(f"remove {path} yourself: {error}")
+    return True
+
+
+def warn_if_nothing_saves(scope: Scope, hook_name: str) -> None:
+    """Warn at the start if the run has `resume=`, but no hook would save it at a pause.
+
+    A hook that pauses calls this while it is opened.
+    """
+
+    def on_start(state: State) -> None:
+        if scope.resume and scope.is_main and not context_of(scope).folders.saved_to():
+            warn(f"{hook_name} saves nothing for resume= to go on from; add checkpoint(folder) too")
+
+    scope.on_start(on_start)

@@ -1,4 +1,7 @@
-"""Ending a process that hangs."""
+"""`watchdog`, which shows where a job hangs and ends it, so that it can be started again.
+
+The timer itself is `faulthandler`'s. This hook only restarts it after every step.
+"""
 
 from __future__ import annotations
 
@@ -15,24 +18,27 @@ from fnhooks.tree.spec import factory
 def watchdog(seconds: float, *, exit: bool = True) -> Hook:
     """Print every thread's stack to stderr when no step has finished for so long, and exit.
 
-    It works under any trigger, and also when the main thread is stuck in C code. It is off during
-    `debug_shell` and after the run.
+    The watchdog sees every step, under any trigger. It also works when the main thread is stuck in
+    C code. It is off during `debug_shell` and after the run.
 
     Args:
-        seconds: Longer than anything that may come between two steps: an evaluation, a save, a
-            compilation, loading at the start, and `at_end`. It may take up to a second more.
+        seconds: How long to wait for a step. Make it longer than anything that may come between two
+            steps: an evaluation, a save, a compilation, loading at the start, and `at_end`. The
+            watchdog may wait up to a second more.
         exit: Whether the process then exits with status 1, so that the job is started again.
 
     Examples:
         >>> fh.fit(fh.State(), "abc", lambda state, batch: None, watchdog(600)).step
         3
     """
-    wanted = arguments.number("seconds", arguments.positive("seconds", seconds), 0, 1e9), bool(exit)
+    seconds = arguments.positive("seconds", seconds)
+    seconds = arguments.number("seconds", seconds, 0, 1e9)  # More would overflow the timer.
+    exit = bool(exit)
 
     def open(scope: Scope) -> Iterator[Hook]:
-        scope.close_last(alarm.armed(wanted))
+        scope.close_last(alarm.armed((seconds, exit)))
         scope.on_start(alarm.progress)
         scope.on_step(alarm.progress)
-        yield chain()
+        yield chain()  # The callbacks do all the work.
 
     return declare(managed(open), stops=False)

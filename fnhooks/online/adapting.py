@@ -1,11 +1,26 @@
-"""Detecting a shift of domain, and turning it into a plan for training."""
+"""Training on a stream only for a while after its domain has shifted, as when rain sets in.
+
+Three parts work together, through `state.memory`:
+
+- `detect_shift` averages a metric over windows of steps. A window's mean is its level. The first
+  level is the baseline, and a level that is far enough from the baseline is a shift.
+- `adapt` turns each shift into a plan: a budget of training steps, a rate and a mixing ratio.
+- `adaptive_step` predicts on every frame, and trains while the plan has budget left.
+
+With `window=2, threshold=0.5`:
+
+    metric    1  1    1  1.4    3  3             3  3
+    level     1       1.2       3                3
+              baseline          shift, jump=2    the new baseline
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
+import attrs
 import torch
 
 from fnhooks import (
@@ -28,8 +43,37 @@ from fnhooks.training.rates import chosen_optimizers
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim
 
-_DETECTOR = "detect_shift:"
-_EMPTY_WINDOW = {"steps": 0, "total": 0.0, "finite": 0}
+# Keys in `state.memory`. Checkpoints store them, and the keys of the three dicts below too.
+_DETECTOR_PREFIX = "detect_shift:"  # The detector's name follows.
+_PLAN_KEY = "adapt"
+
+
+class _Shift(TypedDict):
+    step: int
+    level: float
+    jump: float  # The level minus the baseline.
+    strength: float  # The size of the jump, in multiples of the threshold for a shift up.
+
+
+class _DetectorMemory(TypedDict):
+    metric: str
+    step: int  # The step of the last call.
+    baseline: float | None  # It is None until the first level, and again after each shift.
+    domain: int  # The number of shifts up, minus the number of shifts down.
+    shift: _Shift | None  # The latest shift.
+    # The window that is being filled. If the metric is a tensor, so are the two sums.
+    steps: int  # The calls so far.
+    total: Any  # The sum of the finite values.
+    finite: Any  # The number of finite values.
+
+
+class _Plan(TypedDict):
+    shift: int  # The step of the shift that the plan is for.
+    since: int  # The step at which the plan was made.
+    budget: int  # The steps to train from then on.
+    lr: float  # The rate at the beginning.
+    fall: int | None  # The rate falls linearly to 0 over so many steps. With None, it stays.
+    mix: float
 
 
 @factory
@@ -39,11 +83,12 @@ def detect_shift(
     """Record `shift/level` and `shift/domain` for each window, and `shift/jump` at a shift.
 
     Args:
-        metric: A sign of the domain that needs no label. Values that are not finite are left out.
+        metric: The name of a metric that shows the domain and needs no label, such as an entropy.
+            Values that are not finite are left out.
         window: How many calls are averaged into one level.
-        threshold: A level that differs from the baseline by more is a shift. One number, or `(up,
-            down)`.
-        name: What the recorded names begin with.
+        threshold: A level that differs from the baseline by more than this is a shift. Give one
+            number, or `(up, down)`.
+        name: What the names of the recorded metrics begin with.
 
     Examples:
         >>> hook = detect_shift("loss", window=2, threshold=0.5)
@@ -51,67 +96,124 @@ def detect_shift(
         {'loss': 3, 'shift/level': 3.0, 'shift/domain': 1, 'shift/jump': 2.0}
     """
     arguments.text("metric", metric)
-    window, key = arguments.whole("window", window), _DETECTOR + arguments.text("name", name)
-    both = threshold if isinstance(threshold, tuple | list) else (threshold, threshold)
-    up, down = _pair("threshold", both, arguments.positive)
-    new = {"metric": metric, "step": -1, "baseline": None, "domain": 0, "shift": None}
+    window = arguments.whole("window", window)
+    name = arguments.text("name", name)
+    if not isinstance(threshold, tuple | list):
+        threshold = (threshold, threshold)
+    up, down = _checked_pair("threshold", threshold, arguments.positive)
+    detector = _Detector(metric, window, up, down, name)
+    return declare(detector.hook, key=detector.key, together=True)
 
-    def hook(state: State, step: int) -> tuple[State, bool]:
-        seen = dict(state.memory.get(key, {}))
-        if seen.get("metric") != metric:
-            seen = new | _EMPTY_WINDOW
-        if step <= seen["step"]:
+
+class _WindowSums(NamedTuple):
+    """One rank's part of a window."""
+
+    total: float
+    finite_count: float
+    has_metric: bool
+
+
+@attrs.frozen
+class _Detector:
+    """The settings of a `detect_shift`. Its methods change a copy of the memory in place."""
+
+    metric: str
+    window: int
+    threshold_up: float
+    threshold_down: float
+    name: str
+
+    @property
+    def key(self) -> str:
+        return _DETECTOR_PREFIX + self.name
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        memory = self._copy_of_memory(state)
+        if step <= memory["step"]:  # This step has been counted already.
             return state, False
-        if metric not in state.metrics and ranks.world().size == 1:
-            raise MissingMetric(metric, sorted(state.metrics))
-        if state.recorded_at.get(metric, -1) > seen["step"]:
-            seen |= _with_value(seen, metric, state.metrics[metric])
-        seen |= {"step": step, "steps": seen["steps"] + 1}
-        if seen["steps"] >= window:
-            state, seen = close_window(state, seen, step)
-        return state.remember(key, seen), False
+        # Among ranks, another one may have the metric. That shows when the window is closed.
+        if self.metric not in state.metrics and ranks.world().size == 1:
+            raise MissingMetric(self.metric, sorted(state.metrics))
+        has_new_value = state.recorded_at.get(self.metric, -1) > memory["step"]
+        if has_new_value:
+            self._add_value(memory, state.metrics[self.metric])
+        memory["step"] = step
+        memory["steps"] += 1
+        if memory["steps"] >= self.window:
+            level = self._close_window(memory, state)
+            if level is not None:
+                state = state.record(self._compare_with_baseline(memory, level, step))
+        return state.remember(self.key, memory), False
 
-    def close_window(state: State, seen: dict[str, Any], step: int) -> tuple[State, dict[str, Any]]:
-        mine = *to_host({k: seen[k] for k in ("total", "finite")}).values(), metric in state.metrics
-        total, finite, known = map(sum, zip(*gather(mine, key), strict=True))
-        if not known:
-            raise MissingMetric(metric, sorted(state.metrics))
-        seen |= _EMPTY_WINDOW
-        if not finite:
-            return state, seen
-        level = total / finite
-        jump = 0.0 if seen["baseline"] is None else level - seen["baseline"]
-        if jump > up or jump < -down:
-            shift = {"step": step, "level": level, "jump": jump, "strength": abs(jump) / up}
-            seen |= {
-                "baseline": None,
-                "domain": seen["domain"] + (1 if jump > 0 else -1),
-                "shift": shift,
-            }
-        elif seen["baseline"] is None:
-            seen["baseline"] = level
-        found = {f"{name}/level": level, f"{name}/domain": seen["domain"]}
-        if seen["baseline"] is None:
-            found[f"{name}/jump"] = jump
-        return state.record(found), seen
+    def _copy_of_memory(self, state: State) -> _DetectorMemory:
+        stored = state.memory.get(self.key, {})
+        if stored.get("metric") == self.metric:
+            return cast(_DetectorMemory, dict(stored))
+        return _DetectorMemory(
+            metric=self.metric,
+            step=-1,
+            baseline=None,
+            domain=0,
+            shift=None,
+            steps=0,
+            total=0.0,
+            finite=0,
+        )
 
-    return declare(hook, key=key, together=True)
+    def _add_value(self, memory: _DetectorMemory, value: Any) -> None:
+        if not is_scalar(value):
+            raise TypeError(f"{self.metric!r} must be one number, got {value!r}")
+        # `+=` would change a tensor in place that the old state holds too.
+        if isinstance(value, torch.Tensor):  # Mask it on its device, since reading it would wait.
+            memory["total"] = memory["total"] + double(value.nan_to_num(0.0, 0.0, 0.0))
+            memory["finite"] = memory["finite"] + double(value.isfinite())
+        elif math.isfinite(value):
+            memory["total"] = memory["total"] + double(value)
+            memory["finite"] = memory["finite"] + 1
 
+    def _close_window(self, memory: _DetectorMemory, state: State) -> float | None:
+        """Empty the window. Returns its mean over all ranks, or None if no value was finite."""
+        on_host = to_host({"total": memory["total"], "finite": memory["finite"]})
+        sums = _WindowSums(on_host["total"], on_host["finite"], self.metric in state.metrics)
+        by_rank = gather(sums, self.key)
+        if not any(rank.has_metric for rank in by_rank):
+            raise MissingMetric(self.metric, sorted(state.metrics))
+        memory["steps"] = 0
+        memory["total"] = 0.0
+        memory["finite"] = 0
+        finite_count = sum(rank.finite_count for rank in by_rank)
+        if finite_count == 0:
+            return None
+        return sum(rank.total for rank in by_rank) / finite_count
 
-def _with_value(seen: Mapping[str, Any], metric: str, value: Any) -> dict[str, Any]:
-    if not is_scalar(value):
-        raise TypeError(f"{metric!r} must be one number, got {value!r}")
-    if isinstance(value, torch.Tensor):  # Left out on its device, without being read.
-        finite, value = value.isfinite(), value.nan_to_num(0.0, 0.0, 0.0)
-        return {"total": seen["total"] + double(value), "finite": seen["finite"] + double(finite)}
-    if not math.isfinite(value):
-        return {}
-    return {"total": seen["total"] + double(value), "finite": seen["finite"] + 1}
+    def _compare_with_baseline(
+        self, memory: _DetectorMemory, level: float, step: int
+    ) -> dict[str, float]:
+        """Note a shift or a new baseline in the memory. Returns the metrics to record."""
+        baseline = memory["baseline"]
+        jump = 0.0 if baseline is None else level - baseline
+        is_shift = jump > self.threshold_up or jump < -self.threshold_down
+        if is_shift:
+            strength = abs(jump) / self.threshold_up
+            memory["shift"] = _Shift(step=step, level=level, jump=jump, strength=strength)
+            memory["domain"] += 1 if jump > 0 else -1
+            memory["baseline"] = None  # The next window gives the new domain's baseline.
+        elif baseline is None:
+            memory["baseline"] = level
+        metrics = {f"{self.name}/level": level, f"{self.name}/domain": memory["domain"]}
+        if is_shift:
+            metrics[f"{self.name}/jump"] = jump
+        return metrics
 
 
 def shifted(state: State, step: int) -> bool:
-    detectors = (seen for key, seen in state.memory.items() if key.startswith(_DETECTOR))
-    return any(seen["shift"] and seen["shift"]["step"] == step for seen in detectors)
+    """Whether any detector has found a shift at this step."""
+    for key, memory in state.memory.items():
+        if key.startswith(_DETECTOR_PREFIX):
+            shift = memory["shift"]
+            if shift and shift["step"] == step:
+                return True
+    return False
 
 
 on_shift: Trigger = when(shifted)
@@ -146,13 +248,16 @@ def adaptation(state: State) -> Adaptation:
         >>> adaptation(fh.State()).budget
         0
     """
-    if (plan := state.memory.get("adapt")) is None:
+    plan: _Plan | None = state.memory.get(_PLAN_KEY)
+    if plan is None:
         return Adaptation()
-    used = state.step - plan["since"]
-    if used >= plan["budget"]:
-        return Adaptation(0, 0.0, plan["mix"])
-    left = 1.0 if plan["fall"] is None else max(0.0, 1 - used / plan["fall"])
-    return Adaptation(plan["budget"] - used, plan["lr"] * left, plan["mix"])
+    steps_used = state.step - plan["since"]
+    if steps_used >= plan["budget"]:
+        return Adaptation(budget=0, lr=0.0, mix=plan["mix"])
+    decay = 1.0
+    if plan["fall"] is not None:
+        decay = max(0.0, 1 - steps_used / plan["fall"])
+    return Adaptation(budget=plan["budget"] - steps_used, lr=plan["lr"] * decay, mix=plan["mix"])
 
 
 @factory
@@ -172,19 +277,21 @@ def adapt(
 ) -> Hook:
     """Turn each shift into a training budget, a learning rate and a mixing ratio.
 
-    It records the plan for the next step as `adapt/budget`, `adapt/lr` and `adapt/mix`.
+    The hook records the plan for the next step as `adapt/budget`, `adapt/lr` and `adapt/mix`.
 
     Args:
         source_level: The detector's level on the data that the model was trained on.
-        far_level: Its level on the farthest data that you expect.
+        far_level: The detector's level on the farthest data that you expect.
         base_steps: The budget for a shift that is just at the threshold.
-        lr: The rate at `source_level`, for the first parameter group. Others keep their proportion.
+        lr: The rate at `source_level`, for the first parameter group. The other groups keep their
+            proportion to the first.
         policy: `"adaptive_slope"`, `"adaptive_init"` or `"constant"`; the guide has their formulas.
         far_lr: The rate at `far_level`. By default `lr`.
         max_lr: A cap on the rate, for `"adaptive_init"`.
-        max_budget: A cap on the budget, for the other two.
-        return_scale: The share of the budget for a shift down, at the two levels.
-        mix: The mixing ratio at the two levels.
+        max_budget: A cap on the budget, for the other two policies.
+        return_scale: The fraction of the budget for a shift down, at `source_level` and at
+            `far_level`.
+        mix: The mixing ratio at `source_level` and at `far_level`.
         detector: The `name` of the `detect_shift` to follow.
 
     Examples:
@@ -195,71 +302,137 @@ def adapt(
         >>> adaptation(fh.fit(fh.State(), [0.8, 1.3], lambda state, level: level, hook))
         Adaptation(budget=1630, lr=2.785...e-05, mix=0.571...)
     """
-    near, far = (
-        arguments.number("source_level", source_level),
-        arguments.number("far_level", far_level),
-    )
-    if near == far:
+    source = arguments.number("source_level", source_level)
+    far = arguments.number("far_level", far_level)
+    if source == far:
         raise ValueError(f"far_level must differ from source_level, got {far_level!r} for both")
     arguments.one_of("policy", policy, ("adaptive_slope", "adaptive_init", "constant"))
-    base_steps, lr = arguments.whole("base_steps", base_steps), arguments.positive("lr", lr)
-    ends = lr, lr if far_lr is None else arguments.positive("far_lr", far_lr)
-    most_lr = math.inf if max_lr is None else arguments.positive("max_lr", max_lr)
-    most_steps = math.inf if max_budget is None else arguments.whole("max_budget", max_budget)
-    scales = _pair("return_scale", return_scale, lambda name, v: arguments.number(name, v, 0))
-    mixes = _pair("mix", mix, lambda name, value: arguments.number(name, value, 0, 1))
-    key = _DETECTOR + arguments.text("detector", detector)
-
-    def plan(shift: Mapping[str, Any], now: Adaptation) -> dict[str, Any]:
-        share = min(max((shift["level"] - near) / (far - near), 0.0), 1.0)
-
-        def lerp(pair: tuple[float, float]) -> float:
-            return pair[0] + (pair[1] - pair[0]) * share
-
-        r, n = shift["strength"], base_steps * (1 if shift["jump"] > 0 else lerp(scales))
-        if policy == "adaptive_init":
-            rate = min(now.lr + 2 * r * lr, most_lr)
-            return {"budget": int(n), "lr": rate, "fall": base_steps, "mix": lerp(mixes)}
-        budget = min(int(r * n) + now.budget, most_steps)
-        fall = budget if policy == "adaptive_slope" else None
-        return {"budget": budget, "lr": lerp(ends), "fall": fall, "mix": lerp(mixes)}
+    base_steps = arguments.whole("base_steps", base_steps)
+    lr = arguments.positive("lr", lr)
+    planner = _Planner(
+        source_level=source,
+        far_level=far,
+        policy=policy,
+        base_steps=base_steps,
+        lr=lr,
+        far_lr=lr if far_lr is None else arguments.positive("far_lr", far_lr),
+        max_lr=math.inf if max_lr is None else arguments.positive("max_lr", max_lr),
+        max_budget=None if max_budget is None else arguments.whole("max_budget", max_budget),
+        return_scale=_checked_pair("return_scale", return_scale, _not_negative),
+        mix=_checked_pair("mix", mix, _fraction),
+        detector_key=_DETECTOR_PREFIX + arguments.text("detector", detector),
+    )
 
     def open(scope: Scope) -> Iterator[Hook]:
-        def start(state: State) -> State:
-            idle = {"shift": -1, "since": 0, "budget": 0, "lr": 0.0, "fall": None, "mix": mixes[0]}
-            return state if "adapt" in state.memory else state.remember("adapt", idle)
-
-        def hook(state: State, step: int) -> tuple[State, bool]:
-            shift = state.memory.get(key, {}).get("shift")
-            if not shift or shift["step"] <= state.memory["adapt"]["shift"]:
-                return state, False
-            planned = plan(shift, adaptation(state)) | {"shift": shift["step"], "since": step}
-            return _applied(state.remember("adapt", planned)), False
-
         for optimizer in named(scope.state.optimizer).values():
             optim.unshare_rates(optimizer)
-        scope.on_start(start)
-        scope.on_step(lambda state, _: _applied(state))  # The rate falls under any trigger.
-        yield hook
+        scope.on_start(planner.on_start)
+        # The rate must fall at every step, whatever the trigger above the hook.
+        scope.on_step(lambda state, metrics: _apply_plan(state))
+        yield planner.hook
 
-    return managed(open, key="adapt", together=True)
-
-
-def _applied(state: State) -> State:
-    now = adaptation(state)
-    if now.budget and state.optimizer is not None:
-        groups = [g for one in chosen_optimizers(state, None).values() for g in one.param_groups]
-        first = next(filter(None, map(optim.base_rate, groups)), 1.0)
-        with optim.unscaled_rates(groups):
-            for group in groups:
-                optim.set_value(group, "lr", now.lr * (optim.base_rate(group) / first))
-    return state.record({f"adapt/{name}": value for name, value in now._asdict().items()})
+    return managed(open, key=_PLAN_KEY, together=True)
 
 
-def _pair(name: str, value: Any, check: Callable[[str, Any], float]) -> tuple[float, float]:
+@attrs.frozen
+class _Planner:
+    """The checked arguments of an `adapt`, and how they turn a shift into a plan."""
+
+    source_level: float
+    far_level: float
+    policy: str
+    base_steps: int
+    lr: float
+    far_lr: float
+    max_lr: float
+    max_budget: int | None
+    return_scale: tuple[float, float]
+    mix: tuple[float, float]
+    detector_key: str
+
+    def on_start(self, state: State) -> State:
+        if _PLAN_KEY in state.memory:
+            return state
+        no_training = _Plan(shift=-1, since=0, budget=0, lr=0.0, fall=None, mix=self.mix[0])
+        return state.remember(_PLAN_KEY, no_training)
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        shift = state.memory.get(self.detector_key, {}).get("shift")
+        is_new_shift = shift and shift["step"] > state.memory[_PLAN_KEY]["shift"]
+        if not is_new_shift:
+            return state, False
+        plan = self._plan(shift, adaptation(state), step)
+        return _apply_plan(state.remember(_PLAN_KEY, plan)), False
+
+    def _plan(self, shift: _Shift, current: Adaptation, step: int) -> _Plan:
+        """The plan for a shift. `current` is what is left of the plan before it."""
+        level = shift["level"]
+        steps: float = self.base_steps
+        if shift["jump"] <= 0:
+            steps *= self._interpolate(level, *self.return_scale)
+
+        decay_steps: int | None
+        if self.policy == "adaptive_init":  # A stronger shift gets a higher rate.
+            budget = int(steps)
+            lr = min(current.lr + 2 * shift["strength"] * self.lr, self.max_lr)
+            decay_steps = self.base_steps
+        else:  # A stronger shift gets more steps.
+            budget = int(shift["strength"] * steps) + current.budget
+            if self.max_budget is not None:
+                budget = min(budget, self.max_budget)
+            lr = self._interpolate(level, self.lr, self.far_lr)
+            decay_steps = budget if self.policy == "adaptive_slope" else None
+        mix = self._interpolate(level, *self.mix)
+        return _Plan(
+            budget=budget, lr=lr, fall=decay_steps, mix=mix, shift=shift["step"], since=step
+        )
+
+    def _interpolate(self, level: float, at_source: float, at_far: float) -> float:
+        """A value that is linear in `level` between the two levels, and constant beyond them."""
+        fraction = (level - self.source_level) / (self.far_level - self.source_level)
+        fraction = min(max(fraction, 0.0), 1.0)
+        return at_source + (at_far - at_source) * fraction
+
+
+def _apply_plan(state: State) -> State:
+    """Give the optimizers the rate for the next step, and record the plan as metrics."""
+    planned = adaptation(state)
+    if planned.budget and state.optimizer is not None:
+        _set_rates(state, planned.lr)
+    return state.record({f"adapt/{name}": value for name, value in planned._asdict().items()})
+
+
+def _set_rates(state: State, lr: float) -> None:
+    """The first parameter group gets `lr`, and the others keep their proportion to it."""
+    groups = []
+    for optimizer in chosen_optimizers(state, None).values():
+        groups.extend(optimizer.param_groups)
+    reference_rate = _first_nonzero_base_rate(groups)
+    with optim.unscaled_rates(groups):
+        for group in groups:
+            proportion = optim.base_rate(group) / reference_rate
+            optim.set_value(group, "lr", lr * proportion)
+
+
+def _first_nonzero_base_rate(groups: list[Any]) -> Any:
+    for group in groups:
+        if rate := optim.base_rate(group):
+            return rate
+    return 1.0
+
+
+def _checked_pair(name: str, value: Any, check: Callable[[str, Any], float]) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of numbers, got {value!r}")
     return check(name, value[0]), check(name, value[1])
+
+
+def _not_negative(name: str, value: Any) -> float:
+    return arguments.number(name, value, 0)
+
+
+def _fraction(name: str, value: Any) -> float:
+    return arguments.number(name, value, 0, 1)
 
 
 @factory
@@ -272,7 +445,7 @@ def adaptive_step(
 ) -> Callable[[State, Any], dict[str, Any]]:
     """Make a step that predicts on every frame, and trains only while `adapt` has budget left.
 
-    It records `trained`, and sets no module's mode.
+    The step records the metric `trained`. It never calls `train()` or `eval()` on a module.
 
     Args:
         predict: `predict(model, batch)` returns metrics. It runs without gradients.
@@ -288,23 +461,27 @@ def adaptive_step(
     arguments.function("predict", predict, "model, batch")
     arguments.function("loss_fn", loss_fn, "model, batch, mix")
     arguments.one_of("train", train, ("on_shift", "always", "never"))
-    device = backprop_options.pop("device", None)
-    update = backprop(lambda model, both: loss_fn(model, *both), **backprop_options)
+    device = backprop_options.pop("device", None)  # `predict` needs the batch there too.
+    # `backprop` passes on only a batch, so the mixing ratio goes along with it.
+    update = backprop(
+        lambda model, batch_and_mix: loss_fn(model, *batch_and_mix), **backprop_options
+    )
 
     def step(state: State, batch: Any) -> dict[str, Any]:
         if isinstance(batch, Group):
             raise ValueError("adaptive_step takes one frame a step, so accumulate must be 1")
-        batch = batch if device is None else to_device(batch, device)
+        if device is not None:
+            batch = to_device(batch, device)
         with torch.no_grad():
             predicted = predict(state.model, batch)
         if not isinstance(predicted, Mapping):
             raise TypeError(f"predict must return a mapping of metrics, got {predicted!r}")
-        now = adaptation(state)
-        trains = train == "always" or (train == "on_shift" and now.budget > 0)
-        return {
-            **predicted,
-            **(update(state, (batch, now.mix)) if trains else {}),
-            "trained": trains,
-        }
+        planned = adaptation(state)
+        should_train = train == "always" or (train == "on_shift" and planned.budget > 0)
+        metrics = dict(predicted)
+        if should_train:
+            metrics.update(update(state, (batch, planned.mix)))
+        metrics["trained"] = should_train
+        return metrics
 
     return step

@@ -1,4 +1,8 @@
-"""The frame rate of a run, and a file of every step's time."""
+"""`frame_rate`, which measures how many frames a second a run gets through.
+
+The hook keeps running totals in `state.memory`, so the result covers the whole run, also across
+resumes. It can write every step's time to a file too, for a plot of the latency.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fnhooks.base import arguments
 from fnhooks.combinators import declare
@@ -17,44 +22,20 @@ from fnhooks.tree.spec import factory, no_op
 
 FPS = "fps"
 FPS_STD = "fps_std"
-_KEY = "frame_rate"
-_HEADER_SIZE = 128
+_MEMORY_KEY = "frame_rate"
+
+_NPY_MAGIC = b"\x93NUMPY\x01\x00"  # With the format's version, 1.0.
+_HEADER_SIZE = 128  # The header is padded to this size, so that it can be rewritten in place.
 _DOUBLE = struct.Struct("<d")
-
-
-class _Times:
-    """A `.npy` file of doubles that is whole after every step. It is written without NumPy."""
-
-    def __init__(self, path: Path, kept: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if kept == 0 and path.exists():
-            folders.set_aside(path)
-        path.touch()
-        self.file = path.open("r+b", buffering=0)
-        self.count = min(kept, max(0, path.stat().st_size - _HEADER_SIZE) // _DOUBLE.size)
-        self._write_header()
-        self.file.truncate(_HEADER_SIZE + self.count * _DOUBLE.size)
-
-    def append(self, seconds: float) -> None:
-        self.file.seek(_HEADER_SIZE + self.count * _DOUBLE.size)
-        self.file.write(_DOUBLE.pack(seconds))
-        self.count += 1
-        self._write_header()
-
-    def _write_header(self) -> None:
-        start = b"\x93NUMPY\x01\x00" + struct.pack("<H", _HEADER_SIZE - 10)
-        layout = b"{'descr': '<f8', 'fortran_order': False, 'shape': (%d,)}" % self.count
-        self.file.seek(0)
-        self.file.write((start + layout).ljust(_HEADER_SIZE - 1) + b"\n")
 
 
 @factory
 def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int = 1) -> Hook:
-    """Record `fps` and `fps_std` when the run stops. Time in hooks counts.
+    """Record `fps` and `fps_std` when the run stops. The time spent in hooks counts too.
 
     Args:
         path: A `.npy` file to stream each step's seconds to.
-        frames_per_step: The frames in one batch.
+        frames_per_step: The number of frames in one batch.
 
     Examples:
         >>> state = fh.fit(fh.State(), "abc", lambda state, frame: None, frame_rate("times.npy"))
@@ -66,39 +47,100 @@ def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int =
     frames = arguments.whole("frames_per_step", frames_per_step)
 
     def open(scope: Scope) -> Iterator[Hook]:
-        times: _Times | None = None
-        then = 0.0
-
-        def start(state: State) -> State:
-            nonlocal times, then
-            then, sums = state.timing.elapsed, state.memory.get(_KEY, (0, 0.0, 0.0, 0.0))
-            if file and scope.is_main:
-                times = _Times(file, kept=sums[0])
-                stack.callback(times.file.close)
-            return state.remember(_KEY, sums)
-
-        def add_step(state: State, _: object) -> State:
-            nonlocal then
-            seconds, then = max(state.timing.elapsed - then, 1e-9), state.timing.elapsed
-            if times:
-                times.append(seconds)
-            # Welford's running mean and sum of squared deviations, of each step's own rate.
-            count, total, mean, squares = state.memory[_KEY]
-            rate = frames / seconds
-            new_mean = mean + (rate - mean) / (count + 1)
-            squares += (rate - mean) * (rate - new_mean)
-            return state.remember(_KEY, (count + 1, total + seconds, new_mean, squares))
-
-        def stop(state: State) -> State:
-            count, total, _, squares = state.memory[_KEY]
-            if not count:
-                return state
-            return state.record({FPS: count * frames / total, FPS_STD: math.sqrt(squares / count)})
-
-        scope.on_start(start)
-        scope.on_step(add_step)
-        scope.on_stop(stop)
-        with contextlib.ExitStack() as stack:
+        meter = _FrameMeter(frames, file if scope.is_main else None)
+        scope.on_start(meter.on_start)
+        scope.on_step(meter.on_step)
+        scope.on_stop(meter.on_stop)
+        with contextlib.closing(meter):
             yield no_op
 
-    return declare(managed(open), key=_KEY, stops=False)
+    return declare(managed(open), key=_MEMORY_KEY, stops=False)
+
+
+class _Totals(NamedTuple):
+    """The totals over all steps so far. `state.memory` holds them as a plain tuple."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    # Welford's running mean and sum of squared deviations, of each step's own rate.
+    mean_rate: float = 0.0
+    squared_deviations: float = 0.0
+
+    def with_step(self, frames: int, seconds: float) -> _Totals:
+        steps = self.steps + 1
+        rate = frames / seconds
+        mean_rate = self.mean_rate + (rate - self.mean_rate) / steps
+        squared_deviations = self.squared_deviations + (rate - self.mean_rate) * (rate - mean_rate)
+        return _Totals(steps, self.seconds + seconds, mean_rate, squared_deviations)
+
+
+class _FrameMeter:
+    """The callbacks of `frame_rate` in one run."""
+
+    def __init__(self, frames_per_step: int, path: Path | None) -> None:
+        self.frames_per_step = frames_per_step
+        self.path = path
+        self.times_file: _TimesFile | None = None
+        self.last_elapsed = 0.0  # `timing.elapsed` at the previous step.
+
+    def on_start(self, state: State) -> State:
+        self.last_elapsed = state.timing.elapsed
+        totals = _Totals(*state.memory.get(_MEMORY_KEY, ()))
+        if self.path:
+            self.times_file = _TimesFile(self.path, steps_done=totals.steps)
+        return state.remember(_MEMORY_KEY, tuple(totals))
+
+    def on_step(self, state: State, metrics: object) -> State:
+        seconds = max(state.timing.elapsed - self.last_elapsed, 1e-9)  # We divide by it.
+        self.last_elapsed = state.timing.elapsed
+        if self.times_file:
+            self.times_file.append(seconds)
+        totals = _Totals(*state.memory[_MEMORY_KEY]).with_step(self.frames_per_step, seconds)
+        return state.remember(_MEMORY_KEY, tuple(totals))
+
+    def on_stop(self, state: State) -> State:
+        totals = _Totals(*state.memory[_MEMORY_KEY])
+        if totals.steps == 0:
+            return state
+        fps = totals.steps * self.frames_per_step / totals.seconds
+        fps_std = math.sqrt(totals.squared_deviations / totals.steps)
+        return state.record({FPS: fps, FPS_STD: fps_std})
+
+    def close(self) -> None:
+        if self.times_file:
+            self.times_file.close()
+
+
+class _TimesFile:
+    """A `.npy` file of doubles that can be loaded after every step. Writing it needs no NumPy."""
+
+    def __init__(self, path: Path, steps_done: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if steps_done == 0 and path.exists():  # The file is of another run.
+            folders.set_aside(path)
+        path.touch()
+        self._file = path.open("r+b", buffering=0)
+        steps_in_file = max(0, path.stat().st_size - _HEADER_SIZE) // _DOUBLE.size
+        # After a resume, drop the times of the steps that came after the checkpoint.
+        self._length = min(steps_done, steps_in_file)
+        self._write_header()
+        self._file.truncate(self._end_offset())
+
+    def append(self, seconds: float) -> None:
+        self._file.seek(self._end_offset())
+        self._file.write(_DOUBLE.pack(seconds))
+        self._length += 1
+        self._write_header()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _end_offset(self) -> int:
+        return _HEADER_SIZE + self._length * _DOUBLE.size
+
+    def _write_header(self) -> None:
+        layout_size = _HEADER_SIZE - len(_NPY_MAGIC) - 2  # The size itself takes two bytes.
+        layout = b"{'descr': '<f8', 'fortran_order': False, 'shape': (%d,)}" % self._length
+        padded_layout = layout.ljust(layout_size - 1) + b"\n"
+        self._file.seek(0)
+        self._file.write(_NPY_MAGIC + struct.pack("<H", layout_size) + padded_layout)

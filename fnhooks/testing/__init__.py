@@ -29,11 +29,21 @@ __all__ = [
     "triggers",
 ]
 
-_MODULES = {"check_hook": "hook_laws", "check_schedule": "schedule_laws"}
+# These modules import Hypothesis, so each is imported only when one of its names is asked for.
+_LAZY_MODULES = {
+    "check_hook": "hook_laws",
+    "check_schedule": "schedule_laws",
+    "metric_curves": "strategies",
+    "schedules": "strategies",
+    "states": "strategies",
+    "steps": "strategies",
+    "triggers": "strategies",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    arguments.extra("hypothesis", "hypothesis")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'strategies')}"), name)
+    arguments.extra("hypothesis", "hypothesis")  # If it is missing, the error names the extra.
+    module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+    return getattr(module, name)

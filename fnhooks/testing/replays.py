@@ -1,4 +1,8 @@
-"""`replay`: a real hook over recorded metrics, with no model."""
+"""`replay`, which runs a real hook over recorded metrics, with no model.
+
+It answers questions such as "where would `early_stop` with this patience have ended my run?". The
+run is a real call of `fit`, whose training step only returns the next row of metrics.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from fnhooks.metrics import MissingMetric
 from fnhooks.reports import jsonlines
 from fnhooks.tree.spec import no_op
 
-Rows = Mapping[int, Mapping[str, Any]]  # By step.
+Rows = Mapping[int, Mapping[str, Any]]  # By step, the metrics of that step.
 
 
 class Replay(NamedTuple):
@@ -32,9 +36,9 @@ def replay(
     """Run a real hook over recorded metrics, with no model. Hooks that write files do write them.
 
     Args:
-        hook: The hook. One whose metric comes only later in the rows waits for it.
-        rows: Mappings of metrics, one a step, or the path of a JSON Lines log.
-        steps_per_epoch: An epoch's length. By default what the log shows.
+        hook: The hook. If its metric first appears in a later row, the hook waits for that row.
+        rows: A mapping of metrics for each step, or the path of a JSON Lines log.
+        steps_per_epoch: An epoch's length. By default, the length that the log shows.
         step_seconds: How long each step takes on the run's clock.
 
     Returns:
@@ -46,44 +50,54 @@ def replay(
         >>> state.step, ran
         (4, {"early_stop('val/loss', mode='min', patience=2)": [1, 2, 3, 4]})
     """
-    per_epoch = (
-        None if steps_per_epoch is None else arguments.whole("steps_per_epoch", steps_per_epoch)
-    )
+    if steps_per_epoch is not None:
+        steps_per_epoch = arguments.whole("steps_per_epoch", steps_per_epoch)
     if isinstance(rows, str | os.PathLike):
-        by_step, logged_epoch = _read(rows)
-        per_epoch = per_epoch or logged_epoch
+        log = _read_log(rows)
+        by_step = log.rows
+        steps_per_epoch = steps_per_epoch or log.steps_per_epoch
     else:
-        by_step = numbered(rows)
-    if not by_step or not max(by_step):
+        by_step = rows_by_step(rows)
+    if max(by_step, default=0) == 0:
         raise ValueError(f"rows must hold at least one step, got {rows!r}")
-    names = {name for row in by_step.values() for name in row}
-    ran: dict[str, list[int]] = {}
 
-    def watched(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    metric_names = {name for row in by_step.values() for name in row}
+    ran: dict[str, list[int]] = {}
+    hooks = fh.chain(_recording_calls(ran, metric_names), hook)
+    step_seconds = arguments.positive("step_seconds", step_seconds)
+    state = run_rows(fh.State(), hooks, by_step, steps_per_epoch, step_seconds)
+    return Replay(state, ran)
+
+
+def _recording_calls(ran: dict[str, list[int]], metric_names: set[str]) -> fh.Hook:
+    """A hook that records in `ran` the steps at which each other hook of the run is called."""
+
+    def wrap(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        steps = [] if call is no_op else ran.setdefault(name, [])
+
         def hook(state: fh.State, step: int) -> Any:
             try:
                 result = call(state, step)
             except MissingMetric as error:
-                if error.args[0] not in names:
+                missing_name = error.args[0]
+                if missing_name not in metric_names:
                     raise
-                return state, False  # It is logged only later, so the hook waits for it.
+                return state, False  # The metric is logged only later, so the hook waits for it.
             steps.append(step)
             return result
 
-        steps = [] if call is no_op else ran.setdefault(name, [])
         return hook
 
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
-        scope.wrap_hooks(watched)
+        scope.wrap_hooks(wrap)
         yield no_op
 
-    whole = fh.chain(fh.managed(watch), hook)
-    seconds = arguments.positive("step_seconds", step_seconds)
-    return Replay(run_rows(fh.State(), whole, by_step, per_epoch, seconds), ran)
+    return fh.managed(watch)
 
 
-def numbered(rows: Iterable[Mapping[str, Any]]) -> Rows:
-    by_step = dict(enumerate(rows, 1))
+def rows_by_step(rows: Iterable[Mapping[str, Any]]) -> Rows:
+    """Number the rows from step 1."""
+    by_step = dict(enumerate(rows, start=1))
     for row in by_step.values():
         if not isinstance(row, Mapping):
             raise TypeError(f"each of rows must be a mapping such as {{'loss': 0.5}}, got {row!r}")
@@ -98,50 +112,79 @@ def run_rows(
     step_seconds: float = 1.0,
     resume: arguments.PathLike | None = None,
 ) -> fh.State:
-    """A real run, whose steps return the rows and take `step_seconds` on a clock of their own."""
-    now, last = 0.0, max(rows)
+    """Make a real run whose steps return the rows, and take `step_seconds` on a made-up clock."""
+    now = 0.0
 
     def train_step(state: fh.State, batch: int) -> Mapping[str, Any] | None:
         nonlocal now
         now += step_seconds
         return rows.get(state.step + 1)
 
-    state, data = state.record(rows.get(0, {})), range(steps_per_epoch or last)
-    return fh.fit(state, data, train_step, hook, max_steps=last, resume=resume, clock=lambda: now)
+    last_step = max(rows)
+    data = range(steps_per_epoch or last_step)
+    state = state.record(rows.get(0, {}))  # What was logged at the start, before any step.
+    return fh.fit(
+        state, data, train_step, hook, max_steps=last_step, resume=resume, clock=lambda: now
+    )
 
 
-def _read(path: arguments.PathLike) -> tuple[Rows, int | None]:
-    """The log's rows, and the length of an epoch if they show it."""
+class _Log(NamedTuple):
+    rows: Rows
+    steps_per_epoch: int | None  # None if the rows do not show it.
+
+
+def _read_log(path: arguments.PathLike) -> _Log:
+    file = arguments.path("rows", path)
+    jsonlines.check_form(file)
+    lines = [row for _, row in jsonlines.lines(file) if row]
+    sparse_columns = _sparse_columns(lines, path)
+
     rows: dict[int, dict[str, Any]] = {}
-    per_epoch = None
-    jsonlines.check_form(file := arguments.path("rows", path))
-    listed = [row for _, row in jsonlines.lines(file) if row]
-    absent = _absent_columns(listed, path)
-    for row in listed:
-        step, _, fraction = row.pop("step"), row.pop("epoch", 0), row.pop("epoch_fraction", 0)
-        row.pop("epoch_step", None)
-        if isinstance(fraction, int | float) and fraction > 0:
-            per_epoch = round(step / fraction)
-        kept = {k: v for k, v in row.items() if not (k in absent and _is_null(v))}
-        rows.setdefault(step, {}).update({k: math.nan if v is None else v for k, v in kept.items()})
-    return rows, per_epoch
+    steps_per_epoch = None
+    for line in lines:
+        step = line.pop("step")
+        line.pop("epoch", None)
+        line.pop("epoch_step", None)
+        epochs_done = line.pop("epoch_fraction", 0)
+        if isinstance(epochs_done, int | float) and epochs_done > 0:
+            steps_per_epoch = round(step / epochs_done)
+        row = rows.setdefault(step, {})  # Several lines may be of one step.
+        for name, value in line.items():
+            if name in sparse_columns and _is_null(value):
+                continue
+            row[name] = math.nan if value is None else value  # JSON has no NaN.
+    return _Log(rows, steps_per_epoch)
+
+
+def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
+    """The columns in which `null` means "no value at this step". Elsewhere it means NaN.
+
+    A log that has been through a dataframe has every column in every line, with `null` in the
+    gaps. Only in such a log can `null` be either, and we warn of what we take it for.
+    """
+    if not lines or any(line.keys() != lines[0].keys() for line in lines):
+        return set()
+    sparse = set()
+    guesses = []
+    for name in lines[0]:
+        nulls = [_is_null(line[name]) for line in lines]
+        no_value_after_a_null = nulls == sorted(nulls)
+        if no_value_after_a_null:  # If there are nulls, the metric has diverged and stayed so.
+            continue
+        is_mostly_null = 2 * sum(nulls) >= len(nulls)
+        if is_mostly_null:
+            sparse.add(name)
+            guesses.append(f"{name!r} as no value")
+        else:
+            guesses.append(f"{name!r} as NaN")
+    if guesses:
+        warn(
+            f"every row of {path} has every column, so null may be NaN or no value. It is read in "
+            f"{', '.join(guesses)}; to decide yourself, pass the rows as mappings"
+        )
+    return sparse
 
 
 def _is_null(value: Any) -> bool:
-    return value is None or value == "" or value != value
-
-
-def _absent_columns(rows: list[dict[str, Any]], path: object) -> set[str]:
-    """Those where `null` means no value, as it does once a dataframe has filled all columns."""
-    absent, unsure = set(), []
-    for name in rows[0] if rows and all(row.keys() == rows[0].keys() for row in rows) else ():
-        nulls = [_is_null(row[name]) for row in rows]
-        if nulls != sorted(nulls):  # Else it has diverged, and stayed so.
-            absent |= {name} if 2 * sum(nulls) >= len(nulls) else set()
-            unsure.append(f"{name!r} as {'no value' if name in absent else 'NaN'}")
-    if unsure:
-        warn(
-            f"every row of {path} has every column, so null may be NaN or no value. It is read in "
-            f"{', '.join(unsure)}; to decide yourself, pass the rows as mappings"
-        )
-    return absent
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or value == "" or is_nan

@@ -1,38 +1,48 @@
-"""`check_resume`: proof that a user's own script resumes exactly, or the reason why not."""
+"""`check_resume`, which shows that a user's own script resumes exactly, or says why it does not.
+
+The script is a function `train(hook, folder)`. The hook that we give it records a trace of every
+step, and pauses or ends the run. With `steps=6, cuts=[2]`, the script is called three times:
+
+    the unbroken run    steps 1 to 6
+    the cut run         steps 1 and 2, after which the hook pauses and saves to the folder
+                        steps 3 to 6, in a second call that resumes from the folder
+
+The two traces must be equal. If they are not, a second unbroken run tells whether the resume is at
+fault, or whether the script is not deterministic in the first place.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsInt
 
-from toolz import valmap
+import attrs
 
 import fnhooks as fh
-from fnhooks.base import arguments, notes, ranks, rng
+from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import named
-from fnhooks.base.messages import warn
+from fnhooks.base.messages import logger, warn
 from fnhooks.context import context_of
 from fnhooks.online.frames import FPS, FPS_STD
 from fnhooks.state import has_ended
-from fnhooks.storage import files, folders, weights
-from fnhooks.testing.traces import fingerprint, optimizer_state
+from fnhooks.storage import files, folders, stores
+from fnhooks.testing import traces
 from fnhooks.wrappers import distributed
 
 Train = Callable[[fh.Hook, Path], object]
-Trace = dict[int, dict[str, dict[str, str]]]  # By step, by kind of thing, and by name.
 
-_STEPS, _LONGEST_EPOCH = 20, 100
+_DEFAULT_STEPS = 20
+_LONGEST_EPOCH = 100  # By default, a run is lengthened to cross epochs of at most so many steps.
 _NO_EPOCHS_END = (
     "check_resume reached no epoch's end, so what happens there is not checked; "
     "give it less data, or more steps"
 )
 _REMEMBER = "keep it with state.remember(key, value), or in State(extras=...), as a SimpleNamespace"
-# In the order of cause and effect within a step.
+# For each kind of value in `_Watcher.traced_values`, what to do if it is the first to differ.
 _REMEDIES = {
     "batch": "The data keeps something that a resume cannot see, such as a count of passes or a "
     "shuffle in place. Work its order out in set_epoch(epoch), or give it a state_dict",
@@ -51,27 +61,21 @@ _REMEDIES = {
 }
 
 
-class _Difference(NamedTuple):
-    step: int
-    kind: str
-    text: str
-
-
 def check_resume(
     train: Train, *, steps: SupportsInt | None = None, cuts: Iterable[SupportsInt] | None = None
 ) -> None:
     """Raise `AssertionError` unless your own script resumes bit for bit.
 
-    It runs the script unbroken, and then paused and resumed at each cut. The error gives the cut,
-    the first step that differs, what differed first, and the likely remedy. A warning that the
+    The check runs the script unbroken, and then paused and resumed at each cut. The error gives the
+    cut, the first step that differs, what differed first, and the likely remedy. A warning that the
     resume may not be exact becomes a note on that error. Every step takes one second on the run's
-    clock. It leaves no files.
+    clock. The check leaves no files.
 
     Args:
         train: `train(hook, folder)` seeds and builds everything anew, chains `hook` with its own,
             and calls `fit` or `running` with `resume=folder`. The hook saves, pauses and watches.
         steps: The step at which the hook ends each run, unless the run ends earlier. By default
-            20, or one step beyond the second epoch if an epoch has at most 100.
+            20, or one step beyond the second epoch if an epoch has at most 100 steps.
         cuts: The steps to pause at. By default: the first, one in mid-epoch, an epoch's last, and
             one in a later epoch.
 
@@ -85,198 +89,289 @@ def check_resume(
         AssertionError: cut after step 1, the resumed run differs at step 2, first in its metric...
     """
     arguments.function("train", train, "hook, folder")
-    given = steps is not None or cuts is not None
-    steps = _STEPS if steps is None else arguments.whole("steps", steps, minimum=2)
-    listed = cuts if cuts is None or isinstance(cuts, Iterable) else [cuts]
-    asked = None if listed is None else [arguments.whole("each of cuts", cut) for cut in listed]
-    if asked is not None and not 0 < max(asked, default=0) < steps:
-        raise ValueError(f"cuts must hold steps below steps={steps}, got {asked}")
+    max_steps = None  # With None, the hook chooses the length by the epochs.
+    if steps is not None:
+        max_steps = arguments.whole("steps", steps, minimum=2)
+    given_cuts = None
+    if cuts is not None:
+        max_steps = max_steps or _DEFAULT_STEPS
+        given_cuts = _checked_cuts(cuts, max_steps)
+
     with rng.preserved():
-        unbroken, epoch_ends = _attempts(train, steps if given else None, None, tell=not cuts)
-        last = max(unbroken, default=0)
-        limit = steps if given else None
-        if last <= max(asked or [1]):
-            raise ValueError(f"train must run beyond the cuts, but it ended at step {last}")
-        for cut in asked or _chosen(last, epoch_ends):
-            with _doubts_held_back() as doubts:
-                resumed, _ = _attempts(train, limit, cut)
-            if found := _on_any_rank(_first_difference(unbroken, resumed)):
-                again = _on_any_rank(_first_difference(unbroken, _attempts(train, limit, None)[0]))
-                error = AssertionError(_message(cut, found, again))
-                for doubt in doubts:
-                    error.add_note(doubt)
-                raise error
+        unbroken = _run_script(train, max_steps, expects_epoch_end=given_cuts is None)
+        last_step = max(unbroken.trace, default=0)
+        if last_step <= max(given_cuts or [1]):
+            raise ValueError(f"train must run beyond the cuts, but it ended at step {last_step}")
+        for cut in given_cuts or _default_cuts(last_step, unbroken.epoch_ends()):
+            _check_cut(train, max_steps, cut, unbroken.trace)
+
+
+def _checked_cuts(cuts: Iterable[SupportsInt] | SupportsInt, max_steps: int) -> list[int]:
+    if not isinstance(cuts, Iterable):
+        cuts = [cuts]
+    steps = [arguments.whole("each of cuts", cut) for cut in cuts]
+    if not steps or max(steps) >= max_steps:
+        raise ValueError(f"cuts must hold steps below steps={max_steps}, got {steps}")
+    return steps
+
+
+def _default_cuts(last_step: int, epoch_ends: list[int]) -> list[int]:
+    epoch_length = epoch_ends[0] if epoch_ends else last_step
+    mid_epoch = (epoch_length + 1) // 2
+    cuts = (1, mid_epoch, epoch_length, epoch_length + mid_epoch)
+    return sorted({min(cut, last_step - 1) for cut in cuts})  # A step must follow each cut.
+
+
+def _check_cut(train: Train, max_steps: int | None, cut: int, unbroken: traces.Trace) -> None:
+    with _collecting_resume_warnings() as resume_warnings:
+        resumed = _run_script(train, max_steps, cut=cut)
+    mismatch = _first_mismatch_on_any_rank(unbroken, resumed.trace)
+    if mismatch is None:
+        return
+    repeated = _run_script(train, max_steps)
+    without_cut = _first_mismatch_on_any_rank(unbroken, repeated.trace)
+    if without_cut:
+        error = AssertionError(
+            f"train is not deterministic: two unbroken runs differ at step {without_cut.step}, "
+            f"first in their {without_cut.text}. Seed and build everything inside train, record no "
+            "times, and on a GPU call torch.use_deterministic_algorithms(True)"
+        )
+    else:
+        error = AssertionError(
+            f"cut after step {cut}, the resumed run differs at step {mismatch.step}, first in its "
+            f"{mismatch.text}. {_REMEDIES[mismatch.kind]}"
+        )
+    for warning in resume_warnings:
+        error.add_note(warning)
+    raise error
 
 
 @contextlib.contextmanager
-def _doubts_held_back() -> Iterator[list[str]]:
-    """Collect the warnings that a resume may not be exact, since the check settles that."""
-    doubts, show = list[str](), warnings.showwarning
+def _collecting_resume_warnings() -> Iterator[list[str]]:
+    """Hold back the warnings that a resume may not be exact, since the check settles that."""
+    collected: list[str] = []
+    show_warning = warnings.showwarning
 
-    def collect(message: Warning | str, *where: Any, **options: Any) -> None:
+    def collect(message: Warning | str, *args: Any, **kwargs: Any) -> None:
         if isinstance(message, fh.InexactResume):
-            doubts.append(str(message))
+            collected.append(str(message))
         else:
-            show(message, *where, **options)
+            show_warning(message, *args, **kwargs)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", fh.InexactResume)
         warnings.showwarning = collect
-        yield doubts
+        yield collected
 
 
-def _message(cut: int, found: _Difference, unbroken: _Difference | None) -> str:
-    if unbroken:
-        return (
-            f"train is not deterministic: two unbroken runs differ at step {unbroken.step}, first "
-            f"in their {unbroken.text}. Seed and build everything inside train, record no times, "
-            "and on a GPU call torch.use_deterministic_algorithms(True)"
-        )
-    return (
-        f"cut after step {cut}, the resumed run differs at step {found.step}, first in its "
-        f"{found.text}. {_REMEDIES[found.kind]}"
-    )
+class _Mismatch(NamedTuple):
+    """Where two traces first differ. The step comes first, so that `min` gives the earliest."""
+
+    step: int
+    kind: str
+    text: str
 
 
-def _chosen(last: int, epoch_ends: list[int]) -> list[int]:
-    end = epoch_ends[0] if epoch_ends else last
-    later = end + (end + 1) // 2 if epoch_ends else last - 1
-    return sorted({min(cut, last - 1) for cut in (1, (end + 1) // 2, end, later)})
-
-
-def _on_any_rank(found: _Difference | None) -> _Difference | None:
+def _first_mismatch_on_any_rank(expected: traces.Trace, actual: traces.Trace) -> _Mismatch | None:
+    on_this_rank = _first_mismatch(expected, actual)
     with ranks.among(distributed.current_world()):
-        return min(filter(None, ranks.gather(found, "a difference")), default=None)
+        by_rank = ranks.gather(on_this_rank, "a difference")
+    return min((mismatch for mismatch in by_rank if mismatch is not None), default=None)
 
 
-def _first_difference(expected: Trace, found: Trace) -> _Difference | None:
-    for step in sorted(expected.keys() | found.keys()):
-        if step not in found or step not in expected:
-            return _Difference(step, "stop", "stop: only one of them takes this step")
-        for kind in _REMEDIES:
-            then, now = expected[step][kind], found[step][kind]
-            for name in then | now:
-                if (old := then.get(name, "absent")) != (new := now.get(name, "absent")):
-                    label = f"{kind} {name!r}" if name else kind
-                    return _Difference(step, kind, f"{label}: {new[:120]}, not {old[:120]}")
+def _first_mismatch(expected: traces.Trace, actual: traces.Trace) -> _Mismatch | None:
+    for step in sorted(expected.keys() | actual.keys()):
+        if step not in expected or step not in actual:
+            return _Mismatch(step, "stop", "stop: only one of them takes this step")
+        difference = traces.first_difference(expected[step], actual[step])
+        if difference:
+            label = f"{difference.kind} {difference.name!r}" if difference.name else difference.kind
+            text = f"{label}: {difference.actual[:120]}, not {difference.expected[:120]}"
+            return _Mismatch(step, difference.kind, text)
     return None
 
 
-def _attempts(
-    train: Train, steps: int | None, cut: int | None, tell: bool = False
-) -> tuple[Trace, list[int]]:
-    """One whole run: in one call of `train`, or in two with a pause between."""
-    trace: Trace = {}
-    epochs: dict[int, int] = {}
-    with tempfile.TemporaryDirectory() as own:
+@attrs.define
+class _Recording:
+    """What one whole run has done. If the run is cut, both calls of `train` add to it."""
+
+    trace: traces.Trace = attrs.Factory(dict)
+    epochs: dict[int, int] = attrs.Factory(dict)  # By step, the epoch that its batch belongs to.
+
+    def epoch_ends(self) -> list[int]:
+        """The steps that are followed by a step of a later epoch."""
+        return [
+            step for step, epoch in self.epochs.items() if self.epochs.get(step + 1, epoch) > epoch
+        ]
+
+
+def _run_script(
+    train: Train, max_steps: int | None, *, cut: int | None = None, expects_epoch_end: bool = False
+) -> _Recording:
+    """Make one whole run: in one call of `train`, or in two with a pause at the step `cut`."""
+    recording = _Recording()
+    with _folder_of_all_ranks() as folder:
+        if cut is not None:
+            _Watcher(recording, folder, max_steps, pause_at=cut).run(train)
+        watcher = _Watcher(recording, folder, max_steps, must_resume=cut is not None)
+        watcher.run(train)
+        if expects_epoch_end and watcher.ended_in_first_epoch:
+            if max_steps is None:
+                warn(_NO_EPOCHS_END)
+            else:  # The user has chosen the length, so this is only worth a note.
+                logger.warning(_NO_EPOCHS_END)
+    return recording
+
+
+@contextlib.contextmanager
+def _folder_of_all_ranks() -> Iterator[Path]:
+    """Rank 0's temporary folder. Unless the block fails, it stays until all ranks have left it."""
+    with tempfile.TemporaryDirectory() as temporary:
         with ranks.among(distributed.current_world()):
-            folder = Path(ranks.gather(own, "a folder")[0])
-        for pause, resumes in [(None, False)] if cut is None else [(cut, False), (None, True)]:
-            watcher = _Watcher(folder, steps, pause, resumes, trace, epochs)
-            train(fh.managed(watcher.open, together=True), folder)
-            if not watcher.started:
-                raise ValueError("train must chain the hook that it is given with its own")
-            del watcher.scope  # The next attempt is not to hold this one's model.
-            if tell and watcher.fell_short:
-                # Of a length that the user has chosen, it is only worth a note.
-                (logging.getLogger("fnhooks").warning if steps else warn)(_NO_EPOCHS_END)
+            folder = Path(ranks.gather(temporary, "a folder")[0])
+        yield folder
         with ranks.among(distributed.current_world()):
             ranks.wait("the folder's removal")
-    return trace, [step for step, epoch in epochs.items() if epochs.get(step + 1, epoch) > epoch]
 
 
+@attrs.define(eq=False)
 class _Watcher:
-    def __init__(
-        self,
-        folder: Path,
-        steps: int | None,
-        pause: int | None,
-        resumes: bool,
-        trace: Trace,
-        epochs: dict[int, int],  # The epoch that each step's batch belongs to.
-    ) -> None:
-        self.folder, self.steps, self.pause, self.resumes = folder, steps, pause, resumes
-        self.trace, self.epochs = trace, epochs
-        self.started, self.fell_short, self.now = False, False, 0.0
-        self.write: files.PendingWrite | None = None
+    """The hook for one call of `train`. It records each step, and pauses or ends the run."""
+
+    recording: _Recording
+    folder: Path
+    max_steps: int | None
+    pause_at: int | None = None
+    must_resume: bool = False
+
+    scope: fh.Scope = attrs.field(init=False, repr=False)  # It is set while the run is open.
+    has_started: bool = False
+    ended_in_first_epoch: bool = False
+    seconds: float = 0.0
+    # The checkpoint of the pause, with its path, from the pause until the run has closed.
+    unwritten: tuple[stores.Location, files.PendingWrite] | None = None
+
+    def run(self, train: Train) -> None:
+        train(fh.managed(self.open, together=True), self.folder)
+        if not self.has_started:
+            raise ValueError("train must chain the hook that it is given with its own")
+        del self.scope  # Let go of this call's model before the next call builds another.
 
     def open(self, scope: fh.Scope) -> Iterator[fh.Hook]:
         self.scope = scope
         scope.set_clock(self.clock)
-        scope.on_start(self.start)
-        scope.on_step(self.after_training)
-        scope.on_stop(lambda state: scope.defer(self.save, last=True) if state.paused else None)
-        scope.close_last(self.writing())
+        scope.on_start(self.on_start)
+        scope.on_step(self.record_epoch)
+        traces.record(scope, self.recording.trace, self.traced_values)
+        scope.on_stop(self.on_stop)
+        scope.close_last(self.writing_checkpoint())
         yield self.hook
 
     def clock(self) -> float:
-        """Only steps move it, so that timers and speeds are the same in every run."""
-        self.now = max(self.now, self.scope.state.step + self.scope.training)
-        return self.now
+        """Only steps move this clock, so that timers and speeds are the same in every run."""
+        steps_begun = self.scope.state.step
+        if self.scope.training:
+            steps_begun += 1
+        self.seconds = max(self.seconds, steps_begun)
+        return self.seconds
 
-    def start(self, state: fh.State) -> None:
-        self.started = True
-        if self.resumes and not self.scope.resumed_from:
+    def on_start(self, state: fh.State) -> None:
+        self.has_started = True
+        if self.must_resume and not self.scope.resumed_from:
             raise ValueError("train must pass resume=folder to fit or running")
 
-    def after_training(self, state: fh.State, own: object) -> None:
-        self.epochs[state.step] = state.epoch - (state.epoch_step == 0)
-        self.scope.defer(self.note, last=True)
+    def record_epoch(self, state: fh.State, metrics: object) -> None:
+        has_ended_epoch = state.epoch_step == 0  # Then `state.epoch` is already the next one.
+        self.recording.epochs[state.step] = state.epoch - 1 if has_ended_epoch else state.epoch
 
     def hook(self, state: fh.State, step: int) -> tuple[fh.State, bool]:
-        if step == self.pause:
+        if step == self.pause_at:
             return state.pause("check_resume"), True
-        if step < (self.steps or _STEPS):
+        if step < (self.max_steps or _DEFAULT_STEPS):
             return state, False
         feed = context_of(self.scope).feed
         has_epochs = feed is not None and not feed.one_shot
-        # What steps once an epoch shows that it was not saved only after the second.
-        is_enough = (state.epoch, state.epoch_step) >= (2, 1)
-        in_reach = max(state.epoch_step, state.steps_per_epoch or 0) <= _LONGEST_EPOCH
-        if self.steps is None and has_epochs and in_reach and not is_enough:
+        if self.max_steps is None and has_epochs and _should_reach_third_epoch(state):
             return state, False
-        self.fell_short = has_epochs and not state.epoch
+        self.ended_in_first_epoch = has_epochs and state.epoch == 0
         return state.evolve(stop_reason="check_resume"), True
 
-    def note(self, state: fh.State) -> None:
-        feed = context_of(self.scope).feed
-        own = dict(enumerate(map(rng.get_state, feed.cursor.data_parts.generators if feed else [])))
-        # What a pause changes by design: a log writes a row, and a stop records the frame rate.
-        memory = {k: v for k, v in state.memory.items() if not k.startswith(notes.LOG_PREFIX)}
-        fresh = (k for k in state.metrics if state.recorded_at.get(k) == state.step)
-        metrics = {k: state.metrics[k] for k in fresh if k not in (FPS, FPS_STD)}
-        models = named(state.model).items()
-        seen = {
-            "batch": {"": state.batch},
-            "learning rate": {"": _rates(state)},
-            "generator": {k: hash(fingerprint(v)) for k, v in (rng.capture() | own).items()},
-            "weights": {
-                f"{n}.{k}".lstrip("."): v
-                for n, m in models
-                for k, v in weights.state_dict_of(m).items()
-            },
-            "optimizer": {k: optimizer_state(v) for k, v in named(state.optimizer).items()},
-            "extra": weights.state_dict_of(state.extras),
-            "metric": metrics | {f"best {name}": best for name, best in state.best.items()},
-            "memory": memory,
-            "stop": {"": has_ended(state)},
+    def traced_values(self, state: fh.State) -> traces.Values:
+        """What is compared at each step. Causes come before their effects, to be reported first."""
+        generators = self.generator_hashes()
+        contents = traces.contents_of(state)
+        # A pause records the frame rate by design, so a cut run has it at one more step.
+        metrics = {
+            name: value for name, value in contents.metrics.items() if name not in (FPS, FPS_STD)
         }
-        self.trace[state.step] = {kind: valmap(fingerprint, one) for kind, one in seen.items()}
+        best = {f"best {name}": best for name, best in state.best.items()}
+        return {
+            "batch": {traces.UNNAMED: state.batch},
+            "learning rate": {traces.UNNAMED: _learning_rates(state)},
+            "generator": generators,
+            "weights": _weights_by_name(state.model, contents.weights),
+            "optimizer": contents.optimizers,
+            "extra": contents.extras,
+            "metric": metrics | best,
+            "memory": contents.memory,
+            "stop": {traces.UNNAMED: has_ended(state)},
+        }
 
-    def save(self, state: fh.State) -> None:
-        self.path = folders.checkpoint_path(self.folder, state.step)
-        if not ranks.gather(self.path.exists(), "a checkpoint of the script's")[0]:
-            self.write = files.prepare(self.path, self.scope.snapshot(), buffers={})
+    def generator_hashes(self) -> dict[Any, int]:
+        """A hash of each RNG state: the global generators by name, and the data's by number."""
+        rng_states: dict[Any, Any] = dict(rng.capture())
+        feed = context_of(self.scope).feed
+        if feed:
+            for number, generator in enumerate(feed.cursor.data_parts.generators):
+                rng_states[number] = rng.get_state(generator)
+        return {name: hash(traces.fingerprint(value)) for name, value in rng_states.items()}
+
+    def on_stop(self, state: fh.State) -> None:
+        if state.paused:
+            self.scope.defer(self.prepare_checkpoint, last=True)
+
+    def prepare_checkpoint(self, state: fh.State) -> None:
+        path = folders.checkpoint_path(self.folder, state.step)
+        script_has_saved = ranks.gather(path.exists(), "a checkpoint of the script's")[0]
+        if not script_has_saved:
+            self.unwritten = (path, files.prepare(path, self.scope.snapshot(), buffers={}))
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """Last of all, since the script may be saving to this folder too."""
-        is_main = self.scope.is_main
+    def writing_checkpoint(self) -> Iterator[None]:
+        """Write the checkpoint last of all, since the script may be saving to this folder too."""
+        is_main = self.scope.is_main  # By the end, the run has left its group of ranks.
         yield
-        if self.write and is_main and not self.path.exists():
-            self.write()
+        if self.unwritten and is_main:
+            path, write = self.unwritten
+            if not path.exists():
+                write()
 
 
-def _rates(state: fh.State) -> list[Any]:
-    optimizers = named(state.optimizer).values()
-    return [group.get("lr") for one in optimizers for group in getattr(one, "param_groups", ())]
+def _should_reach_third_epoch(state: fh.State) -> bool:
+    """Whether to go on, since the third epoch has not begun and epochs are short.
+
+    An unsaved thing that steps once an epoch, such as a scheduler, shows only after the second.
+    """
+    has_reached_it = (state.epoch, state.epoch_step) >= (2, 1)
+    epoch_length = max(state.epoch_step, state.steps_per_epoch or 0)  # As far as it is known.
+    return not has_reached_it and epoch_length <= _LONGEST_EPOCH
+
+
+def _learning_rates(state: fh.State) -> list[Any]:
+    rates = []
+    for optimizer in named(state.optimizer).values():
+        for group in getattr(optimizer, "param_groups", ()):
+            rates.append(group.get("lr"))
+    return rates
+
+
+def _weights_by_name(model: Any, weights: Any) -> dict[str, Any]:
+    """One flat `state_dict`. Of several models, each one's name goes before its keys."""
+    if model is None:
+        return {}
+    by_model = weights if isinstance(model, dict) else {"": weights}
+    flat = {}
+    for model_name, state_dict in by_model.items():
+        for key, value in state_dict.items():
+            flat[f"{model_name}.{key}".lstrip(".")] = value
+    return flat
