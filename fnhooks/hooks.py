@@ -19,7 +19,7 @@ from fnhooks.reports import logs
 from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
-from fnhooks.training import evaluation
+from fnhooks.training import eval_results
 from fnhooks.training.evaluation import eval_context, eval_weights
 from fnhooks.tree.spec import HookSpec, factory
 from fnhooks.wrappers import workers
@@ -81,14 +81,14 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
                 )
             workers.drop_dead_workers()
             result, emitted = run(state, step)
-        values = evaluation.flattened(evaluation.means_over_ranks(emitted), prefix.rstrip("/"))
-        values |= evaluation.flattened(result, prefix.rstrip("/"))
+        values = eval_results.flattened(eval_results.means_over_ranks(emitted), prefix.rstrip("/"))
+        values |= eval_results.flattened(result, prefix.rstrip("/"))
         _check_names(values, (fn, model), step)
         context = current_context()
         if context.logs and values and (scope := Scope.current()):
             check = functools.partial(logs.check_has_row, context, list(values), scope.triggers)
             scope.defer(check, last=True)
-        numbers = evaluation.by_class(
+        numbers = eval_results.by_class(
             {k: v for k, v in values.items() if not logs.is_drawn(context, k)}
         )
         return state.record(metrics.to_host(numbers | values)), False
