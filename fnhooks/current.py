@@ -11,10 +11,9 @@ import torch
 
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
-from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import logger, warn
 from fnhooks.context import RunContext, context_of
-from fnhooks.metrics import StepValues
+from fnhooks.metrics import StepValues, append_value
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Schedule
 
@@ -109,13 +108,6 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     frozen = freeze(value() if callable(value) else value, copy_arrays=False)
     values = emitted.setdefault(name, [])
     append_value(values, frozen)
-
-
-def append_value(values: list[Any], value: Any) -> None:
-    """Add one of a step's values. Of large ones, such as logits, only the last is kept."""
-    if values and not is_scalar(values[-1]):
-        values[-1] = None
-    values.append(value)
 
 
 def _destination(scope: Scope | None) -> dict[str, list[Any]] | None:

@@ -1,11 +1,11 @@
-"""The hooks that judge a run: evaluation, the best value, early stopping and NaN."""
+"""The hooks that watch how a run is doing: evaluation, the best value, early stopping and NaN."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
 from fnhooks.current import collecting, current_context, warn_once
-from fnhooks.metrics import Mode, with_best
+from fnhooks.metrics import Mode
 from fnhooks.reports import logs
 from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
@@ -27,17 +27,18 @@ from fnhooks.wrappers import workers
 
 @factory
 def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None = None) -> Hook:
-    """Run an evaluation and record its results. It leaves no trace on training.
+    """Run an evaluation and record its results. Training goes on as if it had not run.
 
     All the state's models are in eval mode, gradients are off, and modes and random generators are
-    put back afterwards. What `emit` records meanwhile is averaged and recorded too. It waits for
-    the device, to read the results.
+    put back afterwards. What `emit` records meanwhile is averaged and recorded too. The hook
+    waits for the device, to read the results.
 
     Args:
         fn: `fn(model)`, or `fn(model, step)` if it needs the step. A scalar is recorded as
             `<prefix>/loss`, a mapping under `<prefix>/`, and `None` not at all. A small vector,
-            such as a score for each class, also as `<name>/0`, `<name>/1`, ... `average` makes one.
-        prefix: What the names begin with. Give two evaluations different ones.
+            such as a score for each class, is also recorded as `<name>/0`, `<name>/1`, and so on.
+            `average` makes such a function.
+        prefix: What the metrics' names begin with. Give two evaluations different prefixes.
         model: Which model `fn` gets, if the state has several, or the name of an `ema`.
 
     Examples:
@@ -50,73 +51,101 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         arguments.text("prefix", prefix)
     if model is not None:
         arguments.text("model", model)
+    return declare(_Evaluator(fn, prefix, model).hook, together=True)
 
-    # Only where `fn(model)` would fail, so that a second argument with a default keeps it.
-    wants_step = not arguments.takes(fn, 1)
-    by_name = wants_step and not arguments.takes(fn, 2)
 
-    def run(state: State, step: int) -> tuple[Any, dict[str, list[Any]]]:
-        with (
-            eval_weights(state, model) as picked,
-            eval_context(state.model, picked),
-            collecting() as emitted,
-        ):
-            if by_name:
-                return fn(picked, step=step), emitted
-            return fn(picked, step) if wants_step else fn(picked), emitted
+class _Outputs(NamedTuple):
+    returned: Any
+    emitted: dict[str, list[Any]]
 
-    def hook(state: State, step: int) -> tuple[State, bool]:
+
+class _Evaluator:
+    """The hook that `evaluate` makes. It keeps nothing from one call to the next."""
+
+    def __init__(self, fn: Callable[..., Any], prefix: str, model_name: str | None) -> None:
+        self.fn = fn
+        self.prefix = prefix.rstrip("/")
+        self.model_name = model_name
+        # Only where `fn(model)` would fail, so that a second argument with a default keeps it.
+        self.needs_step = not arguments.takes(fn, 1)
+        self.step_is_keyword = self.needs_step and not arguments.takes(fn, 2)
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        outputs = self._run_with_retry(state, step)
+        emitted_means = eval_results.means_over_ranks(outputs.emitted)
+        values = eval_results.flattened(emitted_means, self.prefix)
+        values |= eval_results.flattened(outputs.returned, self.prefix)
+        self._warn_of_name_clash(values, step)
+
+        context = current_context()
+        scope = Scope.current()
+        if scope is not None and context.logs and values:
+            # A log may stand later in the chain, so only its end shows whether these got a row.
+            check = functools.partial(logs.check_has_row, context, list(values), scope.triggers)
+            scope.defer(check, last=True)
+        not_drawn = {
+            name: value for name, value in values.items() if not logs.is_drawn(context, name)
+        }
+        per_class = eval_results.by_class(not_drawn)
+        return state.record(metrics.to_host(per_class | values)), False
+
+    def _run_with_retry(self, state: State, step: int) -> _Outputs:
+        """Run the evaluation, and run it once more if a loader's worker has died."""
         try:
-            result, emitted = run(state, step)
+            return self._run(state, step)
         except Exception as error:
             # A signal to the process group kills loader workers, which shows as any of several
             # errors. This step must still finish, so that the run can pause after it.
-            pausing = (scope := Scope.current()) is not None and scope.pending_stop()
-            if not pausing and not str(error).startswith("DataLoader worker"):
-                raise
-            if not pausing:
+            scope = Scope.current()
+            is_pausing = scope is not None and scope.pending_stop() is not None
+            if not is_pausing:
+                if not str(error).startswith("DataLoader worker"):
+                    raise
                 warn(
                     f"the evaluation at step {step} lost a loader's worker, and is started once "
                     f"more; what it counts outside its result is counted again. It was: {error}"
                 )
             workers.drop_dead_workers()
-            result, emitted = run(state, step)
-        values = eval_results.flattened(eval_results.means_over_ranks(emitted), prefix.rstrip("/"))
-        values |= eval_results.flattened(result, prefix.rstrip("/"))
-        _check_names(values, (fn, model), step)
-        context = current_context()
-        if context.logs and values and (scope := Scope.current()):
-            check = functools.partial(logs.check_has_row, context, list(values), scope.triggers)
-            scope.defer(check, last=True)
-        numbers = eval_results.by_class(
-            {k: v for k, v in values.items() if not logs.is_drawn(context, k)}
-        )
-        return state.record(metrics.to_host(numbers | values)), False
+            return self._run(state, step)
 
-    return declare(hook, together=True)
+    def _run(self, state: State, step: int) -> _Outputs:
+        with (
+            eval_weights(state, self.model_name) as model,
+            eval_context(state.model, model),
+            collecting() as emitted,
+        ):
+            if self.step_is_keyword:
+                returned = self.fn(model, step=step)
+            elif self.needs_step:
+                returned = self.fn(model, step)
+            else:
+                returned = self.fn(model)
+        return _Outputs(returned, emitted)
 
-
-def _check_names(names: Iterable[str], who: Any, step: int) -> None:
-    last = current_context().evaluations
-    for name in names:
-        if (other := last.get(name)) and other[0] == step and other[1] != who:
-            warn_once(
-                (id(who[0]), who[1]),
-                f"a second evaluate replaces the first one's {name!r}; give it its own prefix=",
-            )
-        last[name] = step, who
+    def _warn_of_name_clash(self, names: Iterable[str], step: int) -> None:
+        """Warn if a different evaluation has recorded one of these names at the same step."""
+        recorded_by = current_context().evaluations
+        this_evaluation = (self.fn, self.model_name)
+        for name in names:
+            last_step, last_evaluation = recorded_by.get(name, (None, None))
+            if last_step == step and last_evaluation != this_evaluation:
+                warn_once(
+                    (id(self.fn), self.model_name),
+                    f"a second evaluate replaces the first one's {name!r}; give it its own prefix=",
+                )
+            recorded_by[name] = (step, this_evaluation)
 
 
 @factory
 def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     """Keep a metric's best value and its step in `state.best`. NaN and infinity never count.
 
-    It waits for the device whenever it runs, if the metric is there.
+    If the metric is on a device, the hook waits for that device whenever it runs.
 
     Args:
-        metric: The name of the value to judge by.
+        metric: The name of the metric to compare.
         mode: `"min"` or `"max"`.
-        name: Its key in `state.best`. By default the metric's name.
+        name: The key in `state.best`. By default the metric's name.
 
     Examples:
         >>> fh.fit(fh.State(), [3, 1, 2], lambda s, loss: loss, track_best("loss", mode="min")).best
@@ -127,9 +156,10 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     key = metric if name is None else arguments.text("name", name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        return with_best(state, key, metrics.read(state, metric), mode), False
+        latest = metrics.read(state, metric)
+        return metrics.with_best(state, key, latest, mode), False
 
-    return HookSpec(hook, hook, key=f"best:{key}", key_content=(metric, mode), together=True)
+    return HookSpec(hook, call=hook, key=f"best:{key}", key_content=(metric, mode), together=True)
 
 
 @factory
@@ -145,14 +175,14 @@ def early_stop(
     """End the run when a metric has stopped improving.
 
     Each recorded value counts once, however often the hook runs. NaN and infinity count as an
-    evaluation without improvement. It waits for the device, if the metric is there.
+    evaluation without improvement. If the metric is on a device, the hook waits for that device.
 
     Args:
-        metric: The name of the value to judge by.
+        metric: The name of the metric to compare.
         mode: `"min"` or `"max"`.
-        patience: The run ends at this many values in a row that are no better.
-        min_delta: A value must beat the last one that counted as better by more than this.
-        relative: Whether `min_delta` is a share of that value.
+        patience: The run ends after this many values in a row without improvement.
+        min_delta: A value must beat the last improvement by more than this.
+        relative: Whether `min_delta` is a fraction of that value.
         name: Tells two of these hooks on one metric apart.
 
     Examples:
@@ -164,21 +194,30 @@ def early_stop(
     arguments.one_of("mode", mode, ("min", "max"))
     patience = arguments.whole("patience", patience)
     min_delta = arguments.number("min_delta", min_delta, minimum=0)
-    key = f"early_stop:{metric if name is None else arguments.text('name', name)}"
+    label = metric if name is None else arguments.text("name", name)
+    key = f"early_stop:{label}"
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        value, recorded = metrics.read(state, metric)
-        seen = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
-        if recorded <= seen["step"]:
+        latest = metrics.read(state, metric)
+        memory = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
+        if latest.step <= memory["step"]:  # This value has been counted already.
             return state, False
-        best, waited = seen["best"], seen["waited"] + 1
-        if metrics.improves(value, best, mode, min_delta * (abs(best or 0) if relative else 1)):
-            best, waited = value, 0
-        state = state.remember(key, {"best": best, "waited": waited, "step": recorded})
+
+        best = memory["best"]
+        margin = min_delta
+        if relative and best is not None:
+            margin = min_delta * abs(best)
+        if metrics.improves(latest.value, best, mode, margin):
+            best = latest.value
+            waited = 0
+        else:
+            waited = memory["waited"] + 1
+        state = state.remember(key, {"best": best, "waited": waited, "step": latest.step})
         if waited < patience:
             return state, False
-        fault = "been finite" if best is None else f"improved on {best:.6g}"
-        reason = f"early_stop: {metric} has not {fault} for {waited} evaluations"
+
+        expected = "been finite" if best is None else f"improved on {best:.6g}"
+        reason = f"early_stop: {metric} has not {expected} for {waited} evaluations"
         return state.evolve(stop_reason=reason), True
 
     return declare(hook, key=key, together=True)
@@ -188,10 +227,10 @@ def early_stop(
 def fail_on_nan(metric: str = "loss") -> Hook:
     """Raise `FloatingPointError` when a metric is NaN or infinite, so that the step is not saved.
 
-    It waits for the device whenever it runs.
+    The hook waits for the device whenever it runs.
 
     Args:
-        metric: The name to check.
+        metric: The name of the metric to check.
 
     Examples:
         >>> fail_on_nan()(fh.State().record({"loss": float("nan")}), 17)
@@ -201,16 +240,19 @@ def fail_on_nan(metric: str = "loss") -> Hook:
     arguments.text("metric", metric)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        if metric not in state.metrics:
-            if state.metrics.get("skipped"):
-                return state, False
+        if metric in state.metrics:
+            _check_finite(metric, state.metrics[metric], step)
+        elif not state.metrics.get("skipped"):  # A skipped step leaves its bad values out.
             raise metrics.MissingMetric(metric, sorted(state.metrics))
-        value = state.metrics[metric]
-        if (number := arguments.scalar(value)) is not None:
-            if not math.isfinite(number):
-                raise FloatingPointError(f"{metric} is {number} at step {step}")
-        elif not torch.as_tensor(value).isfinite().all():
-            raise FloatingPointError(f"{metric} holds nan or inf at step {step}")
         return state, False
 
     return declare(hook, stops=False)
+
+
+def _check_finite(name: str, value: Any, step: int) -> None:
+    number = arguments.scalar(value)
+    if number is None:
+        if not torch.as_tensor(value).isfinite().all():
+            raise FloatingPointError(f"{name} holds nan or inf at step {step}")
+    elif not math.isfinite(number):
+        raise FloatingPointError(f"{name} is {number} at step {step}")

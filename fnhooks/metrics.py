@@ -1,4 +1,19 @@
-"""Sums and means of numbers that may be tensors, and reading them from their device."""
+"""Metrics that may be tensors: summing them, reading them from their device, and comparing them.
+
+Reading a tensor waits for its device, so sums and means stay on the device until a number is
+needed. Only `to_host` and `read` wait, and `StepValues.merged_with` after a skipped step.
+
+A step records one value for each metric, even if it has taken several batches. `MetricWeights`
+tells a log how that value counts in a row. With `backprop(..., batch_size=len)` and `accumulate`:
+
+    step   batch sizes   batch losses   recorded loss              weight   total
+    1      2 and 6       4.0 and 2.0    (2*4.0 + 6*2.0) / 8 = 2.5  8        4.0 + 2.0 = 6.0
+    2      1 and 1       7.0 and 3.0    (1*7.0 + 1*3.0) / 2 = 5.0  2        7.0 + 3.0 = 10.0
+
+A row for both steps has the mean (8*2.5 + 2*5.0) / 10 = 3.0, which is the mean over all ten
+samples. Its sum is 6.0 + 10.0, the sum over all four batches, as a count of tokens needs.
+Without `batch_size`, the batches of a step weigh alike, and each step has the weight 1.
+"""
 
 from __future__ import annotations
 
@@ -16,50 +31,15 @@ from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
 from fnhooks.state import Best, State, frozen_metrics, replace
 
-
-def is_number_or_text(value: Any) -> bool:
-    return isinstance(value, str) or is_scalar(value)
-
-
-def is_half(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize < 4
-
-
-def widened(value: Any) -> Any:
-    """The value in a type that can hold a sum of such values."""
-    if not isinstance(value, torch.Tensor):
-        return value.item() if getattr(value, "itemsize", 4) < 4 else value
-    return value.float() if is_half(value) else value.long() if value.itemsize < 4 else value
-
-
-def double(value: Any, shape: tuple[int, ...] = ()) -> Any:
-    """A scalar in the highest precision of its device, without reading it."""
-    if not isinstance(value, torch.Tensor):
-        return arguments.scalar(value)
-    return value.reshape(shape).to(torch.float32 if value.is_mps else torch.float64)
-
-
-def mean_or_last(values: list[Any]) -> Any:
-    if len(values) > 1 and all(map(is_scalar, values)):
-        return sum(map(widened, values)) / len(values)
-    return values[-1]
-
-
-def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The values with each scalar as a Python number, in one read for each device."""
-    result, by_device = dict(values), defaultdict(list)
-    for name, value in values.items():
-        if isinstance(value, torch.Tensor) and is_scalar(value):
-            by_device[value.device].append(name)
-        elif is_scalar(value):
-            result[name] = arguments.scalar(value)
-    for names in by_device.values():
-        stacked = torch.stack([double(values[name]) for name in names])
-        result.update(zip(names, stacked.tolist(), strict=True))
-    return result
-
-
 Mode: TypeAlias = Literal["min", "max"]
+
+
+# Reading a metric from the state, and keeping its best value.
+
+
+class MetricValue(NamedTuple):
+    value: float
+    step: int  # The step at which the value was recorded.
 
 
 class MissingMetric(KeyError):
@@ -67,116 +47,226 @@ class MissingMetric(KeyError):
         super().__init__(name, recorded)
 
     def __str__(self) -> str:
+        name, recorded = self.args
         return (
-            f"the metric {self.args[0]!r} has not been recorded; the recorded names are "
-            f"{self.args[1]}. Check the name, and put this hook after evaluate(...) under the "
+            f"the metric {name!r} has not been recorded; the recorded names are "
+            f"{recorded}. Check the name, and put this hook after evaluate(...) under the "
             "same trigger"
         )
 
 
-class MetricValue(NamedTuple):
-    value: float
-    step: int
-
-
 def read(state: State, name: str) -> MetricValue:
-    """A metric's latest value and its step. Ranks that recorded it at that step are averaged."""
-    mine = None
-    if name in state.metrics:
-        if (value := arguments.scalar(state.metrics[name])) is None:
-            raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
-        mine = float(value), state.recorded_at.get(name, state.step)
-    if mine and ranks.world().size == 1:
-        return MetricValue(*mine)
-    if not (found := [reading for reading in ranks.gather(mine, name) if reading]):
-        if state.metrics.get("skipped"):  # As every step so far has been, with its values.
-            return MetricValue(math.nan, -1)
+    """A metric's latest value, averaged over the ranks that recorded it at that step.
+
+    All ranks must call this together.
+    """
+    local = _read_on_this_rank(state, name)
+    if local is not None and ranks.world().size == 1:
+        return local
+    recorded = [entry for entry in ranks.gather(local, name) if entry is not None]
+    if not recorded:
+        if state.metrics.get("skipped"):  # Every step so far was skipped, and its values dropped.
+            return MetricValue(math.nan, step=-1)
         raise MissingMetric(name, sorted(state.metrics))
-    step = max(step for _, step in found)
-    return MetricValue(mean([value for value, recorded in found if recorded == step]), step)
+    latest_step = max(entry.step for entry in recorded)
+    values = [entry.value for entry in recorded if entry.step == latest_step]
+    if len(set(values)) == 1:  # Summing and dividing equal values could round them.
+        return MetricValue(values[0], latest_step)
+    return MetricValue(sum(values) / len(values), latest_step)
 
 
-def mean(values: list[float]) -> float:
-    """Exactly their value, when all are equal."""
-    return values[0] if len(set(values)) == 1 else sum(values) / len(values)
+def _read_on_this_rank(state: State, name: str) -> MetricValue | None:
+    if name not in state.metrics:
+        return None
+    number = arguments.scalar(state.metrics[name])
+    if number is None:
+        raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
+    return MetricValue(float(number), state.recorded_at.get(name, state.step))
 
 
 def improves(value: float, best: float | None, mode: str, margin: float = 0.0) -> bool:
+    """Whether `value` beats `best` by more than `margin`. NaN and infinity never do."""
     if not math.isfinite(value):
         return False
-    return best is None or (value < best - margin if mode == "min" else value > best + margin)
+    if best is None:
+        return True
+    if mode == "min":
+        return value < best - margin
+    return value > best + margin
 
 
-def with_best(state: State, key: str, reading: MetricValue, mode: Mode) -> State:
+def with_best(state: State, key: str, latest: MetricValue, mode: Mode) -> State:
+    """The state with `latest` as `state.best[key]`, if it beats the value that is there."""
     best = state.best.get(key)
-    if improves(reading.value, best.value if best else None, mode):
-        return replace(state, {"best": with_item(state.best, key, Best(*reading))})
-    return state
+    best_value = best.value if best else None
+    if not improves(latest.value, best_value, mode):
+        return state
+    return replace(state, {"best": with_item(state.best, key, Best(latest.value, latest.step))})
+
+
+# Arithmetic on values that may be Python numbers, NumPy scalars or tensors.
+
+
+def is_number_or_text(value: Any) -> bool:
+    return isinstance(value, str) or is_scalar(value)
+
+
+def is_half(value: Any) -> bool:
+    """Whether the value is a float tensor of less than 32 bits, such as bfloat16."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize < 4
+
+
+def widened(value: Any) -> Any:
+    """The value in a type of at least 32 bits, which can hold a sum of such values."""
+    is_narrow = getattr(value, "itemsize", 4) < 4
+    if not is_narrow:
+        return value
+    if not isinstance(value, torch.Tensor):  # A NumPy scalar.
+        return value.item()
+    return value.float() if value.is_floating_point() else value.long()
+
+
+def double(value: Any, shape: tuple[int, ...] = ()) -> Any:
+    """A scalar in the highest precision that its device has. A tensor is not read."""
+    if not isinstance(value, torch.Tensor):
+        return arguments.scalar(value)
+    dtype = torch.float32 if value.is_mps else torch.float64
+    return value.reshape(shape).to(dtype)
+
+
+def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The values with each scalar as a Python number. It waits only once for each device."""
+    result = dict(values)
+    names_by_device = defaultdict(list)
+    for name, value in values.items():
+        if not is_scalar(value):
+            continue
+        if isinstance(value, torch.Tensor):
+            names_by_device[value.device].append(name)
+        else:
+            result[name] = arguments.scalar(value)
+    for names in names_by_device.values():
+        stacked = torch.stack([double(values[name]) for name in names])
+        result.update(zip(names, stacked.tolist(), strict=True))
+    return result
+
+
+def append_value(values: list[Any], value: Any) -> None:
+    """Add to the values that one metric has had within a step or an evaluation.
+
+    Only scalars are averaged. Of anything else, such as logits, the last one is recorded, so an
+    earlier one is replaced with None to free its memory.
+    """
+    if values and not is_scalar(values[-1]):
+        values[-1] = None
+    values.append(value)
+
+
+def mean_or_last(values: list[Any]) -> Any:
+    """The mean of the values if they are all scalars, and otherwise the last one."""
+    if len(values) > 1 and all(map(is_scalar, values)):
+        return sum(map(widened, values)) / len(values)
+    return values[-1]
+
+
+# How a step's metrics count in a log's row. The module's docstring has an example.
+
+
+class BatchTotal(NamedTuple):
+    """One metric over the batches of a step."""
+
+    mean: Any  # The very object that the step records, unless the user's code replaces it.
+    total: Any
+
+
+class Contribution(NamedTuple):
+    """What one step's value adds to a log's row."""
+
+    weight: Any  # The value's weight in the row's mean.
+    total: Any  # What is added to the row's sum.
 
 
 @attrs.define
 class MetricWeights:
-    """How a step's values count in a row, where that is not once each."""
+    """How a step's values count in a log's row. By default, each counts once."""
 
-    weight: float = 1  # Of the values in `totals`, in a mean.
-    totals: dict[str, tuple[Any, Any]] = attrs.Factory(dict)  # (a group's mean, its total)
+    # The sum of the step's batch sizes. It is the weight of the metrics in `totals`.
+    step_size: float = 1
+    # The metrics that come from the step's batches. `grad_norm`, for example, is not among them.
+    totals: dict[str, BatchTotal] = attrs.Factory(dict)
+    # The metrics that are left out of a row when they are NaN or infinite.
     finite_only: Container[str] = ()
-    # After a skipped step, no value that is not finite counts, and only these are recorded.
-    skipped_but_for: Container[str] | None = None
+    # After a skipped step, no NaN or infinity counts in a row. None is recorded in the state
+    # either, except under the names in `recorded_if_nonfinite`.
+    skipped: bool = False
+    recorded_if_nonfinite: Container[str] = ()
 
-    def of(self, name: str, value: Any) -> tuple[Any, Any]:
-        """The value's weight in a mean, and its part of a sum."""
-        weight, total = 1 if name not in self.totals else self.weight, value
-        if name in self.totals and self.totals[name][0] is value:
-            total = self.totals[name][1]
-        if name not in self.finite_only and self.skipped_but_for is None:
-            return weight, total
-        if not isinstance(value, torch.Tensor):
-            return (weight, total) if math.isfinite(value) else (0, 0)
-        finite = value.isfinite().reshape(())
-        return finite * weight, torch.where(finite, total, 0)
+    def of(self, name: str, value: Any) -> Contribution:
+        """How the step's `value` of the metric `name` counts in a row."""
+        weight: float = 1
+        total = value
+        if name in self.totals:
+            weight = self.step_size
+            if self.totals[name].mean is value:
+                total = self.totals[name].total
+        must_be_finite = self.skipped or name in self.finite_only
+        if not must_be_finite:
+            return Contribution(weight, total)
+        if isinstance(value, torch.Tensor):
+            is_finite = value.isfinite().reshape(())  # A mask, since an `if` would wait for it.
+            return Contribution(is_finite * weight, torch.where(is_finite, total, 0))
+        return Contribution(weight, total) if math.isfinite(value) else Contribution(0, 0)
 
 
 class WeightedMetrics(dict[str, Any]):
-    """A step's own metrics, with their weighing."""
+    """A step's metrics, together with how they count in a log's row."""
 
     weighing: MetricWeights
 
 
 @attrs.define
 class StepValues:
-    """What the step that is under way has said. It is called to amend that step's result."""
+    """What `emit` and `backprop` have noted during a step, besides the result that it returns."""
 
     emitted: dict[str, list[Any]] = attrs.Factory(dict)
-    weighing: MetricWeights = attrs.Factory(MetricWeights)
+    weights: MetricWeights = attrs.Factory(MetricWeights)
 
     def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
-        """The step's frozen metrics, given what it has returned for so many batches."""
-        values, weighing = self._emitted_means(result, batches) | dict(result), self.weighing
-        if (shown := weighing.skipped_but_for) is not None:
-            values = {k: v for k, v in values.items() if k in shown or not _is_bad(v)}
-        weighed = WeightedMetrics(frozen_metrics(values))
-        for name, (mean, total) in weighing.totals.items():
+        """The step's frozen metrics, given what it has returned and how many batches it took."""
+        values = self._emitted_means(result, batches) | dict(result)
+        if self.weights.skipped:
+            values = {
+                name: value
+                for name, value in values.items()
+                if name in self.weights.recorded_if_nonfinite or not _is_nonfinite_scalar(value)
+            }
+        merged = WeightedMetrics(frozen_metrics(values))
+        # Freezing has copied the means, and a total finds its mean by identity.
+        totals = self.weights.totals
+        for name, (mean, total) in totals.items():
             if name in values and values[name] is mean:
-                weighing.totals[name] = weighed[name], total
-        weighed.weighing = weighing
-        return weighed
+                totals[name] = BatchTotal(merged[name], total)
+        merged.weighing = self.weights
+        return merged
 
     def _emitted_means(self, result: Mapping[str, Any], batches: int) -> dict[str, Any]:
-        means, totals = {}, self.weighing.totals
+        """Average each emitted metric, and note its total over the batches in the weights."""
+        means = {}
+        totals = self.weights.totals
         for name, values in self.emitted.items():
-            means[name] = mean = mean_or_last(values)
-            if name in totals:  # `backprop` has combined them, and `emit` has copied that.
+            mean = mean_or_last(values)
+            means[name] = mean
+            if name in totals:  # `backprop` has combined the batches, and `emit` has copied that.
                 if name not in result:
-                    totals[name] = mean, totals[name][1]
+                    totals[name] = BatchTotal(mean, totals[name].total)
             elif len(values) > 1 and batches > 1 and is_scalar(mean):
-                per_batch = len(values) <= batches
-                totals[name] = (
-                    mean,
-                    sum(map(widened, values)) if per_batch else mean * batches,
-                )
+                # Several values from one batch, as from several layers, count as their mean.
+                at_most_one_per_batch = len(values) <= batches
+                total = sum(map(widened, values)) if at_most_one_per_batch else mean * batches
+                totals[name] = BatchTotal(mean, total)
         return means
 
 
-def _is_bad(value: Any) -> bool:
-    return is_scalar(value) and not math.isfinite(arguments.scalar(value) or 0)
+def _is_nonfinite_scalar(value: Any) -> bool:
+    number = arguments.scalar(value) if is_scalar(value) else None
+    return number is not None and not math.isfinite(number)

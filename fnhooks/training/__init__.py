@@ -1,1 +1,1 @@
-"""The training step, and what else changes the model."""
+"""The training step, and the hooks that change or evaluate the model."""

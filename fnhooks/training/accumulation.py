@@ -1,85 +1,161 @@
-"""One step over several batches: each batch's share of the gradient, and of the metrics."""
+"""Gradient accumulation: one step over several batches, each with its part of the gradient.
+
+By default the batches weigh alike, so each loss is divided by their number. With `batch_size`, each
+loss is multiplied by a factor that gives the gradient of one large batch over all ranks:
+
+    rank 0 has batches of 2 and 6 samples, and rank 1 has batches of 1 and 3
+    DDP averages the ranks' gradients, so each rank divides by their mean size, (8 + 4) / 2 = 6
+    the factors are 2/6 and 6/6 on rank 0, and 1/6 and 3/6 on rank 1
+
+The metrics of the batches are averaged likewise. `fnhooks.metrics` shows how a log counts them.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from toolz import valmap
+import attrs
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
 from fnhooks.base.kinds import is_scalar
 from fnhooks.current import collecting, emit
-from fnhooks.metrics import MetricWeights
+from fnhooks.metrics import BatchTotal, MetricWeights
 from fnhooks.wrappers import distributed, parallel
 
-Backward = Callable[[Any, int, float | None], dict[str, Any]]  # (batch, divisor, factor)
-Found = dict[str, list[tuple[Any, Any]]]  # By name: each batch's value, and its size.
+# `backward(batch, number of batches, loss factor or None)` runs the forward and the backward pass
+# on one batch, and returns that batch's metrics.
+Backward: TypeAlias = Callable[[Any, int, float | None], dict[str, Any]]
 
 
-def accumulated(
+def accumulate_gradients(
     batches: Sequence[Any],
-    models: Iterable[Any],
+    models_to_sync_once: Iterable[Any],
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
-    weighing: MetricWeights,
+    weights: MetricWeights,
 ) -> dict[str, Any]:
-    """Go backward through each batch, with one sync at the end, and return the values' means."""
-    sizes: list[Any] = [None] * len(batches)
-    factors: list[Any] = sizes
+    """Run `backward` on each batch, and return the means of their metrics.
+
+    The gradients of `models_to_sync_once` are reduced over the ranks only at the last batch.
+    The step's size and the metrics' totals are noted in `weights`.
+    """
+    sizes = _measure(batches, batch_size)
     if batch_size:
-        sizes = [arguments.number("batch_size(batch)", batch_size(batch), 0) for batch in batches]
-        weighing.weight = sum(sizes)
-        everyones = ranks.gather(weighing.weight, "the size of a step")
-        # The ranks' gradients are averaged, so each rank divides by their mean size.
-        factors = [size and size * len(everyones) / sum(everyones) for size in sizes]
-    # The mean over no samples is NaN, so an empty batch is left out unless ranks wait for it.
-    chosen = [i for i, size in enumerate(sizes) if size != 0 or len(everyones) > 1] or [0]
-    returned: Found = {}
-    emitted: Found = {}
-    with contextlib.ExitStack() as unsynced:
-        for model in models if len(chosen) > 1 else ():
-            unsynced.enter_context(parallel.without_sync(model))
-        for index in chosen:
-            if index == chosen[-1]:
-                unsynced.close()
-            with collecting() as own:
-                values = freeze(backward(batches[index], len(batches), factors[index]), False)
-            _add(returned, values, sizes[index])
-            _add(emitted, valmap(metrics.mean_or_last, own), sizes[index])
-    for name, value in _combined(emitted, weighing).items():
-        emit(name, value)
-    values = _combined(returned, weighing)
-    if batch_size and len(everyones) > 1:
-        share = metrics.widened(values["loss"]).reshape(()) * (sum(factors) / len(everyones))
-        values["loss"] = distributed.all_reduce_sum(share if sum(sizes) else share.new_zeros(()))
-        weighing.totals["loss"] = values["loss"], weighing.totals["loss"][1]
-    return values
+        weights.step_size = sum(sizes.per_batch)
+    indices = _indices_to_run(sizes)
+
+    returned: dict[str, _BatchValues] = defaultdict(_BatchValues)
+    emitted: dict[str, _BatchValues] = defaultdict(_BatchValues)
+    with contextlib.ExitStack() as no_sync:
+        if len(indices) > 1:
+            for model in models_to_sync_once:
+                no_sync.enter_context(parallel.without_sync(model))
+        for index in indices:
+            if index == indices[-1]:
+                no_sync.close()
+            with collecting() as emitted_by_batch:
+                values = backward(batches[index], len(batches), sizes.loss_factors[index])
+                values = freeze(values, copy_arrays=False)
+            size = sizes.per_batch[index]
+            for name, value in values.items():
+                returned[name].add(value, size)
+            for name, emitted_values in emitted_by_batch.items():
+                emitted[name].add(metrics.mean_or_last(emitted_values), size)
+
+    for name, mean in _means(emitted, weights).items():
+        emit(name, mean)
+    means = _means(returned, weights)
+    if sizes.spans_ranks:
+        means["loss"] = _loss_over_ranks(means["loss"], sizes)
+        weights.totals["loss"] = BatchTotal(means["loss"], weights.totals["loss"].total)
+    return means
 
 
-def _add(found: Found, values: Mapping[str, Any], size: Any) -> None:
-    """Of what is no number, such as logits, only the last counts, so earlier ones are let go."""
-    for name, value in values.items():
-        earlier = found.setdefault(name, [])
-        if earlier and size != 0 and not is_scalar(earlier[-1][0]):
-            earlier[-1] = None, earlier[-1][1]
-        earlier.append((value, size))
+class _Sizes(NamedTuple):
+    """The sizes of a step's batches. Without `batch_size`, each size and each factor is None."""
+
+    per_batch: list[Any]
+    loss_factors: list[Any]
+    rank_count: int  # How many ranks have exchanged their sizes.
+
+    @property
+    def spans_ranks(self) -> bool:
+        return self.rank_count > 1
 
 
-def _combined(results: Found, weighing: MetricWeights) -> dict[str, Any]:
-    combined = {}
-    for name, found in results.items():
-        found = [(value, size) for value, size in found if size != 0] or found
-        values, sizes = zip(*found, strict=True)
-        combined[name] = values[-1]
-        if all(map(is_scalar, values)):
-            total = sum(map(metrics.widened, values)) if len(values) > 1 else values[0]
-            if len(values) > 1 and all(sizes):
-                combined[name] = sum(metrics.widened(v) * (s / sum(sizes)) for v, s in found)
-            elif len(values) > 1:
-                combined[name] = total / len(values)
-            weighing.totals[name] = combined[name], total
-    return combined
+def _measure(batches: Sequence[Any], batch_size: Callable[[Any], Any] | None) -> _Sizes:
+    if not batch_size:
+        return _Sizes([None] * len(batches), [None] * len(batches), rank_count=1)
+    sizes = [
+        arguments.number("batch_size(batch)", batch_size(batch), minimum=0) for batch in batches
+    ]
+    rank_sizes = ranks.gather(sum(sizes), "the size of a step")
+    # The ranks' gradients are averaged, so each rank divides by their mean size.
+    factors = [size * len(rank_sizes) / sum(rank_sizes) if size else 0.0 for size in sizes]
+    return _Sizes(sizes, factors, len(rank_sizes))
+
+
+def _indices_to_run(sizes: _Sizes) -> list[int]:
+    """The mean over no samples is NaN, so an empty batch is left out unless ranks wait for it."""
+    if sizes.spans_ranks:
+        indices = list(range(len(sizes.per_batch)))
+    else:
+        indices = [index for index, size in enumerate(sizes.per_batch) if size != 0]
+    return indices or [0]  # The step needs a loss, even if all its batches are empty.
+
+
+@attrs.define
+class _BatchValues:
+    """One metric's value from each batch. Empty batches count only if there are no others."""
+
+    values: list[Any] = attrs.Factory(list)
+    sizes: list[Any] = attrs.Factory(list)
+
+    def add(self, value: Any, size: float | None) -> None:
+        has_nonempty_batch = bool(self.sizes) and self.sizes[-1] != 0
+        if size == 0 and has_nonempty_batch:
+            return
+        if size != 0 and not has_nonempty_batch:
+            self.values.clear()
+            self.sizes.clear()
+        metrics.append_value(self.values, value)
+        self.sizes.append(size)
+
+    def mean_and_total(self) -> BatchTotal:
+        """The values must all be scalars. The mean is weighted if the batches have sizes."""
+        if len(self.values) == 1:
+            return BatchTotal(mean=self.values[0], total=self.values[0])
+        values = [metrics.widened(value) for value in self.values]
+        total = sum(values)
+        if not all(self.sizes):
+            return BatchTotal(total / len(values), total)
+        step_size = sum(self.sizes)
+        pairs = zip(values, self.sizes, strict=True)
+        mean = sum(value * (size / step_size) for value, size in pairs)
+        return BatchTotal(mean, total)
+
+
+def _means(by_name: dict[str, _BatchValues], weights: MetricWeights) -> dict[str, Any]:
+    """Each scalar metric's mean, and any other's last value. The totals go into `weights`."""
+    means = {}
+    for name, batch_values in by_name.items():
+        if all(map(is_scalar, batch_values.values)):
+            weights.totals[name] = batch_values.mean_and_total()
+            means[name] = weights.totals[name].mean
+        else:
+            means[name] = batch_values.values[-1]
+    return means
+
+
+def _loss_over_ranks(local_loss: Any, sizes: _Sizes) -> Any:
+    """The mean loss over the samples of all ranks, given the mean over this rank's."""
+    fraction_of_samples = sum(sizes.loss_factors) / sizes.rank_count
+    local_part = metrics.widened(local_loss).reshape(()) * fraction_of_samples
+    if sum(sizes.per_batch) == 0:  # The loss may be NaN, which a fraction of 0 does not remove.
+        local_part = local_part.new_zeros(())
+    return distributed.all_reduce_sum(local_part)

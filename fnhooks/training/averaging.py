@@ -1,14 +1,29 @@
-"""An exponential moving average of the weights."""
+"""`ema`: an exponential moving average of a model's weights.
+
+The average is kept in `state.extras`, so checkpoints save it. It has one of two forms:
+
+- Usually it is torch's `AveragedModel`, which holds a copy of the model. If weights are in half
+  precision, a `Float32Average` beside it holds their exact averages, and the copy gets them
+  rounded.
+- A model that cannot be copied, such as a sharded one, gets a `SwappedAverage`. That holds only the
+  averaged weights, and swaps them into the model for an evaluation.
+
+A new average is made before the checkpoint is loaded, so that the checkpoint can be loaded into it.
+Its `n_averaged` is -1. If that is still so when the run starts, no average was loaded, and it
+starts from the weights that the model has by then.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
-from toolz import groupby, keymap, valfilter, valmap
+from toolz import valfilter, valmap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -23,19 +38,23 @@ from fnhooks.storage import weights
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import naming, parallel, tensors
 
+_NOT_STARTED = -1  # As `n_averaged`. A checkpoint that holds the average overwrites it.
+# Weights that must be cast are cast in pieces of about 1/64 of the model, to save memory.
+_CAST_PIECES = 64
+
 
 @factory
 def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bool = False) -> Hook:
     """Keep an exponential moving average of the weights, updated whenever the hook runs.
 
-    Pass `model="ema"` to `evaluate` and `save_best` to judge it. Buffers are copied, not
+    Pass `model="ema"` to `evaluate` and `save_best` to use it. Buffers are copied, not
     averaged. Weights in half precision are averaged in float32.
 
     Args:
-        decay: The share of the old average that each update keeps, such as 0.999.
+        decay: The fraction of the old average that each update keeps, such as 0.999.
         model: Which model to follow, if the state has several.
         name: The average is `state.extras[name]`, an `AveragedModel`. For a sharded model it holds
-            the weights alone, which stand in for the model's while they are judged.
+            the weights alone, which are swapped into the model while they are evaluated.
         debias: Weigh the first weights like any others of their age, as Adam does with its moments.
             Without it, they outweigh all later ones for about `0.7 / (1 - decay)` updates.
 
@@ -44,206 +63,312 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bo
         >>> list(fh.fit(fh.State(torch.nn.Linear(1, 1)), "ab", lambda s, b: None, hook).extras)
         ['ema']
     """
-    decay = arguments.number("decay", decay, 0, 1)
+    decay = arguments.number("decay", decay, minimum=0, maximum=1)
     arguments.text("name", name)
     if model is not None:
         arguments.text("model", model)
 
-    def source(state: State) -> Any:
-        return naming.unwrapped(weights.pick_model(state, model))
-
     def open(scope: Scope) -> Iterator[Hook]:
-        original, extras = source(scope.state), scope.state.extras
-        if not isinstance(original, nn.Module):
-            raise ValueError(f"ema needs one model, named with model=, got {describe(original)}")
-        averaged = extras.get(name)
-        if name in named(scope.state.model) or not isinstance(
-            averaged, AveragedModel | SwappedAverage | None
-        ):
-            raise ValueError(f"name must not be that of another model or extra, got {name!r}")
-        scope.keep(name, averaged := _new(original) if averaged is None else averaged)
-        precise = averaged if isinstance(averaged, SwappedAverage) else Float32Average()
-        if precise is not averaged and any(map(metrics.is_half, original.parameters())):
-            scope.keep(key := f"{name}:float32", precise := extras.get(key, precise))
-
-        def start(state: State) -> None:
-            if averaged.n_averaged < 0:  # It was made before the model's weights were loaded.
-                _update(averaged, precise, source(state), None)
-                averaged.n_averaged.zero_()
-            elif isinstance(averaged, AveragedModel):
-                _copy_buffers(source(state), averaged.module, spare=averaged.module.state_dict())
-
-        def hook(state: State, step: int) -> tuple[State, bool]:
-            count = max(0, int(averaged.n_averaged))
-            kept = _debiased(decay, count) if debias else decay
-            _update(averaged, precise, source(state), kept if count > 0 else None)
-            averaged.n_averaged += 1
-            return state, False
-
-        scope.on_start(start)
-        yield hook
+        followed = _followed_model(scope.state, model)
+        if not isinstance(followed, nn.Module):
+            raise ValueError(f"ema needs one model, named with model=, got {describe(followed)}")
+        average = _keep_average(scope, name, followed)
+        float32 = Float32Average()
+        if isinstance(average, AveragedModel) and any(map(metrics.is_half, followed.parameters())):
+            float32_name = f"{name}:float32"
+            float32 = scope.state.extras.get(float32_name, float32)
+            scope.keep(float32_name, float32)
+        updater = _Updater(average, float32, model, decay, debias)
+        scope.on_start(updater.start)
+        yield updater.hook
 
     return managed(open, key=f"ema:{name}", together=True)
 
 
-def _debiased(decay: float, count: int) -> float:
-    """The share of `count` earlier weights in a mean whose terms weigh `decay ** age`."""
+def _followed_model(state: State, model_name: str | None) -> Any:
+    return naming.unwrapped(weights.pick_model(state, model_name))
+
+
+def _keep_average(scope: Scope, name: str, model: nn.Module) -> AveragedModel | SwappedAverage:
+    """Have the run save the average: the one that the state holds already, or else a new one."""
+    average = scope.state.extras.get(name)
+    is_other_extra = not isinstance(average, AveragedModel | SwappedAverage | None)
+    if name in named(scope.state.model) or is_other_extra:
+        raise ValueError(f"name must not be that of another model or extra, got {name!r}")
+    if average is None:
+        average = _new_average(model)
+    scope.keep(name, average)
+    return average
+
+
+def _new_average(model: nn.Module) -> AveragedModel | SwappedAverage:
+    if any(map(tensors.is_sharded, model.parameters())):
+        return SwappedAverage(model)
+    # Copying fails for a model that holds a lock, or an open file.
+    with contextlib.suppress(TypeError, RuntimeError):
+        average = AveragedModel(nn.Identity())  # Its own `deepcopy` fails on more models than ours.
+        average.module = _frozen_copy(model, reused={})
+        average.n_averaged.fill_(_NOT_STARTED)
+        return average
+    return SwappedAverage(model)
+
+
+@attrs.define
+class _Updater:
+    """Updates one average during one run."""
+
+    average: AveragedModel | SwappedAverage
+    float32: Float32Average  # A `SwappedAverage` is in float32 itself, and does not use this.
+    model_name: str | None
+    decay: float
+    debias: bool
+
+    def start(self, state: State) -> None:
+        if self.average.n_averaged < 0:  # It was made before the model's weights were loaded.
+            self._set_to(_followed_model(state, self.model_name))
+            self.average.n_averaged.zero_()
+        elif isinstance(self.average, AveragedModel):
+            # A checkpoint does not hold the non-persistent buffers, so those come from the model.
+            model = _followed_model(state, self.model_name)
+            _copy_buffers(model, self.average.module, skip=self.average.module.state_dict())
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        count = int(self.average.n_averaged)
+        model = _followed_model(state, self.model_name)
+        if count <= 0:
+            self._set_to(model)
+        elif self.debias:
+            self._update(model, _debiased_decay(self.decay, count))
+        else:
+            self._update(model, self.decay)
+        self.average.n_averaged += 1
+        return state, False
+
+    @torch.no_grad()
+    def _set_to(self, model: nn.Module) -> None:
+        """Make the average equal to the model's weights."""
+        if isinstance(self.average, SwappedAverage):
+            for averages, values in _matched_lists(self.average.averages, _parameters(model)):
+                _copy_all(averages, values)
+        else:
+            self._copy_model(self.average, model, reused={})
+            _copy_buffers(model, self.average.module)
+
+    @torch.no_grad()
+    def _update(self, model: nn.Module, decay: float) -> None:
+        if isinstance(self.average, SwappedAverage):
+            _blend(self.average.averages, _parameters(model), decay)
+            return
+        current = dict(naming.named_parameters(model))
+        averages = dict(naming.named_parameters(self.average.module))
+        if _shapes(current) != _shapes(averages):  # A layer was added, or has grown.
+            unchanged = _shapes(current) & _shapes(averages)
+            reused = {id(current[name]): averages[name] for name, _ in unchanged}
+            self._copy_model(self.average, model, reused)
+            averages = dict(naming.named_parameters(self.average.module))
+        _copy_buffers(model, self.average.module)
+
+        rounded_averages = valfilter(metrics.is_half, averages)
+        self.float32.cover(rounded_averages, model)
+        _blend(averages | self.float32.averages, current, decay)
+        for name, rounded in rounded_averages.items():
+            rounded.copy_(self.float32.averages[name])
+
+    def _copy_model(
+        self, average: AveragedModel, model: nn.Module, reused: Mapping[int, Any]
+    ) -> None:
+        # Let go of the old copy first, or there would be two at once.
+        average.module = nn.Identity()
+        self.float32.averages = {}
+        average.module = _frozen_copy(model, reused)
+
+
+def _debiased_decay(decay: float, count: int) -> float:
+    """The fraction that `count` earlier weights have in a mean whose terms weigh `decay ** age`."""
     if decay == 1:
         return count / (count + 1)
     return decay * (1 - decay**count) / (1 - decay ** (count + 1))
 
 
 class Float32Average(LoadsInPlace, OptionalExtra):
-    """Averages in float32. In half precision, a small update would be rounded away.
+    """The exact averages of half-precision weights, in which a small update would be rounded away.
 
-    It can start afresh from the rounded average, which is all that older files have.
+    They can start afresh from the rounded averages, which are all that older checkpoints have.
     """
 
     def __init__(self) -> None:
         self.averages: dict[str, Any] = {}
 
+    def cover(self, rounded_averages: Mapping[str, Any], model: nn.Module) -> None:
+        """Make sure that each rounded average has an exact one, on the same device."""
+        if rounded_averages.keys() != self.averages.keys():
+            # An earlier release stored the averages under the parameters' paths.
+            names = naming.names(model)
+            self.averages = {names.get(path, path): value for path, value in self.averages.items()}
+        for name, rounded in rounded_averages.items():
+            average = self.averages.get(name, rounded)
+            self.averages[name] = average.to(rounded.device, torch.float32)
+
     def state_dict(self) -> dict[str, Any]:
         return dict(self.averages)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        own = self.averages
-        self.averages = {k: own[k].copy_(v) if fits(own.get(k), v) else v for k, v in state.items()}
+        loaded = {}
+        for name, saved in state.items():
+            if fits(self.averages.get(name), saved):
+                loaded[name] = self.averages[name].copy_(saved)
+            else:
+                loaded[name] = saved
+        self.averages = loaded
 
 
 class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
-    """The average of a model that cannot be copied. It is judged in that model's place."""
+    """The average of a model that cannot be copied. It is swapped into the model to be used."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.n_averaged = model, torch.tensor(-1)
+        self.model = model
+        self.n_averaged = torch.tensor(_NOT_STARTED)
         self.averages = {
-            k: metrics.widened(p.detach().clone()) for k, p in _parameters(model).items()
+            name: metrics.widened(parameter.detach().clone())
+            for name, parameter in _parameters(model).items()
         }
 
     def state_dict(self) -> dict[str, Any]:
-        own = weights.state_dict_of(self.model) | self.averages
-        return {"n_averaged": self.n_averaged, **{f"module.{k}": v for k, v in own.items()}}
+        """The same keys as an `AveragedModel` has. The buffers are the model's."""
+        module_state = weights.state_dict_of(self.model) | self.averages
+        state = {"n_averaged": self.n_averaged}
+        for name, value in module_state.items():
+            state[f"module.{name}"] = value
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.n_averaged = state["n_averaged"].clone()
-        for key, average in self.averages.items():
-            if isinstance(saved := state[f"module.{key}"], torch.Tensor):  # Else it is frozen.
+        for name, average in self.averages.items():
+            saved = state[f"module.{name}"]
+            if isinstance(saved, torch.Tensor):  # A checkpoint may omit a frozen parameter.
                 average.copy_(saved)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[nn.Module]:
         """In the block, the model has the averaged weights. After it, it has its own again."""
-        own = {key: tensors.on_host(p) for key, p in _parameters(self.model).items()}
-        self._set(valmap(tensors.local, self.averages))
+        training_weights = valmap(tensors.on_host, _parameters(self.model))
+        self._load_into_model(valmap(tensors.local, self.averages))
         try:
             yield self.model
         finally:
-            self._set(own)
+            self._load_into_model(training_weights)
 
-    def _set(self, values: Mapping[str, Any]) -> None:
-        for key, parameter in _parameters(self.model).items():
-            tensors.local(parameter.detach()).copy_(values[key])
+    def _load_into_model(self, values: Mapping[str, Any]) -> None:
+        for name, parameter in _parameters(self.model).items():
+            tensors.local(parameter.detach()).copy_(values[name])
 
 
 def _parameters(model: nn.Module) -> dict[str, Any]:
-    for module in filter(parallel.is_fsdp, model.modules()):
-        module.reshard()  # type: ignore[operator]
+    """The model's parameters by name. FSDP may have left them gathered, so it reshards first."""
+    for module in model.modules():
+        if parallel.is_fsdp(module):
+            module.reshard()  # type: ignore[operator]
     return dict(naming.named_parameters(model))
 
 
-def _new(model: nn.Module) -> Any:
-    if not any(map(tensors.is_sharded, model.parameters())):
-        with contextlib.suppress(TypeError, RuntimeError):  # It holds a lock, or an open file.
-            averaged = AveragedModel(nn.Identity())
-            averaged.module = _copy(model)
-            averaged.n_averaged.fill_(-1)  # A checkpoint that holds the average overwrites this.
-            return averaged
-    return SwappedAverage(model)
+def _shapes(parameters: Mapping[str, Any]) -> set[tuple[str, Any]]:
+    """Each parameter's name and shape. A lazy parameter has None for a shape."""
+    return {
+        (name, None if nn.parameter.is_lazy(parameter) else parameter.shape)
+        for name, parameter in parameters.items()
+    }
 
 
-def _copy(model: nn.Module, kept: Mapping[int, Any] = {}) -> nn.Module:
-    """`kept` has, by the id of a parameter, what is to stand for it."""
-    # `deepcopy` refuses a tensor with a graph, such as a buffer that `forward` has computed.
-    held = [*model.buffers(), *(v for module in model.modules() for v in vars(module).values())]
-    graphs = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
-    with torch.no_grad():  # Or a scripted module's copy has a graph.
-        copied = copy.deepcopy(
-            model, {id(value): value.detach().clone() for value in graphs} | dict(kept)
-        )
+def _blend(averages: Mapping[str, Any], current: Mapping[str, Any], decay: float) -> None:
+    """In place, set each average to `decay * average + (1 - decay) * current`."""
+    update = get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]
+    for average_list, value_list in _matched_lists(averages, current):
+        if average_list[0].is_floating_point() or average_list[0].is_complex():
+            update(average_list, value_list, None)
+        else:  # Integers cannot be averaged.
+            _copy_all(average_list, value_list)
+
+
+def _copy_all(targets: list[Any], values: list[Any]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+
+
+def _matched_lists(
+    averages: Mapping[str, Any], current: Mapping[str, Any]
+) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Yield lists of averages with the lists of their weights, all of one device and one dtype.
+
+    torch's fused update needs such lists. Weights of another device or dtype than their averages
+    are cast a piece at a time, so that there is never a second copy of the model.
+    """
+    pairs_by_kind = defaultdict(list)
+    element_count = 0
+    for name, whole_average in averages.items():
+        average = tensors.local(whole_average)
+        value = tensors.local(current[name])
+        pairs_by_kind[_kind(average), _kind(value)].append((average, value))
+        element_count += average.numel()
+    piece_size = element_count // _CAST_PIECES + 1
+
+    for (average_kind, value_kind), pairs in pairs_by_kind.items():
+        if average_kind == value_kind:
+            yield [average for average, _ in pairs], [value for _, value in pairs]
+            continue
+        for average, value in pairs:
+            for average_piece, value_piece in _pieces(average, value, piece_size):
+                yield [average_piece], [value_piece.to(average_piece)]
+
+
+def _kind(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
+    return tensor.device, tensor.dtype
+
+
+def _pieces(average: Any, value: Any, piece_size: int) -> Iterator[tuple[Any, Any]]:
+    """Matching views of two tensors of one shape, cut along the longest dimension."""
+    average, value = torch.atleast_1d(average, value)  # type: ignore[no-untyped-call]
+    count = average.numel() // piece_size + 1
+    longest_dim = average.shape.index(max(average.shape))
+    return zip(average.chunk(count, longest_dim), value.chunk(count, longest_dim), strict=True)
+
+
+def _frozen_copy(model: nn.Module, reused: Mapping[int, Any]) -> nn.Module:
+    """A deep copy of the model that needs no gradients.
+
+    `reused` maps the id of a parameter to the tensor that the copy gets in its place.
+    """
+    attributes: list[Any] = list(model.buffers())
+    for module in model.modules():
+        attributes.extend(vars(module).values())
+    with torch.no_grad():  # Otherwise a scripted module's copy has a graph.
+        # `deepcopy` refuses a tensor with a graph, such as a buffer that `forward` has computed.
+        # It takes whatever its memo has under an object's id as that object's copy.
+        memo = {}
+        for value in attributes:
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+        memo.update(reused)
+        copied = copy.deepcopy(model, memo)
     for parameter in copied.parameters():
         parameter.requires_grad = False
     return copied
 
 
-@torch.no_grad()
-def _update(
-    averaged: Any, precise: Float32Average | SwappedAverage, model: nn.Module, decay: float | None
-) -> None:
-    """Without `decay`, the average becomes the model's weights."""
-    if isinstance(averaged, SwappedAverage):
-        live, targets = _parameters(model), averaged.averages
-    else:
-        live = dict(naming.named_parameters(model))
-        targets = {} if decay is None else dict(naming.named_parameters(averaged.module))
-        if decay is None or _layout(live) != _layout(targets):  # Or a layer was added or grown.
-            kept = {id(live[key]): targets[key] for key, _ in _layout(live) & _layout(targets)}
-            averaged.module, precise.averages = nn.Identity(), {}  # Or there would be two copies.
-            averaged.module = _copy(model, kept)
-            targets = dict(naming.named_parameters(averaged.module))
-        _copy_buffers(model, averaged.module)
-        if decay is None:
-            return
-    halves = {} if precise is averaged else valfilter(metrics.is_half, targets)
-    if halves.keys() != precise.averages.keys() and precise is not averaged:
-        names = naming.names(model)  # An earlier release went by the paths.
-        precise.averages = keymap(lambda key: names.get(key, key), precise.averages)
-    for key, rounded in halves.items():
-        precise.averages[key] = precise.averages.get(key, rounded).to(rounded.device, torch.float32)
-    for averages, values in _alike(targets | precise.averages, live):
-        if decay is None or not (averages[0].is_floating_point() or averages[0].is_complex()):
-            for average, value in zip(averages, values, strict=True):
-                average.copy_(value)
-        else:
-            get_ema_multi_avg_fn(decay)(averages, values, None)  # type: ignore[no-untyped-call]
-    for key, rounded in halves.items():
-        rounded.copy_(precise.averages[key])
-
-
-def _alike(averages: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Lists of averages of one kind, with the weights in that kind, cast a piece at a time."""
-    pairs = [(tensors.local(one), tensors.local(live[key])) for key, one in averages.items()]
-    most = sum(average.numel() for average, _ in pairs) // 64 + 1
-    groups = groupby(lambda pair: tuple((t.device, t.dtype) for t in pair), pairs)
-    for group in groups.values():
-        own, values = map(list, zip(*group, strict=True))
-        if (own[0].device, own[0].dtype) == (values[0].device, values[0].dtype):
-            yield own, values
+def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()) -> None:
+    """Give the copy the model's buffers. It goes by name, since a model may replace or add some."""
+    old_buffers = dict(copied.named_buffers())
+    for path, buffer in model.named_buffers():
+        if path in skip or nn.parameter.is_lazy(buffer):
             continue
-        for average, value in map(torch.atleast_1d, group):
-            count, longest = average.numel() // most + 1, average.shape.index(max(average.shape))
-            for piece, part in zip(
-                average.chunk(count, longest), value.chunk(count, longest), strict=True
-            ):
-                yield [piece], [part.to(piece)]
-
-
-def _layout(parameters: Mapping[str, Any]) -> set[tuple[str, Any]]:
-    return {(key, nn.parameter.is_lazy(p) or p.shape) for key, p in parameters.items()}
-
-
-def _copy_buffers(model: nn.Module, copied: nn.Module, spare: Mapping[str, Any] = {}) -> None:
-    """By name, since a model may replace, resize or add its buffers."""
-    own = dict(copied.named_buffers())
-    for key, buffer in model.named_buffers():
-        if key in spare or nn.parameter.is_lazy(buffer):
-            continue
-        old = own.get(key)
-        if (
-            old is not None
-            and (old.shape, old.dtype) == (buffer.shape, buffer.dtype)
-            and old.is_contiguous()
-        ):
+        old = old_buffers.get(path)
+        if old is not None and _can_overwrite(old, buffer):
             old.copy_(buffer.detach())
         else:
-            path, _, name = key.rpartition(".")
-            saved = key in model.state_dict()
-            copied.get_submodule(path).register_buffer(name, buffer.detach().clone(), saved)
+            module_path, _, name = path.rpartition(".")
+            is_persistent = path in model.state_dict()
+            module = copied.get_submodule(module_path)
+            module.register_buffer(name, buffer.detach().clone(), persistent=is_persistent)
+
+
+def _can_overwrite(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return old.shape == new.shape and old.dtype == new.dtype and old.is_contiguous()

@@ -1,4 +1,8 @@
-"""`count`: a run's total of tokens, samples or anything else that its batches hold."""
+"""`count`: a run's total of tokens, samples or anything else that its batches hold.
+
+`state.memory` holds the totals before and after the latest step. From these two, a trigger such as
+`every(1000, of="tokens")` can tell whether that step has passed a multiple of 1000.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +29,8 @@ def count(name: str, fn: Callable[[Any], Any]) -> Hook:
     """Keep an exact total over every batch on all ranks, for triggers to take as `of=name`.
 
     The total is saved, and recorded as the metric `name` from 0 at the start. It is up to date
-    before any hook runs, wherever this one stands in the chain, and under any trigger. Added to the
-    script of a paused run, it counts from the resume on.
+    before any hook runs, wherever `count` stands in the chain, and under any trigger. If you add
+    `count` to the script of a paused run, it counts from the resume on.
 
     Args:
         name: What is counted, such as `"tokens"`.
@@ -39,38 +43,60 @@ def count(name: str, fn: Callable[[Any], Any]) -> Hook:
         2 7
         4 10
     """
-    key = count_key(arguments.text("name", name))
+    arguments.text("name", name)
     arguments.function("fn", fn, "batch")
+    counter = _Counter(name, fn)
+    return declare(managed(counter.open, key=counter.key), stops=False)
 
-    def start(state: State) -> State:
-        return state if key in state.memory else state.remember(key, (0, 0)).record({name: 0})
 
-    def add(scope: Scope, state: State, own: Mapping[str, Any]) -> State:
-        if state.batch is None:
-            raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
-        if name in own:
-            warn_once(key, f"count replaces the step's own metric {name!r}; rename one of them")
-        batches = state.batch if isinstance(state.batch, Group) else [state.batch]
-        mine = sum([arguments.whole("fn(batch)", fn(batch), minimum=0) for batch in batches])
-        total = (before := state.memory[key][1]) + sum(counts := ranks.gather(mine, key))
-        if len(counts) > 1 and state.step == scope.first_step + 1:
-            _check_apart(name, state.batch if mine else None)
-        return state.remember(key, (before, total)).record({name: total})
+class _Counter:
+    """The callbacks of one `count`. The total itself is in the state."""
 
-    def open(scope: Scope) -> Iterator[Hook]:
+    def __init__(self, name: str, fn: Callable[[Any], Any]) -> None:
+        self.name = name
+        self.fn = fn
+        self.key = count_key(name)
+
+    def open(self, scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("count needs every rank's batches; take it out of main_process")
-        scope.on_start(start)
-        scope.on_step(functools.partial(add, scope))
-        yield chain()
+        scope.on_start(self.start)
+        scope.on_step(functools.partial(self.add_step, scope))
+        yield chain()  # The callbacks do all the work, so that no trigger can skip a batch.
 
-    return declare(managed(open, key=key), stops=False)
+    def start(self, state: State) -> State:
+        if self.key in state.memory:
+            return state
+        return state.remember(self.key, (0, 0)).record({self.name: 0})
+
+    def add_step(self, scope: Scope, state: State, step_metrics: Mapping[str, Any]) -> State:
+        name = self.name
+        if state.batch is None:
+            raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
+        if name in step_metrics:
+            warn_once(
+                self.key, f"count replaces the step's own metric {name!r}; rename one of them"
+            )
+        batches = state.batch if isinstance(state.batch, Group) else [state.batch]
+        local_count = 0
+        for batch in batches:
+            local_count += arguments.whole("fn(batch)", self.fn(batch), minimum=0)
+
+        _, previous_total = state.memory[self.key]
+        rank_counts = ranks.gather(local_count, self.key)
+        total = previous_total + sum(rank_counts)
+        is_first_step = state.step == scope.first_step + 1
+        if is_first_step and len(rank_counts) > 1:
+            _warn_if_ranks_share_a_batch(name, state.batch if local_count else None)
+        return state.remember(self.key, (previous_total, total)).record({name: total})
 
 
-def _check_apart(name: str, batch: Any) -> None:
-    """Tensor and pipeline parallelism give several ranks one batch."""
-    found = ranks.gather(fingerprints.digest(batch, torch.is_tensor), "whose batches are counted")
-    if ranks.is_main() and not isdistinct(list(filter(None, found))):
+def _warn_if_ranks_share_a_batch(name: str, counted_batch: Any) -> None:
+    """Tensor and pipeline parallelism give several ranks one batch, which should count once."""
+    digest = fingerprints.digest(counted_batch, torch.is_tensor)
+    rank_digests = ranks.gather(digest, "whose batches are counted")
+    known_digests = [rank_digest for rank_digest in rank_digests if rank_digest]
+    if ranks.is_main() and not isdistinct(known_digests):
         warn(
             f"several ranks have the same batch, which count({name!r}) adds once for each. Under "
             "tensor or pipeline parallelism, let fn return 0 on all but one rank of each replica"

@@ -1,4 +1,4 @@
-"""Moving batches to a device."""
+"""Moving a batch to a device, whatever containers its tensors are in."""
 
 from __future__ import annotations
 
@@ -24,51 +24,65 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
 
     Args:
         batch: A tensor, or any nesting of mappings, sequences and dataclasses. Objects with a
-            `to` method of their own are moved by that.
-        device: Where to.
+            `to` method of their own are moved by that method.
+        device: The device to move the tensors to.
         non_blocking: As for `Tensor.to`.
 
     Examples:
         >>> to_device({"x": [torch.ones(2)], "name": "a"}, "meta")
         {'x': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
     """
-
     non_blocking = arguments.flag("non_blocking", non_blocking)
-
-    def move(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.to(device, non_blocking=non_blocking)
-        if callable(getattr(value, "to", None)):  # A PackedSequence, or a tokenizer's output.
-            can = non_blocking and _takes_non_blocking(value.__class__)
-            return value.to(device, non_blocking=True) if can else value.to(device)
-        if isinstance(value, Mapping):
-            writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
-            moved: Any = copy.copy(value) if writable else {}
-            for key, item in value.items():
-                moved[key] = move(item)
-            return moved
-        if isinstance(value, list | tuple):
-            return getattr(value, "_make", type(value))(map(move, value))
-        if isinstance(value, deque):
-            return deque(map(move, value), value.maxlen)
-        if fields := getattr(value, "__dataclass_fields__", None):
-            value = copy.copy(value)
-            for name in fields:
-                object.__setattr__(value, name, move(getattr(value, name)))
-        return value
-
-    return move(batch)  # type: ignore[no-any-return]
+    moved: T = _move(batch, device, non_blocking)
+    return moved
 
 
 def to_device_async(batch: T, device: Device | None) -> T:
-    """`to_device` that does not wait, where later work on the device is sure to."""
+    """`to_device` without waiting for the copy, on devices where later work is sure to wait."""
     if device is None:
         return batch
-    return to_device(batch, device, non_blocking=torch.device(device).type not in ("cpu", "mps"))
+    is_safe = torch.device(device).type not in ("cpu", "mps")
+    return to_device(batch, device, non_blocking=is_safe)
+
+
+def _move(value: Any, device: Device, non_blocking: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=non_blocking)
+
+    if callable(getattr(value, "to", None)):  # A PackedSequence, or a tokenizer's output.
+        if non_blocking and _takes_non_blocking(value.__class__):
+            return value.to(device, non_blocking=True)
+        return value.to(device)
+
+    if isinstance(value, Mapping):
+        is_writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
+        moved: Any = copy.copy(value) if is_writable else {}  # A copy keeps the mapping's class.
+        for key, item in value.items():
+            moved[key] = _move(item, device, non_blocking)
+        return moved
+
+    if isinstance(value, list | tuple | deque):
+        items = (_move(item, device, non_blocking) for item in value)
+        if isinstance(value, deque):
+            return deque(items, value.maxlen)
+        if hasattr(value, "_make"):  # A named tuple.
+            return value._make(items)
+        return type(value)(items)
+
+    fields = getattr(value, "__dataclass_fields__", None)
+    if fields:
+        moved = copy.copy(value)
+        for name in fields:
+            item = _move(getattr(moved, name), device, non_blocking)
+            object.__setattr__(moved, name, item)  # The dataclass may be frozen.
+        return moved
+
+    return value
 
 
 @functools.cache
 def _takes_non_blocking(kind: type) -> bool:
+    if kind is PackedSequence:  # Its `to` takes `**kwargs`.
+        return True
     to = getattr(kind, "to", None)
-    named = inspect.isfunction(to) and "non_blocking" in inspect.signature(to).parameters
-    return named or kind is PackedSequence
+    return inspect.isfunction(to) and "non_blocking" in inspect.signature(to).parameters

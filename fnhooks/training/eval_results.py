@@ -1,34 +1,32 @@
-"""Turning what an evaluation returns or emits into named metrics."""
+"""Turning what an evaluation returns or emits into flat, named metrics.
+
+With the prefix `val`, the result `{"acc": {"top1": 0.9}, "iou": [0.5, 0.7]}` becomes:
+
+    flattened    {"val/acc/top1": 0.9, "val/iou": [0.5, 0.7]}
+    by_class     {"val/iou/0": 0.5, "val/iou/1": 0.7}
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from toolz import merge_with
-
+from fnhooks import metrics
 from fnhooks.base import ranks
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
-from fnhooks.metrics import double, to_host
-from fnhooks.wrappers.tensors import whole
+from fnhooks.wrappers import tensors
 
-
-def means_over_ranks(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Each name's mean over all that any rank emitted; of what is no number, this rank's last."""
-    numbers = {name: values for name, values in emitted.items() if all(map(is_scalar, values))}
-    sums = to_host({name: sum(map(double, values)) for name, values in numbers.items()})
-    parts = ranks.gather(
-        {name: (sums[name], len(numbers[name])) for name in sums}, "what was emitted"
-    )
-    means = merge_with(lambda found: sum(t for t, _ in found) / sum(n for _, n in found), *parts)
-    return {**{name: values[-1] for name, values in emitted.items()}, **means}
+# Larger arrays are not split into a metric for each element.
+_MAX_VECTOR_ELEMENTS = 1000
+_MAX_MATRIX_ELEMENTS = 100
 
 
 def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
-    """A scalar as `loss`, or a nested mapping with its keys joined by `/`, under `prefix`."""
+    """A nested mapping with its keys joined by `/`, under `prefix`. A scalar is named `loss`."""
     if result is None:
         return {}
     if not isinstance(result, Mapping):
@@ -38,7 +36,10 @@ def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in result.items():
         name = f"{prefix}/{key}" if prefix else str(key)
-        flat.update(flattened(value, name) if isinstance(value, Mapping) else {name: whole(value)})
+        if isinstance(value, Mapping):
+            flat.update(flattened(value, name))
+        else:
+            flat[name] = tensors.whole(value)
     return flat
 
 
@@ -46,19 +47,49 @@ def by_class(values: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers in small arrays, such as a score for each class, as `name/0`, `name/1`, ..."""
     numbers = {}
     for name, value in values.items():
-        if isinstance(value, list | tuple) and value and all(map(is_scalar, value)):
-            items, shape = list(value), (len(value),)
-        elif (
-            hasattr(value, "tolist")
-            and getattr(value, "ndim", 0) in (1, 2)
-            and not is_scalar(value)
-        ):
-            items, shape = None, tuple(value.shape)
-        else:
-            continue
-        if math.prod(shape) > (1000 if len(shape) == 1 else 100):
-            continue
-        flat = value.reshape(-1).tolist() if items is None else items
-        for index, item in zip(itertools.product(*map(range, shape)), flat, strict=True):
-            numbers["/".join([name, *map(str, index)])] = item
+        for index, number in _elements(value).items():
+            suffix = "/".join(map(str, index))
+            numbers[f"{name}/{suffix}"] = number
     return numbers
+
+
+def _elements(value: Any) -> dict[tuple[int, ...], Any]:
+    """The numbers of a small vector or matrix, by their index. Anything else has none."""
+    if isinstance(value, list | tuple) and all(map(is_scalar, value)):
+        if len(value) > _MAX_VECTOR_ELEMENTS:
+            return {}
+        return {(index,): number for index, number in enumerate(value)}
+
+    is_vector_or_matrix = hasattr(value, "tolist") and getattr(value, "ndim", 0) in (1, 2)
+    if not is_vector_or_matrix or is_scalar(value):
+        return {}
+    limit = _MAX_VECTOR_ELEMENTS if value.ndim == 1 else _MAX_MATRIX_ELEMENTS
+    if math.prod(value.shape) > limit:
+        return {}
+    indices = itertools.product(*[range(length) for length in value.shape])
+    return dict(zip(indices, value.reshape(-1).tolist(), strict=True))
+
+
+def means_over_ranks(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Each scalar metric's mean over all that any rank has emitted.
+
+    Any other metric gets this rank's last value. All ranks must call this together.
+    """
+    local_sums = {}
+    for name, values in emitted.items():
+        if all(map(is_scalar, values)):
+            local_sums[name] = sum(map(metrics.double, values))
+    local_sums = metrics.to_host(local_sums)
+    sums_and_counts = {name: (total, len(emitted[name])) for name, total in local_sums.items()}
+
+    rank_sums = defaultdict(list)
+    counts: dict[str, int] = defaultdict(int)
+    for from_rank in ranks.gather(sums_and_counts, "what was emitted"):
+        for name, (total, count) in from_rank.items():
+            rank_sums[name].append(total)
+            counts[name] += count
+
+    result = {name: values[-1] for name, values in emitted.items()}
+    for name, sums in rank_sums.items():
+        result[name] = sum(sums) / counts[name]
+    return result

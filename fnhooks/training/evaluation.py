@@ -1,4 +1,9 @@
-"""Running a model for evaluation: without a trace, and averaged over data and ranks."""
+"""Evaluating a model in the middle of a run, so that training goes on as if nothing had happened.
+
+`average` takes a metric's mean over a data set and over all ranks. `eval_context` switches to eval
+mode and afterwards puts back the modes and the random generators. `eval_weights` gives a model the
+weights to evaluate, where those are not the ones that it trains with.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from toolz import unique
@@ -26,74 +31,7 @@ from fnhooks.training.eval_results import flattened
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim, parallel, tensors, workers
 
-_is_judging: ContextVar[bool] = ContextVar("fnhooks.is_judging", default=False)
-
-
-def _modules(model: Any) -> list[Any]:
-    return [module for root in modules(model).values() for module in root.modules()]
-
-
-@contextlib.contextmanager
-def eval_context(*models: Any) -> Iterator[None]:
-    """Eval mode and no gradients in the block; after it, all is as it was."""
-    parts = list(unique(m for one in models for m in _modules(one)))
-    with contextlib.ExitStack() as stack:
-        stack.callback(_is_judging.reset, _is_judging.set(True))
-        stack.enter_context(_draws_undone())
-        stack.enter_context(torch.no_grad())
-        stack.callback(_set_modes, [(module, module.training) for module in parts])
-        for module in _modules(models[-1]):  # The one that is judged.
-            parallel.ready_for_evaluation(module, stack)
-        for root in (root for one in models for root in modules(one).values()):
-            root.eval()
-        yield
-
-
-def _draws_undone() -> contextlib.AbstractContextManager[None]:
-    """Data with a thread of its own draws meanwhile, and would repeat what was undone.
-
-    torch's generator is put back even then, since every loader of an evaluation draws from it.
-    """
-    feed = current_context().feed
-    if feed and feed.cursor.data_parts.has_threads:
-        return rng.preserved(but=("random", "numpy"))
-    return rng.preserved(feed.cursor.data_parts.generators if feed else [])
-
-
-@contextlib.contextmanager
-def eval_weights(state: State, name: str | None) -> Iterator[Any]:
-    """The model that `name` picks, with the weights that are to be judged or shipped."""
-    model, extra = weights.pick_model(state, name), state.extras.get(name or "")
-    with contextlib.ExitStack() as stack:
-        if isinstance(extra, weights.AverageWithoutCopy):
-            stack.enter_context(extra.swapped_in())
-        for optimizer in in_train_mode(state) if extra is None else ():
-            # Its `train()` would not bring back the very same bits.
-            for parameter in optimizers.parameters(optimizer):
-                stack.callback(tensors.local(parameter.detach()).copy_, tensors.on_host(parameter))
-            stack.callback(optimizer.train)
-            optimizer.eval()
-        yield model
-
-
-def in_train_mode(state: State) -> list[Any]:
-    """The optimizers that train at other weights than those to judge, as schedule-free ones do."""
-    bare = map(optim.bare_optimizer, named(state.optimizer).values())
-    return [
-        one
-        for one in bare
-        if hasattr(one, "train") and hasattr(one, "eval") and getattr(one, "training", True)
-        if all(group.get("train_mode", True) for group in one.param_groups)
-    ]
-
-
-def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    for module, training in modes:
-        if module.training != training:
-            module.train(training)  # A module may do more in `train` than set the flag.
-    for module, training in modes:
-        if module.training != training:  # A module with two parents.
-            module.training = training
+_in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
 
 
 @factory
@@ -106,13 +44,14 @@ def average(
 ) -> Callable[[Any], Any]:
     """Make a function for `evaluate` that averages over data, and over all ranks.
 
-    Called by itself, as on a test set, it too uses eval mode and no gradients, and leaves no trace.
+    You can also call the function by itself, as on a test set. It then uses eval mode and no
+    gradients too, and puts back modes and random generators afterwards.
 
     Args:
         fn: `fn(model, batch)` returns the batch's mean, a value for each sample, or a mapping of
             those. From a mapping with a `loss`, logits and the like are left out.
         data: An iterable of batches that can be passed over more than once.
-        device: Move each batch there first.
+        device: The device to move each batch to first.
         batch_size: `batch_size(batch)` gives a batch's weight. By default that is the length of its
             first tensor.
 
@@ -124,70 +63,78 @@ def average(
     arguments.function("fn", fn, "model, batch")
     arguments.function("batch_size", batch_size, "batch", optional=True)
     loaders.check_data("data", data, again=True)
-    generators = DataParts(data, State()).generators
+    data_generators = DataParts(data, State()).generators
+    size_of = batch_size or _default_batch_size
 
     def mean_over_data(model: Any) -> Any:
-        totals: dict[tuple[str, str], Any] = {}
-        named_values = False
-        # Inside `evaluate`, the modes are as its function wants them, such as with dropout on.
-        quiet = _draws_undone() if _is_judging.get() else eval_context(model)
-        with quiet, rng.preserved(generators, but=("random", "numpy")):
-            for batch, counts in _in_step(_apart(data), model):
-                size = (batch_size or _size_of)(batch) * counts
-                with contextlib.nullcontext() if counts else collecting():
+        sums = _WeightedSums()
+        # Inside `evaluate`, the modes stay as the user's function wants them, as with dropout on.
+        outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
+        with outer, rng.preserved(data_generators, but=("random", "numpy")):
+            for batch, is_padding in _padded_batches(_apart_from_training(data), model):
+                size = size_of(batch)
+                # What the model emits for a padding batch is collected, and thrown away.
+                with collecting() if is_padding else contextlib.nullcontext():
                     result = fn(model, to_device_async(batch, device))
-                named_values = isinstance(result, Mapping)
-                values = _averageable(result, size) if named_values else {"loss": result}
-                for name, value in flattened(values).items() if size else ():
-                    total = metrics.double(_batch_mean(name, value, size)) * size
-                    totals[name, "sum"] = totals.get((name, "sum"), 0.0) + total
-                    totals[name, "size"] = totals.get((name, "size"), 0) + size
-        parts, kinds = zip(*ranks.gather((metrics.to_host(totals), named_values)), strict=True)
-        sums = {key: sum(p.get(key, 0) for p in parts) for part in parts for key in part}
-        if not sums:
+                sums.add(result, 0 if is_padding else size)
+        means = sums.means_over_ranks()
+        if means is None:
             raise ValueError(f"data must hold at least one sample, got an empty {describe(data)}")
-        means = {name: sums[name, "sum"] / sums[name, "size"] for name, _ in sums}
-        return means if any(kinds) else means["loss"]
+        return means
 
     return mean_over_data
 
 
-def _apart(data: Any) -> Any:
-    """The data. If it is being trained on too, in a form that leaves that pass alone."""
-    feed = current_context().feed
-    return workers.with_own_iterator(data) if feed and feed.cursor.data is data else data
+class _WeightedSums:
+    """The running sums of `average`. They stay on the device until the data has ended."""
+
+    def __init__(self) -> None:
+        # For each metric, `(name, "sum")` and `(name, "size")`. One dict takes one read.
+        self.totals: dict[tuple[str, str], Any] = {}
+        self.result_is_mapping = False
+
+    def add(self, result: Any, size: int) -> None:
+        """Add what the user's function has returned for a batch of `size` samples."""
+        self.result_is_mapping = isinstance(result, Mapping)
+        if not size:
+            return
+        values = _without_outputs(result, size) if self.result_is_mapping else {"loss": result}
+        for name, value in flattened(values).items():
+            batch_sum = metrics.double(_batch_mean(name, value, size)) * size
+            self.totals[name, "sum"] = self.totals.get((name, "sum"), 0.0) + batch_sum
+            self.totals[name, "size"] = self.totals.get((name, "size"), 0) + size
+
+    def means_over_ranks(self) -> Any:
+        """The means as a mapping or a number, as the results were. None if there was no sample."""
+        gathered = ranks.gather((metrics.to_host(self.totals), self.result_is_mapping))
+        rank_totals = [totals for totals, _ in gathered]
+        names = unique(name for totals in rank_totals for name, _ in totals)
+        means = {}
+        for name in names:
+            total = sum(totals.get((name, "sum"), 0) for totals in rank_totals)
+            size = sum(totals.get((name, "size"), 0) for totals in rank_totals)
+            means[name] = total / size
+        if not means:
+            return None
+        any_mapping = any(is_mapping for _, is_mapping in gathered)
+        return means if any_mapping else means["loss"]
 
 
-def _in_step(batches: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
-    """Each batch, and whether it counts. A sharded forward pass needs every rank to take part."""
-    sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp, _modules(model)))
-    last: list[Any] = []
+def _without_outputs(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
+    """Leave the logits and the like out of a model's whole output, such as Hugging Face's."""
+    if "loss" not in result:
+        return result
+    is_model_output = dataclasses.is_dataclass(result)
 
-    def others_go_on(more: bool) -> bool:
-        mores, haves = zip(*ranks.gather((more, bool(last)), "a batch to evaluate"), strict=True)
-        if any(mores) and not all(haves):
-            raise ValueError("with a sharded model, data must give every rank at least one batch")
-        return any(mores)
+    def is_metric(value: Any) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return is_scalar(value) or isinstance(value, Mapping)
+        if value.ndim <= 1 or value.numel() <= 1:
+            return True
+        has_row_per_sample = len(value) == size
+        return not has_row_per_sample and not is_model_output
 
-    for batch in batches:
-        last = [batch]
-        if sharded:
-            others_go_on(True)
-        yield batch, True
-    while sharded and others_go_on(False):
-        yield last[0], False
-
-
-def _averageable(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
-    """Of a model's whole output, such as Hugging Face's, all but the logits and the like."""
-
-    def is_output(value: Any) -> bool:
-        if isinstance(value, torch.Tensor):
-            return value.ndim > 1 and value.numel() > 1 and (len(value) == size or whole_output)
-        return not is_scalar(value) and not isinstance(value, Mapping)
-
-    whole_output = dataclasses.is_dataclass(result)
-    return {k: v for k, v in result.items() if not is_output(v)} if "loss" in result else result
+    return {name: value for name, value in result.items() if is_metric(value)}
 
 
 def _batch_mean(name: str, value: Any, size: int) -> Any:
@@ -200,11 +147,11 @@ def _batch_mean(name: str, value: Any, size: int) -> Any:
     )
 
 
-def _size_of(batch: Any) -> int:
+def _default_batch_size(batch: Any) -> int:
     """The length of the first tensor or array in the batch, or else of a list of samples."""
     leaves = list(_leaves(batch))
     for leaf in leaves:
-        if getattr(leaf, "shape", None):
+        if _is_array(leaf):
             return int(leaf.shape[0])
     if leaves and isinstance(leaves[0], list | tuple):
         return len(leaves[0])
@@ -214,12 +161,148 @@ def _size_of(batch: Any) -> int:
 
 
 def _leaves(batch: Any) -> Iterator[Any]:
-    items = list(batch.values()) if isinstance(batch, Mapping) else batch
-    nested = isinstance(items, list | tuple) and any(
-        isinstance(item, list | tuple | Mapping) or getattr(item, "shape", None) for item in items
-    )
-    if not nested and not isinstance(batch, Mapping):
+    """What the batch's containers hold. A list of plain samples, such as texts, is one leaf."""
+    if isinstance(batch, Mapping):
+        for item in batch.values():
+            yield from _leaves(item)
+    elif isinstance(batch, list | tuple) and not all(map(_is_plain_sample, batch)):
+        for item in batch:
+            yield from _leaves(item)
+    else:
         yield batch
-        return
-    for item in items:
-        yield from _leaves(item)
+
+
+def _is_plain_sample(value: Any) -> bool:
+    return not isinstance(value, list | tuple | Mapping) and not _is_array(value)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether the value is a tensor or an array with at least one dimension."""
+    return bool(getattr(value, "shape", None))
+
+
+def _apart_from_training(data: Any) -> Any:
+    """The data. If the run trains on it too, a form of it that leaves the training's pass alone."""
+    feed = current_context().feed
+    if feed and feed.cursor.data is data:
+        return workers.with_own_iterator(data)
+    return data
+
+
+class _EvalBatch(NamedTuple):
+    batch: Any
+    is_padding: bool
+
+
+def _padded_batches(data: Iterable[Any], model: Any) -> Iterator[_EvalBatch]:
+    """Yield the batches. With a sharded model, repeat the last one until all ranks have finished.
+
+    A sharded forward pass needs every rank to take part, but ranks may have unequal data.
+    """
+    is_sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp, _all_modules(model)))
+    had_batch = False
+    batch = None
+    for batch in data:
+        had_batch = True
+        if is_sharded:
+            _any_rank_has_more(has_more=True, had_batch=True)
+        yield _EvalBatch(batch, is_padding=False)
+    while is_sharded and _any_rank_has_more(has_more=False, had_batch=had_batch):
+        yield _EvalBatch(batch, is_padding=True)
+
+
+def _any_rank_has_more(has_more: bool, had_batch: bool) -> bool:
+    gathered = ranks.gather((has_more, had_batch), "a batch to evaluate")
+    any_has_more = any(rank_has_more for rank_has_more, _ in gathered)
+    all_had_batch = all(rank_had_batch for _, rank_had_batch in gathered)
+    if any_has_more and not all_had_batch:
+        raise ValueError("with a sharded model, data must give every rank at least one batch")
+    return any_has_more
+
+
+@contextlib.contextmanager
+def eval_context(*models: Any) -> Iterator[None]:
+    """Use eval mode and no gradients in the block, and put back modes and generators after it.
+
+    Each argument is a model or a mapping of models. The last is the one that is evaluated.
+    """
+    modes = {module: module.training for model in models for module in _all_modules(model)}
+    with contextlib.ExitStack() as undo:
+        token = _in_eval_context.set(True)
+        undo.callback(_in_eval_context.reset, token)
+        undo.enter_context(_training_rng_preserved())
+        undo.enter_context(torch.no_grad())
+        undo.callback(_restore_modes, modes)
+        for module in _all_modules(models[-1]):
+            parallel.ready_for_evaluation(module, undo)
+        for model in models:
+            for root in modules(model).values():
+                root.eval()
+        yield
+
+
+def _all_modules(model: Any) -> list[nn.Module]:
+    """Every module and submodule of a model, or of a mapping of models."""
+    return [module for root in modules(model).values() for module in root.modules()]
+
+
+def _restore_modes(modes: Mapping[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)  # A module may do more in `train` than set the flag.
+    for module, training in modes.items():
+        if module.training != training:  # It has two parents, and the second has changed it again.
+            module.training = training
+
+
+def _training_rng_preserved() -> contextlib.AbstractContextManager[None]:
+    """A block after which the global generators, and those of the training data, are put back."""
+    feed = current_context().feed
+    if not feed:
+        return rng.preserved([])
+    data_parts = feed.cursor.data_parts
+    if data_parts.has_threads:
+        # The data's thread draws during the block, and would repeat any draws that were undone.
+        # torch's generator is put back even so, since every loader of an evaluation draws from it.
+        return rng.preserved(but=("random", "numpy"))
+    return rng.preserved(data_parts.generators)
+
+
+@contextlib.contextmanager
+def eval_weights(state: State, name: str | None) -> Iterator[Any]:
+    """Yield the model that `name` picks, with the weights that are to be evaluated or exported.
+
+    These differ from the training weights for an `ema` that has no copy of the model, and under a
+    schedule-free optimizer. After the block, the model has its training weights again.
+    """
+    model = weights.pick_model(state, name)
+    extra = state.extras.get(name or "")
+    with contextlib.ExitStack() as undo:
+        if isinstance(extra, weights.AverageWithoutCopy):
+            undo.enter_context(extra.swapped_in())
+        elif extra is None:
+            for optimizer in in_train_mode(state):
+                _switch_to_eval(optimizer, undo)
+        yield model
+
+
+def _switch_to_eval(optimizer: Any, undo: contextlib.ExitStack) -> None:
+    # The optimizer's `train()` would not bring back the very same bits, so copies follow it.
+    for parameter in optimizers.parameters(optimizer):
+        local_shard = tensors.local(parameter.detach())
+        undo.callback(local_shard.copy_, tensors.on_host(parameter))
+    undo.callback(optimizer.train)
+    optimizer.eval()
+
+
+def in_train_mode(state: State) -> list[Any]:
+    """The optimizers that have an eval mode, as schedule-free ones do, and are not in it now."""
+    result = []
+    for wrapped in named(state.optimizer).values():
+        optimizer = optim.bare_optimizer(wrapped)
+        has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+        if not has_modes or not getattr(optimizer, "training", True):
+            continue
+        if all(group.get("train_mode", True) for group in optimizer.param_groups):
+            result.append(optimizer)
+    return result

@@ -1,14 +1,26 @@
-"""Learning rates, from a torch scheduler or from a pure function."""
+"""`lr_schedule`: learning rates from a torch scheduler, from a function, or from both.
+
+A scheduler is stepped and saved. A function gives a factor, which multiplies the rate that a group
+would have without it. One optimizer can have a scheduler and several functions:
+
+    lr = (the scheduler's rate, or else the initial one) * factor of function 1 * factor of 2 ...
+
+What this takes is kept in each parameter group, so checkpoints save it with the optimizer:
+
+    "scheduled_lr"   the scheduler's rate, before any factor
+    "lr_factor"      the product of the factors, as it is applied now
+    "lr_factors"     each function's factor by its `name=`, if there are several
+"""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnhooks import metrics
@@ -21,7 +33,8 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim
-from fnhooks.wrappers.optim import bare_optimizer
+
+RateFunction: TypeAlias = Callable[[State, int], float]
 
 
 @factory
@@ -34,9 +47,9 @@ def lr_schedule(
 ) -> Hook:
     """Set the learning rate, from a torch scheduler or from a function.
 
-    It records the rate that the step used as `lr`, with `/<optimizer>` for a named optimizer, and
-    with `/<group>` for named groups and those that differ. With a scheduler and a function on one
-    optimizer, the function's factor multiplies what the scheduler gives.
+    The hook records the rate that the step used as `lr`. It adds `/<optimizer>` for a named
+    optimizer, and `/<group>` for groups that have a name or whose rates differ. With a scheduler
+    and a function on one optimizer, the function's factor multiplies the scheduler's rate.
 
     Args:
         source: A scheduler, which is stepped and saved. Or `source(state, step)`, which returns
@@ -57,36 +70,37 @@ def lr_schedule(
     for argument, value in (("optimizer", optimizer), ("metric", metric), ("name", name)):
         if value is not None:
             arguments.text(argument, value)
-    scheduler: Any = optim.bare_scheduler(source)
-    if not isinstance(source, type) and _needs_metric(scheduler, metric) != (metric is not None):
+
+    if not isinstance(source, type):  # A class has the methods of a scheduler, and is callable.
+        _check_metric(source, metric)
+        if has_state_dict(source) and hasattr(optim.bare_scheduler(source), "optimizer"):
+            return _from_scheduler(source, optimizer, metric, name)
+        if callable(source) and arguments.takes(source, 2):
+            return _from_function(source, optimizer, name)
+    raise TypeError(
+        f"source must be a torch scheduler or a function of (state, step), got {source!r}"
+    )
+
+
+def _check_metric(source: Any, metric: str | None) -> None:
+    scheduler = optim.bare_scheduler(source)
+    requires_metric = False
+    accepts_metric = False
+    if hasattr(scheduler, "step"):
+        step_arguments = set(inspect.signature(scheduler.step).parameters) - {"epoch"}
+        requires_metric = optim.takes_metric(scheduler)
+        accepts_metric = requires_metric or bool(step_arguments)
+    is_missing = metric is None and requires_metric
+    is_unwanted = metric is not None and not accepts_metric
+    if is_missing or is_unwanted:
         raise ValueError(
             "metric must be given for a scheduler whose step takes one, such as "
             f"ReduceLROnPlateau, and only for that, got metric={metric!r} for {describe(source)}"
         )
-    if has_state_dict(source) and hasattr(scheduler, "optimizer") and not isinstance(source, type):
-        label = name or metric or type(scheduler).__name__
-
-        def open(scope: Scope) -> contextlib.AbstractContextManager[Hook]:
-            if scheduler is source:  # Accelerate's wrapper steps it as often as it sees fit.
-                context_of(scope).scheduler_scopes[id(source)] = scope
-            return _stepping(scope, source, optimizer, metric, label)
-
-        return managed(open, together=True)
-    if isinstance(source, type) or not callable(source) or not arguments.takes(source, 2):
-        raise TypeError(
-            f"source must be a torch scheduler or a function of (state, step), got {source!r}"
-        )
-    return managed(lambda scope: _scaling(scope, source, optimizer, name or ""), together=True)
-
-
-def _needs_metric(scheduler: Any, metric: str | None) -> bool:
-    if not hasattr(scheduler, "step"):
-        return False
-    optional = set(inspect.signature(scheduler.step).parameters) - {"epoch"}
-    return optim.takes_metric(scheduler) or bool(metric and optional)
 
 
 def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
+    """The optimizer that is called `name`, or all of them for None, by their names."""
     optimizers = named(state.optimizer)
     if name is None and optimizers:
         return optimizers
@@ -96,151 +110,256 @@ def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
     return {name: optimizers[name]}
 
 
-def _rates_of(group: optim.ParamGroup) -> tuple[float, float]:
-    """The base rate counts too, or a name would change where a warm-up passes through 0."""
-    return float(group["lr"]), float(group.get("initial_lr", 0))
+def _join_nonempty(separator: str, *parts: str) -> str:
+    """A state's only optimizer has the name "", which keys and metric names leave out."""
+    return separator.join(part for part in parts if part)
 
 
-def _record_used(state: State, optimizers: Mapping[str, Any]) -> State:
-    used = {}
-    for name, optimizer in optimizers.items():
-        groups, prefix = optimizer.param_groups, f"lr/{name}" if name else "lr"
-        # Rates on a device are not read to be compared, and so get the names of both cases.
-        unread = len(groups) > 1 and not all(is_on_host(group["lr"]) for group in groups)
-        alike = unread or len(groups) == 1 or len(set(map(_rates_of, groups))) == 1
-        if alike:
-            used[prefix] = groups[0]["lr"]
-        for number, group in enumerate(groups):
-            if unread or not alike or "name" in group:
-                used[f"{prefix}/{group.get('name', number)}"] = group["lr"]
-    if state.recorded_at.get(next(iter(used))) == state.step:
-        return state  # An earlier scheduler in the chain has recorded them, and changed them since.
-    return state.record(used)
+# A torch scheduler.
 
 
-def _step(source: Any, optimizer: Any, *metric: float) -> None:
-    groups = optimizer.param_groups
-    if len(getattr(scheduler := optim.bare_scheduler(source), "base_lrs", groups)) != len(groups):
-        _check_covers(scheduler, len(groups))
-    if "lr_factor" in groups[0]:
-        with optim.unscaled_rates(groups):
-            source.step(*metric)
-    else:
-        source.step(*metric)
+def _from_scheduler(
+    scheduler: Any, optimizer_name: str | None, metric: str | None, name: str | None
+) -> Hook:
+    bare_scheduler = optim.bare_scheduler(scheduler)
+    label = name or metric or type(bare_scheduler).__name__
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        context = context_of(scope)
+        # Accelerate's wrapper steps its scheduler as often as it sees fit, so the hook's triggers
+        # would not tell `retune` when that was.
+        if bare_scheduler is scheduler:
+            context.scheduler_scopes[id(scheduler)] = scope
+        stepper = _SchedulerStepper(scope, scheduler, optimizer_name, metric, label)
+        scope.claim(stepper.key)
+        scope.keep(stepper.key, scheduler)
+        context.scheduled_optimizers.add(stepper.optimizer_name)
+        optim.unshare_rates(stepper.bare_optimizer)
+        scope.on_start(stepper.start)
+        yield stepper.hook
+
+    return managed(open, together=True)
 
 
-def _is_out_of_patience(plateau: Any) -> bool:
-    return not plateau.in_cooldown and plateau.num_bad_epochs >= plateau.patience
+class _SchedulerStepper:
+    """Steps one scheduler during one run."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        scheduler: Any,
+        optimizer_name: str | None,
+        metric: str | None,
+        label: str,
+    ) -> None:
+        self.scope = scope
+        self.scheduler = scheduler
+        self.metric = metric
+        self.bare_optimizer = optim.bare_optimizer(optim.bare_scheduler(scheduler).optimizer)
+        candidates = chosen_optimizers(scope.state, optimizer_name)
+        self.optimizer_name = self._find_own_optimizer(candidates)
+        self.optimizer = candidates[self.optimizer_name]
+        # The scheduler's name in `state.extras`. Under the same key, `state.memory` has the step of
+        # the last value of `metric` that the scheduler has been given.
+        self.key = _join_nonempty(":", "lr_schedule", self.optimizer_name, label)
+
+    def _find_own_optimizer(self, candidates: Mapping[str, Any]) -> str:
+        for name, optimizer in candidates.items():
+            if optim.bare_optimizer(optimizer) is self.bare_optimizer:
+                return name
+        raise ValueError(
+            f"source must be bound to the state's optimizer, got {describe(self.scheduler)} of "
+            "another one; build the scheduler from the optimizer that you give to State"
+        )
+
+    def start(self, state: State) -> None:
+        if optim.is_plateau(self.scheduler) and not self.scheduler.last_epoch:
+            # Its reductions are noted only if that can be done from its first step on.
+            self.scope.notes.setdefault(notes.PLATEAU_REDUCTIONS, {})[self.key] = []
+        if not context_of(self.scope).rate_functions.get(self.optimizer_name):
+            self._remove_old_factors()
+
+    def _remove_old_factors(self) -> None:
+        """A checkpoint may hold the factor of a rate function that the script no longer has."""
+        for group in self.bare_optimizer.param_groups:
+            if "lr_factor" not in group:
+                continue
+            # Without this key the scheduler is new, and goes on from the rate as it is.
+            if "scheduled_lr" in group:
+                optim.set_factor(group, 1.0)
+            del group["lr_factor"]
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        state = _record_rates(state, {self.optimizer_name: self.optimizer})
+        if self.metric is None:
+            self._step_scheduler()
+            return state, False
+        latest = metrics.read(state, self.metric)
+        is_new = latest.step > state.memory.get(self.key, -1)
+        if is_new:
+            self._step_with_metric(latest.value, step)
+            state = state.remember(self.key, latest.step)
+        return state, False
+
+    def _step_with_metric(self, value: float, step: int) -> None:
+        """Step the scheduler. If a plateau scheduler reduces the rate, note that for `retune`."""
+        scheduler = self.scheduler
+        reductions = None
+        if optim.is_plateau(scheduler):
+            reductions = self.scope.notes.get(notes.PLATEAU_REDUCTIONS, {}).get(self.key)
+        if reductions is None:
+            self._step_scheduler(value)
+            return
+        # Comparing the rates would miss a reduction that `min_lr` has held back.
+        out_of_patience = (
+            not scheduler.in_cooldown and scheduler.num_bad_epochs >= scheduler.patience
+        )
+        best_before = scheduler.best
+        self._step_scheduler(value)
+        if out_of_patience and scheduler.best == best_before:
+            reductions.append((step, scheduler.factor))
+
+    def _step_scheduler(self, *metric_value: float) -> None:
+        groups = self.bare_optimizer.param_groups
+        _check_knows_all_groups(optim.bare_scheduler(self.scheduler), len(groups))
+        if "lr_factor" in groups[0]:  # Many schedulers compute a rate from the one before.
+            with optim.unscaled_rates(groups):
+                self.scheduler.step(*metric_value)
+        else:
+            self.scheduler.step(*metric_value)
 
 
-def _check_covers(scheduler: Any, groups: int) -> None:
+def _check_knows_all_groups(scheduler: Any, group_count: int) -> None:
     """For a group that was added later, torch raises a bare error or leaves it out, by version."""
+    if not hasattr(scheduler, "base_lrs") or len(scheduler.base_lrs) == group_count:
+        return
     try:
         with warnings.catch_warnings(action="ignore"):
-            covered = len(scheduler.get_lr()) == groups
+            knows_all = len(scheduler.get_lr()) == group_count
     except (NotImplementedError, AttributeError, TypeError):  # It has a `step` of its own.
-        covered = True
+        knows_all = True
     except (ValueError, LookupError):
-        covered = False
-    if not covered:
+        knows_all = False
+    if not knows_all:
         raise ValueError(
             f"{describe(scheduler)} knows only the parameter groups that it was built with. Use a "
             "rate function, lr_schedule(lambda state, step: factor), which covers later groups too"
         )
 
 
-@contextlib.contextmanager
-def _stepping(
-    scope: Scope, source: Any, optimizer: str | None, metric: str | None, label: str
-) -> Iterator[Hook]:
-    bound = bare_optimizer(optim.bare_scheduler(source).optimizer)
-    chosen = chosen_optimizers(scope.state, optimizer)
-    if (
-        owner := next((name for name in chosen if bare_optimizer(chosen[name]) is bound), None)
-    ) is None:
-        raise ValueError(
-            f"source must be bound to the state's optimizer, got {describe(source)} of another "
-            "one; build the scheduler from the optimizer that you give to State"
-        )
-    key = ":".join(filter(None, ("lr_schedule", owner, label)))
-    scope.claim(key)
-    scope.keep(key, source)
-    context = context_of(scope)
-    context.scheduled_optimizers.add(owner)
-    optim.unshare_rates(bound)
-    stepped = {owner: chosen[owner]}
-
-    def start(state: State) -> None:
-        if optim.is_plateau(source) and not source.last_epoch:
-            scope.notes.setdefault(notes.PLATEAU_REDUCTIONS, {})[key] = []
-        for group in () if context.rate_functions.get(owner) else bound.param_groups:
-            if "lr_factor" in group:  # Of a rate function that the script no longer has.
-                if "scheduled_lr" in group:  # Else the scheduler is new, and goes on from its rate.
-                    optim.set_factor(group, 1.0)
-                del group["lr_factor"]
-
-    scope.on_start(start)
-
-    def hook(state: State, step: int) -> tuple[State, bool]:
-        state = _record_used(state, stepped)
-        if metric is None:
-            _step(source, bound)
-        elif (reading := metrics.read(state, metric)).step > state.memory.get(key, -1):
-            cuts = (
-                scope.notes.get(notes.PLATEAU_REDUCTIONS, {}).get(key)
-                if optim.is_plateau(source)
-                else None
-            )
-            is_due = cuts is not None and _is_out_of_patience(source)
-            best = getattr(source, "best", None)
-            _step(source, bound, reading.value)
-            if cuts is not None and is_due and source.best == best:
-                cuts.append((step, source.factor))  # For `retune`, also where `min_lr` held it.
-            state = state.remember(key, reading.step)
-        return state, False
-
-    yield hook
+# A function of the state and the step.
 
 
-@contextlib.contextmanager
-def _scaling(
-    scope: Scope, source: Callable[[State, int], float], optimizer: str | None, label: str
-) -> Iterator[Hook]:
-    labels = context_of(scope).rate_functions
-    key = f"lr_schedule:{optimizer}" if optimizer else "lr_schedule"
-    for name in chosen_optimizers(scope.state, optimizer):
-        scope.claim(" ".join(filter(None, ["the rates of the optimizer", name, label])))
-        optim.unshare_rates(named(scope.state.optimizer)[name])
-        labels[name] = list(dict.fromkeys([*labels.get(name, []), label]))
-    if any(next(iter(labels[name])) != label for name in chosen_optimizers(scope.state, optimizer)):
-        key += f":{label}"
+def _from_function(function: RateFunction, optimizer_name: str | None, name: str | None) -> Hook:
+    label = name or ""
 
-    # Deferred, so that it covers a group that a later hook in the chain adds.
-    def scale(state: State) -> State:
-        if has_ended(state):  # There is no next step to ask `source` about.
-            return state.remember(key, state.step)
-        factor = arguments.number("the factor from source", source(state, state.step), minimum=0)
-        for name, one in chosen_optimizers(state, optimizer).items():
-            for group in one.param_groups:
-                if len(labels[name]) == 1:
-                    optim.set_factor(group, factor)
-                else:
-                    group["lr_factors"] = each = group.get("lr_factors", {}) | {label: factor}
-                    optim.set_factor(group, math.prod(each.get(k, 1.0) for k in labels[name]))
-        return state.remember(key, state.step)
+    def open(scope: Scope) -> Iterator[Hook]:
+        labels_by_optimizer = context_of(scope).rate_functions
+        is_first_function = True
+        for chosen_name, optimizer in chosen_optimizers(scope.state, optimizer_name).items():
+            scope.claim(_join_nonempty(" ", "the rates of the optimizer", chosen_name, label))
+            optim.unshare_rates(optimizer)
+            labels = labels_by_optimizer.setdefault(chosen_name, [])
+            if label not in labels:
+                labels.append(label)
+            if labels[0] != label:
+                is_first_function = False
 
-    def start(state: State) -> None:
-        for name, one in chosen_optimizers(state, optimizer).items():
-            stepped = name in context_of(scope).scheduled_optimizers and key not in state.memory
-            for group in one.param_groups if stepped else ():
-                group.setdefault("scheduled_lr", float(group["lr"]))
-        # Between two firings of its trigger, the rates that were saved still stand.
-        if state.memory.get(key, state.step) == state.step:
-            scope.defer(scale)
+        key = _join_nonempty(":", "lr_schedule", optimizer_name or "")
+        if not is_first_function:
+            key += f":{label}"
+        scaler = _RateScaler(scope, function, optimizer_name, label, key)
+        scope.on_start(scaler.start)
+        yield scaler.hook
 
-    def hook(state: State, step: int) -> tuple[State, bool]:
-        scope.defer(scale)
-        return _record_used(state, chosen_optimizers(state, optimizer)), False
+    return managed(open, together=True)
 
-    scope.on_start(start)
-    yield hook
+
+@attrs.define
+class _RateScaler:
+    """Applies one function's factor during one run."""
+
+    scope: Scope
+    function: RateFunction
+    optimizer_name: str | None  # None means all optimizers.
+    label: str  # The hook's `name=`, or "".
+    key: str  # Under it, `state.memory` has the step at which the hook last ran.
+
+    def start(self, state: State) -> None:
+        is_new = self.key not in state.memory
+        for name, optimizer in chosen_optimizers(state, self.optimizer_name).items():
+            has_scheduler = name in context_of(self.scope).scheduled_optimizers
+            if is_new and has_scheduler:  # The factor multiplies the rate that it has reached.
+                for group in optimizer.param_groups:
+                    group.setdefault("scheduled_lr", float(group["lr"]))
+        # Between two firings of the hook's trigger, the rates that were saved still stand.
+        if is_new or state.memory[self.key] == state.step:
+            self.scope.defer(self.set_rates)
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        # Deferred, so that it covers a group that a later hook in the chain adds.
+        self.scope.defer(self.set_rates)
+        return _record_rates(state, chosen_optimizers(state, self.optimizer_name)), False
+
+    def set_rates(self, state: State) -> State:
+        """Set the rates for the next step."""
+        if has_ended(state):  # There is no next step to ask the function about.
+            return state.remember(self.key, state.step)
+        result = self.function(state, state.step)
+        factor = arguments.number("the factor from source", result, minimum=0)
+        for name, optimizer in chosen_optimizers(state, self.optimizer_name).items():
+            labels = context_of(self.scope).rate_functions[name]
+            for group in optimizer.param_groups:
+                self._apply(factor, group, labels)
+        return state.remember(self.key, state.step)
+
+    def _apply(self, factor: float, group: optim.ParamGroup, labels: list[str]) -> None:
+        """`labels` are those of all the functions on the group's optimizer."""
+        if len(labels) == 1:
+            optim.set_factor(group, factor)
+            return
+        factors = group.get("lr_factors", {}) | {self.label: factor}
+        group["lr_factors"] = factors
+        optim.set_factor(group, math.prod(factors.get(label, 1.0) for label in labels))
+
+
+# The metric `lr`.
+
+
+def _record_rates(state: State, optimizers: Mapping[str, Any]) -> State:
+    """Record the rates that the step has used."""
+    rates: dict[str, Any] = {}
+    for name, optimizer in optimizers.items():
+        prefix = f"lr/{name}" if name else "lr"
+        rates.update(_named_rates(optimizer.param_groups, prefix))
+    first_name = next(iter(rates))
+    if state.recorded_at.get(first_name) == state.step:
+        return state  # An earlier scheduler in the chain has recorded them, and changed them since.
+    return state.record(rates)
+
+
+def _named_rates(groups: list[optim.ParamGroup], prefix: str) -> dict[str, Any]:
+    """One rate under `prefix` if all groups have the same, and otherwise one for each group."""
+    if len(groups) == 1:
+        record_common = True
+        record_each = False
+    elif all(is_on_host(group["lr"]) for group in groups):
+        record_common = _have_same_rate(groups)
+        record_each = not record_common
+    else:  # Comparing the rates would wait for their device, so they get both kinds of name.
+        record_common = True
+        record_each = True
+
+    rates = {}
+    if record_common:
+        rates[prefix] = groups[0]["lr"]
+    for index, group in enumerate(groups):
+        if record_each or "name" in group:
+            rates[f"{prefix}/{group.get('name', index)}"] = group["lr"]
+    return rates
+
+
+def _have_same_rate(groups: list[optim.ParamGroup]) -> bool:
+    # The initial rate counts too, or the names would change where a warm-up passes through 0.
+    distinct = {(float(group["lr"]), float(group.get("initial_lr", 0))) for group in groups}
+    return len(distinct) == 1

@@ -1,11 +1,19 @@
-"""Seeing that a metric has jumped."""
+"""`on_spike`: a trigger that fires when a metric, usually the loss, has jumped.
+
+The trigger keeps a window of recent values, and takes two thresholds from their median and spread.
+If the losses are about 1.0 and the thresholds come out as 1.5 and 2.0:
+
+    1.0  1.7  1.1        does not fire: one high value is a hard batch
+    1.0  1.7  1.6  1.8   fires at the third high value in a row
+    1.0  2.5             fires at once, as NaN and infinity do
+"""
 
 from __future__ import annotations
 
 import difflib
 import math
 import statistics
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
@@ -17,25 +25,44 @@ from fnhooks.state import State
 from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import Trigger, TriggerWithMemory
 
-_FEWEST_VALUES, _STREAK = 20, 3
-_TOP_TENTH_SIGMAS = 1.2816  # For normally distributed values.
-# What one deviation is at least: on a flat curve, or one near zero, any wiggle would be many.
-_LEAST_SIZE, _OF_THE_LEVEL, _OF_THE_DESCENT, _MOST_LEVELS = 1e-6, 0.005, 0.01, 20
-_NOTHING_SEEN: dict[str, Any] = {"seen": -1, "values": [], "high": [], "first": None}
+_DEFAULT_WINDOW = 128
+_DEFAULT_FACTOR = 6
+_MIN_VALUES = 20  # With fewer in the window, there are no thresholds yet.
+_STREAK_LENGTH = 3
+_SIGMAS_AT_90TH_PERCENTILE = 1.2816  # For normally distributed values.
+
+# Lower bounds on one deviation. Without them, any wiggle of a curve that is flat or near zero
+# would be many deviations.
+_MIN_DEVIATION = 1e-6
+_MIN_FRACTION_OF_MEDIAN = 0.005
+_MIN_FRACTION_OF_DESCENT = 0.01
+_DESCENT_BOUND_IN_MEDIANS = 20  # The bound from the descent is at most this many times the median.
+
+# The trigger's memory, before it has seen a value. Checkpoints store these keys, and "fired",
+# which is the step of the latest value if that was a spike, and otherwise None.
+_EMPTY_MEMORY: dict[str, Any] = {
+    "seen": -1,  # The step at which the latest value was recorded.
+    "values": [],  # The window.
+    "high": [],  # The current streak of high values, which are not in the window yet.
+    "first": None,  # The first median, from which the descent is measured.
+}
 
 
-def on_spike(metric: str = "loss", *, window: int = 128, factor: float = 6) -> Trigger:
+def on_spike(
+    metric: str = "loss", *, window: int = _DEFAULT_WINDOW, factor: float = _DEFAULT_FACTOR
+) -> Trigger:
     """Fire when a metric stays far above its recent values, is huge once, or is not finite.
 
-    One high loss is usually a hard batch, so it waits for three in a row. Until it has seen 20
-    values, only one that is not finite fires it. After firing it starts a new window, so a lasting
-    change of level fires once. It waits for the device to read the metric at every step, and on
-    several ranks it judges their mean.
+    One high loss is usually a hard batch, so the trigger waits for three in a row. Until it has
+    seen 20 values, only NaN or infinity fires it. After firing it starts a new window, so a lasting
+    change of level fires once. It waits for the device to read the metric at every step. On
+    several ranks it watches their mean.
 
     Args:
-        metric: The name to watch.
+        metric: The name of the metric to watch.
         window: How many recent values to compare with.
-        factor: How many robust deviations above their median are far. The guide has the rule.
+        factor: How many robust deviations above their median count as far above. The guide has
+            the rule.
 
     Examples:
         >>> losses = [1.0, 1.1, 0.9] * 10 + [50.0, 1.0]
@@ -44,9 +71,9 @@ def on_spike(metric: str = "loss", *, window: int = 128, factor: float = 6) -> T
         spike at 31
     """
     window = arguments.whole("window", window, minimum=2)
-    return SpikeTrigger(
-        arguments.text("metric", metric), window, arguments.positive("factor", factor)
-    )
+    metric = arguments.text("metric", metric)
+    factor = arguments.positive("factor", factor)
+    return SpikeTrigger(metric, window, factor)
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -59,53 +86,93 @@ class SpikeTrigger(TriggerWithMemory):
     def memory_key(self, first_hook: str) -> str:
         return f"on_spike:{self.metric}"
 
-    def observed(self, memory: Any, state: State) -> Any:
-        try:
-            value, recorded = metrics.read(state, self.metric)
-        except metrics.MissingMetric:
-            self._check_name(state)
-            return memory
-        if recorded <= (known := _NOTHING_SEEN | (memory or {}))["seen"]:
-            return memory
-        recent, high, first = known["values"][-self.window :], known["high"], known["first"]
-        far = huge = math.inf
-        if len(recent) >= min(self.window, _FEWEST_VALUES):
-            first = statistics.median(recent) if first is None else first
-            far, huge = _limits(sorted(recent), first, self.factor)
-        fired = None
-        if not math.isfinite(value) or value > huge or (value > far and len(high) + 1 >= _STREAK):
-            fired, recent, high = state.step, [], []
-        elif value > far:  # It must not raise the bar for the next one.
-            high = [*high, value]
-        else:
-            recent, high = [*recent, *high, value][-self.window :], []
-        values = {"values": FrozenList(recent), "high": FrozenList(high)}
-        return FrozenDict(values, seen=recorded, fired=fired, first=first)
+    def fires(self, check: TriggerCheck) -> bool:
+        memory = check.memory(self)
+        return bool(memory) and memory["fired"] == check.step
 
-    def _check_name(self, state: State) -> None:
-        """The metric may come later, as an evaluation's does, so only a likely slip is told."""
-        alike = [name for name in state.metrics if name.count("/") == self.metric.count("/")]
-        close = state.step == 1 and difflib.get_close_matches(self.metric, alike, cutoff=0.85)
-        if close or state.step == state.max_steps:
+    def observed(self, memory: Any, state: State) -> Any:
+        """The memory after this step. The run calls this at every step, before `fires`."""
+        try:
+            latest = metrics.read(state, self.metric)
+        except metrics.MissingMetric:
+            self._warn_if_misnamed(state)
+            return memory
+        before = _EMPTY_MEMORY | (memory or {})
+        if latest.step <= before["seen"]:
+            return memory
+
+        recent = before["values"][-self.window :]
+        streak = before["high"]
+        first_median = before["first"]
+        thresholds = _Thresholds(high=math.inf, huge=math.inf)
+        if len(recent) >= min(self.window, _MIN_VALUES):
+            if first_median is None:
+                first_median = statistics.median(recent)
+            thresholds = _thresholds(recent, first_median, self.factor)
+
+        value = latest.value
+        is_high = value > thresholds.high
+        completes_streak = is_high and len(streak) + 1 >= _STREAK_LENGTH
+        is_spike = not math.isfinite(value) or value > thresholds.huge or completes_streak
+        if is_spike:
+            recent = []
+            streak = []
+        elif is_high:  # In the window, it would raise the thresholds for the rest of its streak.
+            streak = [*streak, value]
+        else:
+            recent = [*recent, *streak, value][-self.window :]
+            streak = []
+        return FrozenDict(
+            values=FrozenList(recent),
+            high=FrozenList(streak),
+            seen=latest.step,
+            fired=state.step if is_spike else None,
+            first=first_median,
+        )
+
+    def _warn_if_misnamed(self, state: State) -> None:
+        """The metric may come later, as an evaluation's does, so most steps give no warning."""
+        is_likely_typo = state.step == 1 and self._has_similar_name(state)
+        is_last_step = state.step == state.max_steps
+        if is_likely_typo or is_last_step:
             names = sorted(state.metrics)
             warn_once(self, f"{self!r} has seen no value; the recorded names are {names}")
 
-    def fires(self, check: TriggerCheck) -> bool:
-        return bool((memory := check.memory(self)) and memory["fired"] == check.step)
+    def _has_similar_name(self, state: State) -> bool:
+        depth = self.metric.count("/")  # "val/loss" is no misspelling of "loss".
+        candidates = [name for name in state.metrics if name.count("/") == depth]
+        return bool(difflib.get_close_matches(self.metric, candidates, cutoff=0.85))
 
     def __repr__(self) -> str:
-        options = {"window": (self.window, 128), "factor": (self.factor, 6)}
-        given = (f", {name}={now:g}" for name, (now, default) in options.items() if now != default)
-        return f"on_spike({self.metric!r}{''.join(given)})"
+        shown = [repr(self.metric)]
+        if self.window != _DEFAULT_WINDOW:
+            shown.append(f"window={self.window:g}")
+        if self.factor != _DEFAULT_FACTOR:
+            shown.append(f"factor={self.factor:g}")
+        return f"on_spike({', '.join(shown)})"
 
 
-def _limits(ordered: list[float], first: float, factor: float) -> tuple[float, float]:
-    """Above which a value is far, and above which it is huge. `first` is the first median."""
-    count, middle = len(ordered), statistics.median(ordered)
-    flat = max(_LEAST_SIZE, _OF_THE_LEVEL * abs(middle))
-    # Near zero, a hard batch is many times the level, but a wreck undoes much of the descent.
-    slight = min(_OF_THE_DESCENT * (first - middle), _MOST_LEVELS * abs(middle))
-    deviation = max((ordered[~(count // 10)] - middle) / _TOP_TENTH_SIGMAS, flat, slight)
-    # A positive loss spreads by factors, and so much further than one that is a logarithm already.
-    reach = (ordered[-1] - middle) * (10 if ordered[0] >= 0 else 5) / 6
-    return middle + factor * deviation, middle + factor * max(reach, 10 * flat, deviation)
+class _Thresholds(NamedTuple):
+    high: float  # A streak of values above this is a spike.
+    huge: float  # One value above this is a spike.
+
+
+def _thresholds(recent: list[float], first_median: float, factor: float) -> _Thresholds:
+    ordered = sorted(recent)
+    median = statistics.median(ordered)
+    top_tenth = len(ordered) // 10
+    percentile_90 = ordered[-1 - top_tenth]
+    spread = (percentile_90 - median) / _SIGMAS_AT_90TH_PERCENTILE
+
+    flat_bound = max(_MIN_DEVIATION, _MIN_FRACTION_OF_MEDIAN * abs(median))
+    # Near zero, a hard batch is many times the median, but a divergence undoes much of the descent.
+    descent = first_median - median
+    descent_bound = min(_MIN_FRACTION_OF_DESCENT * descent, _DESCENT_BOUND_IN_MEDIANS * abs(median))
+    deviation = max(spread, flat_bound, descent_bound)
+
+    # At the default factor, a huge value is this many times as far above the median as the window's
+    # largest. A positive loss spreads by factors, and so much further than a logarithmic one.
+    multiple = 10 if ordered[0] >= 0 else 5
+    largest_excess = ordered[-1] - median
+    huge_deviation = max(largest_excess * multiple / _DEFAULT_FACTOR, 10 * flat_bound, deviation)
+    return _Thresholds(high=median + factor * deviation, huge=median + factor * huge_deviation)

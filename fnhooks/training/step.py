@@ -1,11 +1,18 @@
-"""`backprop`, the usual training step."""
+"""`backprop`, the usual training step. `_Backprop.step` does these things, in this order:
+
+1. Zero the gradients.
+2. Run the forward and the backward pass, on one batch or on each batch of a group.
+3. With a `GradScaler`, unscale the gradients if anything is going to look at them.
+4. With `skip_nonfinite`, stop here if the loss or a gradient is not finite on any rank.
+5. Clip the gradients, call `before_update`, and step the optimizers.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -22,12 +29,15 @@ from fnhooks.resume import finiteness
 from fnhooks.resume.snapshots import SCALER_EXTRA
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
-from fnhooks.storage import optimizers as stored
-from fnhooks.training.accumulation import accumulated
+from fnhooks.storage import optimizers as optimizer_storage
+from fnhooks.training.accumulation import accumulate_gradients
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.tree.spec import HookSpec, factory
 from fnhooks.wrappers import naming, parallel
 from fnhooks.wrappers.tensors import all_finite
+
+# So many skipped steps in a row are not due to a bad batch, but to weights that have diverged.
+_MAX_SKIPPED_IN_A_ROW = 10
 
 
 @factory
@@ -45,20 +55,20 @@ def backprop(
 ) -> Callable[[State, Any], dict[str, Any]]:
     """Make the usual training step: zero the gradients, forward, backward, clip, update.
 
-    It steps every optimizer of the state. Hooks can read the gradients afterwards.
+    Every optimizer of the state is stepped. Hooks can read the gradients afterwards.
 
     Args:
         loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a mapping that holds it
-            under `loss`. All that it returns is recorded, averaged over a group.
+            under `loss`. All that it returns is recorded, averaged over a step's batches.
         clip_norm: Clip the gradients to this norm, and record `grad_norm`. Infinity only records.
         autocast: A dtype such as `torch.bfloat16` for the forward pass.
         scaler: A `GradScaler`. It is saved in checkpoints. Unless the optimizer is fused, it waits
             for the device once a step.
         before_update: `before_update(state)` is called between clipping and the update.
-        device: Move each batch there first, without waiting for the copy.
+        device: The device to move each batch to first, without waiting for the copy.
         batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
             then has the gradient and the loss of one large batch, over all ranks, and log rows
-            weigh their steps likewise. By default, the batches of a group weigh alike.
+            weigh their steps likewise. By default, the batches of a step weigh alike.
         skip_nonfinite: Make no update when the loss or a gradient is not finite on any rank, and
             leave the model, its buffers and the optimizer as they were. It records `skipped` (0 or
             1), and keeps the bad values out of the metrics and rows. It waits for the device once a
@@ -88,15 +98,15 @@ def backprop(
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, got {scaler!r}")
     return _Backprop(
-        loss_fn,
-        clip_norm,
-        autocast,
-        scaler,
-        before_update,
-        device,
-        batch_size,
-        bool(skip_nonfinite),
-        bool(sync_each_batch),
+        loss_fn=loss_fn,
+        clip_norm=clip_norm,
+        autocast=autocast,
+        scaler=scaler,
+        before_update=before_update,
+        device=device,
+        batch_size=batch_size,
+        skip_nonfinite=bool(skip_nonfinite),
+        sync_each_batch=bool(sync_each_batch),
     ).step
 
 
@@ -111,105 +121,156 @@ class _Backprop:
     batch_size: Callable[[Any], Any] | None
     skip_nonfinite: bool
     sync_each_batch: bool
-    warned: bool = False
+    warned_of_eval_mode: bool = False
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
-        optimizers, models = named(state.optimizer).values(), named(state.model).values()
+        optimizers: Collection[Any] = named(state.optimizer).values()
         if not optimizers:
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
-        self._prepare(Scope.current(), state, batch)
+        self._prepare(state, batch)
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        restore = buffers_restorer(models) if self.skip_nonfinite else None
-        if isinstance(batch, Group) or self.batch_size:
-            backward = functools.partial(self._backward, state)
-            unsynced = () if self.sync_each_batch else models
-            values = accumulated(_batches(batch), unsynced, backward, self.batch_size, _weighing())
-        else:
-            values = self._backward(state, batch)
-        if self.scaler:
-            _weighing().finite_only = {"grad_norm"}
-        if not self._update(state, optimizers, values) and restore:
-            restore()
-            _weighing().skipped_but_for = {"loss"} if shows_its_loss(state) else ()
+        saved_buffers = _save_buffers(state) if self.skip_nonfinite else []
+
+        values = self._compute_gradients(state, batch)
+
+        if self.scaler is not None:
+            # The gradients overflow whenever the scaler tries a scale that is too large.
+            _metric_weights().finite_only = {"grad_norm"}
+            # A scaler refuses an optimizer whose layers are all still frozen.
+            optimizers = [optimizer for optimizer in optimizers if _has_gradients(optimizer)]
+            self._unscale_if_needed(self.scaler, optimizers)
+
+        if self.skip_nonfinite:
+            is_finite = _is_finite_on_all_ranks(values["loss"], optimizers)
+            values["skipped"] = 0 if is_finite else 1
+            if not is_finite:
+                self._skip(state, optimizers, values["loss"], saved_buffers)
+                return values
+
+        if self.clip_norm is not None:
+            parameters = _parameters_in_model_order(state)
+            values["grad_norm"] = parallel.clip_grad_norm(parameters, self.clip_norm)
+        if self.before_update:
+            self.before_update(state)
+        self._step_optimizers(optimizers)
         return values
 
-    def _prepare(self, scope: Scope | None, state: State, batch: Any) -> None:
-        is_first = scope is not None and state.step == scope.first_step
-        if not self.warned and (models := named(state.model).values()):
-            self._check_modes(models, thoroughly=is_first)
-        if self.scaler is not None and scope and self.scaler not in scope.state.extras.values():
-            scope.keep(scope.claim_numbered(SCALER_EXTRA), self.scaler)  # For its scale.
-        if is_first and state.step and ranks.world().size > 2:
-            self._rehearse(state, _batches(batch))
+    def _prepare(self, state: State, batch: Any) -> None:
+        scope = Scope.current()
+        is_first_step = scope is not None and state.step == scope.first_step
+        if not self.warned_of_eval_mode:
+            self._warn_of_eval_mode(state, check_parts=is_first_step)
+        if scope is not None and self.scaler is not None:
+            is_saved = self.scaler in scope.state.extras.values()
+            if not is_saved:  # A resume needs its scale.
+                scope.keep(scope.claim_numbered(SCALER_EXTRA), self.scaler)
+        has_just_resumed = is_first_step and state.step > 0
+        # With two ranks, a sum has the same bits in either order.
+        if has_just_resumed and ranks.world().size > 2:
+            self._rebuild_ddp_buckets(state, _as_batches(batch))
 
-    def _check_modes(self, models: Iterable[Any], thoroughly: bool) -> None:
-        if all_in_eval_mode(models):
-            self.warned = True
+    def _warn_of_eval_mode(self, state: State, check_parts: bool) -> None:
+        models = named(state.model).values()
+        if models and all(map(_is_wholly_in_eval_mode, models)):
+            self.warned_of_eval_mode = True
             warn("the whole model is in eval mode; call model.train()")
-        elif thoroughly and (part := trained_in_eval_mode(models)):
-            self.warned = True
+            return
+        part = _part_trained_in_eval_mode(state) if check_parts else None
+        if part is not None:
+            self.warned_of_eval_mode = True
             warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
 
-    def _backward(
-        self, state: State, batch: Any, divisor: int = 1, factor: float | None = None
+    def _rebuild_ddp_buckets(self, state: State, batches: list[Any]) -> None:
+        """After a resume, bring the new DDP to the gradient buckets that the old one had.
+
+        DDP regroups its gradients after its first backward passes, which changes the order of the
+        sums over ranks. So those passes are run here, and their effects are undone.
+        """
+        models = named(state.model).values()
+        passes_needed = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
+        passes_before_resume = state.step * len(batches)
+        for _ in range(min(passes_needed, passes_before_resume)):
+            saved_buffers = _save_buffers(state)
+            with rng.preserved(), collecting():
+                self._forward_backward(state, batches[0])
+            _restore_buffers(saved_buffers)
+
+    def _compute_gradients(self, state: State, batch: Any) -> dict[str, Any]:
+        """Run the forward and backward passes of the step, and return its metrics."""
+        if not isinstance(batch, Group) and not self.batch_size:
+            return self._forward_backward(state, batch)
+        return accumulate_gradients(
+            _as_batches(batch),
+            models_to_sync_once=() if self.sync_each_batch else named(state.model).values(),
+            backward=functools.partial(self._forward_backward, state),
+            batch_size=self.batch_size,
+            weights=_metric_weights(),
+        )
+
+    def _forward_backward(
+        self, state: State, batch: Any, batch_count: int = 1, loss_factor: float | None = None
     ) -> dict[str, Any]:
+        """Add the gradient of one of the step's batches, and return that batch's metrics."""
         batch = to_device_async(batch, self.device)
         if self.autocast is None:
             result = self.loss_fn(state.model, batch)
         else:
-            with torch.autocast(self._device_type(state), self.autocast):
+            with torch.autocast(self._autocast_device_type(state), self.autocast):
                 result = self.loss_fn(state.model, batch)
-        is_named = not isinstance(result, torch.Tensor) and isinstance(result, Mapping)
-        values = dict(result) if is_named else {"loss": result}
+
+        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         loss = values.get("loss")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TypeError(
                 "loss_fn must return a one-element tensor, or a mapping with one under 'loss', "
                 f"got {describe(result)}"
             )
-        if factor is not None:
-            loss = metrics.widened(loss) * factor
-        elif divisor > 1:
-            loss = loss / divisor
-        torch.autograd.backward(loss if self.scaler is None else self.scaler.scale(loss))
+
+        if loss_factor is not None:
+            loss = metrics.widened(loss) * loss_factor
+        elif batch_count > 1:
+            loss = loss / batch_count
+        if self.scaler is not None:
+            loss = self.scaler.scale(loss)
+        torch.autograd.backward(loss)
         return values
 
-    def _device_type(self, state: State) -> str:
+    def _autocast_device_type(self, state: State) -> str:
         """Where the forward pass computes, though some parameters may be offloaded to the CPU."""
         if self.device is not None:
             return torch.device(self.device).type
-        held = (p for one in named(state.optimizer).values() for p in stored.parameters(one))
-        return next((p.device.type for p in held if not p.is_cpu), "cpu")
+        for parameter in _parameters(named(state.optimizer).values()):
+            if not parameter.is_cpu:
+                return parameter.device.type
+        return "cpu"
 
-    def _update(self, state: State, optimizers: Iterable[Any], values: dict[str, Any]) -> bool:
-        """Returns False if the step is skipped."""
-        if (scaler := self.scaler) is not None:
-            # A scaler refuses an optimizer whose layers are all still frozen.
-            optimizers = [
-                one for one in optimizers if any(p.grad is not None for p in stored.parameters(one))
-            ]
-            looked_at = self.clip_norm is not None or self.before_update or self.skip_nonfinite
-            for optimizer in optimizers if looked_at else ():
+    def _unscale_if_needed(self, scaler: torch.amp.GradScaler, optimizers: Iterable[Any]) -> None:
+        """If nothing reads the gradients before the update, `scaler.step` unscales them itself."""
+        if self.clip_norm is not None or self.before_update or self.skip_nonfinite:
+            for optimizer in optimizers:
                 scaler.unscale_(optimizer)
-        if self.skip_nonfinite:
-            values["skipped"] = int(not is_sound(values["loss"], optimizers))
-            if values["skipped"]:
-                self._skip(state, optimizers, values["loss"])
-                return False
-        if self.clip_norm is not None:
-            values["grad_norm"] = parallel.clip_grad_norm(_in_models_order(state), self.clip_norm)
-        if self.before_update:
-            self.before_update(state)
-        for optimizer in optimizers:
-            optimizer.step() if scaler is None else scaler.step(optimizer)
-        if scaler is not None and optimizers:
-            scaler.update()
-        return True
 
-    def _skip(self, state: State, optimizers: Iterable[Any], loss: torch.Tensor) -> None:
-        scaled = self.scaler is not None and self.scaler.is_enabled()
-        if not (scaled and loss.isfinite()):  # An overflow is how a scaler finds its scale.
+    def _step_optimizers(self, optimizers: Collection[Any]) -> None:
+        if self.scaler is None:
+            for optimizer in optimizers:
+                optimizer.step()
+        elif optimizers:
+            for optimizer in optimizers:
+                self.scaler.step(optimizer)
+            self.scaler.update()
+
+    def _skip(
+        self,
+        state: State,
+        optimizers: Collection[Any],
+        loss: torch.Tensor,
+        saved_buffers: list[_SavedBuffer],
+    ) -> None:
+        """Undo what the forward and backward passes have done, and mark the step's metrics."""
+        is_scaling = self.scaler is not None and self.scaler.is_enabled()
+        is_scaler_overflow = is_scaling and bool(loss.isfinite())
+        if not is_scaler_overflow:  # An overflow is how a scaler finds its scale.
             warn_once(
                 "skipped",
                 f"step {state.step + 1} was skipped, since its loss or a gradient is not finite. "
@@ -219,97 +280,119 @@ class _Backprop:
             self.scaler.update()
         for optimizer in optimizers:
             optimizer.zero_grad()
+        _restore_buffers(saved_buffers)
 
-    def _rehearse(self, state: State, batches: list[Any]) -> None:
-        """After a resume, bring a new DDP to the grouping of gradients that the old one had."""
-        models = named(state.model).values()
-        passes = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
-        for _ in range(min(passes, state.step * len(batches))):
-            restore = buffers_restorer(models)
-            with rng.preserved(), collecting():
-                self._backward(state, batches[0])
-            restore()
+        weights = _metric_weights()
+        weights.skipped = True
+        # Skipping deals with a bad batch, but cannot mend the model. `on_spike` must see that case.
+        weights.recorded_if_nonfinite = {"loss"} if _has_diverged(state) else ()
 
 
-def _weighing() -> MetricWeights:
-    """That of the step which is under way."""
+def _metric_weights() -> MetricWeights:
+    """The metric weights of the step that is under way. Outside a run's step, nobody reads them."""
     scope = Scope.current()
-    return step_values(scope).weighing if scope and scope.training else MetricWeights()
+    if scope is not None and scope.training:
+        return step_values(scope).weights
+    return MetricWeights()
 
 
-def _in_models_order(state: State) -> list[torch.Tensor]:
-    """What the optimizers update, in the model's order, on which the bits of a norm depend."""
-    updated = {id(p): p for one in named(state.optimizer).values() for p in stored.parameters(one)}
-    models = modules(state.model).values()
-    own = [updated.pop(id(p)) for model in models for p in model.parameters() if id(p) in updated]
-    return own + list(updated.values())
-
-
-def _batches(batch: Any) -> list[Any]:
+def _as_batches(batch: Any) -> list[Any]:
     return batch if isinstance(batch, Group) else [batch]
 
 
-def all_in_eval_mode(models: Iterable[Any]) -> bool:
-    for model in models:
-        if getattr(model, "training", True) or any(part.training for part in model.modules()):
-            return False
-    return True
+def _parameters(optimizers: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for optimizer in optimizers:
+        yield from optimizer_storage.parameters(optimizer)
 
 
-def trained_in_eval_mode(models: Iterable[Any]) -> str | None:
-    """The name of a part that is trained with its dropout off, as a wrapped pretrained one is.
+def _has_gradients(optimizer: Any) -> bool:
+    return any(parameter.grad is not None for parameter in optimizer_storage.parameters(optimizer))
 
-    Single layers in eval mode, and frozen backbones, are left so on purpose.
+
+def _parameters_in_model_order(state: State) -> list[torch.Tensor]:
+    """What the optimizers update, in the model's order, on which the bits of a norm depend."""
+    optimizers = named(state.optimizer).values()
+    remaining = {id(parameter): parameter for parameter in _parameters(optimizers)}
+    ordered = []
+    for model in modules(state.model).values():
+        for parameter in model.parameters():
+            if id(parameter) in remaining:
+                ordered.append(remaining.pop(id(parameter)))
+    return ordered + list(remaining.values())
+
+
+# Skipping a step.
+
+
+def _is_finite_on_all_ranks(loss: torch.Tensor, optimizers: Iterable[Any]) -> bool:
+    """Whether the loss and every gradient are finite on all ranks."""
+    checked = [loss]
+    for parameter in _parameters(optimizers):
+        if parameter.grad is not None:
+            checked.append(parameter.grad)
+    return all(ranks.gather(all_finite(checked), "whether to skip the step"))
+
+
+def _has_diverged(state: State) -> bool:
+    """Whether a step was skipped because of the model, and not because of its batch."""
+    skipped_in_a_row = state.step + 1 - state.recorded_at.get("loss", 0)
+    return not finiteness.is_finite(state) or skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW
+
+
+class _SavedBuffer(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: torch.Tensor
+    value: torch.Tensor  # A copy of what the buffer held.
+
+
+def _save_buffers(state: State) -> list[_SavedBuffer]:
+    """Copy the buffers, such as BatchNorm's statistics, which a forward pass may change."""
+    saved = []
+    for model in modules(state.model).values():
+        for module, name, buffer in naming.buffers(model):
+            if buffer is not None and not nn.parameter.is_lazy(buffer):
+                saved.append(_SavedBuffer(module, name, buffer, buffer.detach().clone()))
+    return saved
+
+
+def _restore_buffers(saved_buffers: list[_SavedBuffer]) -> None:
+    for saved in saved_buffers:
+        # An expanded buffer refuses to be written to, so it cannot have changed either.
+        with contextlib.suppress(RuntimeError):
+            saved.buffer.detach().copy_(saved.value)
+        setattr(saved.module, saved.name, saved.buffer)  # The module may have replaced it.
+
+
+# Noticing a model that was left in eval mode.
+
+
+def _is_wholly_in_eval_mode(model: Any) -> bool:
+    if getattr(model, "training", True):
+        return False
+    return not any(module.training for module in model.modules())
+
+
+def _part_trained_in_eval_mode(state: State) -> str | None:
+    """The name of a part that is trained with its dropout off, as a wrapped pretrained model is.
+
+    Single layers and frozen backbones do not count, since users put them in eval mode on purpose.
     """
-    for model in (model for model in models if isinstance(model, nn.Module)):
+    for model in modules(state.model).values():
         trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
         for name, part in model.named_modules():
-            if part.training or next(part.children(), None) is None:
+            is_single_layer = next(part.children(), None) is None
+            if part.training or is_single_layer:
                 continue
-            inside = trained.intersection(part.parameters())
-            dropouts = (m for m in part.modules() if "Dropout" in type(m).__name__)
-            if inside and (
-                inside == trained or any(getattr(m, "p", 0) and not m.training for m in dropouts)
-            ):
+            trained_in_part = trained.intersection(part.parameters())
+            if not trained_in_part:
+                continue
+            holds_all_trained = trained_in_part == trained
+            if holds_all_trained or any(map(_is_disabled_dropout, part.modules())):
                 return name or type(model).__name__
     return None
 
 
-# So many skipped steps in a row are no bad batch, but weights that have been wrecked.
-_LONGEST_STREAK = 10
-
-
-def buffers_restorer(models: Iterable[Any]) -> Callable[[], None]:
-    """A function that puts the buffers back as they are now, such as BatchNorm's statistics."""
-    kept = [
-        (module, name, buffer, buffer.detach().clone())
-        for model in models
-        if isinstance(model, nn.Module)
-        for module, name, buffer in naming.buffers(model)
-        if buffer is not None and not nn.parameter.is_lazy(buffer)
-    ]
-
-    def restore() -> None:
-        for module, name, buffer, before in kept:
-            with contextlib.suppress(RuntimeError):  # An expanded one cannot have been written to.
-                buffer.detach().copy_(before)
-            setattr(module, name, buffer)
-
-    return restore
-
-
-def is_sound(loss: torch.Tensor, optimizers: Iterable[Any]) -> bool:
-    """Whether the loss and every gradient are finite on all ranks."""
-    gradients = [
-        g for one in optimizers for p in stored.parameters(one) if (g := p.grad) is not None
-    ]
-    return all(ranks.gather(all_finite([loss, *gradients]), "whether to skip the step"))
-
-
-def shows_its_loss(state: State) -> bool:
-    """Whether a skipped step's loss is to be recorded, so that `on_spike` sees it.
-
-    Skipping has dealt with a bad batch, but it cannot mend the weights.
-    """
-    streak = state.step + 1 - state.recorded_at.get("loss", 0)
-    return not finiteness.is_finite(state) or streak >= _LONGEST_STREAK
+def _is_disabled_dropout(module: nn.Module) -> bool:
+    is_dropout = "Dropout" in type(module).__name__
+    return is_dropout and bool(getattr(module, "p", 0)) and not module.training
