@@ -1,4 +1,8 @@
-"""Print a row for each run. For a single run, also print its attempts and its files."""
+"""`python -m fnhooks FOLDER...`, which compares the runs in some folders in a table.
+
+A run here is a dict in the form of a `run.json`. People may have edited that file, so only what
+`read_record` checks is taken for granted.
+"""
 
 from __future__ import annotations
 
@@ -7,77 +11,129 @@ import json
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from fnhooks.base import arguments
-from fnhooks.base.formatting import show_number, show_seconds
+from fnhooks.base.formatting import clipped, format_table, show_number, show_seconds
 from fnhooks.base.messages import redacted
-from fnhooks.reports import configs, runs
+from fnhooks.reports import configs
+from fnhooks.reports.runs import summary
 from fnhooks.storage import stores
 
-Run = dict[str, Any]
+Run: TypeAlias = dict[str, Any]
+Table: TypeAlias = list[list[Any]]  # The first row is the header, and None is an empty cell.
+
+_DESCRIPTION = "Print a row for each run. For a single run, also print its attempts and its files."
+_CONFIG_WIDTH = 40
+_REASON_WIDTH = 80
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m fnhooks", description=__doc__)
+    """Returns the exit status, which is 1 if any folder could not be read."""
+    parser = argparse.ArgumentParser("python -m fnhooks", description=_DESCRIPTION)
     parser.add_argument("folders", metavar="FOLDER", nargs="+", help="a run's folder or URL")
     parser.add_argument("--json", action="store_true", help="print a list of the whole records")
-    options, found = parser.parse_args(argv), []
-    for text in options.folders:
+    options = parser.parse_args(argv)
+
+    runs = []
+    for folder in options.folders:
         try:
-            shown = redacted(text) if arguments.url(text) else text
-            found.append(runs.summary(stores.location("FOLDER", text)) | {"folder": shown})
+            runs.append(_read_run(folder))
         except (OSError, ValueError, ImportError) as error:
             print(f"fnhooks: {_printable(str(error))}", file=sys.stderr)
+
     if options.json:
-        print(json.dumps(found, indent=2))
-    elif found:
-        _print(_runs(found))
+        print(json.dumps(runs, indent=2))
+    elif runs:
+        _print_table(_runs_table(runs))
         if len(options.folders) == 1:
-            _print_details(found[0])
-    return int(len(found) < len(options.folders))
+            _print_details(runs[0])
+    return 0 if len(runs) == len(options.folders) else 1
 
 
-def _runs(found: list[Run]) -> list[list[Any]]:
-    bests = list(dict.fromkeys(name for run in found for name in run["best"]))
-    differing = configs.differing([run["config"] or {} for run in found])
-    rows = [
-        ["run", "status", "step", *(f"best {name}" for name in bests), "time", *differing, "why"]
-    ]
-    for index, run in enumerate(found):
+def _read_run(folder: str) -> Run:
+    """The run is named as the user typed its folder, but without the secrets of a URL."""
+    name = redacted(folder) if arguments.url(folder) else folder
+    run = summary(stores.location("FOLDER", folder))
+    run["folder"] = name
+    return run
+
+
+def _runs_table(runs: list[Run]) -> Table:
+    """A row for each run, with a column for each best metric and each config key that differs."""
+    best_names = list(dict.fromkeys(name for run in runs for name in run["best"]))
+    config_columns = configs.differences([run["config"] or {} for run in runs])
+    best_headers = [f"best {name}" for name in best_names]
+    table: Table = [["run", "status", "step", *best_headers, "time", *config_columns, "why"]]
+    for index, run in enumerate(runs):
         step = f"{run['step']}/{run['max_steps']}" if run["max_steps"] else run["step"]
-        values = (run["best"].get(name, {}).get("value") for name in bests)
+        row = [run["folder"], run["status"], step]
+        for name in best_names:
+            best = run["best"].get(name, {})
+            row.append(show_number(best.get("value")))
         seconds = arguments.scalar(run["seconds"])
-        row = [run["folder"], run["status"], step, *map(show_number, values)]
         row.append(None if seconds is None else show_seconds(seconds))
-        row += [_clipped(column[index], 40) for column in differing.values()]
-        last = run["attempts"][-1] if run["status"] == "failed" and run["attempts"] else run
-        rows.append([*row, _clipped(_why(last) or "", 80)])
-    return rows
+        for values in config_columns.values():
+            row.append(clipped(str(values[index]), _CONFIG_WIDTH))
+        row.append(clipped(str(_why_run_stopped(run) or ""), _REASON_WIDTH))
+        table.append(row)
+    return table
 
 
 def _print_details(run: Run) -> None:
-    rows: list[list[Any]] = [["attempt", "started", "steps", "status", "resume", "commit", "why"]]
-    for number, attempt in enumerate(run["attempts"], 1):
-        first, last, git = map(attempt.get, ("first_step", "last_step", "git"))
-        steps = None if first is None else f"{first}-{last}"
-        git = git if isinstance(git, dict) else {}
-        commit = str(git.get("commit", ""))[:8] + "+dirty" * bool(git.get("dirty"))
-        status, verdict = attempt.get("status"), attempt.get("verdict")
-        rows.append([number, attempt.get("started"), steps, status, verdict, commit, _why(attempt)])
-    for table in ([rows] if run["attempts"] else []) + [[["files"], *zip(run["files"])]]:
+    if run["attempts"]:
         print()
-        _print(table)
+        _print_table(_attempts_table(run["attempts"]))
+    print()
+    file_rows = [[name] for name in run["files"]]
+    _print_table([["files"], *file_rows])
 
 
-def _why(run_or_attempt: Run) -> Any:
+def _attempts_table(attempts: list[dict[str, Any]]) -> Table:
+    table: Table = [["attempt", "started", "steps", "status", "resume", "commit", "why"]]
+    for number, attempt in enumerate(attempts, start=1):
+        steps = None
+        if attempt.get("first_step") is not None:
+            steps = f"{attempt['first_step']}-{attempt.get('last_step')}"
+        row = [
+            number,
+            attempt.get("started"),
+            steps,
+            attempt.get("status"),
+            attempt.get("verdict"),
+            _short_commit(attempt.get("git")),
+            _error_or_stop_reason(attempt),
+        ]
+        table.append(row)
+    return table
+
+
+def _short_commit(git: Any) -> str:
+    if not isinstance(git, dict):
+        return ""
+    commit = str(git.get("commit", ""))[:8]
+    return f"{commit}+dirty" if git.get("dirty") else commit
+
+
+def _why_run_stopped(run: Run) -> Any:
+    if run["status"] == "failed" and run["attempts"]:  # Only the attempt holds the error.
+        return _error_or_stop_reason(run["attempts"][-1])
+    return _error_or_stop_reason(run)
+
+
+def _error_or_stop_reason(run_or_attempt: dict[str, Any]) -> Any:
     error = run_or_attempt.get("error")
-    return str(error).partition("\n")[0] if error else run_or_attempt.get("stop_reason")
+    if error:
+        first_line, _, _ = str(error).partition("\n")
+        return first_line
+    return run_or_attempt.get("stop_reason")
 
 
-def _clipped(value: Any, width: int) -> str:
-    text = str(value)
-    return text if len(text) <= width else text[: width - 3] + "..."
+def _print_table(table: Table) -> None:
+    rows = []
+    for row in table:
+        rows.append(["" if cell is None else _printable(str(cell)) for cell in row])
+    print(format_table(rows))
 
 
 def _printable(text: str) -> str:
@@ -85,15 +141,8 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _print(rows: Sequence[Sequence[Any]]) -> None:
-    cells = [["" if cell is None else _printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 if __name__ == "__main__":
     if hasattr(signal, "SIGPIPE"):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # As in `| head`.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly when `| head` closes the pipe.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main())

@@ -1,7 +1,8 @@
-"""Writing a run's TensorBoard events, and taking them back for a resume.
+"""Writing a run's TensorBoard events, and taking back those after the checkpoint for a resume.
 
-TensorBoard's `purge_step` would hide the events of other writers in the folder too. So this run's
-files are known by their suffix, and are cut back themselves.
+TensorBoard's own way to take events back is `purge_step`, but that would also hide the events of
+other writers in the folder, such as the user's. So our event files have the suffix `.fnhooks`, and
+a resume truncates those files themselves.
 """
 
 from __future__ import annotations
@@ -12,93 +13,128 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fnhooks.reports import media
 from fnhooks.reports.jsonlines import Row
+from fnhooks.reports.media import Media, finite_values, to_pil_image
 
-_HEADER, _FOOTER = 12, 4  # A record's length with its checksum, and the checksum of its content.
+# An event file is a series of records: the length, its checksum, the event, and its checksum.
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
+_HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
 
 
-class Writer:
+class EventFileWriter:
+    """Writes rows with a `SummaryWriter`. `rewind` opens that, so it must be called first."""
+
     def __init__(self, folder: Path, number: str) -> None:
         """`number` tells a run's second sink on this folder from its first."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.suffix = folder, f".fnhooks{number}"
-        self.writer: Any = None
-        self.files: set[Path] = set()
-        self.first_step = -1
-        self.written: dict[str, float | None] = {}  # At that step, by tag. Of a number, its value.
+        self._folder = folder
+        self._suffix = f".fnhooks{number}"
+        self._summary_writer: Any = None
+        self._open_files: set[Path] = set()
+        self._last_kept_step = -1
+        # The tags that the files already have at that step, each with its value if it is a scalar.
+        self._kept_values: dict[str, float | None] = {}
 
-    def rewind(self, kept: int, logged: bool) -> None:
-        paths, self.first_step = sorted(self.folder.glob("events.out.tfevents.*")), kept
-        own = [path for path in paths if path.suffix == self.suffix]
-        for path in own or paths * logged:
-            for offset, event in _events(path):
-                if event.step > kept and own:
-                    _cut(path, offset)
-                    break
-                if event.step == kept:
-                    self.written |= {one.tag: _number(one) for one in event.summary.value}
-        # Earlier releases gave their files no suffix, so only a purge takes those events back.
-        self._open(purge_step=kept + 1 if logged and paths and not own else None)
+    def rewind(self, last_kept_step: int, has_logged: bool) -> None:
+        """Take back the events after `last_kept_step`, and open a new event file."""
+        self._last_kept_step = last_kept_step
+        all_files = sorted(self._folder.glob("events.out.tfevents.*"))
+        our_files = [path for path in all_files if path.suffix == self._suffix]
+        purge_step = None
+        if our_files:
+            for path in our_files:
+                self._scan(path, truncate=True)
+        elif has_logged and all_files:
+            # Earlier releases gave their files no suffix, so only a purge takes those events back.
+            for path in all_files:
+                self._scan(path, truncate=False)
+            purge_step = last_kept_step + 1
+        self._open(purge_step)
+
+    def _scan(self, path: Path, truncate: bool) -> None:
+        """Note the file's values at the last kept step. With `truncate`, remove later events."""
+        for offset, event in _read_events(path):
+            if truncate and event.step > self._last_kept_step:
+                _truncate(path, offset)
+                return
+            if event.step == self._last_kept_step:
+                for value in event.summary.value:
+                    is_scalar = value.HasField("simple_value")
+                    self._kept_values[value.tag] = value.simple_value if is_scalar else None
 
     def _open(self, purge_step: int | None = None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        before = set(self.folder.glob(f"*{self.suffix}"))
-        self.writer = SummaryWriter(self.folder, purge_step=purge_step, filename_suffix=self.suffix)
-        self.files = set(self.folder.glob(f"*{self.suffix}")) - before
+        pattern = f"*{self._suffix}"
+        files_before = set(self._folder.glob(pattern))
+        self._summary_writer = SummaryWriter(
+            self._folder, purge_step=purge_step, filename_suffix=self._suffix
+        )
+        self._open_files = set(self._folder.glob(pattern)) - files_before
 
     def write(self, row: Row, repeated: bool) -> None:
-        if not all(map(Path.exists, self.files)):  # Someone has cleared the folder.
+        if not all(path.exists() for path in self._open_files):  # Someone has cleared the folder.
             self.close()
             self._open()
         step = row.pop("step")
+        # Media come last, so that the numbers are written even if an image fails.
+        names = sorted(row, key=lambda name: isinstance(row[name], Media))
         try:
-            # Pictures last, since one may fail.
-            for name, value in sorted(row.items(), key=lambda item: type(item[1]) is media.Media):
-                if step != self.first_step or not self._has(name, value, repeated):
-                    self._add(name, value, step)
+            for name in names:
+                if not self._is_written(name, row[name], step, repeated):
+                    self._add(name, row[name], step)
         finally:
-            self.writer.flush()
+            self._summary_writer.flush()
 
-    def _has(self, name: str, value: Any, repeated: bool) -> bool:
+    def _is_written(self, name: str, value: Any, step: int, repeated: bool) -> bool:
+        """Whether the files had this value before the resume. TensorBoard would show it twice."""
         tag = f"{name}/text_summary" if isinstance(value, str) else name
-        if tag not in self.written:
+        if step != self._last_kept_step or tag not in self._kept_values:
             return False
-        old = self.written[tag]
-        return repeated or old is None or value != value or math.isclose(old, value, rel_tol=1e-6)
+        kept_value = self._kept_values[tag]
+        if repeated or kept_value is None:  # Only scalars can be compared.
+            return True
+        # The file holds single precision.
+        return math.isnan(value) or math.isclose(kept_value, value, rel_tol=1e-6)
 
     def _add(self, name: str, value: Any, step: int) -> None:
         import numpy
 
         if isinstance(value, str):
-            self.writer.add_text(name, value, step)
-        elif not isinstance(value, media.Media):
-            self.writer.add_scalar(name, value, step)
+            self._summary_writer.add_text(name, value, step)
+        elif not isinstance(value, Media):
+            self._summary_writer.add_scalar(name, value, step)
         elif value.kind == "image":
-            pixels = numpy.asarray(media.image(name, value.value))
-            self.writer.add_image(name, pixels, step, dataformats="HWC")
-        elif len(values := media.finite_values(value.value)):
-            self.writer.add_histogram(name, values, step)
+            pixels = numpy.asarray(to_pil_image(name, value.value))
+            self._summary_writer.add_image(name, pixels, step, dataformats="HWC")
+        else:
+            values = finite_values(value.value)
+            if len(values) > 0:
+                self._summary_writer.add_histogram(name, values, step)
 
     def close(self) -> None:
-        if self.writer is not None:
-            self.writer.close()
+        if self._summary_writer is not None:
+            self._summary_writer.close()
 
 
-def _events(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each event that holds values, with its offset, up to any that a kill has torn."""
+def _read_events(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield `(offset, event)` for each event that holds values, up to any that a kill has torn."""
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
     with path.open("rb") as file:
-        size, offset = path.stat().st_size, 0
-        while offset + _HEADER <= size:
-            length = int.from_bytes(file.read(_HEADER)[:8], "little")
-            if offset + _HEADER + length + _FOOTER > size:
+        file_size = path.stat().st_size
+        offset = 0
+        while offset + _HEADER_BYTES <= file_size:
+            header = file.read(_HEADER_BYTES)
+            length = int.from_bytes(header[:_LENGTH_BYTES], "little")
+            record_end = offset + _HEADER_BYTES + length + _CHECKSUM_BYTES
+            if record_end > file_size:
                 return
+            body = file.read(length + _CHECKSUM_BYTES)
             try:
-                event = Event.FromString(file.read(length + _FOOTER)[:length])
+                event = Event.FromString(body[:length])
             except DecodeError:
                 return
             if event.HasField("summary"):
@@ -106,14 +142,14 @@ def _events(path: Path) -> Iterator[tuple[int, Any]]:
             offset = file.tell()
 
 
-def _number(value: Any) -> float | None:
-    return value.simple_value if value.HasField("simple_value") else None
+def _truncate(path: Path, offset: int) -> None:
+    """Cut an event file at `offset`.
 
-
-def _cut(path: Path, offset: int) -> None:
-    """The rest moves to a file that TensorBoard does not read. It may be another run's."""
-    with path.open("rb") as file:
+    The rest may be another run's, so it is moved to a file whose name TensorBoard ignores.
+    """
+    time_and_host = path.stem.partition("tfevents.")[2]
+    backup_path = path.with_name(f"taken-back.{time_and_host}")
+    with path.open("rb") as file, backup_path.open("ab") as backup:
         file.seek(offset)
-        with path.with_name(f"taken-back.{path.stem.partition('tfevents.')[2]}").open("ab") as rest:
-            rest.write(file.read())
+        backup.write(file.read())
     os.truncate(path, offset)

@@ -1,12 +1,24 @@
-"""`log`: what goes into a row, and when rows are written."""
+"""The `log` hook: what goes into a row of metrics, and when rows are written.
+
+A log adds up the metrics of every step in a `Window` (see sums.py), whatever its trigger. When the
+trigger fires, it reduces the window over the ranks to one row, hands the row to its sinks (see
+sinks.py), and begins a new window.
+
+A resumed run must write the same rows as an unbroken one. Say there is a row every 100 steps and a
+checkpoint at step 250, and the job is killed at step 320. The checkpoint holds the sums of steps
+201 to 250. The resume restores those, and has the sinks take back their rows after step 200. It
+then writes the row of step 300 again, with the same means.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import attrs
 from toolz import dissoc
 
 from fnhooks import metrics
@@ -15,15 +27,16 @@ from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
 from fnhooks.context import RunContext, context_of
 from fnhooks.current import advise_once, warn_once
-from fnhooks.reports.media import KINDS, Media
+from fnhooks.reports.media import MEDIA_KINDS, Media
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
-from fnhooks.reports.sums import Window, joined
+from fnhooks.reports.sums import Totals, Window, reduce_over_ranks
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.spec import factory
 from fnhooks.tree.triggers import Trigger
 
-_COLUMNS = ("step", "epoch", "epoch_fraction")
+_REDUCTIONS = ("mean", "sum", "rate", "last")
+_RESERVED_COLUMNS = ("step", "epoch", "epoch_fraction")
 
 
 @factory
@@ -33,11 +46,11 @@ def log(
     epoch_step: bool = False,
     media: Mapping[str, Literal["image", "histogram"]] | None = None,
 ) -> Hook:
-    """Write a row of the numbers and text that were recorded since the last one.
+    """Write a row of the numbers and text that were recorded since the last row.
 
-    The training step's values are averaged over those steps, on their device. It waits for the
-    device once a row. Hooks' values are the latest. It writes after the whole chain, and when the
-    run stops.
+    The training step's values are averaged over those steps on their device, so `log` waits for
+    the device only once a row. Of a value that a hook records, the row holds the latest. The row
+    is written after all other hooks of the step have run. A last row is written when the run stops.
 
     Args:
         *sinks: `console()`, `jsonl(path)`, `tensorboard(folder)`, `wandb(run)`, or any function
@@ -57,58 +70,387 @@ def log(
     """
     if not sinks:
         raise ValueError("log needs at least one sink, such as console() or jsonl(path), got none")
-    opened = tuple(map(as_sink, sinks))
-    rules = _choices("reduce", reduce, ("mean", "sum", "rate", "last"))
-    drawn = _choices("media", media, KINDS)
+    all_sinks = [as_sink(sink) for sink in sinks]
+    options = _Options(
+        reductions=_checked_choices("reduce", reduce, _REDUCTIONS),
+        media_kinds=_checked_choices("media", media, MEDIA_KINDS),
+        has_epoch_step=bool(epoch_step),
+    )
 
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
-            writers = [
-                (s.key, stack.enter_context(_tolerant(s, scope))) for s in opened if scope.is_main
-            ]
-            key = scope.claim_numbered(
-                notes.LOG_PREFIX + ",".join(str(sink.key) for sink in opened)
-            )
-            rows = context_of(scope).logs[key] = _Rows(scope, key, rules, drawn, writers)
-            rows.epoch_step = bool(epoch_step)
+            open_sinks = []
+            if scope.is_main:
+                for sink in all_sinks:
+                    writer = stack.enter_context(_open_tolerantly(sink, scope))
+                    open_sinks.append(_OpenSink(sink.key, writer))
+            key = scope.claim_numbered(_memory_key(all_sinks))
+            open_log = _Log(scope, key, options, open_sinks)
+            context_of(scope).logs[key] = open_log
             try:
-                yield rows.hook
+                yield open_log.hook
             except BaseException:
                 with ranks.alone():  # After an error, the other ranks may not come.
-                    scope.state = rows.write(scope.state, after_error=True)
+                    scope.state = open_log.write_row(scope.state, after_error=True)
                 raise
-            scope.state = rows.write(scope.state)
+            scope.state = open_log.write_row(scope.state)
 
     return managed(open, together=True)
 
 
-def _choices(argument: str, given: Any, options: tuple[str, ...]) -> dict[str, str]:
-    if not isinstance(given, Mapping | None):
+def _checked_choices(argument: str, choices: Any, allowed: tuple[str, ...]) -> dict[str, str]:
+    """Check an argument that maps names of metrics to one of the `allowed` words."""
+    if choices is None:
+        return {}
+    if not isinstance(choices, Mapping):
         raise TypeError(
-            f"{argument} must be a mapping such as {{'name': {options[1]!r}}}, got {given!r}"
+            f"{argument} must be a mapping such as {{'name': {allowed[1]!r}}}, got {choices!r}"
         )
-    for name, choice in (given or {}).items():
-        arguments.one_of(f"{argument}[{name!r}]", choice, options)
-    return dict(given or {})
+    for name, choice in choices.items():
+        arguments.one_of(f"{argument}[{name!r}]", choice, allowed)
+    return dict(choices)
+
+
+def _memory_key(sinks: list[Sink]) -> str:
+    """A log's key in `state.memory` lists the labels of its sinks: `log:console,a.jsonl`."""
+    return notes.LOG_PREFIX + ",".join(str(sink.key) for sink in sinks)
+
+
+def _sink_labels(key: str) -> set[str]:
+    """The labels in a memory key, which may end in a number such as `#2`."""
+    labels = re.sub(r"#\d+$", "", key.removeprefix(notes.LOG_PREFIX))
+    return set(labels.split(","))
+
+
+@attrs.frozen
+class _Options:
+    reductions: Mapping[str, str]  # The argument `reduce`.
+    media_kinds: Mapping[str, str]  # The argument `media`.
+    has_epoch_step: bool
+
+
+class _OpenSink(NamedTuple):
+    label: str | None
+    writer: Writer
+
+
+class _Log:
+    """One `log` during one run. Every rank has one, but only that of rank 0 has sinks."""
+
+    def __init__(self, scope: Scope, key: str, options: _Options, sinks: list[_OpenSink]) -> None:
+        self._scope = scope
+        self._key = key  # In `state.memory` for the window, and in the notes for its times.
+        self._options = options
+        self._sinks = sinks
+
+        self._window: Window | None = None  # None until the run has started.
+        # For rates: `timing.elapsed` at the window's start, and at its latest step.
+        self._start_seconds = 0.0
+        self._end_seconds = 0.0
+        self._metrics_at_last_row: Mapping[str, Any] = {}
+        self._trigger_has_fired = False
+        self._repeated_step: int | None = None  # Its row may have been written before a resume.
+        # The step of the latest checkpoint, and the window that was open then.
+        self._checkpoint_step: int | None = None
+        self._checkpoint_window: Window | None = None
+
+        scope.on_start(self._start)
+        scope.on_step(self._add_step)
+        scope.on_snapshot(self._before_snapshot)
+        scope.on_stop(self._on_stop)
+
+    # What other hooks may ask; see `OpenLog` in context.py.
+
+    @property
+    def triggers(self) -> list[Trigger]:
+        return self._scope.triggers
+
+    def draws(self, name: str) -> bool:
+        return name in self._options.media_kinds
+
+    def has_written(self, name: str, state: State) -> bool:
+        if name in self._options.reductions:
+            return True
+        return self._metrics_at_last_row.get(name) is state.metrics.get(name)
+
+    # Starting and resuming.
+
+    def _start(self, state: State) -> State:
+        is_resumed = bool(self._scope.resumed_from)
+        stored_key = self._find_stored_key(state)
+        window = self._first_window(state, stored_key)
+        continues_ended_run = stored_key is not None and has_ended(state)
+        # A row after the window's start was written on an error, and its steps will come again.
+        last_kept_step = state.step if continues_ended_run else window.start_step
+        self._rewind_sinks(last_kept_step, stored_key)
+
+        self._window = window
+        self._metrics_at_last_row = state.metrics
+        self._restore_times(state, stored_key)
+        if state.step:
+            self._scope.defer(self._forget_orphans)
+        if continues_ended_run and is_resumed:
+            # The closing row comes after the last checkpoint, so a kill may have prevented it.
+            self._repeated_step = state.step
+            state = self.write_row(state, repeated=True)
+        if is_resumed:
+            self._note_checkpoint(state)
+        return self._store_window(state)
+
+    def _find_stored_key(self, state: State) -> str | None:
+        """The key of this log's stored window, also if its sinks, and so its key, have changed."""
+        if self._key in state.memory:
+            return self._key
+        if not state.step:
+            return None
+        orphans = self._orphan_keys(state)
+        with_common_sink = [key for key in orphans if _sink_labels(key) & _sink_labels(self._key)]
+        candidates = with_common_sink or orphans
+        # Of two logs that were joined, the window that began first covers both.
+        return min(candidates, key=lambda key: state.memory[key]["step"], default=None)
+
+    def _orphan_keys(self, state: State) -> list[str]:
+        """The keys of the stored windows that belong to no log of this run."""
+        open_logs = context_of(self._scope).logs
+        log_keys = [key for key in state.memory if key.startswith(notes.LOG_PREFIX)]
+        return [key for key in log_keys if key not in open_logs]
+
+    def _forget_orphans(self, state: State) -> State:
+        """If they stayed, a log that later gets its old sinks back would find a stale window."""
+        orphans = self._orphan_keys(state)
+        if not orphans:
+            return state
+        return state.evolve(memory=dissoc(dict(state.memory), *orphans))
+
+    def _first_window(self, state: State, stored_key: str | None) -> Window:
+        if stored_key is not None:
+            return Window.restore(state, stored_key, context_of(self._scope).former_memories)
+        if state.step == 0 and not self._scope.resumed_from:
+            # A fresh run may write a row for step 0, such as that of a first evaluation.
+            return Window(start_step=-1, counted_step=0)
+        return Window.empty(state.step)
+
+    def _rewind_sinks(self, last_kept_step: int, stored_key: str | None) -> None:
+        for label, writer in self._sinks:
+            if writer.rewind is not None:
+                has_logged = stored_key is not None and label in _sink_labels(stored_key)
+                writer.rewind(last_kept_step, has_logged)
+
+    def _restore_times(self, state: State, stored_key: str | None) -> None:
+        if stored_key is not None and stored_key in self._scope.notes:
+            self._start_seconds, self._end_seconds = self._scope.notes[stored_key]
+            return
+        # Earlier releases kept the times in the stored window.
+        stored: Any = {}
+        if stored_key is not None and not context_of(self._scope).former_memories:
+            stored = state.memory[stored_key]
+        self._start_seconds = stored.get("since", state.timing.elapsed)
+        self._end_seconds = stored.get("until", state.timing.elapsed)
+
+    # Summing and saving.
+
+    def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
+        assert self._window is not None
+        self._window.add_step(state, values)
+        self._end_seconds = state.timing.elapsed
+
+    def _before_snapshot(self, state: State) -> State:
+        self._note_checkpoint(state)
+        return self._store_window(state)
+
+    def _note_checkpoint(self, state: State) -> None:
+        self._checkpoint_step = state.step
+        self._checkpoint_window = self._window
+
+    def _store_window(self, state: State) -> State:
+        if self._window is None:
+            return state
+        self._window.add_recorded(state)
+        self._scope.notes[self._key] = (self._start_seconds, self._end_seconds)
+        return state.remember(self._key, self._window.to_memory())
+
+    # Writing rows.
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        self._trigger_has_fired = self._window is not None
+        self._scope.defer(self._write_unless_ended)
+        return state, False
+
+    def _on_stop(self, state: State) -> None:
+        self._scope.defer(self._write_unless_ended)
+
+    def _write_unless_ended(self, state: State) -> State:
+        # An ended run's row waits for the close, to share its step with a closing evaluation.
+        if has_ended(state):
+            return state
+        return self.write_row(state)
+
+    def write_row(self, state: State, after_error: bool = False, repeated: bool = False) -> State:
+        """Write the window as a row, unless there is nothing to write. All ranks must call it."""
+        window = self._window
+        if window is None:
+            return state
+        row_is_due = self._trigger_has_fired and state.step > window.start_step
+        self._trigger_has_fired = False
+        values = self._reduced_values(state, window)
+        if not values and not row_is_due:
+            return state
+        row = self._make_row(state, values)
+
+        # This comes first, so that no interruption can make the close write these steps again.
+        self._window = Window.empty(state.step)
+        self._start_seconds = self._end_seconds
+        self._metrics_at_last_row = state.metrics
+
+        # A resume from this very step will count these steps again, in its first row.
+        is_in_checkpoint = self._checkpoint_step == state.step and self._checkpoint_window is window
+        will_come_again = after_error and is_in_checkpoint and not has_ended(state)
+        media = self._media(state, values)
+        for _, writer in self._sinks:
+            sink_row = dissoc(row, *self._options.media_kinds)  # A copy, which the sink may change.
+            if writer.takes_media:
+                sink_row.update(media)
+            if writer.rewind is not None:
+                writer.write(sink_row, repeated)
+            elif writer.allows_duplicates or not will_come_again:
+                writer.write(sink_row, state.step == self._repeated_step)
+        ranks.wait("a log row's sinks")
+        return self._store_window(state)
+
+    def _make_row(self, state: State, values: Mapping[str, Any]) -> Row:
+        row: Row = {"step": state.step, "epoch": state.epoch}
+        if state.steps_per_epoch:
+            row["epoch_fraction"] = state.epoch + state.epoch_step / state.steps_per_epoch
+        if self._options.has_epoch_step:
+            row["epoch_step"] = state.epoch_step
+        reserved = {*_RESERVED_COLUMNS, *row}
+        for name, value in values.items():
+            column = f"metric/{name}" if name in reserved else name
+            row[column] = value
+        return row
+
+    def _media(self, state: State, values: Mapping[str, Any]) -> dict[str, Media]:
+        """This rank's images and histograms, of the metrics that are in the row."""
+        media = {}
+        for name, kind in self._options.media_kinds.items():
+            if name in values and name in state.metrics:
+                media[name] = Media(kind, state.metrics[name])
+        return media
+
+    def _reduced_values(self, state: State, window: Window) -> dict[str, Any]:
+        """The metrics of the row, as Python values that are the same on all ranks."""
+        window.add_recorded(state)
+        local = self._local_values(state, window)
+        seconds = self._end_seconds - self._start_seconds
+        values = {}
+        for name, reduced in reduce_over_ranks(local, "a log row").items():
+            reduction = self._options.reductions.get(name)
+            if not isinstance(reduced, Totals):
+                values[name] = reduced
+            elif reduction == "sum":
+                values[name] = reduced.total
+            elif reduction == "rate":
+                if seconds > 0:
+                    values[name] = reduced.total / seconds
+            elif reduced.mean is not None:
+                values[name] = reduced.mean
+        return values
+
+    def _local_values(self, state: State, window: Window) -> dict[str, Any]:
+        """This rank's part of the row: for each metric, its `Totals` or its latest value."""
+        local: dict[str, Any] = {}
+        for name, value in state.metrics.items():
+            is_new = self._is_new(name, state, window)
+            reduction = self._options.reductions.get(name)
+            sums = window.sums.get(name)
+            if self.draws(name):
+                if is_new:
+                    local[name] = None  # Only the name is sent, since rank 0 draws its own value.
+            elif sums is not None and reduction == "last" and is_scalar(value):
+                local[name] = Totals(weighted_sum=value, weight=1, total=value)
+            elif sums is not None and (reduction is not None or not sums.from_hook):
+                local[name] = sums.totals()
+            elif is_new and metrics.is_number_or_text(value):
+                local[name] = value
+            elif is_new and value is not None and name not in window.non_scalar_outputs:
+                self._warn_left_out(name, state)
+        return local
+
+    def _is_new(self, name: str, state: State, window: Window) -> bool:
+        """Whether the metric's latest value was recorded after the last row was written."""
+        step = state.recorded_at.get(name, -1)
+        if step == window.start_step:  # A hook may have recorded it later in that same step.
+            return state.metrics[name] is not self._metrics_at_last_row.get(name)
+        return step > window.start_step
+
+    def _warn_left_out(self, name: str, state: State) -> None:
+        is_logged_in_parts = f"{name}/0" in state.metrics or f"{name}/0/0" in state.metrics
+        if not self._scope.is_main or is_logged_in_parts or is_drawn(context_of(self._scope), name):
+            return
+        warn_once(
+            name,
+            f"{name!r} is too large for a log row, or is no number, and is left out. To draw "
+            f"it, pass media={{{name!r}: 'image'}}, or 'histogram', to log",
+        )
+
+
+@contextlib.contextmanager
+def _open_tolerantly(sink: Sink, scope: Scope) -> Iterator[Writer]:
+    """Open a sink, and turn its failures to write or to close into warnings.
+
+    A sink that keeps failing gives one warning, and no more until it has worked again.
+    """
+    is_failing = False
+
+    def call_or_warn(action: Callable[..., object], *args: Any) -> None:
+        nonlocal is_failing
+        try:
+            action(*args)
+            is_failing = False
+        except Exception as error:
+            if not is_failing:
+                is_failing = True
+                warn(
+                    f"the sink {describe(sink)} failed at step {scope.state.step}, with {error!r}; "
+                    "training goes on"
+                )
+
+    assert sink.open is not None
+    stack = contextlib.ExitStack()
+    writer = stack.enter_context(sink.open(scope))
+    try:
+        yield writer._replace(write=functools.partial(call_or_warn, writer.write))
+    finally:
+        call_or_warn(stack.close)
+
+
+# What `evaluate` asks of the run's logs.
 
 
 def is_drawn(context: RunContext, name: str) -> bool:
-    """Whether any log of the run draws this metric."""
-    return any(one.draws(name) for one in context.logs.values())
+    """Whether any log of the run draws this metric as an image or a histogram."""
+    return any(open_log.draws(name) for open_log in context.logs.values())
 
 
 def check_has_row(
     context: RunContext, names: Collection[str], triggers: list[Trigger], state: State
 ) -> None:
-    """Tell the user if what an evaluation under these triggers has just recorded is in no row."""
-    logs = list(context.logs.values())
-    if state.stop_reason or any(one.has_written(name, state) for one in logs for name in names):
+    """Tell the user if no log has written the metrics that an evaluation has just recorded.
+
+    `triggers` are those of the evaluation. The run must have at least one log.
+    """
+    if state.stop_reason:
         return
-    log_trigger = _as_text(logs[0].triggers)
-    evaluation_trigger = _as_text(triggers)
-    remedy = "log(...) as often"
+    open_logs = list(context.logs.values())
+    for open_log in open_logs:
+        if any(open_log.has_written(name, state) for name in names):
+            return
+    log_trigger = _triggers_as_text(open_logs[0].triggers)
+    evaluation_trigger = _triggers_as_text(triggers)
     if log_trigger and evaluation_trigger:
         remedy = f"({log_trigger} | {evaluation_trigger})(log(...))"
+    else:
+        remedy = "log(...) as often"
     advise_once(
         "an evaluation with no row",
         f"no log row holds the evaluation of step {state.step}, so it is shown at a later "
@@ -116,213 +458,7 @@ def check_has_row(
     )
 
 
-def _as_text(triggers: list[Trigger]) -> str:
-    """Empty for a hook that runs at every step."""
-    return " | ".join(text for text in map(repr, triggers) if text)
-
-
-class _Rows:
-    """The sums since the last row go to `state.memory[key]` for each checkpoint."""
-
-    def __init__(
-        self,
-        scope: Scope,
-        key: str,
-        rules: Mapping[str, str],
-        drawn: Mapping[str, str],
-        writers: list[tuple[Any, Writer]],
-    ) -> None:
-        self.scope, self.key, self.rules, self.writers = scope, key, rules, writers
-        self.drawn = drawn
-        self.window: Window | None = None  # From the start on.
-        self.since = self.until = 0.0  # The elapsed time at the last row, and at the last step.
-        self.asked = self.epoch_step = False
-        self.repeated_step: int | None = None  # Its row was written before a resume.
-        self.saved: tuple[int, Window | None] | None = None  # What the last checkpoint holds.
-        self.written: Mapping[str, Any] = {}
-        scope.on_start(self.start)
-        scope.on_step(self.add_step)
-        scope.on_snapshot(self.before_snapshot)
-        scope.on_stop(self.stop)
-
-    @property
-    def triggers(self) -> list[Trigger]:
-        return self.scope.triggers
-
-    def draws(self, name: str) -> bool:
-        return name in self.drawn
-
-    def has_written(self, name: str, state: State) -> bool:
-        return name in self.rules or self.written.get(name) is state.metrics.get(name)
-
-    def start(self, state: State) -> State:
-        key = self._earlier_key(state)
-        memory: Any = state.memory[key] if key else {"step": state.step or -1, "sums": {}}
-        resumed = bool(self.scope.resumed_from)
-        if resumed and not key:
-            memory = {"step": state.step, "sums": {}}
-        if key and (former := context_of(self.scope).former_memories):
-            memory = joined(
-                memory["step"], [one[key] for one in former if key in one and self.scope.is_main]
-            )
-        # A row after the window's own step was written on an error, and its steps will come again.
-        kept = state.step if key and has_ended(state) else memory["step"]
-        for label, writer in self.writers:
-            if writer.rewind:
-                writer.rewind(kept, key is not None and label in _labels(key))
-        self.window, self.written = Window(memory, state.step), state.metrics
-        times = (memory.get(name, state.timing.elapsed) for name in ("since", "until"))
-        self.since, self.until = self.scope.notes.get(key or "", times)
-        if state.step:
-            self.scope.defer(self._without_orphans)
-        if key and resumed and has_ended(state):
-            # The closing row comes after the last checkpoint, so a kill may have prevented it.
-            self.repeated_step = state.step
-            state = self.write(state, repeated=True)
-        self.saved = (state.step, self.window) if resumed else None
-        return self.remembered(state)
-
-    def _earlier_key(self, state: State) -> str | None:
-        """The key of this log's window, also if its sinks have changed, and with them its key."""
-        if self.key in state.memory:
-            return self.key
-        orphans = self._orphans(state) if state.step else []
-        related = [key for key in orphans if _labels(key) & _labels(self.key)]
-        # Of two logs that were joined, the window that began first covers both.
-        return min(related or orphans, key=lambda key: state.memory[key]["step"], default=None)
-
-    def _orphans(self, state: State) -> list[str]:
-        live = context_of(self.scope).logs
-        return [key for key in state.memory if key.startswith(notes.LOG_PREFIX) and key not in live]
-
-    def _without_orphans(self, state: State) -> State:
-        """Or a log that gets its old sinks back would find a stale window."""
-        orphans = self._orphans(state)
-        return state.evolve(memory=dissoc(dict(state.memory), *orphans)) if orphans else state
-
-    def add_step(self, state: State, values: Mapping[str, Any]) -> None:
-        assert self.window
-        self.window.add_step(state, values)
-        self.until = state.timing.elapsed
-
-    def before_snapshot(self, state: State) -> State:
-        self.saved = state.step, self.window
-        return self.remembered(state)
-
-    def remembered(self, state: State) -> State:
-        if self.window is None:
-            return state
-        self.window.add_recorded(state)
-        self.scope.notes[self.key] = self.since, self.until
-        return state.remember(self.key, self.window.memory())
-
-    def hook(self, state: State, step: int) -> tuple[State, bool]:
-        self.asked = self.window is not None
-        self.scope.defer(self.write_unless_ended)
-        return state, False
-
-    def stop(self, state: State) -> None:
-        self.scope.defer(self.write_unless_ended)
-
-    def write_unless_ended(self, state: State) -> State:
-        # An ended run's row waits for the close, to share its step with a closing evaluation.
-        return state if has_ended(state) else self.write(state)
-
-    def write(self, state: State, after_error: bool = False, repeated: bool = False) -> State:
-        if (window := self.window) is None:
-            return state
-        asked, self.asked = self.asked, False
-        values = self._values(state, window)
-        if not values and not (asked and state.step > window.step):
-            return state
-        row: dict[str, Any] = {"step": state.step, "epoch": state.epoch}
-        if state.steps_per_epoch:
-            row["epoch_fraction"] = state.epoch + state.epoch_step / state.steps_per_epoch
-        if self.epoch_step:
-            row["epoch_step"] = state.epoch_step
-        taken = {*_COLUMNS, *row}
-        row |= {f"metric/{name}" if name in taken else name: v for name, v in values.items()}
-        # First, so that no interruption from here on makes the close write these steps again.
-        self.window = Window({"step": state.step, "sums": {}}, state.step)
-        self.since, self.written = self.until, state.metrics
-        # A resume from this very step will count these steps again, in its first row.
-        comes_again = after_error and self.saved == (state.step, window) and not has_ended(state)
-        shown = (name for name in self.drawn if name in values and name in state.metrics)
-        pictures = {name: Media(self.drawn[name], state.metrics[name]) for name in shown}
-        for _, writer in self.writers:
-            own = dissoc(row, *self.drawn) | (pictures if writer.draws else {})
-            if writer.rewind:
-                writer.write(own, repeated)
-            elif not (comes_again and writer.counts):
-                writer.write(own, state.step == self.repeated_step)
-        ranks.wait("a log row's sinks")
-        return self.remembered(state)
-
-    def _values(self, state: State, window: Window) -> dict[str, Any]:
-        window.add_recorded(state)
-        mine: dict[tuple[str, int | None], Any] = {}
-        for name, value in state.metrics.items():
-            step, tally = state.recorded_at.get(name, -1), window.tallies.get(name)
-            again = step == window.step and value is not self.written.get(name)
-            rule, is_new = self.rules.get(name), step > window.step or again
-            if name in self.drawn:
-                mine |= {(name, None): None} if is_new else {}  # Rank 0 draws its own.
-            elif tally and rule == "last" and is_scalar(value):
-                mine |= {(name, 0): value, (name, 1): 1, (name, 2): value}
-            elif tally and (rule or not tally.by_hook):
-                mine |= {(name, part): value for part, value in enumerate(tally.sums())}
-            elif is_new and metrics.is_number_or_text(value):
-                mine[name, None] = value
-            elif is_new and value is not None and name not in window.outputs:
-                self._tell_left_out(name, state)
-        parts, row = ranks.gather(metrics.to_host(mine), "a log row"), {}
-        for name in dict.fromkeys(name for part in parts for name, _ in part):
-            weighed, weight, total = (sum(p.get((name, i), 0) for p in parts) for i in range(3))
-            rule = self.rules.get(name)
-            if not any((name, 0) in part for part in parts):
-                row[name] = next(part[name, None] for part in parts if (name, None) in part)
-            elif rule == "sum":
-                row[name] = total
-            elif rule == "rate":
-                row |= {name: total / (self.until - self.since)} if self.until > self.since else {}
-            elif weight:
-                row[name] = weighed / weight
-        return row
-
-    def _tell_left_out(self, name: str, state: State) -> None:
-        in_parts = f"{name}/0" in state.metrics or f"{name}/0/0" in state.metrics
-        if self.scope.is_main and not in_parts and not is_drawn(context_of(self.scope), name):
-            warn_once(
-                name,
-                f"{name!r} is too large for a log row, or is no number, and is left out. To draw "
-                f"it, pass media={{{name!r}: 'image'}}, or 'histogram', to log",
-            )
-
-
-def _labels(key: str) -> set[str]:
-    return set(re.sub(r"#\d+$", "", key.removeprefix(notes.LOG_PREFIX)).split(","))
-
-
-@contextlib.contextmanager
-def _tolerant(sink: Sink, scope: Scope) -> Iterator[Writer]:
-    """Once a sink is open, its failures are warnings: one for each spell of them."""
-    failing = False
-
-    def attempt(action: Callable[..., object], *args: Any) -> None:
-        nonlocal failing
-        try:
-            action(*args)
-            failing = False
-        except Exception as error:
-            if not failing:
-                failing, step = True, scope.state.step
-                message = f"the sink {describe(sink)} failed at step {step}, with {error!r}"
-                warn(f"{message}; training goes on")
-
-    stack = contextlib.ExitStack()
-    assert sink.open
-    writer = stack.enter_context(sink.open(scope))
-    try:
-        yield writer._replace(write=lambda row, repeated: attempt(writer.write, row, repeated))
-    finally:
-        attempt(stack.close)
+def _triggers_as_text(triggers: list[Trigger]) -> str:
+    """The triggers as the user would type them. It is empty for a hook that runs at every step."""
+    texts = [repr(trigger) for trigger in triggers]
+    return " | ".join(text for text in texts if text)

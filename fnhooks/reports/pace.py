@@ -1,10 +1,15 @@
-"""How fast a run goes, and how long it has left. Both are pure functions of `state.timing`."""
+"""The `throughput` and `eta` hooks: how fast a run goes, and how long it has left.
+
+Both take the time from `state.timing` and keep what they remember in `state.memory`. So they carry
+on after a resume, and a test needs no clock.
+"""
 
 from __future__ import annotations
 
 import itertools
 import statistics
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.combinators import declare
@@ -12,12 +17,9 @@ from fnhooks.state import Hook, State
 from fnhooks.tree.conditions import count_totals
 from fnhooks.tree.spec import HookSpec, factory
 
-_STRETCHES = 32  # The window is cut into about so many, which bounds the cost of a call.
-
-
-def _names(name: str | None, kind: str) -> tuple[str, str]:
-    """The memory key, and the prefix of the metrics."""
-    return (kind, "") if name is None else (f"{kind}:{arguments.text('name', name)}", f"{name}/")
+# A step, and the seconds spent outside hooks up to it. Checkpoints store these as plain tuples.
+_Sample: TypeAlias = tuple[int, float]
+_SAMPLES_PER_WINDOW = 32  # `eta` keeps about so many, which bounds the cost of a call.
 
 
 @factory
@@ -38,22 +40,26 @@ def throughput(
     """
     if samples_per_step is not None:
         samples_per_step = arguments.positive("samples_per_step", samples_per_step)
-    key, prefix = _names(
-        name, "throughput" if of is None else f"throughput of {arguments.text('of', of)}"
-    )
+    kind = "throughput" if of is None else f"throughput of {arguments.text('of', of)}"
+    key = _memory_key(kind, name)
+    prefix = _metric_prefix(name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        last_step, then, *counted = state.memory.get(key, (0, 0.0, 0))
-        if step <= last_step or (seconds := state.timing.elapsed - then) <= 0:
+        # The memory is the step and the elapsed time of the last call, and with `of` the count.
+        last_step, last_elapsed, *last_count = state.memory.get(key, (0, 0.0, 0))
+        steps = step - last_step
+        seconds = state.timing.elapsed - last_elapsed
+        if steps <= 0 or seconds <= 0:
             return state, False
-        rates = {f"{prefix}steps_per_second": (step - last_step) / seconds}
+        rates = {f"{prefix}steps_per_second": steps / seconds}
         if samples_per_step:
-            rates[f"{prefix}samples_per_second"] = samples_per_step * (step - last_step) / seconds
-        now: tuple[float, ...] = step, state.timing.elapsed
+            rates[f"{prefix}samples_per_second"] = samples_per_step * steps / seconds
+        memory: tuple[float, ...] = (step, state.timing.elapsed)
         if of:
-            now += (total := count_totals(state, of)[1],)
-            rates[f"{prefix}{of}_per_second"] = (total - counted[0]) / seconds
-        return state.record(rates).remember(key, now), False
+            _, count = count_totals(state, of)
+            rates[f"{prefix}{of}_per_second"] = (count - last_count[0]) / seconds
+            memory = (*memory, count)
+        return state.record(rates).remember(key, memory), False
 
     return HookSpec(hook, hook, key=key, stops=False, needs_count=of)
 
@@ -69,8 +75,8 @@ def eta(
     """Record `eta_seconds`, the time that is left, if the run's length is known.
 
     Args:
-        window: Over how many recent steps the pace is taken. Hooks count by their mean over the
-            run.
+        window: The number of recent steps over which the time per step is measured. The time in
+            hooks is not part of that: its mean over the whole run is added.
         average: `"median"`, which overlooks a stall, or `"mean"`.
         until: Also record `eta_until_seconds`, the time to this step.
         name: A prefix for the metrics, which tells two of these hooks apart.
@@ -82,26 +88,64 @@ def eta(
     """
     window = arguments.whole("window", window)
     arguments.one_of("average", average, ("median", "mean"))
-    until = None if until is None else arguments.whole("until", until)
-    key, prefix = _names(name, "eta")
+    if until is not None:
+        until = arguments.whole("until", until)
+    key = _memory_key("eta", name)
+    prefix = _metric_prefix(name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
         timing = state.timing
         if step < 1 or timing.elapsed <= 0:
             return state, False
-        # Marks of (step, seconds outside hooks). A median would overlook a rare, slow hook,
-        # so hooks count by their mean over the whole run.
-        marks = [mark for mark in state.memory.get(key, [(0, 0.0)]) if mark[0] < step]
-        if len(marks) > 1 and marks[-1][0] - marks[-2][0] < min(window, step) / _STRETCHES:
-            marks.pop()
-        marks.append((step, timing.elapsed - timing.hook_seconds))
-        while marks[1][0] <= step - window:
-            del marks[0]
-        stretches = itertools.pairwise(marks) if average == "median" else [(marks[0], marks[-1])]
-        paces = ((t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in stretches)
-        pace = statistics.median(paces) + timing.hook_seconds / step
-        ends = {f"{prefix}eta_seconds": state.max_steps, f"{prefix}eta_until_seconds": until}
-        left = {k: max(0.0, (end - step) * pace) for k, end in ends.items() if end is not None}
-        return state.record(left).remember(key, marks), False
+        samples = state.memory.get(key, [(0, 0.0)])
+        samples = _add_sample(samples, step, timing.elapsed - timing.hook_seconds, window)
+        # A median would overlook a rare, slow hook, so hooks count by their mean over the run.
+        seconds_per_step = _seconds_per_step(samples, average) + timing.hook_seconds / step
+        estimates = {}
+        for metric, last_step in [("eta_seconds", state.max_steps), ("eta_until_seconds", until)]:
+            if last_step is not None:
+                estimates[prefix + metric] = max(0.0, (last_step - step) * seconds_per_step)
+        return state.record(estimates).remember(key, samples), False
 
     return declare(hook, key=key, stops=False)
+
+
+def _add_sample(
+    earlier: Sequence[_Sample], step: int, seconds: float, window: int
+) -> list[_Sample]:
+    """The samples with one for this step, thinned out, and reaching just over `window` steps."""
+    samples = [sample for sample in earlier if sample[0] < step]
+    if len(samples) > 1:
+        last_step, _ = samples[-1]
+        step_before, _ = samples[-2]
+        min_spacing = min(window, step) / _SAMPLES_PER_WINDOW
+        if last_step - step_before < min_spacing:
+            samples.pop()
+    samples.append((step, seconds))
+    # The oldest sample can go once the next one reaches back to the start of the window.
+    window_start = step - window
+    while samples[1][0] <= window_start:
+        del samples[0]
+    return samples
+
+
+def _seconds_per_step(samples: list[_Sample], average: str) -> float:
+    if average == "mean":
+        return _slope(samples[0], samples[-1])
+    return statistics.median(_slope(first, last) for first, last in itertools.pairwise(samples))
+
+
+def _slope(first: _Sample, last: _Sample) -> float:
+    first_step, first_seconds = first
+    last_step, last_seconds = last
+    return (last_seconds - first_seconds) / (last_step - first_step)
+
+
+def _memory_key(kind: str, name: str | None) -> str:
+    if name is None:
+        return kind
+    return f"{kind}:{arguments.text('name', name)}"
+
+
+def _metric_prefix(name: str | None) -> str:
+    return "" if name is None else f"{name}/"

@@ -1,4 +1,4 @@
-"""Where the time goes: a profiler trace of some steps, or a report on the whole run."""
+"""Where the time goes: `profile` traces some steps, and `time_report` sums up the whole run."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,9 +22,9 @@ from fnhooks.tree.spec import factory, no_op
 
 @factory
 def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
-    """Write a `torch.profiler` trace for each stretch of the steps that you pass it.
+    """Write a `torch.profiler` trace for each stretch of consecutive steps in `steps`.
 
-    It records those steps even under a trigger.
+    `profile` records the steps that you pass it, even under a trigger.
 
     Args:
         folder: A local folder for the traces.
@@ -40,52 +41,68 @@ def profile(folder: arguments.PathLike, *, steps: Steps | Schedule) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         path.mkdir(parents=True, exist_ok=True)
-        profiler, first = None, 0
-
-        def finish(state: State) -> None:
-            nonlocal profiler
-            if profiler is not None:
-                running, profiler = profiler, None
-                running.stop()
-                name = f"steps-{first}-{state.step}.rank-{ranks.world().rank}.pt.trace.json"
-                if state.step >= first:
-                    running.export_chrome_trace(str(path / name))
-
-        def switch(state: State) -> None:
-            nonlocal profiler, first
-            if profiler is not None:
-                finish(state)
-            elif state.stop_reason is None:
-                profiler, first = _profiler(), state.step + 1
-                profiler.start()
-
-        def look_ahead(state: State, *_: object) -> None:
-            if (state.step + 1 in schedule) != (profiler is not None):
-                scope.defer(switch, last=True)
-
-        scope.on_start(look_ahead)
-        scope.on_step(look_ahead)
+        tracer = _Tracer(scope, path, schedule)
+        scope.on_start(tracer.prepare_next_step)
+        scope.on_step(tracer.prepare_next_step)
         try:
             yield no_op
         finally:
-            finish(scope.state)
+            tracer.stop(scope.state)
 
     return declare(managed(open), stops=False)
 
 
-def _profiler() -> Any:
-    """By default it would trace, and so initialise, a GPU that the run does not use."""
-    kinds = {"CPU", *map(str.upper, rng.accelerators())}
+class _Tracer:
+    """Starts and stops the profiler between steps, so that a trace holds whole steps."""
+
+    def __init__(self, scope: Scope, folder: Path, schedule: Schedule) -> None:
+        self._scope = scope
+        self._folder = folder
+        self._schedule = schedule
+        self._profiler: Any = None  # None unless a trace is being recorded.
+        self._first_step = 0  # The first step of that trace.
+
+    def prepare_next_step(self, state: State, step_metrics: object = None) -> None:
+        should_trace = state.step + 1 in self._schedule
+        is_tracing = self._profiler is not None
+        if should_trace != is_tracing:
+            # Last of all, since this step's hooks and deferred work belong to this step.
+            self._scope.defer(self._toggle, last=True)
+
+    def _toggle(self, state: State) -> None:
+        if self._profiler is not None:
+            self.stop(state)
+        elif state.stop_reason is None:
+            self._profiler = _make_profiler()
+            self._first_step = state.step + 1
+            self._profiler.start()
+
+    def stop(self, state: State) -> None:
+        """Stop the profiler if it is running, and write its trace if that holds a step."""
+        profiler = self._profiler
+        if profiler is None:
+            return
+        self._profiler = None
+        profiler.stop()
+        if state.step >= self._first_step:
+            name = f"steps-{self._first_step}-{state.step}.rank-{ranks.world().rank}.pt.trace.json"
+            profiler.export_chrome_trace(str(self._folder / name))
+
+
+def _make_profiler() -> Any:
+    # By default the profiler would trace, and so initialise, a GPU that the run does not use.
+    devices_in_use = {"CPU"} | {name.upper() for name in rng.accelerators()}
     supported = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
-    activities = [one for one in supported if one.name in kinds]
+    activities = [activity for activity in supported if activity.name in devices_in_use]
     return torch.profiler.profile(activities=activities, record_shapes=True)
 
 
 def _print_report(seconds: Mapping[str, float]) -> None:
+    """Print the largest share first. Pickled hooks refer to this function by its name."""
     total = sum(seconds.values()) or 1.0
-    for name, spent in sorted(seconds.items(), key=lambda item: -item[1]):
-        with contextlib.suppress(OSError):
-            print(f"{spent / total:6.1%}  {show_seconds(spent):>8}  {name}")
+    for name in sorted(seconds, key=lambda name: seconds[name], reverse=True):
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe must not fail the run.
+            print(f"{seconds[name] / total:6.1%}  {show_seconds(seconds[name]):>8}  {name}")
 
 
 @factory
@@ -105,18 +122,21 @@ def time_report(report: Callable[[Mapping[str, float]], object] = _print_report)
     def open(scope: Scope) -> Iterator[Hook]:
         seconds = defaultdict(float, data=0.0, step=0.0)
 
-        def timed(name: str, call: Callable[..., Any], *args: Any) -> Any:
-            began = scope.clock()
+        def call_timed(name: str, call: Callable[..., Any], *args: Any) -> Any:
+            start = scope.clock()
             try:
                 return call(*args)
             finally:
-                seconds[name] += scope.clock() - began
+                seconds[name] += scope.clock() - start
 
-        def add_step(state: State, _: object) -> None:
+        def with_timer(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+            return functools.partial(call_timed, name, call)
+
+        def add_step(state: State, step_metrics: object) -> None:
             seconds["data"] += state.timing.data_seconds
             seconds["step"] += state.timing.step_seconds
 
-        scope.wrap_hooks(lambda name, call: functools.partial(timed, name, call), callbacks=True)
+        scope.wrap_hooks(with_timer, callbacks=True)
         scope.on_step(add_step)
         yield no_op
         if scope.is_main:

@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""The `progress_bar` hook: a tqdm bar in a terminal or a notebook, and plain lines elsewhere."""
 
 from __future__ import annotations
 
@@ -16,56 +16,8 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory, no_op
 
-
-class _Bar:
-    """A tqdm bar in a terminal or a notebook; elsewhere, whole lines at a slow pace."""
-
-    def __init__(self, names: tuple[str, ...], refresh_seconds: float | None) -> None:
-        self.tqdm, self.names = bar_class(), names
-        self.interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self.interval = refresh_seconds or (0.2 if self.interactive else 30.0)
-        self.bar: Any = None
-        self.first: State | None = None
-        self.next_draw = 0.0
-
-    def start(self, state: State) -> None:
-        self.first = state.evolve(batch=None, metrics={})
-
-    def hook(self, state: State, step: int) -> tuple[State, bool]:
-        if state.timing.elapsed >= self.next_draw:
-            self.next_draw = state.timing.elapsed + self.interval
-            self.draw(state)
-        return state, False
-
-    def draw(self, state: State) -> None:
-        with contextlib.suppress(OSError):  # A full disk or a closed pipe must not end the run.
-            self._draw(state)
-
-    def _draw(self, state: State) -> None:
-        if (first := self.first) is None:
-            return
-        chosen = {name: state.metrics[name] for name in self.names if name in state.metrics}
-        values = to_host({n: v for n, v in chosen.items() if is_number_or_text(v)})
-        shown: Any = {"total": state.max_steps, "unit": "step", "initial": first.step}
-        shown["postfix"] = ", ".join(show(name, value) for name, value in values.items())
-        if not self.interactive:
-            seconds = state.timing.elapsed - first.timing.elapsed
-            line = self.tqdm.format_meter(state.step, elapsed=seconds, ascii=True, **shown)
-            print(line, file=sys.stderr, flush=True)
-            return
-        if self.bar is None:
-            self.bar = self.tqdm(mininterval=0, miniters=0, dynamic_ncols=True, **shown)
-        self.bar.total = state.max_steps
-        self.bar.set_postfix_str(shown["postfix"], refresh=False)
-        self.bar.update(state.step - self.bar.n)
-
-    def close(self, state: State) -> None:
-        try:
-            self.draw(state)
-        finally:
-            if self.bar is not None:
-                with contextlib.suppress(OSError):
-                    self.bar.close()
+_INTERACTIVE_REFRESH_SECONDS = 0.2
+_REDIRECTED_REFRESH_SECONDS = 30.0
 
 
 @factory
@@ -75,17 +27,17 @@ def progress_bar(
     """Show the run's progress on stderr. It waits for the device only when it redraws.
 
     Args:
-        metrics: The names to show beside it.
-        refresh_seconds: By default 0.2, and in a redirected log a line every 30 seconds.
+        metrics: The names of the metrics to show beside the bar.
+        refresh_seconds: The time between redraws, by default 0.2. If stderr is redirected, each
+            redraw is a new line, and the default is 30.
 
     Examples:
         >>> progress_bar(["loss", "val/acc"])
         progress_bar(['loss', 'val/acc'])
     """
-    listed = (
-        metrics if isinstance(metrics, Iterable) and not isinstance(metrics, str) else [metrics]
-    )
-    names = tuple(arguments.text("each of metrics", name) for name in listed)
+    if isinstance(metrics, str) or not isinstance(metrics, Iterable):
+        metrics = [metrics]
+    names = tuple(arguments.text("each of metrics", name) for name in metrics)
     if refresh_seconds is not None:
         refresh_seconds = arguments.positive("refresh_seconds", refresh_seconds)
 
@@ -93,7 +45,7 @@ def progress_bar(
         if not scope.is_main:
             yield no_op
             return
-        bar = _Bar(names, refresh_seconds)
+        bar = _ProgressBar(names, refresh_seconds)
         scope.on_start(bar.start)
         try:
             yield bar.hook
@@ -101,3 +53,85 @@ def progress_bar(
             bar.close(scope.state)
 
     return declare(managed(open), stops=False)
+
+
+class _ProgressBar:
+    """The bar of one run, on rank 0."""
+
+    def __init__(self, metric_names: tuple[str, ...], refresh_seconds: float | None) -> None:
+        self._tqdm = bar_class()
+        self._metric_names = metric_names
+        self._is_interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        if refresh_seconds is not None:
+            self._refresh_seconds = refresh_seconds
+        elif self._is_interactive:
+            self._refresh_seconds = _INTERACTIVE_REFRESH_SECONDS
+        else:
+            self._refresh_seconds = _REDIRECTED_REFRESH_SECONDS
+        self._bar: Any = None  # Made at the first draw, and only if interactive.
+        # Where this call of `fit` began. The rate counts from there, not from step 0.
+        self._first_step: int | None = None
+        self._first_elapsed = 0.0
+        self._next_draw_elapsed = 0.0
+
+    def start(self, state: State) -> None:
+        self._first_step = state.step
+        self._first_elapsed = state.timing.elapsed
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if state.timing.elapsed >= self._next_draw_elapsed:
+            self._next_draw_elapsed = state.timing.elapsed + self._refresh_seconds
+            self._draw(state)
+        return state, False
+
+    def close(self, state: State) -> None:
+        try:
+            self._draw(state)
+        finally:
+            if self._bar is not None:
+                with contextlib.suppress(OSError):
+                    self._bar.close()
+
+    def _draw(self, state: State) -> None:
+        if self._first_step is None:  # The run has failed before its start.
+            return
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe must not end the run.
+            postfix = self._format_metrics(state)
+            if self._is_interactive:
+                self._update_bar(state, postfix)
+            else:
+                self._print_line(state, postfix)
+
+    def _format_metrics(self, state: State) -> str:
+        values = {}
+        for name in self._metric_names:
+            if name in state.metrics and is_number_or_text(state.metrics[name]):
+                values[name] = state.metrics[name]
+        return ", ".join(show(name, value) for name, value in to_host(values).items())
+
+    def _update_bar(self, state: State, postfix: str) -> None:
+        if self._bar is None:
+            self._bar = self._tqdm(
+                total=state.max_steps,
+                initial=self._first_step,
+                unit="step",
+                postfix=postfix,
+                dynamic_ncols=True,
+                mininterval=0,  # `hook` decides when to redraw, so tqdm must not skip any update.
+                miniters=0,
+            )
+        self._bar.total = state.max_steps
+        self._bar.set_postfix_str(postfix, refresh=False)
+        self._bar.update(state.step - self._bar.n)
+
+    def _print_line(self, state: State, postfix: str) -> None:
+        line = self._tqdm.format_meter(
+            state.step,
+            total=state.max_steps,
+            initial=self._first_step,
+            elapsed=state.timing.elapsed - self._first_elapsed,
+            unit="step",
+            postfix=postfix,
+            ascii=True,
+        )
+        print(line, file=sys.stderr, flush=True)

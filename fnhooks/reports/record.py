@@ -1,4 +1,14 @@
-"""`run_record`: the file in which a run explains itself."""
+"""The `run_record` hook, which keeps a `run.json` that tells how a run was set up and how it went.
+
+The record holds the latest figures of the run and a list of its attempts. An attempt is one call
+of `fit`, so a job that was preempted once has these:
+
+    {"status": "ended", "step": 1000, "config": {...}, "best": {...}, "attempts": [
+        {"status": "killed", "first_step": 0, "last_step": 400, ...},
+        {"status": "ended", "first_step": 400, "last_step": 1000, "verdict": "verified", ...}]}
+
+A killed process cannot write, so its attempt stays "running" until the next attempt corrects that.
+"""
 
 from __future__ import annotations
 
@@ -31,15 +41,21 @@ from fnhooks.storage import folders, stores
 from fnhooks.storage.stores import Location
 from fnhooks.tree.spec import factory
 
-NAME = "run.json"
+RECORD_NAME = "run.json"
+
+# The keys without which a file is no record, with their types.
+_REQUIRED_KEYS = {"status": str, "step": int, "best": dict, "config": dict | None, "attempts": list}
+_MAX_ERROR_LENGTH = 2000
+_GIT_STATUS = "git --no-optional-locks status --porcelain=v2 --branch --untracked-files=no"
 
 
 @factory
 def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
     """Keep the run's config, status, best values and attempts in `run.json`.
 
-    Rank 0 writes it at the start, at each save and on every way out, whatever the trigger. A
-    failure to write it only warns. `python -m fnhooks FOLDER...` prints a table of such runs.
+    Rank 0 writes the file at the start, at each save and however the run stops, whatever the
+    trigger. A failure to write it only warns. `python -m fnhooks FOLDER...` prints a table of
+    such runs.
 
     Args:
         folder: A path or a URL, usually that of the checkpoints.
@@ -60,188 +76,242 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
             if scope.is_main:
-                recorder = _Recorder(scope, path / NAME, configs.plain(config))
-                with recorder.tolerating(OSError):
-                    stack.enter_context(context_of(scope).folders.owned(path))
-                # Once before a signal takes its course, and again if closing another hook fails.
-                stack.push(recorder.close)
-                scope.close_last(recorder.failing_late())
+                context = context_of(scope)
+                recorder = _Recorder(scope, path / RECORD_NAME, configs.to_json_value(config))
+                with recorder.warning_of(OSError):
+                    stack.enter_context(context.folders.owned(path))
+                # The outcome is written when this hook closes, before a signal takes its course.
+                # It is written again if closing another hook fails after that.
+                stack.push(lambda error_type, error, trace: recorder.write_outcome(error))
+                scope.close_last(recorder.recording_late_failure())
                 scope.on_start(recorder.start)
-                context_of(scope).before_save.append(recorder.write)
+                context.before_save.append(recorder.write)
             yield chain()
 
     return declare(managed(open, key=f"run_record:{stores.identity(path)}"), stops=False)
 
 
-def read(path: Location) -> dict[str, Any]:
-    """Raises `ValueError` for a file that is no record."""
+def read_record(path: Location) -> dict[str, Any]:
+    """Read a `run.json`. Raises `ValueError` for a file that is no record."""
     with path.open("rb") as file:
-        record = json.loads(file.read())
-    kinds = {"status": str, "step": int, "best": dict, "config": dict | None, "attempts": list}
-    for key, kind in kinds.items():
-        if not isinstance(record, dict) or not isinstance(record.get(key, ()), kind):
+        content = json.loads(file.read())
+    record: dict[str, Any] = content if isinstance(content, dict) else {}
+    for key, expected_type in _REQUIRED_KEYS.items():
+        if key not in record or not isinstance(record[key], expected_type):
             raise ValueError(f"its {key!r} is missing, or of another kind")
-    if not all(isinstance(one, dict) for one in [*record["attempts"], *record["best"].values()]):
+    entries = [*record["attempts"], *record["best"].values()]
+    if not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("its 'attempts' and 'best' must hold objects")
-    return record  # type: ignore[no-any-return]
+    return record
+
+
+class _Recorder:
+    """Writes the record during one attempt, on rank 0."""
+
+    def __init__(self, scope: Scope, path: Location, config: dict[str, Any] | None) -> None:
+        self._scope = scope
+        self._path = path
+        self._config = config
+        self._resume_status = context_of(scope).resume_status
+        self._cached_earlier_record: dict[str, Any] | None = None
+        self._first_step: int | None = None  # None until the run has started.
+        self._attempt: dict[str, Any] = {
+            "started": _now(),
+            "status": "running",
+            "error": None,
+            "versions": _versions(),
+            "git": _git_commit(),
+        }
+
+    @contextlib.contextmanager
+    def warning_of(self, error_type: type[Exception]) -> Iterator[None]:
+        """Turn such an error into a warning, since the record is not worth ending a run for."""
+        try:
+            yield
+        except error_type as error:
+            warn_once(self, f"cannot write the record {self._path}: {error}; training goes on")
+
+    def start(self, state: State) -> None:
+        """Compare the config with the one before the resume, and write the record."""
+        self._first_step = state.step
+        old_config = self._scope.notes.get(notes.CONFIG)
+        if old_config is not None and self._config is not None and old_config != self._config:
+            self._resume_status.reason_not_verified = "the config has changed"
+        with self.warning_of(Exception):
+            # The record's config is newer than the checkpoint's if an attempt never got to save.
+            earlier = self._earlier_record()
+            if earlier and earlier["step"] >= state.step and earlier["config"]:
+                old_config = earlier["config"]
+        if self._config is None:
+            self._config = old_config
+        elif old_config is not None and self._scope.resumed_from:
+            self._report_changes(old_config, self._config)
+        if self._config is not None:
+            self._scope.notes[notes.CONFIG] = self._config
+        self.write(state.evolve(stop_reason=None))
+
+    def _report_changes(self, old_config: dict[str, Any], new_config: dict[str, Any]) -> None:
+        changes = configs.differences([old_config, new_config])
+        if not changes:
+            return
+        self._attempt["config_changes"] = changes
+        listed = "; ".join(
+            f"{key}: was {describe(old)}, is {describe(new)}" for key, (old, new) in changes.items()
+        )
+        warn_once(
+            notes.CONFIG,
+            f"the config differs from that of the run which is resumed: {listed}. "
+            "The script's is recorded from here on. If this is a new run, give it a new folder",
+        )
+
+    def _earlier_record(self) -> dict[str, Any]:
+        """What this run's earlier attempts have recorded, or an empty dict. It is read once."""
+        if self._cached_earlier_record is None:
+            record = self._read_or_set_aside()
+            for attempt in record.get("attempts", ()):
+                if attempt.get("status") == "running":
+                    attempt["status"] = "killed"
+            self._cached_earlier_record = record
+        return self._cached_earlier_record
+
+    def _read_or_set_aside(self) -> dict[str, Any]:
+        """A file that is not this run's record is renamed, so that it is not overwritten."""
+        if not self._path.exists():
+            return {}
+        try:
+            record = read_record(self._path)
+        except ValueError:
+            record = None
+        if record is not None and self._is_of_this_run(record):
+            return record
+        folders.set_aside(self._path)
+        return {}
+
+    def _is_of_this_run(self, record: dict[str, Any]) -> bool:
+        if record.get("run_id") == self._scope.run_id:
+            return True
+        if not self._scope.resume:
+            return False
+        if self._first_step is None:  # The attempt has failed before it could learn its run's id.
+            return True
+        # A job that is killed before its first checkpoint begins again, under a new id.
+        first_steps = [attempt.get("first_step") for attempt in record["attempts"]]
+        all_began_here = all(step in (None, self._first_step) for step in first_steps)
+        return all_began_here and record["status"] != "ended"
+
+    def write_outcome(self, error: BaseException | None) -> None:
+        """Write the record with the way in which this attempt has stopped."""
+        state = self._scope.state
+        if self._first_step is None and isinstance(error, FileExistsError):
+            return  # The folder is another run's.
+        if error is not None or not state.stop_reason:
+            self._attempt["status"] = "failed"
+        elif state.paused:
+            self._attempt["status"] = "paused"
+        else:
+            self._attempt["status"] = "ended"
+        self._attempt["error"] = None if error is None else _describe_error(error)
+        self.write(state)
+
+    @contextlib.contextmanager
+    def recording_late_failure(self) -> Iterator[None]:
+        """Correct a good outcome if an error comes after it was written."""
+        try:
+            yield
+        except Exception as error:
+            if self._attempt["status"] in ("paused", "ended"):
+                self.write_outcome(error)
+            raise
+
+    def write(self, state: State) -> None:
+        with self.warning_of(Exception):
+            earlier = self._earlier_record()
+            attempt = self._attempt_entry(state)
+            # These two keys are named here so that they come first in the file.
+            record: dict[str, Any] = {"format": 1, "status": None, **earlier}
+            # An attempt that fails before its start knows less than the earlier record does.
+            if self._first_step is not None or not earlier:
+                record.update(self._run_entries(state))
+            record["status"] = attempt["status"]
+            record["attempts"] = [*earlier.get("attempts", ()), attempt]
+            content = json.dumps(record, indent=2).encode() + b"\n"
+            stores.replace(self._path, lambda file: file.write(content))
+
+    def _run_entries(self, state: State) -> dict[str, Any]:
+        scalars = {name: value for name, value in state.metrics.items() if is_scalar(value)}
+        with contextlib.suppress(RuntimeError):  # The error to record may be that of the device.
+            scalars = metrics.to_host(scalars)
+        numbers = {name: value for name, value in scalars.items() if not hasattr(value, "dtype")}
+        best_values = {name: best._asdict() for name, best in state.best.items()}
+        return {
+            "run_id": self._scope.run_id,
+            "step": state.step,
+            "max_steps": state.max_steps,
+            "stop_reason": state.stop_reason,
+            "seconds": round(state.timing.elapsed, 3),
+            "best": configs.to_json_value(best_values),
+            "metrics": configs.to_json_value(numbers),
+            "config": self._config,
+        }
+
+    def _attempt_entry(self, state: State) -> dict[str, Any]:
+        has_started = self._first_step is not None
+        return {
+            **self._attempt,
+            "updated": _now(),
+            "first_step": self._first_step,
+            "last_step": state.step if has_started else None,
+            "stop_reason": state.stop_reason if has_started else None,
+            "verdict": self._resume_outcome(),
+        }
+
+    def _resume_outcome(self) -> str | None:
+        """What is known so far of whether the resume is exact. None if there was no resume."""
+        if not self._scope.resumed_from:
+            return None
+        if self._resume_status.outcome:
+            return self._resume_status.outcome
+        return "inexact" if self._resume_status.warned else "not verified"
 
 
 def _now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
-class _Recorder:
-    def __init__(self, scope: Scope, path: Location, config: dict[str, Any] | None) -> None:
-        self.scope, self.path, self.config = scope, path, config
-        self.verdict = context_of(scope).resume_status
-        self.earlier: dict[str, Any] | None = None  # What this run has recorded before, once read.
-        self.first_step: int | None = None  # From the start on.
-        self.attempt: dict[str, Any] = {"started": _now(), "status": "running", "error": None}
-        self.attempt |= {"versions": versions(), "git": git()}
-
-    @contextlib.contextmanager
-    def tolerating(self, kind: type[Exception] = Exception) -> Iterator[None]:
-        try:
-            yield
-        except kind as error:
-            warn_once(self, f"cannot write the record {self.path}: {error}; training goes on")
-
-    def start(self, state: State) -> None:
-        self.first_step, then = state.step, self.scope.notes.get(notes.CONFIG)
-        if None not in (then, self.config) and then != self.config:
-            self.verdict.reason_not_verified = "the config has changed"
-        with self.tolerating():
-            # It is newer than the checkpoint's if an attempt was cut before it saved.
-            if (earlier := self._earlier()) and earlier["step"] >= state.step:
-                then = earlier["config"] or then
-        if self.config is None:
-            self.config = then
-        elif then is not None and self.scope.resumed_from:
-            self._compare(then, self.config)
-        if self.config is not None:
-            self.scope.notes[notes.CONFIG] = self.config
-        self.write(state.evolve(stop_reason=None))
-
-    def _compare(self, then: dict[str, Any], now: dict[str, Any]) -> None:
-        if changes := configs.differing([then, now]):
-            self.attempt["config_changes"] = changes
-            listed = (f"{k}: was {describe(a)}, is {describe(b)}" for k, (a, b) in changes.items())
-            warn_once(
-                notes.CONFIG,
-                f"the config differs from that of the run which is resumed: {'; '.join(listed)}. "
-                "The script's is recorded from here on. If this is a new run, give it a new folder",
-            )
-
-    def _earlier(self) -> dict[str, Any]:
-        """A file that is not this run's record is set aside."""
-        if self.earlier is None:
-            found = {}
-            if self.path.exists():
-                with contextlib.suppress(ValueError):
-                    found = read(self.path)
-                if not (found and self._is_mine(found)):
-                    found = {}
-                    folders.set_aside(self.path)
-            for attempt in found.get("attempts", ()):
-                if attempt.get("status") == "running":
-                    attempt["status"] = "killed"
-            self.earlier = found
-        return self.earlier
-
-    def _is_mine(self, record: dict[str, Any]) -> bool:
-        if record.get("run_id") == self.scope.run_id:
-            return True
-        # A job that is cut before its first checkpoint begins again, under a new id.
-        began = [attempt.get("first_step") for attempt in record["attempts"]]
-        again = record["status"] != "ended" and all(s in (None, self.first_step) for s in began)
-        return bool(self.scope.resume) and (again or self.first_step is None)
-
-    def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        state = self.scope.state
-        if self.first_step is None and isinstance(error, FileExistsError):
-            return  # The folder is another run's.
-        stopped = "paused" if state.paused else "ended"
-        self.attempt["status"] = stopped if state.stop_reason and error is None else "failed"
-        self.attempt["error"] = None if error is None else _summary(error)
-        self.write(state)
-
-    @contextlib.contextmanager
-    def failing_late(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.attempt["status"] in ("paused", "ended"):
-                self.close(None, error, None)
-            raise
-
-    def write(self, state: State) -> None:
-        with self.tolerating():
-            earlier, attempt = self._earlier(), self._attempt(state)
-            # An attempt that fails before its start knows less than the record does.
-            figures = {} if earlier and self.first_step is None else self._figures(state)
-            record = {"format": 1, "status": None} | earlier | figures
-            record["status"] = attempt["status"]
-            record["attempts"] = [*earlier.get("attempts", ()), attempt]
-            content = json.dumps(record, indent=2).encode() + b"\n"
-            stores.replace(self.path, lambda file: file.write(content))
-
-    def _figures(self, state: State) -> dict[str, Any]:
-        numbers = {name: value for name, value in state.metrics.items() if is_scalar(value)}
-        with contextlib.suppress(RuntimeError):  # The error to record may be that of the device.
-            numbers = metrics.to_host(numbers)
-        return {
-            "run_id": self.scope.run_id,
-            "step": state.step,
-            "max_steps": state.max_steps,
-            "stop_reason": state.stop_reason,
-            "seconds": round(state.timing.elapsed, 3),
-            "best": configs.plain({name: best._asdict() for name, best in state.best.items()}),
-            "metrics": configs.plain({k: v for k, v in numbers.items() if not hasattr(v, "dtype")}),
-            "config": self.config,
-        }
-
-    def _attempt(self, state: State) -> dict[str, Any]:
-        started, verdict = self.first_step is not None, None
-        if self.scope.resumed_from:
-            verdict = self.verdict.outcome or ("inexact" if self.verdict.warned else "not verified")
-        return self.attempt | {
-            "updated": _now(),
-            "first_step": self.first_step,
-            "last_step": state.step if started else None,
-            "stop_reason": state.stop_reason if started else None,
-            "verdict": verdict,
-        }
+def _describe_error(error: BaseException) -> str:
+    """The error's type, message and notes. A traceback would show lines of the user's script."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return configs.to_text(text[:_MAX_ERROR_LENGTH])
 
 
-def _summary(error: BaseException) -> str:
-    """Its type, message and notes. A traceback would show lines of the script."""
-    return configs.text("".join(traceback.format_exception_only(error)).strip()[:2000])
-
-
-_GIT_STATUS = "git --no-optional-locks status --porcelain=v2 --branch --untracked-files=no"
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        found["fnhooks"] = importlib.metadata.version("fnhooks")
-    return found
+        versions["fnhooks"] = importlib.metadata.version("fnhooks")
+    return versions
 
 
-def git() -> dict[str, Any] | None:
-    """Of the script's folder. Where an installed program runs the code, of the current one."""
+def _git_commit() -> dict[str, Any] | None:
+    """The commit of the user's code, and whether tracked files have changed. None without git.
+
+    Git is asked in the script's folder. If the script is an installed program, such as pytest, it
+    is asked in the current folder.
+    """
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    is_users = script.is_file() and not script.is_relative_to(sys.prefix)
+    is_users_script = script.is_file() and not script.is_relative_to(sys.prefix)
     try:
-        status = subprocess.run(
+        process = subprocess.run(
             _GIT_STATUS.split(),
-            cwd=script.resolve().parent if is_users else None,
+            cwd=script.resolve().parent if is_users_script else None,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=10,
-        ).stdout
+        )
     except (OSError, subprocess.TimeoutExpired):
         return None
-    commit = re.match(rb"# branch\.oid ([0-9a-f]+)\n", status)
-    dirty = any(not line.startswith(b"#") for line in status.splitlines())
-    return {"commit": commit[1].decode(), "dirty": dirty} if commit else None
+    commit = re.match(rb"# branch\.oid ([0-9a-f]+)\n", process.stdout)
+    if commit is None:
+        return None
+    # Git prints its headers after a `#`, and then a line for each changed file.
+    is_dirty = any(not line.startswith(b"#") for line in process.stdout.splitlines())
+    return {"commit": commit[1].decode(), "dirty": is_dirty}

@@ -1,50 +1,81 @@
-"""What a folder tells of its run: by its record, or else by its files. It only reads."""
+"""Summing up the run in a folder, for `python -m fnhooks`. Nothing here writes.
+
+The summary comes from the folder's `run.json`. If there is none, or it is out of date, it comes
+from the header of the newest checkpoint, so no weights are loaded.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fnhooks.reports import configs, record
+from fnhooks.reports import configs
+from fnhooks.reports.record import RECORD_NAME, read_record
 from fnhooks.storage import folders, locks, stores
 from fnhooks.storage.stores import Location
 
+# Every summary has these keys, if only with None.
 _FIELDS = ("status", "step", "max_steps", "stop_reason", "seconds", "config")
+_MAY_BE_RUNNING = ("running", "unknown")
 
 
 def summary(folder: Location) -> dict[str, Any]:
-    """In the form of a record, with the `folder` and its `files`."""
-    names = sorted(name for name in stores.names(folder) if not name.startswith("."))
-    found = _stored(folder, names)
-    if found["status"] in ("running", "unknown") and isinstance(folder, Path):
-        if is_live := locks.is_held(folder):
-            found["status"] = "running"
-        elif is_live is False:
-            found = _stored(folder, names)  # It may have ended just now.
-            for one in [found, *found["attempts"]]:
-                if one.get("status") in ("running", "unknown"):
-                    one["status"] = "killed"
-    return {"folder": str(folder)} | dict.fromkeys(_FIELDS) | found | {"files": names}
+    """The run in the form of a `run.json`, with the keys `folder` and `files` added."""
+    file_names = sorted(name for name in stores.names(folder) if not name.startswith("."))
+    run = _read_run(folder, file_names)
+    if run["status"] in _MAY_BE_RUNNING and isinstance(folder, Path):
+        # A killed run cannot say so, but a live one holds the folder's lock.
+        is_locked = locks.is_held(folder)  # None if that cannot be told.
+        if is_locked:
+            run["status"] = "running"
+        elif is_locked is False:
+            run = _read_run(folder, file_names)  # The run may have ended just now.
+            _mark_as_killed(run)
+    return {"folder": str(folder), **dict.fromkeys(_FIELDS), **run, "files": file_names}
 
 
-def _stored(folder: Location, names: list[str]) -> dict[str, Any]:
-    own, fault = None, f"it has no {record.NAME} and no checkpoint that can be read"
-    if record.NAME in names:
+def _mark_as_killed(run: dict[str, Any]) -> None:
+    for run_or_attempt in [run, *run["attempts"]]:
+        if run_or_attempt.get("status") in _MAY_BE_RUNNING:
+            run_or_attempt["status"] = "killed"
+
+
+def _read_run(folder: Location, file_names: list[str]) -> dict[str, Any]:
+    record = None
+    problem = f"it has no {RECORD_NAME} and no checkpoint that can be read"
+    if RECORD_NAME in file_names:
         try:
-            own = record.read(folder / record.NAME)
+            record = read_record(folder / RECORD_NAME)
         except ValueError as error:
-            fault = f"its {record.NAME} is no record of a run: {error}"
-    saved = folders.newest_header(folder)
-    if own and (not saved or saved["step"] <= own["step"] or own["status"] == "running"):
-        return own
-    if not saved:
-        raise FileNotFoundError(f"there is no run in {folder}: {fault}")
-    stopped = "paused" if saved["paused"] else "ended"
-    numbers = {k: v for k, v in saved["metrics"].items() if isinstance(v, int | float)}
-    return {key: saved.get(key) for key in ("run_id", *_FIELDS)} | {
-        "status": stopped if saved["stop_reason"] else "unknown",
-        "seconds": saved["timing"]["elapsed"],
-        "best": configs.plain(saved["best"]),
-        "metrics": configs.plain(numbers),
-        "attempts": own["attempts"] if own else [],
+            problem = f"its {RECORD_NAME} is no record of a run: {error}"
+    header = folders.newest_header(folder)
+    if not header:
+        if record is None:
+            raise FileNotFoundError(f"there is no run in {folder}: {problem}")
+        return record
+    if record is None:
+        return _from_checkpoint(header, attempts=[])
+    record_is_current = header["step"] <= record["step"] or record["status"] == "running"
+    if record_is_current:
+        return record
+    return _from_checkpoint(header, record["attempts"])
+
+
+def _from_checkpoint(header: Mapping[str, Any], attempts: list[Any]) -> dict[str, Any]:
+    if not header["stop_reason"]:
+        status = "unknown"
+    elif header["paused"]:
+        status = "paused"
+    else:
+        status = "ended"
+    numbers = {
+        name: value for name, value in header["metrics"].items() if isinstance(value, int | float)
     }
+    run = {key: header.get(key) for key in ("run_id", *_FIELDS)}
+    run["status"] = status
+    run["seconds"] = header["timing"]["elapsed"]
+    run["best"] = configs.to_json_value(header["best"])
+    run["metrics"] = configs.to_json_value(numbers)
+    run["attempts"] = attempts
+    return run

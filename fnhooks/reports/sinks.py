@@ -1,4 +1,28 @@
-"""Where rows go: the console, JSON Lines, TensorBoard, W&B, or any function."""
+"""Where the rows of `log` go: the console, JSON Lines, TensorBoard, W&B, or any function.
+
+A row is a dict such as `{"step": 100, "epoch": 0, "loss": 0.25}`. A user's sink is just a function
+of `(step, row)`. A built-in sink can also be opened and closed, and take rows back for a resume.
+
+To add a built-in sink, write a factory like this one, and export it from `fnhooks/__init__.py`:
+
+    >>> @factory
+    ... def losses(prefix: str) -> Sink:
+    ...     def open(scope: Scope) -> Iterator[Writer]:  # Once for each run, on rank 0 only.
+    ...         def write(row: Row, repeated: bool) -> None:
+    ...             if not repeated:
+    ...                 print(prefix, row["step"], row["loss"])
+    ...
+    ...         yield Writer(write)
+    ...         print("closed")
+    ...
+    ...     return make_sink(open, label="losses")
+    >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, fh.log(losses("loss at")))
+    loss at 1 0.5
+    closed
+
+Check the arguments in the factory, so that a mistake shows before the run. `Writer` lists what else
+a sink can offer. `log` turns an error in `write` or in closing into a warning.
+"""
 
 from __future__ import annotations
 
@@ -14,34 +38,47 @@ from fnhooks.base.bars import bar_class
 from fnhooks.base.formatting import show
 from fnhooks.base.messages import describe, warn
 from fnhooks.context import context_of
-from fnhooks.reports import event_files, jsonlines, media
+from fnhooks.reports.event_files import EventFileWriter
+from fnhooks.reports.jsonlines import JsonLinesWriter, WrittenBy
+from fnhooks.reports.media import Media, finite_values, to_pil_image
 from fnhooks.run.scope import Scope
 from fnhooks.storage import files
 from fnhooks.tree.spec import HookSpec, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
-
-
-class Writer(NamedTuple):
-    """An open sink."""
-
-    # The flag says that a resume offers an ended run's last row again; it may have been written.
-    write: Callable[[Row, bool], None]
-    # Takes back the rows after a step. Its flag says whether the run has written here before.
-    rewind: Callable[[int, bool], None] | None = None
-    counts: bool = True  # Whether people add its rows up, so that none may come twice.
-    draws: bool = False  # Whether its rows hold `Media` too.
-
-
 Sink: TypeAlias = HookSpec
 
 
-def _sink(open: Callable[[Scope], Iterator[Writer]], label: str, origin: Any = None) -> Sink:
-    """`label` is its part of the log's memory key, so it holds no folder: that may move."""
+class Writer(NamedTuple):
+    """An open sink.
+
+    Attributes:
+        write: `write(row, repeated)`, which may change `row`. `repeated` is true when the resume of
+            an ended run offers that run's last row again, so the sink may have it already.
+        rewind: `rewind(last_kept_step, has_logged)` takes back the rows after that step. It is
+            called once, before any row. `has_logged` says whether the run had this sink before.
+        allows_duplicates: Whether it is harmless that two rows cover the same steps, because nobody
+            adds the rows up. It matters only for a sink without `rewind`.
+        takes_media: Whether its rows should also hold images and histograms, as `Media`.
+    """
+
+    write: Callable[[Row, bool], None]
+    rewind: Callable[[int, bool], None] | None = None
+    allows_duplicates: bool = False
+    takes_media: bool = False
+
+
+def make_sink(open: Callable[[Scope], Iterator[Writer]], label: str, origin: Any = None) -> Sink:
+    """Make a sink of a generator function that yields a `Writer`.
+
+    Checkpoints store `label`, in the log's memory key. So it must not hold a folder, which may
+    move. The sink prints as `origin`, which `@factory` fills in.
+    """
     return HookSpec(origin, open=contextlib.contextmanager(open), kind="sink", key=label)
 
 
 def as_sink(sink: Any) -> Sink:
+    """Check an argument of `log`, and make a sink of it if it is a plain function."""
     if isinstance(sink, HookSpec) and sink.kind == "sink":
         return sink
     if is_our_factory(sink):
@@ -53,16 +90,23 @@ def as_sink(sink: Any) -> Sink:
             "a sink must be console(), jsonl(path), tensorboard(folder), wandb(run) "
             f"or a function of (step, row), got {sink!r}"
         )
+    return _function_sink(sink)
 
+
+def _function_sink(function: Callable[[int, Row], object]) -> Sink:
     def write(row: Row, repeated: bool) -> None:
-        if not repeated:
-            bare = {k: v.value if isinstance(v, media.Media) else v for k, v in row.items()}
-            sink(row["step"], bare)
+        if repeated:
+            return
+        unwrapped = {
+            name: value.value if isinstance(value, Media) else value for name, value in row.items()
+        }
+        function(row["step"], unwrapped)
 
     def open(scope: Scope) -> Iterator[Writer]:
-        yield Writer(write, draws=True)
+        yield Writer(write, takes_media=True)
 
-    return _sink(open, getattr(sink, "__name__", type(sink).__name__), sink)
+    label = getattr(function, "__name__", type(function).__name__)
+    return make_sink(open, label, origin=function)
 
 
 @factory
@@ -76,19 +120,20 @@ def console() -> Sink:
     """
 
     def open(scope: Scope) -> Iterator[Writer]:
-        def write(row: Row, repeated: bool) -> None:
-            step, epoch, fraction = (
-                row.pop("step"),
-                row.pop("epoch"),
-                row.pop("epoch_fraction", None),
-            )
-            head = [f"step {step}", f"epoch {epoch if fraction is None else f'{fraction:.2f}'}"]
-            with bar_class().external_write_mode():
-                print(*head, *(show(*item) for item in row.items()), sep="  ", flush=True)
+        yield Writer(_print_row, allows_duplicates=True)
 
-        yield Writer(write, counts=False)
+    return make_sink(open, label="console")
 
-    return _sink(open, "console")
+
+def _print_row(row: Row, repeated: bool) -> None:
+    step = row.pop("step")
+    epoch = row.pop("epoch")
+    epoch_fraction = row.pop("epoch_fraction", None)
+    if epoch_fraction is not None:
+        epoch = f"{epoch_fraction:.2f}"
+    values = [show(name, value) for name, value in row.items()]
+    with bar_class().external_write_mode():
+        print(f"step {step}", f"epoch {epoch}", *values, sep="  ", flush=True)
 
 
 @factory
@@ -109,40 +154,54 @@ def jsonl(path: arguments.PathLike) -> Sink:
     file = arguments.path("path", path)
 
     def open(scope: Scope) -> Iterator[Writer]:
+        # The owner equals no other, so that even an equal sink cannot open the file again.
         scope.claim(f"the file {file.resolve()}", owner=object())
-        writer = jsonlines.Writer(file)
-        key = scope.claim_numbered(notes.JSONL_PREFIX + file.name)
+        writer = JsonLinesWriter(file)
+        note_key = scope.claim_numbered(notes.JSONL_PREFIX + file.name)
 
-        def rewind(kept: int, logged: bool) -> None:
-            state, note = scope.state, scope.notes.get(key)
-            claim = _claim(scope, file, note) if logged or note else "nothing"
-            if state.step and not scope.resumed_from and not note:
-                claim = "forks"  # A state that was made by hand, or has not logged yet.
-            writer.start(state.step, kept, claim, note)
-            scope.notes[key] = writer.note()
+        def rewind(last_kept_step: int, has_logged: bool) -> None:
+            note = scope.notes.get(note_key)
+            written_by = _who_wrote(file, scope, note, has_logged)
+            writer.start(scope.state.step, last_kept_step, written_by, note)
+            scope.notes[note_key] = writer.note()
 
         def write(row: Row, repeated: bool) -> None:
             writer.write(row, repeated)
-            scope.notes[key] = writer.note()
+            scope.notes[note_key] = writer.note()
 
         yield Writer(write, rewind)
 
-    return _sink(open, file.name)
+    return make_sink(open, label=file.name)
 
 
-def _claim(scope: Scope, file: Path, note: dict[str, Any] | None) -> str:
-    """Whether a run that has logged to a file of this name may take back this one's later rows."""
-    source = scope.resumed_from
-    if not source or context_of(scope).history.is_branch:
-        return "branches" if source else "forks"
-    if note is None or note["path"] == str(file) or file.is_relative_to(Path(source).parent):
-        return "wrote"
-    return "forks" if os.path.exists(note["path"]) else "wrote"  # Else it has moved here.
+def _who_wrote(
+    file: Path, scope: Scope, note: dict[str, Any] | None, has_logged: bool
+) -> WrittenBy:
+    """Whose rows the run expects to find in `file`, going by how it was started.
+
+    `note` is what the checkpoint or the passed state knows about a log of this name.
+    """
+    checkpoint = scope.resumed_from
+    if scope.state.step and not checkpoint and not note:
+        return WrittenBy.PARENT_RUN  # The state was made by hand, or has not logged yet.
+    if not has_logged and not note:
+        return WrittenBy.UNRELATED_RUN
+    if not checkpoint:
+        return WrittenBy.PARENT_RUN
+    if context_of(scope).history.is_branch:
+        return WrittenBy.PARENT_THAT_MAY_GO_ON
+    if note is None or note["path"] == str(file) or file.is_relative_to(Path(checkpoint).parent):
+        return WrittenBy.THIS_RUN
+    if os.path.exists(note["path"]):
+        return WrittenBy.PARENT_RUN
+    return WrittenBy.THIS_RUN  # The log is gone from its old path, so it has been moved here.
 
 
 @factory
 def tensorboard(folder: arguments.PathLike) -> Sink:
-    """A sink for `log` that writes numbers, text and media for TensorBoard. It needs that extra.
+    """A sink for `log` that writes numbers, text and media for TensorBoard.
+
+    It needs the extra `tensorboard`.
 
     Args:
         folder: A local folder. Give each run its own; a writer of yours may share it.
@@ -155,18 +214,20 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
     arguments.extra("tensorboard", "tensorboard")
 
     def open(scope: Scope) -> Iterator[Writer]:
-        number = scope.claim_numbered(key := f"tensorboard:{path}").removeprefix(key).strip("#")
-        with contextlib.closing(event_files.Writer(path, number)) as writer:
-            yield Writer(writer.write, writer.rewind, draws=True)
+        key = f"tensorboard:{path}"
+        numbered_key = scope.claim_numbered(key)
+        number = numbered_key.removeprefix(key).strip("#")  # "" for the first sink, then "2", ...
+        with contextlib.closing(EventFileWriter(path, number)) as writer:
+            yield Writer(writer.write, writer.rewind, takes_media=True)
 
-    return _sink(open, "tensorboard")
+    return make_sink(open, label="tensorboard")
 
 
 @factory
 def wandb(run: Any) -> Sink:
     """A sink for `log` that sends rows to Weights & Biases, with `step` as the x axis.
 
-    At the close it puts the latest values and `best/<metric>` into the run's summary.
+    When the run closes, the latest values and `best/<metric>` go into the W&B run's summary.
 
     Args:
         run: What `wandb.init` returned; you call `finish`. Ranks other than 0 may pass `None`.
@@ -183,32 +244,33 @@ def wandb(run: Any) -> Sink:
         # With `step=` instead, W&B would drop the rows that a resume takes back in time.
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
-        final: Row = {}
+        latest_values: Row = {}
 
         def write(row: Row, repeated: bool) -> None:
-            pictures = {k: row.pop(k) for k in list(row) if isinstance(row[k], media.Media)}
-            final.update(row)
-            if not repeated:
-                try:
-                    row |= {name: _for_wandb(name, *one) for name, one in pictures.items()}
-                finally:
-                    run.log(row)
+            media = {name: value for name, value in row.items() if isinstance(value, Media)}
+            values = {name: value for name, value in row.items() if name not in media}
+            latest_values.update(values)
+            if repeated:
+                return
+            try:
+                values |= {name: _to_wandb_media(name, item) for name, item in media.items()}
+            finally:  # The numbers are sent even if an image cannot be made.
+                run.log(values)
 
-        yield Writer(write, draws=True)
-        run.summary.update(
-            final | {f"best/{k}": best.value for k, best in scope.state.best.items()}
-        )
+        yield Writer(write, takes_media=True)
+        best_values = {f"best/{name}": best.value for name, best in scope.state.best.items()}
+        run.summary.update(latest_values | best_values)
 
-    return _sink(open, "wandb")
+    return make_sink(open, label="wandb")
 
 
-def _for_wandb(name: str, kind: str, value: Any) -> Any:
+def _to_wandb_media(name: str, media: Media) -> Any:
     library = arguments.extra("wandb", "wandb")
-    if isinstance(value, library.Image | library.Histogram):
-        return value
-    if kind == "image":
-        return library.Image(media.image(name, value))
-    return library.Histogram(media.finite_values(value))
+    if isinstance(media.value, library.Image | library.Histogram):
+        return media.value
+    if media.kind == "image":
+        return library.Image(to_pil_image(name, media.value))
+    return library.Histogram(finite_values(media.value))
 
 
 @factory
@@ -228,8 +290,9 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
     def upload(path: Path) -> None:
         _check_wandb_run(run)
         if not isinstance(path, Path):
-            return warn(f"wandb_upload takes local files only, got {describe(path)}")
-        name = re.sub(r"[^A-Za-z0-9_.-]", "_", f"{run.id}-{re.sub(r'-[0-9]+$', '', path.stem)}")
+            warn(f"wandb_upload takes local files only, got {describe(path)}")
+            return
+        name = _artifact_name(run.id, path)
         try:
             artifact = arguments.extra("wandb", "wandb").Artifact(name, type="model")
             artifact.add_file(str(path))
@@ -242,7 +305,13 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
     return upload
 
 
+def _artifact_name(run_id: str, path: Path) -> str:
+    """The name leaves out the step, so that a run's files become versions of one artifact."""
+    stem = re.sub(r"-[0-9]+$", "", path.stem)
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", f"{run_id}-{stem}")
+
+
 def _check_wandb_run(run: Any) -> None:
     if not hasattr(run, "define_metric"):
-        arguments.extra("wandb", "wandb")
+        arguments.extra("wandb", "wandb")  # If W&B is not installed, that is the better error.
         raise TypeError(f"run must be what wandb.init() returned, got {describe(run)}")
