@@ -1,18 +1,24 @@
-"""The hooks that write to a run's folder: checkpoints, and the best model."""
+"""The hooks that write to a run's folder and read from it: checkpoints, and the best model.
+
+`checkpoint` saves all that a resume needs; its work is done in `resume/saving.py`. `save_best` and
+`restore_best` deal in weights alone; `resume/best_files.py` keeps track of their files.
+"""
 
 from __future__ import annotations
 
-import logging
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import modules, named
+from fnhooks.base.messages import logger
 from fnhooks.combinators import declare
 from fnhooks.context import context_of
 from fnhooks.metrics import MetricValue, Mode
 from fnhooks.resume import best_files, saving, snapshots
+from fnhooks.resume.best_files import BestFiles, FilesToRestore
 from fnhooks.resume.saving import OnSaved
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import Schedule
@@ -34,24 +40,25 @@ def checkpoint(
     milestones: Schedule | None = None,
     trainable_only: bool = False,
 ) -> Hook:
-    """Save all that a resume needs. It saves after the whole chain, wherever it stands in it.
+    """Save all that a resume needs. The save comes after the whole chain, wherever this hook is.
 
-    It waits for the device at each save, and once more four steps later, for the witness's losses.
+    The hook waits for the device at each save. It waits once more four steps later, to note the
+    losses that a resume checks itself against.
 
     Args:
         folder: A path, or a URL such as `s3://bucket/run`. It must hold no other run's checkpoints.
-        keep: How many checkpoints stay; `None` keeps all. One whose weights or statistics are not
-            finite never pushes out a finite one.
+        keep: How many checkpoints stay; `None` keeps all. A checkpoint whose weights or statistics
+            are not finite never pushes out a finite one.
         final: Also save when the run ends or pauses, whatever the trigger.
         background: Let training go on while the file is written. Training waits only for a copy of
-            the tensors on the CPU, whose memory is set aside from the first step on. An error
-            surfaces at a later step.
+            the tensors on the CPU, whose memory is set aside from the first step on. If the write
+            fails, the error is raised at a later step.
         on_saved: `on_saved(path)` is called on rank 0 once the file is whole, on the saving thread.
             For a URL, `path` is text.
         milestones: A checkpoint that is written at a step of this `Schedule` is never pruned, and
-            does not count toward `keep`. It does not add steps to the trigger.
+            does not count toward `keep`. The trigger alone still decides when to save.
         trainable_only: Leave out frozen parameters that have not changed since the run began, such
-            as the base model under LoRA. The file then loads only onto that same base.
+            as the base model under LoRA. The file then loads only onto that same base model.
 
     Examples:
         >>> hook = fh.every(2)(checkpoint("run", keep=2))
@@ -64,38 +71,24 @@ def checkpoint(
         9
     """
     path = stores.location("folder", folder)
-    keep = None if keep is None else arguments.whole("keep", keep)
+    if keep is not None:
+        keep = arguments.whole("keep", keep)
     arguments.function("on_saved", on_saved, "path", optional=True)
     if not isinstance(milestones, Schedule | None):
         raise TypeError(f"milestones must be a Schedule such as Every(10_000), got {milestones!r}")
+    options = saving.SaveOptions(keep, final, background, on_saved, milestones, trainable_only)
 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
         with (
-            context_of(scope).folders.owned(path) as shelf,
-            saving.Saver(scope, shelf, background, trainable_only, on_saved) as saver,
+            context_of(scope).folders.owned(path) as run_folder,
+            saving.Saver(scope, run_folder, options) as saver,
         ):
-            shelf.has_checkpoints, shelf.keep, shelf.wait = True, keep, saver.wait
-            shelf.milestones = shelf.milestones if milestones is None else milestones
+            saver.register()
+            yield saver.hook
 
-            def hook(state: State, step: int) -> tuple[State, bool]:
-                if state.stop_reason is None:  # What `at_end` does must not be resumed from.
-                    saver.ask(step, scheduled=True)
-                return state, False
-
-            def stop(state: State) -> None:
-                if final or (scope.under_at_end and not state.paused):
-                    saver.ask(state.step, scheduled=False)
-
-            scope.on_start(saver.start)
-            scope.on_step(saver.after_first_step, once=True)
-            if background:
-                scope.on_step(saver.raise_if_failed)
-            scope.on_stop(stop)
-            yield hook
-
-    return managed(open, key=saving.key_of(path), together=True)
+    return managed(open, key=f"checkpoint:{stores.identity(path)}", together=True)
 
 
 @factory
@@ -111,9 +104,10 @@ def save_best(
 ) -> Hook:
     """Track a metric's best value in `state.best`, and write the weights that reached it.
 
-    It writes at once, so put it after `evaluate` under the same trigger. The file is
-    `best-<metric>.pt`, with `_` for characters such as `/`. NaN and infinity are never the best.
-    It says what it did on the `fnhooks` logger, at INFO. It waits for the device whenever it runs.
+    The hook writes at once, so put it after `evaluate`, under the same trigger. The file is
+    `best-<metric>.pt`, with `_` for characters such as `/`. NaN and infinity never count as the
+    best value. The hook says what it did on the `fnhooks` logger, at INFO, and waits for the device
+    whenever it runs.
 
     Args:
         folder: A path or a URL. Another run's best file there is renamed, never overwritten.
@@ -121,9 +115,9 @@ def save_best(
         mode: `"min"` or `"max"`.
         model: Which model to save, if the state has several, or the name of an `ema`.
         on_saved: `on_saved(path)` is called on rank 0 for each file that is written.
-        keep: How many sets of weights to hold. Those after the best are in
+        keep: How many sets of weights to keep. The runners-up are in
             `best-<metric>.step-<step>.pt`.
-        trainable_only: As for `checkpoint`.
+        trainable_only: Leave out frozen parameters that have not changed, as `checkpoint` can.
 
     Examples:
         >>> hook = fh.chain(fh.evaluate(lambda _: 0.5), save_best("run", "val/loss", mode="min"))
@@ -132,7 +126,7 @@ def save_best(
         >>> saved["value"], saved["step"], list(saved["model"])
         (0.5, 1, ['weight', 'bias'])
     """
-    path = folders.best_path(stores.location("folder", folder), arguments.text("metric", metric))
+    path = _best_path(folder, metric)
     keep = arguments.whole("keep", keep)
     arguments.one_of("mode", mode, ("min", "max"))
     arguments.function("on_saved", on_saved, "path", optional=True)
@@ -141,142 +135,210 @@ def save_best(
 
     def open(scope: Scope) -> Iterator[Hook]:
         scope.claim(f"best:{metric}", (metric, mode))
-        held = best_files.BestFiles(scope, path, metric, mode, keep)
-        base = saving.base_of(scope) if trainable_only else {}
-        first_step: int | None = None
-
-        def start(state: State) -> None:
-            nonlocal first_step
-            weights.pick_model(state, model)
-            held.start(state, own_folder=shelf.has_checkpoints)
-            first_step = state.step
-
-        def write(state: State, reading: MetricValue, target: Location) -> None:
-            about = {"kind": "best", "metric": metric, "mode": mode, "source": model}
-            saving.before_save(scope, state)
-            with eval_weights(state, model) as picked:
-                content = about | reading._asdict() | {"run_id": scope.run_id}
-                content["at_end"] = has_ended(state)
-                content |= snapshots.config_of(scope.notes)
-                content |= {
-                    "model": weights.state_dict_of(picked),
-                    "model_names": weights.names_of(picked),
-                }
-                per_rank.add_rank_weights(content, modules(picked))
-                frozen_parameters.omit_unchanged(
-                    content, {"model": named(picked)} if base else {}, base
-                )
-                held.add(reading, files.prepare(target, content))
-            _say("saved %s, with %s=%.6g of step %d", target, metric, *reading)
-            if on_saved and scope.is_main:
-                on_saved(stores.public(target))
-            ranks.wait("a best file")
-
-        def hook(state: State, step: int) -> tuple[State, bool]:
-            if first_step is None:  # Under `once_reached`, before the weights are loaded.
-                return state, False
-            reading = metrics.read(state, metric)
-            if best_files.is_of_other_weights(context_of(scope), state, metric, reading):
-                _say("%s=%.6g is of weights that have been replaced", metric, reading.value)
-                return state.remember(best_files.PASSED_OVER + metric, reading.step), False
-            state = metrics.with_best(state, metric, reading, mode)
-            target = held.place_for(reading, is_best=state.best.get(metric) == Best(*reading))
-            if has_ended(state) and held.best and reading.value == held.best.value:
-                target = None  # It is the best weights, judged again after `restore_best`.
-            if target and reading.step == state.step:
-                write(state, reading, target)
-            elif not target and reading.step == state.step:
-                best = held.best or state.best.get(metric)
-                known = (
-                    "the best is {:.6g}, of step {}".format(*best) if best else "there is no best"
-                )
-                _say("%s=%.6g is not better; %s", metric, reading.value, known)
-            elif target and not 0 < reading.step <= first_step:  # Else an earlier call judged it.
-                raise ValueError(
-                    f"{metric!r} was recorded at step {reading.step}, but the weights are those of "
-                    f"step {state.step}. Put save_best after evaluate, under the same trigger"
-                )
-            return state, False
-
-        with context_of(scope).folders.owned(path.parent) as shelf:
-            shelf.best_files.add(path.name)
-            scope.on_start(start)
-            yield hook
+        kept = BestFiles(scope, path, metric, mode, keep)
+        saver = _BestSaver(scope, kept, model, on_saved, trainable_only)
+        with context_of(scope).folders.owned(path.parent) as run_folder:
+            run_folder.best_files.add(path.name)
+            scope.on_start(functools.partial(saver.start, run_folder))
+            yield saver.hook
             if has_ended(scope.state) and scope.is_main:
-                held.tell_if_ahead(scope.state)
+                kept.tell_if_ahead(scope.state)
 
-    return managed(open, key=best_files.key_of(path), together=True)
+    key = f"save_best:{stores.identity(path.parent)}/{path.name}"
+    return managed(open, key=key, together=True)
 
 
-def _say(message: str, *values: object) -> None:
+def _best_path(folder: arguments.PathLike, metric: str) -> Location:
+    return folders.best_path(stores.location("folder", folder), arguments.text("metric", metric))
+
+
+class _BestSaver:
+    """One `save_best` hook in one run."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        kept: BestFiles,
+        model_name: str | None,
+        on_saved: OnSaved,
+        trainable_only: bool,
+    ) -> None:
+        self.scope = scope
+        self.kept = kept
+        self.metric = kept.metric
+        self.mode = kept.mode
+        self.model_name = model_name
+        self.on_saved = on_saved
+        self.frozen_checksums = saving.frozen_checksums_at_start(scope) if trainable_only else {}
+        self.first_step: int | None = None  # None until the run has started.
+
+    def start(self, run_folder: folders.CheckpointFolder, state: State) -> None:
+        weights.pick_model(state, self.model_name)  # It refuses a wrong name before any step.
+        self.kept.start(state, is_checkpoint_folder=run_folder.has_checkpoints)
+        self.first_step = state.step
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
+            return state, False
+        metric = self.metric
+        latest = metrics.read(state, metric)
+        if best_files.is_of_replaced_weights(context_of(self.scope), state, metric, latest):
+            _log_info("%s=%.6g is of weights that have been replaced", metric, latest.value)
+            return best_files.passed_over(state, metric, latest), False
+
+        state = metrics.with_best(state, metric, latest, self.mode)
+        path = self._path_for(state, latest)
+        is_of_live_weights = latest.step == state.step
+        judged_by_earlier_call = 0 < latest.step <= self.first_step
+        if is_of_live_weights and path:
+            self._write(state, latest, path)
+        elif is_of_live_weights:
+            self._log_not_better(state, latest)
+        elif path and not judged_by_earlier_call:
+            raise ValueError(
+                f"{metric!r} was recorded at step {latest.step}, but the weights are those of "
+                f"step {state.step}. Put save_best after evaluate, under the same trigger"
+            )
+        return state, False
+
+    def _path_for(self, state: State, latest: MetricValue) -> Location | None:
+        best_on_disk = self.kept.best
+        if has_ended(state) and best_on_disk and latest.value == best_on_disk.value:
+            return None  # These are the best weights, judged again after `restore_best`.
+        is_best_of_run = state.best.get(self.metric) == Best(latest.value, latest.step)
+        return self.kept.path_for(latest, is_best_of_run)
+
+    def _write(self, state: State, latest: MetricValue, path: Location) -> None:
+        saving.run_before_save_callbacks(self.scope, state)
+        with eval_weights(state, self.model_name) as model:
+            content = self._content(state, latest, model)
+            self.kept.add(latest, files.prepare(path, content))
+        _log_info("saved %s, with %s=%.6g of step %d", path, self.metric, latest.value, latest.step)
+        if self.on_saved and self.scope.is_main:
+            self.on_saved(stores.public(path))
+        ranks.wait("a best file")
+
+    def _content(self, state: State, latest: MetricValue, model: Any) -> dict[str, Any]:
+        """What a best file holds."""
+        content = {
+            "kind": "best",
+            "metric": self.metric,
+            "mode": self.mode,
+            "source": self.model_name,
+            "value": latest.value,
+            "step": latest.step,
+            "run_id": self.scope.run_id,
+            "at_end": has_ended(state),
+            **snapshots.config_entry(self.scope.notes),
+            "model": weights.state_dict_of(model),
+            "model_names": weights.names_of(model),
+        }
+        per_rank.add_rank_weights(content, modules(model))
+        if self.frozen_checksums:
+            live = {"model": named(model)}
+            frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
+        return content
+
+    def _log_not_better(self, state: State, latest: MetricValue) -> None:
+        best = self.kept.best or state.best.get(self.metric)
+        about_best = "there is no best"
+        if best:
+            about_best = f"the best is {best.value:.6g}, of step {best.step}"
+        _log_info("%s=%.6g is not better; %s", self.metric, latest.value, about_best)
+
+
+def _log_info(message: str, *values: object) -> None:
     if ranks.is_main():
-        logging.getLogger("fnhooks").info(f"fnhooks: {message}", *values)
+        logger.info(f"fnhooks: {message}", *values)
 
 
 @factory
 def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = False) -> Hook:
     """Load the weights that `save_best` wrote, into the model that they came from.
 
-    The weights of an `ema` go back into that average, not into the trained model. In a run that
-    saves a best file there itself, it refuses one from another run. It waits for the device.
+    The weights of an `ema` go back into that average, not into the trained model. If the run has a
+    `save_best` for the same file, the hook refuses a file from another run. It waits for the
+    device.
 
     Args:
         folder: As given to `save_best`.
         metric: As given to `save_best`.
-        average: Load the mean of all the sets that `save_best(keep=...)` holds.
+        average: Load the mean of all the sets of weights that `save_best(keep=...)` has kept.
 
     Examples:
         >>> fh.at_end(restore_best("run", "val/loss"))
         at_end(restore_best('run', 'val/loss'))
     """
-    path = folders.best_path(stores.location("folder", folder), arguments.text("metric", metric))
+    path = _best_path(folder, metric)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        if not ranks.gather(path.exists(), "a best file")[0]:
-            raise FileNotFoundError(
-                f"there is no {path}; save_best writes it at the first finite value of "
-                f"{metric!r}. Metrics with a best value: {list(state.best)}"
-            )
-        saved, run = files.read_on_all_ranks(path), Scope.current()
-        if saved["metric"] != metric:
-            raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
-        run_id = ranks.gather(run.run_id if run else None, "a run's id")[0]  # Files have rank 0's.
-        own = run_id in (None, saved["run_id"]) or best_files.is_inherited(
-            saved, state, run.first_step if run else 0
-        )
-        if not own and path.name in context_of(run).folders.get(path.parent).best_files:
-            raise FileNotFoundError(
-                f"{path} is from another run, and this run has not saved a best {metric!r} "
-                "there. To load that one on purpose, use load_weights"
-            )
-        source, others = path, list[stores.Location]()
-        if run and saved["run_id"] == run_id:
-            source, others = best_files.of_this_history(
-                path, saved, state, average, context_of(run).resume_status
-            )
-        elif average:
-            others = list(best_files.sound_runners_up(path, saved, run_id if own else None))
-        saved = saved if source == path else files.read_on_all_ranks(source)
-        saved = per_rank.with_rank_weights(saved, source)
-        if average:
-            picked = weights.pick_model(state, saved["source"])
-            saved |= loading.mean([(source, saved), *((one, None) for one in others)], picked)
-        _restore(state, saved, source)
-        best_files.note_replaced(context_of(run), state)
+        _restore_best(state, path, metric, average)
         return state, False
 
     return declare(hook, together=True)
 
 
-def _restore(state: State, saved: dict[str, Any], path: Location) -> None:
+def _restore_best(state: State, path: Location, metric: str, average: bool) -> None:
+    scope = Scope.current()  # None if the hook is called by hand, outside a run.
+    saved = _read_best_file(state, path, metric)
+    source, runners_up = _files_to_restore(scope, state, path, saved, average)
+    if source != path:
+        saved = files.read_on_all_ranks(source)
+    saved = per_rank.with_rank_weights(saved, source)
+    if average:
+        model = weights.pick_model(state, saved["source"])
+        not_read_yet = [(runner_up, None) for runner_up in runners_up]
+        saved |= loading.mean([(source, saved), *not_read_yet], model)
+    _load_best_weights(state, saved, source)
+    best_files.note_weights_replaced(context_of(scope), state)
+
+
+def _read_best_file(state: State, path: Location, metric: str) -> dict[str, Any]:
+    exists_for_rank_0 = ranks.gather(path.exists(), "a best file")[0]
+    if not exists_for_rank_0:
+        raise FileNotFoundError(
+            f"there is no {path}; save_best writes it at the first finite value of "
+            f"{metric!r}. Metrics with a best value: {list(state.best)}"
+        )
+    saved = files.read_on_all_ranks(path)
+    if saved["metric"] != metric:
+        raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
+    return saved
+
+
+def _files_to_restore(
+    scope: Scope | None, state: State, path: Location, saved: dict[str, Any], average: bool
+) -> FilesToRestore:
+    """Which files to load, given whose the best file at `path` is."""
+    context = context_of(scope)
+    run_id = ranks.gather(scope.run_id if scope else None, "a run's id")[0]  # Files have rank 0's.
+    if scope and saved["run_id"] == run_id:
+        return best_files.files_of_this_attempt(path, saved, state, average, context.resume_status)
+
+    is_foreign = scope is not None and not best_files.is_inherited(saved, state, scope.first_step)
+    if is_foreign and path.name in context.folders.get(path.parent).best_files:
+        raise FileNotFoundError(
+            f"{path} is from another run, and this run has not saved a best {saved['metric']!r} "
+            "there. To load that one on purpose, use load_weights"
+        )
+    if not average:
+        return FilesToRestore(path, [])
+    # A branch may have added runners-up of its own to the best file that it has inherited.
+    runners_up = best_files.sound_runners_up(path, saved, None if is_foreign else run_id)
+    return FilesToRestore(path, list(runners_up))
+
+
+def _load_best_weights(state: State, saved: dict[str, Any], path: Location) -> None:
     extra = state.extras.get(saved["source"])
     if isinstance(extra, weights.AverageWithoutCopy):
-        loaded = {f"module.{key}": value for key, value in saved["model"].items()}
-        weights.load(extra, loaded | {"n_averaged": extra.n_averaged})
+        averaged = {f"module.{key}": value for key, value in saved["model"].items()}
+        weights.load(extra, averaged | {"n_averaged": extra.n_averaged})
         return
+    # A schedule-free optimizer gives the model other weights in eval mode. The file has those.
     switched = in_train_mode(state) if extra is None else []
     for optimizer in switched:
-        optimizer.eval()  # The file has the weights of that mode.
+        optimizer.eval()
     weights.load_saved(saved, weights.pick_model(state, saved["source"]), path)
-    for optimizer in () if has_ended(state) else switched:
-        optimizer.train()
+    if not has_ended(state):
+        for optimizer in switched:
+            optimizer.train()

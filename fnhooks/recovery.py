@@ -1,22 +1,29 @@
-"""Going back to an earlier checkpoint."""
+"""`roll_back`: going back to an earlier checkpoint in mid-run, as after a spike in the loss.
+
+Only what training has changed goes back, while the step and the data go on. A roll-back at step 35
+to the checkpoint of step 10 is remembered as the stretch `(10, 35)`. The checkpoints inside that
+stretch, of steps 20 and 30, are abandoned: no later roll-back goes to them.
+"""
 
 from __future__ import annotations
 
-import logging
-import math
 from collections.abc import Iterator
+from typing import Any
+
+import attrs
 
 from fnhooks.base import arguments, notes, ranks
 from fnhooks.base.kinds import modules
-from fnhooks.base.messages import describe, warn
+from fnhooks.base.messages import describe, logger, warn
 from fnhooks.context import context_of
 from fnhooks.resume import best_files, finiteness, optimizer_settings, restoring
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import files, folders, frozen_parameters, stores
+from fnhooks.storage.stores import Location
 from fnhooks.tree.spec import factory
 
-_KEY = "roll_back"
+_MEMORY_KEY = "roll_back"  # In `state.memory`, the list of abandoned stretches.
 
 
 @factory
@@ -24,16 +31,18 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     """Put the models, optimizer state and extras back to an earlier checkpoint of this run.
 
     The step, the data, the generators, the learning rate, the best value and the logs go on, so
-    the batches in between are skipped. It says so on the `fnhooks` logger, and records the total
-    as `roll_backs`. If the folder has no checkpoint to use, a branch goes back to where it began,
-    and weights that are not finite to where the run was resumed. Failing that, it warns if the
-    weights are finite, and raises `FloatingPointError` if not. It waits for the device.
+    the batches in between are skipped. The hook reports each roll-back on the `fnhooks` logger, and
+    records their number as the metric `roll_backs`. It waits for the device.
+
+    If the folder has no checkpoint to use, a branch goes back to where it began, and a run whose
+    weights are not finite goes back to where it was resumed. Failing that, the hook warns if the
+    weights are finite, and raises `FloatingPointError` if they are not.
 
     Args:
-        folder: Where `checkpoint` saves. It uses only checkpoints that the trigger asked for, not
-            those of a pause, and none from a stretch that an earlier roll-back abandoned.
-        margin: It takes the newest finite checkpoint that is so many steps old, since trouble
-            starts before it shows. If none is, it takes the oldest.
+        folder: Where `checkpoint` saves. Only checkpoints that its trigger asked for are used: none
+            that a pause wrote, and none from a stretch that an earlier roll-back abandoned.
+        margin: The hook takes the newest finite checkpoint that is at least so many steps old,
+            since trouble starts before it shows. If none is that old, it takes the oldest.
         limit: One more roll-back than this raises `RuntimeError`.
 
     Examples:
@@ -44,97 +53,130 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
         ({'bias': 35.0, 'roll_backs': 1}, 10.0)
     """
     path = stores.location("folder", folder)
-    margin, limit = arguments.whole("margin", margin, 0), arguments.whole("limit", limit, 0)
+    margin = arguments.whole("margin", margin, 0)
+    limit = arguments.whole("limit", limit, 0)
 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("roll_back needs every rank; take it out of main_process")
-        shelf = context_of(scope).folders.get(path)
-
-        def start(state: State) -> None:
-            shelf.abandoned = state.memory.get(_KEY, [])
-            if not (shelf.has_checkpoints or scope.resumed_from or folders.checkpoints(path)):
-                warn(f"roll_back has nothing to go back to: add checkpoint({describe(folder)})")
-
-        def hook(state: State, step: int) -> tuple[State, bool]:
-            done = state.memory.get(_KEY, [])
-            if shelf.abandoned is None or (done and done[-1][1] == step):
-                return state, False  # It is before the start, or another trigger came first.
-            if len(done) >= limit:
-                raise RuntimeError(
-                    f"roll_back has gone back limit={limit} times, at steps "
-                    f"{[end for _, end in done]}, and is asked again. Look at the data and the "
-                    "rate, or raise the limit"
-                )
-            if (target := _restored(state, scope, shelf, margin)) is None:
-                if not finiteness.is_finite(state):
-                    raise FloatingPointError(
-                        f"the weights are not finite at step {step}, and {path} has no checkpoint "
-                        "to go back to. Save one early, with (at(0) | every(n))(checkpoint(...))"
-                    )
-                warn(f"roll_back has no checkpoint to use at step {step}; training goes on")
-                return state, False
-            if scope.is_main:
-                message = "fnhooks: rolled back from step %d to the weights of step %d"
-                logging.getLogger("fnhooks").warning(message, step, target)
-            shelf.abandoned = done = [*done, (target, step)]
-            return state.remember(_KEY, done).record({"roll_backs": len(done)}), False
-
-        scope.on_start(start)
-        yield hook
+        run_folder = context_of(scope).folders.get(path)
+        rollback = _RollBack(scope, run_folder, folder, path, margin, limit)
+        scope.on_start(rollback.start)
+        yield rollback.hook
 
     return managed(open, together=True)
 
 
-def _restored(
-    state: State, scope: Scope, shelf: folders.CheckpointFolder, margin: int
-) -> int | None:
-    """Load the checkpoint that is to be used, and return its step."""
-    is_finite = finiteness.checkpoint_test(scope.notes, state)
-    for path in _candidates(state, scope, shelf, margin):
-        try:
-            saved = files.read_on_all_ranks(path)
-        except files.DamagedFile as error:
-            warn(f"{error}; trying another checkpoint")
-            continue
-        if changed := frozen_parameters.changed_since(saved, modules(state.model)):
-            warn(f"{path} left out {changed}, which is trained now; trying another checkpoint")
-        elif is_finite(saved):
-            feed = context_of(scope).feed
-            with optimizer_settings.preserved(state, scope.notes[notes.SCRIPT_SETTINGS]):
-                restoring.roll_back_objects(
-                    state, saved, path, feed.cursor.data_parts.parts if feed else []
-                )
-            best_files.note_replaced(context_of(scope), state)
-            return int(saved["step"])
-    return None
+@attrs.define(eq=False)
+class _RollBack:
+    """One `roll_back` hook in one run."""
 
+    scope: Scope
+    folder: folders.CheckpointFolder
+    folder_as_given: arguments.PathLike  # For messages.
+    path: Location
+    margin: int
+    limit: int
 
-def _candidates(
-    state: State, scope: Scope, shelf: folders.CheckpointFolder, margin: int
-) -> Iterator[stores.Location]:
-    """The checkpoints to try, in order."""
-    steps = []
-    if scope.is_main:
-        shelf.wait()
-        own = {s: e for s, e in shelf.entries(state.step - 1).items() if e.run_id == scope.run_id}
-        steps = folders.candidates(own, shelf.keep, shelf.abandoned or ())
-    steps, lost = ranks.gather((steps, shelf.lost), "the checkpoints to go back to")[0]
-    steps = [step for step in steps if lost is None or step > lost]
-    old = [step for step in steps if step <= state.step - margin]
-    differs = lost is not None and not old and len(steps) < (shelf.keep or math.inf)
-    if differs:
-        context_of(scope).resume_status.inexact(
-            f"{shelf.folder} has lost its checkpoints up to step {lost}, so roll_back cannot go "
-            "back as far as the unbroken run would"
+    def start(self, state: State) -> None:
+        self.folder.abandoned = state.memory.get(_MEMORY_KEY, [])
+        if self.folder.has_checkpoints or self.scope.resumed_from or folders.checkpoints(self.path):
+            return
+        warn(
+            f"roll_back has nothing to go back to: add checkpoint({describe(self.folder_as_given)})"
         )
-    for step in [*reversed(old), *steps[len(old) :]]:
-        yield folders.checkpoint_path(shelf.folder, step)
-    history = context_of(scope).history
-    if point := history.branch_point(scope):
-        yield point
-    # An unbroken run would not have this one, so it is for where that is of no concern.
-    if history.file and (
-        differs or not context_of(scope).folders.saved_to() or not finiteness.is_finite(state)
-    ):
-        yield history.file
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        stretches = state.memory.get(_MEMORY_KEY, [])
+        earlier_steps = [from_step for _, from_step in stretches]
+        has_started = self.folder.abandoned is not None
+        another_trigger_came_first = bool(earlier_steps) and earlier_steps[-1] == step
+        if not has_started or another_trigger_came_first:
+            return state, False
+        if len(stretches) >= self.limit:
+            raise RuntimeError(
+                f"roll_back has gone back limit={self.limit} times, at steps {earlier_steps}, "
+                "and is asked again. Look at the data and the rate, or raise the limit"
+            )
+        to_step = self._load_first_usable(state)
+        if to_step is None:
+            self._report_no_checkpoint(state, step)
+            return state, False
+        if self.scope.is_main:
+            message = "fnhooks: rolled back from step %d to the weights of step %d"
+            logger.warning(message, step, to_step)
+        stretches = [*stretches, (to_step, step)]
+        self.folder.abandoned = stretches
+        state = state.remember(_MEMORY_KEY, stretches)
+        return state.record({"roll_backs": len(stretches)}), False
+
+    def _report_no_checkpoint(self, state: State, step: int) -> None:
+        if not finiteness.is_finite(state):
+            raise FloatingPointError(
+                f"the weights are not finite at step {step}, and {self.path} has no checkpoint "
+                "to go back to. Save one early, with (at(0) | every(n))(checkpoint(...))"
+            )
+        warn(f"roll_back has no checkpoint to use at step {step}; training goes on")
+
+    def _load_first_usable(self, state: State) -> int | None:
+        """Load the first candidate that is whole and finite, and return its step."""
+        is_finite = finiteness.checkpoint_test(self.scope.notes, state)
+        for path in self._candidates(state):
+            try:
+                saved = files.read_on_all_ranks(path)
+            except files.DamagedFile as error:
+                warn(f"{error}; trying another checkpoint")
+                continue
+            if unfrozen := frozen_parameters.changed_since(saved, modules(state.model)):
+                warn(f"{path} left out {unfrozen}, which is trained now; trying another checkpoint")
+            elif is_finite(saved):
+                self._load(state, saved, path)
+                return int(saved["step"])
+        return None
+
+    def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:
+        context = context_of(self.scope)
+        data_parts = context.feed.cursor.data_parts.parts if context.feed else []
+        with optimizer_settings.preserved(state, self.scope.notes[notes.SCRIPT_SETTINGS]):
+            restoring.roll_back_objects(state, saved, path, data_parts)
+        best_files.note_weights_replaced(context, state)
+
+    def _candidates(self, state: State) -> Iterator[Location]:
+        """The checkpoints to try, in order. All ranks get the same ones."""
+        context = context_of(self.scope)
+        steps_here = self._steps_in_folder(state) if self.scope.is_main else []
+        topic = "the checkpoints to go back to"
+        steps, last_lost = ranks.gather((steps_here, self.folder.lost), topic)[0]
+        if last_lost is not None:  # The run was resumed from elsewhere, and this folder has a gap.
+            steps = [step for step in steps if step > last_lost]
+        old_enough = [step for step in steps if step <= state.step - self.margin]
+        too_recent = [step for step in steps if step > state.step - self.margin]
+
+        folder_is_full = bool(self.folder.keep and len(steps) >= self.folder.keep)
+        needs_a_lost_one = last_lost is not None and not old_enough and not folder_is_full
+        if needs_a_lost_one:
+            context.resume_status.inexact(
+                f"{self.folder.folder} has lost its checkpoints up to step {last_lost}, so "
+                "roll_back cannot go back as far as the unbroken run would"
+            )
+        for step in [*reversed(old_enough), *too_recent]:
+            yield folders.checkpoint_path(self.folder.folder, step)
+        if branch_point := context.history.branch_point(self.scope):
+            yield branch_point
+
+        # An unbroken run would not have the checkpoint that this one was resumed from. So that is
+        # used only if the run is inexact anyway, saves no checkpoints, or could not go on without.
+        resumed_from = context.history.file
+        if not resumed_from:
+            return
+        if needs_a_lost_one or not context.folders.saved_to() or not finiteness.is_finite(state):
+            yield resumed_from
+
+    def _steps_in_folder(self, state: State) -> list[int]:
+        """The steps of this run's checkpoints that a roll-back may go to, oldest first."""
+        self.folder.wait()
+        entries = self.folder.entries(state.step - 1)
+        of_run = {
+            step: entry for step, entry in entries.items() if entry.run_id == self.scope.run_id
+        }
+        return folders.candidates(of_run, self.folder.keep, self.folder.abandoned or ())

@@ -1,15 +1,25 @@
-"""The files of one metric's best weights: which are this run's, and which of them to keep."""
+"""The files of one metric's best weights: which are this run's, and which of them to keep.
+
+With `save_best("run", "loss", keep=3)`, the folder has the best weights and two runners-up:
+
+    best-loss.pt
+    best-loss.step-000000200.pt
+    best-loss.step-000000500.pt
+
+These files are written at once, and checkpoints only now and then. So after a kill they may be
+ahead of the resumed run: it goes on from step 600, while `best-loss.pt` is of step 700. They may
+also be another run's, or be inherited from the run that this one has branched off.
+"""
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnhooks import metrics
 from fnhooks.base import ranks
-from fnhooks.base.messages import warn
+from fnhooks.base.messages import logger, warn
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext, context_of
 from fnhooks.metrics import MetricValue, Mode
@@ -18,204 +28,270 @@ from fnhooks.state import State
 from fnhooks.storage import files, folders, stores
 from fnhooks.storage.stores import Location
 
-PASSED_OVER = "save_best passed over:"  # With the metric, the memory key of that value's step.
+
+def _runner_up_path(best_path: Location, step: int) -> Location:
+    return best_path.with_name(f"{best_path.stem}.step-{step:09d}.pt")
 
 
-def key_of(path: Location) -> str:
-    return f"save_best:{stores.identity(path.parent)}/{path.name}"
+def _list_runners_up(best_path: Location) -> list[Location]:
+    pattern = re.compile(re.escape(best_path.stem) + r"\.step-\d{9,}\.pt")
+    names = sorted(stores.names(best_path.parent))
+    return [best_path.with_name(name) for name in names if pattern.fullmatch(name)]
 
 
-def runner_up(best: Location, step: int) -> Location:
-    return best.with_name(f"{best.stem}.step-{step:09d}.pt")
+def is_inherited(header: Mapping[str, Any], state: State, first_step: int) -> bool:
+    """Whether the file has this run's best value, and that is from before this call began."""
+    is_from_before = first_step > 0 and header["step"] <= first_step
+    return is_from_before and state.best.get(header["metric"]) == (header["value"], header["step"])
 
 
-def runners_up(best: Location) -> list[Location]:
-    pattern = re.compile(re.escape(best.stem) + r"\.step-\d{9,}\.pt")
-    return [
-        best.with_name(name)
-        for name in sorted(stores.names(best.parent))
-        if pattern.fullmatch(name)
-    ]
-
-
-def is_inherited(saved: Mapping[str, Any], state: State, first_step: int) -> bool:
-    """Whether it is the very best value that this run has had from the one that it branched off."""
-    carried = first_step > 0 and saved["step"] <= first_step
-    return carried and state.best.get(saved["metric"]) == (saved["value"], saved["step"])
-
-
-def note_replaced(context: RunContext, state: State) -> None:
-    context.weights_replaced = (state.step, state.metrics)
-
-
-def is_of_other_weights(
-    context: RunContext, state: State, metric: str, reading: MetricValue
-) -> bool:
-    """Whether the model has been given other weights since this value was recorded."""
-    replaced_at, metrics_then = context.weights_replaced or (None, {})
-    if replaced_at != state.step:
-        return reading.step == state.memory.get(PASSED_OVER + metric)
-    is_new = metrics_then.get(metric) is not state.metrics.get(metric)
-    return reading.step == state.step and not any(ranks.gather(is_new, "a value's weights"))
-
-
-def sound_runners_up(
-    path: Location, best: Mapping[str, Any], run_id: str | None
-) -> dict[Location, int]:
-    """The other sets of weights that the run of `best` has kept, each with its step."""
-    found = {}
-    for other in runners_up(path) if ranks.is_main() else ():
-        try:
-            saved = files.checked_header(other)
-        except files.DamagedFile as error:
-            warn(f"{error}; restore_best does without it")
-            continue
-        if saved.get("run_id") in (best["run_id"], run_id or "") and saved["step"] != best["step"]:
-            found[other.name] = saved["step"]
-    shared_out = ranks.gather(found, "the best files")[0]
-    return {path.with_name(name): step for name, step in shared_out.items()}
-
-
-def of_this_history(
-    path: Location, saved: dict[str, Any], state: State, average: bool, status: ResumeStatus
-) -> tuple[Location, list[Location]]:
-    """The file of the run's best weights, and with `average` those of the next best.
-
-    An attempt that was killed may have written one at a step that this one has not reached, or at
-    which it has judged otherwise.
-    """
-    best = state.best.get(saved["metric"])
-    # What `at_end` judges is in no checkpoint, and so not in the `best` of an extended run.
-    is_right = saved["step"] <= state.step and (
-        best is None or best.step == saved["step"] or saved.get("at_end", True)
-    )
-    others = sound_runners_up(path, saved, None) if average or not is_right else {}
-    past = {other: step for other, step in others.items() if step <= state.step}
-    source = path
-    if not is_right:
-        source = next((p for p, step in past.items() if best and step == best.step), path)
-    if (source == path and not is_right) or (average and (not is_right or past != others)):
-        status.inexact(
-            f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
-            f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
-            f"that are there, of step {others.get(source, saved['step'])}"
-        )
-    return source, [other for other in past if other != source and average]
+# Writing, for `save_best`.
 
 
 class BestFiles:
-    """Rank 0 touches the files. All ranks know what they hold, and so decide alike."""
+    """Only rank 0 touches the files. All ranks know what they hold, and so decide alike."""
 
     def __init__(self, scope: Scope, path: Location, metric: str, mode: Mode, keep: int) -> None:
-        self.scope, self.path, self.metric, self.mode, self.keep = scope, path, metric, mode, keep
-        self.best: MetricValue | None = None  # It may be newer than the checkpoint.
-        self.others: list[MetricValue] = []
-        self.foreign: list[Location] = []  # They are set aside when this run first writes.
+        self.scope = scope
+        self.path = path
+        self.metric = metric
+        self.mode = mode
+        self.max_runners_up = keep - 1
+        self.best: MetricValue | None = None  # That of the file, which may be ahead of the state.
+        self.runners_up: list[MetricValue] = []
+        self.foreign: list[Location] = []  # Others' files, set aside when this run first writes.
 
-    def start(self, state: State, own_folder: bool) -> None:
+    def start(self, state: State, is_checkpoint_folder: bool) -> None:
+        """Find out what the folder holds already. All ranks must call it."""
         if ranks.is_main():
-            self._find(state, own_folder)
+            self._scan_folder(state, is_checkpoint_folder)
             self._prune()
-        self.best, self.others = ranks.gather((self.best, self.others), "the best files")[0]
+        self.best, self.runners_up = ranks.gather((self.best, self.runners_up), "the best files")[0]
 
-    def _find(self, state: State, own_folder: bool) -> None:
-        source, inherited = context_of(self.scope).history.file, False
-        if source and self.metric in state.best and not self.path.exists():
-            self._copy_if_inherited(source.with_name(self.path.name), state)
-        for path in [self.path] * self.path.exists() + runners_up(self.path):
-            saved = self._header(path) if source or state.step else None
-            inherited = inherited or (
-                saved is not None and is_inherited(saved, state, self.scope.first_step)
-            )
-            # What it inherits stays the parent's file, unless it lies in this run's own folder.
-            if not saved or not (
-                saved["run_id"] == self.scope.run_id
-                or (own_folder and is_inherited(saved, state, self.scope.first_step))
-            ):
+    def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> None:
+        loaded = context_of(self.scope).history.file
+        if loaded and self.metric in state.best and not self.path.exists():
+            self._copy_if_inherited(loaded.with_name(self.path.name), state)
+        paths = [self.path] if self.path.exists() else []
+        paths += _list_runners_up(self.path)
+        is_new_run = not loaded and not state.step
+        has_inherited_file = False
+        for path in paths:
+            header = None if is_new_run else self._header(path)
+            if header is None:
+                self.foreign.append(path)
+                continue
+            inherited = is_inherited(header, state, self.scope.first_step)
+            if inherited:
+                has_inherited_file = True
+            # What a run inherits stays its parent's file, unless it lies in the run's own folder.
+            is_ours = header["run_id"] == self.scope.run_id or (inherited and is_checkpoint_folder)
+            if not is_ours:
                 self.foreign.append(path)
             elif path == self.path:
-                self.best = MetricValue(saved["value"], saved["step"])
+                self.best = MetricValue(header["value"], header["step"])
             else:
-                self.others.append(MetricValue(saved["value"], saved["step"]))
-        best = state.best.get(self.metric)
-        is_stale = best and self.best and self.best.step < best.step and self._beats(best.value)
-        if best and (is_stale or not self.best) and not inherited:
-            warn(
-                f"{self.path} does not hold this run's best weights, of step "
-                f"{state.best[self.metric].step}. Put that file back; a better value will write "
-                "a new one"
-            )
-
-    def _beats(self, value: float) -> bool:
-        return metrics.improves(value, self.best and self.best.value, self.mode)
-
-    def tell_if_ahead(self, state: State) -> None:
-        best, held = state.best.get(self.metric), self.best
-        if best and held and best.step != held.step > self.scope.first_step:
-            message = "fnhooks: %s holds %s=%.6g of step %d, from an attempt that was cut"
-            logging.getLogger("fnhooks").warning(message, self.path, self.metric, *held)
+                self.runners_up.append(MetricValue(header["value"], header["step"]))
+        if not has_inherited_file:
+            self._warn_if_best_is_lost(state)
 
     def _header(self, path: Location) -> dict[str, Any] | None:
+        """None for a file that is damaged, or that was judged by another metric or mode."""
         try:
-            saved = files.checked_header(path)
+            header = files.checked_header(path)
         except files.DamagedFile as error:
             warn(f"{error}; the next best value will replace it")
             return None
-        return (
-            saved if (saved.get("metric"), saved.get("mode")) == (self.metric, self.mode) else None
-        )
+        if header.get("metric") == self.metric and header.get("mode") == self.mode:
+            return header
+        return None
 
     def _copy_if_inherited(self, source: Location, state: State) -> None:
-        if (
-            source.is_file()
-            and (saved := self._header(source))
-            and is_inherited(saved, state, self.scope.first_step)
-        ):
+        if not source.is_file():
+            return
+        header = self._header(source)
+        if header and is_inherited(header, state, self.scope.first_step):
             files.copy(source, self.path)
 
-    def place_for(self, reading: MetricValue, is_best: bool) -> Location | None:
-        """The file for these weights, if they are among the best."""
-        if is_best and self._beats(reading.value):
-            return self.path
-        rival = next(
-            (one for one in (self.best, *self.others) if one and one.step == reading.step), None
+    def _warn_if_best_is_lost(self, state: State) -> None:
+        best_of_run = state.best.get(self.metric)
+        if best_of_run is None:
+            return
+        file_is_missing_or_older = self.best is None or (
+            self.best.step < best_of_run.step and self._beats(best_of_run.value, self.best)
         )
-        if rival is not None and rival is self.best:
-            return None
-        if rival is None and len(self.others) >= self.keep - 1:
-            if not self.others:
-                return None
-            rival = self._ranked()[-1]
-        good = metrics.improves(reading.value, rival and rival.value, self.mode)
-        return runner_up(self.path, reading.step) if good else None
+        if file_is_missing_or_older:
+            warn(
+                f"{self.path} does not hold this run's best weights, of step {best_of_run.step}. "
+                "Put that file back; a better value will write a new one"
+            )
 
-    def add(self, reading: MetricValue, write: files.PendingWrite) -> None:
-        """At every moment, each set of weights that is to be kept is whole in some file."""
-        path = write.path
-        demoted = self.best if path == self.path and self.keep > 1 else None
-        demoted = None if demoted and demoted.step == reading.step else demoted
+    def tell_if_ahead(self, state: State) -> None:
+        """At the end, say so if the file has a value that this attempt has never reached."""
+        best_of_run = state.best.get(self.metric)
+        if best_of_run is None or self.best is None:
+            return
+        if self.best.step != best_of_run.step and self.best.step > self.scope.first_step:
+            message = "fnhooks: %s holds %s=%.6g of step %d, from an attempt that was cut"
+            logger.warning(message, self.path, self.metric, self.best.value, self.best.step)
+
+    def path_for(self, latest: MetricValue, is_best_of_run: bool) -> Location | None:
+        """The file for the weights that gave this value, or None if they are not among the best."""
+        if is_best_of_run and self._beats(latest.value, self.best):
+            return self.path
+        if self.best is not None and self.best.step == latest.step:
+            return None
+        # The value must beat one of its own step, or the worst runner-up if there is no free place.
+        rival = next((other for other in self.runners_up if other.step == latest.step), None)
+        if rival is None and len(self.runners_up) >= self.max_runners_up:
+            if not self.runners_up:
+                return None
+            rival = self._ranked_runners_up()[-1]
+        if self._beats(latest.value, rival):
+            return _runner_up_path(self.path, latest.step)
+        return None
+
+    def _beats(self, value: float, rival: MetricValue | None) -> bool:
+        return metrics.improves(value, None if rival is None else rival.value, self.mode)
+
+    def add(self, latest: MetricValue, write: files.PendingWrite) -> None:
+        """Write a file. At every moment, each set of weights that is kept is whole in some file."""
+        is_new_best = write.path == self.path
+        demoted = None
+        if is_new_best and self.max_runners_up and self.best and self.best.step != latest.step:
+            demoted = self.best
         if ranks.is_main():
-            while self.foreign:
-                if (other := self.foreign.pop()).exists():
-                    folders.set_aside(other)
+            self._set_foreign_files_aside()
             if demoted and self.path.exists():
-                files.copy(self.path, runner_up(self.path, demoted.step))
+                files.copy(self.path, _runner_up_path(self.path, demoted.step))
             write()
-        if path == self.path:
-            self.best, self.others = reading, [*self.others, *filter(None, [demoted])]
+        if is_new_best:
+            self.best = latest
+            if demoted:
+                self.runners_up = [*self.runners_up, demoted]
         else:
-            self.others = [*(one for one in self.others if one.step != reading.step), reading]
+            others = [other for other in self.runners_up if other.step != latest.step]
+            self.runners_up = [*others, latest]
         self._prune()
 
-    def _ranked(self) -> list[MetricValue]:
+    def _set_foreign_files_aside(self) -> None:
+        while self.foreign:
+            path = self.foreign.pop()
+            if path.exists():
+                folders.set_aside(path)
+
+    def _ranked_runners_up(self) -> list[MetricValue]:
+        """The best comes first, and of equal values the earliest."""
         sign = 1 if self.mode == "min" else -1
-        return sorted(self.others, key=lambda one: (sign * one.value, one.step))
+        return sorted(self.runners_up, key=lambda other: (sign * other.value, other.step))
 
     def _prune(self) -> None:
-        distinct = [one for one in self._ranked() if not self.best or one.step != self.best.step]
-        kept = distinct[: self.keep - 1]
+        ranked = self._ranked_runners_up()
+        if self.best is not None:
+            ranked = [other for other in ranked if other.step != self.best.step]
+        kept = ranked[: self.max_runners_up]
         if ranks.is_main():
-            folders.remove(
-                [runner_up(self.path, one.step) for one in self.others if one not in kept]
-            )
-        self.others = kept
+            dropped = [other for other in self.runners_up if other not in kept]
+            folders.remove([_runner_up_path(self.path, other.step) for other in dropped])
+        self.runners_up = kept
+
+
+# Values that are out of date. If `roll_back` or `restore_best` loads other weights between
+# `evaluate` and `save_best`, the value that was recorded says nothing about the live weights.
+
+# With the metric after it, this is the key in `state.memory` of such a value's step.
+_PASSED_OVER = "save_best passed over:"
+
+
+def note_weights_replaced(context: RunContext, state: State) -> None:
+    context.weights_replaced = (state.step, state.metrics)
+
+
+def is_of_replaced_weights(
+    context: RunContext, state: State, metric: str, latest: MetricValue
+) -> bool:
+    """Whether the model has been given other weights since this value was recorded."""
+    replaced_at, metrics_before = context.weights_replaced or (None, {})
+    if replaced_at != state.step:
+        return latest.step == state.memory.get(_PASSED_OVER + metric)
+    if latest.step != state.step:
+        return False
+    recorded_again = metrics_before.get(metric) is not state.metrics.get(metric)
+    return not any(ranks.gather(recorded_again, "a value's weights"))
+
+
+def passed_over(state: State, metric: str, latest: MetricValue) -> State:
+    """The state in which `is_of_replaced_weights` knows this value at later steps too."""
+    return state.remember(_PASSED_OVER + metric, latest.step)
+
+
+# Reading, for `restore_best`.
+
+
+class FilesToRestore(NamedTuple):
+    best: Location
+    runners_up: list[Location]  # Empty unless they are to be averaged with the best.
+
+
+def sound_runners_up(
+    best_path: Location, best_header: Mapping[str, Any], run_id: str | None
+) -> dict[Location, int]:
+    """The runners-up of the best file's run or of `run_id`, each with its step.
+
+    All ranks must call it.
+    """
+    run_ids = (best_header["run_id"], run_id or "")
+    paths = _list_runners_up(best_path) if ranks.is_main() else []
+    step_by_name = {}
+    for path in paths:
+        try:
+            header = files.checked_header(path)
+        except files.DamagedFile as error:
+            warn(f"{error}; restore_best does without it")
+            continue
+        if header.get("run_id") in run_ids and header["step"] != best_header["step"]:
+            step_by_name[path.name] = header["step"]
+    step_by_name = ranks.gather(step_by_name, "the best files")[0]
+    return {best_path.with_name(name): step for name, step in step_by_name.items()}
+
+
+def files_of_this_attempt(
+    path: Location, header: Mapping[str, Any], state: State, average: bool, status: ResumeStatus
+) -> FilesToRestore:
+    """The files with the weights that an unbroken run would restore now. It warns if some are gone.
+
+    `path` is this run's best file. But an attempt that was killed may have written it at a step
+    that this attempt has not reached, or at which this attempt has judged otherwise.
+    """
+    file_is_current = _is_current(header, state)
+    if file_is_current and not average:
+        return FilesToRestore(path, [])
+    runners_up = sound_runners_up(path, header, None)
+    reached = {other: step for other, step in runners_up.items() if step <= state.step}
+    source = path
+    best_of_run = state.best.get(header["metric"])
+    if best_of_run and not file_is_current:
+        source = next((other for other, step in reached.items() if step == best_of_run.step), path)
+
+    lacks_the_best = not file_is_current and source == path
+    lacks_a_runner_up = not file_is_current or reached != runners_up
+    if lacks_the_best or (average and lacks_a_runner_up):
+        status.inexact(
+            f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
+            f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
+            f"that are there, of step {runners_up.get(source, header['step'])}"
+        )
+    if not average:
+        return FilesToRestore(source, [])
+    return FilesToRestore(source, [other for other in reached if other != source])
+
+
+def _is_current(header: Mapping[str, Any], state: State) -> bool:
+    """Whether the best file is the one that this attempt would have written by now."""
+    if header["step"] > state.step:
+        return False
+    best_of_run = state.best.get(header["metric"])
+    if best_of_run is None or best_of_run.step == header["step"]:
+        return True
+    # What `at_end` judges is in no checkpoint, and so not in the `best` of an extended run.
+    return bool(header.get("at_end", True))

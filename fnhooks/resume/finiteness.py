@@ -1,10 +1,14 @@
-"""Whether all that training needs is finite: parameters, moments and running statistics."""
+"""Whether all that training needs is finite: parameters, optimizer moments and running statistics.
+
+A resume or a roll-back must not go to a checkpoint that has NaN in it. But not every infinity is a
+fault, since an attention mask is full of `-inf` on purpose. So only these tensors are tested: the
+parameters that are trained, the optimizers' moments, and the buffers that began finite.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import torch
 from toolz import get_in
@@ -15,102 +19,153 @@ from fnhooks.base.kinds import modules, named
 from fnhooks.state import State
 from fnhooks.storage import optimizers
 from fnhooks.wrappers import naming, tensors
-from fnhooks.wrappers.tensors import all_finite
 
-Name = tuple[str, str]  # Of a model and its tensor, or of an optimizer and its moment.
+# The owner and the key, such as ("encoder", "fc.weight") or ("optimizer", "3.exp_avg"). The owner
+# of a single model's tensors is "". Checkpoints store these, so they are plain tuples.
+TensorName: TypeAlias = tuple[str, str]
+KeyPath: TypeAlias = tuple[Any, ...]  # The keys that lead to a tensor in a checkpoint.
 
-
-def trained_parameters(state: State) -> dict[Name, Any]:
-    """A frozen parameter, or one that no optimizer holds, may be a mask of `-inf`."""
-    found = {
-        (name, key): parameter
-        for name, model in modules(state.model).items()
-        for key, parameter in naming.named_parameters(model)
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    }
-    held = {id(p) for one in named(state.optimizer).values() for p in optimizers.parameters(one)}
-    return {name: parameter for name, parameter in found.items() if id(parameter) in held} or found
-
-
-def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
-    """Call it on all ranks, before the first step and after it, which may have filled a mask."""
-    buffers = {
-        (name, key): buffer
-        for name, model in modules(state.model).items()
-        for key, buffer in naming.named_buffers(model)
-        if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
-    }
-    known = set(run_notes.get(notes.FINITE_BUFFERS, ()))
-    masks = [
-        name
-        for name in _non_finite(buffers)
-        if name not in known or (tensors.local(buffers[name]) < torch.inf).all()
-    ]
-    held, everyones = zip(*ranks.gather((list(buffers), masks), "the masks"), strict=True)
-    run_notes[notes.FINITE_BUFFERS] = sorted(set().union(*held).difference(*everyones))
+# The live state.
 
 
 def is_finite(state: State) -> bool:
-    """Of the trained parameters. All ranks must call it."""
-    return all(
-        ranks.gather(
-            all_finite(trained_parameters(state).values()), "whether the weights are finite"
-        )
-    )
+    """Whether the trained parameters are finite on every rank. All ranks must call it."""
+    finite_here = tensors.all_finite(trained_parameters(state).values())
+    return all(ranks.gather(finite_here, "whether the weights are finite"))
+
+
+def trained_parameters(state: State) -> dict[TensorName, Any]:
+    """A parameter that is frozen or in no optimizer is left out, as it may be a mask of `-inf`."""
+    trainable = {
+        (model_name, key): parameter
+        for model_name, model in modules(state.model).items()
+        for key, parameter in naming.named_parameters(model)
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    }
+    optimized_ids = {
+        id(parameter)
+        for optimizer in named(state.optimizer).values()
+        for parameter in optimizers.parameters(optimizer)
+    }
+    optimized = {name: value for name, value in trainable.items() if id(value) in optimized_ids}
+    return optimized or trainable  # The step may use an optimizer that is not in the state.
+
+
+def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
+    """Note which buffers are meant to be finite: all but those that are a mask on some rank.
+
+    All ranks must call it before the first step, and again after it, as it may have filled a mask.
+    """
+    buffers = {
+        (model_name, key): buffer
+        for model_name, model in modules(state.model).items()
+        for key, buffer in naming.named_buffers(model)
+        if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
+    }
+    were_finite = set(run_notes.get(notes.FINITE_BUFFERS, ()))
+    masks = [
+        name
+        for name in _non_finite_among(buffers)
+        if name not in were_finite or _has_no_nan_or_plus_infinity(buffers[name])
+    ]
+    all_buffers: set[TensorName] = set()
+    all_masks: set[TensorName] = set()
+    for rank_buffers, rank_masks in ranks.gather((list(buffers), masks), "the masks"):
+        all_buffers.update(rank_buffers)
+        all_masks.update(rank_masks)
+    run_notes[notes.FINITE_BUFFERS] = sorted(all_buffers - all_masks)
+
+
+def _has_no_nan_or_plus_infinity(buffer: torch.Tensor) -> bool:
+    return bool((tensors.local(buffer) < torch.inf).all())
+
+
+# Checkpoints.
 
 
 def checkpoint_test(run_notes: dict[str, Any], state: State) -> Callable[[dict[str, Any]], bool]:
-    """A test of whether a checkpoint is finite. An older one does not list its statistics."""
-    names, statistics = list(trained_parameters(state)), run_notes.get(notes.FINITE_BUFFERS, [])
-    return lambda saved: not non_finite(saved, names, statistics)
-
-
-def non_finite_elsewhere(content: dict[str, Any], names: Iterable[Name]) -> list[Name]:
-    """Of a snapshot, what rank 0 cannot see: shards, and other ranks' own. All must call it."""
-    rank = ranks.world().rank
-    held = {name: get_in(path, content) for name, path in _paths(content, names).items()}
-    found = _non_finite({name: one for name, one in held.items() if tensors.is_sharded(one)})
-    if not found and content["ranks"][rank].keys() & {"own", "own_file"}:
-        found = _non_finite({name: one for name, one in held.items() if torch.is_tensor(one)})
-        found = [(f"rank {rank}'s {model}".strip(), key) for model, key in found[:1]]
-    return sorted(set(itertools.chain(*ranks.gather(found, "finite shards"))))
+    """A function that says whether a checkpoint of this run is finite."""
+    parameters = list(trained_parameters(state))
+    buffers = run_notes.get(notes.FINITE_BUFFERS, [])
+    return lambda saved: not non_finite(saved, parameters, buffers)
 
 
 def non_finite(
-    saved: dict[str, Any], names: Iterable[Name], statistics: Iterable[Name] = ()
-) -> list[Name]:
-    """What is not finite in a checkpoint. For shards and ranks, that is what it says itself."""
-    flagged = [(model, key) for model, key in saved.get("non_finite", ())]
-    paths = _paths(saved, [*names, *flagged], statistics)
-    stored = {name: get_in(path, saved) for name, path in paths.items()}
-    whole = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
-    found = {name for name in flagged if name not in whole} | set(_non_finite(whole))
-    for part in saved.get("ranks", ()):  # The second release did not say whose they were.
-        own = dict(part.get("own", ()))
-        found.update(_non_finite({name: own[paths[name]] for name in whole if paths[name] in own}))
-    return sorted(found)
+    saved: dict[str, Any],
+    parameters: Iterable[TensorName],
+    default_buffers: Iterable[TensorName] = (),
+) -> list[TensorName]:
+    """The tensors of a checkpoint that are not finite.
+
+    For shards and for other ranks' tensors, it goes by the checkpoint's own list "non_finite".
+    `default_buffers` are tested in an older checkpoint, which does not list its finite buffers.
+    """
+    listed = [(owner, key) for owner, key in saved.get("non_finite", ())]
+    paths = _paths(saved, [*parameters, *listed], default_buffers)
+    values = {name: get_in(path, saved) for name, path in paths.items()}
+    whole = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    names = {name for name in listed if name not in whole}
+    names.update(_non_finite_among(whole))
+    # The second release listed another rank's tensor without saying whose it was.
+    for rank_entry in saved.get("ranks", ()):
+        by_path = dict(rank_entry.get("own", ()))
+        of_rank = {name: by_path[paths[name]] for name in whole if paths[name] in by_path}
+        names.update(_non_finite_among(of_rank))
+    return sorted(names)
+
+
+def non_finite_on_ranks(
+    snapshot: dict[str, Any], parameters: Iterable[TensorName]
+) -> list[TensorName]:
+    """The tensors that are not finite and that rank 0 cannot test: shards, and other ranks' own.
+
+    All ranks must call it.
+    """
+    rank = ranks.world().rank
+    values = {name: get_in(path, snapshot) for name, path in _paths(snapshot, parameters).items()}
+    names = _non_finite_among({k: v for k, v in values.items() if tensors.is_sharded(v)})
+    rank_entry = snapshot["ranks"][rank]
+    differs_from_rank_0 = "own" in rank_entry or "own_file" in rank_entry
+    if differs_from_rank_0 and not names:
+        unsharded = _non_finite_among({k: v for k, v in values.items() if torch.is_tensor(v)})
+        if unsharded:
+            owner, key = unsharded[0]
+            names = [(f"rank {rank}'s {owner}".strip(), key)]
+    by_rank = ranks.gather(names, "finite shards")
+    return sorted({name for rank_names in by_rank for name in rank_names})
 
 
 def _paths(
-    saved: dict[str, Any], names: Iterable[Name], statistics: Iterable[Name] = ()
-) -> dict[Name, tuple[Any, ...]]:
-    """The keys that lead to each tensor in a checkpoint. A single model has no name."""
-    statistics = saved.get("notes", {}).get(notes.FINITE_BUFFERS, statistics)
-    paths = {name: ("model", *filter(None, name)) for name in [*names, *statistics]}
-    return paths | dict(_moments(saved))
+    saved: dict[str, Any],
+    parameters: Iterable[TensorName],
+    default_buffers: Iterable[TensorName] = (),
+) -> dict[TensorName, KeyPath]:
+    """Where a checkpoint has each tensor that must be finite."""
+    buffers = saved.get("notes", {}).get(notes.FINITE_BUFFERS, default_buffers)
+    paths: dict[TensorName, KeyPath] = {}
+    for model_name, key in [*parameters, *buffers]:
+        paths[model_name, key] = ("model", model_name, key) if model_name else ("model", key)
+    for optimizer_name in saved.get("optimizer_names") or [""]:
+        paths |= _moment_paths(saved, optimizer_name)
+    return paths
 
 
-def _moments(saved: dict[str, Any]) -> Iterator[tuple[Name, tuple[Any, ...]]]:
-    for name in saved.get("optimizer_names") or [""]:
-        path = ("optimizer", *filter(None, [name]), "state")
-        states = get_in(path, saved)
-        for index, own in states.items() if isinstance(states, dict) else ():
-            for key in own if isinstance(own, dict) else ():
-                yield (" ".join(path[:-1]), f"{index}.{key}"), (*path, index, key)
+def _moment_paths(saved: dict[str, Any], optimizer_name: str) -> dict[TensorName, KeyPath]:
+    to_optimizer = ("optimizer", optimizer_name) if optimizer_name else ("optimizer",)
+    states = get_in((*to_optimizer, "state"), saved)
+    if not isinstance(states, dict):
+        return {}
+    owner = " ".join(to_optimizer)
+    paths: dict[TensorName, KeyPath] = {}
+    for index, moments in states.items():
+        if isinstance(moments, dict):
+            for key in moments:
+                paths[owner, f"{index}.{key}"] = (*to_optimizer, "state", index, key)
+    return paths
 
 
-def _non_finite(tensors: dict[Name, Any]) -> list[Name]:
-    floats = {k: v for k, v in tensors.items() if v.is_floating_point() or v.is_complex()}
-    if all_finite(floats.values()):
+def _non_finite_among(by_name: dict[TensorName, Any]) -> list[TensorName]:
+    floats = {k: v for k, v in by_name.items() if v.is_floating_point() or v.is_complex()}
+    if tensors.all_finite(floats.values()):  # The usual case, in one test for all of them.
         return []
-    return [name for name, tensor in floats.items() if not all_finite([tensor])]
+    return [name for name, tensor in floats.items() if not tensors.all_finite([tensor])]

@@ -1,42 +1,53 @@
 """The settings that a script gives its optimizers and schedulers, and changes to them.
 
-They are noted before any step or hook has touched them, so an unchanged script gives equal notes.
+`load_state_dict` overwrites the learning rate, so a user who edits it in the script and resumes
+would silently train with the old one. To notice that, each checkpoint stores what its script gave:
+
+    {"optimizer.param_groups[0]": {"lr": 0.1, "betas": [0.9, 0.999], ...},
+     "scheduler": {"class": "StepLR", "step_size": 30, "gamma": 0.1}}
+
+Each parameter group or scheduler is the "owner" of its settings. They are noted before any step or
+hook has touched them, so an unchanged script gives equal notes.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.base.kinds import named
 from fnhooks.state import State
 from fnhooks.wrappers import optim
 
-_NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "verbose", *optim.RATE_KEYS}
-_NO_SETTINGS |= {"_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
-_UNKNOWN = object()
+Settings: TypeAlias = dict[str, Any]  # Those of one owner.
+
+# The keys of a group or of a scheduler's `state_dict` that are no choice of the user's.
+_NOT_SETTINGS = {
+    "params",
+    "param_names",
+    "base_lrs",
+    "last_epoch",
+    "verbose",
+    "_last_lr",
+    "_step_count",
+    "_get_lr_called_within_step",
+    "_is_initial",
+    *optim.RATE_KEYS,
+}
+_UNKNOWN = object()  # Stands for a value that cannot be compared, such as a function.
 
 
 class Change(NamedTuple):
     owner: str
-    setting: str
+    setting: str  # "class" if a scheduler was added, removed or replaced.
     saved: Any
     from_script: Any
 
 
-def schedulers(state: State) -> dict[str, Any]:
-    inner = {name: optim.bare_scheduler(extra) for name, extra in state.extras.items()}
-    bound = {
-        k: v
-        for k, v in inner.items()
-        if hasattr(v, "optimizer") and callable(getattr(v, "step", None))
-    }
-    return {k: v for k, v in bound.items() if not hasattr(v, "param_groups")}
-
-
-def groups(state: State) -> dict[str, dict[str, Any]]:
+def groups(state: State) -> dict[str, optim.ParamGroup]:
+    """The parameter groups of all optimizers, by their names as owners."""
     return {
         f"{name or 'optimizer'}.param_groups[{index}]": group
         for name, optimizer in named(state.optimizer).items()
@@ -44,74 +55,121 @@ def groups(state: State) -> dict[str, dict[str, Any]]:
     }
 
 
-def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def schedulers(state: State) -> dict[str, Any]:
+    """The schedulers among the extras, by name, without any wrapper."""
+    unwrapped = {name: optim.bare_scheduler(extra) for name, extra in state.extras.items()}
+    return {name: value for name, value in unwrapped.items() if _is_scheduler(value)}
+
+
+def _is_scheduler(value: Any) -> bool:
+    steps_an_optimizer = hasattr(value, "optimizer") and callable(getattr(value, "step", None))
+    return steps_an_optimizer and not hasattr(value, "param_groups")  # A wrapped optimizer has.
+
+
+def settings_of(state: State) -> dict[str, Settings]:
+    """The settings that each group and each scheduler has now."""
+    by_owner = {name: _group_settings(group) for name, group in groups(state).items()}
+    for name, scheduler in schedulers(state).items():
+        by_owner[name] = _scheduler_settings(scheduler)
+    return by_owner
+
+
+def _group_settings(group: optim.ParamGroup) -> Settings:
+    if "initial_lr" in group:  # A scheduler has already replaced the script's "lr".
+        group = group | {"lr": group["initial_lr"]}
+    return dict(_flattened(group))
+
+
+def _scheduler_settings(scheduler: Any) -> Settings:
+    settings = dict(_flattened(scheduler.state_dict()))
+    settings["class"] = type(scheduler).__name__
+    parts = list(optim.scheduler_parts(scheduler))
+    if len(parts) > 1:
+        settings["parts"] = [type(part).__name__ for part in parts]
+    return settings
+
+
+def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting in nested dicts and lists, under a name such as `_schedulers[0].gamma`."""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        for key in value.keys() - _NO_SETTINGS:
-            yield from _flat(value[key], f"{name}.{key}".lstrip("."))
+        for key in value.keys() - _NOT_SETTINGS:
+            yield from _flattened(value[key], f"{name}.{key}".lstrip("."))
     elif isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
         for index, item in enumerate(value):
-            yield from _flat(item, f"{name}[{index}]")
-    elif (plain := _plain(value)) is not _UNKNOWN:
-        yield name, plain
+            yield from _flattened(item, f"{name}[{index}]")
+    else:
+        comparable = _comparable(value)
+        if comparable is not _UNKNOWN:
+            yield name, comparable
 
 
-def _plain(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
+    """The value as None, text, a Python number or a list of those, or else `_UNKNOWN`."""
     if value is None or type(value) is str:
         return value
-    if (number := arguments.scalar(value)) is not None:
-        return number if number == number else "nan"
+    number = arguments.scalar(value)
+    if number is not None:
+        is_nan = number != number
+        return "nan" if is_nan else number  # As a number, NaN would always count as changed.
     if isinstance(value, Sequence | Mapping) and not isinstance(value, str):
-        items = list(map(_plain, value))
-        return items if all(item is not _UNKNOWN for item in items) else _UNKNOWN
+        items = [_comparable(item) for item in value]
+        if all(item is not _UNKNOWN for item in items):
+            return items
     return _UNKNOWN
 
 
-def _of_group(group: dict[str, Any]) -> dict[str, Any]:
-    return dict(_flat(group | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})))
+def changes(
+    saved: Mapping[str, Settings], from_script: Mapping[str, Settings], loaded: State
+) -> list[Change]:
+    """The settings in which today's script differs from the script that saved the checkpoint.
 
-
-def from_script(state: State) -> dict[str, dict[str, Any]]:
-    """Each group's and each scheduler's settings."""
-    found = {name: _of_group(group) for name, group in groups(state).items()}
-    for name, scheduler in schedulers(state).items():
-        found[name] = dict(_flat(scheduler.state_dict())) | {"class": type(scheduler).__name__}
-        if len(parts := list(optim.scheduler_parts(scheduler))) > 1:
-            found[name]["parts"] = [type(part).__name__ for part in parts]
-    return found
-
-
-def changes(then: Mapping[str, Any], now: Mapping[str, Any], loaded: State) -> list[Change]:
-    """What the script gives otherwise than it did, and otherwise than `loaded` has it."""
-    found, current = [], from_script(loaded)
-    for owner in sorted(then.keys() | now.keys()):
-        old, new = then.get(owner, {}), now.get(owner, {})
-        if is_another(old, new):
-            kinds = (one.get("parts", one.get("class")) for one in (old, new))
-            found.append(Change(owner, "class", *kinds))
+    A setting does not count if the `loaded` state has today's value anyway.
+    """
+    in_force = settings_of(loaded)
+    changed = []
+    for owner in sorted(saved.keys() | from_script.keys()):
+        old = saved.get(owner, {})
+        new = from_script.get(owner, {})
+        if is_another_scheduler(old, new):
+            changed.append(Change(owner, "class", _classes(old), _classes(new)))
             continue
         for key in sorted(old.keys() & new.keys()):
-            if new[key] not in (old[key], current.get(owner, {}).get(key, _UNKNOWN)):
-                found.append(Change(owner, key, old[key], new[key]))
-    return found
+            loaded_value = in_force.get(owner, {}).get(key, _UNKNOWN)
+            if new[key] not in (old[key], loaded_value):
+                changed.append(Change(owner, key, old[key], new[key]))
+    return changed
 
 
-def is_another(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether these are the settings of two kinds of scheduler. Older files list no parts."""
-    parts = new.get("parts")
-    return bool(old.get("class") != new.get("class") or old.get("parts", parts) != parts)
+def _classes(settings: Settings) -> Any:
+    return settings.get("parts", settings.get("class"))
+
+
+def is_another_scheduler(old: Settings, new: Settings) -> bool:
+    """Whether these are the settings of two kinds of scheduler."""
+    if old.get("class") != new.get("class"):
+        return True
+    return "parts" in old and old["parts"] != new.get("parts")  # Older files list no parts.
 
 
 @contextlib.contextmanager
-def preserved(state: State, from_script: Mapping[str, Any]) -> Iterator[None]:
-    """Put back each value of a group that is still the script's: it is no running sum."""
-    before = {
-        name: {
-            k: group[k]
-            for k, v in from_script.get(name, {}).items()
-            if k in group and _plain(group[k]) == v
-        }
+def preserved(state: State, from_script: Mapping[str, Settings]) -> Iterator[None]:
+    """After the block, put back each value of a group that was still as the script gave it.
+
+    Some optimizers keep running sums in their groups, which a roll-back must load. A value that
+    training has not changed is no such sum, but a setting.
+    """
+    unchanged = {
+        name: _unchanged_values(group, from_script.get(name, {}))
         for name, group in groups(state).items()
     }
     yield
     for name, group in groups(state).items():
-        group.update(before[name])
+        group.update(unchanged[name])
+
+
+def _unchanged_values(group: optim.ParamGroup, from_script: Settings) -> dict[str, Any]:
+    return {
+        key: group[key]
+        for key, given in from_script.items()
+        if key in group and _comparable(group[key]) == given
+    }

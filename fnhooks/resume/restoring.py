@@ -1,174 +1,241 @@
-"""Putting what a checkpoint holds back into a state."""
+"""Putting what a checkpoint holds back into a state. `snapshots.py` shows what that is.
+
+A resume calls `for_this_rank`, `with_plain_data` and `load_objects`, in that order. A roll-back
+calls `roll_back_objects`, which loads less. Both load their objects through `_load`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import is_generator, named
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext
+from fnhooks.data import rebatching
 from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
 from fnhooks.storage import optimizers, per_rank, weights
 from fnhooks.wrappers import device_map, parallel
 
+# Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
-def own_part(
+
+def for_this_rank(
     state: State, saved: dict[str, Any], path: object, context: RunContext
 ) -> dict[str, Any]:
-    """This rank's metrics, memory, RNG and data position. Its other values go into `saved`."""
-    (rank, size), parts = ranks.world()[:2], saved["ranks"]
+    """The checkpoint with this rank's metrics, memory, RNG state and position at its top level.
+
+    What this rank's models, optimizers and extras held of their own is put into `saved` itself.
+    """
+    world = ranks.world()
+    entries = saved["ranks"]
     devices = snapshots.devices(state)
-    for part in parts[rank : rank + 1]:
-        rng.move(part, part.get("devices", {}), devices)
-    if len(parts) == size:
-        per_rank.merge_in(saved, rank)
-        _warn_of_loss(parts, context.resume_status)
-        part = parts[rank]
+    if world.rank < len(entries):
+        rng.move(entries[world.rank], entries[world.rank].get("devices", {}), devices)
+    if len(entries) == world.size:
+        per_rank.merge_in(saved, world.rank)
+        _warn_of_values_left_out(entries, context.resume_status)
+        rank_entry = entries[world.rank]
     else:
-        part = _for_other_ranks(saved, path, context)
-    own: dict[str, Any] = saved | part
-    _to_devices(state, own, part.get("on_device", []), part)
-    return own
+        rank_entry = _entry_for_another_world_size(saved, path, context)
+    merged: dict[str, Any] = saved | rank_entry
+    _move_to_devices(state, merged, rank_entry.get("on_device", []), rank_entry)
+    return merged
 
 
-def _for_other_ranks(saved: dict[str, Any], path: object, context: RunContext) -> dict[str, Any]:
-    (rank, size), parts = ranks.world()[:2], saved["ranks"]
+def with_plain_data(state: State, saved: dict[str, Any], rank_values: dict[str, Any]) -> State:
+    """The state with the checkpoint's plain data. `rank_values` is what `for_this_rank` gave."""
+    return state.evolve(
+        **{name: saved[name] for name in snapshots.COUNTERS},
+        **{name: rank_values[name] for name in snapshots.PER_RANK},
+        best={metric: Best(**best) for metric, best in saved["best"].items()},
+        timing=Timing(**saved["timing"]),
+    )
+
+
+def _entry_for_another_world_size(
+    saved: dict[str, Any], path: object, context: RunContext
+) -> dict[str, Any]:
+    """Every rank goes on from rank 0's entry, but with an RNG state of its own."""
+    world = ranks.world()
+    entries = saved["ranks"]
     if per_rank.has_rank_weights(saved):
         raise ValueError(
-            f"{path} holds other weights for each of {len(parts)} ranks, as in a pipeline, "
-            f"so it needs as many to resume, got {size}"
+            f"{path} holds other weights for each of {len(entries)} ranks, as in a pipeline, "
+            f"so it needs as many to resume, got {world.size}"
         )
-    context.former_memories.extend((saved | part)["memory"] for part in parts)
-    place = parts[0]["data"]
-    if place is None:
-        status = context.resume_status
-        status.intended_change = "the number of ranks has changed"
-        status.inexact(
-            f"the checkpoint is from {len(parts)} rank(s) and this run has {size}, "
-            "so the data order differs. Weights and optimizer are loaded"
-        )
-    states = parts[rank]["rng"] if rank < len(parts) else rng.capture()
-    data = place and place | {"ranks": len(parts)}
-    return dict(parts[0]) | {"rng": states, "block_rng": None, "data": data}
+    context.former_memories.extend((saved | entry)["memory"] for entry in entries)
+    position = entries[0]["data"]
+    if position is None:
+        rebatching.warn_of_other_ranks(context.resume_status, len(entries), world.size)
+    else:
+        position = position | {"ranks": len(entries)}  # The data may yet keep its order.
+    is_new_rank = world.rank >= len(entries)
+    rng_state = rng.capture() if is_new_rank else entries[world.rank]["rng"]
+    return dict(entries[0]) | {"rng": rng_state, "block_rng": None, "data": position}
 
 
-def _warn_of_loss(parts: list[Any], status: ResumeStatus) -> None:
-    """The second release left out what was too large for the file itself."""
-    if names := [part["too_large"] for part in parts if "too_large" in part]:
+def _warn_of_values_left_out(entries: list[dict[str, Any]], status: ResumeStatus) -> None:
+    """The second release left out a rank's own values if they were too large for the file."""
+    names = [entry["too_large"] for entry in entries if "too_large" in entry]
+    if names:
         status.inexact(
             f"the ranks differed in more than 256 MB, most of all in {names[0]}, "
             "so they go on with rank 0's models, optimizers and extras"
         )
 
 
-def _to_devices(
-    state: State, saved: dict[str, Any], listed: device_map.DeviceMap, part: Any
+def _move_to_devices(
+    state: State, saved: dict[str, Any], placements: device_map.DeviceMap, rank_entry: Any
 ) -> None:
-    """What an extra copies into a tensor of its own stays on the CPU, to need no more memory."""
-    filled = {
+    """Move the listed tensors of `saved` to the devices that they were saved from."""
+    # What an extra copies into a tensor of its own stays on the CPU, to need no more memory.
+    copied_in_place = {
         ("extras", name, key)
         for name, extra in state.extras.items()
         for key in extras.to_be_filled(extra, saved["extras"].get(name))
     }
-    wanted = [(path, device) for path, device in listed if path not in filled]
-    device_map.restore(saved, wanted, part.get("devices", {}), snapshots.devices(state))
+    to_move = [(keys, device) for keys, device in placements if keys not in copied_in_place]
+    device_map.restore(saved, to_move, rank_entry.get("devices", {}), snapshots.devices(state))
 
 
-def counters(state: State, saved: dict[str, Any], own: dict[str, Any]) -> State:
-    """The state with the checkpoint's plain data. No weight is loaded yet."""
-    return state.evolve(
-        **{name: saved[name] for name in snapshots.COUNTERS},
-        **{name: own[name] for name in snapshots.PER_RANK},
-        best={name: Best(**best) for name, best in saved["best"].items()},
-        timing=Timing(**saved["timing"]),
-    )
+# Objects: models, optimizers and extras.
+
+
+class _OptimizerMatch(NamedTuple):
+    """A live optimizer, with what is to be loaded into it."""
+
+    optimizer: Any
+    state_dict: Any  # Already adapted to the live parameters.
+    saved_parameters: list[Any] | None  # Their names, or their values. Older files have None.
+    order: list[int | None]  # For each live parameter, its index among the saved ones.
 
 
 def load_objects(
     state: State, saved: dict[str, Any], path: object, status: ResumeStatus
 ) -> dict[str, Any]:
-    """Load the models, optimizers and extras. Returns the saved extras that the state lacks."""
-    with _must_fit(path):
-        fitted = [_fitted(state, name, saved) for name in _optimizer_names(state, saved)]
+    """For a resume, check that all objects fit, and only then load them.
+
+    Returns the saved extras that the state lacks.
+    """
+    extra_names = [name for name in state.extras if name in saved["extras"]]
+    with _naming_the_file(path):
+        _check_optimizer_kinds(state, saved)
+        matches = _match_optimizers(state, saved, adapt=optimizers.reordered)
     models = weights.checked_pairs(saved, state.model, path)
-    with _must_fit(path):
-        for optimizer, stored, *_ in fitted:
-            optimizers.check_shapes(optimizer, stored)
-        for name in state.extras.keys() & saved["extras"].keys():
+    with _naming_the_file(path):
+        for match in matches:
+            optimizers.check_shapes(match.optimizer, match.state_dict)
+        for name in extra_names:
             weights.check_fit(state.extras[name], saved["extras"][name])
-    if recast := _recast(state, saved):
-        status.inexact(f"the parameter {min(recast.values())}")
-    for model, stored in models:
-        weights.load(model, stored)
-    for optimizer, stored, order, listing in fitted:
-        optimizers.load(optimizer, stored, recast)
-        optimizers.load_loose_parameters(optimizer, order, listing)
-    unclaimed = dict(saved["extras"])
-    for name, extra in state.extras.items():
-        if name in unclaimed:
-            weights.load(extra, unclaimed.pop(name))
-    return unclaimed
+    dtype_changes = _dtype_changes(state, saved)
+    if dtype_changes:
+        status.inexact(f"the parameter {min(dtype_changes.values())}")
+    _load(models, matches, _extra_pairs(state, saved, extra_names), dtype_changes)
+    return {name: value for name, value in saved["extras"].items() if name not in state.extras}
 
 
-def _recast(state: State, saved: dict[str, Any]) -> dict[int, str]:
-    others = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
-    return weights.dtype_changes(weights.pairs(state.model, saved, "model") + others)
+def roll_back_objects(
+    state: State, saved: dict[str, Any], path: object, data_parts: list[Any]
+) -> None:
+    """For a roll-back, load what training has changed.
+
+    The learning rates go on, and so do the extras that are schedulers, generators or `data_parts`.
+    """
+    _prepare_for_this_rank(state, saved)
+    models = weights.checked_pairs(saved, state.model, path)
+    matches = _match_optimizers(state, saved, adapt=optimizers.with_todays_settings)
+    extra_names = _extras_to_roll_back(state, saved, data_parts)
+    _load(models, matches, _extra_pairs(state, saved, extra_names), _dtype_changes(state, saved))
+    for match in matches:
+        optimizers.add_missing_defaults(match.optimizer)
+
+
+def _match_optimizers(
+    state: State, saved: dict[str, Any], adapt: Callable[[Any, Any, list[int | None]], Any]
+) -> list[_OptimizerMatch]:
+    """`adapt(optimizer, saved state_dict, order)` gives the `state_dict` that is to be loaded."""
+    pairs = weights.pairs(state.optimizer, saved, "optimizer")
+    matches = []
+    for name, (optimizer, state_dict) in zip(named(state.optimizer), pairs, strict=True):
+        saved_parameters = saved.get("parameters", {}).get(name)
+        order = optimizers.match_parameters(optimizer, state, saved_parameters)
+        adapted = adapt(optimizer, state_dict, order)
+        matches.append(_OptimizerMatch(optimizer, adapted, saved_parameters, order))
+    return matches
+
+
+def _load(
+    model_pairs: Iterable[tuple[Any, Any]],
+    matches: Iterable[_OptimizerMatch],
+    extra_pairs: Iterable[tuple[Any, Any]],
+    dtype_changes: dict[int, str],
+) -> None:
+    """Each pair is a live object and its saved `state_dict`."""
+    for model, state_dict in model_pairs:
+        weights.load(model, state_dict)
+    for match in matches:
+        optimizers.load(match.optimizer, match.state_dict, dtype_changes)
+        optimizers.load_loose_parameters(match.optimizer, match.order, match.saved_parameters)
+    for extra, state_dict in extra_pairs:
+        weights.load(extra, state_dict)
+
+
+def _extra_pairs(state: State, saved: dict[str, Any], names: list[str]) -> list[tuple[Any, Any]]:
+    return [(state.extras[name], saved["extras"][name]) for name in names]
+
+
+def _dtype_changes(state: State, saved: dict[str, Any]) -> dict[int, str]:
+    """By their ids, the parameters that have another dtype than in the file, each described."""
+    model_pairs = weights.pairs(state.model, saved, "model")
+    extra_pairs = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
+    return weights.dtype_changes(model_pairs + extra_pairs)
 
 
 @contextlib.contextmanager
-def _must_fit(path: object) -> Iterator[None]:
+def _naming_the_file(path: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{path} is sound but does not fit this run: {error}") from None
 
 
-def _optimizer_names(state: State, saved: dict[str, Any]) -> list[str]:
-    weights.pairs(state.optimizer, saved, "optimizer")
-    sharded = len(saved["ranks"]) > 1 and any(
-        map(parallel.is_flat_fsdp, named(state.model).values())
-    )
-    if sharded and state.optimizer is not None:
-        raise ValueError(snapshots.FLAT_FSDP)
-    return list(named(state.optimizer))
+def _check_optimizer_kinds(state: State, saved: dict[str, Any]) -> None:
+    """Raise unless the file holds whole optimizers, with the live ones' names and classes."""
+    weights.pairs(state.optimizer, saved, "optimizer")  # It raises if the names differ.
+    if len(saved["ranks"]) > 1 and state.optimizer is not None:
+        models = named(state.model).values()
+        if any(parallel.is_flat_fsdp(model) for model in models):
+            raise ValueError(snapshots.FLAT_FSDP_MESSAGE)
+    for name, optimizer in named(state.optimizer).items():
+        saved_type = saved["optimizer_types"][name]
+        live_type = optimizers.type_of(optimizer)
+        if saved_type != live_type:
+            raise ValueError(f"its optimizer is {saved_type}, not {live_type}")
 
 
-def _fitted(state: State, name: str, saved: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
-    optimizer, listing = named(state.optimizer)[name], saved.get("parameters", {}).get(name)
-    then, now = saved["optimizer_types"][name], optimizers.type_of(optimizer)
-    if then != now:
-        raise ValueError(f"its optimizer is {then}, not {now}")
-    stored = saved["optimizer"] if saved["optimizer_names"] is None else saved["optimizer"][name]
-    order = optimizers.match_parameters(optimizer, state, listing)
-    return optimizer, optimizers.reordered(optimizer, stored, order), order, listing
+def _prepare_for_this_rank(state: State, saved: dict[str, Any]) -> None:
+    """Give the models and extras in `saved` this rank's own values and devices."""
+    world = ranks.world()
+    if len(saved["ranks"]) == world.size:
+        rank_entry = saved["ranks"][world.rank]
+        per_rank.merge_in(saved, world.rank)
+    else:
+        rank_entry = saved["ranks"][0]
+    placements = rank_entry.get("on_device", [])
+    of_objects = [(keys, device) for keys, device in placements if keys[0] in ("model", "extras")]
+    _move_to_devices(state, saved, of_objects, rank_entry)
 
 
-def roll_back_objects(state: State, saved: dict[str, Any], path: object, data: list[Any]) -> None:
-    """Load what training has changed. The schedule and the data, even among the extras, go on."""
-    (rank, size), parts = ranks.world()[:2], saved["ranks"]
-    part = parts[rank if len(parts) == size else 0]
-    if len(parts) == size:
-        per_rank.merge_in(saved, rank)
-    wanted = [one for one in part.get("on_device", []) if one[0][0] in ("model", "extras")]
-    _to_devices(state, saved, wanted, part)
-    weights.load_saved(saved, state.model, path)
-    recast = _recast(state, saved)
-    for name, (optimizer, stored) in zip(
-        named(state.optimizer), weights.pairs(state.optimizer, saved, "optimizer"), strict=True
-    ):
-        listing = saved.get("parameters", {}).get(name)
-        order = optimizers.match_parameters(optimizer, state, listing)
-        stored = optimizers.with_todays_settings(optimizer, stored, order)
-        optimizers.load(optimizer, stored, recast)
-        optimizers.add_missing_defaults(optimizer)
-        optimizers.load_loose_parameters(optimizer, order, listing)
-    goes_on = set(map(id, data))
-    for name in (state.extras.keys() & saved["extras"].keys()) - optimizer_settings.schedulers(
-        state
-    ).keys():
-        if id(state.extras[name]) not in goes_on and not is_generator(state.extras[name]):
-            weights.load(state.extras[name], saved["extras"][name])
+def _extras_to_roll_back(state: State, saved: dict[str, Any], data_parts: list[Any]) -> list[str]:
+    schedulers = optimizer_settings.schedulers(state)
+    data_ids = {id(part) for part in data_parts}
+    names = []
+    for name, extra in state.extras.items():
+        goes_on = name in schedulers or id(extra) in data_ids or is_generator(extra)
+        if name in saved["extras"] and not goes_on:
+            names.append(name)
+    return names

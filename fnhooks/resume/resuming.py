@@ -30,6 +30,7 @@ from fnhooks.resume import (
     retuning,
     snapshots,
     trace,
+    unsaved_state,
 )
 from fnhooks.run.runtime import Runtime, new_run_id
 from fnhooks.run.scope import Scope
@@ -71,9 +72,8 @@ class Resumption:
     def load(self) -> None:
         """Note how the script has set the run up, and load any checkpoint over that."""
         run = self.run
-        run.callbacks.take_snapshot = functools.partial(
-            self._snapshot, snapshots.summaries(run.state)
-        )
+        first_digests = unsaved_state.digests(run.state)
+        run.callbacks.take_snapshot = functools.partial(self._snapshot, first_digests)
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
         self._note_settings()
         self._note_settings_after_once_reached()
@@ -88,8 +88,8 @@ class Resumption:
         if run.state.step == 0:
             run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
 
-    def _snapshot(self, first_summaries: dict[str, int]) -> dict[str, Any]:
-        return snapshots.take(self.run, self.context.feed, self.unclaimed, first_summaries)
+    def _snapshot(self, first_digests: dict[str, int]) -> dict[str, Any]:
+        return snapshots.take(self.run, self.context.feed, self.unclaimed, first_digests)
 
     def _update_bookmark(self) -> None:
         bookmarks.update_bookmark(self.run, self.context.feed)
@@ -97,7 +97,7 @@ class Resumption:
     def _note_settings(self) -> None:
         """Note the settings of each parameter group and scheduler that is not noted yet."""
         known = self.run.notes.get(notes.SCRIPT_SETTINGS, {})
-        given = optimizer_settings.from_script(self.run.state)
+        given = optimizer_settings.settings_of(self.run.state)
         self.run.notes[notes.SCRIPT_SETTINGS] = given | known
 
     def _note_settings_after_once_reached(self) -> None:
@@ -121,27 +121,29 @@ class Resumption:
         run_id = saved["run_id"]
         if self.context.history.is_branch:
             run_id = ranks.gather(new_run_id(), "a branch's id")[0]
-        own = restoring.own_part(run.state, saved, path, self.context)
-        self.saved_rng = own["rng"]
-        self.block_rng = own.get("block_rng") or rng.capture()
-        run.bookmark = run.bookmark._replace(run_id=run_id, position=own["data"])
+        rank_values = restoring.for_this_rank(run.state, saved, path, self.context)
+        self.saved_rng = rank_values["rng"]
+        self.block_rng = rank_values.get("block_rng") or rng.capture()
+        run.bookmark = run.bookmark._replace(run_id=run_id, position=rank_values["data"])
         run.origin.step = saved["step"]
 
-        first_groups = set(run.notes[notes.SCRIPT_SETTINGS])
-        run.state = restoring.counters(run.state, saved, own)
+        first_owners = set(run.notes[notes.SCRIPT_SETTINGS])
+        run.state = restoring.with_plain_data(run.state, saved, rank_values)
         self._repeat_once_reached(saved["step"])
-        run.state = restoring.counters(run.state, saved, own)  # Drop what those hooks recorded.
+        # Drop what those hooks have recorded.
+        run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
-        script = retuning.Script(Scope(run), saved, first_groups, self.retune)
+        retuner = retuning.Retuner(Scope(run), saved, first_owners, self.retune)
+        retuner.drop_replaced_schedulers(saved)
         status = self.context.resume_status
         self.unclaimed = restoring.load_objects(run.state, saved, path, status)
-        self._load_notes(saved, script.settle())
-        self._check_extras(saved, path, script.replaced)
+        self._load_notes(saved, retuner.settle())
+        self._check_extras(saved, path, retuner.replaced)
         self._set_origin(path, saved)
         self._restore_rng()
         if saved["step"] and ranks.world().size > 2:
             run.on_next_step(self._check_ddp_buckets)
-        trace.TraceChecker(run, self.context, path, saved)
+        trace.TraceChecker(run, self.context, path, saved).start()
 
     def _repeat_once_reached(self, last_step: int) -> None:
         """Run the hooks of each `once_reached` that has passed, for what they do to the model."""

@@ -1,4 +1,14 @@
-"""Writing one run's checkpoints to one folder, in the foreground or the background."""
+"""Writing one run's checkpoints to one folder: the work behind the `checkpoint` hook.
+
+The hook itself only asks for a save. The save comes after the whole chain of hooks, so that the
+checkpoint has what all of them have recorded at that step. It has two parts:
+
+    Saver._save      on all ranks, while training waits: take the snapshot and prepare the write
+    Saver._finish    on rank 0, perhaps on a thread: write the file, prune, and call `on_saved`
+
+A run may save to several folders, such as a local disk and a bucket, and resume from any of them.
+So each checkpoint also notes what the other folders should hold; see `_FolderNote`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +18,7 @@ import functools
 import operator
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from fnhooks.base import forks, notes, ranks
 from fnhooks.base.kinds import named
@@ -17,6 +27,7 @@ from fnhooks.context import context_of
 from fnhooks.resume import finiteness, snapshots
 from fnhooks.resume.trace import TraceWriter
 from fnhooks.run.scope import Scope
+from fnhooks.schedules import Schedule
 from fnhooks.state import State
 from fnhooks.storage import files, folders, frozen_parameters, stores
 from fnhooks.storage.encoding import Encoder
@@ -25,174 +36,259 @@ from fnhooks.wrappers import parallel
 OnSaved: TypeAlias = Callable[[Any], object] | None
 
 
-def key_of(folder: stores.Location) -> str:
-    return f"checkpoint:{stores.identity(folder)}"
+class SaveOptions(NamedTuple):
+    """The arguments of `checkpoint`, which describes them."""
+
+    keep: int | None
+    final: bool
+    background: bool
+    on_saved: OnSaved
+    milestones: Schedule | None
+    trainable_only: bool
 
 
-def before_save(scope: Scope, state: State) -> None:
-    """Call it before each checkpoint and best file."""
-    for callback in context_of(scope).before_save:
-        callback(state)
+class _FolderNote(TypedDict):
+    """What the checkpoints in all of a run's folders store about one folder."""
+
+    due: int | None  # The last step at which a save was due, for any reason.
+    asked: list[int]  # The last two steps at which the trigger asked for one.
+    lost: int | None  # The last step whose checkpoint the folder should have had, but lacked.
 
 
-def base_of(scope: Scope) -> frozen_parameters.Checksums:
-    """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
-    context = context_of(scope)
-    if context.frozen_at_start is None:
-        if scope.state.step:  # With none noted, it may have trained what is frozen now.
-            context.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
-        else:
-            context.frozen_at_start = frozen_parameters.checksums_of(scope.state)
-        scope.notes[notes.FROZEN_CHECKSUMS] = context.frozen_at_start
-    return context.frozen_at_start
+class Saver(contextlib.AbstractContextManager["Saver"]):
+    """One `checkpoint` hook in one run. Leaving it waits for a save that is under way."""
+
+    def __init__(
+        self, scope: Scope, folder: folders.CheckpointFolder, options: SaveOptions
+    ) -> None:
+        self.scope = scope
+        self.folder = folder
+        self.options = options
+        self.frozen_checksums = frozen_checksums_at_start(scope) if options.trainable_only else {}
+        # The notes know a folder by its number, since its path may differ on the next machine.
+        self.folder_number = len(context_of(scope).folders.saved_to())
+        self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
+        self.has_tried_saving = False
+        self.has_warned_of_non_finite = False
+        _warn_if_flat_fsdp(scope.state)
+
+        # For saving in the background.
+        self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if options.background else None
+        self.in_flight: Future[None] | None = None
+        self.buffers: dict[str, Any] = {}  # CPU memory that the tensors are copied to.
+
+        submit = self.pool.submit if self.pool else operator.call
+        self.trace = TraceWriter(scope, folder.folder, submit)
+
+    def register(self) -> None:
+        """Tell the other hooks that the folder gets checkpoints, and add the run's callbacks."""
+        self.folder.has_checkpoints = True
+        self.folder.keep = self.options.keep
+        self.folder.wait = self.wait
+        if self.options.milestones is not None:
+            self.folder.milestones = self.options.milestones
+        self.scope.on_start(self._on_start)
+        self.scope.on_step(self._after_first_step, once=True)
+        if self.options.background:
+            self.scope.on_step(self._raise_if_save_failed)
+        self.scope.on_stop(self._on_stop)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self.pool:
+            self.pool.shutdown()
+        self.folder.wait = lambda: None  # Or the two would hold each other, and so the model.
+        self.wait()
+        self.trace.close(self.scope.state, failed=error_type is not None)
+
+    # Asking for a save.
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if state.stop_reason is None:  # What `at_end` does must not be resumed from.
+            self._request_save(step, by_trigger=True)
+        return state, False
+
+    def _on_stop(self, state: State) -> None:
+        if self.options.final or (self.scope.under_at_end and not state.paused):
+            self._request_save(state.step, by_trigger=False)
+
+    def _request_save(self, step: int, *, by_trigger: bool) -> None:
+        note = self._note()
+        note["due"] = step
+        if by_trigger and step not in note["asked"]:
+            note["asked"] = [*note["asked"][-1:], step]
+        self.scope.defer(self._save, last=True)
+
+    def _note(self) -> _FolderNote:
+        by_number: dict[int, _FolderNote] = self.scope.notes.setdefault(notes.SAVES, {})
+        return by_number.setdefault(self.folder_number, {"due": None, "asked": [], "lost": None})
+
+    # Saving.
+
+    def _save(self, state: State) -> None:
+        if state.step == self.loaded_step:
+            return
+        self.has_tried_saving = True
+        self.trace.cancel()
+        self.wait()
+        run_before_save_callbacks(self.scope, state)
+        ranks.wait("an earlier save")
+
+        content = self._snapshot(state) | self._retention_flags(state.step)
+        trained = list(finiteness.trained_parameters(state))
+        content["non_finite"] = finiteness.non_finite_on_ranks(content, trained)
+        path = folders.checkpoint_path(self.folder.folder, state.step)
+        write = files.prepare(path, content, self.buffers if self.pool else None)
+        if self.scope.is_main:
+            if self.pool:
+                self.in_flight = self.pool.submit(
+                    self._finish, write, trained, self.folder.abandoned
+                )
+            else:
+                self._finish(write, trained, self.folder.abandoned)
+        ranks.wait("a save")
+        self.trace.begin(content)
+
+    def _snapshot(self, state: State, *, trial: bool = False) -> dict[str, Any]:
+        content = self.scope.snapshot(trial=trial)
+        if self.frozen_checksums:
+            live = {"model": named(state.model), "extras": state.extras}
+            frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
+        return content
+
+    def _retention_flags(self, step: int) -> dict[str, bool]:
+        """The keys of a checkpoint by which pruning and `roll_back` judge it."""
+        return {
+            "scheduled": step in self._note()["asked"],
+            "milestone": step in self.folder.milestones,
+        }
+
+    def _finish(
+        self,
+        write: files.PendingWrite,
+        trained: list[finiteness.TensorName],
+        abandoned: folders.Stretches | None,
+    ) -> None:
+        """The part of a save that need not hold training up.
+
+        `abandoned` is an argument, since a roll-back may change the folder's in the meantime.
+        """
+        content = write.content
+        with forks.no_fork:
+            non_finite = finiteness.non_finite(content, trained)
+            content["non_finite"] = non_finite
+        write()
+        # A parameter that is not finite shows in the loss, but a statistic or a moment may not.
+        may_go_unnoticed = bool(non_finite) and set(non_finite).isdisjoint(trained)
+        if may_go_unnoticed and not self.has_warned_of_non_finite:
+            self.has_warned_of_non_finite = True
+            tensor_name = " ".join(non_finite[0]).strip()
+            warn(
+                f"{tensor_name} is no longer finite at step {content['step']}, so "
+                "a resume will go back to the last checkpoint in which it was"
+            )
+        self.folder.known[content["step"]] = folders.Entry.of(content)
+        self.folder.prune(content["step"], abandoned)
+        if self.options.on_saved:
+            self.options.on_saved(stores.public(write.path))
+
+    def wait(self) -> None:
+        """Wait for the save in the background, if there is one, and raise its error."""
+        save = self.in_flight
+        if save is None:
+            return
+        self.in_flight = None
+        if save.exception():
+            self.trace.cancel()
+        save.result()
+
+    def _raise_if_save_failed(self, state: State, metrics: object) -> None:
+        if self.in_flight and self.in_flight.done():
+            self.wait()
+
+    # A trial after the first step.
+
+    def _after_first_step(self, state: State, metrics: object) -> None:
+        self.scope.defer(self._try_saving, last=True)
+
+    def _try_saving(self, state: State) -> None:
+        """Encode a snapshot, to find what cannot be saved now and not hours from now."""
+        if self.has_tried_saving:
+            return
+        self.has_tried_saving = True
+        encoder = Encoder()
+        files.encoded(self._snapshot(state, trial=True), encoder)
+        if self.pool and self.scope.is_main:
+            self.buffers = encoder.new_buffers()
+            self.in_flight = self.pool.submit(_touch_pages, list(self.buffers.values()))
+
+    # After a resume.
+
+    def _on_start(self, state: State) -> None:
+        history = context_of(self.scope).history
+        if history.file:
+            if history.file.parent.resolve() == self.folder.folder.resolve():
+                self.loaded_step = state.step
+            elif not history.is_branch:
+                self._catch_up(history.file, state)
+        self.folder.lost = self._note()["lost"]
+
+    def _catch_up(self, loaded: stores.Location, state: State) -> None:
+        """The run was resumed from another of its folders, so this one may have fallen behind."""
+        newest_step = -1
+        if ranks.is_main():
+            header = folders.newest_header(self.folder.folder) or {}
+            newest_step = header.get("step", -1)
+        note = self._note()
+        missing = [step for step in note["asked"] if newest_step < step < state.step]
+        if missing:
+            note["lost"] = max(missing)
+        if note["due"] == state.step:
+            self.loaded_step = state.step
+            self.scope.defer(functools.partial(self._copy_if_missing, loaded))
+
+    def _copy_if_missing(self, loaded: stores.Location, state: State) -> None:
+        """Copy the checkpoint that was loaded, if a kill came before this folder got its own."""
+        path = folders.checkpoint_path(self.folder.folder, state.step)
+        was_passed_over = state.step in self.folder.known  # The resume found it to be unsound.
+        if ranks.is_main() and (was_passed_over or not path.exists()):
+            write = files.prepare_copy(loaded, path)
+            write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
+            write.content.update(self._retention_flags(state.step))
+            trained = list(finiteness.trained_parameters(state))
+            self._finish(write, trained, self.folder.abandoned)
+        ranks.wait("a save")
 
 
-def _touch(buffers: list[Any]) -> None:
+def _warn_if_flat_fsdp(state: State) -> None:
+    models = named(state.model).values()
+    if ranks.world().size > 1 and any(parallel.is_flat_fsdp(model) for model in models):
+        warn(snapshots.FLAT_FSDP_MESSAGE)
+
+
+def _touch_pages(buffers: list[Any]) -> None:
     """Have the system hand their memory out now, which takes longer than a copy into it."""
     for buffer in buffers:
         ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
 
 
-class Saver(contextlib.AbstractContextManager["Saver"]):
-    def __init__(
-        self,
-        scope: Scope,
-        shelf: folders.CheckpointFolder,
-        background: bool,
-        thin: bool,
-        on_saved: OnSaved,
-    ) -> None:
-        self.scope, self.shelf, self.on_saved = scope, shelf, on_saved
-        self.base = base_of(scope) if thin else None
-        self.number = len(
-            context_of(scope).folders.saved_to()
-        )  # Its path may be another on the next machine.
-        self.loaded_step: int | None = None
-        self.tried = self.warned = False
-        self.buffers: dict[str, Any] = {}
-        self.in_flight: Future[None] | None = None
-        models = named(scope.state.model).values()
-        if ranks.world().size > 1 and any(map(parallel.is_flat_fsdp, models)):
-            warn(snapshots.FLAT_FSDP)
-        self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if background else None
-        self.witness = TraceWriter(
-            scope, shelf.folder, self.pool.submit if self.pool else operator.call
-        )
+# `save_best` uses these too.
 
-    @property
-    def note(self) -> dict[str, Any]:
-        """What the checkpoints in all folders know of this one.
 
-        It was last `due` at a step, and its trigger `asked` at the two latest steps listed.
-        """
-        saves: dict[int, dict[str, Any]] = self.scope.notes.setdefault(notes.SAVES, {})
-        return saves.setdefault(self.number, {"due": None, "asked": [], "lost": None})
+def run_before_save_callbacks(scope: Scope, state: State) -> None:
+    """Call it before each checkpoint and each best file."""
+    for callback in context_of(scope).before_save:
+        callback(state)
 
-    def ask(self, step: int, *, scheduled: bool) -> None:
-        note = self.note
-        note["due"] = step
-        if scheduled and step not in note["asked"]:
-            note["asked"] = [*note["asked"][-1:], step]
-        self.scope.defer(self.save, last=True)
 
-    def start(self, state: State) -> None:
-        history, folder = context_of(self.scope).history, self.shelf.folder
-        if history.file and history.file.parent.resolve() == folder.resolve():
-            self.loaded_step = state.step
-        elif history.file and not history.is_branch:
-            has = (folders.newest_header(folder) or {}).get("step", -1) if ranks.is_main() else -1
-            lacks = [step for step in self.note["asked"] if has < step < state.step]
-            self.note["lost"] = max(lacks, default=self.note["lost"])
-            if self.note["due"] == state.step:
-                self.loaded_step = state.step
-                self.scope.defer(functools.partial(self._make_up, history.file))
-        self.shelf.lost = self.note["lost"]
-
-    def _make_up(self, source: stores.Location, state: State) -> None:
-        """Copy the checkpoint that was loaded, since a kill has cut this folder's own off."""
-        path = folders.checkpoint_path(self.shelf.folder, state.step)
-        if ranks.is_main() and (state.step in self.shelf.known or not path.exists()):
-            write = files.prepare_copy(source, path)
-            write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
-            write.content.update(self._kind(state.step))
-            self._finish(write, list(finiteness.trained_parameters(state)), self.shelf.abandoned)
-        ranks.wait("a save")
-
-    def _kind(self, step: int) -> dict[str, bool]:
-        return {"scheduled": step in self.note["asked"], "milestone": step in self.shelf.milestones}
-
-    def after_first_step(self, state: State, metrics: object) -> None:
-        self.scope.defer(self._try_out, last=True)
-
-    def raise_if_failed(self, state: State, metrics: object) -> None:
-        if self.in_flight and self.in_flight.done():
-            self.wait()
-
-    def _try_out(self, state: State) -> None:
-        """Find now what could not be saved, and not hours from now."""
-        if not self.tried:
-            self.tried, encoder = True, Encoder()
-            files.encoded(self._thinned(state, self.scope.snapshot(trial=True)), encoder)
-            if self.pool and self.scope.is_main:
-                self.buffers = encoder.new_buffers()
-                self.in_flight = self.pool.submit(_touch, list(self.buffers.values()))
-
-    def _thinned(self, state: State, content: dict[str, Any]) -> dict[str, Any]:
-        if self.base:
-            frozen_parameters.omit_unchanged(
-                content, {"model": named(state.model), "extras": state.extras}, self.base
-            )
-        return content
-
-    def save(self, state: State) -> None:
-        if state.step == self.loaded_step:
-            return
-        self.tried, self.witness.subject = True, None
-        self.wait()
-        before_save(self.scope, state)
-        ranks.wait("an earlier save")
-        content = self._thinned(state, self.scope.snapshot()) | self._kind(state.step)
-        trained = finiteness.trained_parameters(state)
-        content["non_finite"] = finiteness.non_finite_elsewhere(content, trained)
-        path = folders.checkpoint_path(self.shelf.folder, state.step)
-        write = files.prepare(path, content, self.buffers if self.pool else None)
-        finish = functools.partial(self._finish, write, list(trained), self.shelf.abandoned)
-        if self.scope.is_main and self.pool:
-            self.in_flight = self.pool.submit(finish)
-        elif self.scope.is_main:
-            finish()
-        ranks.wait("a save")
-        self.witness.follow(content)
-
-    def _finish(
-        self, write: files.PendingWrite, trained: list[finiteness.Name], abandoned: Any
-    ) -> None:
-        """What need not hold training up."""
-        content = write.content
-        with forks.no_fork:
-            content["non_finite"] = spoilt = finiteness.non_finite(content, trained)
-        write()
-        if spoilt and set(spoilt).isdisjoint(trained) and not self.warned:  # No loss shows that.
-            self.warned = True
-            warn(
-                f"{' '.join(spoilt[0]).strip()} is no longer finite at step {content['step']}, so "
-                "a resume will go back to the last checkpoint in which it was"
-            )
-        self.shelf.known[content["step"]] = folders.Entry.of(content)
-        self.shelf.prune(content["step"], abandoned)
-        if self.on_saved:
-            self.on_saved(stores.public(write.path))
-
-    def wait(self) -> None:
-        if save := self.in_flight:
-            self.in_flight = None
-            if save.exception():
-                self.witness.subject = None
-            save.result()
-
-    def __exit__(self, error: object, *_: object) -> None:
-        if self.pool:
-            self.pool.shutdown()
-        self.shelf.wait = lambda: None  # Or the two would hold each other, and so the model.
-        self.wait()
-        self.witness.close(self.scope.state, failed=error is not None)
+def frozen_checksums_at_start(scope: Scope) -> frozen_parameters.Checksums:
+    """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
+    context = context_of(scope)
+    if context.frozen_at_start is None:
+        if scope.state.step:
+            # An earlier `fit` has trained this state, and perhaps also what is frozen now. So only
+            # the checksums that it noted will do.
+            context.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
+        else:
+            context.frozen_at_start = frozen_parameters.checksums_of(scope.state)
+        scope.notes[notes.FROZEN_CHECKSUMS] = context.frozen_at_start
+    return context.frozen_at_start

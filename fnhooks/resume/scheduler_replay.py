@@ -1,4 +1,15 @@
-"""Stepping a script's schedulers from the start, to the rates that it would have by now."""
+"""Stepping one optimizer's schedulers from the start, to the rates that they would give by now.
+
+`retune` needs this when the script has changed a scheduler or a learning rate. With several
+schedulers the order of their steps matters, so it is rebuilt as far as it is known:
+
+- A scheduler under `lr_schedule` was stepped whenever that hook's trigger fired.
+- A plateau scheduler is not stepped, since the metric's values are gone. The checkpoint lists the
+  reductions that it made, and those are applied again.
+- Of a scheduler that the user's code steps, only the count is known. If that is the number of
+  training steps, it was stepped at each. Otherwise it is "untimed": it is tried both before and
+  after the others, and the result counts only if both ways give the same rates.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +17,9 @@ import functools
 import heapq
 import itertools
 import math
-import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from torch.optim import lr_scheduler
 
@@ -31,107 +41,163 @@ _ONLY_MULTIPLY = (
     lr_scheduler.StepLR,
 )
 
-Action = Callable[[], object]
-Events = Callable[[], Iterable[tuple[int, Action]]]  # Each with its step, in order.
+Reductions: TypeAlias = Sequence[tuple[int, float]]  # The step and the factor of each.
 
 
-class Unknown(Exception):
-    """Its arguments are a scheduler, and why its rate cannot be worked out."""
+class ReplayedGroup(NamedTuple):
+    live: optim.ParamGroup
+    from_script: optim.ParamGroup  # A copy from before the checkpoint was loaded.
 
 
-def rerun(
-    scope: Scope,
-    groups: list[tuple[dict[str, Any], dict[str, Any]]],  # Each with what the script gave it.
-    schedulers: Mapping[str, Any],
-    first_states: Mapping[str, Any],
-    counts: Mapping[str, int],
-    cuts: Mapping[str, Any],
-) -> None:
-    """Set the rates, and bring the schedulers to this step. It may raise `Unknown`."""
-    timed, untimed = _plan(scope, schedulers, counts, cuts)
-    stepped = {name: one for name, one in schedulers.items() if not optim.is_plateau(one)}
-
-    def rates_after(*phases: Iterable[tuple[Any, Action]]) -> list[float]:
-        for group, script in groups:
-            reset(group, script)
-        for name, scheduler in stepped.items():
-            scheduler.load_state_dict(copied(first_states[name]))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of|Seems like `optimizer.step")
-            for _, action in itertools.chain(*phases):
-                action()
-        return [float(group["lr"]) for group, _ in groups]
-
-    def in_order() -> Iterable[tuple[int, Action]]:
-        return heapq.merge(*(events() for events in timed), key=operator.itemgetter(0))
-
-    def repeats(order: int) -> Iterable[tuple[int, Action]]:
-        return ((0, one.step) for one, count in untimed[::order] for _ in range(count))
-
-    early = rates_after(repeats(1), in_order())
-    if untimed and len(schedulers) > 1:  # When those were stepped is of no concern if they commute.
-        late = rates_after(in_order(), repeats(-1))
-        if not all(map(functools.partial(math.isclose, rel_tol=1e-6), early, late)):
-            raise Unknown(untimed[0][0], "that depends on when it was stepped beside the others")
+class ReplayedScheduler(NamedTuple):
+    live: Any
+    first_state_dict: Any  # From before the checkpoint was loaded.
+    step_count: int | None  # How often the run has stepped it, if the checkpoint says.
+    reductions: Reductions | None  # For a plateau scheduler, if the checkpoint says.
 
 
-def _plan(
-    scope: Scope, schedulers: Mapping[str, Any], counts: Mapping[str, int], cuts: Mapping[str, Any]
-) -> tuple[list[Events], list[tuple[Any, int]]]:
-    """What happened at known steps, and the schedulers of which only a count is known."""
-    state, timed, untimed = scope.state, list[Events](), []
+class UnknownRate(Exception):
+    """The rate that a scheduler would give cannot be worked out."""
 
-    def stepping(schedule: Schedule, scheduler: Any) -> Iterable[tuple[int, Action]]:
-        return zip(schedule.steps(state.step), itertools.repeat(scheduler.step))
+    def __init__(self, scheduler: Any, reason: str) -> None:
+        super().__init__(scheduler, reason)
+        self.scheduler = scheduler
+        self.reason = reason
 
-    def cutting(made: Any, scheduler: Any) -> Iterable[tuple[int, Action]]:
-        return ((step, functools.partial(_cut, scheduler, factor)) for step, factor in made)
 
-    for name, one in schedulers.items():
-        timetable = _steps_of_its_hook(scope, one)
-        if optim.is_plateau(one) and (name in cuts or not one.last_epoch):
-            timed.append(functools.partial(cutting, cuts.get(name, ()), one))
-        elif optim.takes_metric(one):
-            raise Unknown(one, "the checkpoint does not say what it has done so far")
-        elif timetable is not None or counts.get(name) == state.step:
-            timed += [functools.partial(stepping, s, one) for s in timetable or [Every(1)]]
-        elif name in counts:
-            untimed.append((one, counts[name]))
+_Action: TypeAlias = Callable[[], object]
+
+
+class _TimedAction(NamedTuple):
+    step: int
+    action: _Action
+
+
+class _Plan(NamedTuple):
+    # Each function gives one scheduler's actions in order. They may be millions, so it is lazy.
+    timelines: list[Callable[[], Iterator[_TimedAction]]]
+    untimed: list[tuple[Any, int]]  # Each scheduler with how often it was stepped.
+
+
+def replay(scope: Scope, groups: list[ReplayedGroup], schedulers: list[ReplayedScheduler]) -> None:
+    """Set the rates, and bring the schedulers to the run's step. It may raise `UnknownRate`."""
+    plan = _plan(scope, schedulers)
+    untimed_first = itertools.chain(_untimed_actions(plan.untimed), _timed_actions(plan))
+    rates = _rates_after(untimed_first, groups, schedulers)
+    if not plan.untimed or len(schedulers) == 1:
+        return
+    # It does not matter when the untimed ones were stepped, if they commute with the others.
+    untimed_last = itertools.chain(_timed_actions(plan), _untimed_actions(reversed(plan.untimed)))
+    other_rates = _rates_after(untimed_last, groups, schedulers)
+    for rate, other_rate in zip(rates, other_rates, strict=True):
+        if not math.isclose(rate, other_rate, rel_tol=1e-6):
+            scheduler, _ = plan.untimed[0]
+            raise UnknownRate(scheduler, "that depends on when it was stepped beside the others")
+
+
+def _rates_after(
+    actions: Iterable[_Action], groups: list[ReplayedGroup], schedulers: list[ReplayedScheduler]
+) -> list[float]:
+    """Go back to how the script built things, take the actions, and return each group's rate."""
+    for group in groups:
+        reset_group(group.live, group.from_script)
+    for scheduler in schedulers:
+        if not optim.is_plateau(scheduler.live):
+            scheduler.live.load_state_dict(copy_containers(scheduler.first_state_dict))
+    with warnings.catch_warnings():  # torch warns that the optimizer is not stepped in between.
+        warnings.filterwarnings("ignore", "Detected call of|Seems like `optimizer.step")
+        for action in actions:
+            action()
+    return [float(group.live["lr"]) for group in groups]
+
+
+def _timed_actions(plan: _Plan) -> Iterator[_Action]:
+    timelines = [timeline() for timeline in plan.timelines]
+    for timed in heapq.merge(*timelines, key=lambda timed: timed.step):
+        yield timed.action
+
+
+def _untimed_actions(untimed: Iterable[tuple[Any, int]]) -> Iterator[_Action]:
+    for scheduler, step_count in untimed:
+        for _ in range(step_count):
+            yield scheduler.step
+
+
+def _plan(scope: Scope, schedulers: list[ReplayedScheduler]) -> _Plan:
+    last_step = scope.state.step
+    plan = _Plan(timelines=[], untimed=[])
+    for scheduler, _, step_count, reductions in schedulers:
+        hook_schedules = _steps_of_its_hook(scope, scheduler)
+        if optim.is_plateau(scheduler) and (reductions is not None or not scheduler.last_epoch):
+            plan.timelines.append(functools.partial(_reducing, scheduler, reductions or ()))
+        elif optim.takes_metric(scheduler):
+            raise UnknownRate(scheduler, "the checkpoint does not say what it has done so far")
+        elif hook_schedules is not None or step_count == last_step:
+            schedules = hook_schedules or [Every(1)]
+            for schedule in schedules:
+                plan.timelines.append(functools.partial(_stepping, scheduler, schedule, last_step))
+        elif step_count is not None:
+            plan.untimed.append((scheduler, step_count))
         else:
-            raise Unknown(one, "no trigger says how often it would have been stepped")
-    return timed, untimed
+            raise UnknownRate(scheduler, "no trigger says how often it would have been stepped")
+    return plan
 
 
 def _steps_of_its_hook(scope: Scope, scheduler: Any) -> list[Schedule] | None:
-    """For each place of the scheduler's hook, the steps at which it has run, if triggers tell."""
+    """For each place of the scheduler's `lr_schedule`, the steps at which that hook has run.
+
+    None if there is no such hook, or if a trigger above it depends on more than the step.
+    """
     hook_scope = context_of(scope).scheduler_scopes.get(id(scheduler))
     if hook_scope is None:
         return None
-    found = [steps_so_far(trigger, scope.state) for trigger in hook_scope.triggers]
-    return None if None in found else list(filter(None, found))
+    schedules = []
+    for trigger in hook_scope.triggers:
+        schedule = steps_so_far(trigger, scope.state)
+        if schedule is None:
+            return None
+        schedules.append(schedule)
+    return schedules
 
 
-def _cut(plateau: Any, factor: float) -> None:
-    for group, least in zip(plateau.optimizer.param_groups, plateau.min_lrs, strict=False):
-        if (old := float(group["lr"])) - (new := max(old * factor, least)) > plateau.eps:
-            optim.set_value(group, "lr", new)
+def _stepping(scheduler: Any, schedule: Schedule, last_step: int) -> Iterator[_TimedAction]:
+    for step in schedule.steps(last_step):
+        yield _TimedAction(step, scheduler.step)
+
+
+def _reducing(plateau: Any, reductions: Reductions) -> Iterator[_TimedAction]:
+    for step, factor in reductions:
+        yield _TimedAction(step, functools.partial(_reduce_rates, plateau, factor))
+
+
+def _reduce_rates(plateau: Any, factor: float) -> None:
+    """Do what `ReduceLROnPlateau` does when its patience has run out."""
+    for group, min_rate in zip(plateau.optimizer.param_groups, plateau.min_lrs, strict=False):
+        old_rate = float(group["lr"])
+        new_rate = max(old_rate * factor, min_rate)
+        if old_rate - new_rate > plateau.eps:
+            optim.set_value(group, "lr", new_rate)
 
 
 def only_multiplies(scheduler: Any) -> bool:
-    """Whether another first rate would only have scaled all that it has given."""
+    """Whether another first rate would only have scaled all the rates that it has given."""
     return all(type(part) in _ONLY_MULTIPLY for part in optim.scheduler_parts(scheduler))
 
 
-def reset(group: dict[str, Any], script: dict[str, Any]) -> None:
-    """Give a group the script's first rate, and the settings that its scheduler has added."""
-    group.update(script | group)
-    optim.set_value(group, "lr", float(script["lr"]))
+def reset_group(group: optim.ParamGroup, from_script: optim.ParamGroup) -> None:
+    """Give a group the script's first rate, and the settings that a new scheduler has added."""
+    for key, value in from_script.items():
+        group.setdefault(key, value)
+    first_rate = float(from_script["lr"])
+    optim.set_value(group, "lr", first_rate)
     if "initial_lr" in group:
-        group["initial_lr"] = script.get("initial_lr", float(script["lr"]))
+        group["initial_lr"] = from_script.get("initial_lr", first_rate)
 
 
-def copied(value: Any) -> Any:
-    """A copy of the containers alone, since a scheduler's state may refer to anything."""
+def copy_containers(value: Any) -> Any:
+    """Copy the dicts and lists alone, since a scheduler's `state_dict` may refer to anything."""
     if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    return list(map(copied, value)) if type(value) is list else value
+        return {key: copy_containers(item) for key, item in value.items()}
+    if type(value) is list:
+        return [copy_containers(item) for item in value]
+    return value

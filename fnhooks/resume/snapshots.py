@@ -1,143 +1,166 @@
-"""What a checkpoint holds."""
+"""What a checkpoint holds. A snapshot is that dict in memory, before it is written to a file.
+
+    take                 the kind of file, the run's id, the notes and the config
+      _progress          the step and other counters, the best values and the timing
+      _recorded_values   the metrics and the hooks' memory
+      _objects           the `state_dict` of each model, optimizer and extra
+      "ranks"            a list with one `_rank_entry` for each rank
+
+The top level has rank 0's values. The entry of any other rank also has its own recorded values, and
+whatever its objects hold that rank 0's do not. When it writes the file, `saving.Saver` adds the
+keys "scheduled", "milestone" and "non_finite", and with `trainable_only` the key "base".
+
+To add a field, put it in one of those functions, and read it back in `restoring.py` with
+`.get(key, default)`, since older files lack it. A field of `State` that is plain data and the same
+on all ranks only needs its name in `COUNTERS`. Never rename a key: released files must still load.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from toolz import dissoc, valmap
-from torch import nn
 
-from fnhooks.base import arguments, extras, notes, ranks, rng
-from fnhooks.base.fingerprints import digest
+from fnhooks.base import arguments, notes, ranks, rng
 from fnhooks.base.kinds import modules, named
 from fnhooks.data.feed import Feed
-from fnhooks.resume import bookmarks
+from fnhooks.resume import bookmarks, unsaved_state
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import State
 from fnhooks.storage import optimizers, per_rank, weights
 from fnhooks.wrappers import device_map
 
+# The fields of `State` that are stored as they are, under their own names.
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
+# The fields of `State` in which the ranks differ. They are the keys of `_recorded_values`.
+PER_RANK = ("metrics", "recorded_at", "memory")
 # The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
 SCALER_EXTRA = "backprop:scaler"
-PER_RANK = ("metrics", "recorded_at", "memory")
 
-FLAT_FSDP = (
+FLAT_FSDP_MESSAGE = (
     "with FullyShardedDataParallel, a checkpoint holds only rank 0's part of the optimizer, so it "
     "cannot be resumed from. Use fully_shard (FSDP2), or load_weights for the weights alone"
 )
 
 
 def take(
-    run: Runtime, feed: Feed | None, unclaimed: dict[str, Any], stateless: dict[str, int]
+    run: Runtime, feed: Feed | None, unclaimed: dict[str, Any], first_digests: dict[str, int]
 ) -> dict[str, Any]:
-    """Everything that a resume needs. All ranks must call it; its tensors are the live ones.
+    """Everything that a resume needs. All ranks must call it. Its tensors are the live ones.
 
-    `unclaimed` are loaded extras with no owner yet. `stateless` is the first `unsaved.summaries`.
+    Args:
+        unclaimed: The extras of the loaded checkpoint that no hook has asked for so far.
+        first_digests: `unsaved_state.digests` as the run began.
     """
-    state, place, names = (
-        run.state,
-        bookmarks.stored_position(run, feed),
-        optimizers.parameter_names(run.state),
-    )
-    changed = summaries(state).items() - stateless.items()
-    metrics = {name: kept for name, v in state.metrics.items() if (kept := _kept(v)) is not None}
-    recorded_at = {name: state.recorded_at.get(name, state.step) for name in metrics}
-    mine = {
-        "devices": devices(state),
-        "rng": rng.capture(),
-        "data": place,
-        "block_rng": run.notes.get(notes.BLOCK_RNG),
-    }
-    own = {"metrics": metrics, "recorded_at": recorded_at, "memory": state.memory}
-    # At first any owner may still ask for its extra, and later only a scaler's.
-    is_first = state.step == run.origin.step
-    waiting = {k: v for k, v in unclaimed.items() if is_first or k.startswith(SCALER_EXTRA)}
+    state = run.state
+    position = bookmarks.stored_position(run, feed)
+    unsaved = unsaved_state.changed_since(first_digests, state)
+    recorded = _recorded_values(state)
+    rank_entry = _rank_entry(run, position)
     content = {
         "kind": "checkpoint",
+        "run_id": run.bookmark.run_id,
+        **_progress(state),
+        **recorded,
+        **_objects(state, _still_claimable(run, unclaimed)),
+        "at_limit": run.limits.have_ended(state),  # Ended by `max_steps` or the like, not a hook.
+        "unsaved": unsaved,
+        "notes": {k: v for k, v in run.notes.items() if k not in notes.NOT_STORED_AS_NOTES},
+        **config_entry(run.notes),
+        "ranks": [rank_entry],
+    }
+    rank_entry["on_device"] = _device_map(state, content, position)
+    if ranks.world().size > 1:
+        rank_entry |= per_rank.split_off(content, modules(state.model))
+        if not ranks.is_main():
+            rank_entry |= recorded
+        content["ranks"] = per_rank.gather_parts(rank_entry)
+    return content
+
+
+def _progress(state: State) -> dict[str, Any]:
+    return {
         **{name: getattr(state, name) for name in COUNTERS},
-        **own,
-        "best": {name: best._asdict() for name, best in state.best.items()},
+        "best": {metric: best._asdict() for metric, best in state.best.items()},
         "timing": state.timing._asdict(),
+    }
+
+
+def _recorded_values(state: State) -> dict[str, Any]:
+    metrics = {}
+    for name, value in state.metrics.items():
+        storable = _storable_metric(value)
+        if storable is not None:
+            metrics[name] = storable
+    return {
+        "metrics": metrics,
+        "recorded_at": {name: state.recorded_at.get(name, state.step) for name in metrics},
+        "memory": state.memory,
+    }
+
+
+def _objects(state: State, unclaimed: dict[str, Any]) -> dict[str, Any]:
+    """The models, optimizers and extras. A "..._names" is None unless the state has a mapping."""
+    parameter_names = optimizers.parameter_names(state)
+    by_name = named(state.optimizer)
+    return {
         "model": weights.state_dict_of(state.model),
         "model_names": weights.names_of(state.model),
         "optimizer": weights.state_dict_of(state.optimizer),
         "optimizer_names": weights.names_of(state.optimizer),
-        "optimizer_types": valmap(optimizers.type_of, named(state.optimizer)),
+        "optimizer_types": {name: optimizers.type_of(value) for name, value in by_name.items()},
+        # Each optimizer's parameters, so that its moments find them again in another order.
         "parameters": {
-            k: optimizers.describe_parameters(v, names) for k, v in named(state.optimizer).items()
+            name: optimizers.describe_parameters(optimizer, parameter_names)
+            for name, optimizer in by_name.items()
         },
-        "unsaved": sorted(name for name, _ in changed if name in stateless),
-        "notes": dissoc(run.notes, *notes.NOT_STORED_AS_NOTES),
-        **config_of(run.notes),
-        "extras": waiting | weights.state_dict_of(state.extras),
-        "ranks": [mine],
-        "run_id": run.bookmark.run_id,
-        "at_limit": run.limits.have_ended(state),
+        "extras": unclaimed | weights.state_dict_of(state.extras),
     }
-    loose = {k: v for k, v in content["extras"].items() if k not in modules(state.extras)}
-    mine["on_device"] = [
-        *device_map.of({**own, "data": place, "extras": loose}),
-        *device_map.left_to_us(content),
-    ]
-    if ranks.world().size > 1:
-        mine |= per_rank.split_off(content, modules(state.model))
-        content["ranks"] = per_rank.gather_parts(mine if ranks.is_main() else mine | own)
-    return content
 
 
-def config_of(run_notes: dict[str, Any]) -> dict[str, Any]:
-    """The entry `config` of a file, if the run has one."""
-    return {"config": run_notes[notes.CONFIG]} if notes.CONFIG in run_notes else {}
+def _rank_entry(run: Runtime, position: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        "devices": devices(run.state),
+        "rng": rng.capture(),
+        "data": position,
+        "block_rng": run.notes.get(notes.BLOCK_RNG),
+    }
+
+
+def config_entry(run_notes: dict[str, Any]) -> dict[str, Any]:
+    """The entry "config" of a checkpoint or a best file, if the run has a config."""
+    if notes.CONFIG in run_notes:
+        return {"config": run_notes[notes.CONFIG]}
+    return {}
 
 
 def devices(state: State) -> dict[str, int]:
+    """For each kind of accelerator that the run uses, the index of its device."""
     models = modules(state.model).values()
     return rng.devices_in_use(parameter for model in models for parameter in model.parameters())
 
 
-def _kept(value: Any) -> Any:
-    """What is saved of a metric: numbers and text."""
-    if isinstance(value, str) or (type(value) is torch.Tensor and value.numel() == 1):
+def _storable_metric(value: Any) -> Any:
+    """Only numbers and text are saved. For anything else, such as an image, this gives None."""
+    is_tensor_of_one_number = type(value) is torch.Tensor and value.numel() == 1
+    if isinstance(value, str) or is_tensor_of_one_number:
         return value
     return arguments.scalar(value)
 
 
-def _stateless(state: State) -> Iterator[tuple[str, Any]]:
-    for owner, value in [*named(state.model).items(), *state.extras.items()]:
-        if isinstance(value, nn.Module):
-            # Of a model's many modules without weights, only torchmetrics' are known to count.
-            inner = value.named_modules(prefix=owner or "model")
-            metrics = {name: part for name, part in inner if hasattr(part, "metric_state")}
-            yield from ((name, part) for name, part in metrics.items() if not part.state_dict())
-            if metrics or owner not in state.extras or next(value.parameters(), None) is not None:
-                continue
-        if (
-            owner in state.extras
-            and not extras.is_generator_or_namespace(value)
-            and not hasattr(value, "__iter__")
-            and _saves_nothing(value)
-        ):
-            yield owner, value
+def _still_claimable(run: Runtime, unclaimed: dict[str, Any]) -> dict[str, Any]:
+    """Until the first step any hook may still ask for its extra. Later, only a scaler may come."""
+    if run.state.step == run.origin.step:
+        return unclaimed
+    return {name: value for name, value in unclaimed.items() if name.startswith(SCALER_EXTRA)}
 
 
-def _saves_nothing(value: Any) -> bool:
-    try:
-        saved = value.state_dict()
-    except Exception:  # It may have none before its first step, which is for a save to report.
-        return False
-    return saved is None or (isinstance(saved, dict) and not saved)
-
-
-def summaries(state: State) -> dict[str, int]:
-    """A digest of each such object, which changes when its counts do."""
-    fields = {
-        name: dissoc(getattr(part, "__dict__", {}), "training") for name, part in _stateless(state)
-    }
-    return {name: digest([_lengths(own), own], width=256) for name, own in fields.items()}
-
-
-def _lengths(fields: dict[str, Any]) -> list[int]:
-    return [len(value) for value in fields.values() if isinstance(value, list | dict | set)]
+def _device_map(
+    state: State, content: dict[str, Any], position: dict[str, Any] | None
+) -> device_map.DeviceMap:
+    """The device of each tensor that no `load_state_dict` is going to put back on its device."""
+    module_extras = modules(state.extras)
+    plain_data = {name: content[name] for name in PER_RANK}
+    plain_data["data"] = position
+    plain_data["extras"] = {k: v for k, v in content["extras"].items() if k not in module_extras}
+    return [*device_map.of(plain_data), *device_map.left_to_us(content)]

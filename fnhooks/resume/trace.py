@@ -1,14 +1,30 @@
-"""The witness: what the steps after a checkpoint were, for a resume to compare its own with."""
+"""The resume trace: a record of the steps after a checkpoint, which a resume checks itself against.
+
+A run usually goes on for a while after its last checkpoint before it is killed. The resumed run
+repeats those steps, so it can measure whether it is exact:
+
+    first run     saves a checkpoint at step 100
+                  notes each batch's fingerprint and the losses of steps 101 to 104 (`TraceWriter`)
+                  is killed at step 130
+    second run    loads that checkpoint
+                  compares its own steps 101 to 104 with those (`TraceChecker`)
+
+If they agree, the resume is "verified". If step 102 has another batch or loss, it is "inexact", and
+the user is warned. If there is no trace, or a difference is expected, it is "not verified".
+
+A folder has one trace file. Its first line is a CRC-32 of the rest, which is JSON:
+
+    {"of": [run id, step, elapsed seconds], "ranks": [[[fingerprint, {"loss": 0.25}], ...], ...]}
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import math
 import operator
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +32,7 @@ import torch
 from fnhooks import metrics
 from fnhooks.base import fingerprints, ranks, rng
 from fnhooks.base.kinds import is_scalar
+from fnhooks.base.messages import logger
 from fnhooks.base.resume_status import DECLARE
 from fnhooks.context import RunContext, context_of
 from fnhooks.data.feed import BatchRecorder
@@ -25,180 +42,271 @@ from fnhooks.state import State, has_ended
 from fnhooks.storage import stores
 from fnhooks.storage.stores import Location
 
-NAME, STEPS = ".fnhooks-witness", 4
+FILE_NAME = ".fnhooks-witness"
+TRACED_STEPS = 4
+_GATHER_TOPIC = "the witness"
 
 
-class Seen(NamedTuple):
-    """One step on one rank."""
+class StepRecord(NamedTuple):
+    """One step on one rank. The file stores it as a list, in this order."""
 
     batch: fingerprints.Fingerprint | None
-    losses: dict[str, Any] | None  # None: the batch was only fetched.
+    losses: dict[str, Any] | None  # None if the batch was fetched, but not trained on.
 
 
-def _seen(recorder: BatchRecorder, values: Mapping[str, Any]) -> Seen:
-    losses = {k: v for k, v in values.items() if "loss" in k.lower() and is_scalar(v)}
-    return Seen(recorder.fingerprint, losses)
+def _record_step(recorder: BatchRecorder, step_metrics: Mapping[str, Any]) -> StepRecord:
+    losses = {k: v for k, v in step_metrics.items() if "loss" in k.lower() and is_scalar(v)}
+    return StepRecord(recorder.fingerprint, losses)
 
 
-def _subject(saved: Mapping[str, Any]) -> list[Any]:
+def _checkpoint_id(saved: Mapping[str, Any]) -> list[Any]:
     """What tells a checkpoint from all others, also from an earlier one of its run and step."""
     return [saved["run_id"], saved["step"], saved["timing"]["elapsed"]]
 
 
 class TraceWriter:
-    """Notes the steps after each checkpoint of one folder. Its failure never stops a run."""
+    """Records the steps after each checkpoint of one folder. A failed write never stops a run."""
 
     def __init__(self, scope: Scope, folder: Location, submit: Callable[..., object]) -> None:
-        self.scope, self.path, self.submit = scope, folder / NAME, submit
-        self.subject: list[Any] | None = None  # Of the checkpoint whose steps are being noted.
-        self.steps: list[Seen] = []
+        """`submit(function, *args)` makes the call, either at once or on the saving thread."""
+        self.scope = scope
+        self.path = folder / FILE_NAME
+        self.submit = submit
         self.recorder = context_of(scope).batch_recorder
+        self.checkpoint_id: list[Any] | None = None  # None unless a trace is under way.
+        self.steps: list[StepRecord] = []
 
-    def follow(self, saved: Mapping[str, Any]) -> None:
-        self.subject, self.steps = _subject(saved), []
-        if self not in self.recorder.watchers:
+    def begin(self, saved: Mapping[str, Any]) -> None:
+        """Trace the steps that follow this checkpoint."""
+        self.checkpoint_id = _checkpoint_id(saved)
+        self.steps = []
+        if self not in self.recorder.watchers:  # Otherwise `_after_step` is registered already.
             self.recorder.watchers.add(self)
-            self.scope.on_step(self._note, once=True)
+            self.scope.on_step(self._after_step, once=True)
 
-    def _note(self, state: State, values: Mapping[str, Any]) -> None:
-        self.steps.append(_seen(self.recorder, values))
-        if self.subject and len(self.steps) < STEPS:
-            return self.scope.on_step(self._note, once=True)
-        self.recorder.watchers.discard(self)
-        self._write(self.submit)
+    def cancel(self) -> None:
+        """Drop the trace that is under way, as its checkpoint has failed or a newer one is due."""
+        self.checkpoint_id = None
+
+    def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
+        self.steps.append(_record_step(self.recorder, step_metrics))
+        if self.checkpoint_id and len(self.steps) < TRACED_STEPS:
+            self.scope.on_step(self._after_step, once=True)
+        else:
+            self.recorder.watchers.discard(self)
+            self._write(self.submit)
 
     def close(self, state: State, failed: bool) -> None:
-        """Call it when no save is under way."""
+        """Write as much of the trace as there is. Call it when no save is under way."""
         self.recorder.watchers.discard(self)
         if failed:
-            if ranks.is_main():
-                with ranks.alone(), contextlib.suppress(RuntimeError):  # The device may be lost.
+            if ranks.is_main():  # The other ranks may be gone, and the device may be lost.
+                with ranks.alone(), contextlib.suppress(RuntimeError):
                     self._write(operator.call)
         elif has_ended(state):
-            self._remove()
+            self._remove_file()
         else:
-            if self.subject and not self.steps:  # It has paused at the checkpoint.
-                self._remove()
-                self.steps = [Seen(self.recorder.fingerprint, None)]
+            paused_at_the_checkpoint = self.checkpoint_id is not None and not self.steps
+            if paused_at_the_checkpoint:  # The next batch may have been fetched, but no more.
+                self._remove_file()
+                self.steps = [StepRecord(self.recorder.fingerprint, None)]
             self._write(operator.call)
 
     def _write(self, submit: Callable[..., object]) -> None:
-        subject, self.subject = self.subject, None
-        if subject is None:
+        checkpoint_id = self.checkpoint_id
+        if checkpoint_id is None:
             return
-        mine = [(s.batch, s.losses and metrics.to_host(s.losses)) for s in self.steps]
-        steps = ranks.gather(mine, "the witness")
-        if ranks.is_main() and any(batch or losses for batch, losses in steps[0]):
-            submit(self._store, json.dumps({"of": subject, "ranks": steps}).encode())
+        self.checkpoint_id = None
+        steps_by_rank = ranks.gather([_on_host(step) for step in self.steps], _GATHER_TOPIC)
+        has_anything = any(step.batch or step.losses for step in steps_by_rank[0])
+        if ranks.is_main() and has_anything:
+            content = json.dumps({"of": checkpoint_id, "ranks": steps_by_rank}).encode()
+            submit(self._write_file, content)
 
-    def _store(self, content: bytes) -> None:
+    def _write_file(self, content: bytes) -> None:
+        with_checksum = b"%d\n%s" % (zlib.crc32(content), content)
         with contextlib.suppress(OSError):
-            stores.replace(self.path, lambda f: f.write(b"%d\n%s" % (zlib.crc32(content), content)))
+            stores.replace(self.path, lambda file: file.write(with_checksum))
 
-    def _remove(self) -> None:
-        with contextlib.suppress(OSError):
-            if ranks.is_main():
+    def _remove_file(self) -> None:
+        if ranks.is_main():
+            with contextlib.suppress(OSError):
                 self.path.unlink(missing_ok=True)
 
 
-def _read(folder: Location, saved: Mapping[str, Any]) -> list[list[Seen]]:
-    """For each rank, the steps that followed this checkpoint."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        with (folder / NAME).open("rb") as file:
+def _on_host(step: StepRecord) -> StepRecord:
+    if not step.losses:
+        return step
+    return StepRecord(step.batch, metrics.to_host(step.losses))
+
+
+def _read_file(folder: Location, saved: Mapping[str, Any]) -> list[list[StepRecord]]:
+    """For each rank, the steps that followed this checkpoint. Empty if there is no such trace."""
+    try:
+        with (folder / FILE_NAME).open("rb") as file:
             checksum, _, content = file.read().partition(b"\n")
-        if int(checksum) == zlib.crc32(content) and (found := json.loads(content))[
-            "of"
-        ] == _subject(saved):
-            return [[Seen(*step) for step in steps] for steps in found["ranks"]]
-    return []
+        if int(checksum) != zlib.crc32(content):
+            return []
+        trace = json.loads(content)
+        if trace["of"] != _checkpoint_id(saved):
+            return []
+        return [[StepRecord(*step) for step in steps] for steps in trace["ranks"]]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
+class _Comparison(NamedTuple):
+    """How one step on one rank compares with the trace. If nothing can tell, it has neither."""
+
+    is_same: bool = False
+    difference: str | None = None  # It goes on from "step 102 ...".
+
+
+class _RankReport(NamedTuple):
+    """A rank's comparison, with the fields of its `ResumeStatus` on which the ranks must agree."""
+
+    comparison: _Comparison
+    warned: bool
+    intended_change: str | None
+    reason_not_verified: str | None
 
 
 class TraceChecker:
-    """Compares the first steps of a resumed run with the witness, and gives the verdict."""
+    """Compares the first steps of a resumed run with the trace, and sets the resume's outcome."""
 
     def __init__(
         self, run: Runtime, context: RunContext, checkpoint: Location, saved: Mapping[str, Any]
     ) -> None:
-        found = _read(checkpoint.parent, saved) if ranks.is_main() else None
-        everyones = ranks.gather(found, "the witness")[0] or [[]]
+        """All ranks must call it."""
+        self.run = run
+        self.status = context.resume_status
+        self.recorder = context.batch_recorder
+        read_here = _read_file(checkpoint.parent, saved) if ranks.is_main() else []
+        steps_by_rank = ranks.gather(read_here, _GATHER_TOPIC)[0]
         rank = ranks.world().rank
-        self.expected = everyones[rank] if rank < len(everyones) else []
-        self.first, self.count = saved["step"] + 1, len(everyones[0])
-        self.agreed = 0  # The steps in which all ranks have found the same.
-        self.rounded = False
-        self.run, self.status, self.recorder = run, context.resume_status, context.batch_recorder
+        self.expected = steps_by_rank[rank] if rank < len(steps_by_rank) else []
+        # All ranks check equally many steps, also a rank that the trace has nothing for.
+        self.steps_to_check = len(steps_by_rank[0]) if steps_by_rank else 0
+        self.first_step: int = saved["step"] + 1
+        self.steps_verified = 0  # Those that were the same on all ranks.
+        self.saw_rounding = False
+
+    def start(self) -> None:
         self.status.has_trace = bool(self.expected)
         self.recorder.watchers.add(self)
-        run.on_next_step(self._check)
-        run.callbacks.on_stop.append(self.conclude)
+        self.run.on_next_step(self._after_step)
+        self.run.callbacks.on_stop.append(self._conclude)
 
-    def _check(self, state: State, values: Mapping[str, Any]) -> None:
-        index, status = state.step - self.first, self.status
-        found = (
-            self._compare(index, _seen(self.recorder, values))
-            if index < len(self.expected)
-            else None
-        )
-        mine = found, status.warned, status.intended_change, status.reason_not_verified
-        findings, warned, *reasons = zip(*ranks.gather(mine, "a resume's check"), strict=True)
-        firsts = (next(filter(None, column), None) for column in (findings, *reasons))
-        status.warned, (difference, status.intended_change, status.reason_not_verified) = (
-            any(warned),
-            firsts,
-        )
-        self.agreed += set(findings) == {""}
-        if not (difference or status.warned or status.intended_change) and index + 1 < self.count:
-            return self.run.on_next_step(self._check)
-        self.conclude(state, difference and f"step {state.step} {difference}")
+    def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
+        index = state.step - self.first_step
+        comparison = _Comparison()
+        if index < len(self.expected):
+            actual = _record_step(self.recorder, step_metrics)
+            comparison = self._compare(self.expected[index], actual)
+        difference = self._agree_with_ranks(comparison)
+        is_settled = self.status.warned or self.status.intended_change
+        if difference:
+            self._conclude(state, f"step {state.step} {difference}")
+        elif is_settled or index + 1 >= self.steps_to_check:
+            self._conclude(state)
+        else:
+            self.run.on_next_step(self._after_step)
 
-    def _compare(self, index: int, now: Seen) -> str | None:
-        """What differs: "" for nothing, and None where nothing could be compared."""
-        then, differs = self.expected[index], None
-        names = (then.losses or {}).keys() & (now.losses or {}).keys()
-        if then.batch is not None and now.batch is not None:
-            # A loss that varies vouches for the text and floats, which may be names and durations.
-            vouches = then.losses is None or any(s.losses != then.losses for s in self.expected)
-            differs = fingerprints.differ(then.batch, now.batch, in_detail=not vouches)
-        if differs:
-            remedy = f"The data draws on something that is not saved: seed it, or {DECLARE}"
-            evidence = self.status.evidence
-            return f"has another batch than it had. {f'Also, {evidence}' if evidence else remedy}"
-        for name in sorted(names):
-            assert then.losses and now.losses
-            old, new = then.losses[name], metrics.to_host(now.losses)[name]
-            if old == new or (old != old and new != new):
+    def _agree_with_ranks(self, comparison: _Comparison) -> str | None:
+        """Give all ranks the same status, and return the first difference that any has found."""
+        status = self.status
+        report = _RankReport(
+            comparison, status.warned, status.intended_change, status.reason_not_verified
+        )
+        reports = ranks.gather(report, "a resume's check")
+        status.warned = any(report.warned for report in reports)
+        status.intended_change = _first_text(report.intended_change for report in reports)
+        status.reason_not_verified = _first_text(report.reason_not_verified for report in reports)
+        if all(report.comparison.is_same for report in reports):
+            self.steps_verified += 1
+        return _first_text(report.comparison.difference for report in reports)
+
+    def _compare(self, expected: StepRecord, actual: StepRecord) -> _Comparison:
+        batches_differ = self._batches_differ(expected, actual)
+        if batches_differ:
+            if self.status.evidence:
+                advice = f"Also, {self.status.evidence}"
+            else:
+                advice = f"The data draws on something that is not saved: seed it, or {DECLARE}"
+            return _Comparison(difference=f"has another batch than it had. {advice}")
+        expected_losses = expected.losses or {}
+        actual_losses = actual.losses or {}
+        if expected_losses.keys() & actual_losses.keys():
+            return self._compare_losses(expected_losses, actual_losses)
+        return _Comparison(is_same=batches_differ is not None)
+
+    def _batches_differ(self, expected: StepRecord, actual: StepRecord) -> bool | None:
+        """None if the fingerprints cannot tell."""
+        if expected.batch is None or actual.batch is None:
+            return None
+        # A batch's text and floats may be file names and durations, which differ harmlessly. They
+        # count only if the losses never vary, and so could not show that a batch is another.
+        losses_are_constant = expected.losses is not None and all(
+            step.losses == expected.losses for step in self.expected
+        )
+        return fingerprints.differ(expected.batch, actual.batch, in_detail=losses_are_constant)
+
+    def _compare_losses(self, expected: dict[str, Any], actual: dict[str, Any]) -> _Comparison:
+        actual_numbers = metrics.to_host(actual)
+        for name in sorted(expected.keys() & actual.keys()):
+            old = expected[name]
+            new = actual_numbers[name]
+            both_nan = old != old and new != new
+            if old == new or both_nan:
                 continue
-            if not math.isclose(old, new, rel_tol=_tolerance(now.losses[name]), abs_tol=1e-7):
-                return (
-                    f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses something "
-                    f"that is not saved, such as a counter or a hidden state: {DECLARE}. "
+            if not math.isclose(old, new, rel_tol=_tolerance(actual[name]), abs_tol=1e-7):
+                return _Comparison(
+                    difference=f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses "
+                    f"something that is not saved, such as a counter or a hidden state: {DECLARE}. "
                     "check_resume can find it"
                 )
-            self.rounded = True
-        return "" if names or differs is not None else None
+            self.saw_rounding = True
+        return _Comparison(is_same=True)
 
-    def conclude(self, state: State, difference: str | None = None) -> None:
+    def _conclude(self, state: State, difference: str | None = None) -> None:
+        """Set the outcome and tell the user, unless that is done or no step has been taken."""
         status = self.status
         self.recorder.watchers.discard(self)
-        if status.outcome or state.step < self.first:
+        if status.outcome or state.step < self.first_step:
             return
-        reason_not_verified = status.intended_change or (difference and status.reason_not_verified)
-        if (difference or status.warned) and not reason_not_verified:
+        if status.intended_change:
+            self._not_verified(status.intended_change)
+        elif difference and status.reason_not_verified:
+            self._not_verified(status.reason_not_verified)
+        elif status.warned:
             status.outcome = "inexact"
-            if not status.warned:
-                status.inexact(str(difference))
-        elif self.agreed and not reason_not_verified:
-            status.outcome = "verified"
-            steps = f"step {self.first}"
-            if self.agreed > 1:
-                steps = f"steps {self.first} to {self.first + self.agreed - 1}"
-            _say("verified: the same as before in %s%s", steps, self.rounded * ", but for rounding")
+        elif difference:
+            status.outcome = "inexact"
+            status.inexact(difference)
+        elif self.steps_verified:
+            self._verified()
         else:
-            status.outcome = "not verified"
-            _say(
-                "not verified, since %s",
-                reason_not_verified or "no steps were noted after its checkpoint",
+            self._not_verified("no steps were noted after its checkpoint")
+
+    def _verified(self) -> None:
+        self.status.outcome = "verified"
+        steps = f"step {self.first_step}"
+        if self.steps_verified > 1:
+            steps = f"steps {self.first_step} to {self.first_step + self.steps_verified - 1}"
+        caveat = ", but for rounding" if self.saw_rounding else ""
+        if ranks.is_main():
+            logger.info(
+                "fnhooks: this resume is verified: the same as before in %s%s", steps, caveat
             )
+
+    def _not_verified(self, reason: str) -> None:
+        self.status.outcome = "not verified"
+        if ranks.is_main():
+            logger.info("fnhooks: this resume is not verified, since %s", reason)
+
+
+def _first_text(texts: Iterable[str | None]) -> str | None:
+    return next((text for text in texts if text), None)
 
 
 def _tolerance(loss: Any) -> float:
@@ -206,8 +314,3 @@ def _tolerance(loss: Any) -> float:
     if isinstance(loss, torch.Tensor) and metrics.is_half(loss):
         return 4 * torch.finfo(loss.dtype).eps
     return 2e-3 if rng.accelerators() else 2e-5
-
-
-def _say(message: str, *values: object) -> None:
-    if ranks.is_main():
-        logging.getLogger("fnhooks").info(f"fnhooks: this resume is {message}", *values)
