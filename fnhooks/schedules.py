@@ -1,16 +1,23 @@
-"""Schedules: immutable sets of steps. Integers only; nothing here knows of torch or a state."""
+"""Schedules: immutable sets of steps, such as `Every(100) | At(5)`.
+
+A schedule answers `step in schedule`. So that a run need not ask at every step, a schedule also
+gives a hint: `next_check(step)` is the next step that may be a member. A hint may be too early,
+but never too late. `Every(4) & Every(6)` hints at 6 after step 0, though its first member is 12.
+
+This file has the base class, the four simple schedules, the three that the operators make, and
+then the functions that list a schedule's steps. It deals in integers only, and knows nothing of
+torch or of a `State`.
+"""
 
 from __future__ import annotations
 
 import abc
 import bisect
-import contextlib
-import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, SupportsInt, TypeAlias
+from typing import Any, NamedTuple, SupportsInt, TypeAlias
 
 import attrs
 
@@ -18,11 +25,13 @@ from fnhooks.base import arguments, ranges
 
 Steps: TypeAlias = SupportsInt | Iterable[SupportsInt]
 
-MOST_LISTED_STEPS = MOST_CHECKS = 1_000_000
+MOST_LISTED_STEPS = 1_000_000  # The longest list of steps that `At` takes.
+MOST_CHECKS = 1_000_000  # How many steps a search may test one by one before it gives up.
+_MISSES_BEFORE_SKIPPING = 1000  # See `members`.
 
 
 class Schedule(abc.ABC):
-    """An immutable set of steps from 1 on. Subclass it and write `__contains__`.
+    """An immutable set of steps from 1 on. To make your own, subclass it and write `__contains__`.
 
     Schedules combine with `|`, `&` and `~`, and `on(schedule)` makes a trigger of one.
 
@@ -40,54 +49,28 @@ class Schedule(abc.ABC):
     def __contains__(self, step: int) -> bool: ...
 
     def next_check(self, step: int) -> int | None:
-        """A later step such that none before it fires, or None for never again."""
+        """The next step after `step` that may be a member, or None if no later step is one.
+
+        The answer may be too early, but never too late. Override this to let a run skip steps.
+        """
         return step + 1
 
     def steps(self, until: int) -> Iterator[int]:
-        """The members in order, up to and including `until`."""
+        """Iterate over the schedule's steps in order, up to and including `until`."""
         return members(self, 0, arguments.whole("until", until, minimum=0))
 
     def __or__(self, other: Schedule) -> Schedule:
         if not isinstance(other, Schedule):
             return NotImplemented
-        return _shallow(Union(_parts(self, Union) + _parts(other, Union)), self, other)
+        return _join(Union, self, other)
 
     def __and__(self, other: Schedule) -> Schedule:
         if not isinstance(other, Schedule):
             return NotImplemented
-        parts = _parts(self, Intersection) + _parts(other, Intersection)
-        return _shallow(Intersection(parts), self, other)
+        return _join(Intersection, self, other)
 
     def __invert__(self) -> Schedule:
-        return _shallow(Complement(self), self)
-
-
-def candidates(schedule: Schedule, step: int, until: int) -> Iterator[int]:
-    """The steps after `step` and up to `until` that the schedule's hints do not rule out."""
-    while (hint := schedule.next_check(step)) is not None:
-        step = max(hint, step + 1)
-        if step > until:
-            return
-        yield step
-
-
-def members(schedule: Schedule, after: int, until: int, most: float = math.inf) -> Iterator[int]:
-    """Its steps after `after` and up to `until`. Where the hints miss and miss, it counts instead.
-
-    It raises `TooIrregular` rather than ask about more than `most` steps in a row in vain.
-    """
-    misses, steps = 0, candidates(schedule, after, until)
-    while (step := next(steps, None)) is not None:
-        if step in schedule:
-            misses = 0
-            yield step
-        elif (misses := misses + 1) > most:
-            raise ranges.TooIrregular
-        elif misses == 1000 and _is_built_in(schedule):
-            with contextlib.suppress(ranges.TooIrregular):
-                rest = functools.partial(ranges.count, terms(schedule, step, until))
-                first = ranges.first_with(lambda last: rest(last) > 0, step, until + 1)  # noqa: B023
-                steps = candidates(schedule, first - 1, until)
+        return Complement(self, depth=_depth_above([self]))
 
 
 @attrs.frozen(init=False, repr=False)
@@ -105,13 +88,14 @@ class Every(Schedule):
     n: int
 
     def __init__(self, n: SupportsInt) -> None:
-        object.__setattr__(self, "n", arguments.whole("n", n))  # `torch.compile` can trace this.
+        # Unlike `__attrs_init__`, this is a call that `torch.compile` can trace.
+        object.__setattr__(self, "n", arguments.whole("n", n))
 
     def __contains__(self, step: int) -> bool:
         return step >= 1 and step % self.n == 0
 
     def next_check(self, step: int) -> int:
-        return (max(step, 0) // self.n + 1) * self.n
+        return _next_multiple(self.n, after=max(step, 0))
 
     def __repr__(self) -> str:
         return f"Every({self.n})"
@@ -122,7 +106,8 @@ class At(Schedule):
     """A schedule of the given steps.
 
     Args:
-        steps: One step, a `range`, which is never expanded, or any iterable of at most 1,000,000.
+        steps: One step, a `range`, or any other iterable of at most 1,000,000 steps. A `range` is
+            never expanded, so it may have any length.
 
     Examples:
         >>> list(At([30, 10, 10]).steps(100))
@@ -139,9 +124,10 @@ class At(Schedule):
 
     def next_check(self, step: int) -> int | None:
         members = self.members
-        if isinstance(members, range):  # Arithmetic, since `len` overflows on a long range.
-            later = members[max(0, (step - members.start) // members.step + 1) :]
-            return later[0] if later else None
+        if isinstance(members, range):  # `bisect` calls `len`, which overflows on a long range.
+            passed = max(0, (step - members.start) // members.step + 1)
+            remaining = members[passed:]
+            return remaining[0] if remaining else None
         index = bisect.bisect_right(members, step)
         return members[index] if index < len(members) else None
 
@@ -150,13 +136,15 @@ class At(Schedule):
 
 
 def ordered_steps(steps: Any, minimum: int) -> tuple[int, ...] | range:
-    """Steps as people type them, sorted and without repeats."""
+    """Check one step or several, and return them sorted and without repeats."""
     if isinstance(steps, range):
-        if steps:
-            arguments.whole("each of steps", min(steps[0], steps[-1]), minimum)
-        return steps if steps.step > 0 else steps[::-1]
-    is_one = isinstance(steps, str | bytes) or getattr(steps, "ndim", None) == 0
-    if is_one or not isinstance(steps, Iterable):
+        ascending = steps if steps.step > 0 else steps[::-1]
+        if ascending:
+            arguments.whole("each of steps", ascending[0], minimum)
+        return ascending
+    # Text and 0-d tensors pass for iterables, but each is one value.
+    is_single = isinstance(steps, str | bytes) or getattr(steps, "ndim", None) == 0
+    if is_single or not isinstance(steps, Iterable):
         steps = [steps]
     listed = list(itertools.islice(steps, MOST_LISTED_STEPS + 1))
     if len(listed) > MOST_LISTED_STEPS:
@@ -164,13 +152,17 @@ def ordered_steps(steps: Any, minimum: int) -> tuple[int, ...] | range:
             f"steps may list at most {MOST_LISTED_STEPS:,} steps, got a longer or endless "
             f"{type(steps).__name__}; use a range, every(n) or a Schedule of your own"
         )
-    return tuple(sorted({arguments.whole("each of steps", step, minimum) for step in listed}))
+    distinct = {arguments.whole("each of steps", step, minimum) for step in listed}
+    return tuple(sorted(distinct))
 
 
 def show_steps(steps: tuple[int, ...] | range) -> str:
+    """Format the result of `ordered_steps` as a user would type it."""
     if isinstance(steps, range):
         return repr(steps)
-    return repr(steps[0] if len(steps) == 1 else list(steps))
+    if len(steps) == 1:
+        return repr(steps[0])
+    return repr(list(steps))
 
 
 @attrs.frozen(init=False, repr=False)
@@ -179,7 +171,7 @@ class Between(Schedule):
 
     Args:
         first: The first step.
-        last: The last step, which is included. By default there is none.
+        last: The last step, which is included. By default the range has no end.
 
     Examples:
         >>> list(Between(3, 5).steps(100))
@@ -191,28 +183,43 @@ class Between(Schedule):
 
     def __init__(self, first: SupportsInt, last: SupportsInt | None = None) -> None:
         first = arguments.whole("first", first)
-        self.__attrs_init__(first, None if last is None else arguments.whole("last", last, first))
+        if last is not None:
+            last = arguments.whole("last", last, minimum=first)
+        self.__attrs_init__(first, last)
 
     def __contains__(self, step: int) -> bool:
         return self.first <= step and (self.last is None or step <= self.last)
 
     def next_check(self, step: int) -> int | None:
-        return max(step + 1, self.first) if self.last is None or step < self.last else None
+        if self.last is not None and step >= self.last:
+            return None
+        return max(step + 1, self.first)
 
     def __repr__(self) -> str:
-        return f"Between({self.first}{'' if self.last is None else f', {self.last}'})"
+        if self.last is None:
+            return f"Between({self.first})"
+        return f"Between({self.first}, {self.last})"
+
+
+class _Stretch(NamedTuple):
+    """A span of steps within which a `Logarithmic` schedule has the multiples of one interval."""
+
+    first: int
+    last: int | None  # None in the final stretch, which has no end.
+    interval: int
 
 
 @attrs.frozen(init=False)
 class Logarithmic(Schedule):
-    """A schedule whose interval grows with the step: often at first, and seldom later.
+    """A schedule whose interval grows with the step: it fires often at first, and seldom later.
 
-    Its steps are the multiples of the largest `start * factor**k` that is not above the step.
+    The interval at a step is the largest `start * factor**k` that is not above that step, but at
+    most `max_interval`. The step is a member if it is a multiple of that interval.
 
     Args:
         start: The first step, and the first interval.
         max_interval: The interval stops growing here.
-        factor: By how much it grows each time.
+        factor: The interval is multiplied by this each time it grows.
 
     Examples:
         >>> list(Logarithmic(4, 32).steps(130))
@@ -226,57 +233,46 @@ class Logarithmic(Schedule):
     def __init__(self, start: int = 1024, max_interval: int = 65536, factor: int = 2) -> None:
         start = arguments.whole("start", start)
         max_interval = arguments.whole("max_interval", max_interval, minimum=start)
-        self.__attrs_init__(start, max_interval, arguments.whole("factor", factor, minimum=2))
+        factor = arguments.whole("factor", factor, minimum=2)
+        self.__attrs_init__(start, max_interval, factor)
 
-    def stretches(self) -> Iterator[tuple[int, int | None, int]]:
-        """`(first step, last step, interval)` of each stretch; the final one has no last step."""
+    def stretches(self) -> Iterator[_Stretch]:
+        """Yield the spans of steps within which the interval stays the same, in order."""
         first = self.start
         while first < self.max_interval:
-            yield first, first * self.factor - 1, first
+            yield _Stretch(first, last=first * self.factor - 1, interval=first)
             first *= self.factor
-        yield first, None, self.max_interval
+        yield _Stretch(first, last=None, interval=self.max_interval)
 
     def __contains__(self, step: int) -> bool:
         return self.next_check(step - 1) == step
 
     def next_check(self, step: int) -> int:
-        for first, last, interval in self.stretches():
-            multiple = (max(step, first - 1) // interval + 1) * interval
-            if last is None or multiple <= last:
+        for stretch in self.stretches():
+            multiple = _next_multiple(stretch.interval, after=max(step, stretch.first - 1))
+            if stretch.last is None or multiple <= stretch.last:
                 break
         return multiple
 
 
-def earliest(hints: Iterable[int | None]) -> int | None:
-    """The hint of a union, from the hints of its parts."""
-    return min((hint for hint in hints if hint is not None), default=None)
+def _next_multiple(n: int, after: int) -> int:
+    return (after // n + 1) * n
 
 
-def latest(hints: Iterable[int | None]) -> int | None:
-    """The hint of an intersection. It looks for no common member, since there may be none."""
-    result = 0
-    for hint in hints:
-        if hint is None:
-            return None
-        result = max(result, hint)
-    return result
+# What the operators make
 
 
 @attrs.frozen(repr=False)
 class _Composed(Schedule):
+    """A schedule that is made of others. Its depth is stored, so that combining stays quick."""
+
     depth: int = attrs.field(default=1, kw_only=True, eq=False)
-
-
-def _shallow(composed: _Composed, *parts: Schedule) -> Schedule:
-    flat = None if isinstance(composed, Complement) else type(composed)
-    # One that the first release pickled has no depth.
-    nested = [part for part in parts if isinstance(part, _Composed) and hasattr(part, "depth")]
-    depth = arguments.depth("schedules", nested, flat)
-    return attrs.evolve(composed, depth=depth)
 
 
 @attrs.frozen(repr=False)
 class Union(_Composed):
+    """`a | b`."""
+
     parts: tuple[Schedule, ...]
 
     def __contains__(self, step: int) -> bool:
@@ -291,6 +287,8 @@ class Union(_Composed):
 
 @attrs.frozen(repr=False)
 class Intersection(_Composed):
+    """`a & b`."""
+
     parts: tuple[Schedule, ...]
 
     def __contains__(self, step: int) -> bool:
@@ -305,6 +303,8 @@ class Intersection(_Composed):
 
 @attrs.frozen(repr=False)
 class Complement(_Composed):
+    """`~part`."""
+
     part: Schedule
 
     def __contains__(self, step: int) -> bool:
@@ -314,47 +314,143 @@ class Complement(_Composed):
         return f"~{self.part!r}"
 
 
-def _parts(schedule: Schedule, kind: type[Union | Intersection]) -> tuple[Schedule, ...]:
-    # Kept flat, so that folding thousands of schedules needs no deep recursion.
-    return schedule.parts if isinstance(schedule, kind) else (schedule,)
+def _join(kind: type[Union | Intersection], left: Schedule, right: Schedule) -> Schedule:
+    """`(a | b) | c` becomes one union of three parts, so a fold of thousands is not deep."""
+    left_parts = left.parts if isinstance(left, kind) else (left,)
+    right_parts = right.parts if isinstance(right, kind) else (right,)
+    return kind(left_parts + right_parts, depth=_depth_above([left, right], flat=kind))
+
+
+def _depth_above(operands: list[Schedule], flat: type | None = None) -> int:
+    """The depth of a schedule made of `operands`. Raises if that is too deep."""
+    # A schedule that the first release has pickled has no depth.
+    composed = [part for part in operands if isinstance(part, _Composed) and hasattr(part, "depth")]
+    return arguments.depth("schedules", composed, flat)
+
+
+def earliest(hints: Iterable[int | None]) -> int | None:
+    """The `next_check` of a union, given that of each of its parts."""
+    return min((hint for hint in hints if hint is not None), default=None)
+
+
+def latest(hints: Iterable[int | None]) -> int | None:
+    """The `next_check` of an intersection, given that of each of its parts.
+
+    This does not search for a step that all parts share, since there may be none.
+    """
+    result = 0
+    for hint in hints:
+        if hint is None:
+            return None
+        result = max(result, hint)
+    return result
+
+
+# Listing a schedule's steps. Each function covers the steps with `after < step <= until`.
+
+
+def candidates(schedule: Schedule, after: int, until: int) -> Iterator[int]:
+    """Yield the steps that the schedule's `next_check` does not rule out."""
+    step = _next_candidate(schedule, after)
+    while step is not None and step <= until:
+        yield step
+        step = _next_candidate(schedule, step)
+
+
+def _next_candidate(schedule: Schedule, after: int) -> int | None:
+    hint = schedule.next_check(after)
+    if hint is None:
+        return None
+    return max(hint, after + 1)  # Move on even if a user's schedule gives a hint in the past.
+
+
+def members(
+    schedule: Schedule, after: int, until: int, max_misses: float = math.inf
+) -> Iterator[int]:
+    """Yield the schedule's steps. Raises `TooIrregular` after more than `max_misses` in a row.
+
+    A miss is a candidate that turns out not to be a member. `~Between(1, 10**9)` would begin with
+    a billion of them, so after many misses the next member is found by arithmetic where possible.
+    """
+    misses = 0
+    step = _next_candidate(schedule, after)
+    while step is not None and step <= until:
+        if step in schedule:
+            misses = 0
+            yield step
+        else:
+            misses += 1
+            if misses > max_misses:
+                raise ranges.TooIrregular
+            if misses == _MISSES_BEFORE_SKIPPING and _is_built_in(schedule):
+                step = _end_of_gap(schedule, step, until)
+        step = _next_candidate(schedule, step)
+
+
+def _end_of_gap(schedule: Schedule, after: int, until: int) -> int:
+    """The step just before the next member, or `after` if arithmetic cannot find that."""
+    try:
+        remaining = as_ranges(schedule, after, until)
+    except ranges.TooIrregular:
+        return after
+
+    def has_member_by(step: int) -> bool:
+        return ranges.count_up_to(remaining, step) > 0
+
+    return ranges.first_true(has_member_by, after, until + 1) - 1
 
 
 def _is_built_in(schedule: Schedule) -> bool:
+    """Whether the schedule is made of this file's classes only, with no subclass of a user's."""
     if isinstance(schedule, Complement):
         return _is_built_in(schedule.part)
     if isinstance(schedule, Union | Intersection):
-        return all(map(_is_built_in, schedule.parts))
+        return all(_is_built_in(part) for part in schedule.parts)
     return type(schedule) in (Every, At, Between, Logarithmic)
 
 
-def terms(schedule: Schedule, after: int, until: int) -> ranges.Terms:
-    """Its steps after `after` and up to `until`, as a signed sum of ranges."""
-    result = everything = Counter([range(after + 1, until + 1)])
+def as_ranges(schedule: Schedule, after: int, until: int) -> ranges.Terms:
+    """The schedule's steps as ranges that are added and subtracted, which are quick to count.
+
+    Raises `TooIrregular` if that takes too many ranges.
+    """
+    everything = Counter([range(after + 1, until + 1)])
     if isinstance(schedule, Complement):
-        return ranges.minus(everything, terms(schedule.part, after, until))
-    if not isinstance(schedule, Union | Intersection):
-        listed = itertools.islice(_ranges(schedule, after, until + 1), ranges.MOST_TERMS + 1)
-        return ranges.product(everything, Counter(listed))
-    either = isinstance(schedule, Union)  # It is what lies outside none of the parts.
-    for part in schedule.parts:
-        own = terms(part, after, until)
-        result = ranges.product(result, ranges.minus(everything, own) if either else own)
-    return ranges.minus(everything, result) if either else result
+        return ranges.subtract(everything, as_ranges(schedule.part, after, until))
+    if isinstance(schedule, Intersection):
+        in_all_parts = everything
+        for part in schedule.parts:
+            in_all_parts = ranges.intersect(in_all_parts, as_ranges(part, after, until))
+        return in_all_parts
+    if isinstance(schedule, Union):
+        in_no_part = everything
+        for part in schedule.parts:
+            not_in_part = ranges.subtract(everything, as_ranges(part, after, until))
+            in_no_part = ranges.intersect(in_no_part, not_in_part)
+        return ranges.subtract(everything, in_no_part)
+    # One range more than is allowed is enough for `intersect` to raise.
+    pieces = itertools.islice(_disjoint_ranges(schedule, after, until), ranges.MAX_TERMS + 1)
+    return ranges.intersect(everything, Counter(pieces))
 
 
-def _ranges(schedule: Schedule, after: int, stop: int) -> Iterator[range]:
+def _disjoint_ranges(schedule: Schedule, after: int, until: int) -> Iterator[range]:
+    """Yield the steps of a schedule that has no parts. The ranges may reach beyond the bounds."""
+    # These tests are on the exact type, since a subclass may have other members.
     if type(schedule) is Every:
-        yield range(schedule.n, stop, schedule.n)
+        yield range(schedule.n, until + 1, schedule.n)
     elif type(schedule) is Between:
-        yield range(schedule.first, stop if schedule.last is None else schedule.last + 1)
+        last = until if schedule.last is None else schedule.last
+        yield range(schedule.first, last + 1)
     elif type(schedule) is Logarithmic:
-        for first, last, interval in schedule.stretches():
-            yield range(-(-first // interval) * interval, last + 1 if last else stop, interval)
+        for stretch in schedule.stretches():
+            first = _next_multiple(stretch.interval, after=stretch.first - 1)
+            last = until if stretch.last is None else stretch.last
+            yield range(first, last + 1, stretch.interval)
     elif type(schedule) is At and isinstance(schedule.members, range):
         yield schedule.members
     else:
-        for checks, step in enumerate(candidates(schedule, after, stop - 1)):
-            if checks > ranges.MOST_TERMS:
+        for checks, step in enumerate(candidates(schedule, after, until)):
+            if checks > ranges.MAX_TERMS:
                 raise ranges.TooIrregular
             if step in schedule:
                 yield range(step, step + 1)

@@ -154,7 +154,7 @@ def a_when_that_differs_cannot_split_hooks_that_need_all_ranks():
 @scenario
 def ranks_agree_only_where_they_could_differ():
     quiet = fh.chain(noting([]), fh.eta(), fh.every(50)(end_at(0)))
-    with counting(distributed, "_swapped") as calls:
+    with counting(distributed, "_send_and_receive") as calls:
         run(quiet, 100)
     assert len(calls) == 4  # The data's length, two steps, and the close.
 
@@ -696,7 +696,7 @@ def run_each(scenarios, names):
 def agreeing():
     """News from any one rank reaches all, and with none, a rank sends log2(n) messages."""
     with fh.running(fh.State()):
-        with counting(distributed, "_swapped") as calls:
+        with counting(distributed, "_send_and_receive") as calls:
             assert fh.gather(None) == [None] * SIZE
         assert len(calls) == math.ceil(math.log2(SIZE))
         for odd in range(SIZE):

@@ -1,1 +1,1 @@
-"""Helpers that import nothing of the rest."""
+"""Small helpers for the whole package. They import nothing from outside this folder."""

@@ -1,4 +1,8 @@
-"""The process's one `faulthandler` timer. It needs no Python thread, so no C call can block it."""
+"""The timer behind `watchdog`, which dumps every thread's stack when the process hangs.
+
+It uses `faulthandler`, whose timer needs no Python thread, so a stuck C call cannot block it. A
+process has only one such timer. Nested `armed` blocks share it, and the innermost one is in force.
+"""
 
 from __future__ import annotations
 
@@ -8,59 +12,76 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-_STDERR = 2  # The descriptor, since `sys.stderr` may be no file.
-_wanted: list[tuple[float, bool] | None] = []  # (seconds, exit). The last is in force; None is off.
-_renew_at = math.inf
-
-
-def _set() -> None:
-    global _renew_at
-    if not _wanted or _wanted[-1] is None:
-        _renew_at = math.inf
-        faulthandler.cancel_dump_traceback_later()
-        return
-    # Setting the timer is slow, so it runs a little long and is set again only that often.
-    seconds, exit = _wanted[-1]
-    slack = min(seconds / 10, 1.0)
-    _renew_at = time.monotonic() + slack
-    faulthandler.dump_traceback_later(seconds + slack, file=_STDERR, exit=exit)
+_STDERR_DESCRIPTOR = 2  # `sys.stderr` may have been replaced by something that is not a file.
 
 
-def progress(state: object = None, metrics: object = None) -> None:
-    """Say that work goes on. It has the shape of an `on_step` callback."""
-    if time.monotonic() >= _renew_at:
-        _set()
+class Timeout(NamedTuple):
+    seconds: float
+    exit: bool  # Whether the process exits after the dump.
+
+
+_timeouts: list[Timeout | None] = []  # One for each open `armed` block, the innermost last.
+_restart_at = math.inf  # From this `time.monotonic()` on, `progress` restarts the timer.
 
 
 @contextlib.contextmanager
-def armed(wanted: tuple[float, bool] | None) -> Iterator[None]:
-    """Dump every thread's stack when the block makes no progress for so long; with None, never."""
-    if wanted is None and not _wanted:  # The timer may be someone else's.
-        yield
+def armed(timeout: tuple[float, bool] | None) -> Iterator[None]:
+    """Dump all stacks if the block goes too long without calling `progress`.
+
+    `timeout` has the fields of a `Timeout`. None turns the timer off for the block.
+    """
+    if timeout is None and not _timeouts:
+        yield  # If the timer is running, someone else has set it. Leave it alone.
         return
-    _wanted.append(wanted)
+    entry = None if timeout is None else Timeout(*timeout)
+    _timeouts.append(entry)
     try:
-        _set()
+        _restart_timer()
         yield
     finally:
-        if wanted in _wanted:  # Else this is a forked child.
-            _wanted.remove(wanted)
-            _set()
+        if entry in _timeouts:  # In a forked child, the list has been cleared.
+            _timeouts.remove(entry)
+            _restart_timer()
 
 
-def _before_fork() -> None:
-    """A child has no thread for the timer, and would wait for one for ever to set its own."""
-    if _wanted:
+def progress(state: object = None, metrics: object = None) -> None:
+    """Tell the timer that work goes on. The unused arguments let it be an `on_step` callback."""
+    if time.monotonic() >= _restart_at:
+        _restart_timer()
+
+
+def _restart_timer() -> None:
+    global _restart_at
+    timeout = _timeouts[-1] if _timeouts else None
+    if timeout is None:
+        _restart_at = math.inf
+        faulthandler.cancel_dump_traceback_later()
+        return
+    # Setting the timer is too slow to do at every step. So it is set `slack` seconds too long, and
+    # is restarted at most once in that time.
+    slack = min(timeout.seconds / 10, 1.0)
+    _restart_at = time.monotonic() + slack
+    faulthandler.dump_traceback_later(
+        timeout.seconds + slack, file=_STDERR_DESCRIPTOR, exit=timeout.exit
+    )
+
+
+def _cancel_before_fork() -> None:
+    """A child does not inherit the timer's thread. To set its own, it would wait for that one."""
+    if _timeouts:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _in_parent() -> None:
-    if _wanted:
-        _set()
+def _restart_after_fork() -> None:
+    if _timeouts:
+        _restart_timer()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=_in_parent, after_in_child=_wanted.clear
+        before=_cancel_before_fork,
+        after_in_parent=_restart_after_fork,
+        after_in_child=_timeouts.clear,
     )

@@ -1,4 +1,4 @@
-"""tqdm, imported when it is first used."""
+"""The tqdm class for our progress bars, and a stream for them that cannot end a run."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from typing import Any
 
 @functools.cache
 def bar_class() -> Any:
-    """With no lock between processes: a forked one that is killed holding it hangs all others."""
+    """A subclass of tqdm that locks between threads only. The first call imports tqdm.
+
+    By default, tqdm also locks between processes. If a forked process is killed while it holds
+    that lock, all the others hang.
+    """
     from tqdm import auto, std
 
-    own: Any = type("tqdm", (auto.tqdm,), {})
-    own.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
-    return own
+    subclass: Any = type("tqdm", (auto.tqdm,), {})
+    subclass.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
+    return subclass
 
 
-class _PatientStderr:
-    """A full disk or a closed pipe must not end the run."""
+class _BestEffortStderr:
+    """Writes to stderr and ignores errors, since a full disk or closed pipe must not end a run."""
 
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -29,4 +33,4 @@ class _PatientStderr:
         pass
 
 
-patient_stderr = _PatientStderr()
+patient_stderr = _BestEffortStderr()

@@ -1,4 +1,14 @@
-"""The state of a generator, a `SimpleNamespace`, or an object with a `state_dict`."""
+"""Save and load the objects in `State(extras=...)`.
+
+An extra is one of three things:
+
+- an object with `state_dict` and `load_state_dict`, such as a scheduler or a `GradScaler`;
+- a random number generator of torch, NumPy or `random`;
+- a `SimpleNamespace`, whose attributes are plain data or further extras.
+
+A namespace is loaded in place where possible. After `ns = SimpleNamespace(seen=seen)`, the script
+may go on using the list by its old name, `seen`, so loading refills that very list.
+"""
 
 from __future__ import annotations
 
@@ -15,85 +25,109 @@ from fnhooks.base.kinds import has_state_dict, is_generator
 
 
 class LoadsInPlace:
-    """Marks an extra of ours whose `load_state_dict` copies into the tensors that it has."""
+    """Marks an extra of ours whose `load_state_dict` copies into its existing tensors."""
 
 
 class OptionalExtra:
-    """Marks an extra of ours that older checkpoints lack, so it may start afresh unannounced."""
+    """Marks an extra of ours that older checkpoints lack. It may start afresh with no warning."""
 
 
 def is_generator_or_namespace(value: Any) -> bool:
-    """Whether it is saved though it has no `state_dict`."""
-    return is_generator(value) or (isinstance(value, SimpleNamespace) and not has_state_dict(value))
+    """Whether `value` is one of the two kinds of extra that need no `state_dict`."""
+    return is_generator(value) or _is_namespace(value)
 
 
-def state_of(value: Any) -> Any:
-    if not is_generator_or_namespace(value):
-        return value.state_dict()
-    if is_generator(value):
-        return rng.get_state(value)
-    return {name: state_of(one) if _has_state(one) else one for name, one in vars(value).items()}
+def _is_namespace(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace) and not has_state_dict(value)
 
 
-def load(value: Any, saved: Any) -> None:
-    if not is_generator_or_namespace(value):
-        value.load_state_dict(saved)
-    elif is_generator(value):
-        rng.set_state(value, saved)
-    else:
-        held, filled = vars(value), set()
-        for name, item in saved.items():
-            live = held.get(name)
-            if _has_state(live):
-                load(live, item)
-            elif id(live) in filled or not _filled(live, item):  # Two may begin as one object.
-                held[name] = item
-            filled.add(id(live))
-
-
-def deep_copy(state: Any) -> Any:
-    """A deep copy, also of tensors with a graph, which `deepcopy` refuses."""
-    tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
-    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in tensors})
-
-
-def _has_state(value: Any) -> bool:
+def _is_extra(value: Any) -> bool:
     return is_generator_or_namespace(value) or has_state_dict(value)
 
 
-def fits(live: Any, saved: Any) -> bool:
-    """Whether `live` is a tensor into which the saved one can be copied as it is."""
-    if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
-        return False
-    dense = live.layout == getattr(saved, "layout", live.layout) == torch.strided
-    return dense and list(live.shape) == list(saved.shape) and live.is_contiguous()
+def state_of(extra: Any) -> Any:
+    """What to save for an extra. Like a `state_dict`, the result may share memory with it."""
+    if is_generator(extra):
+        return rng.get_state(extra)
+    if _is_namespace(extra):
+        return {
+            name: state_of(attribute) if _is_extra(attribute) else attribute
+            for name, attribute in vars(extra).items()
+        }
+    return extra.state_dict()
 
 
-def to_be_filled(value: Any, saved: Any) -> list[str]:
-    """The keys of `saved` that an extra will copy into its own tensors on a device."""
-    fills = (is_generator_or_namespace(value) and not is_generator(value)) or isinstance(
-        value, LoadsInPlace
-    )
-    held = unique(state_of(value).items() if fills and saved else (), key=lambda item: id(item[1]))
-    return [key for key, live in held if fits(live, saved.get(key)) and not live.is_cpu]
+def load(extra: Any, saved: Any) -> None:
+    """Load what `state_of` has returned."""
+    if is_generator(extra):
+        rng.set_state(extra, saved)
+    elif _is_namespace(extra):
+        _load_namespace(extra, saved)
+    else:
+        extra.load_state_dict(saved)
 
 
-def _filled(live: Any, saved: Any) -> bool:
-    """Put `saved` into `live` if it fits, since the script may know that one by another name."""
+def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
+    attributes = vars(namespace)
+    loaded_ids = set()
+    for name, saved_value in saved.items():
+        live = attributes.get(name)
+        if _is_extra(live):
+            load(live, saved_value)
+        elif id(live) in loaded_ids:
+            # Two attributes began as one object, and may have parted since. The first keeps it.
+            attributes[name] = saved_value
+        elif not _try_load_in_place(live, saved_value):
+            attributes[name] = saved_value
+        loaded_ids.add(id(live))
+
+
+def _try_load_in_place(live: Any, saved: Any) -> bool:
+    """Copy the contents of `saved` into `live`. Returns False if they do not fit."""
     if isinstance(live, torch.Tensor):
-        if fit := fits(live, saved) and (saved.is_cpu or saved.device == live.device):
+        can_copy = fits(live, saved) and (saved.is_cpu or saved.device == live.device)
+        if can_copy:
             live.detach().copy_(saved)
-        return fit
+        return can_copy
     if type(live) is not type(saved):
         return False
     if isinstance(live, list | deque):
         live.clear()
         live.extend(saved)
-    elif isinstance(live, dict | set):
+        return True
+    if isinstance(live, dict | set):
         live.clear()
         live.update(saved)
-    elif getattr(live, "ndim", 0) and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+        return True
+    is_array = getattr(live, "ndim", 0)
+    if is_array and live.shape == saved.shape and live.dtype == saved.dtype:
         live[...] = saved
-    else:
+        return True
+    return False
+
+
+def fits(live: Any, saved: Any) -> bool:
+    """Whether `live` is a dense, contiguous tensor with the dtype and the shape of `saved`."""
+    if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
         return False
-    return True
+    saved_layout = getattr(saved, "layout", torch.strided)
+    if live.layout != torch.strided or saved_layout != torch.strided:
+        return False
+    return list(live.shape) == list(saved.shape) and live.is_contiguous()
+
+
+def to_be_filled(extra: Any, saved: Any) -> list[str]:
+    """The keys of `saved` that `load` will copy into the extra's existing tensors on a device."""
+    loads_in_place = _is_namespace(extra) or isinstance(extra, LoadsInPlace)
+    if not loads_in_place or not saved:
+        return []
+    # A tensor that has two keys is filled through the first one only.
+    items = unique(state_of(extra).items(), key=lambda item: id(item[1]))
+    return [key for key, live in items if fits(live, saved.get(key)) and not live.is_cpu]
+
+
+def deep_copy(state: Any) -> Any:
+    """Like `copy.deepcopy`, but it also copies tensors with an autograd graph, detached."""
+    tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
+    memo = {id(tensor): tensor.detach().clone() for tensor in tensors}
+    return copy.deepcopy(state, memo)

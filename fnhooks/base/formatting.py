@@ -6,33 +6,52 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+
 
 def show(name: str, value: Any) -> str:
-    """`name=value` for people, with a time as they would say it."""
+    """Format a metric as `name=value`. A name that ends in `_seconds` is shown as a duration.
+
+    >>> show("loss", 0.123456), show("eta_seconds", 200)
+    ('loss=0.1235', 'eta=3m 20s')
+    """
     if isinstance(value, int | float) and name.endswith("_seconds"):
         return f"{name.removesuffix('_seconds')}={show_seconds(value)}"
-    return f"{name}={show_number(value) if isinstance(value, float) else repr(value)}"
+    if isinstance(value, float):
+        return f"{name}={show_number(value)}"
+    return f"{name}={value!r}"
 
 
 def show_number(value: Any) -> Any:
-    """A float to four digits or more. Any other value stays as it is."""
+    """Format a float with at least four significant digits. Other values are returned unchanged."""
     if not isinstance(value, float):
         return value
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    if 1e4 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
 
 
 def show_seconds(seconds: float) -> str:
-    """
+    """Format a duration in its two largest units.
+
     >>> [show_seconds(seconds) for seconds in (0.25, 59.7, 200, 7300, 200_000, math.inf)]
     ['0.25s', '1m 00s', '3m 20s', '2h 01m', '2d 07h', 'inf']
     """
     if not math.isfinite(seconds):
         return str(seconds)
-    whole = round(seconds)
-    for unit, size, part, part_size in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
-        if whole >= size:
-            return f"{whole // size}{unit} {whole % size // part_size:02d}{part}"
-    return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{seconds:.2g}s"
+    rounded = round(seconds)
+    if rounded >= _DAY:
+        days, rest = divmod(rounded, _DAY)
+        return f"{days}d {rest // _HOUR:02d}h"
+    if rounded >= _HOUR:
+        hours, rest = divmod(rounded, _HOUR)
+        return f"{hours}h {rest // _MINUTE:02d}m"
+    if rounded >= _MINUTE:
+        minutes, rest = divmod(rounded, _MINUTE)
+        return f"{minutes}m {rest:02d}s"
+    return f"{seconds:.2g}s"
 
 
 def format_table(rows: Sequence[Sequence[str]], align: str = "") -> str:

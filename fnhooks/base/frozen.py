@@ -1,4 +1,11 @@
-"""Containers that refuse writes, and the copying that keeps an old state unchanged."""
+"""Read-only containers, and `freeze`, which copies a value into them.
+
+A `State` is immutable, so its metrics and its memory must not change after it is made: neither
+through the state, nor through a list or a tensor that the caller still holds.
+
+The containers are subclasses of the built-in ones and not proxies. That way they equal plain dicts
+and lists, can be pickled, and are read at full speed.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +27,9 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-# Subclasses rather than proxies: they equal plain dicts and lists, pickle, and read at full speed.
 class FrozenDict(dict[K, V]):
+    """A dict that raises `TypeError` on any change."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
@@ -31,6 +39,8 @@ class FrozenDict(dict[K, V]):
 
 
 class FrozenList(list[V]):
+    """A list that raises `TypeError` on any change."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
@@ -40,6 +50,8 @@ class FrozenList(list[V]):
 
 
 class FrozenDeque(deque[V]):
+    """A deque that raises `TypeError` on any change. Its copies are ordinary deques."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = appendleft = clear = extend = extendleft = insert = _refuse
@@ -61,32 +73,31 @@ _ALREADY_FROZEN = frozenset({int, float, bool, str, type(None), FrozenDict, Froz
 
 
 def with_item(mapping: Mapping[K, V], key: K, value: V) -> FrozenDict[K, V]:
-    """A frozen copy with one more item, at the cost of one copy."""
-    dict.__setitem__(copied := FrozenDict(mapping), key, value)
+    """A frozen copy of `mapping` in which `key` is set to `value`."""
+    copied = FrozenDict(mapping)
+    dict.__setitem__(copied, key, value)  # Nobody has seen it yet, and this saves a second copy.
     return copied
 
 
 def freeze(value: Any, copy_arrays: bool = True) -> Any:
-    """A copy of plain data that holds no graph and that the caller can no longer change.
+    """Copy plain data so that it holds no autograd graph and the caller can no longer change it.
 
-    Without `copy_arrays`, tensors and arrays of more than one element share their storage.
+    With `copy_arrays=False`, arrays and tensors of more than one element share their memory with
+    the original. Objects of unknown types are returned as they are.
     """
     kind = type(value)
     if kind in _ALREADY_FROZEN:
         return value
     if isinstance(value, torch.Tensor):
-        value = value.detach() if value.requires_grad else value
-        if kind is not torch.Tensor and hasattr(value, "full_tensor") and value.numel() == 1:
-            value = value.full_tensor()  # A number on a mesh.
-        # One element is copied always: a parameter or a CUDA graph writes to it again.
-        return value.clone() if copy_arrays or value.numel() == 1 else value
+        return _freeze_tensor(value, copy_arrays)
     if isinstance(value, Mapping):
         return FrozenDict({key: freeze(item, copy_arrays) for key, item in value.items()})
     if isinstance(value, list):
         return FrozenList([freeze(item, copy_arrays) for item in value])
     if isinstance(value, tuple):
         items = [freeze(item, copy_arrays) for item in value]
-        return kind._make(items) if hasattr(kind, "_make") else tuple(items)
+        is_named_tuple = hasattr(kind, "_make")
+        return kind._make(items) if is_named_tuple else tuple(items)
     if isinstance(value, set):
         return frozenset(value)
     if isinstance(value, deque):
@@ -96,3 +107,16 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
     if copy_arrays and hasattr(value, "__array__"):
         return copy.copy(value)
     return value
+
+
+def _freeze_tensor(tensor: Any, copy_arrays: bool) -> Any:
+    is_dtensor = type(tensor) is not torch.Tensor and hasattr(tensor, "full_tensor")
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.numel() != 1:
+        return tensor.clone() if copy_arrays else tensor
+    if is_dtensor:
+        tensor = tensor.full_tensor()
+    # A single number is always copied. It may be a parameter, or the output of a CUDA graph, and
+    # the next step would overwrite those.
+    return tensor.clone()

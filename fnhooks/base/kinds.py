@@ -1,4 +1,4 @@
-"""Telling apart the kinds of object that a state holds."""
+"""Tell apart the kinds of object in a `State`, and treat one model like a dict of several."""
 
 from __future__ import annotations
 
@@ -13,32 +13,38 @@ from torch import nn
 from fnhooks.base import arguments
 
 
+def named(one_or_many: Any) -> Mapping[str, Any]:
+    """`state.model` or `state.optimizer` as a mapping by name. A single one has the name ""."""
+    if isinstance(one_or_many, dict):  # `State` has turned any other mapping into a dict.
+        return one_or_many
+    if one_or_many is None:
+        return {}
+    return {"": one_or_many}
+
+
+def modules(one_or_many: Any) -> dict[str, nn.Module]:
+    """Like `named`, but only the models that are torch modules."""
+    models = named(one_or_many)
+    return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
+
+
 def has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def is_generator(value: Any) -> bool:
-    """Whether it draws random numbers. It asks the type, which even a dead proxy has."""
-    kind, numpy = type(value), sys.modules.get("numpy.random")
+    """Whether `value` is a random number generator of torch, NumPy or `random`."""
+    kind = type(value)  # `isinstance` would raise on a weak proxy whose object has died.
     if kind is random.Random or torch.Generator in kind.__mro__:
         return True
-    return numpy is not None and issubclass(kind, numpy.Generator | numpy.RandomState)
-
-
-def named(one_or_many: Any) -> Mapping[str, Any]:
-    """A state's model or optimizer as a mapping. A single one has the name ""."""
-    if isinstance(one_or_many, dict):  # A state makes a dict of any mapping.
-        return one_or_many
-    return {} if one_or_many is None else {"": one_or_many}
-
-
-def modules(one_or_many: Any) -> dict[str, nn.Module]:
-    """`named`, less any that is no torch module."""
-    return {name: one for name, one in named(one_or_many).items() if isinstance(one, nn.Module)}
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is None:
+        return False
+    return issubclass(kind, numpy_random.Generator | numpy_random.RandomState)
 
 
 def is_scalar(value: Any) -> bool:
-    """Whether it is one real number. A tensor is not read."""
+    """Whether `value` is one real number. A tensor is not read, so no device is waited for."""
     if isinstance(value, (float, int)):
         return True
     if isinstance(value, torch.Tensor):

@@ -1,4 +1,7 @@
-"""How the library speaks: short names for values, warnings, and notes on exceptions."""
+"""What the library's messages are made with: warnings, notes on exceptions, and names of values.
+
+Messages end up in logs, so the password and the query of a URL are hidden in them.
+"""
 
 from __future__ import annotations
 
@@ -16,41 +19,18 @@ import attrs
 
 logger = logging.getLogger("fnhooks")
 
-_SECRETS = re.compile(r"[\w+.:-]{2,}://?(?:([^/?]*|[^/?]*:.*)@)?[^?]*(?:\?(.*))?")
-_NAMES_A_CONTAINER = re.compile(r"(abfss?|az|oci|wasbs?)://[\w-]+@[^@]*$")
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 120
+_URL = re.compile(
+    r"[\w+.:-]{2,}://?"  # The scheme. `Path` may have dropped one slash.
+    r"(?:(?P<credentials>[^/?]*|[^/?]*:.*)@)?"  # A password may hold any character.
+    r"[^?]*"
+    r"(?:\?(?P<query>.*))?"
+)
+# In the URLs of Azure and Oracle, the word before the "@" is a container and not a secret.
+_URL_WITH_CONTAINER = re.compile(r"(abfss?|az|oci|wasbs?)://[\w-]+@[^@]*$")
 
-
-def describe(value: Any) -> str:
-    """A short name for messages and reprs, without an address or a model's whole structure."""
-    if inspect.isroutine(value):
-        return str(value.__name__)
-    if isinstance(value, functools.partial):
-        return describe(value.func)
-    if type(value).__module__.startswith("fnhooks.") and attrs.has(type(value)):
-        return repr(value)
-    if isinstance(value, str | PurePath) and (hidden := redacted(str(value))) != str(value):
-        return repr(hidden)
-    if " at 0x" in (text := _short.repr(value)) or "\n" in text:
-        return f"<{type(value).__name__}>"
-    return text
-
-
-def redacted(text: str, url: str | None = None) -> str:
-    """A URL without its password and its query; or with `url`, any text without that one's."""
-    found = _SECRETS.match(text if url is None else url)
-    secrets = [part for part in found.groups() if part] if found else []
-    if found and _NAMES_A_CONTAINER.match(found[0]):
-        secrets = [part for part in secrets if part != found[1]]
-    words = (word for secret in secrets for word in re.split(r"[:&=]", secret) if len(word) > 5)
-    for secret in [*secrets, *(words if url else ())]:
-        text = text.replace(secret, "***") if url else _hidden(text, secret)
-    return text
-
-
-def _hidden(url: str, secret: str) -> str:
-    return url.replace(f"/{secret}@", "/***@").replace(f"?{secret}", "?***")
+_short_repr = reprlib.Repr()
+_short_repr.maxstring = 120
+_short_repr.maxother = 120
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -58,7 +38,62 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def add_note(error: BaseException, name: str, step: int) -> None:
-    """Note on an exception where it was raised. The innermost place is the one that is kept."""
-    if not any(note.startswith("fnhooks: raised") for note in getattr(error, "__notes__", ())):
-        with contextlib.suppress(AttributeError):  # A frozen exception takes no note.
-            error.add_note(f"fnhooks: raised in {name} at step {step}")
+    """Note on an exception where it was raised. Only the first, innermost call adds its note."""
+    notes = getattr(error, "__notes__", ())
+    if any(note.startswith("fnhooks: raised") for note in notes):
+        return
+    with contextlib.suppress(AttributeError):  # A frozen exception cannot take a note.
+        error.add_note(f"fnhooks: raised in {name} at step {step}")
+
+
+def describe(value: Any) -> str:
+    """A short name for messages and reprs, with no memory address and no listing of layers."""
+    if inspect.isroutine(value):
+        return str(value.__name__)
+    if isinstance(value, functools.partial):
+        return describe(value.func)
+    is_ours = type(value).__module__.startswith("fnhooks.")
+    if is_ours and attrs.has(type(value)):
+        return repr(value)
+    if isinstance(value, str | PurePath):
+        without_secrets = redacted(str(value))
+        if without_secrets != str(value):
+            return repr(without_secrets)
+    text = _short_repr.repr(value)
+    if " at 0x" in text or "\n" in text:
+        return f"<{type(value).__name__}>"
+    return text
+
+
+def redacted(text: str, url: str | None = None) -> str:
+    """Hide the credentials and the query of the URL `text`.
+
+    With `url`, `text` may be any text, such as a client's error, and that URL's secrets are hidden
+    wherever they occur in it.
+
+    >>> redacted("s3://me:hunter22@bucket/run?token=abc")
+    's3://***@bucket/run?***'
+    >>> redacted("bad password hunter22", url="s3://me:hunter22@bucket/run")
+    'bad password ***'
+    """
+    if url is None:
+        for secret in _secrets_in(text):
+            text = text.replace(f"/{secret}@", "/***@")
+            text = text.replace(f"?{secret}", "?***")
+        return text
+    secrets = _secrets_in(url)
+    # The text may quote a password or a token on its own. Short words would match ordinary ones.
+    words = [word for secret in secrets for word in re.split(r"[:&=]", secret) if len(word) > 5]
+    for secret in secrets + words:
+        text = text.replace(secret, "***")
+    return text
+
+
+def _secrets_in(url: str) -> list[str]:
+    match = _URL.match(url)
+    if match is None:
+        return []
+    secrets = [part for part in match.group("credentials", "query") if part]
+    if _URL_WITH_CONTAINER.match(match[0]):
+        return [part for part in secrets if part != match["credentials"]]
+    return secrets

@@ -1,4 +1,8 @@
-"""Walking nested containers. Other kinds may load their items from files, and stay shut."""
+"""Look inside nested values, such as batches and state dicts.
+
+Only dataclasses, dicts, lists, tuples and deques are opened. Any other container counts as a leaf,
+since it might load its items from files when they are read.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +16,29 @@ from typing import Any
 
 import torch
 
-_LEAF_BYTES = 32
+_DEFAULT_LEAF_BYTES = 32
+_SAVABLE_NUMPY_DTYPES = "?bhilqBHILQefd"  # Bool, the integers, and floats of up to 64 bits.
 
 
 def leaves(value: Any, width: int = 2**24) -> Iterator[Any]:
-    """What `value` holds, level by level, from the first `width` items of each container."""
-    for part in itertools.islice(queue := [value], 8 * width):
-        if dataclasses.is_dataclass(type(part)):
-            queue += [getattr(part, field.name, None) for field in dataclasses.fields(part)]
-        elif isinstance(part, dict | UserDict):
-            queue += itertools.islice(part.values(), width)
-        elif isinstance(part, list | tuple | deque):
-            queue += itertools.islice(part, width)
+    """Yield the leaves of `value`, breadth first, from the first `width` items of each container.
+
+    At most `8 * width` values are visited in all, so a container that holds itself ends too.
+    """
+    queue = [value]  # It grows while the loop reads it.
+    for item in itertools.islice(queue, 8 * width):
+        if dataclasses.is_dataclass(type(item)):
+            queue.extend(getattr(item, field.name, None) for field in dataclasses.fields(item))
+        elif isinstance(item, dict | UserDict):
+            queue.extend(itertools.islice(item.values(), width))
+        elif isinstance(item, list | tuple | deque):
+            queue.extend(itertools.islice(item, width))
         else:
-            yield part
+            yield item
 
 
-def size(value: Any, most: float = math.inf) -> int:
-    """About how many bytes it holds. It stops counting when that is past `most`."""
+def size(value: Any, limit: float = math.inf) -> int:
+    """Estimate how many bytes `value` holds. The count stops as soon as it is past `limit`."""
     total = 0
     for leaf in leaves(value):
         if isinstance(leaf, torch.Tensor):  # A sparse tensor has no `nbytes`.
@@ -37,18 +46,19 @@ def size(value: Any, most: float = math.inf) -> int:
         elif isinstance(leaf, str | bytes):
             total += len(leaf)
         else:
-            total += getattr(leaf, "nbytes", _LEAF_BYTES)
-        if total > most:
+            total += getattr(leaf, "nbytes", _DEFAULT_LEAF_BYTES)
+        if total > limit:
             break
     return total
 
 
 def survives_saving(value: Any) -> bool:
-    """Whether it would come back from a file as the very same kinds of things."""
+    """Whether `value` would come back from a checkpoint with exactly the same types in it."""
     if type(value) is dict:
-        return survives_saving(list(value.items()))
+        return all(survives_saving(key) and survives_saving(item) for key, item in value.items())
     if type(value) in (list, tuple):
-        return all(map(survives_saving, value))
-    if (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
-        return value.dtype.char in "?bhilqBHILQefd"
+        return all(survives_saving(item) for item in value)
+    numpy = sys.modules.get("numpy")
+    if numpy and type(value) is numpy.ndarray:
+        return value.dtype.char in _SAVABLE_NUMPY_DTYPES
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)

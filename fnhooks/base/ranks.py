@@ -1,4 +1,9 @@
-"""The ranks that run this code together, and the one function through which they agree."""
+"""Which ranks are running the current code together, and `gather`, through which they agree.
+
+A run sets the current `World` for its duration. Outside a run, and inside `main_process`, the
+world has one rank, so code that calls `gather` needs no special case for a single process. The
+real exchange between processes is in `wrappers/distributed.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,46 +15,41 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 
+def _exchange_with_nobody(value: Any, topic: str) -> list[Any]:
+    return [value]
+
+
 class World(NamedTuple):
+    """A group of ranks, as one of them sees it. The defaults describe a single process."""
+
     rank: int = 0
     size: int = 1
-    exchange: Callable[[Any, str], list[Any]] = lambda value, topic: [value]  # As `gather`.
-    group: Any = None  # For the layers that exchange tensors.
-    alone: bool = False  # Inside `main_process`, while other ranks exist.
+    exchange: Callable[[Any, str], list[Any]] = _exchange_with_nobody  # It implements `gather`.
+    group: Any = None  # The process group, for code that exchanges tensors on the CPU.
+    alone: bool = False  # Other ranks exist but do not run this code, as inside `main_process`.
 
 
 _world: ContextVar[World] = ContextVar("fnhooks.world", default=World())  # noqa: B039
-world = _world.get
+
+
+def world() -> World:
+    """The ranks that are running the current code."""
+    return _world.get()
 
 
 def is_main() -> bool:
     return world().rank == 0
 
 
-@contextlib.contextmanager
-def among(ranks: World) -> Iterator[None]:
-    token = _world.set(ranks)
-    try:
-        yield
-    finally:
-        _world.reset(token)
-
-
-@contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """Act as a single process: the other ranks are not running this code."""
-    with among(World(alone=world().alone or world().size > 1)):
-        yield
-
-
 def gather(value: T, topic: str = "gather") -> list[T]:
-    """Every rank's value, as a list in rank order. All ranks must call it at the same point.
+    """Return every rank's value, as a list in rank order. All ranks must call it at the same point.
 
-    Outside a run, it sees only its own rank.
+    Outside a run, the list holds only this rank's value.
 
     Args:
         value: Anything that can be pickled.
-        topic: Ranks that meet with different topics get an error instead of a hang.
+        topic: A label for this exchange. If ranks meet with different topics, they get an error
+            instead of a hang.
 
     Examples:
         >>> gather(0.5)
@@ -59,5 +59,23 @@ def gather(value: T, topic: str = "gather") -> list[T]:
 
 
 def wait(topic: str) -> None:
-    """Wait for rank 0's slow work here, where no time-out of the training's group applies."""
+    """A barrier for slow work on one rank. The training group's time-out does not apply to it."""
     gather(None, topic)
+
+
+@contextlib.contextmanager
+def among(ranks: World) -> Iterator[None]:
+    """Make `ranks` the current world within the block."""
+    token = _world.set(ranks)
+    try:
+        yield
+    finally:
+        _world.reset(token)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Act as a single process within the block, because the other ranks do not run it."""
+    other_ranks_exist = world().alone or world().size > 1
+    with among(World(alone=other_ranks_exist)):
+        yield

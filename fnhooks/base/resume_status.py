@@ -1,14 +1,20 @@
-"""What is known about whether a resume is exact, and how the user is told."""
+"""Track whether a resumed run is the same as an unbroken one, and warn the user if it is not.
+
+The best test is the resume trace: a record of the batches and losses of the steps that the earlier
+run took after its checkpoint. The resumed run takes those steps again and compares them. Without
+a trace there is only indirect evidence, such as a first batch that has changed.
+"""
 
 from __future__ import annotations
 
 from fnhooks.base.messages import warn
 
+# The remedy that messages give for an object whose state is not saved.
 DECLARE = "put it in State(extras=...), which takes a generator or a types.SimpleNamespace"
 
 
 class InexactResume(UserWarning):
-    """The category of each warning that a resumed run differs from an unbroken one, or may.
+    """The category of all warnings that a resumed run differs, or may, from an unbroken one.
 
     Examples:
         >>> import warnings
@@ -21,22 +27,28 @@ class InexactResume(UserWarning):
 
 
 class ResumeStatus:
-    has_trace: bool = False
-    warned: bool = False
-    evidence: str | None = None  # The first that was found.
-    intended_change: str | None = (
-        None  # One that the user asked for, after which the steps must differ.
-    )
-    reason_not_verified: str | None = None  # Why the steps may differ, through no fault.
+    """What one run has learnt so far about the exactness of its resume."""
+
+    has_trace: bool = False  # Whether there is a resume trace to compare the next steps with.
+    warned: bool = False  # Whether an `InexactResume` warning has been given.
+    evidence: str | None = None  # The first sign of a difference that was passed to `suspect`.
+    # A change that the user asked for, after which the steps must differ: "accumulate has changed".
+    intended_change: str | None = None
+    # Why the steps may differ although nothing is wrong: "the data is live".
+    reason_not_verified: str | None = None
     outcome: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
 
     def inexact(self, fact: str) -> None:
+        """Warn of a difference that is certain."""
         self.warned = True
         warn(f"this resume is not exact: {fact}", InexactResume)
 
     def suspect(self, evidence: str) -> None:
-        """Warn of the first sign of a difference, unless a witness is going to settle it."""
-        self.evidence = self.evidence or evidence
-        if not self.warned and (self.intended_change or not self.has_trace):
-            self.warned = True
-            warn(f"this resume may not be exact: {evidence}", InexactResume)
+        """Warn of the first sign of a difference, unless the resume trace is going to settle it."""
+        if not self.evidence:
+            self.evidence = evidence
+        trace_will_settle_it = self.has_trace and not self.intended_change
+        if self.warned or trace_will_settle_it:
+            return
+        self.warned = True
+        warn(f"this resume may not be exact: {evidence}", InexactResume)

@@ -1,4 +1,12 @@
-"""Reading and restoring every random number generator, without drawing from any."""
+"""Save and restore the states of random number generators, without drawing from any.
+
+`capture` and `restore` handle the global generators. `get_state` and `set_state` handle a single
+generator object. None of them initialises an accelerator or imports NumPy.
+
+Checkpoints store what `capture` returns, which looks like this:
+
+    {"torch": tensor, "random": tuple, "cuda": [tensor for each device], "numpy": dict}
+"""
 
 from __future__ import annotations
 
@@ -11,72 +19,68 @@ from typing import Any
 import torch
 from toolz import dissoc
 
-_seen: set[str] = set()  # The kinds of device that runs have had parameters on.
+_HOST_GENERATORS = {"torch", "random", "numpy"}  # Every other key of a capture is a device type.
 
-
-def accelerators() -> dict[str, Any]:
-    """The module of each kind of device that is in use. Asking initialises none."""
-    built_for = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
-    modules = {kind: getattr(torch, kind, None) for kind in {"cuda", built_for, *_seen}}
-    # MPS cannot say whether it has been initialised.
-    return {k: m for k, m in modules.items() if k in _seen or getattr(m, "is_initialized", bool)()}
-
-
-def devices_in_use(tensors: Iterable[torch.Tensor]) -> dict[str, int]:
-    """For each kind of accelerator, the device of the first tensor on it, or the current one."""
-    found: dict[str, int] = {}
-    for device in (tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)):
-        found.setdefault(device.type, device.index or 0)
-    _seen.update(kind for kind in found if hasattr(getattr(torch, kind, None), "get_rng_state"))
-    return {k: getattr(m, "current_device", int)() for k, m in accelerators().items()} | found
+# The device types on which a run has had parameters. MPS cannot say whether it is initialised, so
+# this is how we know that it is in use.
+_device_types_seen: set[str] = set()
 
 
 def capture() -> dict[str, Any]:
-    """The state of the global generators: torch, `random`, and accelerators and NumPy if in use."""
+    """The global generators' states: torch, `random`, and accelerators and NumPy if in use."""
     states: dict[str, Any] = {"torch": torch.get_rng_state(), "random": random.getstate()}
-    for kind, module in accelerators().items():
-        many = hasattr(module, "get_rng_state_all")
-        states[kind] = module.get_rng_state_all() if many else [module.get_rng_state()]
+    for device_type, backend in accelerators().items():
+        if hasattr(backend, "get_rng_state_all"):
+            states[device_type] = backend.get_rng_state_all()
+        else:
+            states[device_type] = [backend.get_rng_state()]
     if numpy := sys.modules.get("numpy"):
-        states["numpy"] = _plain(numpy.random.get_state(legacy=False))
+        states["numpy"] = _arrays_to_lists(numpy.random.get_state(legacy=False))
     return states
 
 
 def restore(states: dict[str, Any]) -> None:
+    """Set the global generators from a `capture`. Any key but "torch" may be left out."""
     torch.set_rng_state(states["torch"])
     if "random" in states:
         random.setstate(states["random"])
-    for kind in states.keys() - {"torch", "random", "numpy"}:
-        module = getattr(torch, kind, None)
-        if hasattr(module, "set_rng_state_all"):  # It waits until the device is initialised.
-            module.set_rng_state_all(states[kind][: module.device_count()])  # type: ignore[union-attr]
-        elif module and kind in accelerators():
-            module.set_rng_state(states[kind][0])
-    if "numpy" in states and (numpy := sys.modules.get("numpy")):
+    for device_type in states.keys() - _HOST_GENERATORS:
+        backend: Any = getattr(torch, device_type, None)
+        device_states = states[device_type]
+        if hasattr(backend, "set_rng_state_all"):  # torch defers it until the device is first used.
+            backend.set_rng_state_all(device_states[: backend.device_count()])
+        elif backend and device_type in accelerators():
+            backend.set_rng_state(device_states[0])
+    numpy = sys.modules.get("numpy")
+    if numpy and "numpy" in states:
         numpy.random.set_state(states["numpy"])
 
 
-def move(saved: Any, then: Mapping[str, int], now: Mapping[str, int]) -> None:
-    """In every capture within `saved`, give today's device the generator of the one used then."""
-    if not isinstance(saved, dict):
-        return
-    for kind in then.keys() & now.keys() & saved.keys() if "random" in saved else ():
-        states, old, new = list(saved[kind]), then[kind], now[kind]
-        states += [states[old]] * (new + 1 - len(states))
-        states[old], states[new] = states[new], states[old]
-        saved[kind] = states
-    for inner in saved.values():
-        move(inner, then, now)
+@contextlib.contextmanager
+def preserved(generators: Sequence[Any] = (), but: Sequence[str] = ()) -> Iterator[None]:
+    """After the block, put the global generators and `generators` back as they were.
+
+    `but` names the global ones to leave alone, such as "numpy".
+    """
+    global_states = dissoc(capture(), *but)
+    generator_states = [get_state(generator) for generator in generators]
+    try:
+        yield
+    finally:
+        restore(global_states)
+        for generator, state in zip(generators, generator_states, strict=True):
+            set_state(generator, state)
 
 
 def get_state(generator: Any) -> Any:
+    """The state of one generator of torch, `random` or NumPy."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    if hasattr(generator, "bit_generator"):
-        return _plain(generator.bit_generator.state)
-    return _plain(generator.get_state(legacy=False))
+    if hasattr(generator, "bit_generator"):  # NumPy's `Generator`.
+        return _arrays_to_lists(generator.bit_generator.state)
+    return _arrays_to_lists(generator.get_state(legacy=False))  # NumPy's `RandomState`.
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -88,20 +92,66 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _plain(state: Any) -> Any:
-    """NumPy's state with lists for arrays, so that it loads where NumPy is absent."""
+def _arrays_to_lists(state: Any) -> Any:
+    """NumPy's state as plain data, so that a checkpoint loads where NumPy is not installed."""
     if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
+        return {key: _arrays_to_lists(value) for key, value in state.items()}
     return state.tolist() if hasattr(state, "tolist") else state
 
 
-@contextlib.contextmanager
-def preserved(generators: Sequence[Any] = (), but: Sequence[str] = ()) -> Iterator[None]:
-    """Put these generators back as they were after the block, and the global ones `but` some."""
-    states, own = dissoc(capture(), *but), [get_state(generator) for generator in generators]
-    try:
-        yield
-    finally:
-        restore(states)
-        for generator, state in zip(generators, own, strict=True):
-            set_state(generator, state)
+def accelerators() -> dict[str, Any]:
+    """The backend of each device type that is in use, such as `{"cuda": torch.cuda}`."""
+    built_for = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+    in_use = {}
+    for device_type in {"cuda", built_for, *_device_types_seen}:
+        backend: Any = getattr(torch, device_type, None)
+        if device_type in _device_types_seen or _is_initialized(backend):
+            in_use[device_type] = backend
+    return in_use
+
+
+def _is_initialized(backend: Any) -> bool:
+    return hasattr(backend, "is_initialized") and backend.is_initialized()
+
+
+def devices_in_use(tensors: Iterable[torch.Tensor]) -> dict[str, int]:
+    """The index of this rank's device for each type of accelerator, such as `{"cuda": 1}`.
+
+    That is the device of the first of `tensors` on that type, or else the current device. From now
+    on, `accelerators` counts the tensors' device types as in use.
+    """
+    tensor_devices: dict[str, int] = {}
+    for tensor in tensors:
+        if not (tensor.is_cpu or tensor.is_meta):
+            tensor_devices.setdefault(tensor.device.type, tensor.device.index or 0)
+    for device_type in tensor_devices:
+        backend = getattr(torch, device_type, None)
+        if hasattr(backend, "get_rng_state"):
+            _device_types_seen.add(device_type)
+    current_devices = {
+        device_type: backend.current_device() if hasattr(backend, "current_device") else 0
+        for device_type, backend in accelerators().items()
+    }
+    return current_devices | tensor_devices
+
+
+def move(saved: Any, saved_devices: Mapping[str, int], current_devices: Mapping[str, int]) -> None:
+    """Adapt every `capture` within the nested dicts of `saved` to a change of device, in place.
+
+    If a run saved on cuda:0 resumes on cuda:1, then cuda:1 must go on with the random numbers of
+    cuda:0. So the two states are swapped. Both mappings come from `devices_in_use`.
+    """
+    if not isinstance(saved, dict):
+        return
+    is_capture = "random" in saved
+    if is_capture:
+        for device_type in saved_devices.keys() & current_devices.keys() & saved.keys():
+            old_index = saved_devices[device_type]
+            new_index = current_devices[device_type]
+            states = list(saved[device_type])
+            while len(states) <= new_index:  # The old machine had fewer devices.
+                states.append(states[old_index])
+            states[old_index], states[new_index] = states[new_index], states[old_index]
+            saved[device_type] = states
+    for value in saved.values():
+        move(value, saved_devices, current_devices)

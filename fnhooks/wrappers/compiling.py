@@ -1,9 +1,17 @@
-"""`emit` in code that `torch.compile` traces. It is slow to import at any other time."""
+"""Make `emit` work inside code that `torch.compile` traces.
+
+`emit` must run at every step, and not just once while the code is traced. Normally we break the
+graph and call it in between. With `fullgraph=True` a break is an error, so the call goes into the
+graph as a custom operator, `fnhooks::emit`. An operator takes only tensors and numbers. So the
+other arguments are kept in a list, `_call_sites`, and the operator gets an index into it.
+
+Import this module only while tracing, since it is slow to import at any other time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -11,53 +19,83 @@ from torch._higher_order_ops import effects
 
 from fnhooks.schedules import Every, Schedule
 
-_calls: list[tuple[Callable[..., None], str, Schedule | None]] = []
+
+class _CallSite(NamedTuple):
+    """The constant part of one call of `emit` in a graph."""
+
+    emit: Callable[..., None]
+    name: str
+    schedule: Schedule | None
 
 
-def _call(number: int, tensor: torch.Tensor | None, scalar: Any) -> None:
-    emit, name, schedule = _calls[number]
-    emit(name, scalar if tensor is None else tensor.clone, schedule)  # The graph reuses its memory.
-
-
-_SCHEMA = "(int number, Tensor? tensor, Scalar? scalar) -> ()"
-_TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
-torch.library.define("fnhooks::emit", _SCHEMA, tags=_TAGS)
-torch.library.impl("fnhooks::emit", "default", _call)
-torch.library.register_fake("fnhooks::emit", lambda *_: None)
-# Or the compiler would drop it, since nothing uses its result.
-effects._register_effectful_op(torch.ops.fnhooks.emit.default, effects._EffectType.ORDERED)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_one_graph() -> bool:
-    return bool(InstructionTranslator.current_tx().one_graph)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _numbered(emit: Callable[..., None], name: str, schedule: Schedule | int | None) -> int:
-    _calls.append((emit, name, Every(schedule) if isinstance(schedule, int) else schedule))
-    return len(_calls) - 1
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()  # If it is traced, torch 2.7 takes it for true.
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _between_graphs(emit: Callable[..., None], *given: Any) -> None:
-    emit(*given)
+_call_sites: list[_CallSite] = []
 
 
 def at_run_time(
     emit: Callable[..., None], name: str, value: Any, schedule: Schedule | None
 ) -> None:
-    """Break the graph for a call of `emit`, or where that is forbidden, put the call into it."""
-    if not _is_one_graph():
-        _between_graphs(emit, name, value, schedule)
-    elif not _is_exporting():
-        # An `Every` that the traced code has built is no real object, but its period is.
-        number = _numbered(emit, name, schedule.n if type(schedule) is Every else schedule)
-        value = value() if callable(value) else value
-        given = (value.detach(), None) if isinstance(value, torch.Tensor) else (None, value)
-        torch.ops.fnhooks.emit(number, *given)
+    """While tracing, arrange for `emit(name, value, schedule)` to be called when the code runs."""
+    if not _is_fullgraph():
+        _call_outside_graph(emit, name, value, schedule)
+        return
+    if _is_exporting():
+        return
+    # An `Every` that the traced code has built is not a real object yet, but its period is.
+    schedule_or_period = schedule.n if type(schedule) is Every else schedule
+    index = _register_call_site(emit, name, schedule_or_period)
+    if callable(value):
+        value = value()
+    if isinstance(value, torch.Tensor):
+        torch.ops.fnhooks.emit(index, value.detach(), None)
+    else:
+        torch.ops.fnhooks.emit(index, None, value)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_outside_graph(emit: Callable[..., None], *args: Any) -> None:
+    emit(*args)
+
+
+# The compiler does not trace a function with `assume_constant_result`. It calls it, once.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_fullgraph() -> bool:
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # If this call is traced, torch 2.7 always answers True.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _register_call_site(
+    emit: Callable[..., None], name: str, schedule: Schedule | int | None
+) -> int:
+    """Returns the index in `_call_sites`. An int for `schedule` is the period of an `Every`."""
+    if isinstance(schedule, int):
+        schedule = Every(schedule)
+    _call_sites.append(_CallSite(emit, name, schedule))
+    return len(_call_sites) - 1
+
+
+def _run_operator(index: int, tensor: torch.Tensor | None, scalar: Any) -> None:
+    site = _call_sites[index]
+    # The graph reuses the tensor's memory, so it must be copied. `emit` gets the method `clone`,
+    # which it calls only if it needs the value at this step.
+    value = scalar if tensor is None else tensor.clone
+    site.emit(site.name, value, site.schedule)
+
+
+def _define_operator() -> None:
+    schema = "(int number, Tensor? tensor, Scalar? scalar) -> ()"
+    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    torch.library.define("fnhooks::emit", schema, tags=tags)
+    torch.library.impl("fnhooks::emit", "default", _run_operator)
+    torch.library.register_fake("fnhooks::emit", lambda *_: None)
+    # Without a declared effect, the compiler would drop the operator: nothing uses its result.
+    effects._register_effectful_op(torch.ops.fnhooks.emit.default, effects._EffectType.ORDERED)
+
+
+_define_operator()

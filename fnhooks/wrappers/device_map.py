@@ -1,9 +1,16 @@
-"""Which device each tensor of a value is on, so that it can go back there from a file."""
+"""Record which device each tensor is on, so that it can go back there after a resume.
+
+A checkpoint is loaded on the CPU. `load_state_dict` copies weights to their devices, but nothing
+does so for a tensor in `state.memory`, for example. So a checkpoint stores a device map, with the
+keys that lead to each such tensor:
+
+    [(("memory", "running_mean"), "cuda:0"), ...]
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -11,50 +18,76 @@ from toolz import get_in
 
 from fnhooks.wrappers import tensors
 
-DeviceMap: TypeAlias = list[
-    tuple[tuple[Any, ...], str]
-]  # The keys that lead there, and the device.
+KeyPath: TypeAlias = tuple[Any, ...]
+DeviceMap: TypeAlias = list[tuple[KeyPath, str]]  # Plain tuples, because they are stored.
 
 
-def of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
-    """The tensors that are not on the CPU. Shards are placed as they are read."""
+def of(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    """Yield the path and the device of each tensor in `value` that is on an accelerator.
+
+    Sharded tensors are left out, since they are put on their devices as they are read.
+    """
     if isinstance(value, torch.Tensor):
         if not (value.is_cpu or value.is_meta or tensors.is_sharded(value)):
             yield path, str(value.device)
-    elif isinstance(value, dict | list | tuple | deque):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in (int, float):
-                yield from of(item, (*path, key))
+        return
+    for key, item in _items(value):
+        if type(item) not in (int, float):  # This keeps long lists of numbers quick.
+            yield from of(item, (*path, key))
 
 
-def left_to_us(content: dict[str, Any]) -> DeviceMap:
-    """Those of a checkpoint's models and optimizers that `load_state_dict` takes as they come."""
-    found = of({field: content[field] for field in ("model", "optimizer", "extras")})
-    return [
-        (path, device)
-        for path, device in found
-        if "param_groups" in path or any(str(key).endswith("_extra_state") for key in path)
-    ]
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    return ()
+
+
+def left_to_us(checkpoint: dict[str, Any]) -> DeviceMap:
+    """The device map of the tensors in state dicts that `load_state_dict` does not move.
+
+    They are the tensors in an optimizer's `param_groups`, and in a module's extra state.
+    """
+    state_dicts = {field: checkpoint[field] for field in ("model", "optimizer", "extras")}
+    device_map = []
+    for path, device in of(state_dicts):
+        is_extra_state = any(str(key).endswith("_extra_state") for key in path)
+        if "param_groups" in path or is_extra_state:
+            device_map.append((path, device))
+    return device_map
 
 
 def restore(
-    saved: dict[str, Any], placing: DeviceMap, then: Mapping[str, int], now: Mapping[str, int]
+    saved: dict[str, Any],
+    device_map: DeviceMap,
+    saved_devices: Mapping[str, int],
+    current_devices: Mapping[str, int],
 ) -> None:
-    """`then` and `now` give the run's own device of each kind. Without one, the CPU will do."""
-    for path, name in placing:
-        kind, _, index = name.partition(":")
-        module, tensor = getattr(torch, kind, None), get_in(path, saved)
-        if isinstance(tensor, torch.Tensor) and module and module.is_available():
-            number = int(index or 0)
-            if number == then.get(kind) or number >= module.device_count():
-                number = now.get(kind, 0)
-            _put(saved, path, tensor.to(torch.device(kind, number)))
+    """Move the tensors in `saved` to their devices, in place.
+
+    `saved_devices` and `current_devices` give this rank's own device of each type, at the save and
+    now. A tensor that was on the rank's own device, or on one that no longer exists, goes to the
+    rank's current one. If the machine has no device of that type, the tensor stays on the CPU.
+    """
+    for path, device_name in device_map:
+        device_type, _, index_text = device_name.partition(":")
+        backend = getattr(torch, device_type, None)
+        tensor = get_in(path, saved)
+        if not isinstance(tensor, torch.Tensor) or not backend or not backend.is_available():
+            continue
+        index = int(index_text or 0)
+        if index == saved_devices.get(device_type) or index >= backend.device_count():
+            index = current_devices.get(device_type, 0)
+        _set_in(saved, path, tensor.to(torch.device(device_type, index)))
 
 
-def _put(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
-    key, *rest = path
-    item = _put(holder[key], tuple(rest), value) if rest else value
-    if isinstance(holder, tuple):
-        return (*holder[:key], item, *holder[key + 1 :])
-    holder[key] = item
-    return holder
+def _set_in(container: Any, path: KeyPath, value: Any) -> Any:
+    """Set the item at `path`, and return the container. A tuple on the way is rebuilt."""
+    key = path[0]
+    if len(path) > 1:
+        value = _set_in(container[key], path[1:], value)
+    if isinstance(container, tuple):
+        return (*container[:key], value, *container[key + 1 :])
+    container[key] = value
+    return container

@@ -1,4 +1,14 @@
-"""A model's modules, parameters and buffers, under their names without any wrapper."""
+"""Name a model's parameters and buffers in a way that does not depend on its wrappers.
+
+A checkpoint must load whether or not the model is compiled or wrapped in DDP. But wrappers add to
+the names. Under DDP and an activation checkpointing wrapper, one tensor goes by three:
+
+    path        module.block.<wrapper>.weight    from `named_parameters()`
+    key         module.block.weight              from `state_dict()`
+    plain name  block.weight                     what we store
+
+This module also holds the few other uses of the private attributes of `nn.Module`.
+"""
 
 from __future__ import annotations
 
@@ -13,44 +23,58 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.wrappers import parallel
 
-_PARALLEL = (DistributedDataParallel, nn.DataParallel)
-# So that a model's `state_dict` is asked for only when its parts have changed.
-_names: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
+_DATA_PARALLEL = (DistributedDataParallel, nn.DataParallel)
+
+# The results of `names`, so that a model's `state_dict` is called only when its paths have changed.
+_names_cache: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def unwrapped(model: Any) -> Any:
-    """The module inside any wrappers around the whole of it."""
-    while isinstance(model, _PARALLEL) or hasattr(model, "_orig_mod"):
-        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
+    """The module inside any DDP, `DataParallel` or `torch.compile` around the whole model."""
+    if isinstance(model, _DATA_PARALLEL):
+        return unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):
+        return unwrapped(model._orig_mod)
     return model
 
 
 def plain_name(model: Any, key: str) -> str:
-    """A key of the model's `state_dict`, without what wrappers at any depth add to it."""
+    """A key of the model's `state_dict`, without the parts that wrappers at any depth add to it."""
     kept = []
+    parent = model
     for part in key.split("."):
-        if part != "_orig_mod" and not (part == "module" and isinstance(model, _PARALLEL)):
+        # A user's own submodule may be called "module" too, so the parent's type decides.
+        added_by_ddp = part == "module" and isinstance(parent, _DATA_PARALLEL)
+        added_by_compile = part == "_orig_mod"
+        if not (added_by_ddp or added_by_compile):
             kept.append(part)
-        children = getattr(model, "_modules", {})  # A scripted module's has no `get`.
-        model = children[part] if part in children else None  # noqa: SIM401
+        children = getattr(parent, "_modules", {})  # In a scripted module, this has no `get`.
+        parent = children[part] if part in children else None  # noqa: SIM401
     return ".".join(kept)
 
 
 def names(model: nn.Module) -> dict[str, str]:
-    """For the path of each parameter and buffer, its `plain_name` in the `state_dict`."""
-    paths = [path for path, _ in _members(model)]
-    if list(_names.get(model, ())) != paths:
-        keys = defaultdict(list)
-        for key, value in _live_state_dict(model).items():
-            keys[id(value)].append(key)
-        _names[model] = found = {}
-        for path, tensor in _members(model):
-            own = keys[id(tensor)]  # A tied one has several.
-            found[path] = plain_name(model, path if path in own or not own else own.pop(0))
-    return _names.get(model, {})
+    """Map the path of each parameter and buffer to its plain name."""
+    paths = [path for path, _ in _parameters_and_buffers(model)]
+    if list(_names_cache.get(model, {})) != paths:
+        _names_cache[model] = _match_paths_to_keys(model)
+    return _names_cache.get(model, {})
 
 
-def _members(model: nn.Module) -> list[tuple[str, Any]]:
+def _match_paths_to_keys(model: nn.Module) -> dict[str, str]:
+    keys_by_id = defaultdict(list)  # A tied tensor has several keys.
+    for key, value in _live_state_dict(model).items():
+        keys_by_id[id(value)].append(key)
+    plain_names = {}
+    for path, tensor in _parameters_and_buffers(model):
+        keys = keys_by_id[id(tensor)]
+        is_renamed = bool(keys) and path not in keys
+        key = keys.pop(0) if is_renamed else path
+        plain_names[path] = plain_name(model, key)
+    return plain_names
+
+
+def _parameters_and_buffers(model: nn.Module) -> list[tuple[str, Any]]:
     return [
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
@@ -58,56 +82,61 @@ def _members(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _live_state_dict(model: nn.Module) -> Mapping[str, Any]:
-    if parallel.is_flat_fsdp(model):  # Its own needs all ranks, and holds copies.
+    """A `state_dict` that holds the model's very tensors, so that they can be matched by `id`."""
+    if parallel.is_flat_fsdp(model):  # Its `state_dict` needs all ranks, and holds copies.
         return {}
-    takes_it = inspect.signature(model.state_dict).parameters.keys() & {"keep_vars", "kwargs"}
-    return (
-        model.state_dict(keep_vars=True)
-        if takes_it
-        else nn.Module.state_dict(model, keep_vars=True)
-    )
+    arguments = inspect.signature(model.state_dict).parameters
+    if "keep_vars" in arguments or "kwargs" in arguments:
+        return model.state_dict(keep_vars=True)
+    return nn.Module.state_dict(model, keep_vars=True)
 
 
 def former_names(model: nn.Module) -> dict[str, str]:
-    """Today's name for each that earlier releases took from a tensor's path."""
+    """Map the names that earlier releases stored, which came from the paths, to today's names."""
     return {plain_name(model, path): name for path, name in names(model).items()}
 
 
 def named_parameters(model: nn.Module, **options: Any) -> list[tuple[str, Any]]:
-    return _named(model, list(model.named_parameters(**options)))
+    """`model.named_parameters(**options)`, with plain names."""
+    return _with_plain_names(model, list(model.named_parameters(**options)))
 
 
 def named_buffers(model: nn.Module) -> list[tuple[str, Any]]:
-    return _named(model, list(model.named_buffers()))
+    """`model.named_buffers()`, with plain names."""
+    return _with_plain_names(model, list(model.named_buffers()))
 
 
-def _named(model: nn.Module, members: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    known = _names.get(model, {})
-    known = known if all(path in known for path, _ in members) else names(model)
-    return [(known[path], tensor) for path, tensor in members]
+def _with_plain_names(model: nn.Module, tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    plain_names = _names_cache.get(model, {})
+    if any(path not in plain_names for path, _ in tensors):
+        plain_names = names(model)
+    return [(plain_names[path], tensor) for path, tensor in tensors]
 
 
 def versions(state_dict: Any) -> dict[str, Any]:
-    """The version of each module, which torch keeps beside a `state_dict`'s items."""
+    """The version of each submodule, which torch keeps in an attribute of a `state_dict`."""
     return getattr(state_dict, "_metadata", {})
 
 
 def with_versions(items: Mapping[str, Any], versions: dict[str, Any]) -> Any:
+    """Make a `state_dict` of `items` that carries these versions of its submodules."""
     state_dict: Any = OrderedDict(items)
     if versions:
         state_dict._metadata = versions
     return state_dict
 
 
-def buffers(module: Any) -> Iterator[tuple[nn.Module, str, Any]]:
-    """Each buffer with its module and name, in a fraction of the time of `named_buffers`."""
-    for one in (modules := [module]):
-        for name, buffer in one._buffers.items():
-            yield one, name, buffer
-        modules += [child for child in one._modules.values() if child is not None]
+def buffers(model: Any) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Yield `(submodule, attribute name, buffer)`, in a fraction of the time of `named_buffers`."""
+    queue = [model]  # It grows while the loop reads it.
+    for module in queue:
+        for name, buffer in module._buffers.items():
+            yield module, name, buffer
+        queue.extend(child for child in module._modules.values() if child is not None)
 
 
 def resizes_on_load(module: nn.Module) -> bool:
-    """Whether it has loading code of its own, which may take a buffer of another shape."""
-    loader = type(module)._load_from_state_dict
-    return bool(module._load_state_dict_pre_hooks) or not loader.__module__.startswith("torch.nn.")
+    """Whether the module has custom loading code, which may accept a buffer of another shape."""
+    has_load_hooks = bool(module._load_state_dict_pre_hooks)
+    load_method = type(module)._load_from_state_dict
+    return has_load_hooks or not load_method.__module__.startswith("torch.nn.")

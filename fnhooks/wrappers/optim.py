@@ -1,4 +1,15 @@
-"""Optimizers and schedulers inside the wrappers of Accelerate and ZeRO."""
+"""Read optimizers and schedulers through the wrappers of Accelerate and ZeRO, and set their rates.
+
+A scheduler and our own schedules can act on one learning rate together. The scheduler sets the
+rate as usual, and our schedules multiply it by a factor. Each parameter group holds the pieces, so
+they are saved with the optimizer:
+
+    initial_lr      the rate before any schedule, as in torch's schedulers
+    scheduled_lr    the rate that a scheduler has set; without one, `initial_lr` is used
+    lr_factors      the factor of each of our schedules
+    lr_factor       the product of those factors
+    lr              scheduled_lr * lr_factor
+"""
 
 from __future__ import annotations
 
@@ -14,114 +25,153 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from fnhooks.base import arguments, extras
 from fnhooks.base.fingerprints import is_on_host
 
-
-def bare_optimizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
-
-
-def bare_scheduler(scheduler: Any) -> Any:
-    return getattr(scheduler, "scheduler", scheduler)
-
-
-def takes_metric(scheduler: Any) -> bool:
-    """Whether its `step` needs a value, as `ReduceLROnPlateau`'s does."""
-    return not arguments.takes(bare_scheduler(scheduler).step, 0)
-
-
-def parameter_states(optimizer: Any) -> Any:
-    """The state of each parameter that this rank updates."""
-    optimizer = bare_optimizer(optimizer)
-    return getattr(optimizer.optim if is_zero(optimizer) else optimizer, "state", {})
-
-
-def is_zero(optimizer: Any) -> bool:
-    return hasattr(optimizer, "consolidate_state_dict")
-
-
-def state_of(value: Any) -> Any:
-    """The `state_dict` of anything but a module. All ranks must call it."""
-    if hasattr(value, "param_groups") and is_zero(optimizer := bare_optimizer(value)):
-        optimizer.consolidate_state_dict()
-        return value.state_dict() if optimizer.rank == 0 else {}
-    state = extras.state_of(value)
-    return _without_functions(state) if isinstance(bare_scheduler(value), LRScheduler) else state
-
-
-def _without_functions(state: Any) -> Any:
-    """Some schedulers of some versions list one of their methods, which the script gives anew."""
-    if type(state) is dict:
-        return {k: _without_functions(v) for k, v in state.items() if not inspect.isroutine(v)}
-    return list(map(_without_functions, state)) if type(state) is list else state
-
-
-def scheduler_parts(scheduler: Any) -> Iterator[Any]:
-    """A scheduler, and all that it chains or puts in sequence."""
-    yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
-        yield from scheduler_parts(inner)
-
-
-def times_stepped(saved: Any) -> int | None:
-    """How often a scheduler with this `state_dict` has been stepped, if it says."""
-    if not isinstance(saved, dict):
-        return None
-    inner = saved.get("_schedulers")
-    return saved.get("last_epoch", times_stepped(inner[0]) if inner else None)
-
-
-def is_plateau(scheduler: Any) -> bool:
-    return type(scheduler).step is ReduceLROnPlateau.step
-
-
 ParamGroup: TypeAlias = dict[str, Any]
 
 RATE_KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
 
 
+# Optimizers
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside Accelerate's wrapper, or `optimizer` itself if it is not wrapped."""
+    return getattr(optimizer, "optimizer", optimizer)
+
+
+def is_zero(optimizer: Any) -> bool:
+    """Whether it is a `ZeroRedundancyOptimizer`, which shards its state over the ranks."""
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
+def parameter_states(optimizer: Any) -> Any:
+    """The optimizer's `state`, such as Adam's moments, for the parameters this rank updates."""
+    optimizer = bare_optimizer(optimizer)
+    if is_zero(optimizer):
+        optimizer = optimizer.optim
+    return getattr(optimizer, "state", {})
+
+
+def state_of(value: Any) -> Any:
+    """What to save for an optimizer, a scheduler or another extra. All ranks must call it."""
+    if hasattr(value, "param_groups"):
+        optimizer = bare_optimizer(value)
+        if is_zero(optimizer):
+            optimizer.consolidate_state_dict()  # This gathers all the shards on rank 0.
+            return value.state_dict() if optimizer.rank == 0 else {}
+    state = extras.state_of(value)
+    if isinstance(bare_scheduler(value), LRScheduler):
+        return _without_functions(state)
+    return state
+
+
+def _without_functions(state: Any) -> Any:
+    """In some versions of torch, a scheduler's state holds a method. The script makes that anew."""
+    if type(state) is dict:
+        return {
+            key: _without_functions(value)
+            for key, value in state.items()
+            if not inspect.isroutine(value)
+        }
+    if type(state) is list:
+        return [_without_functions(item) for item in state]
+    return state
+
+
+# Schedulers
+
+
+def bare_scheduler(scheduler: Any) -> Any:
+    """The scheduler inside Accelerate's wrapper, or `scheduler` itself if it is not wrapped."""
+    return getattr(scheduler, "scheduler", scheduler)
+
+
+def takes_metric(scheduler: Any) -> bool:
+    """Whether the scheduler's `step` requires an argument, as that of `ReduceLROnPlateau` does."""
+    return not arguments.takes(bare_scheduler(scheduler).step, 0)
+
+
+def is_plateau(scheduler: Any) -> bool:
+    """Whether it is a `ReduceLROnPlateau`, or a subclass that has not overridden `step`."""
+    return type(scheduler).step is ReduceLROnPlateau.step
+
+
+def scheduler_parts(scheduler: Any) -> Iterator[Any]:
+    """Yield the scheduler, and all those inside it if it is sequential or chained."""
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from scheduler_parts(inner)
+
+
+def times_stepped(state_dict: Any) -> int | None:
+    """How often the scheduler with this `state_dict` has stepped, or None if it does not say."""
+    if not isinstance(state_dict, dict):
+        return None
+    if "last_epoch" in state_dict:
+        last_epoch: int | None = state_dict["last_epoch"]
+        return last_epoch
+    inner = state_dict.get("_schedulers")  # A `ChainedScheduler` keeps no count of its own.
+    return times_stepped(inner[0]) if inner else None
+
+
+# Learning rates
+
+
 def rate_value(rate: Any) -> Any:
-    """A float, or for a tensor on a device a copy there, since reading it would be a wait."""
-    return float(rate) if is_on_host(rate) else rate.reshape(()).clone()
+    """The rate as a float. A tensor on a device is copied there instead, to avoid a sync."""
+    if is_on_host(rate):
+        return float(rate)
+    return rate.reshape(()).clone()
 
 
 def set_value(group: ParamGroup, key: str, value: Any) -> None:
-    if isinstance(group.get(key), torch.Tensor):  # A compiled optimizer holds on to this tensor.
+    """Set `group[key]`. A tensor is filled in place, since a compiled optimizer holds on to it."""
+    if isinstance(group.get(key), torch.Tensor):
         group[key].fill_(rate_value(value))
     else:
         group[key] = value
 
 
 def unshare_rates(optimizer: Any) -> None:
-    """Give each group its own rate. torch hands one tensor to all groups, and to later ones."""
-    seen = set()
-    for holder in [*optimizer.param_groups, getattr(optimizer, "defaults", {})]:
-        if isinstance(rate := holder.get("lr"), torch.Tensor):
-            holder["lr"] = copy.deepcopy(rate) if id(rate) in seen else rate
-            seen.add(id(rate))
+    """Give each group its own `lr` tensor, so that setting one rate does not set them all.
+
+    torch hands the same tensor to every group, and through `defaults` to groups added later.
+    """
+    seen_ids = set()
+    for group in [*optimizer.param_groups, getattr(optimizer, "defaults", {})]:
+        rate = group.get("lr")
+        if not isinstance(rate, torch.Tensor):
+            continue
+        if id(rate) in seen_ids:
+            group["lr"] = copy.deepcopy(rate)
+        seen_ids.add(id(rate))
 
 
 def base_rate(group: ParamGroup) -> Any:
-    """The group's rate before any schedule."""
+    """The group's rate before any schedule. The first call stores it as `initial_lr`."""
     if "initial_lr" not in group:
         group["initial_lr"] = float(group["lr"])
     return rate_value(group["initial_lr"])
 
 
 def unscaled_rate(group: ParamGroup) -> Any:
-    return rate_value(group.get("scheduled_lr", base_rate(group)))
+    """The group's rate without our factor."""
+    initial_rate = base_rate(group)
+    return rate_value(group.get("scheduled_lr", initial_rate))
 
 
 def set_factor(group: ParamGroup, factor: float) -> None:
+    """Replace our factor on the group's rate."""
     set_value(group, "lr", unscaled_rate(group) * factor)
     group["lr_factor"] = factor
 
 
 @contextlib.contextmanager
 def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
-    """In the block, the rates are without their factor, for a scheduler to read and set."""
-    scaled = [group for group in groups if "lr_factor" in group]
-    for group in scaled:
+    """Take our factor off the rates within the block, so that a scheduler can read and set them."""
+    scaled_groups = [group for group in groups if "lr_factor" in group]
+    for group in scaled_groups:
         set_value(group, "lr", unscaled_rate(group))
     yield
-    for group in scaled:
+    for group in scaled_groups:
         group["scheduled_lr"] = rate_value(group["lr"])
         set_factor(group, group["lr_factor"])

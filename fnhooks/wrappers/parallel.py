@@ -1,4 +1,4 @@
-"""What DDP and FSDP need around a step and an evaluation."""
+"""What DDP and FSDP need around a training step and an evaluation."""
 
 from __future__ import annotations
 
@@ -16,32 +16,42 @@ from fnhooks.wrappers import tensors
 
 
 def is_fsdp(module: Any) -> bool:
+    """Whether `fully_shard` (FSDP2) has been applied to this very module."""
     return hasattr(type(module), "reshard")
 
 
 def is_flat_fsdp(model: Any) -> bool:
-    """Whether it holds the older `FullyShardedDataParallel`, whose optimizers are a rank's own."""
-    module = sys.modules.get("torch.distributed.fsdp")
-    parts = model.modules() if module and isinstance(model, nn.Module) else ()
-    return any(isinstance(part, module.FullyShardedDataParallel) for part in parts)  # type: ignore[union-attr]
+    """Whether any part of the model is in the older `FullyShardedDataParallel` (FSDP1).
+
+    The state of such a model's optimizer is different on each rank.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # If it is not imported, it is not in use.
+    if fsdp is None or not isinstance(model, nn.Module):
+        return False
+    return any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules())
 
 
 def passes_to_rebuild_buckets(model: Any) -> int:
-    """The backward passes after which a new DDP regroups its gradients; 0 if that is of no effect.
+    """After how many backward passes a new DDP regroups its gradients into buckets.
 
-    From three ranks on, the grouping sets the order of the sum, and so its last bits.
+    With three or more ranks, the buckets decide the order in which gradients are summed, and so
+    the last bits of the result. Returns 0 if no regrouping is to come, or if it changes nothing.
     """
     ddp = getattr(model, "_orig_mod", model)
     if not isinstance(ddp, DistributedDataParallel) or ddp._has_rebuilt_buckets:
         return 0
     if ddp.process_group.size() <= 2:
         return 0
-    return 2 if ddp.static_graph else int(not ddp.find_unused_parameters)
+    if ddp.static_graph:
+        return 2
+    if ddp.find_unused_parameters:
+        return 0
+    return 1
 
 
 @contextlib.contextmanager
 def without_sync(model: Any) -> Iterator[None]:
-    """Keep the gradients of DDP and FSDP2 on their rank."""
+    """Keep DDP and FSDP2 from reducing gradients within the block, as accumulation wants."""
     if is_fsdp(model):
         model.set_requires_gradient_sync(False)
         try:
@@ -49,31 +59,40 @@ def without_sync(model: Any) -> Iterator[None]:
         finally:
             model.set_requires_gradient_sync(True)
     elif getattr(model, "static_graph", False) is True:
-        yield  # Its first pass must sync. All do, so that the first after a resume is no different.
-    else:
-        with getattr(model, "no_sync", contextlib.nullcontext)():
+        # Such a DDP must sync in its first pass. We let all passes sync, so that the first one
+        # after a resume is no different from the same pass of an unbroken run.
+        yield
+    elif hasattr(model, "no_sync"):
+        with model.no_sync():
             yield
+    else:
+        yield
 
 
-def clip_grad_norm(parameters: list[Any], most: float) -> Any:
-    """`clip_grad_norm_`, also for parameters of which some are on other meshes, or on none."""
-    with_grad = (parameter for parameter in parameters if parameter.grad is not None)
-    meshes = groupby(lambda p: getattr(p, "device_mesh", None), with_grad).values()
-    if len(meshes) <= 1:
-        return tensors.whole(nn.utils.clip_grad_norm_(parameters, most))
-    norms = [tensors.whole(nn.utils.get_total_norm([p.grad for p in one])) for one in meshes]
-    norm = nn.utils.get_total_norm(norms)
-    for one in meshes:
-        nn.utils.clip_grads_with_norm_(one, most, norm)
-    return norm
+def clip_grad_norm(parameters: list[Any], max_norm: float) -> Any:
+    """Like `clip_grad_norm_`, but the parameters may be on different device meshes, or on none."""
+    with_grad = [parameter for parameter in parameters if parameter.grad is not None]
+    by_mesh = groupby(lambda parameter: getattr(parameter, "device_mesh", None), with_grad)
+    if len(by_mesh) <= 1:
+        return tensors.whole(nn.utils.clip_grad_norm_(parameters, max_norm))
+    norms = []
+    for group in by_mesh.values():
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in group])
+        norms.append(tensors.whole(norm))
+    total_norm = nn.utils.get_total_norm(norms)
+    for group in by_mesh.values():
+        nn.utils.clip_grads_with_norm_(group, max_norm, total_norm)
+    return total_norm
 
 
 def ready_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:
-    """Let each rank run its own number of forward passes through a wrapper."""
+    """Prepare a DDP or FSDP2 module for an evaluation. Closing `undo` readies it for training."""
     if isinstance(module, DistributedDataParallel):
+        # DDP broadcasts its buffers in `forward`. That would hang if the ranks ran different
+        # numbers of forward passes, so we do it once here instead.
         ddp: Any = module
         if ddp.will_sync_module_buffers() and ranks.world().size > 1:
-            ddp._sync_buffers()  # Here, and not in `forward`.
+            ddp._sync_buffers()
         undo.callback(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
         ddp.require_forward_param_sync = False
     elif is_fsdp(module):

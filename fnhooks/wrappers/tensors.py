@@ -1,4 +1,4 @@
-"""Tensors that may be sharded over ranks."""
+"""Operations that work on any tensor: sharded over ranks (a `DTensor`), sparse or on a device."""
 
 from __future__ import annotations
 
@@ -12,91 +12,131 @@ import torch
 
 from fnhooks.base.fingerprints import bytes_of
 
+_MAX_CHUNK_WORDS = 2**20  # How many 32-bit words a checksum on a device handles at a time.
+# Two arbitrary odd numbers, which scramble a word's position into its weight in a checksum.
+_FIRST_MULTIPLIER = 0x2545F4914F6CDD1D
+_SECOND_MULTIPLIER = 0x369DEA0F31A53F85
+
+
+# Shards
+
 
 def is_sharded(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    """Whether `value` is a `DTensor`."""
+    module = sys.modules.get("torch.distributed.tensor")  # If it is not imported, there are none.
     return module is not None and isinstance(value, module.DTensor)
 
 
 def local(tensor: Any) -> Any:
-    """The tensor, or of a sharded one, this rank's part."""
+    """This rank's shard of a sharded tensor. Any other tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def on_host(tensor: Any) -> Any:
-    """A copy of this rank's part, which takes no room on the device."""
+    """A copy of this rank's shard on the CPU, where it takes no device memory."""
     return local(tensor.detach()).to("cpu", copy=True)
 
 
 def whole(tensor: Any) -> Any:
-    """The tensor, with the parts of a sharded one joined. All ranks must call it."""
+    """The full tensor, gathered from its shards if it is sharded. All ranks must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def holders(sharded: Any) -> list[int]:
-    """The ranks that have a part of it."""
+    """The ranks that hold a shard of this `DTensor`."""
     return list(sharded.device_mesh.mesh.flatten().tolist())
 
 
 def on_any_holder(flag: bool, tensor: Any) -> bool:
-    """Whether `flag` is true on any rank that has a part of the tensor. Those must all call it."""
+    """Whether `flag` is true on any rank that holds a shard of `tensor`. They must all call it."""
     if not is_sharded(tensor):
         return flag
     from torch.distributed.tensor import DTensor, Partial
 
-    mesh, own = tensor.device_mesh, local(tensor).new_full((), flag, dtype=torch.float32)
-    return bool(DTensor.from_local(own, mesh, [Partial()] * mesh.ndim).full_tensor())
+    mesh = tensor.device_mesh
+    vote = local(tensor).new_full((), flag, dtype=torch.float32)
+    # `full_tensor` sums a partial tensor over the mesh.
+    votes = DTensor.from_local(vote, mesh, [Partial()] * mesh.ndim).full_tensor()
+    return bool(votes)
+
+
+# NaN and infinity
 
 
 def all_finite(tensors: Iterable[Any]) -> bool:
-    """Of a sharded tensor, it looks at this rank's part. It waits for each device once."""
-    total, elsewhere = 0.0, []
-    for tensor in (dense := [t if _is_float32(t) else _dense(t) for t in tensors]):
+    """Whether no tensor holds NaN or infinity. Of a sharded one, only this rank's shard counts.
+
+    As long as all is finite, this waits for each device only once.
+    """
+    summable = [_summable_values(tensor) for tensor in tensors]
+    total = 0.0
+    on_devices = []
+    for tensor in summable:
         if tensor.is_cpu:
             total += tensor.sum().item()
         elif not tensor.is_meta:
-            elsewhere.append(tensor)
-    if elsewhere:
-        total += torch.nn.utils.get_total_norm(elsewhere).item()
-    # A finite total proves it. Any other may only have overflowed.
-    return cmath.isfinite(total) or all(bool(tensor.isfinite().all()) for tensor in dense)
+            on_devices.append(tensor)
+    if on_devices:
+        total += torch.nn.utils.get_total_norm(on_devices).item()
+    if cmath.isfinite(total):
+        return True
+    # The total may only have overflowed, so look at each element.
+    return all(bool(tensor.isfinite().all()) for tensor in summable)
 
 
-def _is_float32(tensor: Any) -> bool:
-    return type(tensor) is torch.Tensor and tensor.dtype is torch.float32 and not tensor.is_sparse
-
-
-def _dense(tensor: Any) -> Any:
-    tensor = local(tensor.detach() if tensor.requires_grad else tensor)
+def _summable_values(tensor: Any) -> Any:
+    """The tensor's values on this rank, as a dense tensor that `sum` and `norm` accept."""
+    if type(tensor) is torch.Tensor and tensor.dtype is torch.float32 and not tensor.is_sparse:
+        return tensor  # The usual case, which may come up at every step.
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    tensor = local(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    return tensor.float() if tensor.itemsize == 1 else tensor
+    if tensor.itemsize == 1:  # The 8-bit dtypes lack those kernels.
+        tensor = tensor.float()
+    return tensor
 
 
-_MOST_WORDS = 2**20  # At a time.
-_ODD, _ANOTHER_ODD = 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85
+# Checksums
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """It needs less memory than the tensor has."""
-    return zlib.crc32(repr([tensor.dtype, tensor.shape, _sums(tensor)]).encode())
+    """A checksum of the dtype, the shape and every element, computed on the tensor's device.
+
+    It needs less memory than the tensor takes. Equal tensors on the CPU and on an accelerator may
+    have different checksums.
+    """
+    description = [tensor.dtype, tensor.shape, _hash_values(tensor)]
+    return zlib.crc32(repr(description).encode())
 
 
-def _sums(tensor: Any) -> object:
+def _hash_values(tensor: Any) -> object:
     if tensor.is_meta or not tensor.numel():
         return None
     if tensor.is_quantized:
-        return _sums(tensor.dequantize())
+        return _hash_values(tensor.dequantize())
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse_coo().coalesce()
-        return _sums(sparse.indices()), _sums(sparse.values())
-    if tensor.is_cpu or tensor.nbytes % 4:
+        return _hash_values(sparse.indices()), _hash_values(sparse.values())
+    is_whole_words = tensor.nbytes % 4 == 0
+    if tensor.is_cpu or not is_whole_words:
         return zlib.crc32(bytes_of(tensor))
-    raw = tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8)
-    words = (raw.clone() if raw.storage_offset() % 4 else raw).view(torch.int32)
-    size = min(_MOST_WORDS, len(words) // 8 + 1)
-    # Each place has its own weight, or a swap of two rows would go unseen.
-    weights = torch.arange(1, size + 1, device=tensor.device).mul_(_ODD)
-    weights.bitwise_xor_(weights >> 29).mul_(_ANOTHER_ODD)
-    sums = [(piece * weights[: len(piece)]).sum() for piece in words.split(size)]
+    return _weighted_sums(tensor)
+
+
+def _weighted_sums(tensor: Any) -> list[int]:
+    """Read the tensor's memory as 32-bit words, and return a weighted sum of each chunk of them."""
+    raw_bytes = tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+    if raw_bytes.storage_offset() % 4:  # A view as words must be aligned.
+        raw_bytes = raw_bytes.clone()
+    words = raw_bytes.view(torch.int32)
+    # The weights and the products are int64. Small chunks keep them below the tensor's own size.
+    chunk_size = min(_MAX_CHUNK_WORDS, len(words) // 8 + 1)
+    # Each position has its own weight. Otherwise a swap of two rows would go unnoticed.
+    weights = torch.arange(1, chunk_size + 1, device=tensor.device)
+    weights.mul_(_FIRST_MULTIPLIER)
+    weights.bitwise_xor_(weights >> 29)
+    weights.mul_(_SECOND_MULTIPLIER)
+    sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(chunk_size)]
     return torch.stack(sums).tolist()
