@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import logging
 import time
@@ -11,12 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 
 from fnhooks.base import alarm, fingerprints, ranks, rng
 from fnhooks.base.bars import bar_class, patient_stderr
 from fnhooks.base.resume_status import DECLARE, ResumeStatus
 from fnhooks.data import loaders
+from fnhooks.data.batch_indices import indices_of
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import EpochStart, LookAhead, Position, SamplerState
 from fnhooks.wrappers import workers
@@ -194,53 +194,3 @@ def _replay(batches: Iterable[Any], total: int) -> None:
                 total,
                 seconds / done * total / 60,
             )
-
-
-class Indices:
-    """Makes a pass's first batch `shift` samples short, and leaves out the `gap` after it.
-
-    With a `lag`, the order that the ranks share begins so many samples later.
-    """
-
-    def __init__(self, sampler: Any) -> None:
-        self.sampler, self.gap, self.shift, self.lag = sampler, range(0), 0, 0
-
-    def __iter__(self) -> Iterator[Any]:
-        is_moved = self.shift or self.lag
-        batches = _moved(self.sampler, self.shift, self.lag) if is_moved else self.sampler
-        self.current, gap = iter(batches), self.gap
-        return (batch for number, batch in enumerate(self.current) if number not in gap)
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("sampler"), name)
-
-
-def _moved(batches: BatchSampler, shift: int, lag: int) -> Iterator[list[Any]]:
-    indices: Any = _turned(batches.sampler, lag) if lag else iter(batches.sampler)
-    yield list(itertools.islice(indices, batches.batch_size - shift))
-    yield from BatchSampler(indices, batches.batch_size, batches.drop_last)
-
-
-def _turned(sampler: Any, lag: int) -> Iterator[int]:
-    """As a `DistributedSampler` does, it pads with the order's first samples."""
-    alone = copy.copy(sampler)
-    alone.rank, alone.num_replicas = 0, 1
-    alone.num_samples = alone.total_size = len(sampler.dataset)
-    order, own = list(alone), range(sampler.rank, sampler.total_size, sampler.num_replicas)
-    return (order[(position + lag) % len(order)] for position in own)
-
-
-@contextlib.contextmanager
-def indices_of(loader: Any) -> Iterator[Indices]:
-    """Iterators that are made inside the block read their indices from the stand-in."""
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    indices = vars(loader)[name] = Indices(getattr(loader, name))
-    try:
-        yield indices
-    finally:
-        vars(loader)[name] = indices.sampler
-        # Persistent workers' iterator keeps the stand-in.
-        indices.gap, indices.shift, indices.lag = range(0), 0, 0

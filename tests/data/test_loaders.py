@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Iter
 
 import fnhooks as fh
 from fnhooks.base import rng
-from fnhooks.data import discovery
+from fnhooks.data import discovery, object_graph
 
 
 class Restarts:
@@ -113,10 +113,10 @@ def test_a_distributed_sampler_without_torchs_attributes_gets_each_epoch():
 
 
 def test_the_data_is_looked_through_at_the_start_and_at_a_save(monkeypatch):
-    original, calls = discovery._used, []
+    original, calls = object_graph._used, []
     data = DataLoader(range(4), 2)
     judge = fh.evaluate(fh.average(lambda model, batch: 1, data))
-    monkeypatch.setattr(discovery, "_used", lambda part: calls.append(part) or original(part))
+    monkeypatch.setattr(object_graph, "_used", lambda part: calls.append(part) or original(part))
     run(fh.chain(judge, fh.at([3, 6])(fh.checkpoint("a", final=False))), 9, data)
     # Also to try a save after the first step, and for the state that is returned.
     assert sum(part is data for part in calls) == 5
@@ -130,9 +130,9 @@ def test_thousands_of_parts_that_point_back_at_their_dataset_are_looked_into_onc
         def __getitem__(self, index):
             return self.owner.groups[index]
 
-    original, calls, dataset = discovery._used, [], Plain()
+    original, calls, dataset = object_graph._used, [], Plain()
     dataset.groups = [[Sample(dataset) for _ in range(50)] for _ in range(50)]
-    monkeypatch.setattr(discovery, "_used", lambda part: calls.append(part) or original(part))
+    monkeypatch.setattr(object_graph, "_used", lambda part: calls.append(part) or original(part))
     assert len(discovery.search(dataset).other_parts) > 2500
     assert sum(isinstance(part, Sample) for part in calls) == 1
 
