@@ -1,4 +1,17 @@
-"""A position in the user's data, pass after pass."""
+"""Iterating over the user's data, epoch after epoch, in a way that can be saved at any batch.
+
+A `Cursor` takes the batches, and draws the random numbers, that a plain `for` loop would. On the
+way it records what `position()` needs. For the data `["a", "b"]`:
+
+    call      returns   epoch   batches_taken   prefetched
+    take()    "a"       0       1               []           It began a pass with `iter(data)`.
+    peek()    False     0       1               ["b"]        The pass is not over.
+    take()    "b"       0       2               []
+    take()    END       1       0               []           The next `take` begins a new pass.
+
+A position that is saved after the `peek` has one batch taken and a `Prefetch`, which says how the
+generators stood before "b" was fetched. A resume passes over "a", and fetches "b" again from there.
+"""
 
 from __future__ import annotations
 
@@ -6,190 +19,271 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from fnhooks.base import fingerprints, nested, rng
-from fnhooks.data import loaders
+from fnhooks.data import epochs, loaders
 from fnhooks.data.discovery import DataParts
-from fnhooks.data.epochs import check_arrived, setters
-from fnhooks.data.positions import EpochStart, LookAhead, Position, Sharing
+from fnhooks.data.positions import EpochStart, Position, Prefetch, RngStates, Sharding
 from fnhooks.data.sampler_state import SamplerWatch
 from fnhooks.state import State
 from fnhooks.wrappers import workers
 
-END: Any = object()
+END: Any = object()  # What a fetch gives at the end of a pass. None may be a batch.
 
-_MOST_MARKED = 16  # More generators are too slow to note at each step. A replay brings them back.
+# More generators than this are too slow to capture at each step. A replay brings them back.
+_MAX_GENERATORS_PER_STEP = 16
 _NO_STATE = State()
 
 
 class Cursor:
-    """It takes the batches, and draws the numbers, that a plain `for` loop would."""
+    """The iterator over the data, and the record of how it got where it is."""
 
-    def __init__(self, data: Iterable[Any], state: State = _NO_STATE) -> None:
+    def __init__(self, data: Iterable[Any], state: State = _NO_STATE, epoch: int = 0) -> None:
         self.data: Any = data
-        self.length, self.stateful = loaders.length(data), loaders.is_stateful(data)
-        self.data_parts = DataParts(data, _NO_STATE if self.stateful else state)
-        self.carryover = SamplerWatch(self.data_parts.parts)
-        self.is_quiet = loaders.fetches_quietly(data) and not self.data_parts.generators
-        self.epoch = self.taken = self.shift = self.last_length = self.passes = 0
-        self.items: Iterator[Any] | None = None
-        self.start: EpochStart | None = None  # How the latest pass began.
-        self.ahead: list[Any] = []  # What is fetched but not taken; END may be the last of it.
-        self.peeked: LookAhead | None = None  # How things stood before that was fetched.
-        self.target: Position | None = None  # Where it is to go, before it gives another batch.
-        # After a resume, it looks at the data before and after the next `set_epoch`.
-        self.watching: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self.just_loaded = False  # Whether the data has been given a state from between passes.
+        self.length = loaders.length(data)
+        self.is_stateful = loaders.is_stateful(data)
+        self.data_parts = DataParts(data, _NO_STATE if self.is_stateful else state)
+        self.sampler_watch = SamplerWatch(self.data_parts.parts)
+        # Whether a fetch within a pass is sure to leave every generator as it is.
+        self.fetch_keeps_rng = loaders.fetch_keeps_rng(data) and not self.data_parts.generators
+
+        self.epoch = epoch
+        self.batches_taken = 0  # In this epoch.
+        self.batch_offset = 0  # See `positions.py`.
+        self.last_epoch_length = 0
+        self.passes_begun = 0  # By this cursor, which may have started at any epoch.
+        self.iterator: Iterator[Any] | None = None  # None between two passes.
+        self.epoch_start: EpochStart | None = None  # How the latest pass began.
+        self.prefetched: list[Any] = []  # Fetched but not taken. The last item may be END.
+        self.prefetch: Prefetch | None = None  # How things stood before those were fetched.
+
+        # The rest serves a resume; see `seeking.py`.
+        self.target: Position | None = None  # Where to go before giving another batch.
+        # It is entered around the next `set_epoch`, to compare the data before and after.
+        self.around_set_epoch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self.loaded_between_passes = False  # Whether the data has just loaded such a state.
+
+    # Taking batches.
 
     def take(self) -> Any:
         """The next batch, or END once between two passes."""
-        if self.ahead:
-            batch, self.peeked = self.ahead.pop(0), None
-        elif self.items is not None:
-            batch = next(self.items, END)
+        if self.prefetched:
+            batch = self.prefetched.pop(0)
+            self.prefetch = None
         else:
-            batch = self.first()
+            batch = self.fetch()
         if batch is END:
             self.end_pass()
         else:
-            self.taken += 1
+            self.batches_taken += 1
         return batch
-
-    def first(self) -> Any:
-        """Begin a pass, and fetch from it."""
-        retry, self.just_loaded = self.just_loaded, False
-        threads = set(threading.enumerate())
-        batch = next(self.begin(), END)
-        if batch is END and retry and self.start:
-            # A state that was taken after a pass gives the empty rest of that pass first.
-            self.data_parts.restore(self.start)
-            batch = next(self.begin(), END)
-        started = set(threading.enumerate()) - threads
-        self.data_parts.has_threads |= not all(map(workers.is_loaders_thread, started))
-        if self.length != 1 and not self.data_parts.moves_on:
-            self.start = attrs.evolve(
-                self.start or EpochStart(), first=fingerprints.of_batch(batch)
-            )
-        if self.passes == 2 and self.epoch and self.data_parts.loaders:
-            check_arrived(self.data, self.data_parts)
-        return batch
-
-    def begin(self, wrapped_too: bool = True) -> Iterator[Any]:
-        if not loaders.is_in_memory(self.data):
-            self.start = EpochStart(
-                rng=rng.capture(),
-                **self.data_parts.draws(),
-                workers_started=self._workers_started(),
-                wrapped_too=wrapped_too,
-                carried=self.carryover.so_far(),
-                extras=self.data_parts.extras_now(),
-            )
-            with self.watching:
-                for set_epoch in setters(self.data, self.data_parts, wrapped_too):
-                    set_epoch(self.epoch)
-            self.watching = contextlib.nullcontext()
-        items: Iterator[Any] = iter(self.data)
-        self.items, self.passes = items, self.passes + 1
-        return items
 
     def peek(self) -> bool:
         """Whether the pass is over. If not, the batch that showed it waits for `take`."""
-        if not self.ahead:
-            assert self.items is not None
-            self.peeked = LookAhead() if self.is_quiet else self.mark()
-            self.ahead.append(next(self.items, END))
-        if over := self.ahead[0] is END:
+        if not self.prefetched:
+            assert self.iterator is not None
+            self.prefetch = Prefetch() if self.fetch_keeps_rng else self.before_next_batch()
+            self.prefetched.append(next(self.iterator, END))
+        is_over = self.prefetched[0] is END
+        if is_over:
             self.end_pass()
-        return over
+        return is_over
 
-    def mark(self) -> LookAhead:
-        """What it takes to fetch the next batch again."""
-        if self.peeked:
-            return self.peeked
-        return LookAhead(
-            rng=rng.capture(), **self._quick_draws(), loader=copy.deepcopy(self._own_state())
-        )
+    def fetch(self) -> Any:
+        """Get a batch or END from the data itself, without counting it. It may begin a pass."""
+        if self.iterator is None:
+            return self._fetch_first()
+        return next(self.iterator, END)
 
-    def _quick_draws(self) -> dict[str, Any]:
-        many = self.taken and len(self.data_parts.generators) > _MOST_MARKED
-        return {} if many else self.data_parts.draws()
+    def _fetch_first(self) -> Any:
+        may_retry = self.loaded_between_passes
+        self.loaded_between_passes = False
+        threads_before = set(threading.enumerate())
+        batch = next(self.begin_pass(), END)
+        if batch is END and may_retry and self.epoch_start:
+            # A state that was taken after a pass gives the empty rest of that pass first.
+            self.data_parts.restore_rng(self.epoch_start.rng_states)
+            batch = next(self.begin_pass(), END)
 
-    def put_back(self, batches: list[Any], mark: LookAhead | None) -> None:
-        """Undo the taking of these batches. Without a mark, the place holds them if it must."""
-        if ended := not self.taken:
-            self.epoch, self.taken = self.epoch - 1, self.last_length
-            self.shift = self.start.shift if self.start else 0
-        self.taken -= len(batches)
-        self.ahead[:0] = batches + [END] * ended
-        if mark is None:
-            before = self.start.stored() if self.start and not self.taken else {}
-            kept = batches if nested.survives_saving(batches) and not self.is_quiet else []
-            mark = LookAhead.of(before | {"batches": kept})
-        self.peeked = attrs.evolve(mark, count=len(self.ahead))
+        new_threads = set(threading.enumerate()) - threads_before
+        if not all(workers.is_loaders_thread(thread) for thread in new_threads):
+            self.data_parts.has_threads = True
+        if self.length != 1 and not self.data_parts.uses_changing_state:
+            # A resume compares the first batch, to notice data that has changed.
+            epoch_start = self.epoch_start or EpochStart()
+            self.epoch_start = attrs.evolve(epoch_start, first_batch=fingerprints.of_batch(batch))
+        if self.passes_begun == 2 and self.epoch and self.data_parts.loaders:
+            epochs.warn_if_epoch_is_stuck(self.data, self.data_parts)
+        return batch
+
+    def begin_pass(self, set_epoch_in_wrappers: bool = True) -> Iterator[Any]:
+        """Record how things stand, call `set_epoch`, and make the pass's iterator."""
+        if not loaders.is_in_memory(self.data):
+            self.epoch_start = EpochStart(
+                rng_states=self.data_parts.capture_rng(global_states=rng.capture()),
+                workers_started=self._workers_started(),
+                set_epoch_in_wrappers=set_epoch_in_wrappers,
+                sampler_state=self.sampler_watch.capture(),
+                extras=self.data_parts.copy_extras(),
+            )
+            with self.around_set_epoch:
+                epochs.set_epoch(self.data, self.data_parts, self.epoch, set_epoch_in_wrappers)
+            self.around_set_epoch = contextlib.nullcontext()
+        iterator: Iterator[Any] = iter(self.data)
+        self.iterator = iterator
+        self.passes_begun += 1
+        return iterator
 
     def end_pass(self) -> None:
-        self.epoch += self.taken > 0
-        self.last_length, self.taken, self.shift = self.taken, 0, 0
-        self.items = self.peeked = None
-        self.ahead.clear()
+        """Leave the pass. One that gave no batch does not count as an epoch."""
+        if self.batches_taken > 0:
+            self.epoch += 1
+        self.last_epoch_length = self.batches_taken
+        self.batches_taken = 0
+        self.batch_offset = 0
+        self._drop_iterator()
 
-    def pass_length(self) -> int | None:
-        """The batches of this pass, which are not `length` after a change of batch size."""
-        if not self.shift or self.length is None:
-            return self.length
-        loader = self.data_parts.loaders[0]
-        streamed = loaders.is_streamed([loader.dataset])
-        samples = loaders.length(loader.dataset if streamed else loader.sampler)
-        whole, rest = divmod((samples or 0) + self.shift, loader.batch_sampler.batch_size)
-        return int(whole + (rest > 0 and not loader.batch_sampler.drop_last))
+    def _drop_iterator(self) -> None:
+        self.iterator = None
+        self.prefetch = None
+        self.prefetched.clear()
 
-    @functools.cached_property
-    def sharing(self) -> Sharing | tuple[()]:
-        found = self.data_parts.loaders
-        sharing = loaders.sharing(found[0]) if len(found) == 1 else ()
-        return sharing if sharing and loaders.can_rebatch(self.data, found[0]) else ()
+    # Undoing a `take`.
 
-    def _workers_started(self) -> bool:
-        return any(map(workers.workers_started, self.data_parts.loaders))
+    def before_next_batch(self) -> Prefetch:
+        """What it takes to fetch the next batch a second time."""
+        if self.prefetch:
+            return self.prefetch
+        return Prefetch(
+            rng_states=self._capture_rng_quickly(global_states=rng.capture()),
+            loader_state=copy.deepcopy(self._loader_state()),
+        )
 
-    def _own_state(self) -> Any:
-        # Before its first pass, asking torchdata's loader for its state draws random numbers.
-        return self.data.state_dict() if self.stateful and self.passes else None
+    def put_back(self, batches: list[Any], before: Prefetch | None) -> None:
+        """Undo the taking of these batches.
+
+        `before` is what `before_next_batch` gave before they were taken. Without it, the position
+        holds the batches themselves, if a second fetch might give others.
+        """
+        ended_the_pass = self.batches_taken == 0
+        if ended_the_pass:
+            self.epoch -= 1
+            self.batches_taken = self.last_epoch_length
+            self.batch_offset = self.epoch_start.batch_offset if self.epoch_start else 0
+            self.prefetched.insert(0, END)
+        self.batches_taken -= len(batches)
+        self.prefetched[:0] = batches
+        if before is None:
+            before = self._prefetch_holding(batches)
+        self.prefetch = attrs.evolve(before, count=len(self.prefetched))
+
+    def _prefetch_holding(self, batches: list[Any]) -> Prefetch:
+        rng_states = RngStates()
+        if self.epoch_start and self.batches_taken == 0:  # Fetching them again begins the pass.
+            rng_states = self.epoch_start.rng_states
+        keep_batches = nested.survives_saving(batches) and not self.fetch_keeps_rng
+        return Prefetch(rng_states=rng_states, batches=batches if keep_batches else [])
+
+    # The position.
 
     def position(self, *, quick: bool = False) -> Position:
-        """A `quick` one is taken before each fetch, in case that fails."""
+        """Where the cursor stands. A `quick` one is taken before each fetch, in case that fails."""
         if self.target:
             return self.target
         if not quick:
             self.data_parts.search_again()
-        in_a_pass = self.taken or self.ahead
+        is_in_a_pass = bool(self.batches_taken or self.prefetched)
+        rank_offset = 0
+        if self.epoch_start and self.batches_taken:
+            rank_offset = self.epoch_start.rank_offset
         return Position(
             epoch=self.epoch,
-            taken=self.taken,
-            shift=self.shift,
-            lag=self.start.lag if self.start and self.taken else 0,
-            sharing=self.sharing,
+            batches_taken=self.batches_taken,
+            batch_offset=self.batch_offset,
+            rank_offset=rank_offset,
+            sharding=self.sharding,
             length=self.length,
-            batch_sizes=list(map(loaders.batch_size, self.data_parts.loaders)),
+            batch_sizes=self.batch_sizes(),
             workers_started=self._workers_started(),
-            carried={} if in_a_pass else self.carryover.so_far(),
-            **self._quick_draws() if quick else self.data_parts.draws(),
-            loader=self.peeked.loader if self.peeked else self._own_state(),
-            start=self.start if in_a_pass else None,
-            peek=self.peeked,
+            sampler_state={} if is_in_a_pass else self.sampler_watch.capture(),
+            rng_states=self._capture_rng_quickly() if quick else self.data_parts.capture_rng(),
+            loader_state=self.prefetch.loader_state if self.prefetch else self._loader_state(),
+            epoch_start=self.epoch_start if is_in_a_pass else None,
+            prefetch=self.prefetch,
         )
 
-    def set_target(self, place: Position) -> None:
+    def set_target(self, target: Position) -> None:
         """Note where to go. Going there may be slow, so it is left to `seeking.seek`."""
-        self.target, self.epoch, self.taken, self.shift = (
-            place,
-            place.epoch,
-            place.taken,
-            place.shift,
+        self.target = target
+        self.epoch = target.epoch
+        self.batches_taken = target.batches_taken
+        self.batch_offset = target.batch_offset
+        self._drop_iterator()
+
+    def continue_without_seeking(self, used_iterator: Any, prefetched: Sequence[Any]) -> None:
+        """Drop the target, since the data is an iterator that stands there already.
+
+        An earlier run left `used_iterator` in the middle of a pass, and had fetched `prefetched`
+        from it. Those batches count only if it is this cursor's data.
+        """
+        is_same_iterator = used_iterator is self.data
+        if not is_same_iterator:
+            prefetched = ()
+        target = self.target
+        self.target = None
+        if target is None or not (self.batches_taken or prefetched):
+            return
+        if is_same_iterator and isinstance(self.data, Iterator):
+            self.iterator = self.data  # At `iter`, a hand-written iterator might begin anew.
+        else:
+            self.iterator = iter(self.data)
+        self.passes_begun = 1
+        self.epoch_start = target.epoch_start
+        self.prefetch = target.prefetch
+        self.prefetched = list(prefetched)
+
+    def _capture_rng_quickly(self, global_states: dict[str, Any] | None = None) -> RngStates:
+        if self.batches_taken and len(self.data_parts.generators) > _MAX_GENERATORS_PER_STEP:
+            return RngStates(global_states=global_states)
+        return self.data_parts.capture_rng(global_states)
+
+    def _loader_state(self) -> Any:
+        # Before its first pass, asking torchdata's loader for its state draws random numbers.
+        if self.is_stateful and self.passes_begun:
+            return self.data.state_dict()
+        return None
+
+    # Facts about the data.
+
+    def epoch_length(self) -> int | None:
+        """The batches of this epoch, which may not be `length` after a change of batch size."""
+        if not self.batch_offset or self.length is None:
+            return self.length
+        loader = self.data_parts.loaders[0]
+        is_streamed = loaders.is_streamed([loader.dataset])
+        samples = loaders.length(loader.dataset if is_streamed else loader.sampler) or 0
+        batch_sampler = loader.batch_sampler
+        return loaders.count_batches(
+            samples + self.batch_offset, batch_sampler.batch_size, batch_sampler.drop_last
         )
-        self.items = self.peeked = None
-        self.ahead.clear()
+
+    def batch_sizes(self) -> list[int | None]:
+        return [loaders.batch_size(loader) for loader in self.data_parts.loaders]
+
+    @functools.cached_property
+    def sharding(self) -> Sharding | None:
+        """How the ranks share the samples, if another number of ranks could finish the epoch."""
+        if len(self.data_parts.loaders) != 1:
+            return None
+        loader = self.data_parts.loaders[0]
+        sharding = loaders.sharding(loader)
+        if sharding and loaders.can_rebatch(self.data, loader):
+            return sharding
+        return None
+
+    def _workers_started(self) -> bool:
+        return any(workers.workers_started(loader) for loader in self.data_parts.loaders)

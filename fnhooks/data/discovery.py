@@ -1,6 +1,15 @@
-"""The search for the loaders and generators that the data holds or uses. It only reads.
+"""Finding the loaders, samplers, datasets and random generators inside the user's data.
 
-Checkpoints name generators by the order and the paths that it finds, so it must never change.
+A resume must restore every generator that the data draws from, and the data may be any wrapper
+around any loaders. So it is searched, in two ways:
+
+- *Stock* parts are reached through torch's own attribute names, such as `.sampler` and `.dataset`.
+  A stock generator is an attribute of such a part, as ".sampler.generator" is.
+- *Other* parts and generators are reached in any other way, such as through an attribute of the
+  user's wrapper, a closure or a global. `object_graph.py` finds those.
+
+The search only reads. Checkpoints name generators by the order and the paths that it finds, so
+those must never change.
 """
 
 from __future__ import annotations
@@ -10,7 +19,6 @@ from collections.abc import Iterable
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
-import torch
 from toolz import valfilter, valmap
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -18,132 +26,185 @@ from torch.utils.data import DataLoader, Dataset
 from fnhooks.base import extras, nested, rng
 from fnhooks.base.kinds import is_generator, named
 from fnhooks.data import loaders
-from fnhooks.data.object_graph import _OPAQUE, _fields, _Graph, _is_dead
+from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
 from fnhooks.data.positions import RngStates
 from fnhooks.state import State
 
-_HOLDS_ONE = ("base_dataloader", "batch_sampler", "sampler", "dataset")
-_HOLDS_MANY = ("loaders", "datasets")
-
-
-class Found(NamedTuple):
-    stock_parts: list[Any]  # The data, and what it holds under torch's own names.
-    other_parts: list[Any]  # The loaders, samplers and datasets that are wrapped otherwise.
-    stock_generators: dict[str, Any]
-    other_generators: dict[str, Any]
-    touched: list[Any]  # All that these hold or use.
-
-
-def search(data: Any, *, again: bool = False) -> Found:
-    """`again`, it stays out of iterators, whose contents come and go as the data is read."""
-    stock = _stock_parts(data)
-    fields = {f"{path}.{k}": v for path, part in stock.items() for k, v in _fields(part).items()}
-    paths = {id(v): path for path, v in reversed(fields.items()) if is_generator(v)}
-    own = {path: value for path, value in fields.items() if paths.get(id(value)) == path}
-    graph, known = _Graph(again), {*map(id, stock.values()), *paths}
-    parts = graph.reached(data, _may_give_data).values()
-    anything = {} if type(data) is GeneratorType else graph.reached(data, _may_draw)
-    others = {path: v for path, v in anything.items() if is_generator(v) and id(v) not in known}
-    touched = [item for edges in graph.edges.values() for _, item in edges]
-    return Found([*stock.values()], [p for p in parts if id(p) not in known], own, others, touched)
-
-
-def _stock_parts(data: Any) -> dict[str, Any]:
-    seen = {id(data)}
-    for path, part in (queue := [("", data)]):
-        fields = _fields(part)
-        inner = [(name, fields.get(name)) for name in _HOLDS_ONE]
-        for name in _HOLDS_MANY:
-            if isinstance(fields.get(name), list | tuple):
-                inner += [(f"{name}.{index}", item) for index, item in enumerate(fields[name])]
-        for name, item in inner:
-            if item is not None and id(item) not in seen and not _is_dead(item):
-                seen.add(id(item))
-                queue.append((f"{path}.{name}", item))
-    return dict(queue)
-
-
-def _may_give_data(value: Any) -> bool:
-    kind = type(value)
-    gives = issubclass(kind, Iterable | Dataset | FunctionType) or hasattr(kind, "__getitem__")
-    return gives and not issubclass(kind, (*_OPAQUE, torch.nn.Module))
-
-
-def _may_draw(value: Any) -> bool:
-    return callable(value) or _may_give_data(value) or is_generator(value)
-
-
-_MOST_BYTES = 2**21  # Of an extra whose state is copied at the start of each pass.
+_STOCK_ATTRIBUTES = ("base_dataloader", "batch_sampler", "sampler", "dataset")
+_STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
+_MAX_EXTRA_BYTES = 2**21  # Of an extra whose state is copied at the start of each pass.
 
 
 class DataParts:
+    """What one piece of data is made of, with the means to save and restore its generators."""
+
     def __init__(self, data: Any, state: State) -> None:
-        self._data, found = data, search(() if loaders.is_in_memory(data) else data)
-        self.stock_parts, self.parts = found.stock_parts, found.stock_parts + found.other_parts
+        self._data = data
+        is_in_memory = loaders.is_in_memory(data)
+        result = search(() if is_in_memory else data)
+        self.stock_parts = result.stock_parts
+        self.other_parts = result.other_parts
+        self.parts = result.stock_parts + result.other_parts
         self.loaders: list[Any] = [part for part in self.parts if isinstance(part, DataLoader)]
         self.has_workers = any(loader.num_workers > 0 for loader in self.loaders)
-        self.has_threads = any(map(_is_for_threads, found.touched))
-        self._stock, self._others = found.stock_generators, found.other_generators
-        # The data's code may be out of the search's reach, so what is declared plainly counts too.
-        self._touched = set(map(id, found.touched)) - {id(data)}
-        self._extras = valfilter(self._may_use, {} if loaders.is_in_memory(data) else state.extras)
-        # Whether it uses something that has moved on since the pass began, and cannot be put back.
-        self.moves_on = not self._touched.isdisjoint(map(id, named(state.model).values()))
+        self.has_threads = any(_is_thread_or_queue(value) for value in result.used)
+        self._stock_generators = result.stock_generators
+        self._other_generators = result.other_generators
+        self._used_ids = {id(value) for value in result.used} - {id(data)}
+        self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
+        # Whether the data uses something that changes during a pass and cannot be put back, such
+        # as the model. A replay then gives other batches, through no fault of the data.
+        models = named(state.model).values()
+        self.uses_changing_state = any(id(model) in self._used_ids for model in models)
 
     def _may_use(self, extra: Any) -> bool:
-        used = id(extra) in self._touched and not isinstance(extra, nn.Module | DataLoader)
-        return used or extras.is_generator_or_namespace(extra)
+        if id(extra) in self._used_ids and not isinstance(extra, nn.Module | DataLoader):
+            return True
+        # The data's code may be out of the search's reach, so what is declared plainly counts too.
+        return extras.is_generator_or_namespace(extra)
 
     def search_again(self) -> None:
-        """For generators that have been made or replaced since."""
+        """Look for generators that have been made or replaced since the last search."""
         if not loaders.is_in_memory(self._data):
-            found = search(self._data, again=True)
-            self._stock = found.stock_generators
-            self._others |= found.other_generators
+            result = search(self._data, skip_iterators=True)
+            self._stock_generators = result.stock_generators
+            self._other_generators |= result.other_generators
 
     @property
-    def owners(self) -> dict[str, Any]:
-        """The generators that were found, by their paths."""
-        return self._stock | self._others
+    def generators_by_path(self) -> dict[str, Any]:
+        """The generators that the search has found."""
+        return self._stock_generators | self._other_generators
 
     @property
     def generators(self) -> list[Any]:
-        return [*self.owners.values(), *filter(is_generator, self._extras.values())]
+        """Every generator that the data may draw from, including those among the extras."""
+        declared = [extra for extra in self._extras.values() if is_generator(extra)]
+        return [*self.generators_by_path.values(), *declared]
 
-    def draws(self) -> dict[str, Any]:
-        """The fields of `Draws` for the data's own generators."""
-        return {
-            "generators": list(map(rng.get_state, self._stock.values())),
-            "names": list(self._stock),
-            "others": valmap(rng.get_state, self._others),
-        }
+    def capture_rng(self, global_states: dict[str, Any] | None = None) -> RngStates:
+        """The states of the data's own generators, together with any that are passed in."""
+        stock = self._stock_generators
+        return RngStates(
+            global_states=global_states,
+            stock_states=[rng.get_state(generator) for generator in stock.values()],
+            stock_paths=list(stock),
+            other_states=valmap(rng.get_state, self._other_generators),
+        )
 
-    def restore(self, saved: RngStates) -> list[str]:
-        """Returns the paths of the saved generators that found no owner."""
-        if saved.rng:
-            rng.restore(saved.rng)
-        stock = saved.generators or []
-        names = saved.names or [f"[{number}]" for number in range(len(stock))]
-        if len(stock) == len(self._stock) and set(names) != self._stock.keys():
-            names = list(self._stock)  # One has been renamed, or the file has no names.
-        owners, states = self.owners, dict(zip(names, stock, strict=True))
-        states |= saved.others
-        for path in states.keys() & owners.keys():
-            rng.set_state(owners[path], states[path])
-        return sorted(states.keys() - owners.keys())
+    def restore_rng(self, saved: RngStates) -> list[str]:
+        """Restore the saved states. Returns the paths at which the data has no generator now."""
+        if saved.global_states:
+            rng.restore(saved.global_states)
+        states = self._stock_states_by_path(saved) | saved.other_states
+        generators = self.generators_by_path
+        for path in states.keys() & generators.keys():
+            rng.set_state(generators[path], states[path])
+        return sorted(states.keys() - generators.keys())
 
-    def extras_now(self) -> dict[str, Any]:
-        """A copy of the state of each small extra that the data may use."""
+    def _stock_states_by_path(self, saved: RngStates) -> dict[str, Any]:
+        states = saved.stock_states or []
+        paths = saved.stock_paths or [f"[{index}]" for index in range(len(states))]
+        same_count = len(states) == len(self._stock_generators)
+        if same_count and set(paths) != self._stock_generators.keys():
+            # A generator has been renamed, or the file has no paths, so go by their order.
+            paths = list(self._stock_generators)
+        return dict(zip(paths, states, strict=True))
+
+    def copy_extras(self) -> dict[str, Any]:
+        """A copy of the state of each extra that the data may use. Large ones are given up."""
         states = valmap(extras.state_of, self._extras)
-        for name in [k for k, v in states.items() if nested.size(v, _MOST_BYTES) > _MOST_BYTES]:
-            self.moves_on |= id(self._extras.pop(name)) in self._touched
-            del states[name]
-        return {name: extras.deep_copy(state) for name, state in states.items()}
+        copies = {}
+        for name, state in states.items():
+            if nested.size(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES:
+                copies[name] = extras.deep_copy(state)
+                continue
+            large_extra = self._extras.pop(name)
+            if id(large_extra) in self._used_ids:
+                self.uses_changing_state = True
+        return copies
 
     def load_extras(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self._extras.keys():
             extras.load(self._extras[name], extras.deep_copy(states[name]))
 
 
-def _is_for_threads(value: Any) -> bool:
+class SearchResult(NamedTuple):
+    stock_parts: list[Any]  # The data itself comes first.
+    other_parts: list[Any]
+    stock_generators: dict[str, Any]  # By path.
+    other_generators: dict[str, Any]  # By path.
+    used: list[Any]  # All that the parts hold or use, of any type.
+
+
+def search(data: Any, *, skip_iterators: bool = False) -> SearchResult:
+    """Find the data's parts and generators.
+
+    Once the data is being read, pass `skip_iterators`, since their contents then come and go.
+    """
+    stock_parts = _stock_parts(data)
+    stock_generators = _generators_of(stock_parts)
+    stock_ids = {id(value) for value in (*stock_parts.values(), *stock_generators.values())}
+
+    graph = ObjectGraph(skip_iterators)
+    parts = graph.walk(data, _may_give_data)
+    other_generators = {}
+    if type(data) is not GeneratorType:
+        for path, value in graph.walk(data, _may_lead_to_generator).items():
+            if is_generator(value) and id(value) not in stock_ids:
+                other_generators[path] = value
+    return SearchResult(
+        stock_parts=list(stock_parts.values()),
+        other_parts=[part for part in parts.values() if id(part) not in stock_ids],
+        stock_generators=stock_generators,
+        other_generators=other_generators,
+        used=graph.neighbours(),
+    )
+
+
+def _stock_parts(data: Any) -> dict[str, Any]:
+    """The data and what it holds under torch's own names, breadth first, by the path to each."""
+    queue = [("", data)]  # It grows while the loop runs.
+    seen_ids = {id(data)}
+    for path, part in queue:
+        for name, child in _stock_children(part).items():
+            if child is not None and id(child) not in seen_ids and not is_dead_proxy(child):
+                seen_ids.add(id(child))
+                queue.append((f"{path}.{name}", child))
+    return dict(queue)
+
+
+def _stock_children(part: Any) -> dict[str, Any]:
+    attributes = attributes_of(part)
+    children = {name: attributes.get(name) for name in _STOCK_ATTRIBUTES}
+    for name in _STOCK_LIST_ATTRIBUTES:
+        if isinstance(attributes.get(name), list | tuple):
+            for index, child in enumerate(attributes[name]):
+                children[f"{name}.{index}"] = child
+    return children
+
+
+def _generators_of(parts: dict[str, Any]) -> dict[str, Any]:
+    """The generators among the parts' attributes, each under the first path that leads to it."""
+    generators = {}
+    seen_ids = set()
+    for path, part in parts.items():
+        for name, value in attributes_of(part).items():
+            if is_generator(value) and id(value) not in seen_ids:
+                seen_ids.add(id(value))
+                generators[f"{path}.{name}"] = value
+    return generators
+
+
+def _may_give_data(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, (*OPAQUE_TYPES, nn.Module)):
+        return False
+    return issubclass(kind, Iterable | Dataset | FunctionType) or hasattr(kind, "__getitem__")
+
+
+def _may_lead_to_generator(value: Any) -> bool:
+    return callable(value) or _may_give_data(value) or is_generator(value)
+
+
+def _is_thread_or_queue(value: Any) -> bool:
     return issubclass(type(value), threading.Thread) or type(value).__module__ == "queue"

@@ -1,4 +1,12 @@
-"""The batches of each step: groups, the ends of epochs, and one count on all ranks."""
+"""Turning the user's data into the batch of each step.
+
+The `Cursor` gives one batch after another. The `Feed` adds what a run needs on top of that:
+
+- Under `accumulate=`, it groups the batches of one step.
+- It finds the end of an epoch right after the epoch's last step, so that `every_epoch` can fire.
+- It keeps the ranks at the same number of batches, since one that went on alone would hang.
+- When a signal has killed the loader's workers, it turns the failed fetch into a clean stop.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +21,7 @@ from fnhooks.base import fingerprints, nested, ranks, rng
 from fnhooks.base.messages import warn
 from fnhooks.data import loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import LookAhead
+from fnhooks.data.positions import Prefetch
 from fnhooks.run.runtime import EpochBoundary
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, Stop
@@ -33,16 +41,16 @@ class Group(list[Any]):
 
 @attrs.define
 class BatchRecorder:
-    """Takes a fingerprint of each batch as it is fetched, while the resume trace wants one."""
+    """Holds a fingerprint of each batch as it is fetched, while the resume trace wants one."""
 
-    watchers: set[object] = attrs.Factory(set)  # Those that want it.
+    watchers: set[object] = attrs.Factory(set)  # The objects that want fingerprints.
     fingerprint: fingerprints.Fingerprint | None = None  # Of the latest batch.
     # Whether the process dies when the run is closed, so that one more fetch can do no harm.
     is_dying: bool = False
 
 
 class Feed:
-    """Any iterable as the engine's `Batches`."""
+    """Makes the engine's `Batches` of any iterable. `run/runtime.py` describes that protocol."""
 
     def __init__(
         self,
@@ -51,81 +59,210 @@ class Feed:
         recorder: BatchRecorder,
         *,
         accumulate: int,
-        look_ahead: bool,
+        look_ahead: bool,  # Whether a hook must know at once that a step has ended an epoch.
         may_leave: bool,  # Whether the loop may be left between a fetch and its step.
         may_be_interrupted: bool,  # Whether a hook may excuse the failure of a fetch.
     ) -> None:
-        self.cursor = cursor = Cursor(data, scope.state)
-        self.accumulate, self._scope = accumulate, scope
-        self.seek_target: Callable[[], None] = lambda: None
-        self.one_shot, self.live = loaders.is_one_shot(data), loaders.is_live(data)
-        guarded = may_be_interrupted and cursor.data_parts.has_workers
-        mine = cursor.length, loaders.is_streamed(cursor.data_parts.parts), guarded
-        lengths, streamed, guards = zip(*ranks.gather(mine, "the data"), strict=True)
-        self.length = None if None in lengths else min(lengths)
-        self.steps_per_epoch = None if self.length is None else -(-self.length // accumulate)
-        self._guarded, self._looks_ahead = any(guards), look_ahead and not self.live
-        self._uneven = len(lengths) > 1 and (any(streamed) or set(lengths) != {self.length or -1})
-        self._plain = accumulate == 1 and not self._guarded and not self._uneven
-        # A batch that is left is kept. Until one has shown that a file can hold it, mark the way.
-        self._marks = may_leave and not self.live and not cursor.is_quiet
-        # With a length, the look ahead finds the end and so fetches nothing.
-        self._peek_from = math.inf if self.live else self.length or (1 if look_ahead else math.inf)
-        self._this_pass = self.length  # It differs from `length` after a change of batch size.
-        self._mark: LookAhead | None = None  # How things stood before the latest batch was taken.
-        self._stop: Stop | None = None
-        self._warned = False
+        self.cursor = Cursor(data, scope.state)
+        self.accumulate = accumulate
+        self.one_shot = loaders.is_one_shot(data)
+        self.is_live = loaders.is_live(data)
         self.at_epoch_boundary = False
+        self._scope = scope
         self._recorder = recorder
+        self._pending_seek: Callable[[], None] | None = None
+        self._stop: Stop | None = None  # The stop that has excused a failed fetch.
+        self._warned_of_uneven_ranks = False
 
-    def measure_pass(self) -> None:
-        """Call it when the cursor has been aimed at a pass that is cut into other batches."""
-        if self.cursor.shift and self.length:
-            self._this_pass = min(ranks.gather(self.cursor.pass_length() or 0, "an epoch's length"))
-            self._peek_from = min(self._this_pass, self.length)
+        self._compare_with_other_ranks(may_be_interrupted)
+        self.steps_per_epoch = None if self.length is None else self._steps_for(self.length)
+        self._epoch_length = self.length  # They differ after a change of batch size.
+        self._takes_single_batches = accumulate == 1 and not self._ranks_agree_on_each_fetch
 
-    def steps_left(self) -> int:
-        length = self._this_pass if self.cursor.shift else self.length
-        return max(0, -((self.cursor.taken - (length or 0)) // self.accumulate))
+        self._looks_ahead = look_ahead and not self.is_live
+        # Once so many batches of an epoch are taken, each step is followed by a peek for the end.
+        self._peek_from: float = math.inf
+        if self.length and not self.is_live:
+            self._peek_from = self.length  # That peek finds the end, and so fetches nothing.
+        elif self._looks_ahead:
+            self._peek_from = 1
+
+        # If the loop is left with a batch, the position holds that batch. Until one has shown that
+        # a file can hold it, record before each fetch how to repeat the fetch instead.
+        self._records_fetches = may_leave and not self.is_live and not self.cursor.fetch_keeps_rng
+        self._before_last_batch: Prefetch | None = None
+
+    def _compare_with_other_ranks(self, may_be_interrupted: bool) -> None:
+        """Settle what must be the same on all ranks, so that they make the same exchanges."""
+        data_parts = self.cursor.data_parts
+        is_streamed = loaders.is_streamed(data_parts.parts)
+        workers_may_die = may_be_interrupted and data_parts.has_workers
+        answers = ranks.gather((self.cursor.length, is_streamed, workers_may_die), "the data")
+        lengths = [length for length, _, _ in answers]
+        any_is_streamed = any(streamed for _, streamed, _ in answers)
+
+        self.length: int | None = None if None in lengths else min(lengths)
+        surely_even = bool(self.length) and len(set(lengths)) == 1 and not any_is_streamed
+        self._ranks_may_be_uneven = len(lengths) > 1 and not surely_even
+        self._workers_may_die = any(may_die for _, _, may_die in answers)
+        self._ranks_agree_on_each_fetch = self._workers_may_die or self._ranks_may_be_uneven
+
+    # The position.
 
     def position(self, state: State) -> dict[str, Any]:
-        steps = {"epoch_step": state.epoch_step, "accumulate": self.accumulate}
-        return self.cursor.position().stored() | steps
+        """The position in the form that a checkpoint stores."""
+        position = self.cursor.position()
+        position = attrs.evolve(position, epoch_step=state.epoch_step, accumulate=self.accumulate)
+        return position.stored()
+
+    def plan_seek(self, seek: Callable[[], None]) -> None:
+        """After the cursor has been given a target: `seek()` will take it there when asked to."""
+        if self.cursor.batch_offset and self.length:  # This epoch is cut into other batches.
+            lengths = ranks.gather(self.cursor.epoch_length() or 0, "an epoch's length")
+            self._epoch_length = min(lengths)
+            self._peek_from = min(self._epoch_length, self.length)
+        self._pending_seek = seek
+
+    def seek(self) -> None:
+        seek = self._pending_seek
+        self._pending_seek = None
+        if seek is not None:
+            self._unless_stopping(seek)
+
+    def steps_left(self) -> int:
+        """The steps that are left in this epoch, or 0 if the data has no length."""
+        length = self._epoch_length if self.cursor.batch_offset else self.length
+        batches_left = (length or 0) - self.cursor.batches_taken
+        return self._steps_for(max(0, batches_left))
 
     def steps_until(self, epochs: float) -> float:
         if not self.steps_per_epoch:
             return math.inf
-        epochs = min(epochs - self.cursor.epoch, 1 if self.one_shot else math.inf)
-        return (epochs - 1) * self.steps_per_epoch + self.steps_left() if epochs > 0 else 0
+        epochs_left = epochs - self.cursor.epoch
+        if self.one_shot:
+            epochs_left = min(epochs_left, 1)
+        if epochs_left <= 0:
+            return 0
+        return (epochs_left - 1) * self.steps_per_epoch + self.steps_left()
 
-    def seek(self) -> None:
-        seek_target, self.seek_target = self.seek_target, lambda: None
-        self._excusing(seek_target)
+    def _steps_for(self, batches: int) -> int:
+        return loaders.count_batches(batches, self.accumulate)
+
+    # Taking a step's batches.
 
     def take(self) -> Any:
         cursor = self.cursor
-        if self._marks:
-            self._mark = cursor.mark()
-        if (batch := cursor.take() if self._plain else self._take_group()) is END:
-            return self._gap()
-        self.at_epoch_boundary = not 0 < cursor.taken < self._peek_from
-        if self._marks and not cursor.stateful and nested.survives_saving(self._batches(batch)):
-            self._marks, self._mark = False, None
+        if self._records_fetches:
+            self._before_last_batch = cursor.before_next_batch()
+        batch = cursor.take() if self._takes_single_batches else self._take_group()
+        if batch is END:
+            return self._boundary_in_place_of_a_batch()
+        pass_has_ended = cursor.batches_taken == 0  # A short last group has met the end.
+        self.at_epoch_boundary = pass_has_ended or cursor.batches_taken >= self._peek_from
+        may_stop_recording = self._records_fetches and not cursor.is_stateful
+        if may_stop_recording and nested.survives_saving(self._as_list(batch)):
+            self._records_fetches = False
+            self._before_last_batch = None
         if self._recorder.watchers:
             self._recorder.fingerprint = fingerprints.of_batch(batch)
         return batch
 
-    def _gap(self) -> EpochBoundary:
-        cursor, state = self.cursor, self._scope.state
+    def put_back(self, batch: Any) -> None:
+        self.cursor.put_back(self._as_list(batch), self._before_last_batch)
+
+    def _as_list(self, batch: Any) -> list[Any]:
+        if isinstance(batch, Group) and self.accumulate > 1:
+            return list(batch)
+        return [batch]
+
+    def _take_group(self) -> Any:
+        """Take a step's batches, and as many on every rank. Returns END if there are none."""
+        cursor = self.cursor
+        if self._workers_may_die:
+            position_before = cursor.position(quick=True)
+            rng_before = rng.capture()
+        group = Group()
+        while len(group) < self.accumulate and not self._stop:
+            batch = self._unless_stopping(cursor.take)
+            if batch is END:
+                break
+            group.append(batch)
+
+        size, stop = self._agree_on_group(len(group))
+        if self._workers_may_die and stop:
+            # A fetch has failed on some rank, so all stop as if this step had not begun.
+            cursor.set_target(position_before)
+            rng.restore(rng_before)
+            self._stop = stop
+            return END
+        if size < len(group):
+            cursor.batches_taken -= len(group) - size
+            del group[size:]
+            self._end_epoch_early()
+        if not group:
+            return END
+        return group if self.accumulate > 1 else group[0]
+
+    def _agree_on_group(self, size: int) -> tuple[int, Stop | None]:
+        """The size of the ranks' smallest group, and a stop if any of their fetches has failed."""
+        if not self._ranks_agree_on_each_fetch:
+            return size, self._stop
+        answers = ranks.gather((size, self._stop), "the next batch")
+        sizes = [rank_size for rank_size, _ in answers]
+        stops = [stop for _, stop in answers if stop]
+        return min(sizes), min(stops, default=None)
+
+    def _unless_stopping(self, fetch: Callable[[], Any]) -> Any:
+        """Return `fetch()`, or END if it fails while a stop is pending."""
+        try:
+            return fetch()
+        except Exception:
+            if self._workers_may_die:
+                self._stop = self._scope.pending_stop()
+            if self._stop is None:
+                raise
+            return END
+
+    # The end of an epoch.
+
+    def ends_epoch(self) -> EpochBoundary | None:
+        if self.cursor.batches_taken and not self._peek_on_all_ranks():
+            return None
+        return EpochBoundary(self.cursor.epoch, _RAN_OUT if self.one_shot else None)
+
+    def _peek_on_all_ranks(self) -> bool:
+        """Whether the epoch is over on any rank. If so, it is ended on this one too."""
+        is_over_here = self._unless_stopping(self.cursor.peek) is True
+        if not self._ranks_may_be_uneven:
+            return is_over_here
+        is_over_anywhere = any(ranks.gather(is_over_here, "the end of an epoch"))
+        if is_over_anywhere and not is_over_here:
+            self._end_epoch_early()
+        return is_over_anywhere
+
+    def _end_epoch_early(self) -> None:
+        if self.cursor.batches_taken:
+            self.cursor.end_pass()
+        if not self._warned_of_uneven_ranks:
+            self._warned_of_uneven_ranks = True
+            warn(
+                f"rank {ranks.world().rank} has more batches than another rank. "
+                "Each epoch ends with the shortest rank, and the rest is left out"
+            )
+
+    def _boundary_in_place_of_a_batch(self) -> EpochBoundary:
+        """Work out why the data has given no batch."""
+        cursor = self.cursor
+        state = self._scope.state
         if self._stop:
             return EpochBoundary(state.epoch, self._stop)
         if cursor.epoch > state.epoch:
-            fell_short = cursor.last_length < min(self.length or 0, self._this_pass or 0)
-            if fell_short and self._looks_ahead and state.step > self._scope.first_step:
+            expected_length = min(self.length or 0, self._epoch_length or 0)
+            ended_early = cursor.last_epoch_length < expected_length
+            if ended_early and self._looks_ahead and state.step > self._scope.first_step:
                 warn("the data ended before its len(), so every_epoch ran after the step's hooks")
-            return EpochBoundary(
-                cursor.epoch, _RAN_OUT if self.one_shot else None, fires_hooks=not self.live
-            )
+            stop = _RAN_OUT if self.one_shot else None
+            return EpochBoundary(cursor.epoch, stop, fires_hooks=not self.is_live)
         if state.step and (self.one_shot or isinstance(cursor.data, Iterator)):
             return EpochBoundary(cursor.epoch, _RAN_OUT)
         raise ValueError(
@@ -133,78 +270,22 @@ class Feed:
             f"in epoch {state.epoch}"
         )
 
-    def _batches(self, taken: Any) -> list[Any]:
-        return list(taken) if isinstance(taken, Group) and self.accumulate > 1 else [taken]
-
-    def _take_group(self) -> Any:
-        cursor, group = self.cursor, Group()
-        before = (cursor.position(quick=True), rng.capture()) if self._guarded else None
-        while len(group) < self.accumulate and not self._stop:
-            if (batch := self._excusing(cursor.take)) is END:
-                break
-            group.append(batch)
-        size, stop = len(group), self._stop
-        if self._guarded or self._uneven:
-            sizes, stops = zip(*ranks.gather((size, stop), "the next batch"), strict=True)
-            size, stop = min(sizes), min(filter(None, stops), default=None)
-        if before and stop:
-            cursor.set_target(before[0])
-            rng.restore(before[1])
-            self._stop = stop
-            return END
-        if size < len(group):
-            cursor.taken -= len(group) - size
-            del group[size:]
-            self._cut_short()
-        return END if not group else group if self.accumulate > 1 else group[0]
-
-    def put_back(self, batch: Any) -> None:
-        self.cursor.put_back(self._batches(batch), self._mark)
-
-    def ends_epoch(self) -> EpochBoundary | None:
-        over = not self.cursor.taken
-        if not over:
-            over = self._excusing(self.cursor.peek) is True
-            if self._uneven and any(ranks.gather(over, "the end of an epoch")) and not over:
-                self._cut_short()
-                over = True
-        return (
-            EpochBoundary(self.cursor.epoch, _RAN_OUT if self.one_shot else None) if over else None
-        )
-
-    def _excusing(self, fetch: Callable[[], Any]) -> Any:
-        """`fetch()`, or END if it fails while a stop is pending."""
-        try:
-            return fetch()
-        except Exception:
-            if self._guarded:
-                self._stop = self._scope.pending_stop()
-            if self._stop is None:
-                raise
-            return END
-
-    def _cut_short(self) -> None:
-        if self.cursor.taken:
-            self.cursor.end_pass()
-        if not self._warned:
-            self._warned = True
-            warn(
-                f"rank {ranks.world().rank} has more batches than another rank. "
-                "Each epoch ends with the shortest rank, and the rest is left out"
-            )
+    # Closing.
 
     def close(self) -> None:
         """End a loader's workers now. In the garbage collector, that takes seconds."""
-        self._recorder.fingerprint = self._look_ahead() if self._recorder.is_dying else None
-        self.cursor.items = None
+        recorder = self._recorder
+        recorder.fingerprint = self._fingerprint_next_step() if recorder.is_dying else None
+        self.cursor.iterator = None
 
-    def _look_ahead(self) -> fingerprints.Fingerprint | None:
-        """The marks of the next step's batches, if the data loses nothing by giving them."""
-        cursor, group = self.cursor, Group()
-        harmless = loaders.is_in_memory(cursor.data) or loaders.is_indexed(cursor.data)
-        if not harmless or cursor.target or self._uneven or self._stop:
+    def _fingerprint_next_step(self) -> fingerprints.Fingerprint | None:
+        """Fingerprint the next step's batches, if the data loses nothing by giving them."""
+        cursor = self.cursor
+        can_be_read_again = loaders.is_in_memory(cursor.data) or loaders.is_indexed(cursor.data)
+        if not can_be_read_again or cursor.target or self._ranks_may_be_uneven or self._stop:
             return None
         with contextlib.suppress(Exception):  # The signal may have killed the workers.
+            group = Group()
             while len(group) < self.accumulate and (batch := cursor.take()) is not END:
                 group.append(batch)
             return fingerprints.of_batch(group if self.accumulate > 1 else group[0])

@@ -1,4 +1,4 @@
-"""Data that goes on from now."""
+"""Data that cannot be read again, such as a camera's frames. A resume goes on from now."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from fnhooks.base.messages import describe
+from fnhooks.data.loaders import Stream
 
 
-class _Live:
-    is_live = one_shot = True
+class _Live(Stream):
+    """The iterator that `live` returns."""
+
+    is_live = True
+    is_one_shot = True
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
@@ -32,10 +36,11 @@ class _Live:
 def live(stream: Iterable[Any] | queue.Queue[Any]) -> Iterator[Any]:
     """Mark data as live: it is never read ahead, and a resume does not replay it.
 
-    It is for a camera, and for endless data that keeps nothing, such as random crops of a corpus.
+    Use `live` for a camera, and for endless data that keeps no state, such as random crops of a
+    corpus.
 
     Args:
-        stream: An iterable, or a queue that `None` ends.
+        stream: An iterable, or a queue. Putting `None` in the queue ends the data.
 
     Examples:
         >>> frames = queue.Queue()

@@ -1,4 +1,9 @@
-"""What the kind of the user's data tells about it."""
+"""What the type of the user's data tells about it, without iterating over it.
+
+`fit` takes any iterable, and how a resume gets back to a batch depends on its kind. A list is
+free to read again, a `DataLoader` can skip indices, torchdata's loader has a `state_dict`, and a
+generator gives one pass only.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,21 @@ from torch.utils.data import (
 from fnhooks.base import ranks
 from fnhooks.base.kinds import has_state_dict
 from fnhooks.base.messages import describe, warn
-from fnhooks.data.positions import Sharing
+from fnhooks.data.positions import Sharding
+
+
+class Stream:
+    """The type of the data that `live` and `paired` return, which says itself how it behaves."""
+
+    is_live: bool  # It must never be read ahead, and a resume does not replay it.
+    is_one_shot: bool  # It gives one pass only.
+
+
+# Any data.
 
 
 def check_data(name: str, data: Any, again: bool = False) -> None:
-    """Refuse what is not iterable; with `again`, also what is iterable only once."""
+    """Refuse what is not iterable. With `again`, also refuse what is iterable only once."""
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise TypeError(f"{name} must be an iterable of batches, got {describe(data)}")
     if again and is_one_shot(data):
@@ -35,53 +50,35 @@ def check_data(name: str, data: Any, again: bool = False) -> None:
 
 
 def length(data: Any) -> int | None:
+    """`len(data)`, or None if the data has no length."""
     try:
         return len(data)
     except (TypeError, NotImplementedError, OverflowError):
         return None
-    except Exception as error:  # Some loaders say so that they have none, or none yet.
+    except Exception as error:  # Some loaders raise other errors when they have no length yet.
         warn(f"len(data) failed with {error!r}, so the data counts as having no length")
         return None
 
 
-def batch_size(loader: Any) -> int | None:
-    return getattr(loader.batch_sampler, "batch_size", None)
-
-
-def can_rebatch(data: Any, loader: Any) -> bool:
-    """Whether the data is this loader's batches, and their size does not change the order."""
-    one_order = loader.num_workers <= 1 or not isinstance(loader.dataset, IterableDataset)
-    ordinary = type(loader).__iter__ is DataLoader.__iter__ and not has_state_dict(loader)
-    same = data is loader or (length(data) is not None and length(data) == length(loader))
-    return one_order and ordinary and same and type(loader.batch_sampler) is BatchSampler
-
-
-def sharing(loader: Any) -> Sharing | tuple[()]:
-    """How its sampler shares out an order that does not depend on the number of ranks, if so."""
-    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
-    if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
-        seed = int(sampler.seed) if sampler.shuffle else None
-        return Sharing(sampler.num_replicas, len(sampler.dataset), seed)
-    alone = type(sampler) is SequentialSampler and ranks.world().size == 1
-    return Sharing(1, len(sampler), None) if alone else ()
-
-
 def is_one_shot(data: Any) -> bool:
-    """Whether it is sure to give one pass. An iterator with code of its own may begin anew."""
-    built_in = isinstance(data, Iterator) and not inspect.isfunction(type(data).__iter__)
-    return built_in or getattr(data, "one_shot", None) is True
+    """Whether the data is sure to give one pass only."""
+    if isinstance(data, Stream):
+        return data.is_one_shot
+    # An iterator whose `__iter__` is written in Python may begin anew.
+    return isinstance(data, Iterator) and not inspect.isfunction(type(data).__iter__)
 
 
 def is_live(data: Any) -> bool:
-    return getattr(data, "is_live", None) is True
+    return isinstance(data, Stream) and data.is_live
 
 
 def is_in_memory(data: Any) -> bool:
-    """Whether iterating it is free and draws no random number."""
+    """Whether iterating over the data is free and draws no random number."""
     return type(data) in (list, tuple, range, str, torch.Tensor)
 
 
 def is_stateful(data: Any) -> bool:
+    """Whether a resume should use the data's own `state_dict`, in place of a replay."""
     dataset = data.dataset if isinstance(data, DataLoader) else None
     if isinstance(dataset, IterableDataset) and not has_state_dict(dataset):
         # torchdata would replay it too, but counts those batches twice, which spoils the next save.
@@ -91,40 +88,81 @@ def is_stateful(data: Any) -> bool:
 
 
 def is_streamed(parts: list[Any]) -> bool:
-    """Whether the data's length, if it has one, is only an estimate."""
+    """Whether data with these parts has a length that is only an estimate, if it has one."""
     return any(isinstance(part, IterableDataset) for part in parts)
 
 
+# Skipping batches.
+
+
 def is_indexed(data: Any) -> bool:
-    """Whether it is an ordinary DataLoader, whose batches can be skipped by their indices."""
-    ordinary = getattr(type(data), "__iter__", None) is DataLoader.__iter__
-    return ordinary and not isinstance(data.dataset, IterableDataset)
+    """Whether the data is an ordinary DataLoader, whose batches can be skipped by their indices."""
+    iterates_as_usual = getattr(type(data), "__iter__", None) is DataLoader.__iter__
+    return iterates_as_usual and not isinstance(data.dataset, IterableDataset)
 
 
-def can_skip_by_index(data: Any, asked: bool) -> bool:
-    """Workers' generators move on only by loading, so with them it must be safe or `asked` for."""
-    return is_indexed(data) and (asked or not data.num_workers or is_surely_fixed(data))
-
-
-def is_surely_fixed(loader: Any) -> bool:
-    """Whether its kind alone shows that loading a batch draws no random number."""
-    dataset = loader.dataset
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    plain = type(dataset) is TensorDataset or is_in_memory(dataset)
-    return plain and loader.collate_fn is default_collate
+def can_skip_by_index(data: Any, user_asked: bool) -> bool:
+    """Whether a resume may pass over the finished batches without loading them."""
+    if not is_indexed(data):
+        return False
+    # The generators of workers move on only by loading, and cannot be restored.
+    return user_asked or not data.num_workers or _loads_without_rng(data)
 
 
 def has_stock_order(data: Any) -> bool:
-    """Whether it is a loader that takes its samples by index, from torch's own samplers."""
+    """Whether the data is a loader that takes its samples by index, from torch's own samplers."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return False
-    kinds = (type(one) for one in (data, data.sampler, data.batch_sampler) if one is not None)
-    return all(kind.__module__.startswith(("torch.", "torchdata.")) for kind in kinds)
+    parts = [part for part in (data, data.sampler, data.batch_sampler) if part is not None]
+    return all(type(part).__module__.startswith(("torch.", "torchdata.")) for part in parts)
 
 
-def fetches_quietly(data: Any) -> bool:
-    """Whether its kind shows that a fetch within a pass changes no global generator."""
+def fetch_keeps_rng(data: Any) -> bool:
+    """Whether the data's type shows that a fetch within a pass changes no global generator."""
     if not is_indexed(data):
         return is_in_memory(data)
-    return has_stock_order(data) and bool(data.num_workers or is_surely_fixed(data))
+    return has_stock_order(data) and bool(data.num_workers or _loads_without_rng(data))
+
+
+def _loads_without_rng(loader: Any) -> bool:
+    """Whether types alone show that loading a batch draws no random number."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    only_looks_up = type(dataset) is TensorDataset or is_in_memory(dataset)
+    return only_looks_up and loader.collate_fn is default_collate
+
+
+# Batch sizes and ranks.
+
+
+def batch_size(loader: Any) -> int | None:
+    return getattr(loader.batch_sampler, "batch_size", None)
+
+
+def count_batches(items: int, size: int, drop_last: bool = False) -> int:
+    """How many batches of this size the items make."""
+    full_batches, rest = divmod(items, size)
+    if rest and not drop_last:
+        return int(full_batches) + 1
+    return int(full_batches)
+
+
+def can_rebatch(data: Any, loader: Any) -> bool:
+    """Whether the data is this loader's batches, and their size does not change the order."""
+    workers_interleave = loader.num_workers > 1 and isinstance(loader.dataset, IterableDataset)
+    is_ordinary = type(loader).__iter__ is DataLoader.__iter__ and not has_state_dict(loader)
+    same_batches = data is loader or (length(data) is not None and length(data) == length(loader))
+    has_stock_batches = type(loader.batch_sampler) is BatchSampler
+    return is_ordinary and same_batches and has_stock_batches and not workers_interleave
+
+
+def sharding(loader: Any) -> Sharding | None:
+    """How the ranks share the samples, if their order does not depend on the number of ranks."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
+        seed = int(sampler.seed) if sampler.shuffle else None
+        return Sharding(sampler.num_replicas, len(sampler.dataset), seed)
+    if type(sampler) is SequentialSampler and ranks.world().size == 1:
+        return Sharding(num_replicas=1, dataset_size=len(sampler), seed=None)
+    return None

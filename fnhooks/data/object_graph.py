@@ -1,4 +1,15 @@
-"""What an object holds or uses."""
+"""Walking from an object to all that it holds or uses. The walk only reads.
+
+An object *holds* its attributes, its items, and a function's closure. It *uses* what the user's own
+code in it names. This dataset holds `samples`, and uses `CONFIG` and `CONFIG.rng`:
+
+    class Noisy(Dataset):
+        def __getitem__(self, index):
+            return self.samples[index] + CONFIG.rng.random()
+
+From a loader over it, the walk reaches the generator by the path ".dataset.rng". Checkpoints name
+generators by these paths, so neither the paths nor the order of the walk may ever change.
+"""
 
 from __future__ import annotations
 
@@ -11,128 +22,194 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-_OPAQUE = (type, str, torch.Tensor, ModuleType)
-_MOST_ITEMS, _MOST_PARTS = 64, 10_000  # A longer list holds samples, not loaders.
-_ENTRIES = ("__iter__", "__next__", "__getitem__", "__getitems__", "__call__")
+Edge: TypeAlias = tuple[Any, Any]  # An attribute's name, a key or an index, and the object there.
+
+OPAQUE_TYPES = (type, str, torch.Tensor, ModuleType)  # The walk does not look inside these.
+_MAX_CONTAINER_LENGTH = 64  # A longer list holds samples, not loaders.
+_MAX_OBJECTS = 10_000
+# The methods through which a loader calls the user's code.
+_ENTRY_POINTS = ("__iter__", "__next__", "__getitem__", "__getitems__", "__call__")
 
 
-def _fields(value: Any) -> dict[str, Any]:
+class ObjectGraph:
+    """Remembers what each object holds or uses, so that several walks work it out once."""
+
+    def __init__(self, skip_iterators: bool) -> None:
+        self._skip_iterators = skip_iterators
+        self._edges_by_id: dict[int, list[Edge]] = {}
+        self._used_by_lookalikes: dict[object, list[Edge]] = {}
+
+    def walk(self, root: Any, should_follow: Callable[[Any], bool]) -> dict[str, Any]:
+        """The root and what it leads to at any depth, breadth first, by the path to each."""
+        queue = [("", root)]  # It grows while the loop runs.
+        seen_ids = {id(root)}
+        paths = {""}
+        for parent_path, parent in itertools.islice(queue, _MAX_OBJECTS):
+            for name, child in self._edges(parent):
+                if id(child) in seen_ids or not should_follow(child) or is_dead_proxy(child):
+                    continue
+                if self._skip_iterators and isinstance(child, Iterator):
+                    continue
+                path = f"{parent_path}.{name}"
+                while path in paths:  # An attribute and a global may have the same name.
+                    path += "'"
+                seen_ids.add(id(child))
+                paths.add(path)
+                queue.append((path, child))
+        return dict(queue)
+
+    def neighbours(self) -> list[Any]:
+        """All that the walked objects hold or use, whether a walk followed it or not."""
+        return [child for edges in self._edges_by_id.values() for _, child in edges]
+
+    def _edges(self, parent: Any) -> list[Edge]:
+        if id(parent) not in self._edges_by_id:
+            contents = list(_contents(parent))
+            key = _lookalike_key(parent, contents)
+            if key not in self._used_by_lookalikes:
+                self._used_by_lookalikes[key] = _used(parent)
+            self._edges_by_id[id(parent)] = contents + self._used_by_lookalikes[key]
+        return self._edges_by_id[id(parent)]
+
+
+def _lookalike_key(value: Any, contents: list[Edge]) -> object:
+    """Objects of one class that hold the same things use the same things, and may be thousands."""
+    if type(value) in (FunctionType, MethodType):
+        return id(value)
+    plain_types = (*OPAQUE_TYPES, int, float, list)
+    ids = [id(child) for _, child in contents if not issubclass(type(child), plain_types)]
+    return (type(value), *ids)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
     return dict(getattr(value, "__dict__", {}))
 
 
-def _is_dead(value: Any) -> bool:
-    """Whether it is a proxy that stands for nothing any more."""
+def is_dead_proxy(value: Any) -> bool:
+    """Whether the value is a proxy that stands for nothing any more."""
     try:
         return value.__class__ is None
     except ReferenceError:
         return True
 
 
-class _Graph:
-    """What each object holds or uses, worked out once."""
-
-    def __init__(self, again: bool) -> None:
-        self.again = again
-        self.edges: dict[int, list[tuple[Any, Any]]] = {}
-        self.alike: dict[object, list[tuple[Any, Any]]] = {}
-
-    def reached(self, data: Any, follow: Callable[[Any], bool]) -> dict[str, Any]:
-        """The data and what it leads to at any depth, by the path that leads there."""
-        seen, paths = {id(data)}, {""}
-        for path, part in itertools.islice(queue := [("", data)], _MOST_PARTS):
-            for name, item in self._from(part):
-                if id(item) in seen or not follow(item) or _is_dead(item):
-                    continue
-                if self.again and isinstance(item, Iterator):
-                    continue
-                seen.add(id(item))
-                while (there := f"{path}.{name}") in paths:
-                    name = f"{name}'"
-                paths.add(there)
-                queue.append((there, item))
-        return dict(queue)
-
-    def _from(self, part: Any) -> list[tuple[Any, Any]]:
-        if id(part) not in self.edges:
-            held = list(_held_by(part))
-            # Objects of one class that hold the same things use the same, and may be thousands.
-            leads = (
-                id(v) for _, v in held if not issubclass(type(v), (*_OPAQUE, int, float, list))
-            )
-            key = id(part) if type(part) in (FunctionType, MethodType) else (type(part), *leads)
-            if key not in self.alike:
-                self.alike[key] = _used(part)
-            self.edges[id(part)] = held + self.alike[key]
-        return self.edges[id(part)]
+# What an object holds.
 
 
-def _held_by(value: Any) -> Iterable[tuple[Any, Any]]:
-    """What an object holds, each with its name."""
-    if isinstance(value, _OPAQUE):
+def _contents(value: Any) -> Iterable[Edge]:
+    if isinstance(value, OPAQUE_TYPES):
         return ()
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return items if len(value) <= _MOST_ITEMS else ()
+        return items if len(value) <= _MAX_CONTAINER_LENGTH else ()
     if inspect.isgenerator(value):
         return inspect.getgeneratorlocals(value).items()
     if inspect.isfunction(value):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        closed = [(name, held) for name, cell in cells for held in gc.get_referents(cell)]
-        return [*closed, *enumerate(value.__defaults__ or ()), *_held_by(value.__kwdefaults__)]
+        return _closure_and_defaults(value)
     if isinstance(value, functools.partial):
         return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
-    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    return [*_fields(value).items(), *((name, getattr(value, name, None)) for name in slots)]
+    edges: list[Edge] = list(attributes_of(value).items())
+    for cls in type(value).__mro__:
+        for name in vars(cls).get("__slots__", ()):
+            edges.append((name, getattr(value, name, None)))
+    return edges
+
+
+def _closure_and_defaults(function: FunctionType) -> list[Edge]:
+    edges: list[Edge] = []
+    cells = function.__closure__ or ()
+    for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+        # `cell.cell_contents` would raise for a variable that has no value yet.
+        edges += [(name, content) for content in gc.get_referents(cell)]
+    edges += enumerate(function.__defaults__ or ())
+    edges += _contents(function.__kwdefaults__)
+    return edges
+
+
+# What an object's code uses.
+
+
+def _used(part: Any) -> list[Edge]:
+    """What the part's code names: a global, or an attribute of another object, such as a config.
+
+    Two collections grow in turn until neither does: the names in the user's functions that have
+    been reached, and the objects that those names give on any object that has been reached.
+    """
+    if not _runs_user_code(part):
+        return []
+    names = dict.fromkeys(_ENTRY_POINTS)  # A set that keeps its order.
+    reached: dict[int, Edge] = {id(part): ("", part)}
+    previous_size = 0
+    while True:
+        size = len(names) + len(reached)
+        if size == previous_size or size >= _MAX_OBJECTS:
+            break
+        previous_size = size
+        for value_id, (_, value) in list(reached.items()):
+            try:
+                for name, child in _look_up(names, value):
+                    reached.setdefault(id(child), (name, child))
+            except Exception:  # A proxy that stands for nothing yet, or for nothing any more.
+                reached[value_id] = ("", None)
+    return [(name, child) for name, child in reached.values() if type(child) is not FunctionType]
+
+
+def _look_up(names: dict[str, None], value: Any) -> Iterator[Edge]:
+    """What these names can mean on `value`. A user's function adds its own names to `names`."""
+    if inspect.ismethod(value):
+        if _is_user_function(value.__func__):
+            yield "self", value.__self__
+            yield value.__name__, value.__func__
+    elif isinstance(value, property):
+        yield "code", value.fget
+    elif isinstance(value, staticmethod | classmethod):
+        yield "code", value.__func__
+    elif _is_user_function(value):
+        names_in_code = _names_in(value.__code__)
+        names.update(dict.fromkeys(names_in_code))
+        yield from _contents(value)
+        for name in names_in_code:
+            if name in value.__globals__:
+                yield name, value.__globals__[name]
+    elif not isinstance(value, (*OPAQUE_TYPES, FunctionType)):
+        instance_namespace = dict(_contents(value))
+        class_namespaces = [vars(cls) for cls in type(value).__mro__[:-1]]  # All but `object`.
+        for namespace in (instance_namespace, *class_namespaces):
+            yield from [(name, namespace[name]) for name in names if name in namespace]
+
+
+def _runs_user_code(part: Any) -> bool:
+    if inspect.ismethod(part) or _is_user_function(part):
+        return True
+    for cls in type(part).__mro__:
+        if any(_is_user_function(vars(cls).get(name)) for name in _ENTRY_POINTS):
+            return True
+    return False
+
+
+def _is_user_function(value: Any) -> bool:
+    """Whether the value is a function from outside Python, the installed packages and fnhooks."""
+    if type(value) is not FunctionType:
+        return False
+    return not value.__code__.co_filename.startswith(_library_folders())
 
 
 @functools.cache
-def _libraries() -> tuple[str, ...]:
-    ours = os.path.join(Path(__file__).parent.parent, "")  # It may be installed as editable.
-    return ("<frozen", ours, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+def _library_folders() -> tuple[str, ...]:
+    fnhooks_folder = os.path.join(Path(__file__).parent.parent, "")  # It may be editable.
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    return ("<frozen", fnhooks_folder, *installed)
 
 
 @functools.lru_cache(1024)
 def _names_in(code: CodeType) -> list[str]:
-    inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
-    return [*code.co_names, *itertools.chain(*inner)]
-
-
-def _is_users(value: Any) -> bool:
-    return type(value) is FunctionType and not value.__code__.co_filename.startswith(_libraries())
-
-
-def _one_step_on(value: Any, names: dict[str, None]) -> Iterator[tuple[Any, Any]]:
-    """What these names can mean on `value`. The user's own code adds those that it uses."""
-    if inspect.ismethod(value):
-        if _is_users(value.__func__):
-            yield from (("self", value.__self__), (value.__name__, value.__func__))
-    elif isinstance(value, property | staticmethod | classmethod):
-        yield "code", value.fget if isinstance(value, property) else value.__func__
-    elif _is_users(value):
-        names |= dict.fromkeys(own := _names_in(value.__code__))
-        yield from _held_by(value)
-        yield from ((name, value.__globals__[name]) for name in own if name in value.__globals__)
-    elif not isinstance(value, (*_OPAQUE, FunctionType)):
-        for space in (dict(_held_by(value)), *map(vars, type(value).__mro__[:-1])):
-            yield from [(name, space[name]) for name in names if name in space]
-
-
-def _used(part: Any) -> list[tuple[Any, Any]]:
-    """What its code names: a global, or an attribute of some other object, such as a config."""
-    entries = (vars(kind).get(name) for kind in type(part).__mro__ for name in _ENTRIES)
-    if not (inspect.ismethod(part) or any(map(_is_users, (part, *entries)))):
-        return []
-    names, found, size = dict.fromkeys(_ENTRIES), {id(part): ("", part)}, 0
-    while size < len(names) + len(found) < _MOST_PARTS:
-        size = len(names) + len(found)
-        for key, (_, value) in list(found.items()):
-            try:
-                for name, item in _one_step_on(value, names):
-                    found.setdefault(id(item), (name, item))
-            except Exception:  # A proxy that stands for nothing yet, or for nothing any more.
-                found[key] = "", None
-    return [(name, item) for name, item in found.values() if type(item) is not FunctionType]
+    """The names of the globals and attributes in this code, and in the functions nested in it."""
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _names_in(constant)
+    return names

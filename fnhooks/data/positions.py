@@ -1,104 +1,174 @@
-"""A place in the data, and its stored form in every release."""
+"""A position in the user's data, and the form in which checkpoints store it.
+
+An iterator cannot be saved, so a position says how to build it again. For a shuffled `DataLoader`
+that has given 40 batches of its third epoch, the position is about this:
+
+    Position(
+        epoch=2,
+        batches_taken=40,
+        epoch_start=EpochStart(rng_states=...),  # The generators just before `iter(loader)`.
+        rng_states=...,                          # The data's own generators now.
+    )
+
+A resume restores the generators of `epoch_start`, calls `iter(loader)` to get the same shuffle,
+passes over 40 batches, and restores `rng_states`. `seeking.py` does that.
+
+Two offsets are zero unless the run was resumed in the middle of this epoch with other settings:
+
+- `batch_offset`. After 3 batches of 10 samples, the batch size becomes 8. The 30 samples count as
+  4 batches, of which the first is 2 samples short: 6 + 8 + 8 + 8. The batch offset is 2.
+- `rank_offset`. After 2 ranks have taken 5 samples each, the run goes on with 3 ranks. Each counts
+  3 samples as taken, and the order that they share begins 1 sample later: 1 + 3 * 3 = 10. The rank
+  offset is 1.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
 from fnhooks.base.fingerprints import Fingerprint
 
-SamplerState = dict[
-    str, dict[str, Any]
-]  # By part and attribute: a number, or text for anything else.
+# The key in a checkpoint of each field that is not stored under its own name.
+_STORED_KEYS = {
+    "global_states": "rng",
+    "stock_states": "generators",
+    "stock_paths": "names",
+    "other_states": "others",
+    "batches_taken": "taken",
+    "batch_offset": "shift",
+    "rank_offset": "lag",
+    "sharding": "sharing",
+    "saved_world_size": "ranks",
+    "sampler_state": "carried",
+    "loader_state": "loader",
+    "epoch_start": "start",
+    "prefetch": "peek",
+    "set_epoch_in_wrappers": "wrapped_too",
+    "first_batch": "first",
+}
+
+# For each sampler or iterable, by attribute: the value of a number, or a digest of anything else.
+SamplerState: TypeAlias = dict[str, dict[str, Any]]
 
 
-class Sharing(NamedTuple):
+class Sharding(NamedTuple):
     """How ranks take turns in one order of the samples, as under a `DistributedSampler`."""
 
-    replicas: int
-    samples: int
-    seed: int | None  # None: they are not shuffled.
+    num_replicas: int
+    dataset_size: int
+    seed: int | None  # None if the samples are not shuffled.
+
+    def has_same_order(self, other: Sharding) -> bool:
+        return self.dataset_size == other.dataset_size and self.seed == other.seed
 
 
 @attrs.frozen(kw_only=True)
 class RngStates:
-    """The states of the random generators at one moment. Those that were not noted are None."""
+    """The states of the random generators at one moment. None means that they were not captured.
 
-    rng: dict[str, Any] | None = None  # The global ones.
-    generators: list[Any] | None = None  # Those under torch's own names, in the search's order,
-    names: list[str] = attrs.Factory(list)  # with their paths.
-    others: dict[str, Any] = attrs.Factory(dict)  # By their paths.
+    A "stock" generator is one under torch's own attribute names, such as `.sampler.generator`.
+    """
 
-    @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> Self:
-        """A field that an older release did not store gets its default."""
-        return cls(**{name: stored[name] for name in attrs.fields_dict(cls) if name in stored})
-
-    def stored(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
+    global_states: dict[str, Any] | None = None
+    stock_states: list[Any] | None = None  # In the order in which `discovery.search` finds them.
+    stock_paths: list[str] = attrs.Factory(list)
+    other_states: dict[str, Any] = attrs.Factory(dict)  # The data's other generators, by path.
 
 
 @attrs.frozen(kw_only=True)
-class EpochStart(RngStates):
-    """How a pass began."""
+class EpochStart:
+    """How things stood just before `set_epoch` and `iter(data)` began a pass over the data."""
 
-    workers_started: bool = False
-    wrapped_too: bool = False  # The first release set no epoch inside a user's wrapper.
-    shift: int = 0
-    lag: int = 0
-    carried: SamplerState = attrs.Factory(dict)
-    extras: dict[str, Any] = attrs.Factory(dict)  # The states of those that the data may use.
-    first: Fingerprint | int | None = (
-        None  # Of its first batch. The second release kept a `digest`.
-    )
+    rng_states: RngStates = attrs.Factory(RngStates)
+    workers_started: bool = False  # Whether persistent workers were running.
+    set_epoch_in_wrappers: bool = False  # The first release set no epoch inside a user's wrapper.
+    batch_offset: int = 0
+    rank_offset: int = 0
+    sampler_state: SamplerState = attrs.Factory(dict)
+    extras: dict[str, Any] = attrs.Factory(dict)  # The states of the extras that the data may use.
+    first_batch: Fingerprint | int | None = None  # The second release stored an int, a `digest`.
 
 
 @attrs.frozen(kw_only=True)
-class LookAhead(RngStates):
+class Prefetch:
     """How things stood before some batches were fetched that have not been trained on."""
 
-    loader: Any = None
-    count: int = 1  # The end of the pass counts as one.
-    batches: list[Any] = attrs.Factory(list)  # The batches themselves, where they were kept.
+    rng_states: RngStates = attrs.Factory(RngStates)
+    loader_state: Any = None  # The data's own `state_dict()`, if it has one.
+    count: int = 1  # The number of fetches. One that found the end of the pass counts too.
+    batches: list[Any] = attrs.Factory(list)  # The batches themselves, if they were kept.
 
 
 @attrs.frozen(kw_only=True)
-class Position(RngStates):
+class Position:
+    """Where a run stands in its data, with all that it takes to get there again."""
+
+    rng_states: RngStates = attrs.Factory(RngStates)  # A checkpoint has the global ones elsewhere.
     epoch: int
-    taken: int
-    shift: int = 0  # After a change of batch size, the samples that the pass's first batch lacks.
-    lag: int = 0  # After a change of ranks, the samples by which the pass's order is turned.
-    sharing: Any = None  # A `Sharing`, or () for none. None: it was not noted.
-    ranks: int | None = None  # How many saved it, if that is not today's number.
+    batches_taken: int  # In this epoch.
+    batch_offset: int = 0  # The samples that the epoch's first batch lacks.
+    rank_offset: int = 0  # The samples by which the order that the ranks share is rotated.
+    sharding: Sharding | None = None
+    saved_world_size: int | None = None  # Set only if it differs from today's number of ranks.
     epoch_step: int | None = None
     accumulate: int | None = None
-    length: int | None = None
-    batch_sizes: list[int | None] | None = None
-    workers_started: bool = False
-    carried: SamplerState = attrs.Factory(dict)
-    loader: Any = None  # The data's own `state_dict`.
-    start: EpochStart | None = None
-    peek: LookAhead | None = None
+    length: int | None = None  # `len(data)`
+    batch_sizes: list[int | None] | None = None  # One for each `DataLoader` in the data.
+    workers_started: bool = False  # Whether persistent workers were running.
+    sampler_state: SamplerState = attrs.Factory(dict)  # Within an epoch, `epoch_start` has it.
+    loader_state: Any = None  # The data's own `state_dict()`, if it has one.
+    epoch_start: EpochStart | None = None  # None between two epochs.
+    prefetch: Prefetch | None = None
 
     @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> Self:
-        start, peek = stored["start"], stored["peek"]
-        inner = {"start": start and EpochStart.of(start), "peek": peek and LookAhead.of(peek)}
-        if stored.get("sharing"):
-            inner["sharing"] = Sharing(*stored["sharing"])
-        return super().of({**stored, **inner})
+    def of(cls, stored: Mapping[str, Any]) -> Position:
+        """Read the stored form. A field that an older release did not store gets its default."""
+        fields = _read_fields(cls, stored)
+        if epoch_start := fields.pop("epoch_start"):
+            fields["epoch_start"] = EpochStart(**_read_fields(EpochStart, epoch_start))
+        if prefetch := fields.pop("prefetch"):
+            fields["prefetch"] = Prefetch(**_read_fields(Prefetch, prefetch))
+        if sharding := fields.pop("sharding", None):
+            fields["sharding"] = Sharding(*sharding)
+        return cls(**fields)
 
     def stored(self) -> dict[str, Any]:
-        start, peek = self.start, self.peek
-        return super().stored() | {
-            "start": start and start.stored(),
-            "peek": peek and peek.stored(),
-            "sharing": self.sharing and tuple(self.sharing),
-        }
+        """The position as plain data, under the keys that checkpoints use."""
+        stored = _store_fields(self)
+        stored[_STORED_KEYS["sharding"]] = tuple(self.sharding or ())
+        return stored
 
-    def unchecked(self) -> Position:
-        """The place, less what would show that the data is not as it was."""
-        start = self.start and attrs.evolve(self.start, first=None, carried={})
-        return attrs.evolve(self, start=start, carried={})
+    def without_checks(self) -> Position:
+        """The same position, less what a resume compares to notice that the data has changed."""
+        epoch_start = self.epoch_start
+        if epoch_start is not None:
+            epoch_start = attrs.evolve(epoch_start, first_batch=None, sampler_state={})
+        return attrs.evolve(self, epoch_start=epoch_start, sampler_state={})
+
+
+def _store_fields(record: Position | EpochStart | Prefetch | RngStates) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
+    for name, value in attrs.asdict(record, recurse=False).items():
+        key = _STORED_KEYS.get(name, name)
+        if isinstance(value, RngStates):  # Its fields are stored beside those of its owner.
+            stored |= _store_fields(value)
+        elif isinstance(value, EpochStart | Prefetch):
+            stored[key] = _store_fields(value)
+        else:
+            stored[key] = value
+    return stored
+
+
+def _read_fields(cls: type[Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments for `cls` that the stored form holds."""
+    fields: dict[str, Any] = {}
+    for name in attrs.fields_dict(cls):
+        key = _STORED_KEYS.get(name, name)
+        if name == "rng_states":
+            fields[name] = RngStates(**_read_fields(RngStates, stored))
+        elif key in stored:
+            fields[name] = stored[key]
+    return fields

@@ -1,4 +1,9 @@
-"""The same place in data that is cut into other batches, or shared among other ranks."""
+"""Translating a saved position for data with another batch size, length or number of ranks.
+
+A position counts batches, so it means another sample once the batches are cut differently. Where
+the order of the samples is known, the position is converted so that the epoch goes on from the same
+sample; `positions.py` has an example of each offset that this takes. Otherwise the user is warned.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +13,40 @@ from fnhooks.base import ranks
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
-from fnhooks.data.positions import Position, Sharing
+from fnhooks.data.positions import Position, Sharding
 
 _RANKS_CHANGED = "the number of ranks has changed"
+
+
+def rebatched(saved: Position, cursor: Cursor, status: ResumeStatus) -> Position:
+    """The position in the cursor's data that corresponds to the saved one."""
+    sharding = cursor.sharding
+    replicas_changed = (
+        saved.sharding is not None
+        and sharding is not None
+        and saved.sharding.num_replicas != sharding.num_replicas
+    )
+    if saved.saved_world_size or replicas_changed:
+        return _for_other_ranks(saved, cursor, status)
+
+    new_sizes = cursor.batch_sizes()
+    old_sizes = saved.batch_sizes or new_sizes
+    # Of several loaders, some may not be trained on, so only the data's length tells then.
+    has_one_loader = len(old_sizes) == len(new_sizes) == 1
+    if has_one_loader and old_sizes != new_sizes:
+        return _for_other_batch_size(saved, old_sizes[0], cursor, status)
+    if saved.length not in (None, cursor.length):
+        return _for_other_length(saved, cursor, status)
+    return saved
+
+
+def check_length(saved: Position, cursor: Cursor, status: ResumeStatus) -> None:
+    """Warn if a run that had ended is given other data, since its result is not this script's."""
+    if saved.length not in (None, cursor.length) and not status.warned:
+        status.inexact(
+            f"the data had {saved.length} batches and now has {cursor.length}, but the result is "
+            "that of the run which has ended. Give a new run a folder of its own"
+        )
 
 
 def warn_of_other_ranks(status: ResumeStatus, ranks_then: int, ranks_now: int) -> None:
@@ -19,96 +55,115 @@ def warn_of_other_ranks(status: ResumeStatus, ranks_then: int, ranks_now: int) -
     _warn_of_other_order(status, _describe_ranks(ranks_then, ranks_now))
 
 
-def _warn_of_other_order(status: ResumeStatus, change: str, advice: str = "") -> None:
-    status.inexact(f"{change}, so the data order differs. Weights and optimizer are loaded{advice}")
+# Another length or batch size.
 
 
-def _describe_ranks(ranks_then: int | None, ranks_now: int) -> str:
+def _for_other_length(saved: Position, cursor: Cursor, status: ResumeStatus) -> Position:
+    position = _with_todays_sizes(saved, cursor)
+    if not saved.batches_taken:
+        status.intended_change = "the data has another length"
+        return attrs.evolve(position, prefetch=None)
+    status.inexact(f"the data had {saved.length} batches and now has {cursor.length}")
+    return attrs.evolve(position, batch_offset=0, rank_offset=0)
+
+
+def _for_other_batch_size(
+    saved: Position, old_size: int | None, cursor: Cursor, status: ResumeStatus
+) -> Position:
+    status.intended_change = "the batch size has changed"
+    position = _with_todays_sizes(saved, cursor)
+    if not saved.batches_taken:
+        return attrs.evolve(position, prefetch=None)
+    loader = cursor.data_parts.loaders[0]
+    new_size = loaders.batch_size(loader)
+    if old_size and new_size:
+        position = _after_samples(position, _samples_taken(saved, old_size), new_size)
+    if old_size and loaders.can_rebatch(cursor.data, loader):
+        return position
+    status.inexact(
+        f"the batch size was {[old_size]} and is now {[new_size]}, and this data cannot go on from "
+        "the same sample. Change it at an epoch's end, or use a plain DataLoader"
+    )
+    return attrs.evolve(position, batch_offset=0, rank_offset=0)
+
+
+def _with_todays_sizes(saved: Position, cursor: Cursor) -> Position:
+    position = saved.without_checks()  # The first batch is bound to differ.
+    return attrs.evolve(position, length=cursor.length, batch_sizes=cursor.batch_sizes())
+
+
+def _samples_taken(position: Position, batch_size: int) -> int:
+    """The samples that one rank has taken in this epoch."""
+    return position.batches_taken * batch_size - position.batch_offset
+
+
+def _after_samples(position: Position, samples: int, batch_size: int) -> Position:
+    """The position after so many samples, counted as batches of which the first may be short."""
+    batches = loaders.count_batches(samples, batch_size)
+    batch_offset = batches * batch_size - samples
+    return attrs.evolve(position, batches_taken=batches, batch_offset=batch_offset, prefetch=None)
+
+
+# Another number of ranks.
+
+
+def _for_other_ranks(saved: Position, cursor: Cursor, status: ResumeStatus) -> Position:
+    """Let today's ranks share what is left of the epoch. No rank's saved generators fit that."""
+    world_size = ranks.world().size
+    status.intended_change = _RANKS_CHANGED
+    if saved.saved_world_size:
+        change = _describe_ranks(saved.saved_world_size, world_size)
+    else:
+        change = "the data is shared among another number of ranks"
+    epoch_begin = Position(
+        epoch=saved.epoch,
+        batches_taken=0,
+        length=cursor.length,
+        batch_sizes=cursor.batch_sizes(),
+        sharding=cursor.sharding,
+    )
+
+    old = saved.sharding
+    new = cursor.sharding
+    if old and new and old.has_same_order(new) and saved.batch_sizes:
+        status.inexact(f"{change}; the samples are the same, and the bits are not")
+        if not saved.batches_taken:
+            return epoch_begin
+        samples_per_rank = _samples_taken(saved, saved.batch_sizes[0] or 0)
+        samples_done = samples_per_rank * old.num_replicas + saved.rank_offset
+        return _after_shared_samples(epoch_begin, samples_done, new, cursor)
+
+    advice = ". To keep the order, give both runs a DataLoader with a DistributedSampler"
+    _warn_of_other_order(status, change, advice)
+    # Leave the same fraction of the epoch as was left.
+    if saved.length and cursor.length:
+        batches_taken = saved.batches_taken * cursor.length // saved.length
+    else:
+        batches_taken = saved.batches_taken * (saved.saved_world_size or world_size) // world_size
+    return attrs.evolve(epoch_begin, batches_taken=batches_taken)
+
+
+def _after_shared_samples(
+    epoch_begin: Position, samples_done: int, sharding: Sharding, cursor: Cursor
+) -> Position:
+    """Each rank's position once all ranks together have taken `samples_done` samples."""
+    batch_sampler = cursor.data_parts.loaders[0].batch_sampler
+    sampler = batch_sampler.sampler
+    samples_left = max(0, sharding.dataset_size - samples_done)
+    drop_last = getattr(sampler, "drop_last", False)
+    # The ranks take one sample each in a round, so rounds are counted as batches are.
+    left_per_rank = loaders.count_batches(samples_left, sharding.num_replicas, drop_last)
+    done_per_rank = len(sampler) - left_per_rank
+    if not done_per_rank:
+        return epoch_begin
+    rank_offset = samples_done - done_per_rank * sharding.num_replicas
+    position = attrs.evolve(epoch_begin, rank_offset=rank_offset)
+    return _after_samples(position, done_per_rank, batch_sampler.batch_size)
+
+
+def _describe_ranks(ranks_then: int, ranks_now: int) -> str:
     return f"the checkpoint is from {ranks_then} rank(s) and this run has {ranks_now}"
 
 
-def rebatched(place: Position, cursor: Cursor, status: ResumeStatus) -> Position:
-    """Of several loaders, some may not be trained on, so only the data's length tells then."""
-    now = list(map(loaders.batch_size, cursor.data_parts.loaders))
-    then, sharing = place.batch_sizes or now, cursor.sharing
-    regrouped = place.sharing and sharing and place.sharing.replicas != sharing.replicas
-    if place.ranks or regrouped:
-        return _among_todays_ranks(place, cursor, status)
-    resized = then != now and len(then) == len(now) == 1
-    if not resized and place.length in (None, cursor.length):
-        return place
-    if resized or not place.taken:
-        status.intended_change = (
-            "the batch size has changed" if resized else "the data has another length"
-        )
-    length, place = (
-        place.length,
-        attrs.evolve(place.unchecked(), length=cursor.length, batch_sizes=now),
-    )
-    if not place.taken:
-        return attrs.evolve(place, peek=None)
-    if not resized:
-        status.inexact(f"the data had {length} batches and now has {cursor.length}")
-        return attrs.evolve(place, shift=0, lag=0)
-    if then[0] and now[0]:
-        place = _after(place, place.taken * then[0] - place.shift, now[0])
-    if not (then[0] and loaders.can_rebatch(cursor.data, cursor.data_parts.loaders[0])):
-        status.inexact(
-            f"the batch size was {then} and is now {now}, and this data cannot go on from the "
-            "same sample. Change it at an epoch's end, or use a plain DataLoader"
-        )
-        return attrs.evolve(place, shift=0, lag=0)
-    return place
-
-
-def _after(place: Position, samples: int, batch_size: int) -> Position:
-    taken = -(-samples // batch_size)
-    return attrs.evolve(place, taken=taken, shift=taken * batch_size - samples, peek=None)
-
-
-def _among_todays_ranks(place: Position, cursor: Cursor, status: ResumeStatus) -> Position:
-    """The ranks share what is left of the epoch's order. No rank's generators fit that."""
-    size, now = ranks.world().size, cursor.sharing
-    then = _sharing_then(place, now)
-    sizes = list(map(loaders.batch_size, cursor.data_parts.loaders))
-    anew = Position(
-        epoch=place.epoch, taken=0, length=cursor.length, batch_sizes=sizes, sharing=now
-    )
-    status.intended_change = _RANKS_CHANGED
-    change = _describe_ranks(place.ranks, size)
-    if not place.ranks:
-        change = "the data is shared among another number of ranks"
-    if not (then and now and then[1:] == now[1:] and place.batch_sizes):
-        advice = ". To keep the order, give both runs a DataLoader with a DistributedSampler"
-        _warn_of_other_order(status, change, advice)
-        if place.length and cursor.length:  # The same share of the epoch is left.
-            return attrs.evolve(anew, taken=place.taken * cursor.length // place.length)
-        return attrs.evolve(anew, taken=place.taken * (place.ranks or size) // size)
-    status.inexact(f"{change}; the samples are the same, and the bits are not")
-    done = (place.taken * (place.batch_sizes[0] or 0) - place.shift) * then.replicas + place.lag
-    batches = cursor.data_parts.loaders[0].batch_sampler
-    sampler = batches.sampler
-    whole, rest = divmod(max(0, now.samples - done), now.replicas)
-    left = whole + (rest > 0 and not getattr(sampler, "drop_last", False))
-    if not place.taken or not (passed := len(sampler) - left):
-        return anew
-    anew = attrs.evolve(anew, lag=done - passed * now.replicas)
-    return _after(anew, passed, batches.batch_size)
-
-
-def _sharing_then(place: Position, now: Sharing | tuple[()]) -> Sharing | None:
-    """An earlier release did not store it, but the data's length shows a sampler like today's."""
-    if place.sharing is not None or not (now and place.ranks and place.batch_sizes):
-        return place.sharing or None
-    batches = now.samples / place.ranks / (place.batch_sizes[0] or 1)
-    is_alike = place.ranks > 1 and abs(batches - (place.length or 0)) < 1
-    return now._replace(replicas=place.ranks) if is_alike else None
-
-
-def check_length(place: Position, cursor: Cursor, status: ResumeStatus) -> None:
-    """For a run that had ended: with other data, its result is not this script's."""
-    if place.length not in (None, cursor.length) and not status.warned:
-        status.inexact(
-            f"the data had {place.length} batches and now has {cursor.length}, but the result is "
-            "that of the run which has ended. Give a new run a folder of its own"
-        )
+def _warn_of_other_order(status: ResumeStatus, change: str, advice: str = "") -> None:
+    status.inexact(f"{change}, so the data order differs. Weights and optimizer are loaded{advice}")

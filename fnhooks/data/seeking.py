@@ -1,9 +1,22 @@
-"""The way back to a place in the data, and the signs on it that the data is not as it was."""
+"""Bringing the data back to a saved position, and noticing on the way if the data has changed.
+
+Most data cannot jump to a batch, so the epoch is replayed. For a shuffled `DataLoader` that was
+saved after 40 batches of epoch 2, `seek` does this:
+
+    1. Restore the generators to how they stood when epoch 2 began.
+    2. Call `set_epoch(2)` and `iter(loader)`, which gives the same shuffle as then.
+    3. Fetch the first batch, and compare it with its saved fingerprint.
+    4. Fetch 39 more batches and discard them.
+    5. Fetch again any batch that had been fetched but not trained on.
+    6. Put the global generators back, and give the data's own their states from the save.
+
+There are two faster ways. Where it is safe, step 4 passes over the sampler's indices and loads no
+sample. Data with a `state_dict` of its own loads that state in place of step 4.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,14 +28,13 @@ from torch.utils.data import DataLoader
 from fnhooks.base import alarm, fingerprints, ranks, rng
 from fnhooks.base.bars import bar_class, patient_stderr
 from fnhooks.base.resume_status import DECLARE, ResumeStatus
-from fnhooks.data import loaders
-from fnhooks.data.batch_indices import indices_of
+from fnhooks.data import batch_indices, loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import EpochStart, LookAhead, Position, SamplerState
+from fnhooks.data.positions import EpochStart, Position, Prefetch, SamplerState
 from fnhooks.wrappers import workers
 
 _LONG_REPLAY_SECONDS = 60
-_ANOTHER_BATCH = (
+_ANOTHER_FIRST_BATCH = (
     "the epoch begins with another batch than it did. Either the data has changed, or it draws on "
     "something that is not saved: seed it, use no persistent workers with a random dataset, or "
     + DECLARE
@@ -30,37 +42,199 @@ _ANOTHER_BATCH = (
 
 
 def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> None:
-    """Go to the cursor's goal. The global generators and the extras are left as they are."""
-    if (goal := cursor.target) is None:
+    """Go to the cursor's target. The global generators and the extras are left as they are."""
+    target = cursor.target
+    if target is None:
         return
-    contents, own_state = cursor.data_parts, cursor.stateful and goal.loader is not None
-    extras, suspect = contents.extras_now(), status.suspect
-    if goal.taken and (loss := _known_loss(cursor, own_state)):
-        suspect(loss)
+    data_parts = cursor.data_parts
+    has_loader_state = cursor.is_stateful and target.loader_state is not None
+    extras = data_parts.copy_extras()
+    if target.batches_taken and (loss := _known_loss(cursor, has_loader_state)):
+        status.suspect(loss)
+
     with rng.preserved():
-        for loader in contents.loaders:
+        for loader in data_parts.loaders:
             workers.drop_workers(loader)
-        if own_state:
-            _load(cursor, goal, status)
-        elif goal.taken:
-            _skip(cursor, goal, status, loaders.can_skip_by_index(cursor.data, skip_by_index))
+        if has_loader_state:
+            _load_loader_state(cursor, target, status)
+        elif not target.batches_taken:
+            _start_persistent_workers(cursor, target)
+        elif loaders.can_skip_by_index(cursor.data, skip_by_index):
+            _skip_by_index(cursor, target, status)
         else:
-            _start_workers(cursor, goal)
-        if goal.peek:
-            _fetch_again(cursor, goal.peek)
-    contents.load_extras(extras)
-    cursor.target, ownerless = None, _restore(cursor, goal)
-    if cursor.items is None:
-        cursor.watching = _watching(cursor, goal.carried, ownerless, suspect)
-    elif ownerless:
-        suspect(_no_owner(ownerless))
+            _replay(cursor, target, status)
+        if target.prefetch:
+            _prefetch_again(cursor, target.prefetch)
+
+    data_parts.load_extras(extras)
+    data_parts.search_again()  # The pass may have made a generator, or replaced one.
+    missing_paths = data_parts.restore_rng(target.rng_states)
+    cursor.target = None
+    if cursor.iterator is None:  # The next `set_epoch` may yet make what is missing.
+        cursor.around_set_epoch = _reporting_losses(
+            cursor, target.sampler_state, missing_paths, status.suspect
+        )
+    elif missing_paths:
+        status.suspect(_describe_missing_generators(missing_paths))
 
 
-def _known_loss(cursor: Cursor, own_state: bool) -> str | None:
-    contents = cursor.data_parts
-    if any(one.num_workers > 1 and not getattr(one, "in_order", True) for one in contents.loaders):
-        return "with in_order=False, samples may be lost or repeated; leave it out"
-    if own_state and any(map(workers.drops_its_buffer, contents.parts)):
+# The ways to the position.
+
+
+def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
+    """Begin the epoch again, and fetch and discard its finished batches."""
+    losses = _collect_losses(cursor, target)
+    with contextlib.ExitStack() as stack:
+        if target.batch_offset or target.rank_offset:
+            stack.enter_context(_with_stand_in_sampler(cursor, target))
+        else:
+            _start_persistent_workers(cursor, target)
+        iterator = _begin_epoch_again(cursor, target)
+        _check_first_batch(status, target.epoch_start, next(iterator, END), losses)
+        other_batches = _next_items(iterator, target.batches_taken - 1)
+        if loaders.is_in_memory(cursor.data):
+            _discard(other_batches)
+        else:
+            _discard_showing_progress(other_batches, target.batches_taken)
+
+
+def _skip_by_index(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
+    """Begin the epoch again, and load none of its finished batches but the first, to compare it."""
+    losses = _collect_losses(cursor, target)
+    epoch_start = target.epoch_start
+    batches_to_load = 1 if epoch_start and epoch_start.first_batch else 0
+    has_workers = cursor.data.num_workers > 0
+    with _with_stand_in_sampler(cursor, target) as indices:
+        if has_workers:  # They are handed their indices within `iter`, so say it beforehand.
+            indices.skipped = range(batches_to_load, target.batches_taken)
+        iterator = _begin_epoch_again(cursor, target)
+        first_batch = next(iterator, END) if batches_to_load else None
+        _check_first_batch(status, epoch_start, first_batch, losses)
+        if not has_workers:
+            _discard(_next_items(indices.current, target.batches_taken - batches_to_load))
+
+
+def _load_loader_state(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
+    """Let data that has a `load_state_dict` find the position itself."""
+    if target.batches_taken and loaders.has_stock_order(cursor.data):
+        # With torch's own samplers one more pass changes nothing, so the first batch is checked.
+        _start_persistent_workers(cursor, target)
+        _check_first_batch(
+            status, target.epoch_start, next(_begin_epoch_again(cursor, target), END), losses=[]
+        )
+        workers.drop_iterator(cursor.data)
+    cursor.data.load_state_dict(target.loader_state)
+    cursor.passes_begun = max(cursor.passes_begun, 1)  # The data may now be asked for its state.
+    if target.batches_taken:
+        _begin_epoch_again(cursor, target)
+    elif isinstance(cursor.data, DataLoader):
+        iter(cursor.data)  # torchdata applies its state here, and draws more than at other times.
+    else:
+        cursor.loaded_between_passes = True
+
+
+def _prefetch_again(cursor: Cursor, prefetch: Prefetch) -> None:
+    """Repeat the fetches of the batches that were not trained on."""
+    cursor.data_parts.restore_rng(prefetch.rng_states)
+    cursor.prefetch = prefetch
+    for _ in range(prefetch.count):
+        cursor.prefetched.append(cursor.fetch())
+    cursor.prefetched[: len(prefetch.batches)] = prefetch.batches
+
+
+# Beginning the epoch as it began.
+
+
+def _start_persistent_workers(cursor: Cursor, target: Position) -> None:
+    """Start them if they were running, since a loader then draws less at the start of a pass."""
+    if target.epoch_start:
+        were_running = target.epoch_start.workers_started
+    else:
+        were_running = target.workers_started
+    if not were_running:
+        return
+    for loader in cursor.data_parts.loaders:
+        if loader.persistent_workers:
+            iter(loader)
+
+
+@contextlib.contextmanager
+def _with_stand_in_sampler(
+    cursor: Cursor, target: Position
+) -> Iterator[batch_indices.BatchIndices]:
+    """Start the persistent workers, and give the target's offsets to a pass begun in the block."""
+    with batch_indices.standing_in(cursor.data_parts.loaders[0]) as indices:
+        # Their iterator keeps the sampler that it is made with, which must be the stand-in.
+        _start_persistent_workers(cursor, target)
+        indices.batch_offset = target.batch_offset
+        indices.rank_offset = target.rank_offset
+        yield indices
+
+
+def _begin_epoch_again(cursor: Cursor, target: Position) -> Iterator[Any]:
+    epoch_start = target.epoch_start
+    if epoch_start:
+        cursor.data_parts.restore_rng(epoch_start.rng_states)
+        cursor.data_parts.load_extras(epoch_start.extras)
+        iterator = cursor.begin_pass(epoch_start.set_epoch_in_wrappers)
+    else:
+        iterator = cursor.begin_pass()
+        epoch_start = cursor.epoch_start
+    if epoch_start:
+        cursor.epoch_start = attrs.evolve(
+            epoch_start, batch_offset=target.batch_offset, rank_offset=target.rank_offset
+        )
+    return iterator
+
+
+# Discarding batches.
+
+
+def _next_items(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    # `islice` would call `iter` again, at which a hand-written iterator may start anew.
+    for _ in range(count):
+        item = next(iterator, END)
+        if item is END:
+            return
+        yield item
+
+
+def _discard(items: Iterable[Any]) -> None:
+    for _ in items:
+        pass
+
+
+def _discard_showing_progress(batches: Iterable[Any], total: int) -> None:
+    """On rank 0, draw a bar, and say once how to avoid a replay that is going to be long."""
+    started_at = time.monotonic()
+    may_advise = ranks.is_main()
+    if ranks.is_main():
+        title = "fnhooks: replaying finished batches"
+        batches = bar_class()(batches, title, total, initial=1, mininterval=1, file=patient_stderr)
+    for done, _ in enumerate(batches, 1):
+        alarm.progress()
+        seconds = time.monotonic() - started_at
+        expected_seconds = seconds / done * total
+        if may_advise and seconds > 1 and expected_seconds > _LONG_REPLAY_SECONDS:
+            may_advise = False
+            logging.getLogger("fnhooks").warning(
+                "fnhooks: replaying %d finished batches will take about %.0f minutes. If the data "
+                "is endless and keeps nothing, pass live(data); for a DataLoader whose dataset "
+                "draws no random numbers, pass skip_by_index=True",
+                total,
+                expected_seconds / 60,
+            )
+
+
+# Signs that the data is not as it was.
+
+
+def _known_loss(cursor: Cursor, has_loader_state: bool) -> str | None:
+    """Describe a setting with which no resume in the middle of an epoch can be exact."""
+    for loader in cursor.data_parts.loaders:
+        if loader.num_workers > 1 and not getattr(loader, "in_order", True):
+            return "with in_order=False, samples may be lost or repeated; leave it out"
+    if has_loader_state and any(map(workers.drops_its_buffer, cursor.data_parts.parts)):
         return (
             "the stream's state omits the samples in its shuffle buffer, so they are lost. "
             "A plain DataLoader replays the epoch and loses none"
@@ -68,129 +242,60 @@ def _known_loss(cursor: Cursor, own_state: bool) -> str | None:
     return None
 
 
-def _restore(cursor: Cursor, goal: Position) -> list[str]:
-    cursor.data_parts.search_again()  # The pass may have made a generator, or replaced one.
-    return cursor.data_parts.restore(goal)
+def _collect_losses(cursor: Cursor, target: Position) -> list[str]:
+    """A list to which the next `set_epoch` adds a description of any lost sampler state."""
+    losses: list[str] = []
+    saved = target.epoch_start.sampler_state if target.epoch_start else {}
+    cursor.around_set_epoch = _reporting_losses(cursor, saved, [], report=losses.append)
+    return losses
 
 
-def _no_owner(paths: list[str]) -> str:
+@contextlib.contextmanager
+def _reporting_losses(
+    cursor: Cursor, saved: SamplerState, missing_paths: list[str], report: Callable[[str], object]
+) -> Iterator[None]:
+    """Report lost sampler state or generators, unless the `set_epoch` in the block remakes them."""
+    attributes_before = cursor.sampler_watch.attributes()
+    yield
+    if missing_paths:
+        cursor.data_parts.search_again()
+    if loss := cursor.sampler_watch.find_loss(saved, attributes_before):
+        report(loss)
+        return
+    generators = cursor.data_parts.generators_by_path
+    still_missing = [path for path in missing_paths if path not in generators]
+    if still_missing:
+        report(_describe_missing_generators(still_missing))
+
+
+def _describe_missing_generators(paths: list[str]) -> str:
+    listed = ", ".join(f"data{path}" for path in paths[:3])
     return (
-        f"the data has no generator for the saved state of data{', data'.join(paths[:3])}. "
+        f"the data has no generator for the saved state of {listed}. "
         f"Make it before the run and keep its name, or {DECLARE}"
     )
 
 
-@contextlib.contextmanager
-def _watching(
-    cursor: Cursor, carried: SamplerState, ownerless: list[str], report: Callable[[str], object]
-) -> Iterator[None]:
-    """Report what the data has lost, but for what the `set_epoch` in the block makes anew."""
-    before = cursor.carryover.attributes()
-    yield
-    if ownerless:
-        cursor.data_parts.search_again()
-    if lost := cursor.carryover.lost(carried, before):
-        report(lost)
-    elif ownerless := [path for path in ownerless if path not in cursor.data_parts.owners]:
-        report(_no_owner(ownerless))
-
-
-def _start_workers(cursor: Cursor, goal: Position) -> None:
-    """A loader whose workers are running draws less at the start of a pass."""
-    for loader in cursor.data_parts.loaders if (goal.start or goal).workers_started else ():
-        if loader.persistent_workers:
-            iter(loader)
-
-
-def _fetch_again(cursor: Cursor, peek: LookAhead) -> None:
-    cursor.data_parts.restore(peek)
-    cursor.peeked = peek
-    for _ in range(peek.count):
-        cursor.ahead.append(cursor.first() if cursor.items is None else next(cursor.items, END))
-    cursor.ahead[: len(peek.batches)] = peek.batches
-
-
-def _load(cursor: Cursor, goal: Position, status: ResumeStatus) -> None:
-    if goal.taken and loaders.has_stock_order(cursor.data):  # So one more pass changes nothing.
-        _start_workers(cursor, goal)
-        _check_first(status, goal.start, next(_begin_again(cursor, goal), END), [])
-        workers.drop_iterator(cursor.data)
-    cursor.data.load_state_dict(goal.loader)
-    cursor.passes += not cursor.passes
-    if goal.taken:
-        _begin_again(cursor, goal)
-    elif isinstance(cursor.data, DataLoader):
-        iter(cursor.data)  # torchdata applies its state here, and draws more than at other times.
-    else:
-        cursor.just_loaded = True
-
-
-def _begin_again(cursor: Cursor, goal: Position) -> Iterator[Any]:
-    if start := goal.start:
-        cursor.data_parts.restore(start)
-        cursor.data_parts.load_extras(start.extras)
-    items = cursor.begin(start.wrapped_too if start else True)
-    if start := start or cursor.start:
-        cursor.start = attrs.evolve(start, shift=goal.shift, lag=goal.lag)
-    return items
-
-
-def _skip(cursor: Cursor, goal: Position, status: ResumeStatus, by_index: bool) -> None:
-    """Pass over the finished batches. By index, only the first is loaded, to be compared."""
-    lost: list[str] = []
-    cursor.watching = _watching(cursor, goal.start.carried if goal.start else {}, [], lost.append)
-    loaded = int(not by_index or bool(goal.start and goal.start.first))
-    with contextlib.ExitStack() as stack:
-        if stands_in := by_index or goal.shift or goal.lag:
-            indices = stack.enter_context(indices_of(cursor.data_parts.loaders[0]))
-        _start_workers(cursor, goal)
-        if stands_in:
-            indices.shift, indices.lag = goal.shift, goal.lag
-        if by_index and cursor.data.num_workers:  # They are handed their indices within `iter`.
-            indices.gap = range(loaded, goal.taken)
-        items = _begin_again(cursor, goal)
-        _check_first(status, goal.start, next(items, END) if loaded else None, lost)
-        if by_index:
-            items = iter(()) if cursor.data.num_workers else indices.current
-        # Not `islice`: it would call `iter` again, at which a hand-written iterator may start anew.
-        rest = map(next, itertools.repeat(items, goal.taken - loaded))
-        if by_index or loaders.is_in_memory(cursor.data):
-            sum(1 for _ in rest)
-        else:
-            _replay(rest, goal.taken)
-
-
-def _check_first(
-    status: ResumeStatus, start: EpochStart | None, batch: Any, lost: list[str]
+def _check_first_batch(
+    status: ResumeStatus, epoch_start: EpochStart | None, batch: Any, losses: list[str]
 ) -> None:
-    """The first batch is better evidence than the attributes that were `lost`."""
-    differs, first = None, start and start.first
-    if isinstance(first, int):
-        differs = first != fingerprints.digest(batch, _counted_by_version_2)
-    elif isinstance(first, list):
-        differs = fingerprints.differ(first, fingerprints.of_batch(batch), in_detail=False)
-    if differs or (lost and differs is None):
-        status.suspect(lost[0] if lost else _ANOTHER_BATCH)
+    """The first batch is better evidence than `losses`, which count only if it cannot tell."""
+    differs = _first_batch_differs(epoch_start, batch)
+    if differs is None:
+        differs = bool(losses)
+    if differs:
+        status.suspect(losses[0] if losses else _ANOTHER_FIRST_BATCH)
 
 
-def _counted_by_version_2(leaf: Any) -> bool:
+def _first_batch_differs(epoch_start: EpochStart | None, batch: Any) -> bool | None:
+    """Whether the epoch began with another batch than this, or None if nothing can tell."""
+    saved = epoch_start.first_batch if epoch_start else None
+    if isinstance(saved, int):
+        return saved != fingerprints.digest(batch, _is_in_digest_of_release_2)
+    if isinstance(saved, list):
+        return fingerprints.differ(saved, fingerprints.of_batch(batch), in_detail=False)
+    return None
+
+
+def _is_in_digest_of_release_2(leaf: Any) -> bool:
     return fingerprints.is_on_host(leaf) and not isinstance(leaf, str | float)
-
-
-def _replay(batches: Iterable[Any], total: int) -> None:
-    began, told = time.monotonic(), not ranks.is_main()
-    if ranks.is_main():
-        title = "fnhooks: replaying finished batches"
-        batches = bar_class()(batches, title, total, initial=1, mininterval=1, file=patient_stderr)
-    for done, _ in enumerate(batches, 1):
-        alarm.progress()
-        seconds = time.monotonic() - began
-        if not told and seconds > 1 and seconds / done * total > _LONG_REPLAY_SECONDS:
-            told = True
-            logging.getLogger("fnhooks").warning(
-                "fnhooks: replaying %d finished batches will take about %.0f minutes. If the data "
-                "is endless and keeps nothing, pass live(data); for a DataLoader whose dataset "
-                "draws no random numbers, pass skip_by_index=True",
-                total,
-                seconds / done * total / 60,
-            )

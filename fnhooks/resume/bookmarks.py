@@ -11,10 +11,9 @@ from typing import Any
 
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data import rebatching, seeking
-from fnhooks.data.cursor import Cursor
 from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position
-from fnhooks.run.runtime import Bookmark, Runtime
+from fnhooks.run.runtime import Runtime
 
 
 def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bool) -> None:
@@ -23,21 +22,21 @@ def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bo
     cursor = feed.cursor
     resumed = bool(run.origin.file)
     position = _position_to_go_on_from(run, feed.accumulate)
-    if state.step or state.epoch or state.epoch_step or resumed or position.peek:
+    if state.step or state.epoch or state.epoch_step or resumed or position.prefetch:
         cursor.set_target(rebatching.rebatched(position, cursor, status))
-        feed.measure_pass()
-        feed.seek_target = functools.partial(seeking.seek, cursor, status, skip_by_index)
+        feed.plan_seek(functools.partial(seeking.seek, cursor, status, skip_by_index))
     is_used_iterator = run.bookmark.iterator is not None and isinstance(cursor.data, Iterator)
     if not resumed and (feed.one_shot or is_used_iterator):
-        _continue_iterator(cursor, run.bookmark)
-    if feed.live:
+        cursor.continue_without_seeking(run.bookmark.iterator, run.bookmark.prefetched)
+    if feed.is_live:
         status.reason_not_verified = "the data is live"
     same_accumulate = position.accumulate in (None, feed.accumulate)
     if not same_accumulate:
         status.intended_change = "accumulate has changed"
     same_epoch_length = state.steps_per_epoch in (None, feed.steps_per_epoch)
-    same_steps = same_accumulate and same_epoch_length and position.taken == cursor.taken
-    if cursor.taken and feed.steps_per_epoch and not same_steps:
+    same_batches_taken = position.batches_taken == cursor.batches_taken
+    same_steps = same_accumulate and same_epoch_length and same_batches_taken
+    if cursor.batches_taken and feed.steps_per_epoch and not same_steps:
         run.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
 
 
@@ -48,26 +47,8 @@ def _position_to_go_on_from(run: Runtime, accumulate: int) -> Position:
         position = Position.of(run.bookmark.position)
         if position.epoch == state.epoch and position.epoch_step in (None, state.epoch_step):
             # A returned state may go on with other data, which is no fault.
-            return position if run.origin.file else position.unchecked()
-    return Position(epoch=state.epoch, taken=state.epoch_step * accumulate)
-
-
-def _continue_iterator(cursor: Cursor, bookmark: Bookmark) -> None:
-    """Skip nothing, since the data is an iterator that stands at the target already."""
-    is_same_iterator = bookmark.iterator is cursor.data
-    prefetched = list(bookmark.prefetched) if is_same_iterator else []
-    target = cursor.target
-    cursor.target = None
-    if not target or not (cursor.taken or prefetched):
-        return
-    if is_same_iterator and isinstance(cursor.data, Iterator):
-        cursor.items = cursor.data  # At `iter`, a hand-written iterator might begin anew.
-    else:
-        cursor.items = iter(cursor.data)
-    cursor.passes = 1
-    cursor.start = target.start
-    cursor.peeked = target.peek
-    cursor.ahead = prefetched
+            return position if run.origin.file else position.without_checks()
+    return Position(epoch=state.epoch, batches_taken=state.epoch_step * accumulate)
 
 
 def stored_position(run: Runtime, feed: Feed | None) -> dict[str, Any] | None:
@@ -81,8 +62,9 @@ def update_bookmark(run: Runtime, feed: Feed | None) -> None:
     if feed is None:
         return
     cursor = feed.cursor
-    is_partly_used = cursor.items is cursor.data or (feed.one_shot and bool(cursor.ahead))
+    is_partly_used = cursor.iterator is cursor.data or (feed.one_shot and bool(cursor.prefetched))
     if is_partly_used:
-        run.bookmark = run.bookmark._replace(iterator=cursor.data, prefetched=tuple(cursor.ahead))
+        prefetched = tuple(cursor.prefetched)
+        run.bookmark = run.bookmark._replace(iterator=cursor.data, prefetched=prefetched)
     else:
         run.bookmark = run.bookmark._replace(iterator=None, prefetched=())

@@ -48,7 +48,7 @@ def test_no_sample_is_lost_or_repeated_but_for_the_padding(size, legs, shuffle, 
     assert state.epoch == 1 and max(lost, repeated) < replicas and (drop_last or not lost)
 
 
-def test_a_file_that_does_not_name_its_sampler_goes_on_if_its_length_fits():
+def test_a_file_that_does_not_name_its_sampler_goes_on_in_another_order():
     def loader(replicas, batch_size):
         return DataLoader(range(96), batch_size, sampler=DistributedSampler(range(96), replicas, 0))
 
@@ -56,7 +56,7 @@ def test_a_file_that_does_not_name_its_sampler_goes_on_if_its_length_fits():
     saved = load("a/checkpoint-000000005.pt")
     del saved["ranks"][0]["data"]["sharing"]
     torch.save(saved | {"ranks": saved["ranks"] * 2}, "old.pt")
-    with pytest.warns(fh.InexactResume, match="the samples are the same"):
-        assert attempt(loader(1, 8), 0, "old.pt", "b")[0] == list(loader(1, 8).sampler)[40:]
+    with pytest.warns(fh.InexactResume, match="data order differs"):
+        assert len(attempt(loader(1, 8), 0, "old.pt", "b")[0]) == 56
     with pytest.warns(fh.InexactResume, match="data order differs"):
         assert len(attempt(DataLoader(range(96), 8, shuffle=True), 0, "old.pt", "c")[0]) == 56
