@@ -31,7 +31,7 @@ def standing_in(loader: Any) -> Iterator[BatchIndices]:
         yield stand_in
     finally:
         vars(loader)[name] = stand_in.sampler
-        stand_in.reset()  # The iterator of persistent workers keeps it for later passes.
+        stand_in.clear_settings()  # The iterator of persistent workers keeps it for later passes.
 
 
 class BatchIndices:
@@ -39,9 +39,9 @@ class BatchIndices:
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
-        self.reset()
+        self.clear_settings()
 
-    def reset(self) -> None:
+    def clear_settings(self) -> None:
         self.skipped = range(0)  # The numbers of the batches to leave out.
         self.batch_offset = 0
         self.rank_offset = 0

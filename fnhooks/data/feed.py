@@ -98,7 +98,7 @@ class Feed:
         is_streamed = loaders.is_streamed(data_parts.parts)
         workers_may_die = may_be_interrupted and data_parts.has_workers
         answers = ranks.gather((self.cursor.length, is_streamed, workers_may_die), "the data")
-        lengths = [length for length, _, _ in answers]
+        lengths: list[Any] = [length for length, _, _ in answers]
         any_is_streamed = any(streamed for _, streamed, _ in answers)
 
         self.length: int | None = None if None in lengths else min(lengths)

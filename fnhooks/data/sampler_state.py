@@ -77,7 +77,7 @@ class SamplerWatch:
 
     def attributes(self) -> dict[str, dict[str, Attribute]]:
         """Each part's attributes. Take them before `set_epoch`, and give them to `find_loss`."""
-        return valmap(_attributes, self._parts)
+        return {name: _attributes(part) for name, part in self._parts.items()}
 
     def find_loss(
         self, saved: SamplerState, before_set_epoch: Mapping[str, Mapping[str, Attribute]]
@@ -141,7 +141,7 @@ def _attributes(part: Any) -> dict[str, Attribute]:
 def _summaries(part: Any) -> dict[str, Any]:
     if isinstance(part, Iterator):  # Its attributes are only its position in a pass.
         return {}
-    return valmap(_summary, vars(part))
+    return {key: _summary(value) for key, value in vars(part).items()}
 
 
 def _summary(value: Any) -> Any:
