@@ -5,25 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import os
 import pickle
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
-from toolz import merge
 
 from fnhooks.base import ranks
-from fnhooks.storage import frozen_parameters, shards, stores, trailer
+from fnhooks.storage import frozen_parameters, shard_files, shards, stores, trailer
 from fnhooks.storage.encoding import Encoder, decode, spelled
+from fnhooks.storage.shard_files import shard_folders as shard_folders
 from fnhooks.storage.stores import Location
 from fnhooks.wrappers.tensors import holders
 
 FORMAT = 2  # The newest that is read. A file has the oldest version that holds what it holds.
-_OWN = "own-{}.pt"  # Among the shards, with a rank's number.
-SHARDS = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
 
 
 class DamagedFile(Exception):
@@ -67,7 +63,7 @@ def prepare(
     counts = ranks.gather((len(sharded), len(own)), "what is sharded")
     is_sharded = any(count for count, _ in counts)
     if is_sharded or any(count for _, count in counts):
-        plain["shards"] = _write_shards(path, sharded if is_sharded else None, own)
+        plain["shards"] = shard_files.write_shards(path, sharded if is_sharded else None, own)
     return PendingWrite(path, plain)
 
 
@@ -76,56 +72,15 @@ def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
     return {"format": 2 if "base" in plain else encoder.version} | plain
 
 
-def shard_folder(path: Location, token: str) -> Location:
-    return path.with_name(f"{path.name}.{token}.shards")
-
-
-def shard_folders(path: Location) -> dict[str, Location]:
-    """The folders of shards that are named after this file, by their token."""
-    matches = filter(None, map(SHARDS.fullmatch, stores.names(path.parent)))
-    return {m["token"]: path.with_name(m[0]) for m in matches if m["file"] == path.name}
-
-
-def _write_shards(path: Location, tensors: dict[str, Any] | None, own: list[Any]) -> dict[str, Any]:
-    # A new name each time, so that the file being replaced stays whole until the very end.
-    token = ranks.gather(os.urandom(4).hex(), "a name for the shards")[0]
-    folder = shard_folder(path, token)
-    try:
-        with stores.staged(folder) as local:
-            local.mkdir(parents=True, exist_ok=True)
-            if own:
-                stores.replace(
-                    local / _OWN.format(ranks.world().rank), functools.partial(trailer.save, own)
-                )
-            ranks.wait("each rank's own values")
-            if tensors is not None:
-                shards.save(tensors, local)
-            names = sorted(os.listdir(local))
-            mine = _share(names) if local == folder else names  # Else each rank has its own.
-            checksums = {name: trailer.checksum(local / name) for name in mine}
-        sums = ranks.gather(checksums, "checksums")
-    except BaseException:
-        with contextlib.suppress(OSError):
-            stores.remove_tree(folder)
-        raise
-    return {"token": token, "files": merge(*sums)}
-
-
 def copy(source: Location, target: Location) -> None:
-    _copy_shards(source, target)
+    shard_files.copy_shards(source, target)
     stores.copy(source, target)
 
 
 def prepare_copy(source: Location, target: Location) -> PendingWrite:
     """For a copy whose plain data is to be changed. One rank calls it."""
-    _copy_shards(source, target)
+    shard_files.copy_shards(source, target)
     return PendingWrite(target, _load(source))
-
-
-def _copy_shards(source: Location, target: Location) -> None:
-    for token, folder in shard_folders(source).items():
-        for name in stores.names(folder):
-            stores.copy(folder / name, shard_folder(target, token) / name)
 
 
 def _load(path: Location) -> Any:
@@ -151,7 +106,7 @@ def read(path: Location) -> dict[str, Any]:
 
 def own_values(saved: dict[str, Any], rank: int) -> Any:
     """Those that a rank has in a file of its own, beside one that has been `read`."""
-    own = torch.load(saved["pieces"].local(_OWN.format(rank)), "cpu", weights_only=True)
+    own = torch.load(saved["pieces"].local(shard_files.OWN.format(rank)), "cpu", weights_only=True)
     return decode(own, functools.partial(shards.Shard, saved["pieces"]))
 
 
@@ -175,11 +130,11 @@ def _checked(path: Location) -> Iterator[BinaryIO]:
 
 def _checked_shards(path: Location, saved: dict[str, Any]) -> shards.Pieces:
     listing = saved.get("shards", {"token": "", "files": {}})
-    folder = shard_folder(path, listing["token"])
+    folder = shard_files.shard_folder(path, listing["token"])
     if listing["files"] and not folder.exists():  # They have moved with the file, behind a link.
-        folder = shard_folder(path.resolve(), listing["token"])
+        folder = shard_files.shard_folder(path.resolve(), listing["token"])
     pieces = shards.Pieces(folder)
-    for name in _share(listing["files"]):
+    for name in shard_files.share(listing["files"]):
         piece = folder / Path(name).name
         if (
             not piece.is_file()
@@ -236,9 +191,3 @@ def read_on_all_ranks(path: Location) -> dict[str, Any]:
     if problem := next(filter(None, ranks.gather(problem, "a file's soundness")), None):
         raise DamagedFile(problem)
     return saved
-
-
-def _share(names: Iterable[str]) -> list[str]:
-    """This rank's part of the shards' files: those that it wrote, as far as it can be."""
-    writers = {name: int(found[0]) if (found := re.search(r"\d+", name)) else 0 for name in names}
-    return [name for name in writers if writers[name] % ranks.world().size == ranks.world().rank]

@@ -13,7 +13,7 @@ import attrs
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.schedules import At, Schedule
-from fnhooks.storage import files, stores
+from fnhooks.storage import files, shard_files, stores
 from fnhooks.storage.stores import Location
 from fnhooks.storage.urls import TEMPORARY
 
@@ -42,7 +42,7 @@ def remove(paths: list[Location]) -> None:
         path.unlink(missing_ok=True)
     gone = {path.name for path in paths}
     for name in stores.names(paths[0].parent) if paths else ():
-        if (match := files.SHARDS.fullmatch(name)) and match["file"] in gone:
+        if (match := shard_files.SHARDS.fullmatch(name)) and match["file"] in gone:
             stores.remove_tree(paths[0].with_name(name))
 
 
@@ -57,9 +57,9 @@ def set_aside_count(path: Location) -> int:
 def set_aside(path: L) -> L:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
     free = numbered_path(path, set_aside_count(path) + 1)
-    for token, folder in files.shard_folders(path).items():
+    for token, folder in shard_files.shard_folders(path).items():
         if stores.names(folder):  # Some stores go on listing a folder that has been emptied.
-            folder.rename(files.shard_folder(free, token))  # type: ignore[arg-type]
+            folder.rename(shard_files.shard_folder(free, token))  # type: ignore[arg-type]
     path.rename(free)  # type: ignore[arg-type]
     warn(f"{path} is from another run and is now {free.name}")
     return free
@@ -164,7 +164,7 @@ class RunFolders:
             for name in names:  # What a kill has left behind.
                 if name.startswith(".") and name.endswith(TEMPORARY):
                     (folder / name).unlink(missing_ok=True)
-                elif (match := files.SHARDS.fullmatch(name)) and match["file"] not in names:
+                elif (match := shard_files.SHARDS.fullmatch(name)) and match["file"] not in names:
                     stores.remove_tree(folder / name)
             yield known
 
