@@ -1,13 +1,24 @@
-"""Turning values into what `torch.load(weights_only=True)` reads, and back."""
+"""Turning values into what `torch.load(weights_only=True)` reads, and back.
+
+Loading with `weights_only=True` can run no code, but it accepts few types. A value of another
+common type is therefore stored as a tagged dict that says how to build it again:
+
+    deque([1, 2], maxlen=5)    ->    {"__fnhooks__": "deque", "args": [[1, 2], 5]}
+
+Any other value is refused when it is saved, rather than when the file is needed.
+
+Throughout, `where` names the value at hand, as in `optimizer['state'][0]`. It appears in errors,
+and it is the key of a tensor's buffer and of a sharded tensor.
+"""
 
 from __future__ import annotations
 
 import enum
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,166 +27,155 @@ from fnhooks.wrappers import naming, tensors
 
 TAG = "__fnhooks__"
 
-_PLAIN = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
-_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
-_NEW_IN_VERSION_2 = {"dict", "int"}
-_MOST_BITS, _DEEPEST = 2000, 100  # Of an int that torch reads, and of nested containers.
-_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_MAX_INT_BITS = 2000  # torch cannot read a longer int.
+_MAX_DEPTH = 100  # The deepest nesting of containers that is saved.
+_TAGS_NEW_IN_VERSION_2 = {"dict", "int"}
+
+_PLAIN_TYPES = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
+_NUMPY_TYPES_SAVED_AS_PLAIN = ("float64", "int64", "bool", "str_")
+_MAPPING_TYPES = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_DEFAULT_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
-def _array(items: Any, dtype: str, shape: list[int], is_scalar: bool) -> Any:
-    import numpy
-
-    array = numpy.array(items.numpy() if torch.is_tensor(items) else items, dtype).reshape(shape)
-    return array[()] if is_scalar else array
+class _NamedTensor(NamedTuple):
+    where: str
+    tensor: torch.Tensor
 
 
-# A value of one of these kinds is stored as {TAG: kind, "args": what builds it again}.
-_BUILDERS: dict[str, Callable[..., Any]] = {
-    "bytes": bytes.fromhex,
-    "defaultdict": lambda factory, items: defaultdict(_FACTORIES[factory], items),
-    "deque": deque,
-    "dict": lambda kind, items: _MAPPINGS[kind](dict(items)),
-    "frozenset": frozenset,
-    "int": lambda digits: int(digits, 16),
-    "numpy": _array,
-    "path": Path,
-    "range": range,
-}
-
-
-def _recipe(value: Any) -> tuple[Any, ...] | None:
-    if type(value) is int:
-        return "int", hex(value)
-    if isinstance(value, Mapping) and TAG in value and not isinstance(value, defaultdict):
-        kind = type(value).__name__
-        return "dict", kind if kind in _MAPPINGS else "dict", list(value.items())
-    if isinstance(value, bytes | bytearray):
-        return "bytes", value.hex()
-    if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
-        return "defaultdict", getattr(value.default_factory, "__name__", ""), dict(value)
-    if isinstance(value, deque):
-        return "deque", list(value), value.maxlen
-    if isinstance(value, frozenset):
-        return "frozenset", list(value)
-    if isinstance(value, PurePath):
-        return "path", str(value)
-    if isinstance(value, range):
-        return "range", value.start, value.stop, value.step
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcU":
-        array = numpy.array(value)
-        if array.dtype.char in "gG":  # No other type holds a long double.
-            return None
-        native = array.astype(array.dtype.newbyteorder("="))
-        native = native.view(native.dtype.str)  # torch knows one name for each type.
-        items = array.tolist() if array.dtype.kind == "U" else torch.from_numpy(native)
-        return "numpy", items, array.dtype.str, list(array.shape), isinstance(value, numpy.generic)
-    return None
+class _CpuCopy(NamedTuple):
+    original: torch.Tensor  # Kept alive, so that no other tensor is given its address.
+    copy: torch.Tensor
 
 
 class Encoder:
     """Copies a value's containers into loadable ones, and sets sharded tensors aside.
 
-    With `buffers`, tensors are copied to the CPU too, into those of an earlier call where they
-    fit, since new memory is slower to fill.
+    With `buffers`, tensors are copied to the CPU too. The buffers of an earlier save are reused
+    where they fit, since new memory is slower to fill.
     """
 
     def __init__(self, buffers: dict[str, torch.Tensor] | None = None) -> None:
         self.buffers = buffers
-        self.version = 1  # The oldest format that holds all that was encoded.
-        self.sharded: dict[str, Any] = {}
-        self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # (original, copy)
-        self._dense: dict[Any, tuple[str, torch.Tensor]] = {}
+        self.version = 1  # The oldest version of the format that can hold all that was encoded.
+        self.sharded: dict[str, Any] = {}  # The sharded tensors that were set aside.
+        # These two are keyed by `_memory_key`, so that tied weights have one entry.
+        self._dense_tensors: dict[Hashable, _NamedTensor] = {}
+        self._cpu_copies: dict[Hashable, _CpuCopy] = {}
 
     def encode(self, value: Any, where: str) -> Any:
+        """Return a loadable form of the value, or raise `TypeError`."""
         kind = type(value)
-        if kind in _PLAIN or (kind is int and value.bit_length() < _MOST_BITS):
+        if kind in _PLAIN_TYPES:
             return value
-        if where.count("[") > _DEEPEST:
+        if kind is int and value.bit_length() < _MAX_INT_BITS:
+            return value
+        if where.count("[") > _MAX_DEPTH:
             raise TypeError(
                 f"cannot save {where[:60]}...: it holds itself, or is nested too deeply"
             )
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, where)
-        if kind.__module__ == "numpy" and kind.__name__ in ("float64", "int64", "bool", "str_"):
+            return self._encode_tensor(value, where)
+        if kind.__module__ == "numpy" and kind.__name__ in _NUMPY_TYPES_SAVED_AS_PLAIN:
             return value.item()
-        if recipe := _recipe(value):
-            self.version = 2 if recipe[0] in _NEW_IN_VERSION_2 else self.version
-            return {TAG: recipe[0], "args": self.encode(list(recipe[1:]), where)}
-        if isinstance(value, Mapping) and not isinstance(value, defaultdict):
-            return self._mapping(value, where)
-        if isinstance(value, MutableSequence) or kind is tuple:  # OmegaConf's too.
-            items = list(value)
-            if not _are_small_ints(items):  # As a generator's state is, by the thousand.
-                items = [self.encode(item, f"{where}[{i}]") for i, item in enumerate(items)]
-            return tuple(items) if kind is tuple else items
+        if recipe := _recipe_for(value):
+            if recipe.tag in _TAGS_NEW_IN_VERSION_2:
+                self.version = 2
+            return {TAG: recipe.tag, "args": self.encode(recipe.args, where)}
+        if _is_ordinary_mapping(value):
+            return self._encode_mapping(value, where)
+        if kind is tuple:
+            return tuple(self._encode_items(list(value), where))
+        if isinstance(value, MutableSequence):  # This includes OmegaConf's lists.
+            return self._encode_items(list(value), where)
         if isinstance(value, set):
-            return {self._key(item, where) for item in value}
+            return {self._encode_key(item, where) for item in value}
         if isinstance(value, str) and not isinstance(value, enum.Enum):
-            return "".join(value)
-        raise _refusal(value, where)
+            return "".join(value)  # This makes a plain `str` of a subclass.
+        raise _cannot_save(value, where)
 
     def new_buffers(self) -> dict[str, torch.Tensor]:
-        """For copies of what has been encoded. Their memory has not been touched."""
-        plain = (item for item in self._dense.values() if not item[1].is_quantized)
-        return {where: torch.empty_like(tensor, device="cpu") for where, tensor in plain}
+        """Allocate a CPU buffer for each dense tensor encoded so far. Its memory is untouched."""
+        return {
+            where: torch.empty_like(tensor, device="cpu")
+            for where, tensor in self._dense_tensors.values()
+            if not tensor.is_quantized
+        }
 
-    def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
-        items = {self._key(k, where): self.encode(v, f"{where}[{k!r}]") for k, v in value.items()}
-        if isinstance(value, OrderedDict):
-            return naming.with_versions(items, self.encode(naming.versions(value), where))
-        return Counter(items) if isinstance(value, Counter) else items
+    def _encode_items(self, items: list[Any], where: str) -> list[Any]:
+        if _are_small_ints(items):  # A random generator's state has these by the thousand.
+            return items
+        return [self.encode(item, f"{where}[{index}]") for index, item in enumerate(items)]
 
-    def _key(self, key: Any, where: str) -> Any:
+    def _encode_mapping(self, mapping: Mapping[Any, Any], where: str) -> Any:
+        items = {
+            self._encode_key(key, where): self.encode(value, f"{where}[{key!r}]")
+            for key, value in mapping.items()
+        }
+        if isinstance(mapping, OrderedDict):  # A `state_dict` carries its modules' versions.
+            versions = self.encode(naming.versions(mapping), where)
+            return naming.with_versions(items, versions)
+        if isinstance(mapping, Counter):
+            return Counter(items)
+        return items
+
+    def _encode_key(self, key: Any, where: str) -> Any:
         encoded = self.encode(key, f"a key of {where}")
         try:
             hash(encoded)
         except TypeError:
-            raise _refusal(key, f"a key of {where}") from None
+            raise _cannot_save(key, f"a key of {where}") from None
         return encoded
 
-    def _tensor(self, value: torch.Tensor, where: str) -> Any:
+    def _encode_tensor(self, value: torch.Tensor, where: str) -> Any:
         tensor = value.detach()
         if tensors.is_sharded(tensor):
-            if first := min(tensors.holders(tensor)):  # Rank 0 may have another of this name.
-                where += f" from rank {first} on"
+            first_rank = min(tensors.holders(tensor))
+            if first_rank != 0:  # Rank 0 may have another tensor of the same name.
+                where += f" from rank {first_rank} on"
             self.sharded[where] = value
             return {TAG: "shard", "args": [where, list(tensor.shape), tensor.dtype]}
         if type(tensor) is not torch.Tensor or tensor.is_mkldnn or tensor.is_nested:
-            raise _refusal(value, where)
+            raise _cannot_save(value, where)
+
         # Tied weights are copied once, and so stay tied in the file.
-        same: Any = where
+        key = _memory_key(tensor, where)
         if tensor.layout == torch.strided:
-            same = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            self._dense.setdefault(same, (where, tensor))
+            self._dense_tensors.setdefault(key, _NamedTensor(where, tensor))
         if self.buffers is None:
             return tensor
-        if same not in self._copies:
-            buffer = self.buffers.get(where)
-            if buffer is not None and _fits(buffer, tensor):
-                buffer.copy_(tensor)
-            else:
-                buffer = self.buffers[where] = tensor.to("cpu", copy=True)
-            self._copies[same] = tensor, buffer
-        return self._copies[same][1]
+        if key not in self._cpu_copies:
+            self._cpu_copies[key] = _CpuCopy(tensor, _copy_to_cpu(tensor, where, self.buffers))
+        return self._cpu_copies[key].copy
 
 
-def spelled(path: tuple[Any, ...]) -> str:
-    """The `where` of the value that these keys lead to."""
-    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+def decode(value: Any, make_shard: Callable[..., Any] | None = None) -> Any:
+    """Undo `Encoder.encode`. Dicts are changed in place.
+
+    `make_shard(key, shape, dtype)` builds the placeholder for a sharded tensor.
+    """
+    if isinstance(value, dict) and TAG in value:
+        args = decode(value["args"], make_shard)
+        if value[TAG] == "shard" and make_shard:
+            return make_shard(*args)
+        return _BUILDERS[value[TAG]](*args)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = decode(item, make_shard)
+        return value
+    if type(value) in (list, tuple):
+        if _are_small_ints(value):  # There may be millions, as in a sampler's order.
+            return type(value)(value)
+        return type(value)(decode(item, make_shard) for item in value)
+    return value
 
 
-def _are_small_ints(items: list[Any]) -> bool:
-    return set(map(type, items)) == {int} and max(map(int.bit_length, items)) < _MOST_BITS
+def format_path(path: tuple[Any, ...]) -> str:
+    """The `where` of the value that these keys lead to: `("a", "b", 0)` gives `a['b'][0]`."""
+    field, *keys = path
+    return str(field) + "".join(f"[{key!r}]" for key in keys)
 
 
-def _fits(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
-    dense = buffer.layout == tensor.layout == torch.strided and not tensor.is_quantized
-    return dense and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype)
-
-
-def _refusal(value: Any, where: str) -> TypeError:
+def _cannot_save(value: Any, where: str) -> TypeError:
     return TypeError(
         f"cannot save {where}: a {type(value).__name__} could not be loaded back safely, got "
         f"{describe(value)}. Use tensors, numbers, text, None, and lists, tuples, sets and "
@@ -183,14 +183,109 @@ def _refusal(value: Any, where: str) -> TypeError:
     )
 
 
-def decode(value: Any, shard: Callable[..., Any] | None = None) -> Any:
-    """Undo `Encoder.encode`. `shard` builds the stand-in for a sharded tensor."""
-    if isinstance(value, dict):
-        if TAG in value:
-            build = shard if value[TAG] == "shard" and shard else _BUILDERS[value[TAG]]
-            return build(*decode(value["args"], shard))
-        for key, item in value.items():
-            value[key] = decode(item, shard)
-    elif type(value) in (list, tuple):
-        return type(value)(item if type(item) is int else decode(item, shard) for item in value)
-    return value
+def _is_ordinary_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and not isinstance(value, defaultdict)
+
+
+def _are_small_ints(items: Sequence[Any]) -> bool:
+    if set(map(type, items)) != {int}:
+        return False
+    return max(map(int.bit_length, items)) < _MAX_INT_BITS
+
+
+def _memory_key(tensor: torch.Tensor, where: str) -> Hashable:
+    """A key that two tensors share if they are the same view of the same memory."""
+    if tensor.layout != torch.strided:
+        return where
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _copy_to_cpu(
+    tensor: torch.Tensor, where: str, buffers: dict[str, torch.Tensor]
+) -> torch.Tensor:
+    buffer = buffers.get(where)
+    if buffer is not None and _can_hold(buffer, tensor):
+        buffer.copy_(tensor)
+    else:
+        buffers[where] = tensor.to("cpu", copy=True)
+    return buffers[where]
+
+
+def _can_hold(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
+    are_dense = buffer.layout == tensor.layout == torch.strided and not tensor.is_quantized
+    return are_dense and buffer.shape == tensor.shape and buffer.dtype == tensor.dtype
+
+
+# The values that are stored as tagged dicts. To add a type, extend `_recipe_for` and `_BUILDERS`.
+
+
+class _Recipe(NamedTuple):
+    """`_BUILDERS[tag](*args)` builds the value again."""
+
+    tag: str
+    args: list[Any]
+
+
+def _recipe_for(value: Any) -> _Recipe | None:
+    if type(value) is int:  # Only one that is too long for torch gets here.
+        return _Recipe("int", [hex(value)])
+    if _is_ordinary_mapping(value) and TAG in value:  # It would be mistaken for a tagged dict.
+        type_name = type(value).__name__
+        if type_name not in _MAPPING_TYPES:
+            type_name = "dict"
+        return _Recipe("dict", [type_name, list(value.items())])
+    if isinstance(value, bytes | bytearray):
+        return _Recipe("bytes", [value.hex()])
+    if isinstance(value, defaultdict) and value.default_factory in _DEFAULT_FACTORIES.values():
+        factory_name = getattr(value.default_factory, "__name__", "")
+        return _Recipe("defaultdict", [factory_name, dict(value)])
+    if isinstance(value, deque):
+        return _Recipe("deque", [list(value), value.maxlen])
+    if isinstance(value, frozenset):
+        return _Recipe("frozenset", [list(value)])
+    if isinstance(value, PurePath):
+        return _Recipe("path", [str(value)])
+    if isinstance(value, range):
+        return _Recipe("range", [value.start, value.stop, value.step])
+    return _numpy_recipe_for(value)
+
+
+def _numpy_recipe_for(value: Any) -> _Recipe | None:
+    numpy = sys.modules.get("numpy")  # NumPy is optional.
+    if not numpy or not isinstance(value, numpy.ndarray | numpy.generic):
+        return None
+    if value.dtype.kind not in "biufcU":  # These are booleans, numbers and text.
+        return None
+    array = numpy.array(value)
+    if array.dtype.char in "gG":  # These are long doubles, which no other type can hold.
+        return None
+    if array.dtype.kind == "U":
+        items = array.tolist()
+    else:
+        native = array.astype(array.dtype.newbyteorder("="))
+        native = native.view(native.dtype.str)  # torch knows only one of a type's names.
+        items = torch.from_numpy(native)
+    is_scalar = isinstance(value, numpy.generic)
+    return _Recipe("numpy", [items, array.dtype.str, list(array.shape), is_scalar])
+
+
+def _build_array(items: Any, dtype: str, shape: list[int], is_scalar: bool) -> Any:
+    import numpy
+
+    if torch.is_tensor(items):
+        items = items.numpy()
+    array = numpy.array(items, dtype).reshape(shape)
+    return array[()] if is_scalar else array
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "bytes": bytes.fromhex,
+    "defaultdict": lambda factory, items: defaultdict(_DEFAULT_FACTORIES[factory], items),
+    "deque": deque,
+    "dict": lambda type_name, items: _MAPPING_TYPES[type_name](dict(items)),
+    "frozenset": frozenset,
+    "int": lambda digits: int(digits, 16),
+    "numpy": _build_array,
+    "path": Path,
+    "range": range,
+}

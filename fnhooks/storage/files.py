@@ -1,4 +1,14 @@
-"""The format of checkpoints and best files: written whole or not at all, and checked when read."""
+"""The format of checkpoints and best files: written whole or not at all, and checked when read.
+
+A file is one dict, written by `torch.save`, with a checksum at its end. Beside the caller's
+content, the dict has these keys:
+
+    "format"    The oldest version of the format that can hold this content.
+    "shards"    Only if a folder of shards belongs to the file: its name and its checksums.
+
+A save has two parts. `prepare` needs the live tensors and all ranks. The `PendingWrite` that it
+returns needs only rank 0, and can run in the background.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +17,25 @@ import functools
 import io
 import pickle
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
 from fnhooks.base import ranks
 from fnhooks.storage import frozen_parameters, shard_files, shards, stores, trailer
-from fnhooks.storage.encoding import Encoder, decode, spelled
+from fnhooks.storage.encoding import Encoder, decode, format_path
 from fnhooks.storage.shard_files import shard_folders as shard_folders
 from fnhooks.storage.stores import Location
-from fnhooks.wrappers.tensors import holders
+from fnhooks.wrappers import tensors
 
-FORMAT = 2  # The newest that is read. A file has the oldest version that holds what it holds.
+FORMAT = 2  # The newest version of the format that this release reads.
+
+# In the content to be saved, the values that go into a separate file for this rank.
+RANK_VALUES = "own"
+# In what `read` returns, the file's `ShardFolder`. This key is not stored.
+_SHARD_FOLDER = "shard_folder"
+
+_HEADER_BUFFER_BYTES = 256 * 2**10
 
 
 class DamagedFile(Exception):
@@ -35,16 +51,21 @@ class DamagedFile(Exception):
     """
 
 
+# Writing
+
+
 class PendingWrite(NamedTuple):
     """A file that is ready to be written. Call it to write it."""
 
     path: Location
-    content: dict[str, Any]
+    content: dict[str, Any]  # It is encoded already.
 
     def __call__(self) -> None:
         stores.replace(self.path, functools.partial(trailer.save, self.content))
+        # The shards of the file that was replaced are not needed any more.
+        current_token = self.content.get("shards", {}).get("token")
         for token, folder in shard_folders(self.path).items():
-            if token != self.content.get("shards", {}).get("token"):
+            if token != current_token:
                 stores.remove_tree(folder)
 
 
@@ -53,43 +74,60 @@ def prepare(
 ) -> PendingWrite:
     """Do the part of a save that needs the live tensors and all ranks, and return the rest.
 
-    The rest is for rank 0. With `buffers` to copy into, it may run while training goes on.
+    Only rank 0 calls the result. Given `buffers` to copy the tensors into, it may do so while
+    training goes on.
     """
     encoder = Encoder(buffers if ranks.is_main() else None)
-    plain, apart = encoded(content, encoder), Encoder()
-    own = [(keys, apart.encode(value, spelled(keys))) for keys, value in content.get("own", ())]
-    # A tensor of which rank 0 has no part either equals rank 0's, or is among this rank's own.
-    sharded = {k: v for k, v in encoder.sharded.items() if 0 in holders(v)} | apart.sharded
-    counts = ranks.gather((len(sharded), len(own)), "what is sharded")
-    is_sharded = any(count for count, _ in counts)
-    if is_sharded or any(count for _, count in counts):
-        plain["shards"] = shard_files.write_shards(path, sharded if is_sharded else None, own)
-    return PendingWrite(path, plain)
+    encoded_content = encoded(content, encoder)
+
+    rank_encoder = Encoder()
+    rank_values = [
+        (keys, rank_encoder.encode(value, format_path(keys)))
+        for keys, value in content.get(RANK_VALUES, ())
+    ]
+
+    # A tensor of which rank 0 has no shard either equals rank 0's, or is among `rank_values`.
+    sharded = {
+        key: tensor for key, tensor in encoder.sharded.items() if 0 in tensors.holders(tensor)
+    }
+    sharded.update(rank_encoder.sharded)
+
+    listing = shard_files.write_if_needed(path, sharded, rank_values)
+    if listing is not None:
+        encoded_content["shards"] = listing
+    return PendingWrite(path, encoded_content)
 
 
 def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    plain = {key: encoder.encode(value, key) for key, value in content.items() if key != "own"}
-    return {"format": 2 if "base" in plain else encoder.version} | plain
+    """The dict that goes into the file itself. Raises `TypeError` for what cannot be saved."""
+    fields = {
+        key: encoder.encode(value, key) for key, value in content.items() if key != RANK_VALUES
+    }
+    # Version 1 could not leave frozen parameters out.
+    version = 2 if frozen_parameters.OMITTED in fields else encoder.version
+    return {"format": version} | fields
 
 
 def copy(source: Location, target: Location) -> None:
-    shard_files.copy_shards(source, target)
+    """Copy a file with its shards."""
+    shard_files.copy(source, target)
     stores.copy(source, target)
 
 
 def prepare_copy(source: Location, target: Location) -> PendingWrite:
-    """For a copy whose plain data is to be changed. One rank calls it."""
-    shard_files.copy_shards(source, target)
+    """Begin a copy whose plain data the caller changes before writing it. One rank calls this."""
+    shard_files.copy(source, target)
     return PendingWrite(target, _load(source))
 
 
-def _load(path: Location) -> Any:
-    with _checked(path) as file:
-        return torch.load(file, map_location="cpu", weights_only=True)
+# Reading
 
 
 def read(path: Location) -> dict[str, Any]:
-    """Load the file onto the CPU, and check all of it."""
+    """Load the file onto the CPU, and check it and this rank's part of its shards.
+
+    Sharded tensors and omitted frozen parameters come back as placeholders.
+    """
     saved = _load(path)
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise ValueError(f"{path} was not written by fnhooks; open it with torch.load")
@@ -98,96 +136,112 @@ def read(path: Location) -> dict[str, Any]:
             f"{path} has format version {saved['format']}, which is newer than this fnhooks "
             f"reads (up to {FORMAT}); upgrade fnhooks"
         )
-    pieces = _checked_shards(path, saved)
-    saved = decode(saved, functools.partial(shards.Shard, pieces))
-    frozen_parameters.add_placeholders(saved)
-    return cast(dict[str, Any], saved | {"pieces": pieces})
-
-
-def own_values(saved: dict[str, Any], rank: int) -> Any:
-    """Those that a rank has in a file of its own, beside one that has been `read`."""
-    own = torch.load(saved["pieces"].local(shard_files.OWN.format(rank)), "cpu", weights_only=True)
-    return decode(own, functools.partial(shards.Shard, saved["pieces"]))
-
-
-@contextlib.contextmanager
-def _checked(path: Location) -> Iterator[BinaryIO]:
-    """What the block makes of a damaged file, be it a value or an error, does not count."""
-    if not path.is_file():
-        raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
-    damaged = DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
-    with path.open("rb") as file:
-        checking = trailer.Checking(file)
-        try:
-            yield cast(BinaryIO, checking)
-        except Exception:
-            if checking.is_sound():
-                raise
-            raise damaged from None
-        if not checking.is_sound():
-            raise damaged
-
-
-def _checked_shards(path: Location, saved: dict[str, Any]) -> shards.Pieces:
-    listing = saved.get("shards", {"token": "", "files": {}})
-    folder = shard_files.shard_folder(path, listing["token"])
-    if listing["files"] and not folder.exists():  # They have moved with the file, behind a link.
-        folder = shard_files.shard_folder(path.resolve(), listing["token"])
-    pieces = shards.Pieces(folder)
-    for name in shard_files.share(listing["files"]):
-        piece = folder / Path(name).name
-        if (
-            not piece.is_file()
-            or trailer.checksum(pieces.local(piece.name)) != listing["files"][name]
-        ):
-            raise DamagedFile(f"{path} is damaged: its shard {piece} is missing or has changed")
-    return pieces
-
-
-class _Inert:
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    __setstate__ = __setitem__ = __init__
-
-
-class _HeaderReader(pickle.Unpickler):
-    """Builds plain data alone, and so can run no code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return _Inert
-
-    def persistent_load(self, key: Any) -> None:
-        return None
-
-
-def header(path: Location) -> dict[str, Any] | None:
-    """A file's plain data, without reading its tensors. None if even that is damaged."""
-    try:
-        with path.open("rb", 1 << 18) as file, trailer.archive(file) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            saved = _HeaderReader(io.BytesIO(archive.read(name))).load()
-    except (FileNotFoundError, IsADirectoryError, *trailer.BAD_ARCHIVE, pickle.UnpicklingError):
-        return None
-    return saved if isinstance(saved, dict) and "run_id" in saved else None
-
-
-def checked_header(path: Location) -> dict[str, Any]:
-    """The header of a file that this rank alone has checked whole."""
-    with _checked(path):
-        saved = header(path) or {}
-    with ranks.alone():
-        _checked_shards(path, saved)
-    return saved
+    shard_folder = _checked_shard_folder(path, saved)
+    content: dict[str, Any] = decode(saved, functools.partial(shards.Shard, shard_folder))
+    frozen_parameters.add_placeholders(content)
+    return content | {_SHARD_FOLDER: shard_folder}
 
 
 def read_on_all_ranks(path: Location) -> dict[str, Any]:
-    """`read` on all ranks of a run: damage that one of them finds is raised on all."""
-    saved, problem = {}, None
+    """Call `read` on all ranks of a run. Damage that one rank finds is raised on all of them."""
+    saved = {}
+    local_damage = None
     try:
         saved = read(path)
     except DamagedFile as error:
-        problem = str(error)
-    if problem := next(filter(None, ranks.gather(problem, "a file's soundness")), None):
-        raise DamagedFile(problem)
+        local_damage = str(error)
+    for damage in ranks.gather(local_damage, "a file's soundness"):
+        if damage:
+            raise DamagedFile(damage)
     return saved
+
+
+def read_rank_values(saved: dict[str, Any], rank: int) -> Any:
+    """Load the values that a rank saved in a separate file. `saved` is the result of `read`."""
+    shard_folder = saved[_SHARD_FOLDER]
+    path = shard_folder.fetch(shard_files.rank_file_name(rank))
+    values = torch.load(path, map_location="cpu", weights_only=True)
+    return decode(values, functools.partial(shards.Shard, shard_folder))
+
+
+def _load(path: Location) -> Any:
+    with _open_checked(path) as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+@contextlib.contextmanager
+def _open_checked(path: Location) -> Iterator[BinaryIO]:
+    """Open the file for the block, and verify its checksum afterwards.
+
+    For a damaged file this raises `DamagedFile`, whether the block returned or raised.
+    """
+    if not path.is_file():
+        raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
+    message = f"{path} is damaged: it is cut short or does not match its checksum"
+    with path.open("rb") as file:
+        reader = trailer.ChecksumReader(file)
+        try:
+            yield cast(BinaryIO, reader)
+        except Exception:
+            if reader.is_intact():
+                raise
+            raise DamagedFile(message) from None
+        if not reader.is_intact():
+            raise DamagedFile(message)
+
+
+def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.ShardFolder:
+    listing = saved.get("shards", shard_files.EMPTY_LISTING)
+    shard_folder = shard_files.locate(path, listing)
+    damaged = shard_files.first_damaged(shard_folder, listing)
+    if damaged is not None:
+        raise DamagedFile(f"{path} is damaged: its shard {damaged} is missing or has changed")
+    return shard_folder
+
+
+# Reading only the header: the plain data, such as the step and the run's id.
+
+
+def header(path: Location) -> dict[str, Any] | None:
+    """Return a file's plain data without reading its tensors, or None if even that is damaged."""
+    try:
+        with path.open("rb", _HEADER_BUFFER_BYTES) as file, trailer.open_archive(file) as archive:
+            (pickle_name,) = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            saved = _HeaderUnpickler(io.BytesIO(archive.read(pickle_name))).load()
+    except (FileNotFoundError, IsADirectoryError, *trailer.ARCHIVE_ERRORS, pickle.UnpicklingError):
+        return None
+    if isinstance(saved, dict) and "run_id" in saved:
+        return saved
+    return None
+
+
+def checked_header(path: Location) -> dict[str, Any]:
+    """Return the header, after checking the whole file and all its shards on this rank alone."""
+    with _open_checked(path):
+        saved = header(path) or {}
+    with ranks.alone():
+        _checked_shard_folder(path, saved)
+    return saved
+
+
+class _HeaderUnpickler(pickle.Unpickler):
+    """Builds only plain data, and so can run no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Ignored
+
+    def persistent_load(self, key: Any) -> None:
+        return None  # This is where torch would read a tensor's storage.
+
+
+class _Ignored:
+    """Replaces every class and function that a pickle names, and ignores what it is given."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass

@@ -1,25 +1,40 @@
-"""A run's folder: the names in it, its lock, and which of its checkpoints are sound."""
+"""A run's folder: the names of its files, which checkpoint to load, and which ones to keep.
+
+    run/
+        checkpoint-000000100.pt
+        checkpoint-000000200.pt
+        best-loss.pt
+        best-loss.1.pt    Another run's file, which was set aside.
+
+Several hooks may use one folder. They share one `CheckpointFolder`, which `RunFolders` hands out.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import attrs
+from toolz import unique
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import warn
 from fnhooks.schedules import At, Schedule
 from fnhooks.storage import files, shard_files, stores
 from fnhooks.storage.stores import Location
-from fnhooks.storage.urls import TEMPORARY
+from fnhooks.storage.urls import TEMPORARY_SUFFIX
 
 L = TypeVar("L", bound=Location)
 
-_CHECKPOINT = re.compile(r"checkpoint-(\d{9,})\.pt")
+# For each roll-back, the step that it went back to and the step that it came from.
+Stretches: TypeAlias = Sequence[Sequence[int]]
+
+_CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{9,})\.pt")
+
+
+# The files in a folder
 
 
 def checkpoint_path(folder: Location, step: int) -> Location:
@@ -27,31 +42,30 @@ def checkpoint_path(folder: Location, step: int) -> Location:
 
 
 def best_path(folder: Location, metric: str) -> Location:
-    return folder / ("best-" + re.sub(r"[^\w.-]", "_", metric) + ".pt")
+    safe_name = re.sub(r"[^\w.-]", "_", metric)
+    return folder / f"best-{safe_name}.pt"
 
 
 def checkpoints(folder: Location) -> dict[int, Location]:
     """The folder's checkpoints by step, oldest first."""
-    matches = map(_CHECKPOINT.fullmatch, stores.names(folder))
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+    steps_and_paths = []
+    for name in stores.names(folder):
+        if match := _CHECKPOINT_NAME.fullmatch(name):
+            steps_and_paths.append((int(match[1]), folder / name))
+    return dict(sorted(steps_and_paths))
 
 
 def remove(paths: list[Location]) -> None:
-    """Remove these files of one folder, with their shards."""
+    """Remove these files, which are all in one folder, and their shards."""
+    if not paths:
+        return
     for path in paths:
         path.unlink(missing_ok=True)
-    gone = {path.name for path in paths}
-    for name in stores.names(paths[0].parent) if paths else ():
-        if (match := shard_files.SHARDS.fullmatch(name)) and match["file"] in gone:
-            stores.remove_tree(paths[0].with_name(name))
-
-
-def numbered_path(path: L, number: int) -> L:
-    return cast(L, path.with_name(f"{path.stem}.{number}{path.suffix}"))
-
-
-def set_aside_count(path: Location) -> int:
-    return next(n for n in itertools.count() if not numbered_path(path, n + 1).exists())
+    folder = paths[0].parent
+    removed_names = {path.name for path in paths}
+    for name in stores.names(folder):
+        if shard_files.owner_of(name) in removed_names:
+            stores.remove_tree(folder / name)
 
 
 def set_aside(path: L) -> L:
@@ -59,84 +73,198 @@ def set_aside(path: L) -> L:
     free = numbered_path(path, set_aside_count(path) + 1)
     for token, folder in shard_files.shard_folders(path).items():
         if stores.names(folder):  # Some stores go on listing a folder that has been emptied.
-            folder.rename(shard_files.shard_folder(free, token))  # type: ignore[arg-type]
+            folder.rename(shard_files.folder_path(free, token))  # type: ignore[arg-type]
     path.rename(free)  # type: ignore[arg-type]
     warn(f"{path} is from another run and is now {free.name}")
     return free
 
 
+def set_aside_count(path: Location) -> int:
+    """How many earlier files of this name have been set aside."""
+    count = 0
+    while numbered_path(path, count + 1).exists():
+        count += 1
+    return count
+
+
+def numbered_path(path: L, number: int) -> L:
+    return cast(L, path.with_name(f"{path.stem}.{number}{path.suffix}"))
+
+
+# Which checkpoint to load
+
+
 def newest_header(folder: Location) -> dict[str, Any] | None:
-    """That of the newest checkpoint whose header can be read."""
-    return next(filter(None, map(files.header, reversed(checkpoints(folder).values()))), None)
+    """The header of the folder's newest checkpoint whose header can be read."""
+    return newest_header_among(checkpoints(folder))
 
 
-def run_id_in(folder: Location) -> str | None:
-    return (newest_header(folder) or {}).get("run_id")
+def newest_header_among(paths: dict[int, Location]) -> dict[str, Any] | None:
+    """`newest_header`, for a caller that has the result of `checkpoints` already."""
+    for path in reversed(paths.values()):
+        if header := files.header(path):
+            return header
+    return None
 
 
-def newest_sound(
-    paths: Sequence[tuple[int, Location]],
+class LoadedCheckpoint(NamedTuple):
+    path: Location
+    saved: dict[str, Any]
+
+
+def read_newest_usable(
+    steps_and_paths: Sequence[tuple[int, Location]],
     is_finite: Callable[[dict[str, Any]], bool],
     run_folders: RunFolders,
-) -> tuple[Location, dict[str, Any]]:
-    """Of these steps and checkpoints, the newest that is whole and finite, or else whole."""
-    spoilt: list[Location] = []
-    for step, path in sorted(paths, key=lambda found: -found[0]):
+) -> LoadedCheckpoint:
+    """Read the newest checkpoint that is intact and finite, or else the newest that is intact.
+
+    Those that were skipped are marked as unusable in `run_folders`. All ranks must call this.
+    """
+    non_finite: list[Location] = []
+    for step, path in sorted(steps_and_paths, key=lambda pair: pair[0], reverse=True):
         try:
             saved = files.read_on_all_ranks(path)
         except files.DamagedFile as error:
             warn(f"{error}; trying the checkpoint before it")
         else:
             if is_finite(saved):
-                if spoilt:
-                    names = ", ".join(one.name for one in spoilt)
+                if non_finite:
+                    names = ", ".join(skipped.name for skipped in non_finite)
                     warn(f"weights or statistics are not finite in {names}; resuming from {path}")
-                return path, saved
-            spoilt.append(path)
-            del saved
-        run_folders.get(path.parent).known[step] = Entry()
-    where = " and ".join(dict.fromkeys(str(path.parent) for _, path in paths))
-    if not spoilt:
+                return LoadedCheckpoint(path, saved)
+            non_finite.append(path)
+            del saved  # Free its memory before the next one is read.
+        run_folders.get(path.parent).known[step] = _UNUSABLE
+
+    paths = [path for _, path in steps_and_paths]
+    where = " and ".join(unique(str(path.parent) for path in paths))
+    if not non_finite:
+        names = ", ".join(path.name for path in paths)
         raise files.DamagedFile(
-            f"every checkpoint in {where} is damaged: {', '.join(path.name for _, path in paths)}. "
+            f"every checkpoint in {where} is damaged: {names}. "
             "Restore one from a backup, or move them away to start afresh"
         )
-    warn(f"no checkpoint in {where} is finite; resuming from the newest, {spoilt[0].name}")
-    return spoilt[0], files.read_on_all_ranks(spoilt[0])
+    newest = non_finite[0]
+    warn(f"no checkpoint in {where} is finite; resuming from the newest, {newest.name}")
+    return LoadedCheckpoint(newest, files.read_on_all_ranks(newest))
+
+
+# Which checkpoints to keep
+
+
+class Entry(NamedTuple):
+    """The facts about one checkpoint that decide whether it is kept."""
+
+    run_id: str | None = None  # None if the file cannot be read.
+    finite: bool = False
+    scheduled: bool = True  # False if it was written only because the run stopped there.
+    milestone: bool = False  # A milestone is never removed.
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Entry:
+        """The entry for a checkpoint with this content or header."""
+        return cls(
+            run_id=saved["run_id"],
+            finite=not saved.get("non_finite"),
+            scheduled=saved.get("scheduled", True),
+            milestone=saved.get("milestone", False),
+        )
+
+
+_UNUSABLE = Entry()
+
+
+def candidates(entries: Mapping[int, Entry], keep: int | None, abandoned: Stretches) -> list[int]:
+    """The steps that a roll-back may go back to, oldest first.
+
+    Only scheduled checkpoints count, so the answer is the same whether or not the run was ever
+    interrupted.
+    """
+    milestones = []
+    ordinary = []
+    for step, entry in sorted(entries.items()):
+        is_abandoned = any(target < step < origin for target, origin in abandoned)
+        if is_abandoned or not entry.finite or not entry.scheduled:
+            continue
+        if entry.milestone:
+            milestones.append(step)
+        else:
+            ordinary.append(step)
+    if keep:
+        ordinary = ordinary[-keep:]
+    return sorted(milestones + ordinary)
+
+
+def steps_to_remove(
+    entries: Mapping[int, Entry], keep: int, abandoned: Stretches | None
+) -> list[int]:
+    """The steps of the checkpoints that `keep` has no room for.
+
+    A checkpoint that is not finite never pushes out a finite one. `abandoned` is None in a run
+    that never rolls back to this folder.
+    """
+    removable = {step: entry for step, entry in entries.items() if not entry.milestone}
+    finite_steps = sorted(step for step, entry in removable.items() if entry.finite)
+    if abandoned is None:
+        kept = set(finite_steps[-keep:])
+    else:
+        kept = set(candidates(removable, keep, abandoned))
+    kept.update(finite_steps[-1:])  # A resume goes on from the newest finite one.
+
+    # Newer ones that are not finite get the room that is left, and the very newest always stays.
+    newest_finite = max(finite_steps, default=-1)
+    newer_steps = sorted(step for step in removable if step > newest_finite)
+    room = max(1, keep - len(kept))
+    kept.update(newer_steps[-room:])
+    return sorted(removable.keys() - kept)
+
+
+# What a run knows about its folders
 
 
 @attrs.define
 class CheckpointFolder:
-    """What the hooks of one run that use one folder know of it."""
+    """What one run knows about one folder. All hooks that use the folder share this."""
 
     folder: Location
-    is_owned: bool = False
-    has_checkpoints: bool = False
-    best_files: set[str] = attrs.Factory(set)  # The names of those that the run writes.
+    is_owned: bool = False  # Whether this run has taken the folder's lock.
+    has_checkpoints: bool = False  # Whether a `checkpoint` hook of this run saves here.
+    best_files: set[str] = attrs.Factory(set)  # The names of the best files that the run writes.
     keep: int | None = None
     milestones: Schedule = attrs.Factory(lambda: At([]))
-    wait: Callable[[], None] = lambda: None  # For a save in the background.
+    wait: Callable[[], None] = lambda: None  # Waits for a save that runs in the background.
     abandoned: Stretches | None = None  # None unless the run rolls back to this folder.
-    lost: int | None = None  # After a resume from elsewhere, the last step that it should have had.
-    known: dict[int, Entry] = attrs.Factory(dict)
+    # After a resume from elsewhere, the last step whose checkpoint should be here and is not.
+    lost: int | None = None
+    known: dict[int, Entry] = attrs.Factory(dict)  # By step, so that a header is read only once.
 
     def entries(self, last: int) -> dict[int, Entry]:
-        """The checkpoints up to a step. Later ones were passed over, and will be written anew."""
-        found = {step: path for step, path in checkpoints(self.folder).items() if step <= last}
-        for step in found.keys() - self.known.keys():
-            saved = files.header(found[step])
-            self.known[step] = Entry.of(saved) if saved else Entry()
-        milestones = {
-            s: self.known[s]._replace(milestone=True) for s in found if s in self.milestones
-        }
-        return {step: self.known[step] for step in found} | milestones
+        """The checkpoints up to the step `last`.
+
+        Later ones were skipped by the resume, and will be written again.
+        """
+        entries = {}
+        for step, path in checkpoints(self.folder).items():
+            if step > last:
+                break
+            if step not in self.known:
+                header = files.header(path)
+                self.known[step] = Entry.of(header) if header else _UNUSABLE
+            entry = self.known[step]
+            if step in self.milestones:
+                entry = entry._replace(milestone=True)
+            entries[step] = entry
+        return entries
 
     def prune(self, last: int, abandoned: Stretches | None) -> None:
-        if self.keep:
-            unwanted = surplus(self.entries(last), self.keep, abandoned)
-            remove([checkpoint_path(self.folder, step) for step in unwanted])
-            for step in unwanted:
-                del self.known[step]
+        """Remove the checkpoints up to the step `last` that `keep` has no room for."""
+        if not self.keep:
+            return
+        steps = steps_to_remove(self.entries(last), self.keep, abandoned)
+        remove([checkpoint_path(self.folder, step) for step in steps])
+        for step in steps:
+            del self.known[step]
 
 
 class RunFolders:
@@ -150,59 +278,28 @@ class RunFolders:
 
     def saved_to(self) -> list[Location]:
         """The folders that the run writes checkpoints to."""
-        return [one.folder for one in self._by_resolved_path.values() if one.has_checkpoints]
+        records = self._by_resolved_path.values()
+        return [record.folder for record in records if record.has_checkpoints]
 
     @contextlib.contextmanager
     def owned(self, folder: Location) -> Iterator[CheckpointFolder]:
-        """Make the folder, prove that it is writable, and keep other runs out of it."""
-        known = self.get(folder)
-        if known.is_owned or not ranks.is_main():
-            yield known
+        """Make the folder, prove that it is writable, and keep other runs out during the block."""
+        record = self.get(folder)
+        if record.is_owned or not ranks.is_main():
+            yield record
             return
         with stores.locked(folder):
-            known.is_owned, names = True, set(stores.names(folder))
-            for name in names:  # What a kill has left behind.
-                if name.startswith(".") and name.endswith(TEMPORARY):
-                    (folder / name).unlink(missing_ok=True)
-                elif (match := shard_files.SHARDS.fullmatch(name)) and match["file"] not in names:
-                    stores.remove_tree(folder / name)
-            yield known
+            record.is_owned = True
+            _remove_leftovers(folder)
+            yield record
 
 
-class Entry(NamedTuple):
-    run_id: str | None = None  # None: the file cannot be read.
-    finite: bool = False
-    scheduled: bool = True  # Not written only because the run stopped there.
-    milestone: bool = False
-
-    @classmethod
-    def of(cls, saved: Mapping[str, Any]) -> Entry:
-        finite, scheduled = not saved.get("non_finite"), saved.get("scheduled", True)
-        return cls(saved["run_id"], finite, scheduled, saved.get("milestone", False))
-
-
-Stretches = Sequence[Sequence[int]]  # Of each roll-back, the steps that it went to and from.
-
-
-def candidates(entries: Mapping[int, Entry], keep: int | None, abandoned: Stretches) -> list[int]:
-    """What a roll-back may go to, oldest first: the same whether or not the run was ever cut."""
-    usable = [
-        step
-        for step, entry in sorted(entries.items())
-        if entry.finite and entry.scheduled and not any(to < step < of for to, of in abandoned)
-    ]
-    newest = {*[step for step in usable if not entries[step].milestone][-(keep or 0) :]}
-    return [step for step in usable if step in newest or entries[step].milestone]
-
-
-def surplus(entries: Mapping[int, Entry], keep: int, abandoned: Stretches | None) -> list[int]:
-    """What to remove. `abandoned` is None in a run that never rolls back to this folder.
-
-    A checkpoint that is not finite never pushes out a finite one.
-    """
-    entries = {step: entry for step, entry in entries.items() if not entry.milestone}
-    finite = [step for step, entry in sorted(entries.items()) if entry.finite]
-    kept = set(finite[-keep:] if abandoned is None else candidates(entries, keep, abandoned))
-    kept |= set(finite[-1:])  # Where a resume goes on.
-    since = [step for step in sorted(entries) if step > max(finite, default=-1)]
-    return sorted(entries.keys() - kept - set(since[-max(1, keep - len(kept)) :]))
+def _remove_leftovers(folder: Location) -> None:
+    """Remove what a killed run has left: half-written files, and shards without their file."""
+    names = set(stores.names(folder))
+    for name in names:
+        owner = shard_files.owner_of(name)
+        if name.startswith(".") and name.endswith(TEMPORARY_SUFFIX):
+            (folder / name).unlink(missing_ok=True)
+        elif owner is not None and owner not in names:
+            stores.remove_tree(folder / name)

@@ -1,4 +1,15 @@
-"""A run's checkpoints, in however many folders, as one history."""
+"""Choosing the checkpoint to resume from, when a run's checkpoints are in several places.
+
+A run may save often to a local disk and now and then to a bucket:
+
+    resume=["/scratch/run", "s3://bucket/run"]
+
+The first entry that has a checkpoint says which run this is. Of all that run's checkpoints, the
+newest usable one is loaded, wherever it is. A folder that the run saves to must not hold
+checkpoints that it does not continue, since it would overwrite or remove them.
+
+A "place" here is a folder or a single file. Rank 0's view of the places decides for all ranks.
+"""
 
 from __future__ import annotations
 
@@ -14,36 +25,44 @@ from fnhooks.run.scope import Scope
 from fnhooks.storage import files, folders
 from fnhooks.storage.stores import Location
 
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt")
 
-class _Holding(NamedTuple):
-    """What a folder, or a single file, holds."""
 
-    run_id: str | None  # None: no header can be read.
-    steps: list[int]
+class _Contents(NamedTuple):
+    """The checkpoints that one place holds."""
+
+    run_id: str | None  # None if no header can be read.
+    steps: list[int]  # Oldest first.
     is_file: bool = False
 
-    @classmethod
-    def of(cls, place: Location) -> _Holding:
-        if not place.is_file():
-            return cls(folders.run_id_in(place), list(folders.checkpoints(place)))
-        saved = files.header(place) or {}
-        return cls(saved.get("run_id"), [saved.get("step", 0)], is_file=True)
+
+class _RunPlaces(NamedTuple):
+    """The places with checkpoints that belong to the run being resumed."""
+
+    to_load_from: list[Location]
+    may_save_to: list[Location]
 
 
 @attrs.define
 class History:
-    """The first entry of `resume=` with a checkpoint says which run this is."""
+    """Where a run may resume from, and where it did."""
 
-    entries: list[Location] = attrs.Factory(list)
+    entries: list[Location] = attrs.Factory(list)  # The places that `resume=` names.
     file: Location | None = None  # The checkpoint that was loaded.
-    is_branch: bool = False  # Whether that was of a run which could still go on by itself.
+    # Whether that checkpoint is from a run that could still go on by itself, apart from this one.
+    is_branch: bool = False
 
     def first(self) -> Location | None:
-        """The first entry that has a checkpoint; if none has, the very first."""
+        """The first entry that has a checkpoint, or the very first if none has."""
         if not self.entries:
             return None
-        found = (i for i, e in enumerate(self.entries) if _is_file(e) or folders.checkpoints(e))
-        return self.entries[ranks.gather(next(found, 0), "where to resume from")[0]]
+        first_index = 0
+        for index, entry in enumerate(self.entries):
+            if _names_a_file(entry) or folders.checkpoints(entry):
+                first_index = index
+                break
+        first_index = ranks.gather(first_index, "where to resume from")[0]
+        return self.entries[first_index]
 
     def load(
         self,
@@ -51,116 +70,190 @@ class History:
         run_folders: folders.RunFolders,
         is_finite: Callable[[dict[str, Any]], bool],
     ) -> dict[str, Any] | None:
-        """Read the run's newest sound and finite checkpoint, wherever it is."""
-        saved_to = [folder.resolve() for folder in run_folders.saved_to()]
-        places = list(
-            unique([*self.entries, *run_folders.saved_to()], key=lambda one: one.resolve())
-        )
-        surveyed = ranks.gather(
-            _survey(places, run_folders) if scope.is_main else [], "the checkpoints"
-        )[0]
-        held = {place: one for place, one in zip(places, surveyed, strict=True) if one.steps}
-        own, allowed = self._own(held, saved_to)
-        for place in held:
-            if place.resolve() in saved_to and place not in allowed:
-                self._check_goes_on(scope, place, held[place])
-        if not own:
-            self._check_fresh_start(saved_to)
+        """Read the run's newest intact and finite checkpoint. Return None if it has none."""
+        save_folders = [folder.resolve() for folder in run_folders.saved_to()]
+        contents = self._find_checkpoints(scope, run_folders)
+        run_places = self._places_of_this_run(contents, save_folders)
+        for place in contents:
+            if place.resolve() in save_folders and place not in run_places.may_save_to:
+                self._check_run_continues(scope, place, contents[place])
+
+        sources = {place: contents[place] for place in run_places.to_load_from}
+        if not sources:
+            self._warn_of_likely_typo(save_folders)
             return None
-        self.file, saved = _newest({place: held[place] for place in own}, is_finite, run_folders)
-        homes = {_home(place, held[place]) for place in own if held[place].run_id}
-        later = folders.checkpoints(self.file.parent) if self.file in own else {}
-        leaves = max(later, default=0) > saved["step"] or (saved_to and homes.isdisjoint(saved_to))
-        self.is_branch = ranks.gather(bool(leaves), "whether it is a branch")[0]
-        return saved
-
-    def _own(
-        self, held: dict[Location, _Holding], saved_to: list[Location]
-    ) -> tuple[list[Location], list[Location]]:
-        """The places to resume from, and the folders with checkpoints that may be saved to."""
-        listed = [place for place in held if place in self.entries]
-        first = next((place for place in listed if held[place].run_id), None)
-        run_id = first and held[first].run_id
-        own = [place for place in listed if held[place].run_id in (None, run_id)]
-        if first is None or (home := _home(first, held[first])) not in saved_to:
-            return own, own
-        # The run's other folders need not be listed.
-        others = [place for place in held if place not in listed and held[place].run_id == run_id]
-        if not held[first].is_file:
-            return own + others, own + others
-        (step,) = held[first].steps
-        return own, own + [p for p in others if p.resolve() != home or held[p].steps[-1] == step]
-
-    def _check_goes_on(self, scope: Scope, folder: Location, held: _Holding) -> None:
-        """Only a state that a run has returned may continue checkpoints without loading one."""
-        run_id = ranks.gather(scope.run_id, "a run's id")[0]  # Files have rank 0's.
-        if self.entries or held.steps[-1] > scope.state.step or held.run_id != run_id:
-            others = f"[{str(folder)!r}, ...]" if self.entries else repr(str(folder))
-            raise FileExistsError(
-                f"{folder} holds checkpoints, up to step {held.steps[-1]}, that this run does not "
-                f"continue. Pass resume={others} to go on from them, or use another folder"
-            )
-
-    def _check_fresh_start(self, saved_to: list[Location]) -> None:
-        stray = [entry for entry in self.entries if entry.resolve() not in saved_to]
-        if stray and (saved_to or len(self.entries) > 1) and ranks.is_main():
-            warn(
-                f"resume names {stray[-1]}, which has no checkpoint and which this run does not "
-                "save to, so the run starts afresh. Check that name"
-            )
+        loaded = _read_newest(sources, is_finite, run_folders)
+        self.file = loaded.path
+        is_branch = _starts_a_branch(loaded, sources, save_folders)
+        self.is_branch = ranks.gather(is_branch, "whether it is a branch")[0]
+        return loaded.saved
 
     def branch_point(self, scope: Scope) -> Location | None:
         """The parent's checkpoint that this run began from, if `resume=` still leads to it."""
-        if (step := scope.notes.get(notes.BRANCH_STEP)) is None:
+        step = scope.notes.get(notes.BRANCH_STEP)
+        if step is None:
             return None
-        paths = [*self.entries, *(folders.checkpoint_path(entry, step) for entry in self.entries)]
+        # Each entry may be the file itself, or the folder that holds it.
+        paths = self.entries + [folders.checkpoint_path(entry, step) for entry in self.entries]
+        matches = []
+        if scope.is_main:
+            matches = [i for i, path in enumerate(paths) if _is_branch_point(path, step, scope)]
+        matches = ranks.gather(matches, "a branch point")[0]
+        return paths[matches[0]] if matches else None
 
-        def is_it(path: Location) -> bool:
-            saved = (files.header(path) if path.is_file() else None) or {}
-            parent = scope.notes.get(notes.PARENT_RUN, saved.get("run_id"))
-            return (saved.get("step"), saved.get("run_id")) == (step, parent)
+    def _find_checkpoints(
+        self, scope: Scope, run_folders: folders.RunFolders
+    ) -> dict[Location, _Contents]:
+        """The entries and the folders that the run saves to, as far as they hold checkpoints."""
+        all_places = [*self.entries, *run_folders.saved_to()]
+        places = list(unique(all_places, key=lambda place: place.resolve()))
+        listed = _list_places(places, run_folders) if scope.is_main else []
+        listed = ranks.gather(listed, "the checkpoints")[0]
+        return {
+            place: contents
+            for place, contents in zip(places, listed, strict=True)
+            if contents.steps
+        }
 
-        found = [number for number, path in enumerate(paths) if scope.is_main and is_it(path)]
-        return next((paths[number] for number in ranks.gather(found, "a branch point")[0]), None)
+    def _places_of_this_run(
+        self, contents: dict[Location, _Contents], save_folders: list[Location]
+    ) -> _RunPlaces:
+        entries = [place for place in contents if place in self.entries]
+        readable = [place for place in entries if contents[place].run_id]
+        first = readable[0] if readable else None
+        run_id = None if first is None else contents[first].run_id
+        # A place whose headers are all damaged may be this run's too.
+        named = [place for place in entries if contents[place].run_id in (None, run_id)]
+        if first is None:
+            return _RunPlaces(to_load_from=named, may_save_to=named)
+        first_folder = _folder_of(first, contents[first])
+        if first_folder not in save_folders:
+            return _RunPlaces(to_load_from=named, may_save_to=named)
+
+        # The run goes on in its own folder, so `resume=` need not name its other folders.
+        unnamed = [
+            place for place in contents if place not in entries and contents[place].run_id == run_id
+        ]
+        if not contents[first].is_file:
+            return _RunPlaces(to_load_from=named + unnamed, may_save_to=named + unnamed)
+
+        # `resume=` names one file. The run may save beside it only if no checkpoint there is newer.
+        (step,) = contents[first].steps
+        continued = [
+            place
+            for place in unnamed
+            if place.resolve() != first_folder or contents[place].steps[-1] == step
+        ]
+        return _RunPlaces(to_load_from=named, may_save_to=named + continued)
+
+    def _check_run_continues(self, scope: Scope, folder: Location, contents: _Contents) -> None:
+        """Raise unless the run continues the folder's checkpoints without loading one.
+
+        Only a run that starts from the state that their run returned does so.
+        """
+        run_id = ranks.gather(scope.run_id, "a run's id")[0]  # Files store rank 0's id.
+        newest_step = contents.steps[-1]
+        is_continued = contents.run_id == run_id and newest_step <= scope.state.step
+        if is_continued and not self.entries:
+            return
+        suggestion = repr(str(folder))
+        if self.entries:
+            suggestion = f"[{suggestion}, ...]"
+        raise FileExistsError(
+            f"{folder} holds checkpoints, up to step {newest_step}, that this run does not "
+            f"continue. Pass resume={suggestion} to go on from them, or use another folder"
+        )
+
+    def _warn_of_likely_typo(self, save_folders: list[Location]) -> None:
+        """For a run that starts afresh: an empty entry is normal only if the run saves there."""
+        not_saved_to = [entry for entry in self.entries if entry.resolve() not in save_folders]
+        has_other_places = bool(save_folders) or len(self.entries) > 1
+        if not_saved_to and has_other_places and ranks.is_main():
+            warn(
+                f"resume names {not_saved_to[-1]}, which has no checkpoint and which this run does "
+                "not save to, so the run starts afresh. Check that name"
+            )
 
 
-def _newest(
-    held: dict[Location, _Holding],
-    is_finite: Callable[[dict[str, Any]], bool],
-    run_folders: folders.RunFolders,
-) -> tuple[Location, dict[str, Any]]:
-    paths = [
-        (step, place if one.is_file else folders.checkpoint_path(place, step))
-        for place, one in held.items()
-        for step in one.steps
-    ]
-    if len(paths) == 1 and paths[0][1] in held:  # A file that is named has no stand-in.
-        return paths[0][1], files.read_on_all_ranks(paths[0][1])
-    return folders.newest_sound(paths, is_finite, run_folders)
+def _list_places(places: list[Location], run_folders: folders.RunFolders) -> list[_Contents]:
+    """What each place holds.
 
-
-def _home(place: Location, held: _Holding) -> Location:
-    return (place.parent if held.is_file else place).resolve()
-
-
-def _survey(places: list[Location], run_folders: folders.RunFolders) -> list[_Holding]:
-    found: list[_Holding] = []
+    A place may be out of reach only if an earlier one has a checkpoint, and the run does not save
+    to it.
+    """
+    listed: list[_Contents] = []
     for place in places:
         try:
-            found.append(_Holding.of(place))
+            listed.append(_contents_of(place))
         except OSError as error:
-            if place in run_folders.saved_to() or not any(one.run_id for one in found):
+            has_checkpoint = any(contents.run_id for contents in listed)
+            if place in run_folders.saved_to() or not has_checkpoint:
                 raise
             warn(f"cannot see whether {place} has a newer checkpoint: {error}")
-            found.append(_Holding(None, []))
-    return found
+            listed.append(_Contents(run_id=None, steps=[]))
+    return listed
 
 
-def _is_file(entry: Location) -> bool:
-    """Raises for what was meant to be a file, and is not there."""
+def _contents_of(place: Location) -> _Contents:
+    if place.is_file():
+        header = files.header(place) or {}
+        return _Contents(header.get("run_id"), [header.get("step", 0)], is_file=True)
+    checkpoints = folders.checkpoints(place)
+    header = folders.newest_header_among(checkpoints) or {}
+    return _Contents(header.get("run_id"), list(checkpoints))
+
+
+def _read_newest(
+    sources: dict[Location, _Contents],
+    is_finite: Callable[[dict[str, Any]], bool],
+    run_folders: folders.RunFolders,
+) -> folders.LoadedCheckpoint:
+    steps_and_paths = []
+    for place, contents in sources.items():
+        for step in contents.steps:
+            path = place if contents.is_file else folders.checkpoint_path(place, step)
+            steps_and_paths.append((step, path))
+    if len(steps_and_paths) == 1:
+        _, path = steps_and_paths[0]
+        if path in sources:  # `resume=` names just this file, so there is none to fall back on.
+            return folders.LoadedCheckpoint(path, files.read_on_all_ranks(path))
+    return folders.read_newest_usable(steps_and_paths, is_finite, run_folders)
+
+
+def _starts_a_branch(
+    loaded: folders.LoadedCheckpoint,
+    sources: dict[Location, _Contents],
+    save_folders: list[Location],
+) -> bool:
+    """Whether the run goes back to an older file by name, or saves only to new folders."""
+    if loaded.path in sources:
+        newest_step = max(folders.checkpoints(loaded.path.parent), default=0)
+        if newest_step > loaded.saved["step"]:
+            return True
+    source_folders = {
+        _folder_of(place, contents) for place, contents in sources.items() if contents.run_id
+    }
+    return bool(save_folders) and source_folders.isdisjoint(save_folders)
+
+
+def _is_branch_point(path: Location, step: int, scope: Scope) -> bool:
+    header = files.header(path) if path.is_file() else None
+    if header is None:
+        return False
+    parent_id = scope.notes.get(notes.PARENT_RUN, header["run_id"])
+    return bool(header.get("step") == step and header["run_id"] == parent_id)
+
+
+def _folder_of(place: Location, contents: _Contents) -> Location:
+    folder = place.parent if contents.is_file else place
+    return folder.resolve()
+
+
+def _names_a_file(entry: Location) -> bool:
+    """Whether the entry is a file. Raises if it was meant to be one, and is not there."""
     if entry.is_file():
         return True
-    if entry.suffix in (".pt", ".pth", ".ckpt") and not entry.exists():
+    if entry.suffix in _FILE_SUFFIXES and not entry.exists():
         raise FileNotFoundError(f"resume must be a folder or an existing file, got {str(entry)!r}")
     if entry.is_symlink() and not entry.exists():
         raise FileNotFoundError(f"resume must not be a link that leads nowhere, got {str(entry)!r}")

@@ -1,41 +1,28 @@
-"""`load_weights`: the weights of one file, or the mean of several, into any model."""
+"""`load_weights`: loading the weights of one file, or the mean of several, into any model."""
 
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
-from fnhooks.storage import files, folders, frozen_parameters, per_rank, shards, stores
-from fnhooks.storage.weights import checked_pairs, load_saved, names_of, pairs, state_dict_of
+from fnhooks.storage import files, folders, frozen_parameters, per_rank, shards, stores, weights
+from fnhooks.storage.stores import Location
 from fnhooks.wrappers import tensors
 
 
 class LeftOut(NamedTuple):
-    missing_keys: list[str]  # In the model, and not in the file.
-    unexpected_keys: list[str]
+    """The keys that `load_weights(strict=False)` did not load."""
 
-
-def _left_out(saved: dict[str, Any], model: Any, path: object) -> LeftOut:
-    left = LeftOut([], [])
-    for name, (one, weights) in zip(
-        names_of(model) or [""], pairs(model, saved, "model"), strict=False
-    ):
-        own = state_dict_of(one)
-        left.missing_keys.extend(f"{name}.{k}".lstrip(".") for k in own if k not in weights)
-        left.unexpected_keys.extend(f"{name}.{k}".lstrip(".") for k in weights if k not in own)
-        if own and not own.keys() & weights.keys():
-            warn(
-                f"no key of {path} matches the model, so nothing was loaded: it has "
-                f"{list(weights)[:2]}, and the model {list(own)[:2]}. Load into the module that "
-                "was saved"
-            )
-    return left
+    missing_keys: list[str]  # These are in the model, and not in the file.
+    unexpected_keys: list[str]  # These are in the file, and not in the model.
 
 
 def load_weights(
@@ -48,15 +35,17 @@ def load_weights(
     """Load the weights in a checkpoint or best file into a model.
 
     Args:
-        path: The file, or a folder to take the newest sound checkpoint from, as a path or a URL.
-            For a list, it loads their mean; integer buffers then come from the first.
-        model: A module, or a mapping of names to modules. It may be wrapped, compiled or sharded
-            otherwise than the one that was saved.
-        name: Picks one of several saved models, or an `ema`.
-        strict: `False` allows for missing and extra layers.
+        path: A file, as a path or a URL. If it is a folder, its newest undamaged checkpoint is
+            used. If it is a list, the mean of the files' weights is loaded, and integer buffers
+            come from the first file.
+        model: A module, or a mapping of names to modules. It need not be wrapped, compiled or
+            sharded in the same way as the model that was saved.
+        name: The model to load if the file has several, or the name of an `ema`.
+        strict: Pass `False` to allow missing and extra layers.
 
     Returns:
-        With `strict=False`, what was left out, as `missing_keys` and `unexpected_keys`.
+        With `strict=False`, the keys that were not loaded, as `missing_keys` and
+        `unexpected_keys`.
 
     Examples:
         >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
@@ -66,88 +55,144 @@ def load_weights(
         True
     """
     strict = arguments.flag("strict", strict)
-    listed = (
-        list(path)
-        if isinstance(path, Iterable) and not isinstance(path, str | os.PathLike)
-        else [path]
+    first_path, *other_paths = _files_to_load(path)
+    saved = _read_weights(first_path, model, name)
+    if other_paths:
+        unread = [(other_path, None) for other_path in other_paths]
+        saved = mean([(first_path, saved), *unread], model, name, strict)
+    weights.load_saved(saved, model, first_path, strict)
+    if strict:
+        return None
+    return _keys_left_out(saved, model, first_path)
+
+
+def _files_to_load(path: Any) -> list[Location]:
+    is_list = isinstance(path, Iterable) and not isinstance(path, str | os.PathLike)
+    given = list(path) if is_list else [path]
+    if not given:
+        raise ValueError(f"path must be a file or a list of at least one, got {given}")
+    locations = [stores.location("path", entry) for entry in given]
+    return [entry if entry.is_file() else _newest_checkpoint_in(entry) for entry in locations]
+
+
+def _newest_checkpoint_in(folder: Location) -> Location:
+    def is_finite(saved: dict[str, Any]) -> bool:
+        return not saved.get("non_finite")
+
+    steps_and_paths = list(folders.checkpoints(folder).items())
+    if steps_and_paths:
+        return folders.read_newest_usable(steps_and_paths, is_finite, folders.RunFolders()).path
+
+    message = (
+        f"path must be a checkpoint or best file, or a folder with checkpoints, got {str(folder)!r}"
     )
-    paths = [stores.location("path", one) for one in listed]
-    if not paths:
-        raise ValueError(f"path must be a file or a list of at least one, got {listed}")
-    paths = [one if one.is_file() else _newest_in(one) for one in paths]
-    saved = _named_part(paths[0], model, name)
-    if len(paths) > 1:
-        saved = mean([(paths[0], saved), *((one, None) for one in paths[1:])], model, name, strict)
-    load_saved(saved, model, paths[0], strict)
-    return None if strict else _left_out(saved, model, paths[0])
+    other_files = [name for name in stores.names(folder) if name.endswith(".pt")]
+    if other_files:
+        message += f", which holds {other_files}"
+    raise FileNotFoundError(message)
 
 
-def _newest_in(folder: stores.Location) -> stores.Location:
-    if paths := list(folders.checkpoints(folder).items()):
-        return folders.newest_sound(
-            paths, lambda saved: not saved.get("non_finite"), folders.RunFolders()
-        )[0]
-    held = [name for name in stores.names(folder) if name.endswith(".pt")]
-    raise FileNotFoundError(
-        "path must be a checkpoint or best file, or a folder with checkpoints, got "
-        f"{str(folder)!r}" + f", which holds {held}" * bool(held)
-    )
-
-
-def _named_part(path: stores.Location, model: Any, name: str | None) -> dict[str, Any]:
+def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any]:
+    """Read the file, so that the weights that `name` picks are under "model" in the result."""
     saved = per_rank.with_rank_weights(files.read_on_all_ranks(path), path)
-    if name is None or name == saved.get("source"):
+    if name is None or name == saved.get("source"):  # A best file names the model that it holds.
         return saved
-    held = {**saved.get("extras", {}), **(saved["model"] if saved["model_names"] else {})}
-    if name not in held:
-        raise ValueError(f"name must be one of {list(held)} in {path}, got {name!r}")
-    weights = held[name]
-    if "n_averaged" in weights and not isinstance(model, AveragedModel):
-        weights = {k.removeprefix("module."): v for k, v in weights.items() if "." in k}
-    return {"model": weights, "model_names": None}
+
+    state_dicts = dict(saved.get("extras", {}))
+    if saved["model_names"]:
+        state_dicts.update(saved["model"])
+    if name not in state_dicts:
+        raise ValueError(f"name must be one of {list(state_dicts)} in {path}, got {name!r}")
+
+    state_dict = state_dicts[name]
+    if "n_averaged" in state_dict and not isinstance(model, AveragedModel):
+        # An EMA goes into a plain model, which has neither its counter nor its prefix.
+        state_dict = {
+            key.removeprefix("module."): value for key, value in state_dict.items() if "." in key
+        }
+    return {"model": state_dict, "model_names": None}
+
+
+def _keys_left_out(saved: dict[str, Any], model: Any, path: Location) -> LeftOut:
+    left_out = LeftOut(missing_keys=[], unexpected_keys=[])
+    names = weights.names_of(model) or [""]
+    pairs = weights.pairs(model, saved, "model")
+    for name, (module, stored) in zip(names, pairs, strict=False):
+        live = weights.state_dict_of(module)
+        for key in live:
+            if key not in stored:
+                left_out.missing_keys.append(weights.qualified_name(name, key))
+        for key in stored:
+            if key not in live:
+                left_out.unexpected_keys.append(weights.qualified_name(name, key))
+        if live and live.keys().isdisjoint(stored):
+            warn(
+                f"no key of {path} matches the model, so nothing was loaded: it has "
+                f"{list(stored)[:2]}, and the model {list(live)[:2]}. Load into the module that "
+                "was saved"
+            )
+    return left_out
 
 
 def mean(
-    sources: Sequence[tuple[stores.Location, Any]],
+    sources: Sequence[tuple[Location, Any]],
     model: Any,
     name: str | None = None,
     strict: bool = True,
 ) -> dict[str, Any]:
-    """The mean of the files' weights. Those whose content is None are read, one at a time."""
-    names = names_of(model)
-    terms: list[dict[str, list[Any]]] = [{} for _ in names or [""]]  # [total, count, left out]
+    """The mean of several files' weights, in the form of a file's content.
+
+    Each source is a path with that file's content, or with None if it has not been read. Such
+    files are read one at a time, to save memory.
+    """
+    names = weights.names_of(model)
+    modules = list(model.values()) if names else [model]
+    means_by_module: list[dict[str, _RunningMean]] = [defaultdict(_RunningMean) for _ in modules]
     for path, saved in sources:
-        matched = checked_pairs(saved or _named_part(path, model, name), model, path, strict)
-        for sums, (_, weights) in zip(terms, matched, strict=True):
-            for key, value in shards.placed(dict(weights), {}).items():
-                _add(sums.setdefault(key, [None, 0, []]), value)
-    means = [
-        {key: _divided(term, own.get(key)) for key, term in sums.items()}
-        for sums, own in zip(
-            terms, map(state_dict_of, model.values() if names else [model]), strict=True
-        )
-    ]
-    return {
-        "model": dict(zip(names, means, strict=True)) if names else means[0],
-        "model_names": names,
-    }
+        if not saved:
+            saved = _read_weights(path, model, name)
+        pairs = weights.checked_pairs(saved, model, path, strict)
+        del saved  # Only the weights are needed, so free the optimizer's state.
+        for means, (_, stored) in zip(means_by_module, pairs, strict=True):
+            for key, value in shards.read_and_place(dict(stored)).items():
+                means[key].add(value)
+
+    state_dicts = []
+    for means, module in zip(means_by_module, modules, strict=True):
+        live = weights.state_dict_of(module)
+        state_dicts.append({key: running.result(live.get(key)) for key, running in means.items()})
+    if names:
+        return {"model": dict(zip(names, state_dicts, strict=True)), "model_names": names}
+    return {"model": state_dicts[0], "model_names": names}
 
 
-def _add(term: list[Any], value: Any) -> None:
-    if isinstance(value, frozen_parameters.Unchanged):
-        term[2].append(value)
-    elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
-        wide = value.to(torch.complex128 if value.is_complex() else torch.float64)
-        term[:2] = wide if term[0] is None else term[0] + wide, term[1] + 1
-    elif term[0] is None:
-        term[0] = value
+@attrs.define
+class _RunningMean:
+    """The mean over files of one entry of a `state_dict`, summed in double precision."""
 
+    total: Any = None  # For a value that cannot be averaged, this is the first file's value.
+    count: int = 0
+    # One placeholder for each file that left the parameter out, because it was frozen.
+    omitted: list[frozen_parameters.Unchanged] = attrs.Factory(list)
 
-def _divided(term: list[Any], own: Any) -> Any:
-    total, count, left_out = term
-    if not count:
-        return left_out[0] if left_out else total
-    if left_out and own is not None:  # It was still frozen in some of the files.
-        whole = tensors.whole(own)
-        total, count = total + whole.to(total) * len(left_out), count + len(left_out)
-    return (total / count).to(getattr(own, "dtype", total.dtype))
+    def add(self, value: Any) -> None:
+        if isinstance(value, frozen_parameters.Unchanged):
+            self.omitted.append(value)
+        elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
+            double = value.to(torch.complex128 if value.is_complex() else torch.float64)
+            self.total = double if self.total is None else self.total + double
+            self.count += 1
+        elif self.total is None:
+            self.total = value
+
+    def result(self, live: Any) -> Any:
+        """The mean, in the dtype of `live`, which is the model's tensor or None."""
+        if self.count == 0:
+            return self.omitted[0] if self.omitted else self.total
+        total = self.total
+        count = self.count
+        if self.omitted and live is not None:
+            # The parameter was still frozen in some of the files. There it had the live value.
+            total = total + tensors.whole(live).to(total) * len(self.omitted)
+            count += len(self.omitted)
+        return (total / count).to(getattr(live, "dtype", total.dtype))

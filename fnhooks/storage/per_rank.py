@@ -1,7 +1,16 @@
-"""What a rank's models, optimizers and extras hold that rank 0's do not.
+"""Saving the values in which a rank's models, optimizers and extras differ from rank 0's.
 
-A file has rank 0's state, and for each other rank the values that differ from it: BatchNorm's
-statistics, a queue of negatives, or a whole stage of a pipeline.
+A file holds rank 0's state. Other ranks mostly have the same, but not always: think of BatchNorm's
+statistics, a queue of negatives, or a whole stage of a pipeline. So the ranks compare checksums,
+and each saves only what differs, with the keys that lead to it:
+
+    saved["ranks"][1]["own"] == [(("model", "bn.running_mean"), tensor([...])), ...]
+
+A rank's part, `saved["ranks"][rank]`, may have these keys from this module:
+
+    "own"            The differences, if they are small.
+    "own_file"       True if they are in a separate file instead, among the shards.
+    "own_weights"    True if they include parameters of a model, and not only buffers.
 """
 
 from __future__ import annotations
@@ -9,7 +18,7 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from toolz import get_in
@@ -17,141 +26,227 @@ from toolz import get_in
 from fnhooks.base import nested, ranks
 from fnhooks.base.messages import warn
 from fnhooks.storage import files
-from fnhooks.storage.encoding import Encoder, decode, spelled
+from fnhooks.storage.encoding import Encoder, decode, format_path
 from fnhooks.wrappers import distributed, naming, tensors
 
-Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a value in a file.
-Own: TypeAlias = list[tuple[Path, Any]]
-Outline: TypeAlias = tuple[Any, list[Any]]  # A checksum, and for a dict, its values' outlines.
+KeyPath: TypeAlias = tuple[Any, ...]  # The keys that lead to a value in a file.
+Difference: TypeAlias = tuple[KeyPath, Any]  # It is stored, and so must be a plain tuple.
 
-MOST_BYTES = 256 * 2**20  # In the file itself, for all ranks together, since each receives it all.
-_DEEPEST = 7
-_FIELDS = ("model", "model_names", "optimizer", "optimizer_names", "optimizer_types", "parameters")
+# The limit on differences in the file itself. It is for all ranks together, since each rank
+# receives them all.
+_MAX_INLINE_BYTES = 256 * 2**20
+_MAX_DEPTH = 7  # Dicts that are nested deeper are compared as a whole.
+_COMPARED_FIELDS = (
+    "model",
+    "model_names",
+    "optimizer",
+    "optimizer_names",
+    "optimizer_types",
+    "parameters",
+)
+
+
+# Saving
 
 
 def split_off(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
-    """What this rank's entry in `ranks` says of its own values. All ranks must call it.
+    """Find how this rank differs from rank 0, and return that for its part of the file.
 
-    Values that are too large for that go to `content["own"]`, and so into a file of this rank's.
+    Differences that are large or sharded are put into `content` instead, from where they go into
+    a separate file. All ranks must call this.
     """
-    own = _own(dict(_objects(content)))
-    paths = {
-        ("model", *filter(None, [name]), key)[:length]
-        for name, model in models.items()
-        for key, _ in naming.named_parameters(model)
-        for length in (1, 2, 3)
-    }
-    part: dict[str, Any] = {"own_weights": True} if any(path in paths for path, _ in own) else {}
-    values = [value for _, value in own]
-    is_sharded = any(map(tensors.is_sharded, nested.leaves(values)))
-    if is_sharded or nested.size(values) * ranks.world().size > MOST_BYTES:
-        # Its containers are copied, since frozen parameters may yet be taken out of the content's.
-        content["own"] = copy.deepcopy(own, {id(leaf): leaf for leaf in nested.leaves(values)})
-        return part | {"own_file": True}
-    return part | {"own": own} if own else part
+    differences = _differences_from_rank_0(_compared_objects(content))
+    part: dict[str, Any] = {}
+    parameter_paths = _parameter_paths(models)
+    if any(path in parameter_paths for path, _ in differences):
+        part["own_weights"] = True
+
+    values = [value for _, value in differences]
+    has_sharded = any(tensors.is_sharded(leaf) for leaf in nested.leaves(values))
+    if has_sharded or nested.size(values) * ranks.world().size > _MAX_INLINE_BYTES:
+        # Copy the containers, since frozen parameters may yet be taken out of those in `content`.
+        not_copied = {id(leaf): leaf for leaf in nested.leaves(values)}
+        content[files.RANK_VALUES] = copy.deepcopy(differences, not_copied)
+        part["own_file"] = True
+    elif differences:
+        part["own"] = differences
+    return part
 
 
 def add_rank_weights(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> None:
-    """Let a best file hold each rank's model, if they differ in more than their buffers."""
-    if ranks.world().size > 1:
-        part = split_off(content, models)
-        if any(ranks.gather("own_weights" in part, "whether the ranks have one model")):
-            content["ranks"] = gather_parts(part)
-        else:
-            content.pop("own", None)
+    """Let a best file hold each rank's model, if the models differ in more than their buffers."""
+    if ranks.world().size == 1:
+        return
+    part = split_off(content, models)
+    weights_differ = ranks.gather("own_weights" in part, "whether the ranks have one model")
+    if any(weights_differ):
+        content["ranks"] = gather_parts(part)
+    else:
+        content.pop(files.RANK_VALUES, None)
 
 
 def gather_parts(part: dict[str, Any]) -> list[dict[str, Any]]:
-    # Encoded first: that moves tensors off the device, and refuses on the rank at fault.
+    """Return all ranks' parts of a file, given this rank's."""
+    # Encoding moves tensors off the device, and raises on the rank that has an unsavable value.
     encoder = Encoder(buffers={})
-    message = {key: encoder.encode(value, key) for key, value in part.items()}
-    return list(map(decode, ranks.gather(message, "each rank's part of a file")))
+    encoded = {key: encoder.encode(value, key) for key, value in part.items()}
+    return [decode(received) for received in ranks.gather(encoded, "each rank's part of a file")]
+
+
+def _compared_objects(content: dict[str, Any]) -> dict[KeyPath, Any]:
+    objects: dict[KeyPath, Any] = {}
+    for field in _COMPARED_FIELDS:
+        if field in content:
+            objects[(field,)] = content[field]
+    for name, value in content.get("extras", {}).items():
+        objects[("extras", name)] = value
+    return objects
+
+
+def _parameter_paths(models: Mapping[str, torch.nn.Module]) -> set[KeyPath]:
+    """The paths of the models' parameters, and of the dicts that hold them."""
+    paths: set[KeyPath] = set()
+    for name, model in models.items():
+        model_path = ("model", name) if name else ("model",)
+        for key, _ in naming.named_parameters(model):
+            paths.update([("model",), model_path, (*model_path, key)])
+    return paths
+
+
+# Loading
 
 
 def merge_in(saved: dict[str, Any], rank: int) -> None:
-    """Change a file that has been read to hold this rank's values."""
+    """Replace rank 0's values in a file that has been read with this rank's."""
     part = saved["ranks"][rank]
-    own = files.own_values(saved, rank) if part.get("own_file") else part.get("own", ())
-    for (*parents, key), value in own:
-        get_in(parents, saved, no_default=True)[key] = value
+    if part.get("own_file"):
+        differences = files.read_rank_values(saved, rank)
+    else:
+        differences = part.get("own", ())
+    for path, value in differences:
+        container = get_in(path[:-1], saved, no_default=True)
+        container[path[-1]] = value
 
 
 def has_rank_weights(saved: Mapping[str, Any]) -> bool:
+    """Whether the ranks that saved the file had different parameters."""
     return any(part.get("own_weights") for part in saved.get("ranks", ()))
 
 
 def with_rank_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
-    """For loading the weights alone, in a run or outside. Mere buffers stay rank 0's."""
-    if has_rank_weights(saved):
-        rank, size = distributed.rank_and_size()
-        if size == (then := len(saved["ranks"])):
-            merge_in(saved, rank)
-        else:
-            warn(f"{path} holds other weights for each of {then} ranks; these are rank 0's")
+    """Return `saved` with this rank's weights, for loading only weights, in a run or outside.
+
+    If the ranks differed only in their buffers, all ranks get rank 0's.
+    """
+    if not has_rank_weights(saved):
+        return saved
+    rank, world_size = distributed.rank_and_size()
+    saved_world_size = len(saved["ranks"])
+    if world_size == saved_world_size:
+        merge_in(saved, rank)
+    else:
+        warn(f"{path} holds other weights for each of {saved_world_size} ranks; these are rank 0's")
     return saved
 
 
-def _objects(content: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
-    yield from (((field,), content[field]) for field in _FIELDS if field in content)
-    yield from ((("extras", name), value) for name, value in content.get("extras", {}).items())
+# Comparing with rank 0
 
 
-def _own(objects: dict[Path, Any]) -> Own:
-    shards = _checksums_of_shards(objects)
-    mine = {path: _outline(path, value, shards) for path, value in objects.items()}
-    first = ranks.gather(mine if ranks.is_main() else {}, "what the ranks have in common")[0]
-    return [
-        found
-        for path, value in objects.items()
-        for found in _differing(path, value, mine[path], first.get(path, (-1, [])))
-    ]
+class _ChecksumTree(NamedTuple):
+    """A value's checksum. For a dict it covers only the keys, and each value has a subtree."""
+
+    checksum: int
+    children: list[_ChecksumTree]
 
 
-def _left_to_rank_0(path: Path, value: Any) -> bool:
-    """Some objects, such as a ZeRO optimizer, gather their state there and load it everywhere."""
-    is_state_dict = path[0] in ("optimizer", "extras") and len(path) <= 2
-    return is_state_dict and (value is None or (isinstance(value, dict) and not value))
+_ABSENT = _ChecksumTree(-1, [])  # For an object that rank 0 lacks. It equals no real checksum.
 
 
-def _checksums_of_shards(objects: dict[Path, Any]) -> dict[int, list[int | None]]:
-    """By id, for each tensor that only some ranks share: those of all its shards."""
-    encoder = Encoder()
+def _differences_from_rank_0(objects: dict[KeyPath, Any]) -> list[Difference]:
+    shard_checksums = _gather_shard_checksums(objects)
+    trees = {path: _checksum_tree(path, value, shard_checksums) for path, value in objects.items()}
+    to_send = trees if ranks.is_main() else {}
+    rank_0_trees = ranks.gather(to_send, "what the ranks have in common")[0]
+    differences: list[Difference] = []
     for path, value in objects.items():
-        encoder.encode(value, spelled(path))
-    partial = {
-        k: v for k, v in encoder.sharded.items() if len(tensors.holders(v)) < ranks.world().size
-    }
-    mine = {
-        key: tensors.checksum(tensors.local(tensor.detach())) for key, tensor in partial.items()
-    }
-    found = ranks.gather(mine, "the shards' checksums")
-    return {id(t): [found[r].get(key) for r in tensors.holders(t)] for key, t in partial.items()}
+        differences.extend(_compare(path, value, trees[path], rank_0_trees.get(path, _ABSENT)))
+    return differences
 
 
-def _outline(path: Path, value: Any, shards: Mapping[int, Any]) -> Outline:
-    if isinstance(value, dict) and len(path) <= _DEEPEST and {*map(type, value)} <= {str, int}:
-        inner = [_outline((*path, key), item, shards) for key, item in value.items()]
-        return _checksum(list(value)), inner
+def _compare(
+    path: KeyPath, value: Any, tree: _ChecksumTree, rank_0_tree: _ChecksumTree
+) -> Iterator[Difference]:
+    """Yield the smallest parts of `value` that differ from rank 0's."""
+    if _is_consolidated_on_rank_0(path, value):
+        return
+    if tree.checksum != rank_0_tree.checksum or len(tree.children) != len(rank_0_tree.children):
+        yield path, value
+    elif tree.children:
+        for index, (key, item) in enumerate(value.items()):
+            yield from _compare(
+                (*path, key), item, tree.children[index], rank_0_tree.children[index]
+            )
+
+
+def _is_consolidated_on_rank_0(path: KeyPath, value: Any) -> bool:
+    """Whether `value` is the empty state of an object such as a ZeRO optimizer.
+
+    Such an object gathers its state on rank 0, and loads that state on all ranks.
+    """
+    is_state_dict = path[0] in ("optimizer", "extras") and len(path) <= 2
+    is_empty = value is None or (isinstance(value, dict) and not value)
+    return is_state_dict and is_empty
+
+
+def _gather_shard_checksums(objects: dict[KeyPath, Any]) -> dict[int, list[int | None]]:
+    """For each tensor that is sharded over only some ranks, by id, the checksums of its shards.
+
+    A tensor that is sharded over all ranks is one and the same on all, and needs no comparing.
+    """
+    encoder = Encoder()  # It finds the sharded tensors, and names them alike on all ranks.
+    for path, value in objects.items():
+        encoder.encode(value, format_path(path))
+    on_some_ranks = {
+        key: tensor
+        for key, tensor in encoder.sharded.items()
+        if len(tensors.holders(tensor)) < ranks.world().size
+    }
+    local_checksums = {
+        key: tensors.checksum(tensors.local(tensor.detach()))
+        for key, tensor in on_some_ranks.items()
+    }
+    by_rank = ranks.gather(local_checksums, "the shards' checksums")
+    return {
+        id(tensor): [by_rank[rank].get(key) for rank in tensors.holders(tensor)]
+        for key, tensor in on_some_ranks.items()
+    }
+
+
+def _checksum_tree(path: KeyPath, value: Any, shard_checksums: Mapping[int, Any]) -> _ChecksumTree:
+    if _is_compared_by_key(path, value):
+        children = [
+            _checksum_tree((*path, key), item, shard_checksums) for key, item in value.items()
+        ]
+        return _ChecksumTree(_checksum(list(value)), children)
     if tensors.is_sharded(value):
-        return _checksum([value.shape, shards.get(id(value))]), []
-    return _checksum(Encoder().encode(value, spelled(path))), []
+        return _ChecksumTree(_checksum([value.shape, shard_checksums.get(id(value))]), [])
+    encoded = Encoder().encode(value, format_path(path))
+    return _ChecksumTree(_checksum(encoded), [])
+
+
+def _is_compared_by_key(path: KeyPath, value: Any) -> bool:
+    if not isinstance(value, dict) or len(path) > _MAX_DEPTH:
+        return False
+    return all(type(key) in (str, int) for key in value)
 
 
 def _checksum(encoded: Any) -> int:
     if isinstance(encoded, torch.Tensor):
         return tensors.checksum(encoded)
-    if isinstance(encoded, dict | set):
-        encoded = list(encoded.items()) if isinstance(encoded, dict) else sorted(map(repr, encoded))
+    if isinstance(encoded, dict):
+        return _checksum(list(encoded.items()))
+    if isinstance(encoded, set):
+        return _checksum(sorted(map(repr, encoded)))  # A set's order differs between processes.
     if isinstance(encoded, list | tuple):
-        encoded = list(map(_checksum, encoded))
+        encoded = [_checksum(item) for item in encoded]
     return zlib.crc32(ascii(encoded).encode())
-
-
-def _differing(path: Path, value: Any, mine: Outline, first: Outline) -> Iterator[tuple[Path, Any]]:
-    if _left_to_rank_0(path, value):
-        return
-    if mine[0] != first[0] or len(mine[1]) != len(first[1]):
-        yield path, value
-    elif mine[1]:
-        for (key, item), *outlines in zip(value.items(), mine[1], first[1], strict=True):
-            yield from _differing((*path, key), item, *outlines)

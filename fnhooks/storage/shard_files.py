@@ -1,4 +1,16 @@
-"""The folder of shards beside a file."""
+"""Naming, writing and checking the folder of shards that belongs to a file.
+
+Rank 0 writes a checkpoint, but some values exist only on other ranks. All ranks write those into
+a folder beside the checkpoint first:
+
+    checkpoint-000000100.pt
+    checkpoint-000000100.pt.3fa85f64.shards/
+        .metadata, __0_0.distcp, __1_0.distcp    The sharded tensors.
+        own-1.pt                                 Large values in which rank 1 differs from rank 0.
+
+The checkpoint stores a listing of that folder: `{"token": "3fa85f64", "files": {name: checksum}}`.
+Each save draws a new token, so that a file that is being replaced keeps its shards until the end.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +19,8 @@ import functools
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 from toolz import merge
 
@@ -15,53 +28,119 @@ from fnhooks.base import ranks
 from fnhooks.storage import shards, stores, trailer
 from fnhooks.storage.stores import Location
 
-OWN = "own-{}.pt"  # Among the shards, with a rank's number.
+Listing: TypeAlias = dict[str, Any]
 
-SHARDS = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
+EMPTY_LISTING: Listing = {"token": "", "files": {}}
+
+_FOLDER_NAME = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
 
 
-def shard_folder(path: Location, token: str) -> Location:
+def folder_path(path: Location, token: str) -> Location:
     return path.with_name(f"{path.name}.{token}.shards")
+
+
+def owner_of(name: str) -> str | None:
+    """The name of the file that a folder of shards belongs to. For any other name, None."""
+    match = _FOLDER_NAME.fullmatch(name)
+    return match["file"] if match else None
 
 
 def shard_folders(path: Location) -> dict[str, Location]:
     """The folders of shards that are named after this file, by their token."""
-    matches = filter(None, map(SHARDS.fullmatch, stores.names(path.parent)))
-    return {m["token"]: path.with_name(m[0]) for m in matches if m["file"] == path.name}
+    folders = {}
+    for name in stores.names(path.parent):
+        match = _FOLDER_NAME.fullmatch(name)
+        if match and match["file"] == path.name:
+            folders[match["token"]] = path.with_name(name)
+    return folders
 
 
-def write_shards(path: Location, tensors: dict[str, Any] | None, own: list[Any]) -> dict[str, Any]:
-    # A new name each time, so that the file being replaced stays whole until the very end.
+def rank_file_name(rank: int) -> str:
+    return f"own-{rank}.pt"
+
+
+class _ToWrite(NamedTuple):
+    """What one rank has for the folder."""
+
+    has_sharded: bool
+    has_rank_values: bool
+
+
+def write_if_needed(
+    path: Location, sharded: dict[str, Any], rank_values: list[Any]
+) -> Listing | None:
+    """Write the folder for the file at `path`, and return its listing. All ranks must call this.
+
+    If no rank has sharded tensors or values of its own, there is no folder and no listing.
+    """
+    by_rank = ranks.gather(_ToWrite(bool(sharded), bool(rank_values)), "what is sharded")
+    any_sharded = any(rank.has_sharded for rank in by_rank)
+    any_rank_values = any(rank.has_rank_values for rank in by_rank)
+    if not (any_sharded or any_rank_values):
+        return None
+
     token = ranks.gather(os.urandom(4).hex(), "a name for the shards")[0]
-    folder = shard_folder(path, token)
+    folder = folder_path(path, token)
     try:
-        with stores.staged(folder) as local:
-            local.mkdir(parents=True, exist_ok=True)
-            if own:
-                stores.replace(
-                    local / OWN.format(ranks.world().rank), functools.partial(trailer.save, own)
-                )
+        with stores.staged(folder) as local_folder:
+            local_folder.mkdir(parents=True, exist_ok=True)
+            if rank_values:
+                rank_file = local_folder / rank_file_name(ranks.world().rank)
+                stores.replace(rank_file, functools.partial(trailer.save, rank_values))
             ranks.wait("each rank's own values")
-            if tensors is not None:
-                shards.save(tensors, local)
-            names = sorted(os.listdir(local))
-            mine = share(names) if local == folder else names  # Else each rank has its own.
-            checksums = {name: trailer.checksum(local / name) for name in mine}
-        sums = ranks.gather(checksums, "checksums")
+            if any_sharded:  # A rank that has no sharded tensor must take part too.
+                shards.save(sharded, local_folder)
+            checksums = _checksums(local_folder, is_shared=local_folder == folder)
+        checksums_by_rank = ranks.gather(checksums, "checksums")
     except BaseException:
         with contextlib.suppress(OSError):
             stores.remove_tree(folder)
         raise
-    return {"token": token, "files": merge(*sums)}
+    return {"token": token, "files": merge(*checksums_by_rank)}
 
 
-def copy_shards(source: Location, target: Location) -> None:
+def _checksums(local_folder: Path, is_shared: bool) -> dict[str, int]:
+    """This rank's part of the checksums. For an object store, each rank has its own folder."""
+    names = sorted(os.listdir(local_folder))
+    if is_shared:
+        names = _assigned_to_this_rank(names)
+    return {name: trailer.checksum(local_folder / name) for name in names}
+
+
+def copy(source: Location, target: Location) -> None:
+    """Copy the shards of the file `source`, so that they belong to the file `target`."""
     for token, folder in shard_folders(source).items():
         for name in stores.names(folder):
-            stores.copy(folder / name, shard_folder(target, token) / name)
+            stores.copy(folder / name, folder_path(target, token) / name)
 
 
-def share(names: Iterable[str]) -> list[str]:
-    """This rank's part of the shards' files: those that it wrote, as far as it can be."""
-    writers = {name: int(found[0]) if (found := re.search(r"\d+", name)) else 0 for name in names}
-    return [name for name in writers if writers[name] % ranks.world().size == ranks.world().rank]
+def locate(path: Location, listing: Listing) -> shards.ShardFolder:
+    """Find the folder that the listing in the file at `path` describes."""
+    folder = folder_path(path, listing["token"])
+    if listing["files"] and not folder.exists():
+        # `path` may be a link to a file that was moved together with its shards.
+        folder = folder_path(path.resolve(), listing["token"])
+    return shards.ShardFolder(folder)
+
+
+def first_damaged(folder: shards.ShardFolder, listing: Listing) -> Location | None:
+    """Check this rank's part of the files, and return the first that is missing or has changed."""
+    checksums = listing["files"]
+    for name in _assigned_to_this_rank(checksums):
+        file = folder.location / Path(name).name
+        if not file.is_file():
+            return file
+        if trailer.checksum(folder.fetch(file.name)) != checksums[name]:
+            return file
+    return None
+
+
+def _assigned_to_this_rank(names: Iterable[str]) -> list[str]:
+    """Divide the files among the ranks. As far as possible, a rank gets those that it wrote."""
+    world = ranks.world()
+    return [name for name in names if _writer_rank(name) % world.size == world.rank]
+
+
+def _writer_rank(name: str) -> int:
+    number = re.search(r"\d+", name)
+    return int(number[0]) if number else 0

@@ -1,4 +1,8 @@
-"""The small interface to storage: a `Location` is a `Path` or a `Url`, and these take either."""
+"""File operations that work alike on a local disk and in an object store.
+
+A `Location` is a `Path` or a `Url`. What both can do, such as `/`, `open` and `exists`, is called
+on them directly. The functions here cover what differs between the two.
+"""
 
 from __future__ import annotations
 
@@ -16,62 +20,58 @@ from typing import Any, BinaryIO, TypeAlias, cast
 
 from fnhooks.base import arguments
 from fnhooks.storage import locks, urls
-from fnhooks.storage.urls import TEMPORARY, Url
+from fnhooks.storage.urls import TEMPORARY_SUFFIX, Url
 
 Location: TypeAlias = Path | Url
 
+_WRITEBACK_BYTES = 4 * 2**20  # A whole number of pages, so that no page is sent twice.
+
 
 def location(name: str, value: Any) -> Location:
+    """Check a user's path or URL. `name` is the argument's name, for the error."""
     url = arguments.url(value)
-    return arguments.path(name, value) if url is None else urls.parsed(name, url)
+    if url is None:
+        return arguments.path(name, value)
+    return urls.parse(name, url)
 
 
 def identity(place: Location) -> str:
     """Text that is equal for two names of one place, and holds no secret."""
-    return str(place.resolve()) if isinstance(place, Path) else place.identity
+    if isinstance(place, Url):
+        return place.identity
+    return str(place.resolve())
 
 
 def public(place: Location) -> Any:
-    """What users are handed: a `Path`, or the text of a URL."""
-    return place if isinstance(place, Path) else place.text
+    """The form that users are handed: a `Path`, or the text of a URL."""
+    if isinstance(place, Url):
+        return place.text
+    return place
 
 
 def names(folder: Location) -> list[str]:
-    """What is in the folder now. One that is not there is empty."""
+    """The names of what is in the folder now. A folder that does not exist is empty."""
     if isinstance(folder, Url):
         return folder.names()
     return os.listdir(folder) if folder.is_dir() else []
 
 
-class _Eager(io.RawIOBase):
-    """A file whose bytes start for the disk as they are written, so that fsync waits for few."""
-
-    PIECE = 1 << 22  # Whole pages, so that none is sent twice.
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.written, self.sent = file, 0, 0
-
-    def write(self, chunk: Any) -> int:
-        self.file.write(chunk)
-        self.written += len(chunk)
-        if size := (self.written - self.sent) // self.PIECE * self.PIECE:
-            with contextlib.suppress(OSError):  # It is only advice.
-                os.posix_fadvise(self.file.fileno(), self.sent, size, os.POSIX_FADV_DONTNEED)
-            self.sent += size
-        return len(chunk)
-
-
 def replace(path: Location, write: Callable[[BinaryIO], object]) -> None:
-    """Write so that `path` is always whole: on a disk, beside the target, then fsync and rename."""
+    """Write a file with `write(file)`, so that `path` is never seen half written.
+
+    On a disk, this writes a temporary file beside the target, syncs it and renames it.
+    """
     if isinstance(path, Url):
-        return path.replace(write)
-    temporary = path.with_name(f".{path.name}{TEMPORARY}")
-    path.parent.mkdir(parents=True, exist_ok=True)  # Someone may have moved it away.
+        path.replace(write)
+        return
+    temporary = path.with_name(f".{path.name}{TEMPORARY_SUFFIX}")
+    path.parent.mkdir(parents=True, exist_ok=True)  # Someone may have moved the folder away.
     try:
         with temporary.open("wb") as file:
-            write(cast(BinaryIO, _Eager(file)) if sys.platform == "linux" else file)
+            writer = _EarlyWriteback(file) if sys.platform == "linux" else file
+            write(cast(BinaryIO, writer))
             file.flush()
-            _sync(file.fileno())
+            _sync_file(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -79,70 +79,109 @@ def replace(path: Location, write: Callable[[BinaryIO], object]) -> None:
 
 
 def copy(source: Location, target: Location) -> None:
-    if isinstance(source, Url) and isinstance(target, Url) and source.shares_store(target):
-        return source.copy_to(target)
+    """Copy a file, without moving its bytes through this process where that is possible."""
+    if isinstance(source, Url) and isinstance(target, Url) and source.is_in_same_bucket(target):
+        source.copy_to(target)
+        return
     if isinstance(source, Path) and isinstance(target, Path) and not source.is_symlink():
-        with contextlib.suppress(OSError):  # Our files never change in place, so they can share.
+        # Our files never change in place, so a hard link is as good as a copy.
+        with contextlib.suppress(OSError):
             target.parent.mkdir(exist_ok=True)
-            return os.link(source, target)
-    with source.open("rb") as old:
-        replace(target, functools.partial(shutil.copyfileobj, old))
+            os.link(source, target)
+            return
+    with source.open("rb") as source_file:
+        replace(target, functools.partial(shutil.copyfileobj, source_file))
 
 
 def remove_tree(folder: Location) -> None:
+    """Remove a folder of files, if it exists."""
     if isinstance(folder, Url):
-        return folder.remove_tree()
-    shutil.rmtree(folder, ignore_errors=True)
+        folder.remove_tree()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def staged(folder: Location) -> Iterator[Path]:
-    """A local folder whose files are durable in `folder` after the block."""
+    """Give the block a local folder to write into. After it, the files are durable in `folder`."""
     if isinstance(folder, Path):
         yield folder
         _sync_folder(folder)
         return
-    with tempfile.TemporaryDirectory() as local:
-        yield Path(local)
-        for name in os.listdir(local):
-            copy(Path(local, name), folder / name)
+    with tempfile.TemporaryDirectory() as local_folder:
+        yield Path(local_folder)
+        for name in os.listdir(local_folder):
+            copy(Path(local_folder, name), folder / name)
 
 
 @contextlib.contextmanager
 def locked(folder: Location) -> Iterator[None]:
     """Make the folder and prove that it is writable. On a disk, keep other runs out of it too."""
     if isinstance(folder, Url):
-        folder.names()
-        (probe := folder / f".probe{TEMPORARY}").replace(lambda file: file.write(b"0"))
-        is_listed = probe.name in folder.names()
-        probe.unlink()
-        if not is_listed:
-            raise ValueError(f"folder must list what is written to it, but {folder} does not")
+        _check_url_is_writable(folder)
         yield
-        return
+    else:
+        _make_writable_folder(folder)
+        with locks.locked(folder):
+            yield
+
+
+def _check_url_is_writable(folder: Url) -> None:
+    folder.names()  # This raises if the bucket is missing or out of reach.
+    probe = folder / f".probe{TEMPORARY_SUFFIX}"
+    probe.replace(lambda file: file.write(b"0"))
+    is_listed = probe.name in folder.names()
+    probe.unlink()
+    if not is_listed:
+        raise ValueError(f"folder must list what is written to it, but {folder} does not")
+
+
+def _make_writable_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         reason = f"folder must be a writable directory ({error.strerror})"
         raise OSError(error.errno, reason, str(folder)) from None
-    with locks.locked(folder):
-        yield
 
 
-def _sync(descriptor: int) -> None:
+class _EarlyWriteback(io.RawIOBase):
+    """A file whose bytes start for the disk as they are written, so that fsync waits for few."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._bytes_written = 0
+        self._bytes_sent = 0
+
+    def write(self, chunk: Any) -> int:
+        self._file.write(chunk)
+        self._bytes_written += len(chunk)
+        unsent = self._bytes_written - self._bytes_sent
+        size = unsent - unsent % _WRITEBACK_BYTES
+        if size:
+            # Told that pages are not needed, Linux starts to write them out. It is only advice.
+            with contextlib.suppress(OSError):
+                descriptor = self._file.fileno()
+                os.posix_fadvise(descriptor, self._bytes_sent, size, os.POSIX_FADV_DONTNEED)
+            self._bytes_sent += size
+        return len(chunk)
+
+
+def _sync_file(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # The mount has no such thing.
+        mount_has_no_fsync = error.errno in (errno.EINVAL, errno.ENOTSUP)
+        if not mount_has_no_fsync:
             raise
 
 
 def _sync_folder(folder: Path) -> None:
-    if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
-                os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

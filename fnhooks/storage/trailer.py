@@ -1,4 +1,14 @@
-"""The checksum that ends each file, by which a damaged one is known."""
+"""The checksum trailer that ends each file, by which damage is detected.
+
+`torch.save` writes a zip archive. Its last two bytes give the length of the archive's comment,
+which is zero. The trailer replaces those two bytes with a real comment, which `torch.load` ignores:
+
+    from torch.save    <body> 00 00
+    in our file        <body> 16 00 "fnhooks crc32 1c291ca3"
+
+The checksum is the CRC-32 of all that `torch.save` wrote, the two zeros included. It is computed
+while the file is written or read, so neither takes a second pass.
+"""
 
 from __future__ import annotations
 
@@ -9,142 +19,173 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 
 import torch
 
 from fnhooks.storage.stores import Location
 
-BAD_ARCHIVE = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error)
+# What `zipfile` raises for a damaged archive.
+ARCHIVE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error)
 
-_ZIP_END = b"PK\x05\x06"
-_NO_COMMENT = b"\0\0"  # How every zip archive that `torch.save` writes ends.
-_PIECE = 1 << 22  # A store's client buffers all that it is handed at once.
-_WORTH_A_THREAD = 1 << 20
-_IN_CACHE = 1 << 19  # So much is summed while it is still in the processor's cache.
+_END_RECORD_SIGNATURE = b"PK\x05\x06"  # The record that ends a zip archive begins with this.
+_END_RECORD_BYTES = 22
+_EMPTY_COMMENT = b"\0\0"
+
+_WRITE_BYTES = 4 * 2**20  # A store's client buffers all that it is handed at once.
+_READ_BYTES = 512 * 2**10  # So much can be summed while it is still in the processor's cache.
+_MIN_BYTES_FOR_THREAD = 2**20
 
 
-def _seal(checksum: int) -> bytes:
-    """Takes the place of the empty comment of the archive, where `torch.load` ignores it."""
-    comment = b"fnhooks crc32 %08x" % checksum
+def save(content: Any, file: BinaryIO) -> None:
+    """Call `torch.save`, and end the file with the trailer."""
+    writer = _ChecksumWriter(file)
+    try:
+        torch.save(content, cast(BinaryIO, writer))
+    except RuntimeError:  # torch reports a full disk as "unexpected pos".
+        if writer.first_error:
+            raise writer.first_error from None
+        raise
+    file.write(_trailer(writer.checksum))
+
+
+def checksum(path: Location) -> int:
+    """The CRC-32 of a whole file of any kind."""
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_READ_BYTES):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def open_archive(file: BinaryIO) -> zipfile.ZipFile:
+    """Open a zip archive. A failure to read raises its own `OSError`, since it is not damage."""
+    try:
+        return zipfile.ZipFile(file)
+    except zipfile.BadZipFile as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _trailer(crc: int) -> bytes:
+    comment = b"fnhooks crc32 %08x" % crc
     return struct.pack("<H", len(comment)) + comment
 
 
-class _Sealing:
-    """A file that is summed as it is written, and sealed with no seek: bucket mounts have none."""
+class _ChecksumWriter:
+    """A file that sums what is written to it, and passes on all but the last two bytes.
+
+    The trailer can then replace those two without a seek, which mounted buckets do not have.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.checksum, self.tail = file, 0, b""
-        self.error: BaseException | None = None
+        self.checksum = 0
+        self.first_error: BaseException | None = None
+        self._file = file
+        self._withheld = b""
 
     def write(self, chunk: bytes) -> int:
         try:
-            wait = self._begin_sum(view := memoryview(chunk).cast("B"))
+            view = memoryview(chunk).cast("B")
+            thread = self._start_summing(view)
             try:
-                self._write(view)
+                self._pass_on(view)
             finally:
-                wait()
+                if thread:
+                    thread.join()
             return len(view)
         except BaseException as error:
-            self.error = self.error or error  # Its traceback keeps the memory alive for the sum.
+            # The error's traceback also keeps the chunk alive, for a thread that still sums it.
+            if self.first_error is None:
+                self.first_error = error
             raise
-
-    def _begin_sum(self, view: memoryview) -> Callable[[], None]:
-        """A large chunk is summed while it is written. Returns what waits for the sum."""
-
-        def add() -> None:
-            self.checksum = zlib.crc32(view, self.checksum)
-
-        if len(view) >= _WORTH_A_THREAD:
-            with contextlib.suppress(RuntimeError):  # Python starts no thread as it shuts down.
-                (thread := threading.Thread(target=add)).start()
-                return thread.join
-        add()
-        return lambda: None
-
-    def _write(self, view: memoryview) -> None:
-        if len(view) < (held := len(_NO_COMMENT)):
-            view, self.tail = memoryview(self.tail + view), b""
-        self.file.write(self.tail)
-        body, self.tail = view[:-held], bytes(view[-held:])  # The seal replaces the last ones.
-        for start in range(0, len(body), _PIECE):
-            self.file.write(body[start : start + _PIECE])
 
     def flush(self) -> None:
         pass
 
+    def _start_summing(self, view: memoryview) -> threading.Thread | None:
+        """Sum a small chunk now. Sum a large one in a thread, while it is being written."""
+        if len(view) >= _MIN_BYTES_FOR_THREAD:
+            with contextlib.suppress(RuntimeError):  # Python starts no thread as it shuts down.
+                thread = threading.Thread(target=self._add_to_checksum, args=[view])
+                thread.start()
+                return thread
+        self._add_to_checksum(view)
+        return None
 
-def save(content: Any, file: BinaryIO) -> None:
-    sealing = _Sealing(file)
-    try:
-        torch.save(content, cast(BinaryIO, sealing))
-    except RuntimeError:  # torch reports a full disk as "unexpected pos".
-        if sealing.error:
-            raise sealing.error from None
-        raise
-    file.write(_seal(sealing.checksum))
+    def _add_to_checksum(self, view: memoryview) -> None:
+        self.checksum = zlib.crc32(view, self.checksum)
+
+    def _pass_on(self, view: memoryview) -> None:
+        to_withhold = len(_EMPTY_COMMENT)
+        if len(view) < to_withhold:  # Some of the bytes withheld earlier are still among the last.
+            view = memoryview(self._withheld + view)
+            self._withheld = b""
+        self._file.write(self._withheld)
+        self._withheld = bytes(view[-to_withhold:])
+        body = view[:-to_withhold]
+        for start in range(0, len(body), _WRITE_BYTES):
+            self._file.write(body[start : start + _WRITE_BYTES])
 
 
-def checksum(path: Location) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_IN_CACHE):
-            total = zlib.crc32(chunk, total)
-    return total
+class ChecksumReader(io.RawIOBase):
+    """A file that sums what is read from it, so that one pass both loads and checks it.
 
-
-class Checking(io.RawIOBase):
-    """A file that is summed as it is read, so that one pass loads it and checks it.
-
-    `torch.load` reads the archive's directory at the end, and then the rest from front to back.
+    A CRC must take the bytes in order. `torch.load` reads the archive's directory at the end, and
+    then the rest from front to back. So a read is summed only if it continues the bytes summed so
+    far, and `is_intact` reads whatever is left.
     """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file: Any = file
-        self._body = max(0, file.seek(0, os.SEEK_END) - len(_seal(0)))
-        self._checksum = self._summed = file.seek(0)
+        file_size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        self._body_size = max(0, file_size - len(_trailer(0)))
+        self._bytes_summed = 0
+        self._checksum = 0  # It covers the first `_bytes_summed` bytes of the file.
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return int(self._file.seek(offset, whence))
 
     def readinto(self, buffer: Any) -> int:
-        view, start, done = memoryview(buffer).cast("B"), self._file.tell(), 0
-        if 0 < start - self._summed < _IN_CACHE:  # It has passed over a header or a short record.
+        view = memoryview(buffer).cast("B")
+        start = self._file.tell()
+        skipped = start - self._bytes_summed
+        if 0 < skipped < _READ_BYTES:  # torch has passed over a header or a short record.
             self._sum_up_to(start)
             self._file.seek(start)
-        while count := self._file.readinto(view[done : done + _IN_CACHE]):
-            if 0 <= (known := self._summed - (start + done)) < count:
-                self._add(view[done + known : done + count])
-            done += count
-        return done
 
-    def _add(self, chunk: Any) -> None:
-        chunk = chunk[: self._body - self._summed]
-        self._checksum, self._summed = zlib.crc32(chunk, self._checksum), self._summed + len(chunk)
+        filled = 0
+        while count := self._file.readinto(view[filled : filled + _READ_BYTES]):
+            chunk = view[filled : filled + count]
+            first_unsummed = self._bytes_summed - (start + filled)  # This is an index into `chunk`.
+            if 0 <= first_unsummed < count:
+                self._add_to_checksum(chunk[first_unsummed:])
+            filled += count
+        return filled
 
-    def _sum_up_to(self, end: int) -> None:
-        self._file.seek(self._summed)
-        while chunk := self._file.read(min(_IN_CACHE, min(end, self._body) - self._summed)):
-            self._add(chunk)
-
-    def is_sound(self) -> bool:
-        """It reads whatever has not been summed."""
-        self._sum_up_to(self._body)
+    def is_intact(self) -> bool:
+        """Whether the file matches its checksum. This reads whatever has not been summed yet."""
+        self._sum_up_to(self._body_size)
         tail = self._file.read()
-        if tail == _seal(zlib.crc32(_NO_COMMENT, self._checksum)):
+        if tail == _trailer(zlib.crc32(_EMPTY_COMMENT, self._checksum)):
             return True
-        # A file that a user has loaded and saved again has no seal, but the zip's own checksums.
-        if tail[-22:].startswith(_ZIP_END) and tail.endswith(_NO_COMMENT):
-            with contextlib.suppress(*BAD_ARCHIVE), archive(self._file) as opened:
-                return opened.testzip() is None
+
+        # A file that a user has loaded and saved again has no trailer, but the zip's checksums.
+        end_record = tail[-_END_RECORD_BYTES:]
+        if end_record.startswith(_END_RECORD_SIGNATURE) and end_record.endswith(_EMPTY_COMMENT):
+            with contextlib.suppress(*ARCHIVE_ERRORS), open_archive(self._file) as archive:
+                return archive.testzip() is None
         return False
 
+    def _sum_up_to(self, end: int) -> None:
+        end = min(end, self._body_size)
+        self._file.seek(self._bytes_summed)
+        while chunk := self._file.read(min(_READ_BYTES, end - self._bytes_summed)):
+            self._add_to_checksum(chunk)
 
-def archive(file: BinaryIO) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(file)
-    except zipfile.BadZipFile as error:
-        if isinstance(error.__context__, OSError):  # It could not be read, which is no damage.
-            raise error.__context__ from None
-        raise
+    def _add_to_checksum(self, chunk: Any) -> None:
+        within_body = chunk[: self._body_size - self._bytes_summed]
+        self._checksum = zlib.crc32(within_body, self._checksum)
+        self._bytes_summed += len(within_body)

@@ -1,11 +1,19 @@
-"""A model's weights under the names that they have without compile, DDP or DataParallel."""
+"""Getting, checking and loading a model's weights, however the model is wrapped.
+
+`torch.compile`, DDP and DataParallel add `_orig_mod.` or `module.` to the keys of a `state_dict`.
+Files store the plain names, so that weights saved with one set of wrappers load with any other.
+
+A state has one model or a mapping of them. In a file, "model_names" is None for one model, and
+"model" is then its `state_dict`. Otherwise "model" maps each name to a `state_dict`. Optimizers are
+stored in the same way.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,14 +26,15 @@ from fnhooks.base.kinds import named
 from fnhooks.state import State
 from fnhooks.storage import frozen_parameters, shards
 from fnhooks.wrappers import naming, optim
-from fnhooks.wrappers.naming import plain_name
 from fnhooks.wrappers.tensors import is_sharded
+
+_MAX_MISMATCHES_SHOWN = 5
 
 
 class AverageWithoutCopy(abc.ABC):
     """The `ema` of a model that cannot be copied, such as a sharded one. It holds only weights."""
 
-    model: nn.Module  # The one that is trained.
+    model: nn.Module  # The model that is trained.
     n_averaged: torch.Tensor
 
     @abc.abstractmethod
@@ -34,121 +43,186 @@ class AverageWithoutCopy(abc.ABC):
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """In the form of `AveragedModel`'s."""
+        """The averaged weights, under the keys that an `AveragedModel` would use."""
+
+
+# Getting weights
 
 
 def pick_model(state: State, name: str | None) -> Any:
-    """The state's model, or the one that `model=` names among its models and extras."""
+    """The state's model, or the one that a hook's `model=` names among its models and extras."""
     if name is None:
         return state.model
     models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
-    models |= {key: model for key, model in named(state.model).items() if key}
-    models |= {
-        key: extra.model
-        for key, extra in state.extras.items()
-        if isinstance(extra, AverageWithoutCopy)
-    }
+    for key, model in named(state.model).items():
+        if key:  # A single model has no name.
+            models[key] = model
+    for key, extra in state.extras.items():
+        if isinstance(extra, AverageWithoutCopy):
+            models[key] = extra.model
     if name not in models:
         raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
-    model = models[name]
-    return model.module if isinstance(model, AveragedModel) else model
+    picked = models[name]
+    return picked.module if isinstance(picked, AveragedModel) else picked
 
 
 def state_dict_of(model: Any) -> Any:
-    """The weights of a model, or of each in a mapping; any other object's `state_dict`."""
+    """The `state_dict` of any object, or of each in a mapping. A module's has the plain names."""
+    if model is None:
+        return None
     if isinstance(model, Mapping):
-        return {name: state_dict_of(one) for name, one in model.items()}
+        return {name: state_dict_of(member) for name, member in model.items()}
     if not isinstance(model, nn.Module):
-        return None if model is None else optim.state_of(model)
-    own, plain = model.state_dict(), functools.partial(plain_name, model)
-    return naming.with_versions(keymap(plain, own), keymap(plain, naming.versions(own)))
+        return optim.state_of(model)
+    state_dict = model.state_dict()
+    plain_name = functools.partial(naming.plain_name, model)
+    versions = keymap(plain_name, naming.versions(state_dict))
+    return naming.with_versions(keymap(plain_name, state_dict), versions)
 
 
 def names_of(one_or_many: Any) -> list[str] | None:
+    """The names in a mapping of models or optimizers, or None for a single one."""
     return list(one_or_many) if isinstance(one_or_many, Mapping) else None
 
 
+def qualified_name(model_name: str, key: str) -> str:
+    """A key's name among several models, such as `critic.fc.bias`. A single model's name is ""."""
+    return f"{model_name}.{key}".lstrip(".")
+
+
+# Checking that saved weights fit
+
+
 def pairs(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
-    """Each live model or optimizer with what the file holds for it."""
-    live = dict(live) if isinstance(live, Mapping) else live
-    stored = saved[field] if saved[f"{field}_names"] is not None else {"": saved[field]}
+    """Pair each live model or optimizer with its saved `state_dict`.
+
+    `field` is "model" or "optimizer". Raises `ValueError` if the file has other names.
+    """
+    if isinstance(live, Mapping):
+        live = dict(live)
+    live_by_name = named(live)
+    is_single = saved[f"{field}_names"] is None
+    stored = {"": saved[field]} if is_single else saved[field]
     stored = {name: value for name, value in stored.items() if value is not None}
-    if set(stored) != set(named(live)):
-        wanted, held = ([name or f"one {field}" for name in side] for side in (named(live), stored))
-        raise ValueError(f"it holds {held} for the {field}, but was given {wanted}")
-    return [(one, stored[name]) for name, one in named(live).items()]
-
-
-def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
-    """Raise before anything is loaded, since torch would load the part that fits."""
-    if not isinstance(model, nn.Module):
-        return
-    own = state_dict_of(model)
-    faults = [f"{key} is missing from the file" for key in own if strict and key not in weights]
-    faults += [f"{key} is not in the model" for key in weights if strict and key not in own]
-    tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-    for path, module in model.named_modules(remove_duplicate=False):
-        if not naming.resizes_on_load(module):
-            tensors |= module.named_buffers(path, recurse=False)
-    names = naming.names(model)
-    for key, tensor in tensors.items():
-        value = weights.get(name := names.get(key, key))
-        if value is not None and not nn.parameter.is_lazy(tensor):
-            saved, live = list(value.shape), list(tensor.shape)
-            faults += [f"{name} has shape {saved}, not {live}"] * (saved != live)
-            left_out = isinstance(value, frozen_parameters.Unchanged) and saved == live
-            if left_out and frozen_parameters.checksum(tensor) != value.checksum:
-                faults.append(f"it was saved on another base model: the frozen {name} differs")
-    if faults:
-        raise ValueError("; ".join(faults[:5]) + "; ..." * (len(faults) > 5))
-
-
-def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
-    """By their ids, the parameters that have another dtype than in the file, each described."""
-    return {
-        id(parameter): f"{name} was {dtype} and is now {parameter.dtype}"
-        for model, weights in matched
-        if isinstance(model, nn.Module)
-        for name, parameter in naming.named_parameters(model)
-        if (dtype := getattr(weights.get(name), "dtype", None)) and dtype != parameter.dtype
-    }
-
-
-def load(model: Any, weights: Any, strict: bool = True) -> None:
-    if not isinstance(model, nn.Module):
-        live: Any = {}
-        if isinstance(model, AverageWithoutCopy):
-            former = naming.former_names(model.model).items()
-            renames = {f"module.{old}": f"module.{new}" for old, new in former}
-            weights, live = keymap(lambda key: renames.get(key, key), weights), model.state_dict()
-        extras.load(model, shards.placed(weights, live, valfilter(is_sharded, live)))
-        return
-    own: Any = model.state_dict()
-    names = {key: name for key in own if (name := plain_name(model, key)) in weights}
-    saved = naming.versions(weights)
-    versions = {k: saved.get(plain_name(model, k), now) for k, now in naming.versions(own).items()}
-    items = {key: _or_own(weights[name], own[key]) for key, name in names.items()}
-    renamed = naming.with_versions(items, versions)
-    model.load_state_dict(shards.placed(renamed, own, valfilter(is_sharded, own)), strict=strict)
-
-
-def _or_own(saved: Any, own: Any) -> Any:
-    return own if isinstance(saved, frozen_parameters.Unchanged) else saved
+    if set(stored) != set(live_by_name):
+        saved_names = [name or f"one {field}" for name in stored]
+        live_names = [name or f"one {field}" for name in live_by_name]
+        raise ValueError(f"it holds {saved_names} for the {field}, but was given {live_names}")
+    return [(member, stored[name]) for name, member in live_by_name.items()]
 
 
 def checked_pairs(
     saved: dict[str, Any], model: Any, path: object, strict: bool = True
 ) -> list[Any]:
-    """`pairs` for the models, once all are known to fit."""
+    """Return `pairs` for the models, after checking that all their weights fit."""
     try:
         matched = pairs(model, saved, "model")
-        for one, weights in matched:
-            check_fit(one, weights, strict)
+        for module, weights in matched:
+            check_fit(module, weights, strict)
     except ValueError as error:
         raise ValueError(f"{path} is sound but does not fit the model: {error}") from None
     return matched
 
 
+def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
+    """Raise `ValueError` if the weights do not fit the model.
+
+    Call this before anything is loaded, since torch would load the part that fits.
+    """
+    if not isinstance(model, nn.Module):
+        return
+    live = state_dict_of(model)
+    mismatches = []
+    if strict:
+        mismatches += [f"{key} is missing from the file" for key in live if key not in weights]
+        mismatches += [f"{key} is not in the model" for key in weights if key not in live]
+    mismatches.extend(_tensor_mismatches(model, weights))
+    if len(mismatches) > _MAX_MISMATCHES_SHOWN:
+        mismatches = [*mismatches[:_MAX_MISMATCHES_SHOWN], "..."]
+    if mismatches:
+        raise ValueError("; ".join(mismatches))
+
+
+def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
+    """Describe each tensor of another shape, and each omitted frozen one of another value."""
+    fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if not naming.resizes_on_load(module):
+            fixed_shape.update(module.named_buffers(prefix, recurse=False))
+
+    plain_names = naming.names(model)
+    for path, tensor in fixed_shape.items():
+        name = plain_names.get(path, path)
+        saved = weights.get(name)
+        if saved is None or nn.parameter.is_lazy(tensor):
+            continue
+        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
+        if list(saved.shape) != list(tensor.shape):
+            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
+        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
+            yield f"it was saved on another base model: the frozen {name} differs"
+
+
+def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
+    """Describe each parameter that has another dtype than in the file, by its id."""
+    changes = {}
+    for model, weights in matched:
+        if not isinstance(model, nn.Module):
+            continue
+        for name, parameter in naming.named_parameters(model):
+            saved_dtype = getattr(weights.get(name), "dtype", None)
+            if saved_dtype is not None and saved_dtype != parameter.dtype:
+                changes[id(parameter)] = f"{name} was {saved_dtype} and is now {parameter.dtype}"
+    return changes
+
+
+# Loading weights
+
+
 def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
-    for one, weights in checked_pairs(saved, model, path, strict):
-        load(one, weights, strict)
+    """Load a file's weights into a model or a mapping of models, once all are known to fit."""
+    for module, weights in checked_pairs(saved, model, path, strict):
+        load(module, weights, strict)
+
+
+def load(model: Any, weights: Any, strict: bool = True) -> None:
+    """Load the result of `state_dict_of` into one module, or into any other extra."""
+    if isinstance(model, nn.Module):
+        _load_module(model, weights, strict)
+    elif isinstance(model, AverageWithoutCopy):
+        _load_average(model, weights)
+    else:
+        extras.load(model, shards.read_and_place(weights))
+
+
+def _load_module(model: nn.Module, weights: Any, strict: bool) -> None:
+    live: Any = model.state_dict()
+    by_live_key = {}
+    for key in live:
+        name = naming.plain_name(model, key)
+        if name in weights:
+            # A frozen parameter that the file left out keeps its live value.
+            is_omitted = isinstance(weights[name], frozen_parameters.Unchanged)
+            by_live_key[key] = live[key] if is_omitted else weights[name]
+
+    saved_versions = naming.versions(weights)
+    versions = {
+        key: saved_versions.get(naming.plain_name(model, key), live_version)
+        for key, live_version in naming.versions(live).items()
+    }
+    state_dict = naming.with_versions(by_live_key, versions)
+    model.load_state_dict(_placed_like(live, state_dict), strict=strict)
+
+
+def _load_average(average: AverageWithoutCopy, weights: Any) -> None:
+    renames = {  # Earlier releases gave some tensors other names.
+        f"module.{former}": f"module.{current}"
+        for former, current in naming.former_names(average.model).items()
+    }
+    renamed = {renames.get(key, key): value for key, value in weights.items()}
+    extras.load(average, _placed_like(average.state_dict(), renamed))
+
+
+def _placed_like(live: dict[str, Any], weights: Any) -> Any:
+    """Shard the weights as the live ones are. Live shards are filled in place, to save memory."""
+    return shards.read_and_place(weights, like=live, into=valfilter(is_sharded, live))
