@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from fnhooks.base import arguments
-from fnhooks.base.formatting import clipped, format_table, show_number, show_seconds
+from fnhooks.base.formatting import clipped, format_duration, format_number, format_table
 from fnhooks.base.messages import redacted
 from fnhooks.reports import configs
 from fnhooks.reports.runs import summary
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _read_run(folder: str) -> Run:
     """The run is named as the user typed its folder, but without the secrets of a URL."""
-    name = redacted(folder) if arguments.url(folder) else folder
+    name = redacted(folder) if arguments.as_url(folder) else folder
     run = summary(stores.location("FOLDER", folder))
     run["folder"] = name
     return run
@@ -70,9 +70,9 @@ def _runs_table(runs: list[Run]) -> Table:
         row = [run["folder"], run["status"], step]
         for name in best_names:
             best = run["best"].get(name, {})
-            row.append(show_number(best.get("value")))
-        seconds = arguments.scalar(run["seconds"])
-        row.append(None if seconds is None else show_seconds(seconds))
+            row.append(format_number(best.get("value")))
+        seconds = arguments.as_scalar(run["seconds"])
+        row.append(None if seconds is None else format_duration(seconds))
         for values in config_columns.values():
             row.append(clipped(str(values[index]), _CONFIG_WIDTH))
         row.append(clipped(str(_why_run_stopped(run) or ""), _REASON_WIDTH))

@@ -12,7 +12,7 @@ from typing import Any
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks
-from fnhooks.base.kinds import modules, named
+from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import logger
 from fnhooks.combinators import declare
 from fnhooks.context import context_of
@@ -25,7 +25,7 @@ from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.storage import files, folders, frozen_parameters, loading, per_rank, stores, weights
 from fnhooks.storage.stores import Location
-from fnhooks.training.evaluation import eval_weights, in_train_mode
+from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
 from fnhooks.tree.spec import factory
 
 
@@ -72,7 +72,7 @@ def checkpoint(
     """
     path = stores.location("folder", folder)
     if keep is not None:
-        keep = arguments.whole("keep", keep)
+        keep = arguments.integer("keep", keep)
     arguments.function("on_saved", on_saved, "path", optional=True)
     if not isinstance(milestones, Schedule | None):
         raise TypeError(f"milestones must be a Schedule such as Every(10_000), got {milestones!r}")
@@ -82,7 +82,7 @@ def checkpoint(
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
         with (
-            context_of(scope).folders.owned(path) as run_folder,
+            context_of(scope).folders.locked(path) as run_folder,
             saving.Saver(scope, run_folder, options) as saver,
         ):
             saver.register()
@@ -127,7 +127,7 @@ def save_best(
         (0.5, 1, ['weight', 'bias'])
     """
     path = _best_path(folder, metric)
-    keep = arguments.whole("keep", keep)
+    keep = arguments.integer("keep", keep)
     arguments.one_of("mode", mode, ("min", "max"))
     arguments.function("on_saved", on_saved, "path", optional=True)
     if model is not None:
@@ -137,7 +137,7 @@ def save_best(
         scope.claim(f"best:{metric}", (metric, mode))
         kept = BestFiles(scope, path, metric, mode, keep)
         saver = _BestSaver(scope, kept, model, on_saved, trainable_only)
-        with context_of(scope).folders.owned(path.parent) as run_folder:
+        with context_of(scope).folders.locked(path.parent) as run_folder:
             run_folder.best_files.add(path.name)
             scope.on_start(functools.partial(saver.start, run_folder))
             yield saver.hook
@@ -174,7 +174,7 @@ class _BestSaver:
 
     def start(self, run_folder: folders.CheckpointFolder, state: State) -> None:
         weights.pick_model(state, self.model_name)  # It refuses a wrong name before any step.
-        self.kept.start(state, is_checkpoint_folder=run_folder.has_checkpoints)
+        self.kept.start(state, is_checkpoint_folder=run_folder.is_saved_to)
         self.first_step = state.step
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
@@ -215,8 +215,8 @@ class _BestSaver:
             self.kept.add(latest, files.prepare(path, content))
         _log_info("saved %s, with %s=%.6g of step %d", path, self.metric, latest.value, latest.step)
         if self.on_saved and self.scope.is_main:
-            self.on_saved(stores.public(path))
-        ranks.wait("a best file")
+            self.on_saved(stores.path_or_url_text(path))
+        ranks.barrier("a best file")
 
     def _content(self, state: State, latest: MetricValue, model: Any) -> dict[str, Any]:
         """What a best file holds."""
@@ -233,9 +233,9 @@ class _BestSaver:
             "model": weights.state_dict_of(model),
             "model_names": weights.names_of(model),
         }
-        per_rank.add_rank_weights(content, modules(model))
+        per_rank.add_rank_weights(content, modules_by_name(model))
         if self.frozen_checksums:
-            live = {"model": named(model)}
+            live = {"model": by_name(model)}
             frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
         return content
 
@@ -288,7 +288,7 @@ def _restore_best(state: State, path: Location, metric: str, average: bool) -> N
     if average:
         model = weights.pick_model(state, saved["source"])
         not_read_yet = [(runner_up, None) for runner_up in runners_up]
-        saved |= loading.mean([(source, saved), *not_read_yet], model)
+        saved |= loading.mean_weights([(source, saved), *not_read_yet], model)
     _load_best_weights(state, saved, source)
     best_files.note_weights_replaced(context_of(scope), state)
 
@@ -335,7 +335,7 @@ def _load_best_weights(state: State, saved: dict[str, Any], path: Location) -> N
         weights.load(extra, averaged | {"n_averaged": extra.n_averaged})
         return
     # A schedule-free optimizer gives the model other weights in eval mode. The file has those.
-    switched = in_train_mode(state) if extra is None else []
+    switched = optimizers_in_train_mode(state) if extra is None else []
     for optimizer in switched:
         optimizer.eval()
     weights.load_saved(saved, weights.pick_model(state, saved["source"]), path)

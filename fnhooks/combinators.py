@@ -21,14 +21,14 @@ import attrs
 from fnhooks.base import arguments
 from fnhooks.base.messages import describe
 from fnhooks.schedules import (
-    MOST_LISTED_STEPS,
+    MAX_LISTED_STEPS,
     At,
     Between,
     Every,
     Schedule,
     Steps,
+    format_steps,
     ordered_steps,
-    show_steps,
 )
 from fnhooks.state import Hook, Predicate, State
 from fnhooks.tree import conditions, fractions
@@ -142,8 +142,8 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
     """
     if of != "run" or isinstance(steps, range):
         return _at(steps, of)
-    if isinstance(steps, Iterable) and arguments.scalar(steps) is None:
-        values: list[Any] = list(itertools.islice(steps, MOST_LISTED_STEPS + 1))
+    if isinstance(steps, Iterable) and arguments.as_scalar(steps) is None:
+        values: list[Any] = list(itertools.islice(steps, MAX_LISTED_STEPS + 1))
         text = describe(values)
     else:
         values = [steps]
@@ -155,7 +155,7 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
 
 def _at(steps: Steps, of: str | None) -> Trigger:
     listed = ordered_steps(steps, minimum=0)
-    text = f"at({show_steps(listed)})"
+    text = f"at({format_steps(listed)})"
     if not listed or listed[0] > 0:
         return _on_schedule(At(listed), text, of)
     # A schedule cannot hold step 0, which is the event of a fresh start.
@@ -192,8 +192,8 @@ def between(
 
 
 def _count_within(first: SupportsInt, last: SupportsInt | None, of: str) -> Trigger:
-    low = arguments.whole("first", first, minimum=0)
-    high = math.inf if last is None else arguments.whole("last", last, low)
+    low = arguments.integer("first", first, minimum=0)
+    high = math.inf if last is None else arguments.integer("last", last, low)
     text = f"between({low})" if last is None else f"between({low}, {high})"
     return conditions.CountWithin(arguments.text("of", of), text, low, high)
 
@@ -230,7 +230,7 @@ def every_epoch(n: SupportsInt = 1) -> Trigger:
     """
     event = Event.LATE_EPOCH_END
     if not fractions.is_fraction(n):
-        return conditions.EveryEpoch(arguments.whole("n", n), named_events=event)
+        return conditions.EveryEpoch(arguments.integer("n", n), named_events=event)
     fraction = fractions.exact_fraction("n", n, most=math.inf)
     arguments.positive("n", float(fraction))
     text = f"every_epoch({n})"
@@ -263,7 +263,7 @@ def once_reached(k: SupportsInt) -> Trigger:
         >>> fired(once_reached(3), steps=10)
         [3]
     """
-    k = arguments.whole("k", k)
+    k = arguments.integer("k", k)
     return conditions.OnceReached(At(k), f"once_reached({k})", k, named_events=Event.BEFORE_LOAD)
 
 

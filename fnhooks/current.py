@@ -97,7 +97,7 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     if torch.compiler.is_dynamo_compiling():
         from fnhooks.wrappers import compiling
 
-        compiling.at_run_time(emit, name, value, schedule)
+        compiling.trace_emit(emit, name, value, schedule)
         return
     scope = Scope.current()
     emitted = _destination(scope)

@@ -67,8 +67,8 @@ class _Evaluator:
         self.prefix = prefix.rstrip("/")
         self.model_name = model_name
         # Only where `fn(model)` would fail, so that a second argument with a default keeps it.
-        self.needs_step = not arguments.takes(fn, 1)
-        self.step_is_keyword = self.needs_step and not arguments.takes(fn, 2)
+        self.needs_step = not arguments.accepts_arguments(fn, 1)
+        self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         outputs = self._run_with_retry(state, step)
@@ -81,7 +81,9 @@ class _Evaluator:
         scope = Scope.current()
         if scope is not None and context.logs and values:
             # A log may stand later in the chain, so only its end shows whether these got a row.
-            check = functools.partial(logs.check_has_row, context, list(values), scope.triggers)
+            check = functools.partial(
+                logs.advise_if_not_logged, context, list(values), scope.triggers
+            )
             scope.defer(check, last=True)
         not_drawn = {
             name: value for name, value in values.items() if not logs.is_drawn(context, name)
@@ -192,7 +194,7 @@ def early_stop(
     """
     arguments.text("metric", metric)
     arguments.one_of("mode", mode, ("min", "max"))
-    patience = arguments.whole("patience", patience)
+    patience = arguments.integer("patience", patience)
     min_delta = arguments.number("min_delta", min_delta, minimum=0)
     label = metric if name is None else arguments.text("name", name)
     key = f"early_stop:{label}"
@@ -250,7 +252,7 @@ def fail_on_nan(metric: str = "loss") -> Hook:
 
 
 def _check_finite(name: str, value: Any, step: int) -> None:
-    number = arguments.scalar(value)
+    number = arguments.as_scalar(value)
     if number is None:
         if not torch.as_tensor(value).isfinite().all():
             raise FloatingPointError(f"{name} holds nan or inf at step {step}")

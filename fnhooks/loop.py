@@ -15,7 +15,7 @@ from typing import Any, Self, SupportsInt, TypeAlias
 import attrs
 
 from fnhooks.base import arguments
-from fnhooks.base.kinds import modules, named
+from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import add_note, warn
 from fnhooks.combinators import chain
 from fnhooks.context import context_of
@@ -131,11 +131,11 @@ def running(
 
 def _check_data(data: Any, accumulate: SupportsInt) -> int:
     loaders.check_data("data", data)
-    return arguments.whole("accumulate", accumulate)
+    return arguments.integer("accumulate", accumulate)
 
 
 def _limit(name: str, value: SupportsInt | None) -> float:
-    return math.inf if value is None else arguments.whole(name, value, minimum=0)
+    return math.inf if value is None else arguments.integer(name, value, minimum=0)
 
 
 def _sources(resume: Resume) -> list[stores.Location]:
@@ -208,7 +208,7 @@ class Run:
         if run.phase is not Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         try:
-            phases.enter(run, distributed.current_world())
+            phases.enter(run, distributed.world_for_new_run())
             self._resumption.choose_source()
             run.callbacks.on_start.append(functools.partial(_check_that_it_trains, run))
             opening.open_hooks(run, self._hook)
@@ -304,15 +304,15 @@ class Run:
 
 def _check_that_it_trains(run: Runtime, state: State) -> None:
     """Sanity checks on the optimizers. Each warns only if the first step bears it out."""
-    parameters = [p for model in modules(state.model).values() for p in model.parameters()]
+    parameters = [p for model in modules_by_name(state.model).values() for p in model.parameters()]
     if not any(parameter.requires_grad for parameter in parameters):
         if parameters:
             run.on_next_step(_warn_if_all_frozen)
         return
-    for extra in modules(state.extras).values():
+    for extra in modules_by_name(state.extras).values():
         parameters += extra.parameters()
     known = {id(parameter) for parameter in parameters}
-    for optimizer in named(state.optimizer).values():
+    for optimizer in by_name(state.optimizer).values():
         if not any(id(parameter) in known for parameter in optimizers.parameters(optimizer)):
             run.on_next_step(functools.partial(_warn_if_unused, optimizer))
 
@@ -329,7 +329,7 @@ def _warn_if_unused(optimizer: Any, state: State, metrics: object) -> None:
 
 def _warn_if_all_frozen(state: State, metrics: object) -> None:
     parameters = []
-    for optimizer in named(state.optimizer).values():
+    for optimizer in by_name(state.optimizer).values():
         parameters += optimizers.parameters(optimizer)
     if parameters and not any(p.requires_grad or p.grad is not None for p in parameters):
         warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")

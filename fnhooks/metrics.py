@@ -78,7 +78,7 @@ def read(state: State, name: str) -> MetricValue:
 def _read_on_this_rank(state: State, name: str) -> MetricValue | None:
     if name not in state.metrics:
         return None
-    number = arguments.scalar(state.metrics[name])
+    number = arguments.as_scalar(state.metrics[name])
     if number is None:
         raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
     return MetricValue(float(number), state.recorded_at.get(name, state.step))
@@ -126,10 +126,10 @@ def widened(value: Any) -> Any:
     return value.float() if value.is_floating_point() else value.long()
 
 
-def double(value: Any, shape: tuple[int, ...] = ()) -> Any:
+def as_double(value: Any, shape: tuple[int, ...] = ()) -> Any:
     """A scalar in the highest precision that its device has. A tensor is not read."""
     if not isinstance(value, torch.Tensor):
-        return arguments.scalar(value)
+        return arguments.as_scalar(value)
     dtype = torch.float32 if value.is_mps else torch.float64
     return value.reshape(shape).to(dtype)
 
@@ -144,9 +144,9 @@ def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
         if isinstance(value, torch.Tensor):
             names_by_device[value.device].append(name)
         else:
-            result[name] = arguments.scalar(value)
+            result[name] = arguments.as_scalar(value)
     for names in names_by_device.values():
-        stacked = torch.stack([double(values[name]) for name in names])
+        stacked = torch.stack([as_double(values[name]) for name in names])
         result.update(zip(names, stacked.tolist(), strict=True))
     return result
 
@@ -201,7 +201,7 @@ class MetricWeights:
     skipped: bool = False
     recorded_if_nonfinite: Container[str] = ()
 
-    def of(self, name: str, value: Any) -> Contribution:
+    def contribution(self, name: str, value: Any) -> Contribution:
         """How the step's `value` of the metric `name` counts in a row."""
         weight: float = 1
         total = value
@@ -221,7 +221,7 @@ class MetricWeights:
 class WeightedMetrics(dict[str, Any]):
     """A step's metrics, together with how they count in a log's row."""
 
-    weighing: MetricWeights
+    weights: MetricWeights
 
 
 @attrs.define
@@ -246,7 +246,7 @@ class StepValues:
         for name, (mean, total) in totals.items():
             if name in values and values[name] is mean:
                 totals[name] = BatchTotal(merged[name], total)
-        merged.weighing = self.weights
+        merged.weights = self.weights
         return merged
 
     def _emitted_means(self, result: Mapping[str, Any], batches: int) -> dict[str, Any]:
@@ -268,5 +268,5 @@ class StepValues:
 
 
 def _is_nonfinite_scalar(value: Any) -> bool:
-    number = arguments.scalar(value) if is_scalar(value) else None
+    number = arguments.as_scalar(value) if is_scalar(value) else None
     return number is not None and not math.isfinite(number)

@@ -100,9 +100,9 @@ def preview(
         checkpoint('a')  every(400) | at_end      3    400  1,000  .........|.........|...|
         eta()            at(5000)             NEVER                ........................
     """
-    max_steps = arguments.whole("max_steps", max_steps)
+    max_steps = arguments.integer("max_steps", max_steps)
     if steps_per_epoch is not None:
-        steps_per_epoch = arguments.whole("steps_per_epoch", steps_per_epoch)
+        steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch)
     paths = list(hook_paths(chain(hook)))
     counts_run = any(spec_of(path.hook).key == count_key("run") for path in paths)
     lengths = RunLengths(max_steps, steps_per_epoch, counts_run)
@@ -269,7 +269,7 @@ def index_steps(schedule: Schedule, until: int) -> StepIndex:
 
 
 def _index_one_by_one(schedule: Schedule, until: int) -> StepIndex:
-    limit = schedules.MOST_CHECKS
+    limit = schedules.MAX_CHECKS
     candidates = list(itertools.islice(schedules.candidates(schedule, 0, until), limit + 1))
     horizon = until
     if len(candidates) > limit:

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from fnhooks.base import arguments, notes, ranks
-from fnhooks.base.kinds import modules
+from fnhooks.base.kinds import modules_by_name
 from fnhooks.base.messages import describe, logger, warn
 from fnhooks.context import context_of
 from fnhooks.resume import best_files, finiteness, optimizer_settings, restoring
@@ -53,8 +53,8 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
         ({'bias': 35.0, 'roll_backs': 1}, 10.0)
     """
     path = stores.location("folder", folder)
-    margin = arguments.whole("margin", margin, 0)
-    limit = arguments.whole("limit", limit, 0)
+    margin = arguments.integer("margin", margin, 0)
+    limit = arguments.integer("limit", limit, 0)
 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
@@ -80,7 +80,7 @@ class _RollBack:
 
     def start(self, state: State) -> None:
         self.folder.abandoned = state.memory.get(_MEMORY_KEY, [])
-        if self.folder.has_checkpoints or self.scope.resumed_from or folders.checkpoints(self.path):
+        if self.folder.is_saved_to or self.scope.resumed_from or folders.checkpoints(self.path):
             return
         warn(
             f"roll_back has nothing to go back to: add checkpoint({describe(self.folder_as_given)})"
@@ -127,7 +127,7 @@ class _RollBack:
             except files.DamagedFile as error:
                 warn(f"{error}; trying another checkpoint")
                 continue
-            if unfrozen := frozen_parameters.changed_since(saved, modules(state.model)):
+            if unfrozen := frozen_parameters.changed_since(saved, modules_by_name(state.model)):
                 warn(f"{path} left out {unfrozen}, which is trained now; trying another checkpoint")
             elif is_finite(saved):
                 self._load(state, saved, path)
@@ -146,7 +146,7 @@ class _RollBack:
         context = context_of(self.scope)
         steps_here = self._steps_in_folder(state) if self.scope.is_main else []
         topic = "the checkpoints to go back to"
-        steps, last_lost = ranks.gather((steps_here, self.folder.lost), topic)[0]
+        steps, last_lost = ranks.gather((steps_here, self.folder.last_lost_step), topic)[0]
         if last_lost is not None:  # The run was resumed from elsewhere, and this folder has a gap.
             steps = [step for step in steps if step > last_lost]
         old_enough = [step for step in steps if step <= state.step - self.margin]
@@ -166,7 +166,7 @@ class _RollBack:
 
         # An unbroken run would not have the checkpoint that this one was resumed from. So that is
         # used only if the run is inexact anyway, saves no checkpoints, or could not go on without.
-        resumed_from = context.history.file
+        resumed_from = context.history.loaded_file
         if not resumed_from:
             return
         if needs_a_lost_one or not context.folders.saved_to() or not finiteness.is_finite(state):
@@ -174,9 +174,9 @@ class _RollBack:
 
     def _steps_in_folder(self, state: State) -> list[int]:
         """The steps of this run's checkpoints that a roll-back may go to, oldest first."""
-        self.folder.wait()
+        self.folder.wait_for_save()
         entries = self.folder.entries(state.step - 1)
         of_run = {
             step: entry for step, entry in entries.items() if entry.run_id == self.scope.run_id
         }
-        return folders.candidates(of_run, self.folder.keep, self.folder.abandoned or ())
+        return folders.roll_back_candidates(of_run, self.folder.keep, self.folder.abandoned or ())

@@ -25,8 +25,8 @@ from fnhooks.base import arguments, ranges
 
 Steps: TypeAlias = SupportsInt | Iterable[SupportsInt]
 
-MOST_LISTED_STEPS = 1_000_000  # The longest list of steps that `At` takes.
-MOST_CHECKS = 1_000_000  # How many steps a search may test one by one before it gives up.
+MAX_LISTED_STEPS = 1_000_000  # The longest list of steps that `At` takes.
+MAX_CHECKS = 1_000_000  # How many steps a search may test one by one before it gives up.
 _MISSES_BEFORE_SKIPPING = 1000  # See `members`.
 
 
@@ -57,7 +57,7 @@ class Schedule(abc.ABC):
 
     def steps(self, until: int) -> Iterator[int]:
         """Iterate over the schedule's steps in order, up to and including `until`."""
-        return members(self, 0, arguments.whole("until", until, minimum=0))
+        return members(self, 0, arguments.integer("until", until, minimum=0))
 
     def __or__(self, other: Schedule) -> Schedule:
         if not isinstance(other, Schedule):
@@ -89,7 +89,7 @@ class Every(Schedule):
 
     def __init__(self, n: SupportsInt) -> None:
         # Unlike `__attrs_init__`, this is a call that `torch.compile` can trace.
-        object.__setattr__(self, "n", arguments.whole("n", n))
+        object.__setattr__(self, "n", arguments.integer("n", n))
 
     def __contains__(self, step: int) -> bool:
         return step >= 1 and step % self.n == 0
@@ -132,7 +132,7 @@ class At(Schedule):
         return members[index] if index < len(members) else None
 
     def __repr__(self) -> str:
-        return f"At({show_steps(self.members)})"
+        return f"At({format_steps(self.members)})"
 
 
 def ordered_steps(steps: Any, minimum: int) -> tuple[int, ...] | range:
@@ -140,23 +140,23 @@ def ordered_steps(steps: Any, minimum: int) -> tuple[int, ...] | range:
     if isinstance(steps, range):
         ascending = steps if steps.step > 0 else steps[::-1]
         if ascending:
-            arguments.whole("each of steps", ascending[0], minimum)
+            arguments.integer("each of steps", ascending[0], minimum)
         return ascending
     # Text and 0-d tensors pass for iterables, but each is one value.
     is_single = isinstance(steps, str | bytes) or getattr(steps, "ndim", None) == 0
     if is_single or not isinstance(steps, Iterable):
         steps = [steps]
-    listed = list(itertools.islice(steps, MOST_LISTED_STEPS + 1))
-    if len(listed) > MOST_LISTED_STEPS:
+    listed = list(itertools.islice(steps, MAX_LISTED_STEPS + 1))
+    if len(listed) > MAX_LISTED_STEPS:
         raise ValueError(
-            f"steps may list at most {MOST_LISTED_STEPS:,} steps, got a longer or endless "
+            f"steps may list at most {MAX_LISTED_STEPS:,} steps, got a longer or endless "
             f"{type(steps).__name__}; use a range, every(n) or a Schedule of your own"
         )
-    distinct = {arguments.whole("each of steps", step, minimum) for step in listed}
+    distinct = {arguments.integer("each of steps", step, minimum) for step in listed}
     return tuple(sorted(distinct))
 
 
-def show_steps(steps: tuple[int, ...] | range) -> str:
+def format_steps(steps: tuple[int, ...] | range) -> str:
     """Format the result of `ordered_steps` as a user would type it."""
     if isinstance(steps, range):
         return repr(steps)
@@ -182,9 +182,9 @@ class Between(Schedule):
     last: int | None
 
     def __init__(self, first: SupportsInt, last: SupportsInt | None = None) -> None:
-        first = arguments.whole("first", first)
+        first = arguments.integer("first", first)
         if last is not None:
-            last = arguments.whole("last", last, minimum=first)
+            last = arguments.integer("last", last, minimum=first)
         self.__attrs_init__(first, last)
 
     def __contains__(self, step: int) -> bool:
@@ -231,9 +231,9 @@ class Logarithmic(Schedule):
     factor: int
 
     def __init__(self, start: int = 1024, max_interval: int = 65536, factor: int = 2) -> None:
-        start = arguments.whole("start", start)
-        max_interval = arguments.whole("max_interval", max_interval, minimum=start)
-        factor = arguments.whole("factor", factor, minimum=2)
+        start = arguments.integer("start", start)
+        max_interval = arguments.integer("max_interval", max_interval, minimum=start)
+        factor = arguments.integer("factor", factor, minimum=2)
         self.__attrs_init__(start, max_interval, factor)
 
     def stretches(self) -> Iterator[_Stretch]:
@@ -325,7 +325,7 @@ def _depth_above(operands: list[Schedule], flat: type | None = None) -> int:
     """The depth of a schedule made of `operands`. Raises if that is too deep."""
     # A schedule that the first release has pickled has no depth.
     composed = [part for part in operands if isinstance(part, _Composed) and hasattr(part, "depth")]
-    return arguments.depth("schedules", composed, flat)
+    return arguments.nesting_depth("schedules", composed, flat)
 
 
 def earliest(hints: Iterable[int | None]) -> int | None:

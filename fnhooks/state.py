@@ -88,12 +88,12 @@ def _extras(extras: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _count(value: Any) -> int:
-    return arguments.whole("each of step, epoch and epoch_step", value, minimum=0)
+    return arguments.integer("each of step, epoch and epoch_step", value, minimum=0)
 
 
 def _length(value: Any) -> int | None:
     name = "each of max_steps and steps_per_epoch"
-    return None if value is None else arguments.whole(name, value, minimum=0)
+    return None if value is None else arguments.integer(name, value, minimum=0)
 
 
 def _stop_reason(value: Any) -> str | None:

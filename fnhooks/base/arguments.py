@@ -36,16 +36,16 @@ _MANGLED_URL = re.compile(
 _CREDENTIALS_OR_QUERY = re.compile(r"[^/\\]*@|\?.*")
 
 
-def scalar(value: Any) -> int | float | None:
+def as_scalar(value: Any) -> int | float | None:
     """The Python number in a number, a NumPy scalar or a one-element tensor. Otherwise None."""
     if hasattr(value, "item") and hasattr(value, "shape") and math.prod(value.shape) == 1:
         value = value.item()
     return value if isinstance(value, (int, float)) else None
 
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
+def integer(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int. It may be 1000, 1e3, or an integer of NumPy or torch."""
-    parsed = scalar(value)
+    parsed = as_scalar(value)
     if parsed is None or isinstance(parsed, bool):
         raise TypeError(f"{name} must be a whole number such as 100, got {value!r}")
     if parsed == math.inf:
@@ -62,7 +62,7 @@ def whole(name: str, value: Any, minimum: int = 1) -> int:
 
 def number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
     """Return `value` as a finite float. Both bounds are allowed."""
-    parsed = scalar(value)
+    parsed = as_scalar(value)
     if parsed is None or isinstance(parsed, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not (math.isfinite(parsed) and minimum <= parsed <= maximum):
@@ -120,11 +120,11 @@ def function(name: str, value: Any, of: str, *, optional: bool = False, exact: b
     if optional and value is None:
         return
     argument_count = len(of.split(",")) if of else 0
-    if not callable(value) or (exact and not takes(value, argument_count)):
+    if not callable(value) or (exact and not accepts_arguments(value, argument_count)):
         raise TypeError(f"{name} must be a function of ({of}), got {describe(value)}")
 
 
-def takes(function: Any, count: int) -> bool:
+def accepts_arguments(function: Any, count: int) -> bool:
     """Whether the function's signature allows a call with `count` positional arguments."""
     try:
         signature = inspect.signature(function, follow_wrapped=False)
@@ -136,7 +136,7 @@ def takes(function: Any, count: int) -> bool:
     return True
 
 
-def depth(what: str, parts: Iterable[Any], flat: type | None = None) -> int:
+def nesting_depth(what: str, parts: Iterable[Any], flat: type | None = None) -> int:
     """The nesting depth of a new trigger or schedule made of `parts`, which each have a `depth`.
 
     A part of the type `flat` adds no level, since `(a | b) | c` is stored as one node of three.
@@ -153,7 +153,7 @@ def depth(what: str, parts: Iterable[Any], flat: type | None = None) -> int:
     return levels
 
 
-def url(value: Any) -> str | None:
+def as_url(value: Any) -> str | None:
     """The text of `value` if it is a URL other than `file://`, and otherwise None.
 
     A URL that was wrapped in a `Path` gets back the slash that `Path` has dropped.
@@ -176,7 +176,7 @@ def path(name: str, value: Any) -> Path:
     """Return a local path with `~` expanded. It is absolute, so a later `chdir` changes nothing."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a Path, got {describe(value)}")
-    if url(value):
+    if as_url(value):
         raise ValueError(f"{name} must be a local path here, got the URL {describe(value)}")
     local_path = _FILE_SCHEME.sub("", text(name, os.fspath(value)))
     if _MANGLED_URL.search(local_path):
@@ -188,7 +188,7 @@ def path(name: str, value: Any) -> Path:
     return Path(local_path).expanduser().absolute()
 
 
-def extra(module: str, name: str) -> Any:
+def import_optional(module: str, name: str) -> Any:
     """Import an optional dependency. If it is missing, the error names the pip extra, `name`."""
     try:
         return importlib.import_module(module)

@@ -9,7 +9,7 @@ from typing import Any
 
 
 @functools.cache
-def bar_class() -> Any:
+def tqdm_class() -> Any:
     """A subclass of tqdm that locks between threads only. The first call imports tqdm.
 
     By default, tqdm also locks between processes. If a forked process is killed while it holds
@@ -33,4 +33,4 @@ class _BestEffortStderr:
         pass
 
 
-patient_stderr = _BestEffortStderr()
+best_effort_stderr = _BestEffortStderr()

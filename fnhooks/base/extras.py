@@ -85,7 +85,7 @@ def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
 def _try_load_in_place(live: Any, saved: Any) -> bool:
     """Copy the contents of `saved` into `live`. Returns False if they do not fit."""
     if isinstance(live, torch.Tensor):
-        can_copy = fits(live, saved) and (saved.is_cpu or saved.device == live.device)
+        can_copy = can_copy_into(live, saved) and (saved.is_cpu or saved.device == live.device)
         if can_copy:
             live.detach().copy_(saved)
         return can_copy
@@ -106,7 +106,7 @@ def _try_load_in_place(live: Any, saved: Any) -> bool:
     return False
 
 
-def fits(live: Any, saved: Any) -> bool:
+def can_copy_into(live: Any, saved: Any) -> bool:
     """Whether `live` is a dense, contiguous tensor with the dtype and the shape of `saved`."""
     if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
         return False
@@ -116,14 +116,14 @@ def fits(live: Any, saved: Any) -> bool:
     return list(live.shape) == list(saved.shape) and live.is_contiguous()
 
 
-def to_be_filled(extra: Any, saved: Any) -> list[str]:
+def keys_loaded_in_place(extra: Any, saved: Any) -> list[str]:
     """The keys of `saved` that `load` will copy into the extra's existing tensors on a device."""
     loads_in_place = _is_namespace(extra) or isinstance(extra, LoadsInPlace)
     if not loads_in_place or not saved:
         return []
     # A tensor that has two keys is filled through the first one only.
     items = unique(state_of(extra).items(), key=lambda item: id(item[1]))
-    return [key for key, live in items if fits(live, saved.get(key)) and not live.is_cpu]
+    return [key for key, live in items if can_copy_into(live, saved.get(key)) and not live.is_cpu]
 
 
 def deep_copy(state: Any) -> Any:

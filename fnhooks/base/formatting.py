@@ -11,20 +11,20 @@ _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
 
 
-def show(name: str, value: Any) -> str:
+def format_metric(name: str, value: Any) -> str:
     """Format a metric as `name=value`. A name that ends in `_seconds` is shown as a duration.
 
-    >>> show("loss", 0.123456), show("eta_seconds", 200)
+    >>> show("loss", 0.123456), format_metric("eta_seconds", 200)
     ('loss=0.1235', 'eta=3m 20s')
     """
     if isinstance(value, int | float) and name.endswith("_seconds"):
-        return f"{name.removesuffix('_seconds')}={show_seconds(value)}"
+        return f"{name.removesuffix('_seconds')}={format_duration(value)}"
     if isinstance(value, float):
-        return f"{name}={show_number(value)}"
+        return f"{name}={format_number(value)}"
     return f"{name}={value!r}"
 
 
-def show_number(value: Any) -> Any:
+def format_number(value: Any) -> Any:
     """Format a float with at least four significant digits. Other values are returned unchanged."""
     if not isinstance(value, float):
         return value
@@ -33,10 +33,10 @@ def show_number(value: Any) -> Any:
     return f"{value:.4g}"
 
 
-def show_seconds(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a duration in its two largest units.
 
-    >>> [show_seconds(seconds) for seconds in (0.25, 59.7, 200, 7300, 200_000, math.inf)]
+    >>> [format_duration(seconds) for seconds in (0.25, 59.7, 200, 7300, 200_000, math.inf)]
     ['0.25s', '1m 00s', '3m 20s', '2h 01m', '2d 07h', 'inf']
     """
     if not math.isfinite(seconds):

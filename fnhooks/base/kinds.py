@@ -13,7 +13,7 @@ from torch import nn
 from fnhooks.base import arguments
 
 
-def named(one_or_many: Any) -> Mapping[str, Any]:
+def by_name(one_or_many: Any) -> Mapping[str, Any]:
     """`state.model` or `state.optimizer` as a mapping by name. A single one has the name ""."""
     if isinstance(one_or_many, dict):  # `State` has turned any other mapping into a dict.
         return one_or_many
@@ -22,9 +22,9 @@ def named(one_or_many: Any) -> Mapping[str, Any]:
     return {"": one_or_many}
 
 
-def modules(one_or_many: Any) -> dict[str, nn.Module]:
+def modules_by_name(one_or_many: Any) -> dict[str, nn.Module]:
     """Like `named`, but only the models that are torch modules."""
-    models = named(one_or_many)
+    models = by_name(one_or_many)
     return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 
 
@@ -49,4 +49,4 @@ def is_scalar(value: Any) -> bool:
         return True
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.dtype.is_complex
-    return arguments.scalar(value) is not None
+    return arguments.as_scalar(value) is not None

@@ -37,7 +37,7 @@ def leaves(value: Any, width: int = 2**24) -> Iterator[Any]:
             yield item
 
 
-def size(value: Any, limit: float = math.inf) -> int:
+def estimate_bytes(value: Any, limit: float = math.inf) -> int:
     """Estimate how many bytes `value` holds. The count stops as soon as it is past `limit`."""
     total = 0
     for leaf in leaves(value):

@@ -58,13 +58,13 @@ def gather(value: T, topic: str = "gather") -> list[T]:
     return world().exchange(value, topic)
 
 
-def wait(topic: str) -> None:
+def barrier(topic: str) -> None:
     """A barrier for slow work on one rank. The training group's time-out does not apply to it."""
     gather(None, topic)
 
 
 @contextlib.contextmanager
-def among(ranks: World) -> Iterator[None]:
+def use_world(ranks: World) -> Iterator[None]:
     """Make `ranks` the current world within the block."""
     token = _world.set(ranks)
     try:
@@ -77,5 +77,5 @@ def among(ranks: World) -> Iterator[None]:
 def alone() -> Iterator[None]:
     """Act as a single process within the block, because the other ranks do not run it."""
     other_ranks_exist = world().alone or world().size > 1
-    with among(World(alone=other_ranks_exist)):
+    with use_world(World(alone=other_ranks_exist)):
         yield

@@ -10,7 +10,7 @@ from __future__ import annotations
 from fnhooks.base.messages import warn
 
 # The remedy that messages give for an object whose state is not saved.
-DECLARE = "put it in State(extras=...), which takes a generator or a types.SimpleNamespace"
+EXTRAS_REMEDY = "put it in State(extras=...), which takes a generator or a types.SimpleNamespace"
 
 
 class InexactResume(UserWarning):

@@ -135,7 +135,9 @@ def devices_in_use(tensors: Iterable[torch.Tensor]) -> dict[str, int]:
     return current_devices | tensor_devices
 
 
-def move(saved: Any, saved_devices: Mapping[str, int], current_devices: Mapping[str, int]) -> None:
+def remap_devices(
+    saved: Any, saved_devices: Mapping[str, int], current_devices: Mapping[str, int]
+) -> None:
     """Adapt every `capture` within the nested dicts of `saved` to a change of device, in place.
 
     If a run saved on cuda:0 resumes on cuda:1, then cuda:1 must go on with the random numbers of
@@ -154,4 +156,4 @@ def move(saved: Any, saved_devices: Mapping[str, int], current_devices: Mapping[
             states[old_index], states[new_index] = states[new_index], states[old_index]
             saved[device_type] = states
     for value in saved.values():
-        move(value, saved_devices, current_devices)
+        remap_devices(value, saved_devices, current_devices)

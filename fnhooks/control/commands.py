@@ -104,7 +104,7 @@ def _fill_in(template: list[_Piece], values: dict[str, Any]) -> str:
         if piece.field_name not in values:
             raise metrics.MissingMetric(piece.field_name, sorted(values))
         value = values[piece.field_name]
-        number = arguments.scalar(value)
+        number = arguments.as_scalar(value)
         word += format(value if number is None else number, piece.format_spec)
     return word
 

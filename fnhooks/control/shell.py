@@ -60,7 +60,9 @@ def _choose_shell(shell: str | None) -> str:
         return "ipython" if _has_ipython() else "pdb"
     arguments.one_of("shell", shell, ("ipython", "pdb"))
     if shell == "ipython" and not _has_ipython():
-        arguments.extra("IPython", "ipython")  # This raises the error that names the extra.
+        arguments.import_optional(
+            "IPython", "ipython"
+        )  # This raises the error that names the extra.
     return shell
 
 
@@ -97,7 +99,7 @@ def _interact(shell: str, variables: dict[str, Any]) -> None:
     exit_command = "exit" if shell == "ipython" else "c"
     print(f"\nfnhooks: `state` and `step` are those of step {step}; `{exit_command}` trains on.")
     if shell == "ipython":
-        embed = arguments.extra("IPython.terminal.embed", "ipython")
+        embed = arguments.import_optional("IPython.terminal.embed", "ipython")
         ipython = embed.InteractiveShellEmbed(banner1="", confirm_exit=False)
         ipython(local_ns=variables)
     else:

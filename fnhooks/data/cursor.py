@@ -110,7 +110,7 @@ class Cursor:
             batch = next(self.begin_pass(), END)
 
         new_threads = set(threading.enumerate()) - threads_before
-        if not all(workers.is_loaders_thread(thread) for thread in new_threads):
+        if not all(workers.is_dataloader_thread(thread) for thread in new_threads):
             self.data_parts.has_threads = True
         if self.length != 1 and not self.data_parts.uses_changing_state:
             # A resume compares the first batch, to notice data that has changed.

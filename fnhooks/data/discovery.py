@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from fnhooks.base import extras, nested, rng
-from fnhooks.base.kinds import is_generator, named
+from fnhooks.base.kinds import by_name, is_generator
 from fnhooks.data import loaders
 from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
 from fnhooks.data.positions import RngStates
@@ -54,7 +54,7 @@ class DataParts:
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
         # Whether the data uses something that changes during a pass and cannot be put back, such
         # as the model. A replay then gives other batches, through no fault of the data.
-        models = named(state.model).values()
+        models = by_name(state.model).values()
         self.uses_changing_state = any(id(model) in self._used_ids for model in models)
 
     def _may_use(self, extra: Any) -> bool:
@@ -115,7 +115,7 @@ class DataParts:
         states = valmap(extras.state_of, self._extras)
         copies = {}
         for name, state in states.items():
-            if nested.size(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES:
+            if nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES:
                 copies[name] = extras.deep_copy(state)
                 continue
             large_extra = self._extras.pop(name)

@@ -32,7 +32,7 @@ def set_epoch(data: Any, data_parts: DataParts, epoch: int, in_wrappers: bool) -
 def _takes_epoch(part: Any) -> bool:
     # Ask the class, since a dataset may hold a config that answers to any attribute.
     has_method = callable(getattr(type(part), "set_epoch", None))
-    return has_method and arguments.takes(part.set_epoch, 1)
+    return has_method and arguments.accepts_arguments(part.set_epoch, 1)
 
 
 def warn_if_epoch_is_stuck(data: Any, data_parts: DataParts) -> None:

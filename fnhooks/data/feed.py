@@ -65,7 +65,7 @@ class Feed:
     ) -> None:
         self.cursor = Cursor(data, scope.state)
         self.accumulate = accumulate
-        self.one_shot = loaders.is_one_shot(data)
+        self.is_one_shot = loaders.is_one_shot(data)
         self.is_live = loaders.is_live(data)
         self.at_epoch_boundary = False
         self._scope = scope
@@ -139,7 +139,7 @@ class Feed:
         if not self.steps_per_epoch:
             return math.inf
         epochs_left = epochs - self.cursor.epoch
-        if self.one_shot:
+        if self.is_one_shot:
             epochs_left = min(epochs_left, 1)
         if epochs_left <= 0:
             return 0
@@ -228,7 +228,7 @@ class Feed:
     def ends_epoch(self) -> EpochBoundary | None:
         if self.cursor.batches_taken and not self._peek_on_all_ranks():
             return None
-        return EpochBoundary(self.cursor.epoch, _RAN_OUT if self.one_shot else None)
+        return EpochBoundary(self.cursor.epoch, _RAN_OUT if self.is_one_shot else None)
 
     def _peek_on_all_ranks(self) -> bool:
         """Whether the epoch is over on any rank. If so, it is ended on this one too."""
@@ -261,9 +261,9 @@ class Feed:
             ended_early = cursor.last_epoch_length < expected_length
             if ended_early and self._looks_ahead and state.step > self._scope.first_step:
                 warn("the data ended before its len(), so every_epoch ran after the step's hooks")
-            stop = _RAN_OUT if self.one_shot else None
+            stop = _RAN_OUT if self.is_one_shot else None
             return EpochBoundary(cursor.epoch, stop, fires_hooks=not self.is_live)
-        if state.step and (self.one_shot or isinstance(cursor.data, Iterator)):
+        if state.step and (self.is_one_shot or isinstance(cursor.data, Iterator)):
             return EpochBoundary(cursor.epoch, _RAN_OUT)
         raise ValueError(
             f"data must hold at least one batch, got an empty {type(cursor.data).__name__} "

@@ -124,7 +124,7 @@ class Position:
     prefetch: Prefetch | None = None
 
     @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> Position:
+    def from_stored(cls, stored: Mapping[str, Any]) -> Position:
         """Read the stored form. A field that an older release did not store gets its default."""
         fields = _read_fields(cls, stored)
         if epoch_start := fields.pop("epoch_start"):

@@ -40,7 +40,9 @@ def rebatched(saved: Position, cursor: Cursor, status: ResumeStatus) -> Position
     return saved
 
 
-def check_length(saved: Position, cursor: Cursor, status: ResumeStatus) -> None:
+def warn_if_ended_run_had_other_length(
+    saved: Position, cursor: Cursor, status: ResumeStatus
+) -> None:
     """Warn if a run that had ended is given other data, since its result is not this script's."""
     if saved.length not in (None, cursor.length) and not status.warned:
         status.inexact(

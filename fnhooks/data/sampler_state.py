@@ -24,7 +24,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from fnhooks.base.fingerprints import digest, is_on_host
 from fnhooks.base.kinds import has_state_dict
-from fnhooks.base.resume_status import DECLARE
+from fnhooks.base.resume_status import EXTRAS_REMEDY
 from fnhooks.data.positions import SamplerState
 
 # Checkpoints store both of these.
@@ -98,7 +98,7 @@ class SamplerWatch:
                 return (
                     f"it seems that the order of {type(part).__name__} depends on its earlier "
                     f"passes, through {listed}. Shuffle a copy and "
-                    f"take the epoch from set_epoch(epoch), or else {DECLARE}"
+                    f"take the epoch from set_epoch(epoch), or else {EXTRAS_REMEDY}"
                 )
         return None
 

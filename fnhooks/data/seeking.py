@@ -26,8 +26,8 @@ import attrs
 from torch.utils.data import DataLoader
 
 from fnhooks.base import alarm, fingerprints, ranks, rng
-from fnhooks.base.bars import bar_class, patient_stderr
-from fnhooks.base.resume_status import DECLARE, ResumeStatus
+from fnhooks.base.bars import best_effort_stderr, tqdm_class
+from fnhooks.base.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.data import batch_indices, loaders
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import EpochStart, Position, Prefetch, SamplerState
@@ -37,7 +37,7 @@ _LONG_REPLAY_SECONDS = 60
 _ANOTHER_FIRST_BATCH = (
     "the epoch begins with another batch than it did. Either the data has changed, or it draws on "
     "something that is not saved: seed it, use no persistent workers with a random dataset, or "
-    + DECLARE
+    + EXTRAS_REMEDY
 )
 
 
@@ -210,7 +210,9 @@ def _discard_showing_progress(batches: Iterable[Any], total: int) -> None:
     may_advise = ranks.is_main()
     if ranks.is_main():
         title = "fnhooks: replaying finished batches"
-        batches = bar_class()(batches, title, total, initial=1, mininterval=1, file=patient_stderr)
+        batches = tqdm_class()(
+            batches, title, total, initial=1, mininterval=1, file=best_effort_stderr
+        )
     for done, _ in enumerate(batches, 1):
         alarm.progress()
         seconds = time.monotonic() - started_at
@@ -234,7 +236,7 @@ def _known_loss(cursor: Cursor, has_loader_state: bool) -> str | None:
     for loader in cursor.data_parts.loaders:
         if loader.num_workers > 1 and not getattr(loader, "in_order", True):
             return "with in_order=False, samples may be lost or repeated; leave it out"
-    if has_loader_state and any(map(workers.drops_its_buffer, cursor.data_parts.parts)):
+    if has_loader_state and any(map(workers.is_hf_shuffle_buffer, cursor.data_parts.parts)):
         return (
             "the stream's state omits the samples in its shuffle buffer, so they are lost. "
             "A plain DataLoader replays the epoch and loses none"
@@ -272,7 +274,7 @@ def _describe_missing_generators(paths: list[str]) -> str:
     listed = ", ".join(f"data{path}" for path in paths[:3])
     return (
         f"the data has no generator for the saved state of {listed}. "
-        f"Make it before the run and keep its name, or {DECLARE}"
+        f"Make it before the run and keep its name, or {EXTRAS_REMEDY}"
     )
 
 

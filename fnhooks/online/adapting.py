@@ -37,8 +37,8 @@ from fnhooks import (
     when,
 )
 from fnhooks.base import arguments, ranks
-from fnhooks.base.kinds import is_scalar, named
-from fnhooks.metrics import MissingMetric, double, to_host
+from fnhooks.base.kinds import by_name, is_scalar
+from fnhooks.metrics import MissingMetric, as_double, to_host
 from fnhooks.training.rates import chosen_optimizers
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim
@@ -96,7 +96,7 @@ def detect_shift(
         {'loss': 3, 'shift/level': 3.0, 'shift/domain': 1, 'shift/jump': 2.0}
     """
     arguments.text("metric", metric)
-    window = arguments.whole("window", window)
+    window = arguments.integer("window", window)
     name = arguments.text("name", name)
     if not isinstance(threshold, tuple | list):
         threshold = (threshold, threshold)
@@ -165,10 +165,10 @@ class _Detector:
             raise TypeError(f"{self.metric!r} must be one number, got {value!r}")
         # `+=` would change a tensor in place that the old state holds too.
         if isinstance(value, torch.Tensor):  # Mask it on its device, since reading it would wait.
-            memory["total"] = memory["total"] + double(value.nan_to_num(0.0, 0.0, 0.0))
-            memory["finite"] = memory["finite"] + double(value.isfinite())
+            memory["total"] = memory["total"] + as_double(value.nan_to_num(0.0, 0.0, 0.0))
+            memory["finite"] = memory["finite"] + as_double(value.isfinite())
         elif math.isfinite(value):
-            memory["total"] = memory["total"] + double(value)
+            memory["total"] = memory["total"] + as_double(value)
             memory["finite"] = memory["finite"] + 1
 
     def _close_window(self, memory: _DetectorMemory, state: State) -> float | None:
@@ -307,7 +307,7 @@ def adapt(
     if source == far:
         raise ValueError(f"far_level must differ from source_level, got {far_level!r} for both")
     arguments.one_of("policy", policy, ("adaptive_slope", "adaptive_init", "constant"))
-    base_steps = arguments.whole("base_steps", base_steps)
+    base_steps = arguments.integer("base_steps", base_steps)
     lr = arguments.positive("lr", lr)
     planner = _Planner(
         source_level=source,
@@ -317,14 +317,14 @@ def adapt(
         lr=lr,
         far_lr=lr if far_lr is None else arguments.positive("far_lr", far_lr),
         max_lr=math.inf if max_lr is None else arguments.positive("max_lr", max_lr),
-        max_budget=None if max_budget is None else arguments.whole("max_budget", max_budget),
+        max_budget=None if max_budget is None else arguments.integer("max_budget", max_budget),
         return_scale=_checked_pair("return_scale", return_scale, _not_negative),
         mix=_checked_pair("mix", mix, _fraction),
         detector_key=_DETECTOR_PREFIX + arguments.text("detector", detector),
     )
 
     def open(scope: Scope) -> Iterator[Hook]:
-        for optimizer in named(scope.state.optimizer).values():
+        for optimizer in by_name(scope.state.optimizer).values():
             optim.unshare_rates(optimizer)
         scope.on_start(planner.on_start)
         # The rate must fall at every step, whatever the trigger above the hook.
@@ -411,7 +411,7 @@ def _set_rates(state: State, lr: float) -> None:
     with optim.unscaled_rates(groups):
         for group in groups:
             proportion = optim.base_rate(group) / reference_rate
-            optim.set_value(group, "lr", lr * proportion)
+            optim.set_group_value(group, "lr", lr * proportion)
 
 
 def _first_nonzero_base_rate(groups: list[Any]) -> Any:

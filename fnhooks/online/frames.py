@@ -44,7 +44,7 @@ def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int =
         (['fps', 'fps_std'], (3,))
     """
     file = None if path is None else arguments.path("path", path)
-    frames = arguments.whole("frames_per_step", frames_per_step)
+    frames = arguments.integer("frames_per_step", frames_per_step)
 
     def open(scope: Scope) -> Iterator[Hook]:
         meter = _FrameMeter(frames, file if scope.is_main else None)

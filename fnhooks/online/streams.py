@@ -82,7 +82,7 @@ class _Paired(loaders.Stream):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         status = current_context().resume_status
         for name, cursor in (("target", self._target), ("source", self._source)):
-            saved = Position.of(state[name])
+            saved = Position.from_stored(state[name])
             cursor.set_target(rebatching.rebatched(saved, cursor, status))
             seeking.seek(cursor, status)
         self._just_loaded = True

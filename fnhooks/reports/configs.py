@@ -58,7 +58,7 @@ def to_json_value(value: Any, parent_ids: tuple[int, ...] = ()) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
         return [to_json_value(_get(value, index), parent_ids) for index in range(len(value))]
     if hasattr(value, "dtype"):  # A tensor, or a value of NumPy.
-        number = arguments.scalar(value)
+        number = arguments.as_scalar(value)
         if number is not None:
             return to_json_value(number)
     return to_text(value)

@@ -77,7 +77,7 @@ class JsonLinesWriter:
         The run starts at `step`. `written_by` is what it expects, and `note` can prove that wrong.
         """
         if written_by is not WrittenBy.UNRELATED_RUN or step:
-            check_form(self.path)
+            check_is_json_lines(self.path)
         rows = _rows_by_step(self.path)
         parent_may_go_on = written_by is WrittenBy.PARENT_THAT_MAY_GO_ON
         if parent_may_go_on:
@@ -173,7 +173,9 @@ class JsonLinesWriter:
             os.truncate(self.path, self._end_offset)
         else:
             contents = map(_encode_line, self._kept_lines(last_kept_step))
-            stores.replace(self.path.resolve(), lambda new_file: new_file.writelines(contents))
+            stores.write_atomically(
+                self.path.resolve(), lambda new_file: new_file.writelines(contents)
+            )
         self._status_after_write = self._file_status()
 
     def _kept_lines(self, last_kept_step: float) -> Iterator[Line]:
@@ -229,7 +231,7 @@ class Line(NamedTuple):
     row: Row | None  # None unless the text is a JSON object with a "step".
 
 
-def lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Iterator[Line]:
     """Each line that is not blank, whether an editor has saved the file as UTF-8 or UTF-16."""
     with path.open("rb") as binary_file:
         is_utf16 = binary_file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -243,20 +245,20 @@ def lines(path: Path) -> Iterator[Line]:
 def _parse_row(text: str) -> Row | None:
     try:
         row = json.loads(text)
-        step = arguments.whole("step", float(row["step"]), minimum=0)
+        step = arguments.integer("step", float(row["step"]), minimum=0)
         return {**row, "step": step}
     except (ValueError, TypeError, KeyError):
         return None
 
 
 def _rows_by_step(path: Path) -> dict[int, Row]:
-    return {line.row["step"]: line.row for line in lines(path) if line.row is not None}
+    return {line.row["step"]: line.row for line in read_lines(path) if line.row is not None}
 
 
 def _complete_lines(path: Path) -> Iterator[Line]:
     """All lines but a last one that a kill has torn. Other lines without a row are the user's."""
     previous = None
-    for line in lines(path):
+    for line in read_lines(path):
         if previous is not None:
             yield previous
         previous = line
@@ -271,7 +273,7 @@ def _is_torn(line: Line) -> bool:
     return line.text.startswith(("{", "\0")) and not line.text.rstrip().endswith("}")
 
 
-def check_form(path: Path) -> None:
+def check_is_json_lines(path: Path) -> None:
     """Refuse a log that was saved as an array or indented, and warn of single damaged rows."""
     first_text = None
     has_rows = False

@@ -314,7 +314,7 @@ class _Log:
                 writer.write(sink_row, repeated)
             elif writer.allows_duplicates or not will_come_again:
                 writer.write(sink_row, state.step == self._repeated_step)
-        ranks.wait("a log row's sinks")
+        ranks.barrier("a log row's sinks")
         return self._store_window(state)
 
     def _make_row(self, state: State, values: Mapping[str, Any]) -> Row:
@@ -432,7 +432,7 @@ def is_drawn(context: RunContext, name: str) -> bool:
     return any(open_log.draws(name) for open_log in context.logs.values())
 
 
-def check_has_row(
+def advise_if_not_logged(
     context: RunContext, names: Collection[str], triggers: list[Trigger], state: State
 ) -> None:
     """Tell the user if no log has written the metrics that an evaluation has just recorded.

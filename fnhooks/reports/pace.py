@@ -86,10 +86,10 @@ def eta(
         >>> eta(until=950)(state, 910)[0].metrics
         {'eta_seconds': 180.0, 'eta_until_seconds': 80.0}
     """
-    window = arguments.whole("window", window)
+    window = arguments.integer("window", window)
     arguments.one_of("average", average, ("median", "mean"))
     if until is not None:
-        until = arguments.whole("until", until)
+        until = arguments.integer("until", until)
     key = _memory_key("eta", name)
     prefix = _metric_prefix(name)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.formatting import show_seconds
+from fnhooks.base.formatting import format_duration
 from fnhooks.combinators import declare
 from fnhooks.run.scope import Scope, managed
 from fnhooks.schedules import At, Schedule, Steps
@@ -102,7 +102,7 @@ def _print_report(seconds: Mapping[str, float]) -> None:
     total = sum(seconds.values()) or 1.0
     for name in sorted(seconds, key=lambda name: seconds[name], reverse=True):
         with contextlib.suppress(OSError):  # A full disk or a closed pipe must not fail the run.
-            print(f"{seconds[name] / total:6.1%}  {show_seconds(seconds[name]):>8}  {name}")
+            print(f"{seconds[name] / total:6.1%}  {format_duration(seconds[name]):>8}  {name}")
 
 
 @factory

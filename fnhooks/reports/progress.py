@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnhooks.base import arguments
-from fnhooks.base.bars import bar_class
-from fnhooks.base.formatting import show
+from fnhooks.base.bars import tqdm_class
+from fnhooks.base.formatting import format_metric
 from fnhooks.combinators import declare
 from fnhooks.metrics import is_number_or_text, to_host
 from fnhooks.run.scope import Scope, managed
@@ -59,7 +59,7 @@ class _ProgressBar:
     """The bar of one run, on rank 0."""
 
     def __init__(self, metric_names: tuple[str, ...], refresh_seconds: float | None) -> None:
-        self._tqdm = bar_class()
+        self._tqdm = tqdm_class()
         self._metric_names = metric_names
         self._is_interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
         if refresh_seconds is not None:
@@ -107,7 +107,7 @@ class _ProgressBar:
         for name in self._metric_names:
             if name in state.metrics and is_number_or_text(state.metrics[name]):
                 values[name] = state.metrics[name]
-        return ", ".join(show(name, value) for name, value in to_host(values).items())
+        return ", ".join(format_metric(name, value) for name, value in to_host(values).items())
 
     def _update_bar(self, state: State, postfix: str) -> None:
         if self._bar is None:

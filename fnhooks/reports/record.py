@@ -79,7 +79,7 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
                 context = context_of(scope)
                 recorder = _Recorder(scope, path / RECORD_NAME, configs.to_json_value(config))
                 with recorder.warning_of(OSError):
-                    stack.enter_context(context.folders.owned(path))
+                    stack.enter_context(context.folders.locked(path))
                 # The outcome is written when this hook closes, before a signal takes its course.
                 # It is written again if closing another hook fails after that.
                 stack.push(lambda error_type, error, trace: recorder.write_outcome(error))
@@ -235,7 +235,7 @@ class _Recorder:
             record["status"] = attempt["status"]
             record["attempts"] = [*earlier.get("attempts", ()), attempt]
             content = json.dumps(record, indent=2).encode() + b"\n"
-            stores.replace(self._path, lambda file: file.write(content))
+            stores.write_atomically(self._path, lambda file: file.write(content))
 
     def _run_entries(self, state: State) -> dict[str, Any]:
         scalars = {name: value for name, value in state.metrics.items() if is_scalar(value)}

@@ -22,11 +22,11 @@ _MAY_BE_RUNNING = ("running", "unknown")
 
 def summary(folder: Location) -> dict[str, Any]:
     """The run in the form of a `run.json`, with the keys `folder` and `files` added."""
-    file_names = sorted(name for name in stores.names(folder) if not name.startswith("."))
+    file_names = sorted(name for name in stores.list_names(folder) if not name.startswith("."))
     run = _read_run(folder, file_names)
     if run["status"] in _MAY_BE_RUNNING and isinstance(folder, Path):
         # A killed run cannot say so, but a live one holds the folder's lock.
-        is_locked = locks.is_held(folder)  # None if that cannot be told.
+        is_locked = locks.is_locked(folder)  # None if that cannot be told.
         if is_locked:
             run["status"] = "running"
         elif is_locked is False:

@@ -34,15 +34,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments, notes
-from fnhooks.base.bars import bar_class
-from fnhooks.base.formatting import show
+from fnhooks.base.bars import tqdm_class
+from fnhooks.base.formatting import format_metric
 from fnhooks.base.messages import describe, warn
 from fnhooks.context import context_of
 from fnhooks.reports.event_files import EventFileWriter
 from fnhooks.reports.jsonlines import JsonLinesWriter, WrittenBy
 from fnhooks.reports.media import Media, finite_values, to_pil_image
 from fnhooks.run.scope import Scope
-from fnhooks.storage import files
+from fnhooks.storage import shard_files
 from fnhooks.tree.spec import HookSpec, factory, is_our_factory
 
 Row: TypeAlias = dict[str, Any]
@@ -85,7 +85,7 @@ def as_sink(sink: Any) -> Sink:
         raise TypeError(
             f"a sink must be built, got the function itself; write {sink.__name__}(...)"
         )
-    if not callable(sink) or not arguments.takes(sink, 2):
+    if not callable(sink) or not arguments.accepts_arguments(sink, 2):
         raise TypeError(
             "a sink must be console(), jsonl(path), tensorboard(folder), wandb(run) "
             f"or a function of (step, row), got {sink!r}"
@@ -131,8 +131,8 @@ def _print_row(row: Row, repeated: bool) -> None:
     epoch_fraction = row.pop("epoch_fraction", None)
     if epoch_fraction is not None:
         epoch = f"{epoch_fraction:.2f}"
-    values = [show(name, value) for name, value in row.items()]
-    with bar_class().external_write_mode():
+    values = [format_metric(name, value) for name, value in row.items()]
+    with tqdm_class().external_write_mode():
         print(f"step {step}", f"epoch {epoch}", *values, sep="  ", flush=True)
 
 
@@ -211,7 +211,7 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
         log(tensorboard('runs/a'))
     """
     path = arguments.path("folder", folder)
-    arguments.extra("tensorboard", "tensorboard")
+    arguments.import_optional("tensorboard", "tensorboard")
 
     def open(scope: Scope) -> Iterator[Writer]:
         key = f"tensorboard:{path}"
@@ -265,7 +265,7 @@ def wandb(run: Any) -> Sink:
 
 
 def _to_wandb_media(name: str, media: Media) -> Any:
-    library = arguments.extra("wandb", "wandb")
+    library = arguments.import_optional("wandb", "wandb")
     if isinstance(media.value, library.Image | library.Histogram):
         return media.value
     if media.kind == "image":
@@ -294,9 +294,9 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
             return
         name = _artifact_name(run.id, path)
         try:
-            artifact = arguments.extra("wandb", "wandb").Artifact(name, type="model")
+            artifact = arguments.import_optional("wandb", "wandb").Artifact(name, type="model")
             artifact.add_file(str(path))
-            for folder in files.shard_folders(path).values():
+            for folder in shard_files.shard_folders(path).values():
                 artifact.add_dir(str(folder), folder.name)
             run.log_artifact(artifact)
         except Exception as error:
@@ -313,5 +313,7 @@ def _artifact_name(run_id: str, path: Path) -> str:
 
 def _check_wandb_run(run: Any) -> None:
     if not hasattr(run, "define_metric"):
-        arguments.extra("wandb", "wandb")  # If W&B is not installed, that is the better error.
+        arguments.import_optional(
+            "wandb", "wandb"
+        )  # If W&B is not installed, that is the better error.
         raise TypeError(f"run must be what wandb.init() returned, got {describe(run)}")

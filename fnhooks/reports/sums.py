@@ -124,7 +124,7 @@ class Window:
 
     def add_step(self, state: State, values: Mapping[str, Any]) -> None:
         """Add a training step's values, and what hooks have recorded since the step before."""
-        weights = values.weighing if isinstance(values, metrics.WeightedMetrics) else None
+        weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
         for name, value in values.items():
             if not is_scalar(value):
                 self.non_scalar_outputs.add(name)
@@ -135,7 +135,7 @@ class Window:
             if weights is None:
                 sums.add(value)
             else:
-                weight, total = weights.of(name, value)
+                weight, total = weights.contribution(name, value)
                 sums.add_weighted(value, weight, total)
             sums.last_step = state.step
             sums.from_hook = False
@@ -276,12 +276,12 @@ class MetricSums:
 def _times_weight(value: Any, weight: Any) -> Any:
     """`value * weight`, except that a weight of zero also cancels NaN and infinity."""
     if isinstance(weight, torch.Tensor):
-        return torch.where(weight.bool(), metrics.double(value) * weight, 0)
+        return torch.where(weight.bool(), metrics.as_double(value) * weight, 0)
     if weight == 0:
         return weight
     if weight == 1:
         return value
-    return metrics.double(value) * weight
+    return metrics.as_double(value) * weight
 
 
 class _RunningSum:
@@ -300,7 +300,7 @@ class _RunningSum:
             if len(self._pending) >= _MAX_PENDING_TENSORS:
                 self._add_pending()
         else:
-            self._sum = self.value() + arguments.scalar(value)
+            self._sum = self.value() + arguments.as_scalar(value)
 
     def value(self) -> Any:
         if self._pending:
@@ -313,8 +313,8 @@ class _RunningSum:
         kinds = {(tensor.dtype, tensor.shape, tensor.device) for tensor in tensors}
         if len(kinds) > 1:  # They cannot be stacked as they are.
             device = tensors[-1].device
-            tensors = [metrics.double(tensor).to(device) for tensor in tensors]
-        values = metrics.double(torch.stack(tensors), (-1,))
+            tensors = [metrics.as_double(tensor).to(device) for tensor in tensors]
+        values = metrics.as_double(torch.stack(tensors), (-1,))
         values[0] += self._sum
         if values.is_cpu:
             # `cumsum` adds in order, so the bits do not depend on when a checkpoint asked.

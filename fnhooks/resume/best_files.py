@@ -35,7 +35,7 @@ def _runner_up_path(best_path: Location, step: int) -> Location:
 
 def _list_runners_up(best_path: Location) -> list[Location]:
     pattern = re.compile(re.escape(best_path.stem) + r"\.step-\d{9,}\.pt")
-    names = sorted(stores.names(best_path.parent))
+    names = sorted(stores.list_names(best_path.parent))
     return [best_path.with_name(name) for name in names if pattern.fullmatch(name)]
 
 
@@ -69,7 +69,7 @@ class BestFiles:
         self.best, self.runners_up = ranks.gather((self.best, self.runners_up), "the best files")[0]
 
     def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> None:
-        loaded = context_of(self.scope).history.file
+        loaded = context_of(self.scope).history.loaded_file
         if loaded and self.metric in state.best and not self.path.exists():
             self._copy_if_inherited(loaded.with_name(self.path.name), state)
         paths = [self.path] if self.path.exists() else []
@@ -98,7 +98,7 @@ class BestFiles:
     def _header(self, path: Location) -> dict[str, Any] | None:
         """None for a file that is damaged, or that was judged by another metric or mode."""
         try:
-            header = files.checked_header(path)
+            header = files.read_checked_header(path)
         except files.DamagedFile as error:
             warn(f"{error}; the next best value will replace it")
             return None
@@ -245,7 +245,7 @@ def sound_runners_up(
     step_by_name = {}
     for path in paths:
         try:
-            header = files.checked_header(path)
+            header = files.read_checked_header(path)
         except files.DamagedFile as error:
             warn(f"{error}; restore_best does without it")
             continue

@@ -26,7 +26,7 @@ def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bo
         cursor.set_target(rebatching.rebatched(position, cursor, status))
         feed.plan_seek(functools.partial(seeking.seek, cursor, status, skip_by_index))
     is_used_iterator = run.bookmark.iterator is not None and isinstance(cursor.data, Iterator)
-    if not resumed and (feed.one_shot or is_used_iterator):
+    if not resumed and (feed.is_one_shot or is_used_iterator):
         cursor.continue_without_seeking(run.bookmark.iterator, run.bookmark.prefetched)
     if feed.is_live:
         status.reason_not_verified = "the data is live"
@@ -44,7 +44,7 @@ def _position_to_go_on_from(run: Runtime, accumulate: int) -> Position:
     """The bookmark's, unless the state's counters have been moved since it was made."""
     state = run.state
     if run.bookmark.position:
-        position = Position.of(run.bookmark.position)
+        position = Position.from_stored(run.bookmark.position)
         if position.epoch == state.epoch and position.epoch_step in (None, state.epoch_step):
             # A returned state may go on with other data, which is no fault.
             return position if run.origin.file else position.without_checks()
@@ -62,7 +62,9 @@ def update_bookmark(run: Runtime, feed: Feed | None) -> None:
     if feed is None:
         return
     cursor = feed.cursor
-    is_partly_used = cursor.iterator is cursor.data or (feed.one_shot and bool(cursor.prefetched))
+    is_partly_used = cursor.iterator is cursor.data or (
+        feed.is_one_shot and bool(cursor.prefetched)
+    )
     if is_partly_used:
         prefetched = tuple(cursor.prefetched)
         run.bookmark = run.bookmark._replace(iterator=cursor.data, prefetched=prefetched)

@@ -15,7 +15,7 @@ from toolz import get_in
 from torch import nn
 
 from fnhooks.base import notes, ranks
-from fnhooks.base.kinds import modules, named
+from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.state import State
 from fnhooks.storage import optimizers
 from fnhooks.wrappers import naming, tensors
@@ -38,13 +38,13 @@ def trained_parameters(state: State) -> dict[TensorName, Any]:
     """A parameter that is frozen or in no optimizer is left out, as it may be a mask of `-inf`."""
     trainable = {
         (model_name, key): parameter
-        for model_name, model in modules(state.model).items()
+        for model_name, model in modules_by_name(state.model).items()
         for key, parameter in naming.named_parameters(model)
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
     optimized_ids = {
         id(parameter)
-        for optimizer in named(state.optimizer).values()
+        for optimizer in by_name(state.optimizer).values()
         for parameter in optimizers.parameters(optimizer)
     }
     optimized = {name: value for name, value in trainable.items() if id(value) in optimized_ids}
@@ -58,7 +58,7 @@ def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
     """
     buffers = {
         (model_name, key): buffer
-        for model_name, model in modules(state.model).items()
+        for model_name, model in modules_by_name(state.model).items()
         for key, buffer in naming.named_buffers(model)
         if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
     }
@@ -77,7 +77,7 @@ def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
 
 
 def _has_no_nan_or_plus_infinity(buffer: torch.Tensor) -> bool:
-    return bool((tensors.local(buffer) < torch.inf).all())
+    return bool((tensors.local_shard(buffer) < torch.inf).all())
 
 
 # Checkpoints.

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.state import State
 from fnhooks.wrappers import optim
 
@@ -50,7 +50,7 @@ def groups(state: State) -> dict[str, optim.ParamGroup]:
     """The parameter groups of all optimizers, by their names as owners."""
     return {
         f"{name or 'optimizer'}.param_groups[{index}]": group
-        for name, optimizer in named(state.optimizer).items()
+        for name, optimizer in by_name(state.optimizer).items()
         for index, group in enumerate(getattr(optimizer, "param_groups", ()))
     }
 
@@ -107,7 +107,7 @@ def _comparable(value: Any) -> Any:
     """The value as None, text, a Python number or a list of those, or else `_UNKNOWN`."""
     if value is None or type(value) is str:
         return value
-    number = arguments.scalar(value)
+    number = arguments.as_scalar(value)
     if number is not None:
         is_nan = number != number
         return "nan" if is_nan else number  # As a number, NaN would always count as changed.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fnhooks.base import extras, ranks, rng
-from fnhooks.base.kinds import is_generator, named
+from fnhooks.base.kinds import by_name, is_generator
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext
 from fnhooks.data import rebatching
@@ -34,9 +34,9 @@ def for_this_rank(
     entries = saved["ranks"]
     devices = snapshots.devices(state)
     if world.rank < len(entries):
-        rng.move(entries[world.rank], entries[world.rank].get("devices", {}), devices)
+        rng.remap_devices(entries[world.rank], entries[world.rank].get("devices", {}), devices)
     if len(entries) == world.size:
-        per_rank.merge_in(saved, world.rank)
+        per_rank.apply_differences(saved, world.rank)
         _warn_of_values_left_out(entries, context.resume_status)
         rank_entry = entries[world.rank]
     else:
@@ -96,7 +96,7 @@ def _move_to_devices(
     copied_in_place = {
         ("extras", name, key)
         for name, extra in state.extras.items()
-        for key in extras.to_be_filled(extra, saved["extras"].get(name))
+        for key in extras.keys_loaded_in_place(extra, saved["extras"].get(name))
     }
     to_move = [(keys, device) for keys, device in placements if keys not in copied_in_place]
     device_map.restore(saved, to_move, rank_entry.get("devices", {}), snapshots.devices(state))
@@ -147,20 +147,20 @@ def roll_back_objects(
     """
     _prepare_for_this_rank(state, saved)
     models = weights.checked_pairs(saved, state.model, path)
-    matches = _match_optimizers(state, saved, adapt=optimizers.with_todays_settings)
+    matches = _match_optimizers(state, saved, adapt=optimizers.with_live_settings)
     extra_names = _extras_to_roll_back(state, saved, data_parts)
     _load(models, matches, _extra_pairs(state, saved, extra_names), _dtype_changes(state, saved))
     for match in matches:
-        optimizers.add_missing_defaults(match.optimizer)
+        optimizers.add_missing_moments(match.optimizer)
 
 
 def _match_optimizers(
     state: State, saved: dict[str, Any], adapt: Callable[[Any, Any, list[int | None]], Any]
 ) -> list[_OptimizerMatch]:
     """`adapt(optimizer, saved state_dict, order)` gives the `state_dict` that is to be loaded."""
-    pairs = weights.pairs(state.optimizer, saved, "optimizer")
+    pairs = weights.pair_with_saved(state.optimizer, saved, "optimizer")
     matches = []
-    for name, (optimizer, state_dict) in zip(named(state.optimizer), pairs, strict=True):
+    for name, (optimizer, state_dict) in zip(by_name(state.optimizer), pairs, strict=True):
         saved_parameters = saved.get("parameters", {}).get(name)
         order = optimizers.match_parameters(optimizer, state, saved_parameters)
         adapted = adapt(optimizer, state_dict, order)
@@ -190,7 +190,7 @@ def _extra_pairs(state: State, saved: dict[str, Any], names: list[str]) -> list[
 
 def _dtype_changes(state: State, saved: dict[str, Any]) -> dict[int, str]:
     """By their ids, the parameters that have another dtype than in the file, each described."""
-    model_pairs = weights.pairs(state.model, saved, "model")
+    model_pairs = weights.pair_with_saved(state.model, saved, "model")
     extra_pairs = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
     return weights.dtype_changes(model_pairs + extra_pairs)
 
@@ -205,12 +205,12 @@ def _naming_the_file(path: object) -> Iterator[None]:
 
 def _check_optimizer_kinds(state: State, saved: dict[str, Any]) -> None:
     """Raise unless the file holds whole optimizers, with the live ones' names and classes."""
-    weights.pairs(state.optimizer, saved, "optimizer")  # It raises if the names differ.
+    weights.pair_with_saved(state.optimizer, saved, "optimizer")  # It raises if the names differ.
     if len(saved["ranks"]) > 1 and state.optimizer is not None:
-        models = named(state.model).values()
-        if any(parallel.is_flat_fsdp(model) for model in models):
+        models = by_name(state.model).values()
+        if any(parallel.uses_fsdp1(model) for model in models):
             raise ValueError(snapshots.FLAT_FSDP_MESSAGE)
-    for name, optimizer in named(state.optimizer).items():
+    for name, optimizer in by_name(state.optimizer).items():
         saved_type = saved["optimizer_types"][name]
         live_type = optimizers.type_of(optimizer)
         if saved_type != live_type:
@@ -222,7 +222,7 @@ def _prepare_for_this_rank(state: State, saved: dict[str, Any]) -> None:
     world = ranks.world()
     if len(saved["ranks"]) == world.size:
         rank_entry = saved["ranks"][world.rank]
-        per_rank.merge_in(saved, world.rank)
+        per_rank.apply_differences(saved, world.rank)
     else:
         rank_entry = saved["ranks"][0]
     placements = rank_entry.get("on_device", [])

@@ -16,7 +16,7 @@ from typing import Any
 
 from fnhooks.base import notes, ranks, rng
 from fnhooks.base.extras import OptionalExtra
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.base.messages import warn
 from fnhooks.context import RunContext
 from fnhooks.data import rebatching
@@ -61,8 +61,8 @@ class Resumption:
         """Set `scope.resume`, which hooks may read while they open."""
         history = self.context.history
         history.entries = self.sources
-        if first := history.first():
-            self.run.origin.resume = stores.public(first)
+        if first := history.first_source():
+            self.run.origin.resume = stores.path_or_url_text(first)
         callbacks = self.run.callbacks
         # An unbroken run would not have fired `at_start` here, so its draws must not count.
         callbacks.after_at_start.append(self._restore_rng)
@@ -83,8 +83,8 @@ class Resumption:
         history = self.context.history
         is_finite = finiteness.checkpoint_test(run.notes, run.state)
         saved = history.load(Scope(run), self.context.folders, is_finite)
-        if saved and history.file:
-            self._load_checkpoint(history.file, saved)
+        if saved and history.loaded_file:
+            self._load_checkpoint(history.loaded_file, saved)
         if run.state.step == 0:
             run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
 
@@ -169,10 +169,10 @@ class Resumption:
 
     def _set_origin(self, path: Location, saved: dict[str, Any]) -> None:
         origin = self.run.origin
-        origin.file = stores.public(path)
+        origin.file = stores.path_or_url_text(path)
         source = path if path in self.sources else path.parent
         if source in self.sources:
-            origin.resume = stores.public(source)
+            origin.resume = stores.path_or_url_text(source)
         ended_by_a_hook = saved["stop_reason"] and not saved["paused"] and not saved["at_limit"]
         if ended_by_a_hook and not self.reopen:
             origin.earlier_end = Stop(paused=False, reason=saved["stop_reason"])
@@ -190,7 +190,7 @@ class Resumption:
             )
 
     def _check_ddp_buckets(self, state: State, metrics: Mapping[str, Any]) -> None:
-        models = named(state.model).values()
+        models = by_name(state.model).values()
         if any(parallel.passes_to_rebuild_buckets(model) for model in models):
             self.context.resume_status.suspect(
                 "on three or more ranks, a new DDP sums its first gradients in another order, "
@@ -222,8 +222,10 @@ class Resumption:
         """A run that had ended trains nothing, so other data would otherwise go unnoticed."""
         run = self.run
         if run.bookmark.position and run.origin.file and has_ended(run.state):
-            position = Position.of(run.bookmark.position)
-            rebatching.check_length(position, feed.cursor, self.context.resume_status)
+            position = Position.from_stored(run.bookmark.position)
+            rebatching.warn_if_ended_run_had_other_length(
+                position, feed.cursor, self.context.resume_status
+            )
 
 
 def _once_reached(run: Runtime) -> list[tuple[GroupNode, int]]:

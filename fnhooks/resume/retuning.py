@@ -16,7 +16,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from fnhooks.base import notes
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.base.messages import describe, warn
 from fnhooks.context import context_of
 from fnhooks.resume import optimizer_settings, scheduler_replay
@@ -106,10 +106,10 @@ class Retuner:
             return
         state = self.scope.state
         context_of(self.scope).resume_status.intended_change = "retune has changed the settings"
-        for optimizer in named(state.optimizer).values():
+        for optimizer in by_name(state.optimizer).values():
             setup = _setup_of(optim.bare_optimizer(optimizer), state)
             rate_changes = self._set_plain_settings(setup, changes)
-            optimizers.add_missing_defaults(setup.optimizer)
+            optimizers.add_missing_moments(setup.optimizer)
             if rate_changes.groups_with_new_lr or rate_changes.has_new_schedule:
                 self._set_rates(setup, rate_changes)
 
@@ -130,7 +130,7 @@ class Retuner:
             if owner in setup.groups and key == "lr":
                 groups_with_new_lr.append(owner)
             elif owner in setup.groups and key in self.script_groups[owner]:
-                optim.set_value(setup.groups[owner], key, self.script_groups[owner][key])
+                optim.set_group_value(setup.groups[owner], key, self.script_groups[owner][key])
                 # A scheduler may keep its settings in the groups, as `OneCycleLR` keeps `max_lr`.
                 if setup.schedulers and key not in optimizers_own_keys:
                     has_new_schedule = True
@@ -177,7 +177,7 @@ class Retuner:
             for name, factor in decay.items():
                 group = setup.groups[name]
                 scheduler_replay.reset_group(group, self.script_groups[name])
-                optim.set_value(group, "lr", self.script_settings[name]["lr"] * factor)
+                optim.set_group_value(group, "lr", self.script_settings[name]["lr"] * factor)
 
     def _replay(self, setup: _OptimizerSetup, removed_schedulers: list[str]) -> None:
         if self.added_in_mid_run & setup.groups.keys():

@@ -21,7 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from fnhooks.base import forks, notes, ranks
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.base.messages import warn
 from fnhooks.context import context_of
 from fnhooks.resume import finiteness, snapshots
@@ -82,9 +82,9 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def register(self) -> None:
         """Tell the other hooks that the folder gets checkpoints, and add the run's callbacks."""
-        self.folder.has_checkpoints = True
+        self.folder.is_saved_to = True
         self.folder.keep = self.options.keep
-        self.folder.wait = self.wait
+        self.folder.wait_for_save = self.wait
         if self.options.milestones is not None:
             self.folder.milestones = self.options.milestones
         self.scope.on_start(self._on_start)
@@ -96,7 +96,9 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def __exit__(self, error_type: object, *_: object) -> None:
         if self.pool:
             self.pool.shutdown()
-        self.folder.wait = lambda: None  # Or the two would hold each other, and so the model.
+        self.folder.wait_for_save = lambda: (
+            None
+        )  # Or the two would hold each other, and so the model.
         self.wait()
         self.trace.close(self.scope.state, failed=error_type is not None)
 
@@ -131,7 +133,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.trace.cancel()
         self.wait()
         run_before_save_callbacks(self.scope, state)
-        ranks.wait("an earlier save")
+        ranks.barrier("an earlier save")
 
         content = self._snapshot(state) | self._retention_flags(state.step)
         trained = list(finiteness.trained_parameters(state))
@@ -145,13 +147,13 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 )
             else:
                 self._finish(write, trained, self.folder.abandoned)
-        ranks.wait("a save")
+        ranks.barrier("a save")
         self.trace.begin(content)
 
     def _snapshot(self, state: State, *, trial: bool = False) -> dict[str, Any]:
         content = self.scope.snapshot(trial=trial)
         if self.frozen_checksums:
-            live = {"model": named(state.model), "extras": state.extras}
+            live = {"model": by_name(state.model), "extras": state.extras}
             frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
         return content
 
@@ -166,7 +168,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self,
         write: files.PendingWrite,
         trained: list[finiteness.TensorName],
-        abandoned: folders.Stretches | None,
+        abandoned: folders.AbandonedRanges | None,
     ) -> None:
         """The part of a save that need not hold training up.
 
@@ -186,10 +188,10 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 f"{tensor_name} is no longer finite at step {content['step']}, so "
                 "a resume will go back to the last checkpoint in which it was"
             )
-        self.folder.known[content["step"]] = folders.Entry.of(content)
+        self.folder.info_by_step[content["step"]] = folders.CheckpointInfo.from_header(content)
         self.folder.prune(content["step"], abandoned)
         if self.options.on_saved:
-            self.options.on_saved(stores.public(write.path))
+            self.options.on_saved(stores.path_or_url_text(write.path))
 
     def wait(self) -> None:
         """Wait for the save in the background, if there is one, and raise its error."""
@@ -216,7 +218,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             return
         self.has_tried_saving = True
         encoder = Encoder()
-        files.encoded(self._snapshot(state, trial=True), encoder)
+        files.encode_content(self._snapshot(state, trial=True), encoder)
         if self.pool and self.scope.is_main:
             self.buffers = encoder.new_buffers()
             self.in_flight = self.pool.submit(_touch_pages, list(self.buffers.values()))
@@ -225,12 +227,12 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def _on_start(self, state: State) -> None:
         history = context_of(self.scope).history
-        if history.file:
-            if history.file.parent.resolve() == self.folder.folder.resolve():
+        if history.loaded_file:
+            if history.loaded_file.parent.resolve() == self.folder.folder.resolve():
                 self.loaded_step = state.step
             elif not history.is_branch:
-                self._catch_up(history.file, state)
-        self.folder.lost = self._note()["lost"]
+                self._catch_up(history.loaded_file, state)
+        self.folder.last_lost_step = self._note()["lost"]
 
     def _catch_up(self, loaded: stores.Location, state: State) -> None:
         """The run was resumed from another of its folders, so this one may have fallen behind."""
@@ -249,19 +251,21 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _copy_if_missing(self, loaded: stores.Location, state: State) -> None:
         """Copy the checkpoint that was loaded, if a kill came before this folder got its own."""
         path = folders.checkpoint_path(self.folder.folder, state.step)
-        was_passed_over = state.step in self.folder.known  # The resume found it to be unsound.
+        was_passed_over = (
+            state.step in self.folder.info_by_step
+        )  # The resume found it to be unsound.
         if ranks.is_main() and (was_passed_over or not path.exists()):
             write = files.prepare_copy(loaded, path)
             write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
             write.content.update(self._retention_flags(state.step))
             trained = list(finiteness.trained_parameters(state))
             self._finish(write, trained, self.folder.abandoned)
-        ranks.wait("a save")
+        ranks.barrier("a save")
 
 
 def _warn_if_flat_fsdp(state: State) -> None:
-    models = named(state.model).values()
-    if ranks.world().size > 1 and any(parallel.is_flat_fsdp(model) for model in models):
+    models = by_name(state.model).values()
+    if ranks.world().size > 1 and any(parallel.uses_fsdp1(model) for model in models):
         warn(snapshots.FLAT_FSDP_MESSAGE)
 
 

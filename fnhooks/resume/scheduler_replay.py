@@ -176,7 +176,7 @@ def _reduce_rates(plateau: Any, factor: float) -> None:
         old_rate = float(group["lr"])
         new_rate = max(old_rate * factor, min_rate)
         if old_rate - new_rate > plateau.eps:
-            optim.set_value(group, "lr", new_rate)
+            optim.set_group_value(group, "lr", new_rate)
 
 
 def only_multiplies(scheduler: Any) -> bool:
@@ -189,7 +189,7 @@ def reset_group(group: optim.ParamGroup, from_script: optim.ParamGroup) -> None:
     for key, value in from_script.items():
         group.setdefault(key, value)
     first_rate = float(from_script["lr"])
-    optim.set_value(group, "lr", first_rate)
+    optim.set_group_value(group, "lr", first_rate)
     if "initial_lr" in group:
         group["initial_lr"] = from_script.get("initial_lr", first_rate)
 

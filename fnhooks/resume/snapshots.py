@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from fnhooks.base import arguments, notes, ranks, rng
-from fnhooks.base.kinds import modules, named
+from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.data.feed import Feed
 from fnhooks.resume import bookmarks, unsaved_state
 from fnhooks.run.runtime import Runtime
@@ -71,7 +71,7 @@ def take(
     }
     rank_entry["on_device"] = _device_map(state, content, position)
     if ranks.world().size > 1:
-        rank_entry |= per_rank.split_off(content, modules(state.model))
+        rank_entry |= per_rank.find_differences(content, modules_by_name(state.model))
         if not ranks.is_main():
             rank_entry |= recorded
         content["ranks"] = per_rank.gather_parts(rank_entry)
@@ -102,17 +102,19 @@ def _recorded_values(state: State) -> dict[str, Any]:
 def _objects(state: State, unclaimed: dict[str, Any]) -> dict[str, Any]:
     """The models, optimizers and extras. A "..._names" is None unless the state has a mapping."""
     parameter_names = optimizers.parameter_names(state)
-    by_name = named(state.optimizer)
+    optimizers_by_name = by_name(state.optimizer)
     return {
         "model": weights.state_dict_of(state.model),
         "model_names": weights.names_of(state.model),
         "optimizer": weights.state_dict_of(state.optimizer),
         "optimizer_names": weights.names_of(state.optimizer),
-        "optimizer_types": {name: optimizers.type_of(value) for name, value in by_name.items()},
+        "optimizer_types": {
+            name: optimizers.type_of(value) for name, value in optimizers_by_name.items()
+        },
         # Each optimizer's parameters, so that its moments find them again in another order.
         "parameters": {
             name: optimizers.describe_parameters(optimizer, parameter_names)
-            for name, optimizer in by_name.items()
+            for name, optimizer in optimizers_by_name.items()
         },
         "extras": unclaimed | weights.state_dict_of(state.extras),
     }
@@ -136,7 +138,7 @@ def config_entry(run_notes: dict[str, Any]) -> dict[str, Any]:
 
 def devices(state: State) -> dict[str, int]:
     """For each kind of accelerator that the run uses, the index of its device."""
-    models = modules(state.model).values()
+    models = modules_by_name(state.model).values()
     return rng.devices_in_use(parameter for model in models for parameter in model.parameters())
 
 
@@ -145,7 +147,7 @@ def _storable_metric(value: Any) -> Any:
     is_tensor_of_one_number = type(value) is torch.Tensor and value.numel() == 1
     if isinstance(value, str) or is_tensor_of_one_number:
         return value
-    return arguments.scalar(value)
+    return arguments.as_scalar(value)
 
 
 def _still_claimable(run: Runtime, unclaimed: dict[str, Any]) -> dict[str, Any]:
@@ -159,8 +161,11 @@ def _device_map(
     state: State, content: dict[str, Any], position: dict[str, Any] | None
 ) -> device_map.DeviceMap:
     """The device of each tensor that no `load_state_dict` is going to put back on its device."""
-    module_extras = modules(state.extras)
+    module_extras = modules_by_name(state.extras)
     plain_data = {name: content[name] for name in PER_RANK}
     plain_data["data"] = position
     plain_data["extras"] = {k: v for k, v in content["extras"].items() if k not in module_extras}
-    return [*device_map.of(plain_data), *device_map.left_to_us(content)]
+    return [
+        *device_map.find_device_tensors(plain_data),
+        *device_map.not_moved_by_load_state_dict(content),
+    ]

@@ -33,7 +33,7 @@ from fnhooks import metrics
 from fnhooks.base import fingerprints, ranks, rng
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import logger
-from fnhooks.base.resume_status import DECLARE
+from fnhooks.base.resume_status import EXTRAS_REMEDY
 from fnhooks.context import RunContext, context_of
 from fnhooks.data.feed import BatchRecorder
 from fnhooks.run.runtime import Runtime
@@ -44,7 +44,7 @@ from fnhooks.storage.stores import Location
 
 FILE_NAME = ".fnhooks-witness"
 TRACED_STEPS = 4
-_GATHER_TOPIC = "the witness"
+_GATHER_TOPIC = "the resume trace"
 
 
 class StepRecord(NamedTuple):
@@ -126,7 +126,7 @@ class TraceWriter:
     def _write_file(self, content: bytes) -> None:
         with_checksum = b"%d\n%s" % (zlib.crc32(content), content)
         with contextlib.suppress(OSError):
-            stores.replace(self.path, lambda file: file.write(with_checksum))
+            stores.write_atomically(self.path, lambda file: file.write(with_checksum))
 
     def _remove_file(self) -> None:
         if ranks.is_main():
@@ -232,7 +232,9 @@ class TraceChecker:
             if self.status.evidence:
                 advice = f"Also, {self.status.evidence}"
             else:
-                advice = f"The data draws on something that is not saved: seed it, or {DECLARE}"
+                advice = (
+                    f"The data draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
+                )
             return _Comparison(difference=f"has another batch than it had. {advice}")
         expected_losses = expected.losses or {}
         actual_losses = actual.losses or {}
@@ -262,8 +264,8 @@ class TraceChecker:
             if not math.isclose(old, new, rel_tol=_tolerance(actual[name]), abs_tol=1e-7):
                 return _Comparison(
                     difference=f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses "
-                    f"something that is not saved, such as a counter or a hidden state: {DECLARE}. "
-                    "check_resume can find it"
+                    f"something that is not saved, such as a counter or a hidden state: "
+                    f"{EXTRAS_REMEDY}. check_resume can find it"
                 )
             self.saw_rounding = True
         return _Comparison(is_same=True)

@@ -16,7 +16,7 @@ from torch import nn
 
 from fnhooks.base import extras
 from fnhooks.base.fingerprints import digest
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.state import State
 
 
@@ -42,7 +42,7 @@ def _digest(value: Any) -> int:
 
 
 def _objects_that_save_nothing(state: State) -> Iterator[tuple[str, Any]]:
-    for name, value in [*named(state.model).items(), *state.extras.items()]:
+    for name, value in [*by_name(state.model).items(), *state.extras.items()]:
         if isinstance(value, nn.Module):
             # Of a model's many modules without weights, only torchmetrics' are known to count.
             metrics = _torchmetrics_in(value, prefix=name or "model")

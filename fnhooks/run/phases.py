@@ -28,7 +28,7 @@ def enter(run: Runtime, world: ranks.World) -> None:
     """Whatever happens from here on, the caller must `close` the run."""
     run.phase = Phase.OPEN
     run.enter(_as_current_run(run))
-    run.enter(ranks.among(world))
+    run.enter(ranks.use_world(world))
     run.enter(_barrier_unless_failed())  # torchrun would end a rank that is still saving.
 
 
@@ -44,7 +44,7 @@ def _as_current_run(run: Runtime) -> Iterator[None]:
 @contextlib.contextmanager
 def _barrier_unless_failed() -> Iterator[None]:
     yield
-    ranks.wait("closing")
+    ranks.barrier("closing")
 
 
 def needs_epoch_ends(run: Runtime) -> bool:

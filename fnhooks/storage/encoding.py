@@ -112,8 +112,8 @@ class Encoder:
             for key, value in mapping.items()
         }
         if isinstance(mapping, OrderedDict):  # A `state_dict` carries its modules' versions.
-            versions = self.encode(naming.versions(mapping), where)
-            return naming.with_versions(items, versions)
+            versions = self.encode(naming.module_versions(mapping), where)
+            return naming.with_module_versions(items, versions)
         if isinstance(mapping, Counter):
             return Counter(items)
         return items
@@ -129,7 +129,7 @@ class Encoder:
     def _encode_tensor(self, value: torch.Tensor, where: str) -> Any:
         tensor = value.detach()
         if tensors.is_sharded(tensor):
-            first_rank = min(tensors.holders(tensor))
+            first_rank = min(tensors.mesh_ranks(tensor))
             if first_rank != 0:  # Rank 0 may have another tensor of the same name.
                 where += f" from rank {first_rank} on"
             self.sharded[where] = value

@@ -24,7 +24,7 @@ import torch
 from fnhooks.base import ranks
 from fnhooks.storage import frozen_parameters, shard_files, shards, stores, trailer
 from fnhooks.storage.encoding import Encoder, decode, format_path
-from fnhooks.storage.shard_files import shard_folders as shard_folders
+from fnhooks.storage.shard_files import shard_folders
 from fnhooks.storage.stores import Location
 from fnhooks.wrappers import tensors
 
@@ -61,7 +61,7 @@ class PendingWrite(NamedTuple):
     content: dict[str, Any]  # It is encoded already.
 
     def __call__(self) -> None:
-        stores.replace(self.path, functools.partial(trailer.save, self.content))
+        stores.write_atomically(self.path, functools.partial(trailer.save, self.content))
         # The shards of the file that was replaced are not needed any more.
         current_token = self.content.get("shards", {}).get("token")
         for token, folder in shard_folders(self.path).items():
@@ -78,7 +78,7 @@ def prepare(
     training goes on.
     """
     encoder = Encoder(buffers if ranks.is_main() else None)
-    encoded_content = encoded(content, encoder)
+    encoded_content = encode_content(content, encoder)
 
     rank_encoder = Encoder()
     rank_values = [
@@ -88,7 +88,7 @@ def prepare(
 
     # A tensor of which rank 0 has no shard either equals rank 0's, or is among `rank_values`.
     sharded = {
-        key: tensor for key, tensor in encoder.sharded.items() if 0 in tensors.holders(tensor)
+        key: tensor for key, tensor in encoder.sharded.items() if 0 in tensors.mesh_ranks(tensor)
     }
     sharded.update(rank_encoder.sharded)
 
@@ -98,7 +98,7 @@ def prepare(
     return PendingWrite(path, encoded_content)
 
 
-def encoded(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+def encode_content(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
     """The dict that goes into the file itself. Raises `TypeError` for what cannot be saved."""
     fields = {
         key: encoder.encode(value, key) for key, value in content.items() if key != RANK_VALUES
@@ -202,7 +202,7 @@ def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.Shard
 # Reading only the header: the plain data, such as the step and the run's id.
 
 
-def header(path: Location) -> dict[str, Any] | None:
+def read_header(path: Location) -> dict[str, Any] | None:
     """Return a file's plain data without reading its tensors, or None if even that is damaged."""
     try:
         with path.open("rb", _HEADER_BUFFER_BYTES) as file, trailer.open_archive(file) as archive:
@@ -215,10 +215,10 @@ def header(path: Location) -> dict[str, Any] | None:
     return None
 
 
-def checked_header(path: Location) -> dict[str, Any]:
+def read_checked_header(path: Location) -> dict[str, Any]:
     """Return the header, after checking the whole file and all its shards on this rank alone."""
     with _open_checked(path):
-        saved = header(path) or {}
+        saved = read_header(path) or {}
     with ranks.alone():
         _checked_shard_folder(path, saved)
     return saved

@@ -29,7 +29,7 @@ from fnhooks.storage.urls import TEMPORARY_SUFFIX
 L = TypeVar("L", bound=Location)
 
 # For each roll-back, the step that it went back to and the step that it came from.
-Stretches: TypeAlias = Sequence[Sequence[int]]
+AbandonedRanges: TypeAlias = Sequence[Sequence[int]]
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{9,})\.pt")
 
@@ -49,7 +49,7 @@ def best_path(folder: Location, metric: str) -> Location:
 def checkpoints(folder: Location) -> dict[int, Location]:
     """The folder's checkpoints by step, oldest first."""
     steps_and_paths = []
-    for name in stores.names(folder):
+    for name in stores.list_names(folder):
         if match := _CHECKPOINT_NAME.fullmatch(name):
             steps_and_paths.append((int(match[1]), folder / name))
     return dict(sorted(steps_and_paths))
@@ -63,7 +63,7 @@ def remove(paths: list[Location]) -> None:
         path.unlink(missing_ok=True)
     folder = paths[0].parent
     removed_names = {path.name for path in paths}
-    for name in stores.names(folder):
+    for name in stores.list_names(folder):
         if shard_files.owner_of(name) in removed_names:
             stores.remove_tree(folder / name)
 
@@ -72,7 +72,7 @@ def set_aside(path: L) -> L:
     """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
     free = numbered_path(path, set_aside_count(path) + 1)
     for token, folder in shard_files.shard_folders(path).items():
-        if stores.names(folder):  # Some stores go on listing a folder that has been emptied.
+        if stores.list_names(folder):  # Some stores go on listing a folder that has been emptied.
             folder.rename(shard_files.folder_path(free, token))  # type: ignore[arg-type]
     path.rename(free)  # type: ignore[arg-type]
     warn(f"{path} is from another run and is now {free.name}")
@@ -102,7 +102,7 @@ def newest_header(folder: Location) -> dict[str, Any] | None:
 def newest_header_among(paths: dict[int, Location]) -> dict[str, Any] | None:
     """`newest_header`, for a caller that has the result of `checkpoints` already."""
     for path in reversed(paths.values()):
-        if header := files.header(path):
+        if header := files.read_header(path):
             return header
     return None
 
@@ -135,7 +135,7 @@ def read_newest_usable(
                 return LoadedCheckpoint(path, saved)
             non_finite.append(path)
             del saved  # Free its memory before the next one is read.
-        run_folders.get(path.parent).known[step] = _UNUSABLE
+        run_folders.get(path.parent).info_by_step[step] = _UNUSABLE
 
     paths = [path for _, path in steps_and_paths]
     where = " and ".join(unique(str(path.parent) for path in paths))
@@ -153,7 +153,7 @@ def read_newest_usable(
 # Which checkpoints to keep
 
 
-class Entry(NamedTuple):
+class CheckpointInfo(NamedTuple):
     """The facts about one checkpoint that decide whether it is kept."""
 
     run_id: str | None = None  # None if the file cannot be read.
@@ -162,7 +162,7 @@ class Entry(NamedTuple):
     milestone: bool = False  # A milestone is never removed.
 
     @classmethod
-    def of(cls, saved: Mapping[str, Any]) -> Entry:
+    def from_header(cls, saved: Mapping[str, Any]) -> CheckpointInfo:
         """The entry for a checkpoint with this content or header."""
         return cls(
             run_id=saved["run_id"],
@@ -172,10 +172,12 @@ class Entry(NamedTuple):
         )
 
 
-_UNUSABLE = Entry()
+_UNUSABLE = CheckpointInfo()
 
 
-def candidates(entries: Mapping[int, Entry], keep: int | None, abandoned: Stretches) -> list[int]:
+def roll_back_candidates(
+    entries: Mapping[int, CheckpointInfo], keep: int | None, abandoned: AbandonedRanges
+) -> list[int]:
     """The steps that a roll-back may go back to, oldest first.
 
     Only scheduled checkpoints count, so the answer is the same whether or not the run was ever
@@ -197,7 +199,7 @@ def candidates(entries: Mapping[int, Entry], keep: int | None, abandoned: Stretc
 
 
 def steps_to_remove(
-    entries: Mapping[int, Entry], keep: int, abandoned: Stretches | None
+    entries: Mapping[int, CheckpointInfo], keep: int, abandoned: AbandonedRanges | None
 ) -> list[int]:
     """The steps of the checkpoints that `keep` has no room for.
 
@@ -209,7 +211,7 @@ def steps_to_remove(
     if abandoned is None:
         kept = set(finite_steps[-keep:])
     else:
-        kept = set(candidates(removable, keep, abandoned))
+        kept = set(roll_back_candidates(removable, keep, abandoned))
     kept.update(finite_steps[-1:])  # A resume goes on from the newest finite one.
 
     # Newer ones that are not finite get the room that is left, and the very newest always stays.
@@ -229,17 +231,19 @@ class CheckpointFolder:
 
     folder: Location
     is_owned: bool = False  # Whether this run has taken the folder's lock.
-    has_checkpoints: bool = False  # Whether a `checkpoint` hook of this run saves here.
+    is_saved_to: bool = False  # Whether a `checkpoint` hook of this run saves here.
     best_files: set[str] = attrs.Factory(set)  # The names of the best files that the run writes.
     keep: int | None = None
     milestones: Schedule = attrs.Factory(lambda: At([]))
-    wait: Callable[[], None] = lambda: None  # Waits for a save that runs in the background.
-    abandoned: Stretches | None = None  # None unless the run rolls back to this folder.
+    wait_for_save: Callable[[], None] = lambda: (
+        None
+    )  # Waits for a save that runs in the background.
+    abandoned: AbandonedRanges | None = None  # None unless the run rolls back to this folder.
     # After a resume from elsewhere, the last step whose checkpoint should be here and is not.
-    lost: int | None = None
-    known: dict[int, Entry] = attrs.Factory(dict)  # By step, so that a header is read only once.
+    last_lost_step: int | None = None
+    info_by_step: dict[int, CheckpointInfo] = attrs.Factory(dict)  # A cache.
 
-    def entries(self, last: int) -> dict[int, Entry]:
+    def entries(self, last: int) -> dict[int, CheckpointInfo]:
         """The checkpoints up to the step `last`.
 
         Later ones were skipped by the resume, and will be written again.
@@ -248,23 +252,25 @@ class CheckpointFolder:
         for step, path in checkpoints(self.folder).items():
             if step > last:
                 break
-            if step not in self.known:
-                header = files.header(path)
-                self.known[step] = Entry.of(header) if header else _UNUSABLE
-            entry = self.known[step]
+            if step not in self.info_by_step:
+                header = files.read_header(path)
+                self.info_by_step[step] = (
+                    CheckpointInfo.from_header(header) if header else _UNUSABLE
+                )
+            entry = self.info_by_step[step]
             if step in self.milestones:
                 entry = entry._replace(milestone=True)
             entries[step] = entry
         return entries
 
-    def prune(self, last: int, abandoned: Stretches | None) -> None:
+    def prune(self, last: int, abandoned: AbandonedRanges | None) -> None:
         """Remove the checkpoints up to the step `last` that `keep` has no room for."""
         if not self.keep:
             return
         steps = steps_to_remove(self.entries(last), self.keep, abandoned)
         remove([checkpoint_path(self.folder, step) for step in steps])
         for step in steps:
-            del self.known[step]
+            del self.info_by_step[step]
 
 
 class RunFolders:
@@ -279,10 +285,10 @@ class RunFolders:
     def saved_to(self) -> list[Location]:
         """The folders that the run writes checkpoints to."""
         records = self._by_resolved_path.values()
-        return [record.folder for record in records if record.has_checkpoints]
+        return [record.folder for record in records if record.is_saved_to]
 
     @contextlib.contextmanager
-    def owned(self, folder: Location) -> Iterator[CheckpointFolder]:
+    def locked(self, folder: Location) -> Iterator[CheckpointFolder]:
         """Make the folder, prove that it is writable, and keep other runs out during the block."""
         record = self.get(folder)
         if record.is_owned or not ranks.is_main():
@@ -296,7 +302,7 @@ class RunFolders:
 
 def _remove_leftovers(folder: Location) -> None:
     """Remove what a killed run has left: half-written files, and shards without their file."""
-    names = set(stores.names(folder))
+    names = set(stores.list_names(folder))
     for name in names:
         owner = shard_files.owner_of(name)
         if name.startswith(".") and name.endswith(TEMPORARY_SUFFIX):

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fnhooks.base import fingerprints
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.state import State
 from fnhooks.wrappers import naming, tensors
 
@@ -60,11 +60,11 @@ def checksum(parameter: Any) -> int:
     It is computed again only if the parameter has changed.
     """
     # The values must be looked at, since a change through `.data` leaves no other trace.
-    quick = tensors.checksum(tensors.local(parameter.detach()))
+    quick = tensors.checksum(tensors.local_shard(parameter.detach()))
     cached = _checksum_cache.get(parameter)
     has_changed = cached is None or cached.quick != quick
-    if tensors.on_any_holder(has_changed, parameter):
-        stored = zlib.crc32(fingerprints.bytes_of(tensors.whole(parameter)))
+    if tensors.any_across_mesh(has_changed, parameter):
+        stored = zlib.crc32(fingerprints.bytes_of(tensors.gather_full(parameter)))
         cached = _CachedChecksum(quick, stored)
         _checksum_cache[parameter] = cached
     return int(cached.stored)
@@ -73,7 +73,7 @@ def checksum(parameter: Any) -> int:
 def checksums_of(state: State) -> Checksums:
     """The checksums of the frozen parameters of the state's models."""
     checksums: Checksums = {}
-    for model in named(state.model).values():
+    for model in by_name(state.model).values():
         for key, parameter in _frozen_parameters(model):
             checksums.setdefault(key, set()).add(checksum(parameter))
     return checksums

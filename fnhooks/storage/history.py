@@ -48,11 +48,11 @@ class History:
     """Where a run may resume from, and where it did."""
 
     entries: list[Location] = attrs.Factory(list)  # The places that `resume=` names.
-    file: Location | None = None  # The checkpoint that was loaded.
+    loaded_file: Location | None = None  # The checkpoint that was loaded.
     # Whether that checkpoint is from a run that could still go on by itself, apart from this one.
     is_branch: bool = False
 
-    def first(self) -> Location | None:
+    def first_source(self) -> Location | None:
         """The first entry that has a checkpoint, or the very first if none has."""
         if not self.entries:
             return None
@@ -83,7 +83,7 @@ class History:
             self._warn_of_likely_typo(save_folders)
             return None
         loaded = _read_newest(sources, is_finite, run_folders)
-        self.file = loaded.path
+        self.loaded_file = loaded.path
         is_branch = _starts_a_branch(loaded, sources, save_folders)
         self.is_branch = ranks.gather(is_branch, "whether it is a branch")[0]
         return loaded.saved
@@ -196,7 +196,7 @@ def _list_places(places: list[Location], run_folders: folders.RunFolders) -> lis
 
 def _contents_of(place: Location) -> _Contents:
     if place.is_file():
-        header = files.header(place) or {}
+        header = files.read_header(place) or {}
         return _Contents(header.get("run_id"), [header.get("step", 0)], is_file=True)
     checkpoints = folders.checkpoints(place)
     header = folders.newest_header_among(checkpoints) or {}
@@ -237,7 +237,7 @@ def _starts_a_branch(
 
 
 def _is_branch_point(path: Location, step: int, scope: Scope) -> bool:
-    header = files.header(path) if path.is_file() else None
+    header = files.read_header(path) if path.is_file() else None
     if header is None:
         return False
     parent_id = scope.notes.get(notes.PARENT_RUN, header["run_id"])

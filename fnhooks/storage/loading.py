@@ -59,7 +59,7 @@ def load_weights(
     saved = _read_weights(first_path, model, name)
     if other_paths:
         unread = [(other_path, None) for other_path in other_paths]
-        saved = mean([(first_path, saved), *unread], model, name, strict)
+        saved = mean_weights([(first_path, saved), *unread], model, name, strict)
     weights.load_saved(saved, model, first_path, strict)
     if strict:
         return None
@@ -86,7 +86,7 @@ def _newest_checkpoint_in(folder: Location) -> Location:
     message = (
         f"path must be a checkpoint or best file, or a folder with checkpoints, got {str(folder)!r}"
     )
-    other_files = [name for name in stores.names(folder) if name.endswith(".pt")]
+    other_files = [name for name in stores.list_names(folder) if name.endswith(".pt")]
     if other_files:
         message += f", which holds {other_files}"
     raise FileNotFoundError(message)
@@ -116,7 +116,7 @@ def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any
 def _keys_left_out(saved: dict[str, Any], model: Any, path: Location) -> LeftOut:
     left_out = LeftOut(missing_keys=[], unexpected_keys=[])
     names = weights.names_of(model) or [""]
-    pairs = weights.pairs(model, saved, "model")
+    pairs = weights.pair_with_saved(model, saved, "model")
     for name, (module, stored) in zip(names, pairs, strict=False):
         live = weights.state_dict_of(module)
         for key in live:
@@ -134,7 +134,7 @@ def _keys_left_out(saved: dict[str, Any], model: Any, path: Location) -> LeftOut
     return left_out
 
 
-def mean(
+def mean_weights(
     sources: Sequence[tuple[Location, Any]],
     model: Any,
     name: str | None = None,
@@ -193,6 +193,6 @@ class _RunningMean:
         count = self.count
         if self.omitted and live is not None:
             # The parameter was still frozen in some of the files. There it had the live value.
-            total = total + tensors.whole(live).to(total) * len(self.omitted)
+            total = total + tensors.gather_full(live).to(total) * len(self.omitted)
             count += len(self.omitted)
         return (total / count).to(getattr(live, "dtype", total.dtype))

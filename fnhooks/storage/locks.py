@@ -40,7 +40,7 @@ def locked(folder: Path) -> Iterator[None]:
                 return
 
 
-def is_held(folder: Path) -> bool | None:
+def is_locked(folder: Path) -> bool | None:
     """Whether a live run is using the folder, or None if its file system cannot tell."""
     if sys.platform == "win32":
         return None

@@ -8,7 +8,7 @@ with each parameter's name. From that, `match_parameters` finds the `order`:
     live parameters        [fc.bias, fc.weight, head.weight]
     order                  [1, 0, None]
 
-`reordered` (for a resume) or `with_todays_settings` (for a roll-back) applies the order to the
+`reordered` (for a resume) or `with_live_settings` (for a roll-back) applies the order to the
 saved `state_dict`, and `load` loads the result.
 
 A "loose" parameter is one that no module of the state holds, such as a learned temperature. It has
@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fnhooks.base.kinds import modules
+from fnhooks.base.kinds import modules_by_name
 from fnhooks.base.messages import warn
 from fnhooks.state import State
 from fnhooks.storage import shards
@@ -81,7 +81,7 @@ def type_of(optimizer: Any) -> str:
 
 def parameter_names(state: State) -> dict[int, str]:
     """The name of each parameter of the state's modules, by its id."""
-    owners = [*modules(state.model).items(), *modules(state.extras).items()]
+    owners = [*modules_by_name(state.model).items(), *modules_by_name(state.extras).items()]
     names = {}
     # In reverse, so that a shared parameter ends up named after its first owner.
     for owner_name, module in reversed(owners):
@@ -133,10 +133,10 @@ def match_parameters(optimizer: Any, state: State, listing: list[Any] | None) ->
 
 def _with_current_names(listing: list[Any], state: State) -> list[Any]:
     """Replace the names that earlier releases gave to parameters with today's."""
-    owners = modules(state.extras) | modules(state.model)
+    owners = modules_by_name(state.extras) | modules_by_name(state.model)
     renames = {}
     for owner_name, module in owners.items():
-        for former, current in naming.former_names(module).items():
+        for former, current in naming.legacy_names(module).items():
             renames[qualified_name(owner_name, former)] = qualified_name(owner_name, current)
     return [renames.get(entry, entry) if isinstance(entry, str) else entry for entry in listing]
 
@@ -221,7 +221,7 @@ def _match_groups(saved_groups: list[Any], live_members: list[frozenset[Any]]) -
     ]
 
 
-def with_todays_settings(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> Any:
+def with_live_settings(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> Any:
     """Return `stored` for today's order of the parameters, with the live groups' settings.
 
     This is for a roll-back: the schedule goes on, and the optimizer may have gained groups.
@@ -386,7 +386,7 @@ def load_loose_parameters(
         parameter.detach().copy_(placed["value"])
 
 
-def add_missing_defaults(optimizer: Any) -> None:
+def add_missing_moments(optimizer: Any) -> None:
     """Add what today's settings need to the loaded state. torch does so only at the first step."""
     states = optim.parameter_states(optimizer)
     for group in _groups(optimizer):

@@ -49,7 +49,9 @@ _COMPARED_FIELDS = (
 # Saving
 
 
-def split_off(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
+def find_differences(
+    content: dict[str, Any], models: Mapping[str, torch.nn.Module]
+) -> dict[str, Any]:
     """Find how this rank differs from rank 0, and return that for its part of the file.
 
     Differences that are large or sharded are put into `content` instead, from where they go into
@@ -63,7 +65,7 @@ def split_off(content: dict[str, Any], models: Mapping[str, torch.nn.Module]) ->
 
     values = [value for _, value in differences]
     has_sharded = any(tensors.is_sharded(leaf) for leaf in nested.leaves(values))
-    if has_sharded or nested.size(values) * ranks.world().size > _MAX_INLINE_BYTES:
+    if has_sharded or nested.estimate_bytes(values) * ranks.world().size > _MAX_INLINE_BYTES:
         # Copy the containers, since frozen parameters may yet be taken out of those in `content`.
         not_copied = {id(leaf): leaf for leaf in nested.leaves(values)}
         content[files.RANK_VALUES] = copy.deepcopy(differences, not_copied)
@@ -77,7 +79,7 @@ def add_rank_weights(content: dict[str, Any], models: Mapping[str, torch.nn.Modu
     """Let a best file hold each rank's model, if the models differ in more than their buffers."""
     if ranks.world().size == 1:
         return
-    part = split_off(content, models)
+    part = find_differences(content, models)
     weights_differ = ranks.gather("own_weights" in part, "whether the ranks have one model")
     if any(weights_differ):
         content["ranks"] = gather_parts(part)
@@ -116,7 +118,7 @@ def _parameter_paths(models: Mapping[str, torch.nn.Module]) -> set[KeyPath]:
 # Loading
 
 
-def merge_in(saved: dict[str, Any], rank: int) -> None:
+def apply_differences(saved: dict[str, Any], rank: int) -> None:
     """Replace rank 0's values in a file that has been read with this rank's."""
     part = saved["ranks"][rank]
     if part.get("own_file"):
@@ -143,7 +145,7 @@ def with_rank_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
     rank, world_size = distributed.rank_and_size()
     saved_world_size = len(saved["ranks"])
     if world_size == saved_world_size:
-        merge_in(saved, rank)
+        apply_differences(saved, rank)
     else:
         warn(f"{path} holds other weights for each of {saved_world_size} ranks; these are rank 0's")
     return saved
@@ -209,15 +211,15 @@ def _gather_shard_checksums(objects: dict[KeyPath, Any]) -> dict[int, list[int |
     on_some_ranks = {
         key: tensor
         for key, tensor in encoder.sharded.items()
-        if len(tensors.holders(tensor)) < ranks.world().size
+        if len(tensors.mesh_ranks(tensor)) < ranks.world().size
     }
     local_checksums = {
-        key: tensors.checksum(tensors.local(tensor.detach()))
+        key: tensors.checksum(tensors.local_shard(tensor.detach()))
         for key, tensor in on_some_ranks.items()
     }
     by_rank = ranks.gather(local_checksums, "the shards' checksums")
     return {
-        id(tensor): [by_rank[rank].get(key) for rank in tensors.holders(tensor)]
+        id(tensor): [by_rank[rank].get(key) for rank in tensors.mesh_ranks(tensor)]
         for key, tensor in on_some_ranks.items()
     }
 

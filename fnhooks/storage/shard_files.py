@@ -48,7 +48,7 @@ def owner_of(name: str) -> str | None:
 def shard_folders(path: Location) -> dict[str, Location]:
     """The folders of shards that are named after this file, by their token."""
     folders = {}
-    for name in stores.names(path.parent):
+    for name in stores.list_names(path.parent):
         match = _FOLDER_NAME.fullmatch(name)
         if match and match["file"] == path.name:
             folders[match["token"]] = path.with_name(name)
@@ -86,8 +86,8 @@ def write_if_needed(
             local_folder.mkdir(parents=True, exist_ok=True)
             if rank_values:
                 rank_file = local_folder / rank_file_name(ranks.world().rank)
-                stores.replace(rank_file, functools.partial(trailer.save, rank_values))
-            ranks.wait("each rank's own values")
+                stores.write_atomically(rank_file, functools.partial(trailer.save, rank_values))
+            ranks.barrier("each rank's own values")
             if any_sharded:  # A rank that has no sharded tensor must take part too.
                 shards.save(sharded, local_folder)
             checksums = _checksums(local_folder, is_shared=local_folder == folder)
@@ -110,7 +110,7 @@ def _checksums(local_folder: Path, is_shared: bool) -> dict[str, int]:
 def copy(source: Location, target: Location) -> None:
     """Copy the shards of the file `source`, so that they belong to the file `target`."""
     for token, folder in shard_folders(source).items():
-        for name in stores.names(folder):
+        for name in stores.list_names(folder):
             stores.copy(folder / name, folder_path(target, token) / name)
 
 

@@ -128,7 +128,7 @@ class _Placer:
         """
         is_free = id(destination) not in self._seen_destinations
         self._seen_destinations.add(id(destination))
-        return is_free and extras.fits(destination, saved)
+        return is_free and extras.can_copy_into(destination, saved)
 
 
 def _gives_sharding(live: Any, saved: Shard | torch.Tensor) -> bool:

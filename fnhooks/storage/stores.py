@@ -29,7 +29,7 @@ _WRITEBACK_BYTES = 4 * 2**20  # A whole number of pages, so that no page is sent
 
 def location(name: str, value: Any) -> Location:
     """Check a user's path or URL. `name` is the argument's name, for the error."""
-    url = arguments.url(value)
+    url = arguments.as_url(value)
     if url is None:
         return arguments.path(name, value)
     return urls.parse(name, url)
@@ -42,21 +42,21 @@ def identity(place: Location) -> str:
     return str(place.resolve())
 
 
-def public(place: Location) -> Any:
+def path_or_url_text(place: Location) -> Any:
     """The form that users are handed: a `Path`, or the text of a URL."""
     if isinstance(place, Url):
         return place.text
     return place
 
 
-def names(folder: Location) -> list[str]:
+def list_names(folder: Location) -> list[str]:
     """The names of what is in the folder now. A folder that does not exist is empty."""
     if isinstance(folder, Url):
         return folder.names()
     return os.listdir(folder) if folder.is_dir() else []
 
 
-def replace(path: Location, write: Callable[[BinaryIO], object]) -> None:
+def write_atomically(path: Location, write: Callable[[BinaryIO], object]) -> None:
     """Write a file with `write(file)`, so that `path` is never seen half written.
 
     On a disk, this writes a temporary file beside the target, syncs it and renames it.
@@ -90,7 +90,7 @@ def copy(source: Location, target: Location) -> None:
             os.link(source, target)
             return
     with source.open("rb") as source_file:
-        replace(target, functools.partial(shutil.copyfileobj, source_file))
+        write_atomically(target, functools.partial(shutil.copyfileobj, source_file))
 
 
 def remove_tree(folder: Location) -> None:

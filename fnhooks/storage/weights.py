@@ -22,7 +22,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.base import extras
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.state import State
 from fnhooks.storage import frozen_parameters, shards
 from fnhooks.wrappers import naming, optim
@@ -54,7 +54,7 @@ def pick_model(state: State, name: str | None) -> Any:
     if name is None:
         return state.model
     models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
-    for key, model in named(state.model).items():
+    for key, model in by_name(state.model).items():
         if key:  # A single model has no name.
             models[key] = model
     for key, extra in state.extras.items():
@@ -76,8 +76,8 @@ def state_dict_of(model: Any) -> Any:
         return optim.state_of(model)
     state_dict = model.state_dict()
     plain_name = functools.partial(naming.plain_name, model)
-    versions = keymap(plain_name, naming.versions(state_dict))
-    return naming.with_versions(keymap(plain_name, state_dict), versions)
+    versions = keymap(plain_name, naming.module_versions(state_dict))
+    return naming.with_module_versions(keymap(plain_name, state_dict), versions)
 
 
 def names_of(one_or_many: Any) -> list[str] | None:
@@ -93,14 +93,14 @@ def qualified_name(model_name: str, key: str) -> str:
 # Checking that saved weights fit
 
 
-def pairs(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
+def pair_with_saved(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
     """Pair each live model or optimizer with its saved `state_dict`.
 
     `field` is "model" or "optimizer". Raises `ValueError` if the file has other names.
     """
     if isinstance(live, Mapping):
         live = dict(live)
-    live_by_name = named(live)
+    live_by_name = by_name(live)
     is_single = saved[f"{field}_names"] is None
     stored = {"": saved[field]} if is_single else saved[field]
     stored = {name: value for name, value in stored.items() if value is not None}
@@ -116,7 +116,7 @@ def checked_pairs(
 ) -> list[Any]:
     """Return `pairs` for the models, after checking that all their weights fit."""
     try:
-        matched = pairs(model, saved, "model")
+        matched = pair_with_saved(model, saved, "model")
         for module, weights in matched:
             check_fit(module, weights, strict)
     except ValueError as error:
@@ -147,10 +147,10 @@ def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     """Describe each tensor of another shape, and each omitted frozen one of another value."""
     fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for prefix, module in model.named_modules(remove_duplicate=False):
-        if not naming.resizes_on_load(module):
+        if not naming.has_custom_loading(module):
             fixed_shape.update(module.named_buffers(prefix, recurse=False))
 
-    plain_names = naming.names(model)
+    plain_names = naming.plain_names_by_path(model)
     for path, tensor in fixed_shape.items():
         name = plain_names.get(path, path)
         saved = weights.get(name)
@@ -205,19 +205,19 @@ def _load_module(model: nn.Module, weights: Any, strict: bool) -> None:
             is_omitted = isinstance(weights[name], frozen_parameters.Unchanged)
             by_live_key[key] = live[key] if is_omitted else weights[name]
 
-    saved_versions = naming.versions(weights)
+    saved_versions = naming.module_versions(weights)
     versions = {
         key: saved_versions.get(naming.plain_name(model, key), live_version)
-        for key, live_version in naming.versions(live).items()
+        for key, live_version in naming.module_versions(live).items()
     }
-    state_dict = naming.with_versions(by_live_key, versions)
+    state_dict = naming.with_module_versions(by_live_key, versions)
     model.load_state_dict(_placed_like(live, state_dict), strict=strict)
 
 
 def _load_average(average: AverageWithoutCopy, weights: Any) -> None:
     renames = {  # Earlier releases gave some tensors other names.
         f"module.{former}": f"module.{current}"
-        for former, current in naming.former_names(average.model).items()
+        for former, current in naming.legacy_names(average.model).items()
     }
     renamed = {renames.get(key, key): value for key, value in weights.items()}
     extras.load(average, _placed_like(average.state_dict(), renamed))

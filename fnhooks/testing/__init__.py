@@ -44,6 +44,8 @@ _LAZY_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    arguments.extra("hypothesis", "hypothesis")  # If it is missing, the error names the extra.
+    arguments.import_optional(
+        "hypothesis", "hypothesis"
+    )  # If it is missing, the error names the extra.
     module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
     return getattr(module, name)

@@ -78,7 +78,7 @@ def check_hook(
         raise TypeError(
             f"make_hook must build a hook, as `lambda: my_hook()` does, got {describe(make_hook)}"
         ) from error
-    steps = arguments.whole("steps", steps)
+    steps = arguments.integer("steps", steps)
     has_run: _HasRun = {}
 
     def check(curves: Any) -> None:
@@ -155,7 +155,9 @@ def _check_every_cut(
         )
         checkpoints = list(folders.checkpoints(folder).items())
         for cut, path in checkpoints[:-1]:  # No step follows the last checkpoint.
-            resumed = _traced_run(make_hook(), new_state(), rows, {}, resume=stores.public(path))
+            resumed = _traced_run(
+                make_hook(), new_state(), rows, {}, resume=stores.path_or_url_text(path)
+            )
             _compare(unbroken, resumed, cut, rows)
 
 
@@ -271,4 +273,4 @@ def _is_state_and_bool(result: Any) -> bool:
     if not isinstance(result, tuple) or len(result) != 2:
         return False
     state, stop = result
-    return isinstance(state, fh.State) and isinstance(arguments.scalar(stop), bool)
+    return isinstance(state, fh.State) and isinstance(arguments.as_scalar(stop), bool)

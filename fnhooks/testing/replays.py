@@ -51,7 +51,7 @@ def replay(
         (4, {"early_stop('val/loss', mode='min', patience=2)": [1, 2, 3, 4]})
     """
     if steps_per_epoch is not None:
-        steps_per_epoch = arguments.whole("steps_per_epoch", steps_per_epoch)
+        steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch)
     if isinstance(rows, str | os.PathLike):
         log = _read_log(rows)
         by_step = log.rows
@@ -135,8 +135,8 @@ class _Log(NamedTuple):
 
 def _read_log(path: arguments.PathLike) -> _Log:
     file = arguments.path("rows", path)
-    jsonlines.check_form(file)
-    lines = [row for _, row in jsonlines.lines(file) if row]
+    jsonlines.check_is_json_lines(file)
+    lines = [row for _, row in jsonlines.read_lines(file) if row]
     sparse_columns = _sparse_columns(lines, path)
 
     rows: dict[int, dict[str, Any]] = {}

@@ -24,7 +24,7 @@ import attrs
 
 import fnhooks as fh
 from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.base.messages import logger, warn
 from fnhooks.context import context_of
 from fnhooks.online.frames import FPS, FPS_STD
@@ -91,7 +91,7 @@ def check_resume(
     arguments.function("train", train, "hook, folder")
     max_steps = None  # With None, the hook chooses the length by the epochs.
     if steps is not None:
-        max_steps = arguments.whole("steps", steps, minimum=2)
+        max_steps = arguments.integer("steps", steps, minimum=2)
     given_cuts = None
     if cuts is not None:
         max_steps = max_steps or _DEFAULT_STEPS
@@ -109,7 +109,7 @@ def check_resume(
 def _checked_cuts(cuts: Iterable[SupportsInt] | SupportsInt, max_steps: int) -> list[int]:
     if not isinstance(cuts, Iterable):
         cuts = [cuts]
-    steps = [arguments.whole("each of cuts", cut) for cut in cuts]
+    steps = [arguments.integer("each of cuts", cut) for cut in cuts]
     if not steps or max(steps) >= max_steps:
         raise ValueError(f"cuts must hold steps below steps={max_steps}, got {steps}")
     return steps
@@ -174,7 +174,7 @@ class _Mismatch(NamedTuple):
 
 def _first_mismatch_on_any_rank(expected: traces.Trace, actual: traces.Trace) -> _Mismatch | None:
     on_this_rank = _first_mismatch(expected, actual)
-    with ranks.among(distributed.current_world()):
+    with ranks.use_world(distributed.world_for_new_run()):
         by_rank = ranks.gather(on_this_rank, "a difference")
     return min((mismatch for mismatch in by_rank if mismatch is not None), default=None)
 
@@ -227,11 +227,11 @@ def _run_script(
 def _folder_of_all_ranks() -> Iterator[Path]:
     """Rank 0's temporary folder. Unless the block fails, it stays until all ranks have left it."""
     with tempfile.TemporaryDirectory() as temporary:
-        with ranks.among(distributed.current_world()):
+        with ranks.use_world(distributed.world_for_new_run()):
             folder = Path(ranks.gather(temporary, "a folder")[0])
         yield folder
-        with ranks.among(distributed.current_world()):
-            ranks.wait("the folder's removal")
+        with ranks.use_world(distributed.world_for_new_run()):
+            ranks.barrier("the folder's removal")
 
 
 @attrs.define(eq=False)
@@ -290,7 +290,7 @@ class _Watcher:
         if step < (self.max_steps or _DEFAULT_STEPS):
             return state, False
         feed = context_of(self.scope).feed
-        has_epochs = feed is not None and not feed.one_shot
+        has_epochs = feed is not None and not feed.is_one_shot
         if self.max_steps is None and has_epochs and _should_reach_third_epoch(state):
             return state, False
         self.ended_in_first_epoch = has_epochs and state.epoch == 0
@@ -359,7 +359,7 @@ def _should_reach_third_epoch(state: fh.State) -> bool:
 
 def _learning_rates(state: fh.State) -> list[Any]:
     rates = []
-    for optimizer in named(state.optimizer).values():
+    for optimizer in by_name(state.optimizer).values():
         for group in getattr(optimizer, "param_groups", ()):
             rates.append(group.get("lr"))
     return rates

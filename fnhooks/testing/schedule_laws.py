@@ -52,7 +52,7 @@ def check_schedule(
         AssertionError: <Tens> breaks the law that no step below 1 is a member, at step 0: ...
     """
     if until is not None:
-        until = arguments.whole("until", until)
+        until = arguments.integer("until", until)
 
     def check_example(example: fh.Schedule) -> None:
         _ScheduleCheck(example, seconds=0.1).run(until or 12_000)

@@ -30,7 +30,7 @@ def steps(max_step: int = 10**9) -> st.SearchStrategy[int]:
         >>> find(steps(), lambda step: step > 5)
         6
     """
-    max_step = arguments.whole("max_step", max_step)
+    max_step = arguments.integer("max_step", max_step)
     small = st.integers(1, min(100, max_step))
     any_size = st.integers(1, max_step)
     near_round = [step for step in near_round_numbers(max_step) if step > 100]
@@ -58,7 +58,7 @@ def schedules(max_step: int = 50) -> st.SearchStrategy[fh.Schedule]:
         >>> 1 in find(schedules(), lambda schedule: 2 in schedule and 1 not in schedule)
         False
     """
-    step = st.integers(1, arguments.whole("max_step", max_step))
+    step = st.integers(1, arguments.integer("max_step", max_step))
     small = st.integers(1, min(max_step, 7))
     simple_schedules = st.one_of(
         st.builds(fh.Every, small | step),
@@ -89,7 +89,7 @@ def triggers(max_step: int = 50, *, of: str | None = None) -> st.SearchStrategy[
         >>> find(triggers(), lambda trigger: trigger == fh.at_end)
         at_end
     """
-    step = st.integers(1, arguments.whole("max_step", max_step))
+    step = st.integers(1, arguments.integer("max_step", max_step))
     small = st.integers(1, 5)
     unit = st.none() if of is None else st.sampled_from([None, arguments.text("of", of)])
     simple_triggers = st.one_of(

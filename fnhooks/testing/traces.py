@@ -25,7 +25,7 @@ from toolz import valmap
 
 import fnhooks as fh
 from fnhooks.base import fingerprints, notes
-from fnhooks.base.kinds import named
+from fnhooks.base.kinds import by_name
 from fnhooks.storage import weights
 from fnhooks.wrappers import optim, tensors
 
@@ -92,7 +92,7 @@ def contents_of(state: fh.State) -> StateContents:
         metrics=metrics,
         memory=memory,
         weights=weights.state_dict_of(state.model),
-        optimizers=valmap(_optimizer_state, named(state.optimizer)),
+        optimizers=valmap(_optimizer_state, by_name(state.optimizer)),
         extras=weights.state_dict_of(state.extras),
     )
 
@@ -133,7 +133,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _tensor_fingerprint(tensor: torch.Tensor) -> str:
-    tensor = tensors.local(tensor)
+    tensor = tensors.local_shard(tensor)
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return "<no values>"
     tensor = tensor.detach().to_dense().cpu()

@@ -29,8 +29,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fnhooks import metrics
 from fnhooks.base import arguments
-from fnhooks.base.extras import LoadsInPlace, OptionalExtra, fits
-from fnhooks.base.kinds import named
+from fnhooks.base.extras import LoadsInPlace, OptionalExtra, can_copy_into
+from fnhooks.base.kinds import by_name
 from fnhooks.base.messages import describe
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
@@ -93,7 +93,7 @@ def _keep_average(scope: Scope, name: str, model: nn.Module) -> AveragedModel | 
     """Have the run save the average: the one that the state holds already, or else a new one."""
     average = scope.state.extras.get(name)
     is_other_extra = not isinstance(average, AveragedModel | SwappedAverage | None)
-    if name in named(scope.state.model) or is_other_extra:
+    if name in by_name(scope.state.model) or is_other_extra:
         raise ValueError(f"name must not be that of another model or extra, got {name!r}")
     if average is None:
         average = _new_average(model)
@@ -203,7 +203,7 @@ class Float32Average(LoadsInPlace, OptionalExtra):
         """Make sure that each rounded average has an exact one, on the same device."""
         if rounded_averages.keys() != self.averages.keys():
             # An earlier release stored the averages under the parameters' paths.
-            names = naming.names(model)
+            names = naming.plain_names_by_path(model)
             self.averages = {names.get(path, path): value for path, value in self.averages.items()}
         for name, rounded in rounded_averages.items():
             average = self.averages.get(name, rounded)
@@ -215,7 +215,7 @@ class Float32Average(LoadsInPlace, OptionalExtra):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         loaded = {}
         for name, saved in state.items():
-            if fits(self.averages.get(name), saved):
+            if can_copy_into(self.averages.get(name), saved):
                 loaded[name] = self.averages[name].copy_(saved)
             else:
                 loaded[name] = saved
@@ -251,8 +251,8 @@ class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[nn.Module]:
         """In the block, the model has the averaged weights. After it, it has its own again."""
-        training_weights = valmap(tensors.on_host, _parameters(self.model))
-        self._load_into_model(valmap(tensors.local, self.averages))
+        training_weights = valmap(tensors.cpu_copy, _parameters(self.model))
+        self._load_into_model(valmap(tensors.local_shard, self.averages))
         try:
             yield self.model
         finally:
@@ -260,13 +260,13 @@ class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
 
     def _load_into_model(self, values: Mapping[str, Any]) -> None:
         for name, parameter in _parameters(self.model).items():
-            tensors.local(parameter.detach()).copy_(values[name])
+            tensors.local_shard(parameter.detach()).copy_(values[name])
 
 
 def _parameters(model: nn.Module) -> dict[str, Any]:
     """The model's parameters by name. FSDP may have left them gathered, so it reshards first."""
     for module in model.modules():
-        if parallel.is_fsdp(module):
+        if parallel.is_fsdp2(module):
             module.reshard()  # type: ignore[operator]
     return dict(naming.named_parameters(model))
 
@@ -305,8 +305,8 @@ def _matched_lists(
     pairs_by_kind = defaultdict(list)
     element_count = 0
     for name, whole_average in averages.items():
-        average = tensors.local(whole_average)
-        value = tensors.local(current[name])
+        average = tensors.local_shard(whole_average)
+        value = tensors.local_shard(current[name])
         pairs_by_kind[_kind(average), _kind(value)].append((average, value))
         element_count += average.numel()
     piece_size = element_count // _CAST_PIECES + 1

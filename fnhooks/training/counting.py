@@ -80,7 +80,7 @@ class _Counter:
         batches = state.batch if isinstance(state.batch, Group) else [state.batch]
         local_count = 0
         for batch in batches:
-            local_count += arguments.whole("fn(batch)", self.fn(batch), minimum=0)
+            local_count += arguments.integer("fn(batch)", self.fn(batch), minimum=0)
 
         _, previous_total = state.memory[self.key]
         rank_counts = ranks.gather(local_count, self.key)

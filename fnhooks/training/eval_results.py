@@ -39,7 +39,7 @@ def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
         if isinstance(value, Mapping):
             flat.update(flattened(value, name))
         else:
-            flat[name] = tensors.whole(value)
+            flat[name] = tensors.gather_full(value)
     return flat
 
 
@@ -78,7 +78,7 @@ def means_over_ranks(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
     local_sums = {}
     for name, values in emitted.items():
         if all(map(is_scalar, values)):
-            local_sums[name] = sum(map(metrics.double, values))
+            local_sums[name] = sum(map(metrics.as_double, values))
     local_sums = metrics.to_host(local_sums)
     sums_and_counts = {name: (total, len(emitted[name])) for name, total in local_sums.items()}
 

@@ -19,7 +19,7 @@ from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.kinds import is_scalar, modules, named
+from fnhooks.base.kinds import by_name, is_scalar, modules_by_name
 from fnhooks.base.messages import describe
 from fnhooks.current import collecting, current_context
 from fnhooks.data import loaders
@@ -100,7 +100,7 @@ class _WeightedSums:
             return
         values = _without_outputs(result, size) if self.result_is_mapping else {"loss": result}
         for name, value in flattened(values).items():
-            batch_sum = metrics.double(_batch_mean(name, value, size)) * size
+            batch_sum = metrics.as_double(_batch_mean(name, value, size)) * size
             self.totals[name, "sum"] = self.totals.get((name, "sum"), 0.0) + batch_sum
             self.totals[name, "size"] = self.totals.get((name, "size"), 0) + size
 
@@ -199,7 +199,7 @@ def _padded_batches(data: Iterable[Any], model: Any) -> Iterator[_EvalBatch]:
 
     A sharded forward pass needs every rank to take part, but ranks may have unequal data.
     """
-    is_sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp, _all_modules(model)))
+    is_sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp2, _all_modules(model)))
     had_batch = False
     batch = None
     for batch in data:
@@ -234,16 +234,16 @@ def eval_context(*models: Any) -> Iterator[None]:
         undo.enter_context(torch.no_grad())
         undo.callback(_restore_modes, modes)
         for module in _all_modules(models[-1]):
-            parallel.ready_for_evaluation(module, undo)
+            parallel.prepare_for_evaluation(module, undo)
         for model in models:
-            for root in modules(model).values():
+            for root in modules_by_name(model).values():
                 root.eval()
         yield
 
 
 def _all_modules(model: Any) -> list[nn.Module]:
     """Every module and submodule of a model, or of a mapping of models."""
-    return [module for root in modules(model).values() for module in root.modules()]
+    return [module for root in modules_by_name(model).values() for module in root.modules()]
 
 
 def _restore_modes(modes: Mapping[nn.Module, bool]) -> None:
@@ -281,7 +281,7 @@ def eval_weights(state: State, name: str | None) -> Iterator[Any]:
         if isinstance(extra, weights.AverageWithoutCopy):
             undo.enter_context(extra.swapped_in())
         elif extra is None:
-            for optimizer in in_train_mode(state):
+            for optimizer in optimizers_in_train_mode(state):
                 _switch_to_eval(optimizer, undo)
         yield model
 
@@ -289,16 +289,16 @@ def eval_weights(state: State, name: str | None) -> Iterator[Any]:
 def _switch_to_eval(optimizer: Any, undo: contextlib.ExitStack) -> None:
     # The optimizer's `train()` would not bring back the very same bits, so copies follow it.
     for parameter in optimizers.parameters(optimizer):
-        local_shard = tensors.local(parameter.detach())
-        undo.callback(local_shard.copy_, tensors.on_host(parameter))
+        local_shard = tensors.local_shard(parameter.detach())
+        undo.callback(local_shard.copy_, tensors.cpu_copy(parameter))
     undo.callback(optimizer.train)
     optimizer.eval()
 
 
-def in_train_mode(state: State) -> list[Any]:
+def optimizers_in_train_mode(state: State) -> list[Any]:
     """The optimizers that have an eval mode, as schedule-free ones do, and are not in it now."""
     result = []
-    for wrapped in named(state.optimizer).values():
+    for wrapped in by_name(state.optimizer).values():
         optimizer = optim.bare_optimizer(wrapped)
         has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
         if not has_modes or not getattr(optimizer, "training", True):

@@ -26,7 +26,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from fnhooks import metrics
 from fnhooks.base import arguments, notes
 from fnhooks.base.fingerprints import is_on_host
-from fnhooks.base.kinds import has_state_dict, named
+from fnhooks.base.kinds import by_name, has_state_dict
 from fnhooks.base.messages import describe
 from fnhooks.context import context_of
 from fnhooks.run.scope import Scope, managed
@@ -75,7 +75,7 @@ def lr_schedule(
         _check_metric(source, metric)
         if has_state_dict(source) and hasattr(optim.bare_scheduler(source), "optimizer"):
             return _from_scheduler(source, optimizer, metric, name)
-        if callable(source) and arguments.takes(source, 2):
+        if callable(source) and arguments.accepts_arguments(source, 2):
             return _from_function(source, optimizer, name)
     raise TypeError(
         f"source must be a torch scheduler or a function of (state, step), got {source!r}"
@@ -101,7 +101,7 @@ def _check_metric(source: Any, metric: str | None) -> None:
 
 def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
     """The optimizer that is called `name`, or all of them for None, by their names."""
-    optimizers = named(state.optimizer)
+    optimizers = by_name(state.optimizer)
     if name is None and optimizers:
         return optimizers
     if name is None or name not in optimizers:
@@ -186,7 +186,7 @@ class _SchedulerStepper:
                 continue
             # Without this key the scheduler is new, and goes on from the rate as it is.
             if "scheduled_lr" in group:
-                optim.set_factor(group, 1.0)
+                optim.set_lr_factor(group, 1.0)
             del group["lr_factor"]
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
@@ -316,11 +316,11 @@ class _RateScaler:
     def _apply(self, factor: float, group: optim.ParamGroup, labels: list[str]) -> None:
         """`labels` are those of all the functions on the group's optimizer."""
         if len(labels) == 1:
-            optim.set_factor(group, factor)
+            optim.set_lr_factor(group, factor)
             return
         factors = group.get("lr_factors", {}) | {self.label: factor}
         group["lr_factors"] = factors
-        optim.set_factor(group, math.prod(factors.get(label, 1.0) for label in labels))
+        optim.set_lr_factor(group, math.prod(factors.get(label, 1.0) for label in labels))
 
 
 # The metric `lr`.

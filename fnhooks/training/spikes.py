@@ -70,7 +70,7 @@ def on_spike(
         >>> _ = fh.fit(fh.State(), losses, lambda state, loss: loss, on_spike()(report))
         spike at 31
     """
-    window = arguments.whole("window", window, minimum=2)
+    window = arguments.integer("window", window, minimum=2)
     metric = arguments.text("metric", metric)
     factor = arguments.positive("factor", factor)
     return SpikeTrigger(metric, window, factor)

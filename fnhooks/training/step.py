@@ -20,7 +20,7 @@ from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.kinds import modules, named
+from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import describe, warn
 from fnhooks.current import collecting, step_values, warn_once
 from fnhooks.data.feed import Group
@@ -124,7 +124,7 @@ class _Backprop:
     warned_of_eval_mode: bool = False
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
-        optimizers: Collection[Any] = named(state.optimizer).values()
+        optimizers: Collection[Any] = by_name(state.optimizer).values()
         if not optimizers:
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
         self._prepare(state, batch)
@@ -171,7 +171,7 @@ class _Backprop:
             self._rebuild_ddp_buckets(state, _as_batches(batch))
 
     def _warn_of_eval_mode(self, state: State, check_parts: bool) -> None:
-        models = named(state.model).values()
+        models = by_name(state.model).values()
         if models and all(map(_is_wholly_in_eval_mode, models)):
             self.warned_of_eval_mode = True
             warn("the whole model is in eval mode; call model.train()")
@@ -187,7 +187,7 @@ class _Backprop:
         DDP regroups its gradients after its first backward passes, which changes the order of the
         sums over ranks. So those passes are run here, and their effects are undone.
         """
-        models = named(state.model).values()
+        models = by_name(state.model).values()
         passes_needed = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
         passes_before_resume = state.step * len(batches)
         for _ in range(min(passes_needed, passes_before_resume)):
@@ -202,7 +202,7 @@ class _Backprop:
             return self._forward_backward(state, batch)
         return accumulate_gradients(
             _as_batches(batch),
-            models_to_sync_once=() if self.sync_each_batch else named(state.model).values(),
+            models_to_sync_once=() if self.sync_each_batch else by_name(state.model).values(),
             backward=functools.partial(self._forward_backward, state),
             batch_size=self.batch_size,
             weights=_metric_weights(),
@@ -240,7 +240,7 @@ class _Backprop:
         """Where the forward pass computes, though some parameters may be offloaded to the CPU."""
         if self.device is not None:
             return torch.device(self.device).type
-        for parameter in _parameters(named(state.optimizer).values()):
+        for parameter in _parameters(by_name(state.optimizer).values()):
             if not parameter.is_cpu:
                 return parameter.device.type
         return "cpu"
@@ -311,10 +311,10 @@ def _has_gradients(optimizer: Any) -> bool:
 
 def _parameters_in_model_order(state: State) -> list[torch.Tensor]:
     """What the optimizers update, in the model's order, on which the bits of a norm depend."""
-    optimizers = named(state.optimizer).values()
+    optimizers = by_name(state.optimizer).values()
     remaining = {id(parameter): parameter for parameter in _parameters(optimizers)}
     ordered = []
-    for model in modules(state.model).values():
+    for model in modules_by_name(state.model).values():
         for parameter in model.parameters():
             if id(parameter) in remaining:
                 ordered.append(remaining.pop(id(parameter)))
@@ -349,8 +349,8 @@ class _SavedBuffer(NamedTuple):
 def _save_buffers(state: State) -> list[_SavedBuffer]:
     """Copy the buffers, such as BatchNorm's statistics, which a forward pass may change."""
     saved = []
-    for model in modules(state.model).values():
-        for module, name, buffer in naming.buffers(model):
+    for model in modules_by_name(state.model).values():
+        for module, name, buffer in naming.buffers_with_modules(model):
             if buffer is not None and not nn.parameter.is_lazy(buffer):
                 saved.append(_SavedBuffer(module, name, buffer, buffer.detach().clone()))
     return saved
@@ -378,7 +378,7 @@ def _part_trained_in_eval_mode(state: State) -> str | None:
 
     Single layers and frozen backbones do not count, since users put them in eval mode on purpose.
     """
-    for model in modules(state.model).values():
+    for model in modules_by_name(state.model).values():
         trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
         for name, part in model.named_modules():
             is_single_layer = next(part.children(), None) is None

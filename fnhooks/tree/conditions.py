@@ -12,7 +12,7 @@ import attrs
 
 from fnhooks.base.messages import describe
 from fnhooks.base.ranges import TooIrregular
-from fnhooks.schedules import MOST_CHECKS, At, Every, Schedule, members
+from fnhooks.schedules import MAX_CHECKS, At, Every, Schedule, members
 from fnhooks.state import Predicate, State
 from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import RunLengths, Trigger, TriggerWithMemory
@@ -116,11 +116,11 @@ class CountPasses(OnCount):
         if check.step == 0:
             return check.event in self.named_events
         try:
-            passed = members(self.schedule, before, after, MOST_CHECKS)
+            passed = members(self.schedule, before, after, MAX_CHECKS)
             return next(passed, None) is not None
         except TooIrregular:
             raise ValueError(
-                f"{self!r} may ask its schedule about at most {MOST_CHECKS:,} values in one step, "
+                f"{self!r} may ask its schedule about at most {MAX_CHECKS:,} values in one step, "
                 f"and the count rose by {after - before:,}; give the schedule a next_check"
             ) from None
 

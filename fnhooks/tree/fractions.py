@@ -50,7 +50,7 @@ def is_fraction(value: Any) -> bool:
     """Whether it is a `Fraction`, or a number that is not whole."""
     if isinstance(value, Fraction):
         return True
-    number = arguments.scalar(value)
+    number = arguments.as_scalar(value)
     return number is not None and number % 1 > 0
 
 
@@ -60,7 +60,7 @@ def are_fractions_of_run(of: str | None, values: Collection[Any]) -> bool:
         return False
     if any(is_fraction(value) for value in values):
         return True
-    return all(arguments.scalar(value) in (0, 1) for value in values)
+    return all(arguments.as_scalar(value) in (0, 1) for value in values)
 
 
 @attrs.frozen

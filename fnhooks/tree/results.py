@@ -23,7 +23,7 @@ def of_hook(result: Any, before: State, name: object) -> tuple[State, bool]:
     """The `(state, stop)` that the hook `name` has returned for the state `before`."""
     is_pair = isinstance(result, tuple) and len(result) == 2
     # A stop such as `loss < 0.1` is a tensor or a NumPy bool.
-    stop = arguments.scalar(result[1]) if is_pair else None
+    stop = arguments.as_scalar(result[1]) if is_pair else None
     if not (isinstance(stop, bool) and isinstance(result[0], State)):
         raise TypeError(
             f"the hook {name} returned {describe(result)} at step {before.step}, but a hook must "

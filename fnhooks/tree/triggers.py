@@ -127,7 +127,7 @@ class Trigger:
                 f"cannot negate {self!r}: at_start, at_end and at(0) are moments, not sets of "
                 "steps. Negate the other parts only"
             )
-        return Negation(self, depth=arguments.depth("triggers", [self]))
+        return Negation(self, depth=arguments.nesting_depth("triggers", [self]))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
@@ -194,7 +194,7 @@ class Junction(Trigger):
             left_parts + right_parts,
             possible_events=possible_events,
             named_events=left.named_events | right.named_events,
-            depth=arguments.depth("triggers", [left, right], flat=cls),
+            depth=arguments.nesting_depth("triggers", [left, right], flat=cls),
         )
 
     def atoms(self) -> Iterator[Trigger]:
@@ -279,7 +279,7 @@ class HookGroup:
             return 0  # A chain is flattened into whatever holds it.
         parts = (self.trigger, *self.hooks)
         nested = [part for part in parts if isinstance(part, Trigger | HookGroup)]
-        return arguments.depth("triggers", nested)
+        return arguments.nesting_depth("triggers", nested)
 
     @property
     def is_chain(self) -> bool:
@@ -340,7 +340,9 @@ def check_is_hook(hook: Any) -> None:
         remedy = f"call it first: {hook.__name__}(...)"
     elif inspect.isgeneratorfunction(hook):
         remedy = "wrap a generator function with managed(...)"
-    elif isinstance(hook, HookSpec) or not callable(hook) or not arguments.takes(hook, 2):
+    elif (
+        isinstance(hook, HookSpec) or not callable(hook) or not arguments.accepts_arguments(hook, 2)
+    ):
         remedy = "if it makes a hook, call it first; if it is a sink, put it in log(...)"
     else:
         return

@@ -31,9 +31,7 @@ class _CallSite(NamedTuple):
 _call_sites: list[_CallSite] = []
 
 
-def at_run_time(
-    emit: Callable[..., None], name: str, value: Any, schedule: Schedule | None
-) -> None:
+def trace_emit(emit: Callable[..., None], name: str, value: Any, schedule: Schedule | None) -> None:
     """While tracing, arrange for `emit(name, value, schedule)` to be called when the code runs."""
     if not _is_fullgraph():
         _call_outside_graph(emit, name, value, schedule)

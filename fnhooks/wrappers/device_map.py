@@ -22,7 +22,7 @@ KeyPath: TypeAlias = tuple[Any, ...]
 DeviceMap: TypeAlias = list[tuple[KeyPath, str]]  # Plain tuples, because they are stored.
 
 
-def of(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+def find_device_tensors(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
     """Yield the path and the device of each tensor in `value` that is on an accelerator.
 
     Sharded tensors are left out, since they are put on their devices as they are read.
@@ -33,7 +33,7 @@ def of(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
         return
     for key, item in _items(value):
         if type(item) not in (int, float):  # This keeps long lists of numbers quick.
-            yield from of(item, (*path, key))
+            yield from find_device_tensors(item, (*path, key))
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -44,14 +44,14 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def left_to_us(checkpoint: dict[str, Any]) -> DeviceMap:
+def not_moved_by_load_state_dict(checkpoint: dict[str, Any]) -> DeviceMap:
     """The device map of the tensors in state dicts that `load_state_dict` does not move.
 
     They are the tensors in an optimizer's `param_groups`, and in a module's extra state.
     """
     state_dicts = {field: checkpoint[field] for field in ("model", "optimizer", "extras")}
     device_map = []
-    for path, device in of(state_dicts):
+    for path, device in find_device_tensors(state_dicts):
         is_extra_state = any(str(key).endswith("_extra_state") for key in path)
         if "param_groups" in path or is_extra_state:
             device_map.append((path, device))

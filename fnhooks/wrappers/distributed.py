@@ -43,7 +43,7 @@ def rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
-def current_world() -> ranks.World:
+def world_for_new_run() -> ranks.World:
     """The ranks that take part in a run that begins now."""
     rank, size = rank_and_size()
     if ranks.world().alone or size == 1:

@@ -53,7 +53,7 @@ def plain_name(model: Any, key: str) -> str:
     return ".".join(kept)
 
 
-def names(model: nn.Module) -> dict[str, str]:
+def plain_names_by_path(model: nn.Module) -> dict[str, str]:
     """Map the path of each parameter and buffer to its plain name."""
     paths = [path for path, _ in _parameters_and_buffers(model)]
     if list(_names_cache.get(model, {})) != paths:
@@ -83,7 +83,7 @@ def _parameters_and_buffers(model: nn.Module) -> list[tuple[str, Any]]:
 
 def _live_state_dict(model: nn.Module) -> Mapping[str, Any]:
     """A `state_dict` that holds the model's very tensors, so that they can be matched by `id`."""
-    if parallel.is_flat_fsdp(model):  # Its `state_dict` needs all ranks, and holds copies.
+    if parallel.uses_fsdp1(model):  # Its `state_dict` needs all ranks, and holds copies.
         return {}
     arguments = inspect.signature(model.state_dict).parameters
     if "keep_vars" in arguments or "kwargs" in arguments:
@@ -91,9 +91,9 @@ def _live_state_dict(model: nn.Module) -> Mapping[str, Any]:
     return nn.Module.state_dict(model, keep_vars=True)
 
 
-def former_names(model: nn.Module) -> dict[str, str]:
+def legacy_names(model: nn.Module) -> dict[str, str]:
     """Map the names that earlier releases stored, which came from the paths, to today's names."""
-    return {plain_name(model, path): name for path, name in names(model).items()}
+    return {plain_name(model, path): name for path, name in plain_names_by_path(model).items()}
 
 
 def named_parameters(model: nn.Module, **options: Any) -> list[tuple[str, Any]]:
@@ -109,16 +109,16 @@ def named_buffers(model: nn.Module) -> list[tuple[str, Any]]:
 def _with_plain_names(model: nn.Module, tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     plain_names = _names_cache.get(model, {})
     if any(path not in plain_names for path, _ in tensors):
-        plain_names = names(model)
+        plain_names = plain_names_by_path(model)
     return [(plain_names[path], tensor) for path, tensor in tensors]
 
 
-def versions(state_dict: Any) -> dict[str, Any]:
+def module_versions(state_dict: Any) -> dict[str, Any]:
     """The version of each submodule, which torch keeps in an attribute of a `state_dict`."""
     return getattr(state_dict, "_metadata", {})
 
 
-def with_versions(items: Mapping[str, Any], versions: dict[str, Any]) -> Any:
+def with_module_versions(items: Mapping[str, Any], versions: dict[str, Any]) -> Any:
     """Make a `state_dict` of `items` that carries these versions of its submodules."""
     state_dict: Any = OrderedDict(items)
     if versions:
@@ -126,7 +126,7 @@ def with_versions(items: Mapping[str, Any], versions: dict[str, Any]) -> Any:
     return state_dict
 
 
-def buffers(model: Any) -> Iterator[tuple[nn.Module, str, Any]]:
+def buffers_with_modules(model: Any) -> Iterator[tuple[nn.Module, str, Any]]:
     """Yield `(submodule, attribute name, buffer)`, in a fraction of the time of `named_buffers`."""
     queue = [model]  # It grows while the loop reads it.
     for module in queue:
@@ -135,7 +135,7 @@ def buffers(model: Any) -> Iterator[tuple[nn.Module, str, Any]]:
         queue.extend(child for child in module._modules.values() if child is not None)
 
 
-def resizes_on_load(module: nn.Module) -> bool:
+def has_custom_loading(module: nn.Module) -> bool:
     """Whether the module has custom loading code, which may accept a buffer of another shape."""
     has_load_hooks = bool(module._load_state_dict_pre_hooks)
     load_method = type(module)._load_from_state_dict

@@ -38,7 +38,7 @@ def bare_optimizer(optimizer: Any) -> Any:
     return getattr(optimizer, "optimizer", optimizer)
 
 
-def is_zero(optimizer: Any) -> bool:
+def is_zero_redundancy(optimizer: Any) -> bool:
     """Whether it is a `ZeroRedundancyOptimizer`, which shards its state over the ranks."""
     return hasattr(optimizer, "consolidate_state_dict")
 
@@ -46,7 +46,7 @@ def is_zero(optimizer: Any) -> bool:
 def parameter_states(optimizer: Any) -> Any:
     """The optimizer's `state`, such as Adam's moments, for the parameters this rank updates."""
     optimizer = bare_optimizer(optimizer)
-    if is_zero(optimizer):
+    if is_zero_redundancy(optimizer):
         optimizer = optimizer.optim
     return getattr(optimizer, "state", {})
 
@@ -55,7 +55,7 @@ def state_of(value: Any) -> Any:
     """What to save for an optimizer, a scheduler or another extra. All ranks must call it."""
     if hasattr(value, "param_groups"):
         optimizer = bare_optimizer(value)
-        if is_zero(optimizer):
+        if is_zero_redundancy(optimizer):
             optimizer.consolidate_state_dict()  # This gathers all the shards on rank 0.
             return value.state_dict() if optimizer.rank == 0 else {}
     state = extras.state_of(value)
@@ -87,7 +87,7 @@ def bare_scheduler(scheduler: Any) -> Any:
 
 def takes_metric(scheduler: Any) -> bool:
     """Whether the scheduler's `step` requires an argument, as that of `ReduceLROnPlateau` does."""
-    return not arguments.takes(bare_scheduler(scheduler).step, 0)
+    return not arguments.accepts_arguments(bare_scheduler(scheduler).step, 0)
 
 
 def is_plateau(scheduler: Any) -> bool:
@@ -123,7 +123,7 @@ def rate_value(rate: Any) -> Any:
     return rate.reshape(()).clone()
 
 
-def set_value(group: ParamGroup, key: str, value: Any) -> None:
+def set_group_value(group: ParamGroup, key: str, value: Any) -> None:
     """Set `group[key]`. A tensor is filled in place, since a compiled optimizer holds on to it."""
     if isinstance(group.get(key), torch.Tensor):
         group[key].fill_(rate_value(value))
@@ -159,9 +159,9 @@ def unscaled_rate(group: ParamGroup) -> Any:
     return rate_value(group.get("scheduled_lr", initial_rate))
 
 
-def set_factor(group: ParamGroup, factor: float) -> None:
+def set_lr_factor(group: ParamGroup, factor: float) -> None:
     """Replace our factor on the group's rate."""
-    set_value(group, "lr", unscaled_rate(group) * factor)
+    set_group_value(group, "lr", unscaled_rate(group) * factor)
     group["lr_factor"] = factor
 
 
@@ -170,8 +170,8 @@ def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
     """Take our factor off the rates within the block, so that a scheduler can read and set them."""
     scaled_groups = [group for group in groups if "lr_factor" in group]
     for group in scaled_groups:
-        set_value(group, "lr", unscaled_rate(group))
+        set_group_value(group, "lr", unscaled_rate(group))
     yield
     for group in scaled_groups:
         group["scheduled_lr"] = rate_value(group["lr"])
-        set_factor(group, group["lr_factor"])
+        set_lr_factor(group, group["lr_factor"])

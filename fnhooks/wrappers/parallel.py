@@ -15,12 +15,12 @@ from fnhooks.base import ranks
 from fnhooks.wrappers import tensors
 
 
-def is_fsdp(module: Any) -> bool:
+def is_fsdp2(module: Any) -> bool:
     """Whether `fully_shard` (FSDP2) has been applied to this very module."""
     return hasattr(type(module), "reshard")
 
 
-def is_flat_fsdp(model: Any) -> bool:
+def uses_fsdp1(model: Any) -> bool:
     """Whether any part of the model is in the older `FullyShardedDataParallel` (FSDP1).
 
     The state of such a model's optimizer is different on each rank.
@@ -52,7 +52,7 @@ def passes_to_rebuild_buckets(model: Any) -> int:
 @contextlib.contextmanager
 def without_sync(model: Any) -> Iterator[None]:
     """Keep DDP and FSDP2 from reducing gradients within the block, as accumulation wants."""
-    if is_fsdp(model):
+    if is_fsdp2(model):
         model.set_requires_gradient_sync(False)
         try:
             yield
@@ -74,18 +74,18 @@ def clip_grad_norm(parameters: list[Any], max_norm: float) -> Any:
     with_grad = [parameter for parameter in parameters if parameter.grad is not None]
     by_mesh = groupby(lambda parameter: getattr(parameter, "device_mesh", None), with_grad)
     if len(by_mesh) <= 1:
-        return tensors.whole(nn.utils.clip_grad_norm_(parameters, max_norm))
+        return tensors.gather_full(nn.utils.clip_grad_norm_(parameters, max_norm))
     norms = []
     for group in by_mesh.values():
         norm = nn.utils.get_total_norm([parameter.grad for parameter in group])
-        norms.append(tensors.whole(norm))
+        norms.append(tensors.gather_full(norm))
     total_norm = nn.utils.get_total_norm(norms)
     for group in by_mesh.values():
         nn.utils.clip_grads_with_norm_(group, max_norm, total_norm)
     return total_norm
 
 
-def ready_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:
+def prepare_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:
     """Prepare a DDP or FSDP2 module for an evaluation. Closing `undo` readies it for training."""
     if isinstance(module, DistributedDataParallel):
         # DDP broadcasts its buffers in `forward`. That would hang if the ranks ran different
@@ -95,7 +95,7 @@ def ready_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:
             ddp._sync_buffers()
         undo.callback(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
         ddp.require_forward_param_sync = False
-    elif is_fsdp(module):
+    elif is_fsdp2(module):
         if ranks.world().alone:
             raise RuntimeError("a sharded model needs all ranks; leave main_process out")
         undo.callback(module.reshard)

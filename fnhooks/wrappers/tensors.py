@@ -27,34 +27,34 @@ def is_sharded(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def local(tensor: Any) -> Any:
+def local_shard(tensor: Any) -> Any:
     """This rank's shard of a sharded tensor. Any other tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def on_host(tensor: Any) -> Any:
+def cpu_copy(tensor: Any) -> Any:
     """A copy of this rank's shard on the CPU, where it takes no device memory."""
-    return local(tensor.detach()).to("cpu", copy=True)
+    return local_shard(tensor.detach()).to("cpu", copy=True)
 
 
-def whole(tensor: Any) -> Any:
+def gather_full(tensor: Any) -> Any:
     """The full tensor, gathered from its shards if it is sharded. All ranks must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def holders(sharded: Any) -> list[int]:
+def mesh_ranks(sharded: Any) -> list[int]:
     """The ranks that hold a shard of this `DTensor`."""
     return list(sharded.device_mesh.mesh.flatten().tolist())
 
 
-def on_any_holder(flag: bool, tensor: Any) -> bool:
+def any_across_mesh(flag: bool, tensor: Any) -> bool:
     """Whether `flag` is true on any rank that holds a shard of `tensor`. They must all call it."""
     if not is_sharded(tensor):
         return flag
     from torch.distributed.tensor import DTensor, Partial
 
     mesh = tensor.device_mesh
-    vote = local(tensor).new_full((), flag, dtype=torch.float32)
+    vote = local_shard(tensor).new_full((), flag, dtype=torch.float32)
     # `full_tensor` sums a partial tensor over the mesh.
     votes = DTensor.from_local(vote, mesh, [Partial()] * mesh.ndim).full_tensor()
     return bool(votes)
@@ -90,7 +90,7 @@ def _summable_values(tensor: Any) -> Any:
         return tensor  # The usual case, which may come up at every step.
     if tensor.requires_grad:
         tensor = tensor.detach()
-    tensor = local(tensor)
+    tensor = local_shard(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     if tensor.itemsize == 1:  # The 8-bit dtypes lack those kernels.

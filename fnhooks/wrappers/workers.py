@@ -57,11 +57,11 @@ def with_own_iterator(data: Any) -> Any:
     return loader
 
 
-def is_loaders_thread(thread: threading.Thread) -> bool:
+def is_dataloader_thread(thread: threading.Thread) -> bool:
     """Whether the thread is one that only carries batches to or from a loader's workers."""
     return thread.name.endswith(("QueueFeederThread", "pin_memory_loop)"))
 
 
-def drops_its_buffer(part: Any) -> bool:
+def is_hf_shuffle_buffer(part: Any) -> bool:
     """Whether `part` is the shuffle buffer of a Hugging Face dataset, which `state_dict` omits."""
     return type(part).__name__ == "BufferShuffledExamplesIterable"

@@ -50,7 +50,7 @@ def state_with(wrap, dtype=torch.float32):
 @pytest.mark.parametrize("wrap", [checkpoint_wrapper, Hidden, compiled])
 def test_names_are_those_of_the_bare_model(wrap):
     for model in (state_with(wrap).model, wrap(state_with(wrap).model)):
-        assert set(naming.names(model).values()) == set(
+        assert set(naming.plain_names_by_path(model).values()) == set(
             state_with(lambda layer: layer).model.state_dict()
         )
 
