@@ -28,7 +28,8 @@ from fnhooks.storage.urls import TEMPORARY_SUFFIX
 
 L = TypeVar("L", bound=Location)
 
-# For each roll-back, the step that it went back to and the step that it came from.
+# For each roll-back, the step that it went back to and the step that it came from. Only the steps
+# between the two are abandoned: `(100, 103)` abandons 101 and 102.
 AbandonedRanges: TypeAlias = Sequence[Sequence[int]]
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{9,})\.pt")
@@ -163,7 +164,7 @@ class CheckpointInfo(NamedTuple):
 
     @classmethod
     def from_header(cls, saved: Mapping[str, Any]) -> CheckpointInfo:
-        """The entry for a checkpoint with this content or header."""
+        """The facts about a checkpoint with this content or header."""
         return cls(
             run_id=saved["run_id"],
             finite=not saved.get("non_finite"),
@@ -235,9 +236,8 @@ class CheckpointFolder:
     best_files: set[str] = attrs.Factory(set)  # The names of the best files that the run writes.
     keep: int | None = None
     milestones: Schedule = attrs.Factory(lambda: At([]))
-    wait_for_save: Callable[[], None] = lambda: (
-        None
-    )  # Waits for a save that runs in the background.
+    # Waits for a save that runs in the background.
+    wait_for_save: Callable[[], None] = lambda: None
     abandoned: AbandonedRanges | None = None  # None unless the run rolls back to this folder.
     # After a resume from elsewhere, the last step whose checkpoint should be here and is not.
     last_lost_step: int | None = None
@@ -264,7 +264,11 @@ class CheckpointFolder:
         return entries
 
     def prune(self, last: int, abandoned: AbandonedRanges | None) -> None:
-        """Remove the checkpoints up to the step `last` that `keep` has no room for."""
+        """Remove the checkpoints up to the step `last` that `keep` has no room for.
+
+        `abandoned` is `self.abandoned` as it was when the save began, since a save may end in the
+        background.
+        """
         if not self.keep:
             return
         steps = steps_to_remove(self.entries(last), self.keep, abandoned)

@@ -104,7 +104,7 @@ class History:
     def _find_checkpoints(
         self, scope: Scope, run_folders: folders.RunFolders
     ) -> dict[Location, _Contents]:
-        """The entries and the folders that the run saves to, as far as they hold checkpoints."""
+        """What each entry and each folder that the run saves to holds. Empty ones are left out."""
         all_places = [*self.entries, *run_folders.saved_to()]
         places = list(unique(all_places, key=lambda place: place.resolve()))
         listed = _list_places(places, run_folders) if scope.is_main else []
@@ -118,6 +118,16 @@ class History:
     def _places_of_this_run(
         self, contents: dict[Location, _Contents], save_folders: list[Location]
     ) -> _RunPlaces:
+        """Pick the places that have the run id of the first readable entry of `resume=`.
+
+        A place is "named" if `resume=` lists it, and "unnamed" if the run only saves to it. Take a
+        run that saves to "a" and "b", which both hold its checkpoints up to step 200:
+
+            resume=                        loads from    may save to
+            "a"                            a, b          a, b
+            "a/checkpoint-000000200.pt"    that file     a, b
+            "a/checkpoint-000000100.pt"    that file     b only, so `load` raises for a
+        """
         entries = [place for place in contents if place in self.entries]
         readable = [place for place in entries if contents[place].run_id]
         first = readable[0] if readable else None
@@ -147,9 +157,10 @@ class History:
         return _RunPlaces(to_load_from=named, may_save_to=named + continued)
 
     def _check_run_continues(self, scope: Scope, folder: Location, contents: _Contents) -> None:
-        """Raise unless the run continues the folder's checkpoints without loading one.
+        """Raise if the run would save among checkpoints that it does not resume from.
 
-        Only a run that starts from the state that their run returned does so.
+        The one exception is a run without `resume=` that goes on from a returned state: `fit` was
+        given the state of the run that wrote them, at their newest step or later.
         """
         run_id = ranks.gather(scope.run_id, "a run's id")[0]  # Files store rank 0's id.
         newest_step = contents.steps[-1]

@@ -106,7 +106,8 @@ def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any
 
     state_dict = state_dicts[name]
     if "n_averaged" in state_dict and not isinstance(model, AveragedModel):
-        # An EMA goes into a plain model, which has neither its counter nor its prefix.
+        # An EMA goes into a plain model: "module.fc.bias" becomes "fc.bias", and the EMA's own
+        # keys, such as "n_averaged", have no dot and are dropped.
         state_dict = {
             key.removeprefix("module."): value for key, value in state_dict.items() if "." in key
         }

@@ -86,7 +86,7 @@ def _lock_or_raise(descriptor: int, folder: Path) -> None:
 
     if _try_lock(descriptor, fcntl.LOCK_EX):
         return
-    time.sleep(0.1)  # `is_held` in another process takes the lock for a moment.
+    time.sleep(0.1)  # `is_locked` in another process takes the lock for a moment.
     if not _try_lock(descriptor, fcntl.LOCK_EX):
         raise RuntimeError(f"another live run is using {folder}; stop it, or choose another folder")
 

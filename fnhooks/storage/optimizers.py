@@ -8,6 +8,8 @@ with each parameter's name. From that, `match_parameters` finds the `order`:
     live parameters        [fc.bias, fc.weight, head.weight]
     order                  [1, 0, None]
 
+So `order[position]`, for a parameter's position in the live optimizer, is its index in the listing.
+
 `reordered` (for a resume) or `with_live_settings` (for a roll-back) applies the order to the
 saved `state_dict`, and `load` loads the result.
 
@@ -157,7 +159,10 @@ def _match_by_name(live: list[Any], names: dict[int, str], listing: list[Any]) -
 def _match_renamed_by_position(
     order: list[int | None], listing: list[Any], live_names: set[str]
 ) -> list[int | None]:
-    """Give each unmatched parameter the entry at its own position, if all those are unclaimed."""
+    """Take the unmatched parameters as renamed, and give each the entry at its own position.
+
+    If any of those entries belongs to another live parameter, `order` is returned unchanged.
+    """
     unmatched = {position for position, index in enumerate(order) if index is None}
     matched_indices = set(order)
     for position in unmatched:

@@ -42,7 +42,7 @@ _COMPARED_FIELDS = (
     "optimizer",
     "optimizer_names",
     "optimizer_types",
-    "parameters",
+    "parameters",  # Each optimizer's listing of its parameters, and not the weights.
 )
 
 
@@ -67,6 +67,7 @@ def find_differences(
     has_sharded = any(tensors.is_sharded(leaf) for leaf in nested.leaves(values))
     if has_sharded or nested.estimate_bytes(values) * ranks.world().size > _MAX_INLINE_BYTES:
         # Copy the containers, since frozen parameters may yet be taken out of those in `content`.
+        # `deepcopy` takes what is in its memo as copied already, so the tensors are shared.
         not_copied = {id(leaf): leaf for leaf in nested.leaves(values)}
         content[files.RANK_VALUES] = copy.deepcopy(differences, not_copied)
         part["own_file"] = True

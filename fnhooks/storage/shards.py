@@ -156,7 +156,8 @@ def _read(folder: ShardFolder, targets: dict[str, Any]) -> None:
                 return super().read_data(plan, planner)
 
         reader = FetchingReader(folder.fetch(".metadata").parent)
-        # In a closure, the class would keep the folder alive, and with it the downloads.
+        # `read_data` must not close over `folder`. A class lives until the garbage collector runs,
+        # and would keep the folder's temporary downloads on disk until then.
         reader.shard_folder = folder
         dcp.load(targets, storage_reader=reader, no_dist=True)
 

@@ -50,7 +50,11 @@ class AverageWithoutCopy(abc.ABC):
 
 
 def pick_model(state: State, name: str | None) -> Any:
-    """The state's model, or the one that a hook's `model=` names among its models and extras."""
+    """The state's model, or the one that a hook's `model=` names among its models and extras.
+
+    For an `AverageWithoutCopy` this is the trained model, which has the averaged weights only
+    inside `swapped_in`.
+    """
     if name is None:
         return state.model
     models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
@@ -114,7 +118,7 @@ def pair_with_saved(live: Any, saved: dict[str, Any], field: str) -> list[tuple[
 def checked_pairs(
     saved: dict[str, Any], model: Any, path: object, strict: bool = True
 ) -> list[Any]:
-    """Return `pairs` for the models, after checking that all their weights fit."""
+    """Pair each model with its saved `state_dict`, after checking that all the weights fit."""
     try:
         matched = pair_with_saved(model, saved, "model")
         for module, weights in matched:
@@ -145,6 +149,7 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
 
 def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     """Describe each tensor of another shape, and each omitted frozen one of another value."""
+    # A module with custom loading code may accept a buffer of another shape, so skip its buffers.
     fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for prefix, module in model.named_modules(remove_duplicate=False):
         if not naming.has_custom_loading(module):
