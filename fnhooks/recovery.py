@@ -89,6 +89,7 @@ class _RollBack:
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         stretches = state.memory.get(_MEMORY_KEY, [])
         earlier_steps = [from_step for _, from_step in stretches]
+        # `start` sets `abandoned`. Under `once_reached`, a resume calls this hook before that.
         has_started = self.folder.abandoned is not None
         another_trigger_came_first = bool(earlier_steps) and earlier_steps[-1] == step
         if not has_started or another_trigger_came_first:
@@ -152,6 +153,7 @@ class _RollBack:
         old_enough = [step for step in steps if step <= state.step - self.margin]
         too_recent = [step for step in steps if step > state.step - self.margin]
 
+        # If the folder has `keep` checkpoints, an unbroken run would have pruned the lost ones too.
         folder_is_full = bool(self.folder.keep and len(steps) >= self.folder.keep)
         needs_a_lost_one = last_lost is not None and not old_enough and not folder_is_full
         if needs_a_lost_one:

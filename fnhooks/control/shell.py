@@ -60,9 +60,7 @@ def _choose_shell(shell: str | None) -> str:
         return "ipython" if _has_ipython() else "pdb"
     arguments.one_of("shell", shell, ("ipython", "pdb"))
     if shell == "ipython" and not _has_ipython():
-        arguments.import_optional(
-            "IPython", "ipython"
-        )  # This raises the error that names the extra.
+        arguments.import_optional("IPython", "ipython")  # Its error says what to install.
     return shell
 
 

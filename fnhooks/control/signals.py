@@ -96,6 +96,7 @@ class _SignalPause:
     def on_stop(self, state: State) -> None:
         is_fatal = any(state.stop_reason == _stop_reason(number) for number in self.fatal)
         if is_fatal and self.reraise:
+            # The process is about to die, so the feed may fetch one more batch to fingerprint.
             context_of(self.scope).batch_recorder.is_dying = True
 
     @contextlib.contextmanager

@@ -40,7 +40,7 @@ def _list_runners_up(best_path: Location) -> list[Location]:
 
 
 def is_inherited(header: Mapping[str, Any], state: State, first_step: int) -> bool:
-    """Whether the file has this run's best value, and that is from before this call began."""
+    """Whether the file has this run's best value, and that is from before this `fit` began."""
     is_from_before = first_step > 0 and header["step"] <= first_step
     return is_from_before and state.best.get(header["metric"]) == (header["value"], header["step"])
 
@@ -199,7 +199,7 @@ class BestFiles:
 # Values that are out of date. If `roll_back` or `restore_best` loads other weights between
 # `evaluate` and `save_best`, the value that was recorded says nothing about the live weights.
 
-# With the metric after it, this is the key in `state.memory` of such a value's step.
+# `state.memory[_PASSED_OVER + metric]` is the step of such a value.
 _PASSED_OVER = "save_best passed over:"
 
 
@@ -216,6 +216,8 @@ def is_of_replaced_weights(
         return latest.step == state.memory.get(_PASSED_OVER + metric)
     if latest.step != state.step:
         return False
+    # The value and the new weights are both of this step. If `evaluate` has run again since the
+    # weights were loaded, the metric is a new object, even if its value is equal.
     recorded_again = metrics_before.get(metric) is not state.metrics.get(metric)
     return not any(ranks.gather(recorded_again, "a value's weights"))
 

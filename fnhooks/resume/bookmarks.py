@@ -36,6 +36,7 @@ def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bo
     same_epoch_length = state.steps_per_epoch in (None, feed.steps_per_epoch)
     same_batches_taken = position.batches_taken == cursor.batches_taken
     same_steps = same_accumulate and same_epoch_length and same_batches_taken
+    # If the epoch is now cut into other steps, count `epoch_step` back from the steps that remain.
     if cursor.batches_taken and feed.steps_per_epoch and not same_steps:
         run.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
 

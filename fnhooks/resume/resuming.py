@@ -128,9 +128,10 @@ class Resumption:
         run.origin.step = saved["step"]
 
         first_owners = set(run.notes[notes.SCRIPT_SETTINGS])
+        # The plain data is loaded twice: first for the `once_reached` hooks to read, and then to
+        # undo what repeating them has changed, such as the step and the metrics.
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
         self._repeat_once_reached(saved["step"])
-        # Drop what those hooks have recorded.
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
         retuner = retuning.Retuner(Scope(run), saved, first_owners, self.retune)
@@ -154,7 +155,7 @@ class Resumption:
         run.callbacks.deferred.clear()
         run.callbacks.deferred_last.clear()
         for node in run.tree.hook_nodes():
-            node.last_step = -1
+            node.last_step = -1  # As if the hook had not run yet.
 
     def _load_notes(self, saved: dict[str, Any], settings_in_force: dict[str, Any]) -> None:
         run_notes = self.run.notes
@@ -216,7 +217,7 @@ class Resumption:
         bookmarks.set_target(run, feed, self.context.resume_status, skip_by_index)
         used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
         if used_block_rng and run.state.step == run.origin.step:
-            self._restore_rng()
+            self._restore_rng()  # `enter_block` has put an earlier RNG state in its place.
 
     def check_data_of_ended_run(self, feed: Feed) -> None:
         """A run that had ended trains nothing, so other data would otherwise go unnoticed."""

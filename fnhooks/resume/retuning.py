@@ -76,7 +76,7 @@ class Retuner:
         }
 
     def drop_replaced_schedulers(self, saved: dict[str, Any]) -> None:
-        """Before loading, take out the state of each scheduler whose successor it would not fit."""
+        """Before loading, drop a scheduler's saved state if the script now has another class."""
         if not (self.retune and self.saved_settings):
             return
         for name in self.script_state_dicts.keys() & self.saved_settings.keys():
@@ -153,12 +153,13 @@ class Retuner:
         with optim.unscaled_rates(groups):
             for name in to_reset:
                 scheduler_replay.reset_group(setup.groups[name], self.script_groups[name])
-        for group in groups:
+        for group in groups:  # No scheduler sets the rate, so `lr_factor` applies to `initial_lr`.
             group.pop("scheduled_lr", None)
 
     def _set_scheduled_rates(self, setup: _OptimizerSetup, changes: _RateChanges) -> None:
-        # If the schedulers cannot be replayed but only multiply, the old rate shows all that they
-        # have done. It is read now, since a replay that fails has overwritten it.
+        # The fallback for schedulers that cannot be replayed but only multiply: if they have taken
+        # the rate from 0.1 to 0.025, the script's new rate is multiplied by 0.25 too. That factor
+        # is read now, since a replay that fails may have overwritten the rates.
         decay = {}
         if not changes.has_new_schedule:
             for name in changes.groups_with_new_lr:

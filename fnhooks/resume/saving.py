@@ -96,9 +96,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def __exit__(self, error_type: object, *_: object) -> None:
         if self.pool:
             self.pool.shutdown()
-        self.folder.wait_for_save = lambda: (
-            None
-        )  # Or the two would hold each other, and so the model.
+        # Break the cycle between the folder and this saver, which would keep the model in memory.
+        self.folder.wait_for_save = lambda: None
         self.wait()
         self.trace.close(self.scope.state, failed=error_type is not None)
 
@@ -251,9 +250,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _copy_if_missing(self, loaded: stores.Location, state: State) -> None:
         """Copy the checkpoint that was loaded, if a kill came before this folder got its own."""
         path = folders.checkpoint_path(self.folder.folder, state.step)
-        was_passed_over = (
-            state.step in self.folder.info_by_step
-        )  # The resume found it to be unsound.
+        # If this folder has a file of that step, the resume has read it and found it unsound.
+        was_passed_over = state.step in self.folder.info_by_step
         if ranks.is_main() and (was_passed_over or not path.exists()):
             write = files.prepare_copy(loaded, path)
             write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]

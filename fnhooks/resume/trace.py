@@ -15,6 +15,10 @@ the user is warned. If there is no trace, or a difference is expected, it is "no
 A folder has one trace file. Its first line is a CRC-32 of the rest, which is JSON:
 
     {"of": [run id, step, elapsed seconds], "ranks": [[[fingerprint, {"loss": 0.25}], ...], ...]}
+
+To trace another value, add a last field to `StepRecord`, with a default since older files lack it.
+Fill it in `_record_step`, make it fit for JSON in `_on_host`, and test it in `_compare`. Both runs
+call `_record_step` after the step function and before that step's hooks, such as `lr_schedule`.
 """
 
 from __future__ import annotations
@@ -42,7 +46,7 @@ from fnhooks.state import State, has_ended
 from fnhooks.storage import stores
 from fnhooks.storage.stores import Location
 
-FILE_NAME = ".fnhooks-witness"
+FILE_NAME = ".fnhooks-witness"  # The trace's former name, which existing folders have.
 TRACED_STEPS = 4
 _GATHER_TOPIC = "the resume trace"
 
@@ -80,6 +84,7 @@ class TraceWriter:
         """Trace the steps that follow this checkpoint."""
         self.checkpoint_id = _checkpoint_id(saved)
         self.steps = []
+        # Batches are fingerprinted only while the recorder has a watcher.
         if self not in self.recorder.watchers:  # Otherwise `_after_step` is registered already.
             self.recorder.watchers.add(self)
             self.scope.on_step(self._after_step, once=True)
@@ -135,6 +140,7 @@ class TraceWriter:
 
 
 def _on_host(step: StepRecord) -> StepRecord:
+    """The record with Python numbers for its tensors. Reading those waits for the device."""
     if not step.losses:
         return step
     return StepRecord(step.batch, metrics.to_host(step.losses))
@@ -156,10 +162,10 @@ def _read_file(folder: Location, saved: Mapping[str, Any]) -> list[list[StepReco
 
 
 class _Comparison(NamedTuple):
-    """How one step on one rank compares with the trace. If nothing can tell, it has neither."""
+    """How one step on one rank compares with the trace. `_Comparison()` means "cannot tell"."""
 
     is_same: bool = False
-    difference: str | None = None  # It goes on from "step 102 ...".
+    difference: str | None = None  # The words after "step 102", such as "has another batch".
 
 
 class _RankReport(NamedTuple):
@@ -240,6 +246,7 @@ class TraceChecker:
         actual_losses = actual.losses or {}
         if expected_losses.keys() & actual_losses.keys():
             return self._compare_losses(expected_losses, actual_losses)
+        # There is no loss to compare. `batches_differ` is False (the same) or None (cannot tell).
         return _Comparison(is_same=batches_differ is not None)
 
     def _batches_differ(self, expected: StepRecord, actual: StepRecord) -> bool | None:
@@ -280,7 +287,7 @@ class TraceChecker:
             self._not_verified(status.intended_change)
         elif difference and status.reason_not_verified:
             self._not_verified(status.reason_not_verified)
-        elif status.warned:
+        elif status.warned:  # The user has had an `InexactResume` warning already.
             status.outcome = "inexact"
         elif difference:
             status.outcome = "inexact"
