@@ -63,9 +63,10 @@ class Cursor:
 
         # The rest serves a resume; see `seeking.py`.
         self.target: Position | None = None  # Where to go before giving another batch.
-        # It is entered around the next `set_epoch`, to compare the data before and after.
+        # `begin_pass` calls `set_epoch` inside this block once, to see what that call remakes.
         self.around_set_epoch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self.loaded_between_passes = False  # Whether the data has just loaded such a state.
+        # Whether the data has just loaded a `state_dict` that was saved between two passes.
+        self.loaded_between_passes = False
 
     # Taking batches.
 
@@ -113,7 +114,8 @@ class Cursor:
         if not all(workers.is_dataloader_thread(thread) for thread in new_threads):
             self.data_parts.has_threads = True
         if self.length != 1 and not self.data_parts.uses_changing_state:
-            # A resume compares the first batch, to notice data that has changed.
+            # A resume in the middle of this epoch compares the first batch, to notice data that
+            # has changed. An epoch of one batch has no middle.
             epoch_start = self.epoch_start or EpochStart()
             self.epoch_start = attrs.evolve(epoch_start, first_batch=fingerprints.of_batch(batch))
         if self.passes_begun == 2 and self.epoch and self.data_parts.loaders:
@@ -227,8 +229,9 @@ class Cursor:
     def continue_without_seeking(self, used_iterator: Any, prefetched: Sequence[Any]) -> None:
         """Drop the target, since the data is an iterator that stands there already.
 
-        An earlier run left `used_iterator` in the middle of a pass, and had fetched `prefetched`
-        from it. Those batches count only if it is this cursor's data.
+        This serves a state that is passed to `fit` again in the same process. The earlier run left
+        `used_iterator` in the middle of a pass, and had fetched `prefetched` from it. Those batches
+        count only if `used_iterator` is this cursor's data.
         """
         is_same_iterator = used_iterator is self.data
         if not is_same_iterator:

@@ -47,6 +47,7 @@ class DataParts:
         self.parts = result.stock_parts + result.other_parts
         self.loaders: list[Any] = [part for part in self.parts if isinstance(part, DataLoader)]
         self.has_workers = any(loader.num_workers > 0 for loader in self.loaders)
+        # Whether a thread of the data may draw at any time, so that its draws must not be undone.
         self.has_threads = any(_is_thread_or_queue(value) for value in result.used)
         self._stock_generators = result.stock_generators
         self._other_generators = result.other_generators
@@ -60,7 +61,7 @@ class DataParts:
     def _may_use(self, extra: Any) -> bool:
         if id(extra) in self._used_ids and not isinstance(extra, nn.Module | DataLoader):
             return True
-        # The data's code may be out of the search's reach, so what is declared plainly counts too.
+        # The search may miss a use, so an extra that is a generator or a namespace always counts.
         return extras.is_generator_or_namespace(extra)
 
     def search_again(self) -> None:
@@ -111,7 +112,7 @@ class DataParts:
         return dict(zip(paths, states, strict=True))
 
     def copy_extras(self) -> dict[str, Any]:
-        """A copy of the state of each extra that the data may use. Large ones are given up."""
+        """A copy of the state of each extra that the data may use. Large ones are dropped."""
         states = valmap(extras.state_of, self._extras)
         copies = {}
         for name, state in states.items():
@@ -148,7 +149,7 @@ def search(data: Any, *, skip_iterators: bool = False) -> SearchResult:
     graph = ObjectGraph(skip_iterators)
     parts = graph.walk(data, _may_give_data)
     other_generators = {}
-    if type(data) is not GeneratorType:
+    if type(data) is not GeneratorType:  # A Python generator, unlike the random ones below.
         for path, value in graph.walk(data, _may_lead_to_generator).items():
             if is_generator(value) and id(value) not in stock_ids:
                 other_generators[path] = value

@@ -45,7 +45,8 @@ class BatchRecorder:
 
     watchers: set[object] = attrs.Factory(set)  # The objects that want fingerprints.
     fingerprint: fingerprints.Fingerprint | None = None  # Of the latest batch.
-    # Whether the process dies when the run is closed, so that one more fetch can do no harm.
+    # Whether a signal ends the process once the run is closed. One more fetch then does no harm,
+    # and gives the resume trace a batch to compare.
     is_dying: bool = False
 
 
@@ -60,8 +61,8 @@ class Feed:
         *,
         accumulate: int,
         look_ahead: bool,  # Whether a hook must know at once that a step has ended an epoch.
-        may_leave: bool,  # Whether the loop may be left between a fetch and its step.
-        may_be_interrupted: bool,  # Whether a hook may excuse the failure of a fetch.
+        may_leave: bool,  # Whether the user's own loop may `break` between a fetch and its step.
+        may_be_interrupted: bool,  # Whether an `on_data_error` hook may turn an error into a stop.
     ) -> None:
         self.cursor = Cursor(data, scope.state)
         self.accumulate = accumulate
@@ -71,12 +72,12 @@ class Feed:
         self._scope = scope
         self._recorder = recorder
         self._pending_seek: Callable[[], None] | None = None
-        self._stop: Stop | None = None  # The stop that has excused a failed fetch.
+        self._stop: Stop | None = None  # The stop that takes the place of a failed fetch's error.
         self._warned_of_uneven_ranks = False
 
         self._compare_with_other_ranks(may_be_interrupted)
         self.steps_per_epoch = None if self.length is None else self._steps_for(self.length)
-        self._epoch_length = self.length  # They differ after a change of batch size.
+        self._epoch_length = self.length  # Of the resumed epoch, if that has a batch offset.
         self._takes_single_batches = accumulate == 1 and not self._ranks_agree_on_each_fetch
 
         self._looks_ahead = look_ahead and not self.is_live
@@ -87,8 +88,9 @@ class Feed:
         elif self._looks_ahead:
             self._peek_from = 1
 
-        # If the loop is left with a batch, the position holds that batch. Until one has shown that
-        # a file can hold it, record before each fetch how to repeat the fetch instead.
+        # After such a `break`, `put_back` needs a way to give the batch again. The cheap way is to
+        # store the batch in the position. Until `take` has seen a batch that a checkpoint can hold,
+        # it records the RNG states before each fetch instead, so that the fetch can be repeated.
         self._records_fetches = may_leave and not self.is_live and not self.cursor.fetch_keeps_rng
         self._before_last_batch: Prefetch | None = None
 

@@ -19,7 +19,7 @@ Two offsets are zero unless the run was resumed in the middle of this epoch with
   4 batches, of which the first is 2 samples short: 6 + 8 + 8 + 8. The batch offset is 2.
 - `rank_offset`. After 2 ranks have taken 5 samples each, the run goes on with 3 ranks. Each counts
   3 samples as taken, and the order that they share begins 1 sample later: 1 + 3 * 3 = 10. The rank
-  offset is 1.
+  offset is 1. It is negative if the samples that count as taken are more than the real ones.
 """
 
 from __future__ import annotations
@@ -112,7 +112,8 @@ class Position:
     batch_offset: int = 0  # The samples that the epoch's first batch lacks.
     rank_offset: int = 0  # The samples by which the order that the ranks share is rotated.
     sharding: Sharding | None = None
-    saved_world_size: int | None = None  # Set only if it differs from today's number of ranks.
+    # None in a checkpoint. `resume/restoring.py` fills it in if the number of ranks has changed.
+    saved_world_size: int | None = None
     epoch_step: int | None = None
     accumulate: int | None = None
     length: int | None = None  # `len(data)`

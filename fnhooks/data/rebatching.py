@@ -110,7 +110,7 @@ def _after_samples(position: Position, samples: int, batch_size: int) -> Positio
 
 
 def _for_other_ranks(saved: Position, cursor: Cursor, status: ResumeStatus) -> Position:
-    """Let today's ranks share what is left of the epoch. No rank's saved generators fit that."""
+    """Let today's ranks share what is left of the epoch. The saved RNG states are dropped."""
     world_size = ranks.world().size
     status.intended_change = _RANKS_CHANGED
     if saved.saved_world_size:

@@ -58,7 +58,7 @@ class SamplerWatch:
         """What the parts have kept since this call of `fit` began, and how the data is split."""
         state = {name: self._kept_by(name) for name in self._parts}
         sizes, indices_digest = self._describe_subsets()
-        state[_SUBSETS] = {sizes: indices_digest}
+        state[_SUBSETS] = {sizes: indices_digest}  # Only splits of equal sizes are compared.
         return state
 
     def _kept_by(self, name: str) -> dict[str, Any]:

@@ -12,6 +12,8 @@ saved after 40 batches of epoch 2, `seek` does this:
 
 There are two faster ways. Where it is safe, step 4 passes over the sampler's indices and loads no
 sample. Data with a `state_dict` of its own loads that state in place of step 4.
+
+A "loss" in this module is a message about state that the resume has lost, not a training loss.
 """
 
 from __future__ import annotations
@@ -139,6 +141,7 @@ def _prefetch_again(cursor: Cursor, prefetch: Prefetch) -> None:
     cursor.prefetch = prefetch
     for _ in range(prefetch.count):
         cursor.prefetched.append(cursor.fetch())
+    # A batch that the position holds replaces its second fetch, which may have drawn other numbers.
     cursor.prefetched[: len(prefetch.batches)] = prefetch.batches
 
 
@@ -281,7 +284,7 @@ def _describe_missing_generators(paths: list[str]) -> str:
 def _check_first_batch(
     status: ResumeStatus, epoch_start: EpochStart | None, batch: Any, losses: list[str]
 ) -> None:
-    """The first batch is better evidence than `losses`, which count only if it cannot tell."""
+    """Report a changed first batch. If the batch cannot be compared, report any lost state."""
     differs = _first_batch_differs(epoch_start, batch)
     if differs is None:
         differs = bool(losses)

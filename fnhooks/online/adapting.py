@@ -5,6 +5,7 @@ Three parts work together, through `state.memory`:
 - `detect_shift` averages a metric over windows of steps. A window's mean is its level. The first
   level is the baseline, and a level that is far enough from the baseline is a shift.
 - `adapt` turns each shift into a plan: a budget of training steps, a rate and a mixing ratio.
+  The ratio is only passed to the user's `loss_fn`, which may weigh new against old data with it.
 - `adaptive_step` predicts on every frame, and trains while the plan has budget left.
 
 With `window=2, threshold=0.5`:
