@@ -66,7 +66,7 @@ class _Evaluator:
         self.fn = fn
         self.prefix = prefix.rstrip("/")
         self.model_name = model_name
-        # Only where `fn(model)` would fail, so that a second argument with a default keeps it.
+        # `fn` gets the step only if `fn(model)` would fail. `fn(model, k=5)` keeps its default.
         self.needs_step = not arguments.accepts_arguments(fn, 1)
         self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
 
@@ -85,6 +85,7 @@ class _Evaluator:
                 logs.advise_if_not_logged, context, list(values), scope.triggers
             )
             scope.defer(check, last=True)
+        # An array that a log draws as an image or a histogram is not split into its elements.
         not_drawn = {
             name: value for name, value in values.items() if not logs.is_drawn(context, name)
         }

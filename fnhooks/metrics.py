@@ -173,9 +173,13 @@ def mean_or_last(values: list[Any]) -> Any:
 
 
 class BatchTotal(NamedTuple):
-    """One metric over the batches of a step."""
+    """One metric over the batches of a step.
 
-    mean: Any  # The very object that the step records, unless the user's code replaces it.
+    `total` counts only if the step records the very object `mean`. A step that wraps `backprop` and
+    returns `2 * loss` has made the total stale, so the row's sum gets `2 * loss` instead.
+    """
+
+    mean: Any
     total: Any
 
 
@@ -196,8 +200,8 @@ class MetricWeights:
     totals: dict[str, BatchTotal] = attrs.Factory(dict)
     # The metrics that are left out of a row when they are NaN or infinite.
     finite_only: Container[str] = ()
-    # After a skipped step, no NaN or infinity counts in a row. None is recorded in the state
-    # either, except under the names in `recorded_if_nonfinite`.
+    # After a skipped step, NaN and infinity are left out of the row. They are not recorded in the
+    # state either, except under the names in `recorded_if_nonfinite`.
     skipped: bool = False
     recorded_if_nonfinite: Container[str] = ()
 
@@ -241,7 +245,7 @@ class StepValues:
                 if name in self.weights.recorded_if_nonfinite or not _is_nonfinite_scalar(value)
             }
         merged = WeightedMetrics(frozen_metrics(values))
-        # Freezing has copied the means, and a total finds its mean by identity.
+        # Freezing has copied the means. `contribution` compares with `is`, so it needs the copies.
         totals = self.weights.totals
         for name, (mean, total) in totals.items():
             if name in values and values[name] is mean:
@@ -256,7 +260,9 @@ class StepValues:
         for name, values in self.emitted.items():
             mean = mean_or_last(values)
             means[name] = mean
-            if name in totals:  # `backprop` has combined the batches, and `emit` has copied that.
+            if name in totals:
+                # `accumulate_gradients` has noted the total and emitted the mean, which `emit` has
+                # copied. Pair the total with that copy, unless a returned value takes the name.
                 if name not in result:
                     totals[name] = BatchTotal(mean, totals[name].total)
             elif len(values) > 1 and batches > 1 and is_scalar(mean):

@@ -68,7 +68,8 @@ def average(
 
     def mean_over_data(model: Any) -> Any:
         sums = _WeightedSums()
-        # Inside `evaluate`, the modes stay as the user's function wants them, as with dropout on.
+        # `evaluate` has set eval mode already. Setting it again would undo what the user's function
+        # has done since, such as turning dropout on.
         outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
         with outer, rng.preserved(data_generators, but=("random", "numpy")):
             for batch, is_padding in _padded_batches(_apart_from_training(data), model):
@@ -89,7 +90,7 @@ class _WeightedSums:
     """The running sums of `average`. They stay on the device until the data has ended."""
 
     def __init__(self) -> None:
-        # For each metric, `(name, "sum")` and `(name, "size")`. One dict takes one read.
+        # The keys are `(name, "sum")` and `(name, "size")`. `to_host` reads them all with one wait.
         self.totals: dict[tuple[str, str], Any] = {}
         self.result_is_mapping = False
 
@@ -280,14 +281,15 @@ def eval_weights(state: State, name: str | None) -> Iterator[Any]:
     with contextlib.ExitStack() as undo:
         if isinstance(extra, weights.AverageWithoutCopy):
             undo.enter_context(extra.swapped_in())
-        elif extra is None:
+        elif extra is None:  # The model is the state's own, and not a copy such as an `ema`'s.
             for optimizer in optimizers_in_train_mode(state):
                 _switch_to_eval(optimizer, undo)
         yield model
 
 
 def _switch_to_eval(optimizer: Any, undo: contextlib.ExitStack) -> None:
-    # The optimizer's `train()` would not bring back the very same bits, so copies follow it.
+    # The optimizer's `train()` brings the weights back only up to rounding. `undo` runs in reverse
+    # order, so it calls `train()` and then overwrites the weights with exact copies.
     for parameter in optimizers.parameters(optimizer):
         local_shard = tensors.local_shard(parameter.detach())
         undo.callback(local_shard.copy_, tensors.cpu_copy(parameter))

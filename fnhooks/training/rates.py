@@ -5,7 +5,7 @@ would have without it. One optimizer can have a scheduler and several functions:
 
     lr = (the scheduler's rate, or else the initial one) * factor of function 1 * factor of 2 ...
 
-What this takes is kept in each parameter group, so checkpoints save it with the optimizer:
+These terms are kept in each parameter group, so checkpoints save them with the optimizer:
 
     "scheduled_lr"   the scheduler's rate, before any factor
     "lr_factor"      the product of the factors, as it is applied now
@@ -184,7 +184,7 @@ class _SchedulerStepper:
         for group in self.bare_optimizer.param_groups:
             if "lr_factor" not in group:
                 continue
-            # Without this key the scheduler is new, and goes on from the rate as it is.
+            # Without "scheduled_lr", the scheduler is new too, and goes on from the scaled rate.
             if "scheduled_lr" in group:
                 optim.set_lr_factor(group, 1.0)
             del group["lr_factor"]
@@ -265,6 +265,8 @@ def _from_function(function: RateFunction, optimizer_name: str | None, name: str
             if labels[0] != label:
                 is_first_function = False
 
+        # Checkpoints store this key. Of two functions named "warmup" and "decay", in that order,
+        # the first has "lr_schedule" and the second "lr_schedule:decay".
         key = _join_nonempty(":", "lr_schedule", optimizer_name or "")
         if not is_first_function:
             key += f":{label}"
@@ -289,10 +291,11 @@ class _RateScaler:
         is_new = self.key not in state.memory
         for name, optimizer in chosen_optimizers(state, self.optimizer_name).items():
             has_scheduler = name in context_of(self.scope).scheduled_optimizers
-            if is_new and has_scheduler:  # The factor multiplies the rate that it has reached.
+            if is_new and has_scheduler:  # Scale the rate that the scheduler has reached.
                 for group in optimizer.param_groups:
                     group.setdefault("scheduled_lr", float(group["lr"]))
-        # Between two firings of the hook's trigger, the rates that were saved still stand.
+        # A resume calls the function again only if the hook ran at the saved step. Under
+        # `every(10)`, a resume at step 20 does so, and one at step 25 keeps the saved rates.
         if is_new or state.memory[self.key] == state.step:
             self.scope.defer(self.set_rates)
 

@@ -127,7 +127,7 @@ class _Backprop:
         optimizers: Collection[Any] = by_name(state.optimizer).values()
         if not optimizers:
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
-        self._prepare(state, batch)
+        self._prepare(state, batch)  # After a resume, this can leave gradients behind.
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
         saved_buffers = _save_buffers(state) if self.skip_nonfinite else []
@@ -137,7 +137,7 @@ class _Backprop:
         if self.scaler is not None:
             # The gradients overflow whenever the scaler tries a scale that is too large.
             _metric_weights().finite_only = {"grad_norm"}
-            # A scaler refuses an optimizer whose layers are all still frozen.
+            # A scaler refuses an optimizer without gradients, as when its layers are all frozen.
             optimizers = [optimizer for optimizer in optimizers if _has_gradients(optimizer)]
             self._unscale_if_needed(self.scaler, optimizers)
 
@@ -166,7 +166,7 @@ class _Backprop:
             if not is_saved:  # A resume needs its scale.
                 scope.keep(scope.claim_numbered(SCALER_EXTRA), self.scaler)
         has_just_resumed = is_first_step and state.step > 0
-        # With two ranks, a sum has the same bits in either order.
+        # DDP's buckets decide the order of a sum over ranks. With two ranks, that changes no bits.
         if has_just_resumed and ranks.world().size > 2:
             self._rebuild_ddp_buckets(state, _as_batches(batch))
 
@@ -185,7 +185,8 @@ class _Backprop:
         """After a resume, bring the new DDP to the gradient buckets that the old one had.
 
         DDP regroups its gradients after its first backward passes, which changes the order of the
-        sums over ranks. So those passes are run here, and their effects are undone.
+        sums over ranks. So those passes are run here, and buffers and random generators are put
+        back. The caller must zero the gradients that they leave.
         """
         models = by_name(state.model).values()
         passes_needed = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
@@ -284,12 +285,16 @@ class _Backprop:
 
         weights = _metric_weights()
         weights.skipped = True
-        # Skipping deals with a bad batch, but cannot mend the model. `on_spike` must see that case.
+        # Skipping cannot mend a model that has diverged, so its NaN loss is recorded after all,
+        # for `on_spike` and `fail_on_nan` to see.
         weights.recorded_if_nonfinite = {"loss"} if _has_diverged(state) else ()
 
 
 def _metric_weights() -> MetricWeights:
-    """The metric weights of the step that is under way. Outside a run's step, nobody reads them."""
+    """How the current step's metrics count in a log's row. The caller changes it in place.
+
+    Outside a run's step, this is a new object that nobody reads.
+    """
     scope = Scope.current()
     if scope is not None and scope.training:
         return step_values(scope).weights
@@ -335,6 +340,7 @@ def _is_finite_on_all_ranks(loss: torch.Tensor, optimizers: Iterable[Any]) -> bo
 
 def _has_diverged(state: State) -> bool:
     """Whether a step was skipped because of the model, and not because of its batch."""
+    # A skipped step records no NaN loss, so this counts from the last loss that was recorded.
     skipped_in_a_row = state.step + 1 - state.recorded_at.get("loss", 0)
     return not finiteness.is_finite(state) or skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW
 

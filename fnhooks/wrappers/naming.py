@@ -25,7 +25,8 @@ from fnhooks.wrappers import parallel
 
 _DATA_PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
-# The results of `names`, so that a model's `state_dict` is called only when its paths have changed.
+# The results of `plain_names_by_path`, so that it calls a model's `state_dict` only when the
+# model's paths have changed.
 _names_cache: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
