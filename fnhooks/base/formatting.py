@@ -14,7 +14,7 @@ _DAY = 24 * _HOUR
 def format_metric(name: str, value: Any) -> str:
     """Format a metric as `name=value`. A name that ends in `_seconds` is shown as a duration.
 
-    >>> show("loss", 0.123456), format_metric("eta_seconds", 200)
+    >>> format_metric("loss", 0.123456), format_metric("eta_seconds", 200)
     ('loss=0.1235', 'eta=3m 20s')
     """
     if isinstance(value, int | float) and name.endswith("_seconds"):

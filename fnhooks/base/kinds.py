@@ -23,7 +23,7 @@ def by_name(one_or_many: Any) -> Mapping[str, Any]:
 
 
 def modules_by_name(one_or_many: Any) -> dict[str, nn.Module]:
-    """Like `named`, but only the models that are torch modules."""
+    """Like `by_name`, but only the models that are torch modules."""
     models = by_name(one_or_many)
     return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 

@@ -24,8 +24,8 @@ BLOCK_RNG = "block_rng"
 FROZEN_CHECKSUMS = "base"
 NOT_STORED_AS_NOTES = (CONFIG, BLOCK_RNG, FROZEN_CHECKSUMS)
 
-# These begin a key, which a name ends.
+# Prefixes, to which a name is added: "jsonl:metrics.jsonl".
 # A log's elapsed times. Its sums are in `state.memory` under the same key.
 LOG_PREFIX = "log:"
-# The path and the length of a JSON Lines file.
+# The path and the last row of a JSON Lines log, and how many logs had been set aside beside it.
 JSONL_PREFIX = "jsonl:"

@@ -26,7 +26,7 @@ class EventFileWriter:
     """Writes rows with a `SummaryWriter`. `rewind` opens that, so it must be called first."""
 
     def __init__(self, folder: Path, number: str) -> None:
-        """`number` tells a run's second sink on this folder from its first."""
+        """`number` is "" for a run's first sink on this folder, "2" for its second, and so on."""
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._suffix = f".fnhooks{number}"

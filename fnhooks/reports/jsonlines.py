@@ -74,16 +74,22 @@ class JsonLinesWriter:
     ) -> None:
         """Leave only this run's rows up to `last_kept_step` in the file, and save any others'.
 
-        The run starts at `step`. `written_by` is what it expects, and `note` can prove that wrong.
+        Args:
+            step: The step at which the run starts, such as 250 for a checkpoint of that step.
+            last_kept_step: Where the log's open window began: 200 then, with a row every 100 steps.
+            written_by: Whose rows the run expects at the path. `note` can prove that wrong.
+            note: What `self.note()` returned before the run was saved or stopped, if anything.
         """
-        if written_by is not WrittenBy.UNRELATED_RUN or step:
+        is_fresh_run = written_by is WrittenBy.UNRELATED_RUN and step == 0
+        if not is_fresh_run:  # A fresh run sets the file aside, whatever it holds.
             check_is_json_lines(self.path)
         rows = _rows_by_step(self.path)
         parent_may_go_on = written_by is WrittenBy.PARENT_THAT_MAY_GO_ON
         if parent_may_go_on:
             written_by = WrittenBy.PARENT_RUN
 
-        copy_from: Any = None
+        # First decide who really wrote the file that is at the path now.
+        copy_from: Any = None  # A log that was set aside, and that holds the rows to go on from.
         if note and note["earlier_logs"] < folders.set_aside_count(self.path):
             # Another run has had this path since, and has set this run's log aside.
             set_aside_log = folders.numbered_path(self.path, note["earlier_logs"] + 1)
@@ -97,6 +103,7 @@ class JsonLinesWriter:
         elif note and self._is_another_log(rows, note, written_by):
             written_by = WrittenBy.UNRELATED_RUN
 
+        # Then save any other run's rows, before the file is cut.
         if written_by is WrittenBy.UNRELATED_RUN and self.path.stat().st_size:
             folders.set_aside(self.path)
         elif written_by is WrittenBy.PARENT_RUN and rows:
@@ -115,10 +122,8 @@ class JsonLinesWriter:
         """Whether `rows` cannot be those of the log that `note` describes."""
         if _has_row(rows, note["last"]):
             return False
-        parent_logged_elsewhere = written_by is WrittenBy.PARENT_RUN and note["path"] != str(
-            self.path
-        )
-        if parent_logged_elsewhere:
+        logged_elsewhere = note["path"] != str(self.path)
+        if written_by is WrittenBy.PARENT_RUN and logged_elsewhere:
             return True
         # People may have removed the row, but hardly from the middle of the log.
         noted_step: int = note["last"].get("step", -1)
@@ -160,16 +165,18 @@ class JsonLinesWriter:
         self._last_row = {}
         self._last_row_offset = 0
         self._end_offset = 0
-        file_begins_with_them = True
+        # Truncating is enough if the file begins with the kept lines, byte for byte. After an edit,
+        # such as a new encoding or a blank line, it may not, and is then written anew.
+        can_truncate = True
         with self.path.open("rb") as file:
             for line in self._kept_lines(last_kept_step):
                 content = _encode_line(line)
                 self._last_row = line.row or {}
                 self._last_row_offset = self._end_offset
                 self._end_offset += len(content)
-                if file_begins_with_them and file.read(len(content)) != content:
-                    file_begins_with_them = False
-        if file_begins_with_them:
+                if can_truncate and file.read(len(content)) != content:
+                    can_truncate = False
+        if can_truncate:
             os.truncate(self.path, self._end_offset)
         else:
             contents = map(_encode_line, self._kept_lines(last_kept_step))

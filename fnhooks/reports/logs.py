@@ -169,7 +169,7 @@ class _Log:
         return name in self._options.media_kinds
 
     def has_written(self, name: str, state: State) -> bool:
-        if name in self._options.reductions:
+        if name in self._options.reductions:  # It is being summed, so the next row will have it.
             return True
         return self._metrics_at_last_row.get(name) is state.metrics.get(name)
 
@@ -194,7 +194,7 @@ class _Log:
             self._repeated_step = state.step
             state = self.write_row(state, repeated=True)
         if is_resumed:
-            self._note_checkpoint(state)
+            self._mark_checkpoint(state)
         return self._store_window(state)
 
     def _find_stored_key(self, state: State) -> str | None:
@@ -255,10 +255,10 @@ class _Log:
         self._end_seconds = state.timing.elapsed
 
     def _before_snapshot(self, state: State) -> State:
-        self._note_checkpoint(state)
+        self._mark_checkpoint(state)
         return self._store_window(state)
 
-    def _note_checkpoint(self, state: State) -> None:
+    def _mark_checkpoint(self, state: State) -> None:
         self._checkpoint_step = state.step
         self._checkpoint_window = self._window
 
@@ -302,7 +302,8 @@ class _Log:
         self._start_seconds = self._end_seconds
         self._metrics_at_last_row = state.metrics
 
-        # A resume from this very step will count these steps again, in its first row.
+        # Say step 251 fails, just after the checkpoint of step 250. This row holds steps 201 to
+        # 250, but so does the checkpoint's window, and the resume counts them again in row 300.
         is_in_checkpoint = self._checkpoint_step == state.step and self._checkpoint_window is window
         will_come_again = after_error and is_in_checkpoint and not has_ended(state)
         media = self._media(state, values)
@@ -313,6 +314,7 @@ class _Log:
             if writer.rewind is not None:
                 writer.write(sink_row, repeated)
             elif writer.allows_duplicates or not will_come_again:
+                # This sink cannot merge rows, so any row of the repeated step counts as repeated.
                 writer.write(sink_row, state.step == self._repeated_step)
         ranks.barrier("a log row's sinks")
         return self._store_window(state)

@@ -78,7 +78,7 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
             if scope.is_main:
                 context = context_of(scope)
                 recorder = _Recorder(scope, path / RECORD_NAME, configs.to_json_value(config))
-                with recorder.warning_of(OSError):
+                with recorder.warn_instead_of(OSError):
                     stack.enter_context(context.folders.locked(path))
                 # The outcome is written when this hook closes, before a signal takes its course.
                 # It is written again if closing another hook fails after that.
@@ -124,7 +124,7 @@ class _Recorder:
         }
 
     @contextlib.contextmanager
-    def warning_of(self, error_type: type[Exception]) -> Iterator[None]:
+    def warn_instead_of(self, error_type: type[Exception]) -> Iterator[None]:
         """Turn such an error into a warning, since the record is not worth ending a run for."""
         try:
             yield
@@ -137,7 +137,7 @@ class _Recorder:
         old_config = self._scope.notes.get(notes.CONFIG)
         if old_config is not None and self._config is not None and old_config != self._config:
             self._resume_status.reason_not_verified = "the config has changed"
-        with self.warning_of(Exception):
+        with self.warn_instead_of(Exception):
             # The record's config is newer than the checkpoint's if an attempt never got to save.
             earlier = self._earlier_record()
             if earlier and earlier["step"] >= state.step and earlier["config"]:
@@ -224,7 +224,7 @@ class _Recorder:
             raise
 
     def write(self, state: State) -> None:
-        with self.warning_of(Exception):
+        with self.warn_instead_of(Exception):
             earlier = self._earlier_record()
             attempt = self._attempt_entry(state)
             # These two keys are named here so that they come first in the file.

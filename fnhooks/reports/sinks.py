@@ -21,7 +21,11 @@ To add a built-in sink, write a factory like this one, and export it from `fnhoo
     closed
 
 Check the arguments in the factory, so that a mistake shows before the run. `Writer` lists what else
-a sink can offer. `log` turns an error in `write` or in closing into a warning.
+a sink can offer. `log` turns an error in `write` or in closing into a warning. An error in
+opening or in `rewind` ends the run.
+
+For a sink whose rows a resume takes back, follow `jsonl`. It keeps what it must know about its file
+in `scope.notes`, which checkpoints store.
 """
 
 from __future__ import annotations
@@ -54,11 +58,13 @@ class Writer(NamedTuple):
 
     Attributes:
         write: `write(row, repeated)`, which may change `row`. `repeated` is true when the resume of
-            an ended run offers that run's last row again, so the sink may have it already.
+            an ended run offers that run's last row again, so the sink may have it already. Even
+            without it, two rows in succession can have the same step; `jsonl` merges them.
         rewind: `rewind(last_kept_step, has_logged)` takes back the rows after that step. It is
             called once, before any row. `has_logged` says whether the run had this sink before.
         allows_duplicates: Whether it is harmless that two rows cover the same steps, because nobody
-            adds the rows up. It matters only for a sink without `rewind`.
+            adds the rows up. If not, a sink without `rewind` is not given the row that is written
+            on an error just after a checkpoint, since the resume will log those steps again.
         takes_media: Whether its rows should also hold images and histograms, as `Media`.
     """
 
@@ -313,7 +319,6 @@ def _artifact_name(run_id: str, path: Path) -> str:
 
 def _check_wandb_run(run: Any) -> None:
     if not hasattr(run, "define_metric"):
-        arguments.import_optional(
-            "wandb", "wandb"
-        )  # If W&B is not installed, that is the better error.
+        # If W&B is not installed, that is the better error.
+        arguments.import_optional("wandb", "wandb")
         raise TypeError(f"run must be what wandb.init() returned, got {describe(run)}")

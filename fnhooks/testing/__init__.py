@@ -44,8 +44,7 @@ _LAZY_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    arguments.import_optional(
-        "hypothesis", "hypothesis"
-    )  # If it is missing, the error names the extra.
+    # If Hypothesis is missing, this error names the extra to install.
+    arguments.import_optional("hypothesis", "hypothesis")
     module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
     return getattr(module, name)

@@ -168,7 +168,7 @@ def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
     guesses = []
     for name in lines[0]:
         nulls = [_is_null(line[name]) for line in lines]
-        no_value_after_a_null = nulls == sorted(nulls)
+        no_value_after_a_null = nulls == sorted(nulls)  # False sorts before True.
         if no_value_after_a_null:  # If there are nulls, the metric has diverged and stayed so.
             continue
         is_mostly_null = 2 * sum(nulls) >= len(nulls)
