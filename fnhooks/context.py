@@ -62,7 +62,8 @@ class RunContext:
     # By a scheduler's id, the scope of its `lr_schedule`, whose triggers `retune` needs.
     scheduler_scopes: dict[int, Scope] = attrs.Factory(dict)
     scheduled_optimizers: set[str] = attrs.Factory(set)  # The names of those with a scheduler.
-    rate_functions: dict[str, list[str]] = attrs.Factory(dict)  # By optimizer, their `name=`s.
+    # By an optimizer's name, the `name=` of each `lr_schedule` that sets its rate with a function.
+    rate_functions: dict[str, list[str]] = attrs.Factory(dict)
 
     # Reports.
     logs: dict[str, OpenLog] = attrs.Factory(dict)  # By their keys in `state.memory`.

@@ -103,7 +103,8 @@ def _public(names: str) -> dict[str, str]:
     return _now_in("fnhooks", names)
 
 
-# By old module and name: the object, or its place today as "module:name".
+# By old module and name: the object, or its place today as "module:name". Each comment below says
+# which releases wrote the names that follow it.
 MOVED: dict[str, dict[str, Any]] = {
     # The first release.
     "averaging": _public("ema"),
@@ -165,7 +166,8 @@ def install(*, online: bool = False) -> None:
     `fnhooks.online` is imported only on request, so it installs its own names.
     """
     for old in MOVED:
-        if old.startswith("online") == online:
+        belongs_to_online = old.startswith("online")
+        if belongs_to_online == online:
             name = f"fnhooks.{old}"
             module = sys.modules.setdefault(name, ModuleType(name))
             module.__getattr__ = functools.partial(_look_up, old)  # type: ignore[method-assign]

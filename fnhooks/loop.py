@@ -186,7 +186,7 @@ class Run:
         self._hook = chain(hook)
         self._first_epoch = state.epoch
         self._in_fit = in_fit
-        # Whether `batches` must be called before a step, since something counts epochs.
+        # Whether `step` is refused until `batches` is called, since something counts epochs.
         self._needs_data = in_fit or max_epochs is not None
 
     @property
@@ -216,6 +216,7 @@ class Run:
             # Where data is sure to follow, the start waits for it, to know the run's length.
             if not self._needs_data:
                 phases.start(run)
+            # Only now, since `every_epoch` needs `batches` too but must not delay the start.
             self._needs_data |= phases.needs_epoch_ends(run)
             if not self._in_fit:
                 self._resumption.enter_block()
@@ -233,7 +234,7 @@ class Run:
         """
         run = self._run
         group_size = _check_data(data, accumulate)
-        is_open = bool(run.callbacks.exits)
+        is_open = bool(run.callbacks.exits)  # Entering the run adds some, and closing removes all.
         if not is_open or run.feed:
             raise RuntimeError(
                 "run.batches is called once, inside `with running(...) as run`; "

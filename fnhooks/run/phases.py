@@ -128,7 +128,7 @@ def _cross_boundary(run: Runtime, boundary: EpochBoundary) -> None:
     """The data has given the end of a pass where a batch was expected."""
     run.phase = Phase.HOOKS
     hook_pass = None
-    if boundary.epochs > run.state.epoch:  # The epoch's last step did not know that it was.
+    if boundary.epochs > run.state.epoch:  # The last step did not count this epoch as finished.
         run.state = run.state.evolve(epoch=boundary.epochs, epoch_step=0)
         if boundary.fires_hooks and needs_epoch_ends(run):
             hook_pass = run.run_hooks(Event.LATE_EPOCH_END)
@@ -190,7 +190,10 @@ def _after_hooks(
     hook_pass: HookPass | None = None,
     boundary: EpochBoundary | None = None,
 ) -> bool:
-    """Decide whether the run stops here, and run what hooks have deferred. True: it has stopped."""
+    """Decide whether the run stops here, and run what hooks have deferred. True: it has stopped.
+
+    It is called even where no hook was due, with no `hook_pass`, since a limit may end the run.
+    """
     if requested and not requested.paused:
         stop: Stop | None = requested
     else:  # Any reason to end outranks a pause.
@@ -225,7 +228,7 @@ def close(run: Runtime, error: BaseException | None) -> None:
 
 
 def _finish(run: Runtime) -> None:
-    if run.phase is Phase.OPEN:
+    if run.phase is Phase.OPEN:  # The start has waited for `run.batches`, which was never called.
         start(run)
     if run.phase is Phase.TRAINING:
         if run.feed and run.pending_batch is not NO_BATCH:

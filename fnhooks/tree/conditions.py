@@ -67,7 +67,7 @@ class OnSchedule(Trigger):
 
 @attrs.frozen(repr=False, slots=False)
 class OnceReached(OnSchedule):
-    """`once_reached(k)`. It is `at(k)`, and a resume repeats it before it loads the weights."""
+    """`once_reached(k)`. Like `at(k)`, but it also fires on a resume from step k or later."""
 
     k: int
 

@@ -23,7 +23,7 @@ class Event(enum.Flag):
     RESUMED_START = 4  # The start of any other run.
     BEFORE_LOAD = 8  # On a resume, before the weights are loaded; for `once_reached`.
     END = 16
-    LATE_EPOCH_END = 32  # The data ran out, and the epoch's last step could not know that it would.
+    LATE_EPOCH_END = 32  # An epoch's end that shows only at the next fetch; for `every_epoch`.
 
 
 NO_EVENT = Event(0)

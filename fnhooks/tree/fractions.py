@@ -130,7 +130,7 @@ def _counts_run(state: State) -> bool:
 def _schedule(kind: Kind, fractions: tuple[Fraction, ...], length: int) -> Schedule:
     """The steps of a trigger, where the whole run or epoch has `length` steps."""
     steps = [math.ceil(fraction * length) for fraction in fractions]
-    if kind == "at" or steps[-1] == 0:
+    if kind == "at" or steps[-1] == 0:  # A last step of 0, as in a run of 0 steps, leaves no steps.
         return At(step for step in steps if step > 0)
     if kind == "every":
         return Multiples(fractions[0] * length)

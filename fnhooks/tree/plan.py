@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from fnhooks.tree.triggers import Trigger, TriggerWithMemory
 
 Node: TypeAlias = "GroupNode | HookNode"
-MakeLeaf: TypeAlias = Callable[[Hook, bool], Node]  # Of a hook, and whether it is for rank 0 only.
+MakeLeaf: TypeAlias = Callable[[Hook, bool], Node]  # `make_leaf(hook, main_only)`
 
 # The `Scope` of the run that is open on this thread, or None. `Scope.current()` reads it.
 current_scope: ContextVar[Any] = ContextVar("fnhooks.current_scope", default=None)
@@ -48,7 +48,7 @@ class HookPass:
         self.elapsed = elapsed  # Gives `timing.elapsed`, plus the time that hooks have taken since.
         self.stop: Stop | None = None
         self.latest_hook: HookNode | None = None  # The one that is running, or that ran last.
-        # Each group with a trigger that has memory whose hooks have run, and when they finished.
+        # `(group, elapsed)` for each group that has run hooks under a `TriggerWithMemory`.
         self.finished_groups: list[tuple[GroupNode, float]] = []
         # Whether the ranks may differ on `stop`, and so must agree on it. All ranks set it alike.
         self.needs_agreement = False
@@ -114,7 +114,7 @@ class HookNode:
         # After work on rank 0 alone the ranks agree too, so that the others wait for it in our
         # own process group, which has a long time-out.
         self.needs_agreement = may_stop_one_rank or main_only
-        self.last_step = -1
+        self.last_step = -1  # The step at which it last ran, so that an event does not repeat it.
 
     def __str__(self) -> str:
         return describe(self.hook)
@@ -201,8 +201,8 @@ class GroupNode:
         if self._has_observers:
             self.due = step + 1
             return
-        has_single_hook = len(self._subgroups) < len(self.children)
-        if has_single_hook:
+        has_direct_hooks = len(self._subgroups) < len(self.children)
+        if has_direct_hooks:
             self.due = step + 1
         else:
             self.due = min((group.due for group in self._subgroups), default=math.inf)
@@ -227,16 +227,22 @@ class GroupNode:
     def run_event(self, hook_pass: HookPass, event_is_named: bool) -> None:
         """At an event other than a step, run the hooks above which a trigger names that event.
 
-        `event_is_named` says that a trigger above this group has done so.
+        `event_is_named` says that a trigger above this group has done so. At the end of a run:
+
+            at_end(hook)                  this trigger names the event
+            at_end(when(good)(hook))      for `when`, a trigger above has named it
+            when(good)(at_end(hook))      for `when`, a trigger below names it
+
+        In the last two, `when` is checked as after a step. Alone, it would not be checked.
         """
         trigger = self.trigger
         if trigger is not None:
-            names_it = not event_is_named and hook_pass.event in trigger.named_events
-            if names_it and self._check(trigger.holds_by_event, hook_pass):
+            is_first_to_name = not event_is_named and hook_pass.event in trigger.named_events
+            if is_first_to_name and self._check(trigger.holds_by_event, hook_pass):
                 event_is_named = True
             else:
-                may_run = event_is_named or hook_pass.event in self._events_named_below
-                if not (may_run and self._check(trigger.holds, hook_pass)):
+                named_above_or_below = event_is_named or hook_pass.event in self._events_named_below
+                if not (named_above_or_below and self._check(trigger.holds, hook_pass)):
                     return
         hook_before = hook_pass.latest_hook
         for child in self.children:
@@ -311,7 +317,7 @@ def _needs_the_engine(tree: GroupNode) -> bool:
     """Whether a call by hand would silently do less than the hook says."""
     if any(node.spec.open for node in tree.hook_nodes()):
         return True
-    if current_scope.get() is None:  # A test calls it, for one step's work.
+    if current_scope.get() is None:  # Outside a run, as in a unit test, only one step is expected.
         return False
     if any(node.main_only for node in tree.hook_nodes()):
         return True

@@ -10,7 +10,7 @@ from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
 from fnhooks.state import State
 
-# The loop sets these fields and never reads them back. Each has the advice for who changes it.
+# The loop owns these fields. A hook that changes one gets a warning with this advice.
 _FIELDS_OF_THE_LOOP = {
     "max_steps": "return (state, True) to end the run, or give fit another max_steps",
     "epoch": "the data decides when an epoch ends",
@@ -43,8 +43,8 @@ def of_callback(result: Any, before: State, name: object) -> State:
         _check_counters(result, before, name)
         return result
     fault = f"a callback of {name} must return a State or None, got {describe(result)}"
-    is_false = type(result) in (bool, int, str, list, tuple, dict) and not result
-    if not is_false:
+    is_falsy = type(result) in (bool, int, str, list, tuple, dict) and not result
+    if not is_falsy:
         raise TypeError(fault)
     warn(f"{fault}; it counts as None")
     return before

@@ -69,7 +69,10 @@ class Trigger:
         return logic.atom(self)
 
     def holds_by_event(self, logic: Logic[T]) -> T:
-        """Whether it is true because it names the event. At the end, `every(4)` never is."""
+        """Whether it is true through a part that names the current event.
+
+        At the end of a run of 8 steps, `every(4) & at_end` is. `every(4)` only `holds` there.
+        """
         if logic.event in self.named_events:
             return self.holds(logic)
         return logic.any(())  # False, in that logic.
@@ -159,7 +162,11 @@ class TriggerWithMemory(Trigger):
         return memory
 
     def after_hooks(self, memory: Any, elapsed: float) -> Any:
-        """Its memory after the hooks that it gates have run, `elapsed` seconds into the run."""
+        """Its memory after the hooks that it gates have run, `elapsed` seconds into the run.
+
+        This atom need not have fired: in `every_seconds(30) | at(2)`, step 2 resets the timer too.
+        If hooks have deferred work, the run calls this again after that, with a later `elapsed`.
+        """
         return memory
 
 
@@ -214,6 +221,7 @@ class AnyOf(Junction):
             return self.parts
         others = [part for part in self.parts if not part.listed_steps()]
         steps = At(step for part in lists for step in part.listed_steps() or ())
+        # Copy one of them, since `conditions.py`, which has their class, imports this file.
         merged = attrs.evolve(lists[0], schedule=steps)  # type: ignore[call-arg]
         return (merged, *others)
 
