@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, Phase, find, settings
 
 import fnhooks as fh
 
-collect_ignore = ["tests/second_device.py"]  # Importing it changes the process.
+# Importing the first changes the process, and the second is only for type checkers.
+collect_ignore = ["tests/second_device.py", "tests/typing/uses.py"]
 
 settings.register_profile(
     "seeded",

@@ -38,6 +38,7 @@ nav:
       - runs.md
       - logs.md
       - writing-hooks.md
+      - composing.md
       - testing.md
       - recipes.md
       - online.md

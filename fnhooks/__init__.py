@@ -39,6 +39,7 @@ from fnhooks.loop import Run, fit, running
 from fnhooks.previews import preview
 from fnhooks.recovery import roll_back
 from fnhooks.reports.logs import log
+from fnhooks.reports.means import mean
 from fnhooks.reports.pace import eta, throughput
 from fnhooks.reports.profiling import profile, time_report
 from fnhooks.reports.progress import progress_bar
@@ -107,6 +108,7 @@ __all__ = [
     "lr_schedule",
     "main_process",
     "managed",
+    "mean",
     "on",
     "on_spike",
     "once_reached",

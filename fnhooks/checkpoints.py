@@ -25,6 +25,7 @@ from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.storage import files, folders, frozen_parameters, loading, per_rank, stores, weights
 from fnhooks.storage.stores import Location
+from fnhooks.training.deciding import read_to_decide
 from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
 from fnhooks.tree.spec import factory
 
@@ -181,7 +182,7 @@ class _BestSaver:
         if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
             return state, False
         metric = self.metric
-        latest = metrics.read(state, metric)
+        latest = read_to_decide(state, metric, "save_best")
         if best_files.is_of_replaced_weights(context_of(self.scope), state, metric, latest):
             _log_info("%s=%.6g is of weights that have been replaced", metric, latest.value)
             return best_files.passed_over(state, metric, latest), False

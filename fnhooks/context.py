@@ -44,6 +44,13 @@ class RunContext:
 
     # What the training step that is under way has emitted, if anything.
     step_values: StepValues | None = None
+    # What was emitted while several runs were open. It belongs to the one that steps next.
+    unassigned_values: dict[str, list[Any]] = attrs.Factory(dict)
+    # The latest step's own metrics, and `state.recorded_at` as it was before that step.
+    step_metrics: Mapping[str, Any] = attrs.Factory(dict)
+    recorded_before_step: Mapping[str, int] = attrs.Factory(dict)
+    # By `(hook's name, metric)`, the step of the last value that the hook has decided by.
+    last_read: dict[tuple[str, str], int] = attrs.Factory(dict)
 
     # Files.
     folders: RunFolders = attrs.Factory(RunFolders)
@@ -67,8 +74,9 @@ class RunContext:
 
     # Reports.
     logs: dict[str, OpenLog] = attrs.Factory(dict)  # By their keys in `state.memory`.
+    mean_names: dict[str, list[tuple[str, ...]]] = attrs.Factory(dict)  # Of each `mean`, by prefix.
     # For each metric that an `evaluate` has recorded: the step, and that one's `(fn, model)`.
-    evaluations: dict[str, tuple[int, object]] = attrs.Factory(dict)
+    evaluations: dict[str, tuple[int, tuple[object, str | None]]] = attrs.Factory(dict)
     topics_told: set[object] = attrs.Factory(set)  # What the user has been told once already.
 
     def clear(self) -> None:
@@ -76,6 +84,7 @@ class RunContext:
         self.folders = RunFolders()
         self.before_save.clear()
         self.scheduler_scopes.clear()
+        self.step_metrics = {}
         self.logs.clear()
         self.evaluations.clear()
         self.topics_told.clear()

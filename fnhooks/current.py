@@ -14,7 +14,7 @@ from fnhooks.base.frozen import freeze
 from fnhooks.base.messages import logger, warn
 from fnhooks.context import RunContext, context_of
 from fnhooks.metrics import StepValues, append_value
-from fnhooks.run.scope import Scope
+from fnhooks.run.scope import Scope, training_scopes
 from fnhooks.schedules import Schedule
 
 
@@ -76,6 +76,7 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     """Record a metric from anywhere inside a training step or an evaluation, such as a layer.
 
     Several values in one step are averaged. Elsewhere, and on other threads, it does nothing.
+    Where your own loop has several runs open, a value goes to the run whose `step` is called next.
     Under `torch.compile` it breaks the graph. With `fullgraph=True` it joins the graph instead: a
     function is then computed at every call, and a schedule other than `Every` must be built
     outside it and needs a recent torch.
@@ -99,29 +100,37 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
 
         compiling.trace_emit(emit, name, value, schedule)
         return
-    scope = Scope.current()
-    emitted = _destination(scope)
-    if emitted is None:
-        return
-    if schedule is not None and not _is_due(schedule, scope):
-        return
-    frozen = freeze(value() if callable(value) else value, copy_arrays=False)
-    values = emitted.setdefault(name, [])
-    append_value(values, frozen)
+    destinations = [emitted for scope, emitted in _destinations() if _is_due(schedule, scope)]
+    if destinations:
+        frozen = freeze(value() if callable(value) else value, copy_arrays=False)
+        for emitted in destinations:
+            append_value(emitted.setdefault(name, []), frozen)
 
 
-def _destination(scope: Scope | None) -> dict[str, list[Any]] | None:
-    """Where emitted values go now, or None if nothing would read them."""
+def _destinations() -> list[_Collector]:
+    """Where emitted values go now. It is empty if nothing would read them."""
     collector = _collector.get()
     # A run that is started inside another one's evaluation keeps its values to itself.
-    if collector is not None and collector.scope is scope:
-        return collector.emitted
-    if scope is not None and scope.training:
-        return step_values(scope).emitted
-    return None
+    if collector is not None and collector.scope is Scope.current():
+        return [collector]
+    scopes = training_scopes()
+    if len(scopes) == 1:
+        return [_Collector(scopes[0], step_values(scopes[0]).emitted)]
+    # Each run gets the value for now, and `assign_emitted` leaves it with one of them.
+    return [_Collector(scope, context_of(scope).unassigned_values) for scope in scopes]
 
 
-def _is_due(schedule: Schedule, scope: Scope | None) -> bool:
+def assign_emitted(stepping: Scope) -> None:
+    """Give the run that has taken a step what was emitted while it was not clear whose that was."""
+    for name, values in context_of(stepping).unassigned_values.items():
+        step_values(stepping).emitted.setdefault(name, []).extend(values)
+    for scope in training_scopes():
+        context_of(scope).unassigned_values.clear()
+
+
+def _is_due(schedule: Schedule | None, scope: Scope | None) -> bool:
+    if schedule is None:
+        return True
     if scope is None:
         return False
     # A step that is under way is not yet counted in `state.step`.

@@ -11,6 +11,7 @@ import torch
 
 from fnhooks import metrics
 from fnhooks.base import arguments
+from fnhooks.base.kinds import are_equal
 from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
 from fnhooks.current import collecting, current_context, warn_once
@@ -20,6 +21,7 @@ from fnhooks.run.scope import Scope
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
 from fnhooks.training import eval_results
+from fnhooks.training.deciding import last_step_was_skipped, read_to_decide
 from fnhooks.training.evaluation import eval_context, eval_weights
 from fnhooks.tree.spec import HookSpec, factory
 from fnhooks.wrappers import workers
@@ -71,7 +73,7 @@ class _Evaluator:
         self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
-        outputs = self._run_with_retry(state, step)
+        outputs = self._evaluate_with_retry(state, step)
         emitted_means = eval_results.means_over_ranks(outputs.emitted)
         values = eval_results.flattened(emitted_means, self.prefix)
         values |= eval_results.flattened(outputs.returned, self.prefix)
@@ -92,10 +94,10 @@ class _Evaluator:
         per_class = eval_results.by_class(not_drawn)
         return state.record(metrics.to_host(per_class | values)), False
 
-    def _run_with_retry(self, state: State, step: int) -> _Outputs:
+    def _evaluate_with_retry(self, state: State, step: int) -> _Outputs:
         """Run the evaluation, and run it once more if a loader's worker has died."""
         try:
-            return self._run(state, step)
+            return self._evaluate(state, step)
         except Exception as error:
             # A signal to the process group kills loader workers, which shows as any of several
             # errors. This step must still finish, so that the run can pause after it.
@@ -109,9 +111,9 @@ class _Evaluator:
                     f"more; what it counts outside its result is counted again. It was: {error}"
                 )
             workers.drop_dead_workers()
-            return self._run(state, step)
+            return self._evaluate(state, step)
 
-    def _run(self, state: State, step: int) -> _Outputs:
+    def _evaluate(self, state: State, step: int) -> _Outputs:
         with (
             eval_weights(state, self.model_name) as model,
             eval_context(state.model, model),
@@ -131,7 +133,7 @@ class _Evaluator:
         this_evaluation = (self.fn, self.model_name)
         for name in names:
             last_step, last_evaluation = recorded_by.get(name, (None, None))
-            if last_step == step and last_evaluation != this_evaluation:
+            if last_step == step and not are_equal(last_evaluation, this_evaluation):
                 warn_once(
                     (id(self.fn), self.model_name),
                     f"a second evaluate replaces the first one's {name!r}; give it its own prefix=",
@@ -143,7 +145,7 @@ class _Evaluator:
 def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     """Keep a metric's best value and its step in `state.best`. NaN and infinity never count.
 
-    If the metric is on a device, the hook waits for that device whenever it runs.
+    If the metric is on a device, the hook waits for the device whenever it runs.
 
     Args:
         metric: The name of the metric to compare.
@@ -159,7 +161,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     key = metric if name is None else arguments.text("name", name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        latest = metrics.read(state, metric)
+        latest = read_to_decide(state, metric, "track_best")
         return metrics.with_best(state, key, latest, mode), False
 
     return HookSpec(hook, call=hook, key=f"best:{key}", key_content=(metric, mode), together=True)
@@ -178,7 +180,7 @@ def early_stop(
     """End the run when a metric has stopped improving.
 
     Each recorded value counts once, however often the hook runs. NaN and infinity count as an
-    evaluation without improvement. If the metric is on a device, the hook waits for that device.
+    evaluation without improvement. If the metric is on a device, the hook waits for the device.
 
     Args:
         metric: The name of the metric to compare.
@@ -201,7 +203,7 @@ def early_stop(
     key = f"early_stop:{label}"
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        latest = metrics.read(state, metric)
+        latest = read_to_decide(state, metric, "early_stop")
         memory = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
         if latest.step <= memory["step"]:  # This value has been counted already.
             return state, False
@@ -245,7 +247,7 @@ def fail_on_nan(metric: str = "loss") -> Hook:
     def hook(state: State, step: int) -> tuple[State, bool]:
         if metric in state.metrics:
             _check_finite(metric, state.metrics[metric], step)
-        elif not state.metrics.get("skipped"):  # A skipped step leaves its bad values out.
+        elif not last_step_was_skipped():  # A skipped step leaves its bad values out.
             raise metrics.MissingMetric(metric, sorted(state.metrics))
         return state, False
 

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import attrs
+
 from fnhooks import combinators
 from fnhooks.tree import conditions, fractions, spec, triggers
 from fnhooks.tree.events import EVERY_EVENT, Event
@@ -24,16 +26,19 @@ from fnhooks.tree.events import EVERY_EVENT, Event
 Fields = dict[str, Any]
 
 
-def _rebuilt_by(build: Callable[[Fields], object]) -> type:
-    """A class for pickle to make. Given its old fields, an instance turns into today's value."""
+def _rebuilt_by(build: Callable[[Fields], Any], layout: type = triggers.Trigger) -> type:
+    """A class for pickle to make. Given its old fields, an instance turns into today's value.
 
-    class Rebuilt:
-        def __setstate__(self, fields: Fields) -> None:
-            value = build(fields)
-            self.__dict__.update(vars(value))
-            self.__class__ = type(value)  # type: ignore[assignment]
+    An object can only change to a class with its own `layout` in memory.
+    """
 
-    return Rebuilt
+    def set_state(self: object, old: Fields) -> None:
+        value = build(old)
+        object.__setattr__(self, "__class__", type(value))
+        for name, field in attrs.asdict(value, recurse=False).items():
+            object.__setattr__(self, name, field)
+
+    return type("Rebuilt", (layout,), {"__slots__": (), "__setstate__": set_state})
 
 
 def _events(old: Fields) -> Fields:
@@ -77,7 +82,8 @@ _OPERATORS = {
     "Either": _rebuilt_by(lambda old: functools.reduce(operator.or_, old["parts"])),
     "Not": _rebuilt_by(lambda old: ~old["part"]),
     "Combined": _rebuilt_by(
-        lambda old: triggers.HookGroup(old["trigger"], old["hooks"], old["main_only"])
+        lambda old: triggers.HookGroup(old["trigger"], old["hooks"], old["main_only"]),
+        triggers.HookGroup,
     ),
 }
 _ATOMS = {
@@ -91,7 +97,10 @@ _ATOMS = {
     "OnceReached": _rebuilt_by(lambda old: combinators.once_reached(old["k"])),
     "When": _rebuilt_by(lambda old: combinators.when(old["predicate"])),
 }
-_SPECS = {"Call": _rebuilt_by(_call), "Declared": _rebuilt_by(_declared)}
+_SPECS = {
+    "Call": _rebuilt_by(_call, spec.FactoryCall),
+    "Declared": _rebuilt_by(_declared, spec.HookSpec),
+}
 _ON_SPIKE = {"OnSpike": _rebuilt_by(_on_spike)}
 
 

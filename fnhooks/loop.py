@@ -9,36 +9,75 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, SupportsInt, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Literal, Self, SupportsFloat, SupportsInt, TypeAlias, overload
 
 import attrs
 
+from fnhooks import current
 from fnhooks.base import arguments
 from fnhooks.base.kinds import by_name, modules_by_name
-from fnhooks.base.messages import add_note, warn
+from fnhooks.base.messages import add_note, noting, warn
 from fnhooks.combinators import chain
 from fnhooks.context import context_of
 from fnhooks.data import loaders
-from fnhooks.data.feed import Feed
+from fnhooks.data.feed import BatchT, Data, Feed
 from fnhooks.resume.resuming import Resumption
 from fnhooks.run import opening, phases
 from fnhooks.run.clock import Clock
-from fnhooks.run.runtime import Limits, Phase, Runtime
-from fnhooks.run.scope import Scope
-from fnhooks.state import Hook, State, frozen_metrics
+from fnhooks.run.runtime import NO_BATCH, Limits, Phase, Runtime
+from fnhooks.run.scope import Scope, call_within
+from fnhooks.state import Hook, ModelT, OptimizerT, State, frozen_metrics
 from fnhooks.storage import optimizers, stores
 from fnhooks.tree import results
+from fnhooks.tree.plan import open_scopes
 from fnhooks.wrappers import distributed, optim
 
 Resume: TypeAlias = arguments.PathLike | Sequence[arguments.PathLike] | None
+StepResult: TypeAlias = Mapping[str, object] | SupportsFloat | None
 
 _NO_HOOK = chain()
 
 
+@overload
+def fit(
+    state: State[ModelT, OptimizerT],
+    data: Data[BatchT],
+    train_step: Callable[[State[ModelT, OptimizerT], BatchT], StepResult],
+    hook: Hook = _NO_HOOK,
+    *,
+    max_steps: SupportsInt | None = None,
+    max_epochs: SupportsInt | None = None,
+    accumulate: Literal[1] = 1,
+    resume: Resume = None,
+    reopen: bool = False,
+    retune: bool = False,
+    skip_by_index: bool = False,
+    clock: Callable[[], float] | None = None,
+) -> State[ModelT, OptimizerT]: ...
+
+
+@overload
+def fit(
+    state: State[ModelT, OptimizerT],
+    data: Data[Any],
+    train_step: Callable[[State[ModelT, OptimizerT], Any], StepResult],
+    hook: Hook = _NO_HOOK,
+    *,
+    max_steps: SupportsInt | None = None,
+    max_epochs: SupportsInt | None = None,
+    accumulate: SupportsInt,
+    resume: Resume = None,
+    reopen: bool = False,
+    retune: bool = False,
+    skip_by_index: bool = False,
+    clock: Callable[[], float] | None = None,
+) -> State[ModelT, OptimizerT]: ...
+
+
 def fit(
     state: State,
-    data: Iterable[Any],
+    data: Data[Any],
     train_step: Callable[[State, Any], Any],
     hook: Hook = _NO_HOOK,
     *,
@@ -88,13 +127,12 @@ def fit(
     skip_by_index = arguments.flag("skip_by_index", skip_by_index)
     run = Run(state, hook, max_steps, max_epochs, resume, reopen, clock, in_fit=True, retune=retune)
     with run:
-        for batch in run.batches(data, accumulate=accumulate, skip_by_index=skip_by_index):
-            run.step(train_step(run.state, batch))
+        call_within(run._scope, run._train, data, train_step, accumulate, skip_by_index)
     return run.state
 
 
 def running(
-    state: State,
+    state: State[ModelT, OptimizerT],
     hook: Hook = _NO_HOOK,
     *,
     max_steps: SupportsInt | None = None,
@@ -103,7 +141,7 @@ def running(
     reopen: bool = False,
     retune: bool = False,
     clock: Callable[[], float] | None = None,
-) -> Run:
+) -> Run[ModelT, OptimizerT]:
     """`fit` for your own loop. Enter the `Run` that it returns, and call its `step`.
 
     Args:
@@ -148,7 +186,7 @@ def _sources(resume: Resume) -> list[stores.Location]:
     return [stores.location("resume", entry) for entry in resume]
 
 
-class Run:
+class Run(Generic[ModelT, OptimizerT]):
     """What `running` returns: a context manager with `state`, `stopped`, `batches` and `step`.
 
     Examples:
@@ -159,7 +197,7 @@ class Run:
 
     def __init__(
         self,
-        state: State,
+        state: State[ModelT, OptimizerT],
         hook: Hook,
         max_steps: SupportsInt | None,
         max_epochs: SupportsInt | None,
@@ -181,7 +219,8 @@ class Run:
         sources = _sources(resume)
         limits = Limits(_limit("max_steps", max_steps), _limit("max_epochs", max_epochs))
         self._run = Runtime(state, limits, Clock(clock or time.perf_counter))
-        self._context = context_of(Scope(self._run))
+        self._scope = Scope(self._run)
+        self._context = context_of(self._scope)
         self._resumption = Resumption(self._run, self._context, sources, reopen, retune)
         self._hook = chain(hook)
         self._first_epoch = state.epoch
@@ -190,13 +229,13 @@ class Run:
         self._needs_data = in_fit or max_epochs is not None
 
     @property
-    def state(self) -> State:
+    def state(self) -> State[ModelT, OptimizerT]:
         """The state after the last step."""
         return self._run.state
 
     @state.setter
-    def state(self, state: State) -> None:
-        self._run.state = arguments.instance("run.state", state, State)
+    def state(self, state: State[ModelT, OptimizerT]) -> None:
+        self._run.state = self._run.marked(arguments.instance("run.state", state, State))
 
     @property
     def stopped(self) -> bool:
@@ -204,34 +243,58 @@ class Run:
         return self._run.phase is Phase.STOPPED
 
     def __enter__(self) -> Self:
-        run = self._run
-        if run.phase is not Phase.NEW:
+        if self._run.phase is not Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
+        phases.enter(self._run, distributed.world_for_new_run())
+        open_scopes.set((*open_scopes.get(), self._scope))
         try:
-            phases.enter(run, distributed.world_for_new_run())
-            self._resumption.choose_source()
-            run.callbacks.on_start.append(functools.partial(_check_that_it_trains, run))
-            opening.open_hooks(run, self._hook)
-            self._resumption.load()
-            # Where data is sure to follow, the start waits for it, to know the run's length.
-            if not self._needs_data:
-                phases.start(run)
-            # Only now, since `every_epoch` needs `batches` too but must not delay the start.
-            self._needs_data |= phases.needs_epoch_ends(run)
-            if not self._in_fit:
-                self._resumption.enter_block()
+            call_within(self._scope, self._open)
         except BaseException as error:
             self._close(error)
             raise
         return self
 
+    def _open(self) -> None:
+        run = self._run
+        self._resumption.choose_source()
+        run.callbacks.on_start.append(functools.partial(_check_that_it_trains, run))
+        opening.open_hooks(run, self._hook)
+        self._resumption.load()
+        # Where data is sure to follow, the start waits for it, to know the run's length.
+        if not self._needs_data:
+            phases.start(run)
+        # Only now, since `every_epoch` needs `batches` too but must not delay the start.
+        self._needs_data |= phases.needs_epoch_ends(run)
+        if not self._in_fit:
+            self._resumption.enter_block()
+
+    @overload
     def batches(
-        self, data: Iterable[Any], *, accumulate: SupportsInt = 1, skip_by_index: bool = False
+        self, data: Data[BatchT], *, accumulate: Literal[1] = 1, skip_by_index: bool = False
+    ) -> Iterator[BatchT]: ...
+
+    @overload
+    def batches(
+        self, data: Data[Any], *, accumulate: SupportsInt, skip_by_index: bool = False
+    ) -> Iterator[Any]: ...
+
+    def batches(
+        self, data: Any, *, accumulate: SupportsInt = 1, skip_by_index: bool = False
     ) -> Iterator[Any]:
         """The batches to train on, epoch after epoch, from where the run stands until it stops.
 
         `data`, `accumulate` and `skip_by_index` are as for `fit`.
         """
+        with noting("run.batches", self.state.step):
+            batches = call_within(self._scope, self._take_data, data, accumulate, skip_by_index)
+        return self._fetching(batches)
+
+    def _fetching(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A fetch may run the data's code and some hooks, which belong to this run."""
+        while (batch := call_within(self._scope, next, batches, NO_BATCH)) is not NO_BATCH:
+            yield batch
+
+    def _take_data(self, data: Any, accumulate: SupportsInt, skip_by_index: bool) -> Iterator[Any]:
         run = self._run
         group_size = _check_data(data, accumulate)
         is_open = bool(run.callbacks.exits)  # Entering the run adds some, and closing removes all.
@@ -245,7 +308,7 @@ class Run:
             run.limits = attrs.evolve(run.limits, epochs=self._first_epoch + 1)
         feed = Feed(
             data,
-            Scope(run),
+            self._scope,
             self._context.batch_recorder,
             accumulate=group_size,
             look_ahead=phases.needs_epoch_ends(run),
@@ -259,14 +322,21 @@ class Run:
         self._resumption.check_data_of_ended_run(feed)
         return phases.batches(run, feed)
 
-    def step(self, result: Any = None) -> bool:
+    def step(self, result: StepResult = None) -> bool:
         """Count a finished step, record its `result` as `fit` does, and run the hooks.
 
         Returns `True` when it is time to stop.
         """
         if self._run.phase is not Phase.TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
-        return phases.step(self._run, self._metrics_of_step(result))
+        current.assign_emitted(self._scope)
+        return call_within(self._scope, self._finish_step, result)
+
+    def _finish_step(self, result: Any) -> bool:
+        context = self._context
+        context.recorded_before_step = self._run.state.recorded_at
+        context.step_metrics = self._metrics_of_step(result)
+        return phases.step(self._run, context.step_metrics)
 
     def _metrics_of_step(self, result: Any) -> Mapping[str, Any]:
         """What the step has returned and what it has emitted, frozen."""
@@ -278,6 +348,17 @@ class Run:
         batches = context.feed.accumulate if context.feed else 1
         return step_values.merged_with(results.of_step(result), batches)
 
+    def _train(
+        self,
+        data: Any,
+        train_step: Callable[[State, Any], Any],
+        accumulate: SupportsInt,
+        skip_by_index: bool,
+    ) -> None:
+        """The loop of `fit`. The whole of it belongs to this run, so it needs no checks."""
+        for batch in self._take_data(data, accumulate, skip_by_index):
+            self._finish_step(train_step(self._run.state, batch))
+
     def _why_no_step(self) -> str:
         if self.stopped:
             reason = self.state.stop_reason
@@ -287,7 +368,7 @@ class Run:
         return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
+        if error is not None and self._run.phase is Phase.TRAINING:
             add_note(error, "the training step", self.state.step + 1)
         self._close(error)
 
@@ -298,8 +379,9 @@ class Run:
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            phases.close(self._run, error)
+            call_within(self._scope, phases.close, self._run, error)
         finally:
+            open_scopes.set(tuple(scope for scope in open_scopes.get() if scope is not self._scope))
             self._context.clear()
 
 

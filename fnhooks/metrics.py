@@ -65,8 +65,6 @@ def read(state: State, name: str) -> MetricValue:
         return local
     recorded = [entry for entry in ranks.gather(local, name) if entry is not None]
     if not recorded:
-        if state.metrics.get("skipped"):  # Every step so far was skipped, and its values dropped.
-            return MetricValue(math.nan, step=-1)
         raise MissingMetric(name, sorted(state.metrics))
     latest_step = max(entry.step for entry in recorded)
     values = [entry.value for entry in recorded if entry.step == latest_step]
@@ -151,6 +149,17 @@ def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return result
 
 
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The values of nested mappings by their paths: `{"d": {"loss": 1}}` is `{"d/loss": 1}`."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flattened(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
 def append_value(values: list[Any], value: Any) -> None:
     """Add to the values that one metric has had within a step or an evaluation.
 
@@ -228,6 +237,11 @@ class WeightedMetrics(dict[str, Any]):
     weights: MetricWeights
 
 
+def is_of_skipped_step(step_metrics: Mapping[str, Any]) -> bool:
+    """Whether `backprop` has skipped the step. A user's own metric `skipped` does not say so."""
+    return isinstance(step_metrics, WeightedMetrics) and step_metrics.weights.skipped
+
+
 @attrs.define
 class StepValues:
     """What `emit` and `backprop` have noted during a step, besides the result that it returns."""
@@ -247,9 +261,12 @@ class StepValues:
         merged = WeightedMetrics(frozen_metrics(values))
         # Freezing has copied the means. `contribution` compares with `is`, so it needs the copies.
         totals = self.weights.totals
-        for name, (mean, total) in totals.items():
-            if name in values and values[name] is mean:
-                totals[name] = BatchTotal(merged[name], total)
+        if totals:
+            originals = flattened(values)
+            copies = flattened(merged)
+            for name, (mean, total) in totals.items():
+                if name in originals and originals[name] is mean:
+                    totals[name] = BatchTotal(copies[name], total)
         merged.weights = self.weights
         return merged
 

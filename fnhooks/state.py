@@ -8,15 +8,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    Self,
+    SupportsInt,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    cast,
+    final,
+    overload,
+)
 
 import attrs
 from torch import nn
+from typing_extensions import TypeVar
 
 from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict, freeze, with_item
 from fnhooks.base.kinds import has_state_dict, is_generator
 from fnhooks.base.messages import describe, warn
+
+ModelT = TypeVar("ModelT", covariant=True, default=Any)
+OptimizerT = TypeVar("OptimizerT", covariant=True, default=Any)
+_NewModel = TypeVar("_NewModel")
+_NewOptimizer = TypeVar("_NewOptimizer")
+_NOTHING = cast(Any, None)  # As a default, it leaves the field's type open.
 
 
 class Best(NamedTuple):
@@ -87,26 +107,26 @@ def _extras(extras: Mapping[str, Any]) -> Mapping[str, Any]:
     return FrozenDict(extras)
 
 
-def _count(value: Any) -> int:
+def _count(value: SupportsInt) -> int:
     return arguments.integer("each of step, epoch and epoch_step", value, minimum=0)
 
 
-def _length(value: Any) -> int | None:
+def _length(value: SupportsInt | None) -> int | None:
     name = "each of max_steps and steps_per_epoch"
     return None if value is None else arguments.integer(name, value, minimum=0)
 
 
-def _stop_reason(value: Any) -> str | None:
+def _stop_reason(value: str | None) -> str | None:
     if not isinstance(value, str | None):
         raise TypeError(f"stop_reason must be a str, got {value!r}")
     return value
 
 
-def _paused(value: Any) -> bool:
+def _paused(value: bool) -> bool:
     return arguments.flag("paused", value)
 
 
-def _timing(value: Any) -> Timing:
+def _timing(value: tuple[float, float, float, float]) -> Timing:
     if not isinstance(value, tuple) or len(value) != len(Timing._fields):
         raise TypeError(f"timing must be a Timing(elapsed=...), got {value!r}")
     return Timing(*value)
@@ -142,10 +162,32 @@ def frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
     return frozen
 
 
+class _Changes(TypedDict, total=False):
+    """What `evolve` takes besides the model and the optimizer, which change the state's type."""
+
+    extras: Mapping[str, Any]
+    step: SupportsInt
+    max_steps: SupportsInt | None
+    epoch: SupportsInt
+    epoch_step: SupportsInt
+    steps_per_epoch: SupportsInt | None
+    batch: Any
+    metrics: Mapping[str, Any]
+    recorded_at: Mapping[str, int]
+    best: Mapping[str, tuple[float, int]]
+    timing: tuple[float, float, float, float]
+    memory: Mapping[str, Any]
+    stop_reason: str | None
+    paused: bool
+
+
 @final
 @attrs.frozen(slots=False)
-class State:
+class State(Generic[ModelT, OptimizerT]):
     """Where a run stands. It never changes: its methods return a new one.
+
+    For a type checker, `State[Net, Adam]` has a model and an optimizer of those types. In a bare
+    `State`, both are `Any`.
 
     The model, optimizer and extras are shared references, so an old state sees today's weights. So
     does a metric that is a tensor of several elements, if you change that tensor in place.
@@ -176,8 +218,9 @@ class State:
         ({}, {'loss': 0.5}, {'seen': [1, 2]})
     """
 
-    model: Any = attrs.field(default=None, converter=_one_or_named, repr=False)
-    optimizer: Any = attrs.field(default=None, converter=_one_or_named, repr=False)
+    # A converter would hide their types from a type checker, so `__attrs_post_init__` calls it.
+    model: ModelT = attrs.field(default=_NOTHING, repr=False)
+    optimizer: OptimizerT = attrs.field(default=_NOTHING, repr=False)
     extras: Mapping[str, Any] = attrs.field(
         factory=dict, converter=_extras, repr=False, kw_only=True
     )
@@ -198,11 +241,43 @@ class State:
     paused: bool = attrs.field(default=False, converter=_paused, kw_only=True)
     # The run's id and data position, so that a returned state can be passed in again.
     _bookmark: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
+    # A run sets this in its states, through `replace`, to tell them from another open run's.
+    _run_token: ClassVar[object] = None
 
     def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "model", _one_or_named(self.model))
+        object.__setattr__(self, "optimizer", _one_or_named(self.optimizer))
         model_is_an_optimizer = hasattr(self.model, "param_groups")
         if model_is_an_optimizer and isinstance(self.optimizer, nn.Module | None):
             warn("State takes the model first and then the optimizer; these look swapped")
+
+    @property
+    def progress(self) -> float:
+        """The finished part of the run, from 0 to 1. It raises if the run's length is not known."""
+        if self.max_steps is None:
+            raise ValueError(
+                "state.progress needs the run's length, got max_steps=None; pass max_steps, or "
+                "data that has a len()"
+            )
+        return min(1.0, self.step / self.max_steps) if self.max_steps else 1.0
+
+    @overload
+    def evolve(self, **changes: Unpack[_Changes]) -> Self: ...
+
+    @overload
+    def evolve(
+        self, *, model: _NewModel, optimizer: _NewOptimizer, **changes: Unpack[_Changes]
+    ) -> State[_NewModel, _NewOptimizer]: ...
+
+    @overload
+    def evolve(
+        self, *, model: _NewModel, **changes: Unpack[_Changes]
+    ) -> State[_NewModel, OptimizerT]: ...
+
+    @overload
+    def evolve(
+        self, *, optimizer: _NewOptimizer, **changes: Unpack[_Changes]
+    ) -> State[ModelT, _NewOptimizer]: ...
 
     def evolve(self, **changes: Any) -> State:
         """A new state with the fields in `changes` changed."""
@@ -213,16 +288,16 @@ class State:
                 changes[name] = convert(value)
         return replace(self, changes)
 
-    def record(self, metrics: Mapping[str, Any]) -> State:
+    def record(self, metrics: Mapping[str, Any]) -> Self:
         """A new state with these `metrics`, detached, recorded at this step."""
         return replace(self, recording(self, frozen_metrics(metrics), self.step))
 
-    def remember(self, key: str, value: Any) -> State:
+    def remember(self, key: str, value: Any) -> Self:
         """A new state with a frozen copy of `value` in its memory under `key`."""
         memory = with_item(self.memory, arguments.text("key", key), freeze(value))
         return replace(self, {"memory": memory})
 
-    def pause(self, reason: str) -> State:
+    def pause(self, reason: str) -> Self:
         """A new state that, returned with `True`, pauses the run for this `reason`."""
         return replace(self, {"stop_reason": arguments.text("reason", reason), "paused": True})
 
@@ -233,7 +308,7 @@ Predicate: TypeAlias = Callable[[State, int], object]
 
 _CONVERTERS: dict[str, Any] = {
     field.name: field.converter for field in attrs.fields(State) if not field.name.startswith("_")
-}
+} | {"model": _one_or_named, "optimizer": _one_or_named}
 
 
 def replace(state: State, changes: dict[str, Any]) -> State:
@@ -242,8 +317,7 @@ def replace(state: State, changes: dict[str, Any]) -> State:
     It runs several times a step. `__init__` would convert every field again each time.
     """
     new = object.__new__(State)
-    new.__dict__.update(state.__dict__)
-    new.__dict__.update(changes)
+    object.__setattr__(new, "__dict__", state.__dict__ | changes)
     return new
 
 

@@ -36,6 +36,7 @@ from support import (
     network,
     noisy_mse,
     noting,
+    passing_on,
     pause_at,
     rows_in,
     run,
@@ -651,6 +652,27 @@ def rank_0_keeps_the_record_and_draws_and_all_excuse_a_changed_config():
     with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="scale: was 1"):
         attempt(2)
     assert json.loads(Path("a/run.json").read_text())["config"] == {"scale": 2, "rank": 0}
+
+
+@scenario
+def wrappers_change_nothing_and_a_mean_covers_all_ranks():
+    def hooks(folder, wrap):
+        log = fh.log(fh.jsonl(f"{folder}/log"))
+        on_rank_1 = fh.when(lambda state, step: RANK == 1 and step % 2 == 0)
+        return (
+            wrap(judge(folder)),
+            on_rank_1(wrap(fh.mean("loss")), wrap(log)),
+            fh.main_process(wrap(fh.at(8)(log))),
+            wrap(fh.checkpoint(folder)),
+            wrap(end_at(7 + RANK)),
+        )
+
+    unbroken = train(ddp_state(), *hooks("a", fh.chain))
+    train(ddp_state(), *hooks("b", passing_on), pause_at(4))
+    assert_same_run(train(ddp_state(7), *hooks("b", passing_on), resume="b"), unbroken)
+    rows = rows_in("b/log")
+    assert rows == rows_in("a/log") and [row["step"] for row in rows] == [2, 4, 6, 7]
+    assert all(row["train/loss"] == row["loss"] for row in rows[:3])
 
 
 @scenario

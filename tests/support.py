@@ -1,5 +1,6 @@
 """Small models, data and runs that several test files use."""
 
+import functools
 import json
 import os
 import random
@@ -39,6 +40,16 @@ def fired(trigger, steps, *others, **options):
     seen = []
     run(fh.chain(trigger(noting(seen)), *others), steps, **options)
     return seen
+
+
+def passing_on(hook):
+    """A user's wrapper that changes nothing."""
+
+    @functools.wraps(hook)
+    def wrapper(state, step):
+        return hook(state, step)
+
+    return wrapper
 
 
 def end_at(k):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Clock, NoLength, end_at, fired, noting, pause_at, run
+from support import Clock, NoLength, end_at, fired, noting, passing_on, pause_at, run
 
 import fnhooks as fh
 from fnhooks.testing import schedules, triggers
@@ -15,10 +15,12 @@ from fnhooks.tree import triggers as tree
 
 EPOCH = 4
 
-# A tree is None (a hook), a list of trees (a chain) or (trigger, tree).
+# A tree is None (a hook), a list of trees (a chain), (trigger, tree) or (passing_on, tree).
 trees = st.recursive(
     st.none(),
-    lambda inner: st.lists(inner, max_size=3) | st.tuples(triggers(20), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.tuples(triggers(20) | st.just(passing_on), inner)
+    ),
     max_leaves=8,
 )
 
@@ -40,7 +42,7 @@ def leaves(tree, above=(), path=()):
         return [(path, above)]
     if isinstance(tree, list):
         return [leaf for i, t in enumerate(tree) for leaf in leaves(t, above, (*path, i))]
-    return leaves(tree[1], (*above, tree[0]), path)
+    return leaves(tree[1], above if tree[0] is passing_on else (*above, tree[0]), path)
 
 
 def level(trigger, step, moment):

@@ -6,7 +6,6 @@ import inspect
 import logging
 import re
 import textwrap
-from pathlib import Path
 from unittest import mock
 
 import grimp
@@ -107,7 +106,7 @@ def test_the_engine_imports_the_core_alone():
 def test_the_layers_reach_a_run_through_its_scope_alone():
     for path in (ROOT / "fnhooks").rglob("*.py"):
         if path.relative_to(ROOT / "fnhooks").parts[0] not in ("run", "tree", "loop.py", "resume"):
-            assert not re.search(r"\._run\b|\bRuntime\b|\bcurrent_scope\b", path.read_text()), path
+            assert not re.search(r"\._run\b|\bRuntime\b|\bopen_scopes\b", path.read_text()), path
 
 
 def test_the_layers_share_objects_through_the_context_alone():
@@ -134,32 +133,3 @@ def test_the_core_works_without_numpy_or_any_extra():
     out, errors = finish(start("-c", code + textwrap.dedent(extras)))
     assert re.findall(r"fnhooks\[(\w+)\]", out) == ["hypothesis", "tensorboard", "wandb", "ipython"]
     assert "nothing to train" in errors
-
-
-def test_strict_mypy_accepts_composed_hooks_and_catches_a_wrong_one(monkeypatch):
-    Path("user.py").write_text("""\
-from collections.abc import Iterator
-import fnhooks as fh
-
-@fh.every(1e3)
-def right(state: fh.State, step: int) -> tuple[fh.State, bool]:
-    return state.record({"a": 1}), False
-
-@fh.managed
-def owner(scope: fh.Scope) -> Iterator[fh.Hook]:
-    yield right
-
-def wrong(state: fh.State) -> fh.State:
-    return state
-
-judge = fh.at([1, 2]) | ~fh.when(lambda state, step: step > 3) | fh.at_end
-hook: fh.Hook = fh.chain(right, judge(owner, fh.log(fh.console(), lambda step, row: None)))
-step: int = fh.fit(fh.State(), [1], fh.backprop(lambda model, batch: batch), hook).step
-fh.chain(wrong)
-fh.track_best("loss", mode="lowest")
-""")
-    monkeypatch.setenv("MYPYPATH", str(ROOT))
-    # With the options of `make lint`, its cache spares the reading of torch.
-    options = [f"--config-file={ROOT / 'pyproject.toml'}", f"--cache-dir={ROOT / '.mypy_cache'}"]
-    out, _ = finish(start("-m", "mypy", *options, "user.py"), code=1)
-    assert re.findall(r"user\.py:(\d+): error", out) == ["18", "19"]

@@ -104,7 +104,7 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
         return FrozenDeque([freeze(item, copy_arrays) for item in value], value.maxlen)
     if isinstance(value, bytearray):
         return bytes(value)
-    if copy_arrays and hasattr(value, "__array__"):
+    if hasattr(value, "__array__") and (copy_arrays or getattr(value, "size", None) == 1):
         return copy.copy(value)
     return value
 

@@ -50,3 +50,11 @@ def is_scalar(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.dtype.is_complex
     return arguments.as_scalar(value) is not None
+
+
+def are_equal(left: object, right: object) -> bool:
+    """`==`, for values that may hold tensors or arrays. Two of those count as different."""
+    try:
+        return bool(left == right)
+    except (RuntimeError, ValueError):
+        return False

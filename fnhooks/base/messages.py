@@ -48,12 +48,13 @@ def add_note(error: BaseException, name: str, step: int) -> None:
 
 def describe(value: Any) -> str:
     """A short name for messages and reprs, with no memory address and no listing of layers."""
+    if inspect.isfunction(value) and _is_ours(inspect.unwrap(value)):
+        return repr(inspect.unwrap(value))  # A user's wrapper reads as the hook that it wraps.
     if inspect.isroutine(value):
         return str(value.__name__)
     if isinstance(value, functools.partial):
         return describe(value.func)
-    is_ours = type(value).__module__.startswith("fnhooks.")
-    if is_ours and attrs.has(type(value)):
+    if _is_ours(value):
         return repr(value)
     if isinstance(value, str | PurePath):
         without_secrets = redacted(str(value))
@@ -63,6 +64,11 @@ def describe(value: Any) -> str:
     if " at 0x" in text or "\n" in text:
         return f"<{type(value).__name__}>"
     return text
+
+
+def _is_ours(value: Any) -> bool:
+    """Whether it is a hook, a trigger or another value of ours, whose repr is short."""
+    return type(value).__module__.startswith("fnhooks.") and attrs.has(type(value))
 
 
 def redacted(text: str, url: str | None = None) -> str:
@@ -97,3 +103,19 @@ def _secrets_in(url: str) -> list[str]:
     if _URL_WITH_CONTAINER.match(match[0]):
         return [part for part in secrets if part != match["credentials"]]
     return secrets
+
+
+class noting:
+    """`with noting(name, step):` adds that note to an exception that the block raises."""
+
+    def __init__(self, name: str, step: int) -> None:
+        self._name = name
+        self._step = step
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Not a `contextmanager`, which cannot pass on an exception that is a frozen dataclass.
+        if error is not None:
+            add_note(error, self._name, self._step)

@@ -29,3 +29,5 @@ NOT_STORED_AS_NOTES = (CONFIG, BLOCK_RNG, FROZEN_CHECKSUMS)
 LOG_PREFIX = "log:"
 # The path and the last row of a JSON Lines log, and how many logs had been set aside beside it.
 JSONL_PREFIX = "jsonl:"
+# The sums of a `mean`, which are in `state.memory` alone.
+MEAN_PREFIX = "mean:"

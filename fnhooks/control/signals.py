@@ -21,6 +21,7 @@ from typing import Any
 from fnhooks.base.messages import warn
 from fnhooks.context import context_of
 from fnhooks.control.stops import warn_if_nothing_saves
+from fnhooks.run.phases import LOOP_WAS_LEFT
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.tree.spec import factory, no_op
@@ -89,15 +90,31 @@ class _SignalPause:
         self.fatal = [number for number in self.owned if _has_default_handler(number)]
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
-        if not self.received:
+        reason = _stop_reason(self.received[0]) if self.received else self._reason_of_owner()
+        if reason is None:
             return state, False
-        return state.pause(_stop_reason(self.received[0])), True
+        return state.pause(reason), True
 
-    def on_stop(self, state: State) -> None:
+    def _reason_of_owner(self) -> str | None:
+        """Why the run that owns a signal has paused, if it is for that signal.
+
+        That run is then open beside this one, in the user's own loop, and this one must pause too.
+        """
+        for number in self.watched - self.owned:
+            owner = _owners.get(number)
+            if owner is not None and owner.state.stop_reason == _stop_reason(number):
+                return _stop_reason(number)
+        return None
+
+    def on_stop(self, state: State) -> State | None:
         is_fatal = any(state.stop_reason == _stop_reason(number) for number in self.fatal)
         if is_fatal and self.reraise:
             # The process is about to die, so the feed may fetch one more batch to fingerprint.
             context_of(self.scope).batch_recorder.is_dying = True
+        reason = self._reason_of_owner()
+        if reason is not None and state.stop_reason == LOOP_WAS_LEFT:
+            return state.pause(reason)  # The loop was left because the other run has paused.
+        return None
 
     @contextlib.contextmanager
     def handling_signals(self) -> Iterator[None]:
@@ -105,7 +122,7 @@ class _SignalPause:
         with _recording_signals(self.owned, self.received), _owning(self.owned, self.run):
             yield
         # A rank that has paused for another rank's signal must not look finished either.
-        for number in self.watched:
+        for number in self.owned:
             if self.scope.state.stop_reason == _stop_reason(number):
                 self.received.append(number)
         if self.received and self.reraise:

@@ -13,9 +13,10 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import attrs
+from typing_extensions import TypeVar
 
 from fnhooks.base import fingerprints, nested, ranks, rng
 from fnhooks.base.messages import warn
@@ -29,7 +30,20 @@ from fnhooks.state import State, Stop
 _RAN_OUT = Stop(False, "the data ran out: it is a one-shot iterator")
 
 
-class Group(list[Any]):
+BatchT = TypeVar("BatchT", default=Any)
+_Item = TypeVar("_Item", covariant=True)
+
+
+class _Indexable(Protocol[_Item]):
+    """What a `for` loop can take by index, as it does a `Dataset`."""
+
+    def __getitem__(self, index: int, /) -> _Item: ...
+
+
+Data: TypeAlias = Iterable[BatchT] | _Indexable[BatchT]
+
+
+class Group(list[BatchT]):
     """The batches of one step under `accumulate=`. Its type tells it from a batch that is a list.
 
     Examples:

@@ -361,8 +361,7 @@ class _Log:
     def _local_values(self, state: State, window: Window) -> dict[str, Any]:
         """This rank's part of the row: for each metric, its `Totals` or its latest value."""
         local: dict[str, Any] = {}
-        for name, value in state.metrics.items():
-            is_new = self._is_new(name, state, window)
+        for name, value, is_new in self._columns(state, window):
             reduction = self._options.reductions.get(name)
             sums = window.sums.get(name)
             if self.draws(name):
@@ -377,6 +376,19 @@ class _Log:
             elif is_new and value is not None and name not in window.non_scalar_outputs:
                 self._warn_left_out(name, state)
         return local
+
+    def _columns(self, state: State, window: Window) -> Iterator[tuple[str, Any, bool]]:
+        """Each metric's name, latest value and `_is_new`. A nested one is named `outer/inner`."""
+        names = set()
+        for outer, outer_value in state.metrics.items():
+            is_new = self._is_new(outer, state, window)
+            for name, value in metrics.flattened({outer: outer_value}).items():
+                names.add(name)
+                yield name, value, is_new
+        # A later step's mapping may lack a key, and a checkpoint saves no mapping at all.
+        for name in window.sums:
+            if "/" in name and name not in names:
+                yield name, None, False
 
     def _is_new(self, name: str, state: State, window: Window) -> bool:
         """Whether the metric's latest value was recorded after the last row was written."""

@@ -124,8 +124,17 @@ class Window:
 
     def add_step(self, state: State, values: Mapping[str, Any]) -> None:
         """Add a training step's values, and what hooks have recorded since the step before."""
+        self.add_step_values(state.step, values)
+        self.add_recorded(state)
+
+    def add_step_values(
+        self, step: int, values: Mapping[str, Any], names: Container[str] | None = None
+    ) -> None:
+        """Add a training step's values, or those in `names`. Nested ones count as `outer/inner`."""
         weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
-        for name, value in values.items():
+        for name, value in metrics.flattened(values).items():
+            if names is not None and name not in names:
+                continue
             if not is_scalar(value):
                 self.non_scalar_outputs.add(name)
                 continue
@@ -137,9 +146,8 @@ class Window:
             else:
                 weight, total = weights.contribution(name, value)
                 sums.add_weighted(value, weight, total)
-            sums.last_step = state.step
+            sums.last_step = step
             sums.from_hook = False
-        self.add_recorded(state)
 
     def add_recorded(self, state: State) -> None:
         """Add the scalars in `state.metrics` that are not counted yet. No step counts twice."""
@@ -157,15 +165,9 @@ class Window:
             sums.add(value)
             sums.last_step = step
 
-    def reduce(self, topic: str, names: Container[str] | None = None) -> dict[str, Totals]:
-        """The totals over all ranks of the metrics in `names`, or by default of every metric.
-
-        All ranks must call it, with the same `topic`. Call `add_recorded` first.
-        """
-        local = {}
-        for name, sums in self.sums.items():
-            if names is None or name in names:
-                local[name] = sums.totals()
+    def reduce(self, topic: str) -> dict[str, Totals]:
+        """Each metric's totals over all ranks. All ranks must call it, with the same `topic`."""
+        local = {name: sums.totals() for name, sums in self.sums.items()}
         return reduce_over_ranks(local, topic)
 
 
@@ -216,9 +218,15 @@ def _join_stored(start_step: int, windows: list[Mapping[str, Any]]) -> dict[str,
     return {
         "step": start_step,
         "sums": merge_with(_join_entries, [stored.get("sums", {}) for stored in windows]),
-        "totals": merge_with(sum, [stored.get("totals", {}) for stored in windows]),
+        "totals": merge_with(sum, [_stored_totals(stored) for stored in windows]),
         "recorded": merge_with(_join_entries, [stored.get("recorded", {}) for stored in windows]),
     }
+
+
+def _stored_totals(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Each metric's plain total, which is stored only where it differs from the weighted sum."""
+    weighted_sums = {name: sums[0] for name, sums in stored.get("sums", {}).items()}
+    return weighted_sums | dict(stored.get("totals", {}))
 
 
 def _join_entries(entries: list[Sequence[Any]]) -> tuple[Any, ...]:

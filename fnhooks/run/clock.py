@@ -20,6 +20,7 @@ class Clock:
         self._counted_until = 0.0  # The reading up to which `timing.elapsed` has counted.
         self._hooks_ended = 0.0
         self._fetch_ended = 0.0
+        self._is_stopped = False
 
     def start(self) -> None:
         """Begin to count. Opening the hooks and loading a checkpoint are no part of `elapsed`."""
@@ -63,11 +64,19 @@ class Clock:
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         """Leave the time of the block out."""
+        if self._is_stopped:  # An outer block leaves it out already.
+            yield
+            return
+        self._is_stopped = True
         began = self.read()
-        yield
-        seconds = self.read() - began
-        self._counted_until += seconds
-        self._hooks_ended += seconds
+        try:
+            yield
+        finally:
+            seconds = self.read() - began
+            self._is_stopped = False
+            self._counted_until += seconds
+            self._hooks_ended += seconds
+            self._fetch_ended += seconds
 
     def _take_uncounted(self) -> float:
         now = self.read()

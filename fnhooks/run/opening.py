@@ -17,7 +17,8 @@ from fnhooks.tree.conditions import OnCount, count_key, missing_count
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookNode, Node
 from fnhooks.tree.spec import identity, no_op, spec_of
-from fnhooks.tree.triggers import HookGroup, HookPath, as_group, hook_paths
+from fnhooks.tree.triggers import HookGroup, HookPath, as_group, hook_paths, wrapped_hook
+from fnhooks.tree.wrapping import WrapperNode
 
 
 def open_hooks(run: Runtime, hook: Hook) -> None:
@@ -72,6 +73,9 @@ class _Opener:
 
     def make_node(self, hook: Hook, main_only: bool) -> Node:
         """The node for a single hook. For a managed one, it calls what that has yielded."""
+        if wrapped := wrapped_hook(hook):
+            nodes = as_group(wrapped).to_node(self.make_node, main_only)
+            return WrapperNode(hook, wrapped, nodes, main_only)
         # One `log` that stands both inside and outside `main_process` needs all ranks in both.
         main_only = main_only and identity(hook) not in self.open_on_all_ranks
         node = HookNode(hook, main_only)
@@ -92,7 +96,9 @@ class _Opener:
 def _needs_own_nodes(hook: Hook) -> bool:
     """Whether a hook that a managed one has yielded is more than a function to call."""
     spec = spec_of(hook)
-    return isinstance(hook, HookGroup) or bool(spec.open or spec.key or spec.together)
+    if isinstance(hook, HookGroup) or wrapped_hook(hook):
+        return True
+    return bool(spec.open or spec.key or spec.together)
 
 
 def _warn_if_triggers_differ(paths: list[HookPath]) -> None:

@@ -16,29 +16,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fnhooks.base import ranks
-from fnhooks.base.messages import add_note, logger
+from fnhooks.base.messages import add_note, logger, noting
 from fnhooks.run.runtime import NO_BATCH, Batches, Callbacks, EpochBoundary, Phase, Runtime
-from fnhooks.run.scope import Scope
 from fnhooks.state import Stop, recording, replace
 from fnhooks.tree.events import Event
-from fnhooks.tree.plan import GroupNode, HookPass, current_scope
+from fnhooks.tree.plan import GroupNode, HookPass
+
+LOOP_WAS_LEFT = "the loop was left"
 
 
 def enter(run: Runtime, world: ranks.World) -> None:
     """Whatever happens from here on, the caller must `close` the run."""
     run.phase = Phase.OPEN
-    run.enter(_as_current_run(run))
+    run.world = world
     run.enter(ranks.use_world(world))
     run.enter(_barrier_unless_failed())  # torchrun would end a rank that is still saving.
-
-
-@contextlib.contextmanager
-def _as_current_run(run: Runtime) -> Iterator[None]:
-    token = current_scope.set(Scope(run))
-    try:
-        yield
-    finally:
-        current_scope.reset(token)
 
 
 @contextlib.contextmanager
@@ -87,6 +79,7 @@ def take_data(run: Runtime, feed: Batches) -> None:
     if run.phase is Phase.OPEN:
         start(run)
     elif run.phase is Phase.TRAINING:
+        run.phase = Phase.HOOKS
         run.state = run.limits.with_lengths(run.state, feed)
         _validate_triggers(run)
         _after_hooks(run, None)
@@ -167,7 +160,8 @@ def _count_step(run: Runtime, metrics: Mapping[str, Any]) -> EpochBoundary | Non
         changes["batch"] = run.pending_batch
         run.pending_batch = NO_BATCH
         if run.feed.at_epoch_boundary:
-            boundary = run.feed.ends_epoch()  # It may have to fetch the next batch to know.
+            with noting("the data", state.step + 2):
+                boundary = run.feed.ends_epoch()  # It may have to fetch the next batch to know.
             changes["timing"] = run.clock.add_data_time(changes["timing"])
     if boundary:
         changes["epoch"] = state.epoch + 1
@@ -233,7 +227,7 @@ def _finish(run: Runtime) -> None:
     if run.phase is Phase.TRAINING:
         if run.feed and run.pending_batch is not NO_BATCH:
             run.feed.put_back(run.pending_batch)
-        _after_hooks(run, Stop(paused=False, reason="the loop was left"))
+        _after_hooks(run, Stop(paused=False, reason=LOOP_WAS_LEFT))
     if run.phase is not Phase.STOPPED:  # A hook has raised, and the user has caught that.
         return
     for callback in run.callbacks.before_at_end:

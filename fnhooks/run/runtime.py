@@ -18,9 +18,10 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 import attrs
 
 from fnhooks.base import ranks
+from fnhooks.base.kinds import are_equal
 from fnhooks.base.messages import describe
 from fnhooks.run.clock import Clock
-from fnhooks.state import Hook, State, Stop
+from fnhooks.state import Hook, State, Stop, replace
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookPass
 from fnhooks.tree.triggers import HookPath
@@ -167,7 +168,9 @@ class Callbacks:
 
 class Runtime:
     def __init__(self, state: State, limits: Limits, clock: Clock) -> None:
-        self.state = state
+        self.token = object()  # The run's states carry it, so that `scope_of` can find their run.
+        self.state = self.marked(state)
+        self.world = ranks.World()
         self.limits = limits
         self.clock = clock
         self.phase = Phase.NEW
@@ -185,6 +188,10 @@ class Runtime:
         self._claims: dict[str, tuple[object, object]] = {}  # By key: its owner, and the hook.
         self._numbers_used: Counter[str] = Counter()
 
+    def marked(self, state: State) -> State:
+        """The state as one of this run's."""
+        return replace(state, {"_run_token": self.token})
+
     def enter(self, resource: AbstractContextManager[object]) -> None:
         """Enter `resource` now, and leave it when the run closes."""
         resource.__enter__()
@@ -196,7 +203,7 @@ class Runtime:
     def claim(self, key: str, owner: object, hook: object) -> None:
         """Reserve a key for `owner`, or raise, naming `hook`, if an unequal owner has it."""
         first_owner, first_hook = self._claims.setdefault(key, (owner, hook))
-        if first_owner is not owner and first_owner != owner:
+        if first_owner is not owner and not are_equal(first_owner, owner):
             raise ValueError(
                 f"{describe(first_hook)} and {describe(hook)} would both use {key!r}. Give one of "
                 "them a name= of its own (or its own folder or file), or join their triggers with |"

@@ -19,7 +19,7 @@ from fnhooks.run.runtime import Effect, Phase, Runtime, StepCallback, Wrapper
 from fnhooks.state import Hook, State, Stop
 from fnhooks.tree import results
 from fnhooks.tree.events import Event
-from fnhooks.tree.plan import current_scope
+from fnhooks.tree.plan import open_scopes
 from fnhooks.tree.spec import HookSpec, identity, spec_of
 from fnhooks.tree.triggers import Trigger
 
@@ -77,9 +77,12 @@ class Scope:
 
     @staticmethod
     def current() -> Scope | None:
-        """The scope of the run that is open on this thread, for a step or a plain hook."""
-        scope: Scope | None = current_scope.get()
-        return scope
+        """The scope of the run that is open on this thread, for a step or a plain hook.
+
+        In your own loop over several runs, outside their hooks, it is that of the last one opened.
+        """
+        scopes: tuple[Scope, ...] = open_scopes.get()
+        return scopes[-1] if scopes else None
 
     def shared(self, kind: type[T]) -> T:
         """The one object of the class `kind` that all hooks of this run get. It is not saved.
@@ -150,8 +153,9 @@ class Scope:
         """
         hook = self._hook
         hook_pass = self._run.hook_pass
-        if hook is None and hook_pass and hook_pass.latest_hook:
-            hook = hook_pass.latest_hook.hook
+        running = hook_pass.running_hook() if hook_pass else None
+        if hook is None and running is not None:
+            hook = running.hook
         own = identity(hook)
         return [path.trigger for path in self._run.hook_paths if identity(path.hook) == own]
 
@@ -270,12 +274,12 @@ class Scope:
                 call = wrap(name, call)
             try:
                 result = call(*args)
+                if result is None or check_result is None:
+                    return result
+                return check_result(result, args[0], name)
             except BaseException as error:
                 add_note(error, name, run.state.step)
                 raise
-            if result is None or check_result is None:
-                return result
-            return check_result(result, args[0], name)
 
         return guarded
 
@@ -293,3 +297,29 @@ class Scope:
         if not callable(hook):
             raise TypeError(f"{self._name} must yield a hook, got {describe(hook)}")
         return hook
+
+
+def training_scopes() -> list[Scope]:
+    """The runs whose training step may be under way. Only a user's own loop can have several."""
+    return [scope for scope in open_scopes.get() if scope.training]
+
+
+def scope_of(state: State) -> Scope | None:
+    """The open run that this state comes from, or else the current one."""
+    scopes: tuple[Scope, ...] = open_scopes.get()
+    for scope in scopes:
+        if scope._run.token is state._run_token:
+            return scope
+    return Scope.current()
+
+
+def call_within(scope: Scope, function: Callable[..., T], *args: Any) -> T:
+    """Call `function(*args)` with this run as the only current one, though others may be open."""
+    if open_scopes.get() == (scope,):
+        return function(*args)
+    token = open_scopes.set((scope,))
+    try:
+        with ranks.use_world(scope._run.world):
+            return function(*args)
+    finally:
+        open_scopes.reset(token)

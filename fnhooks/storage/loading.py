@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import attrs
 import torch
@@ -23,6 +23,36 @@ class LeftOut(NamedTuple):
 
     missing_keys: list[str]  # These are in the model, and not in the file.
     unexpected_keys: list[str]  # These are in the file, and not in the model.
+
+
+@overload
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    strict: Literal[True] = True,
+) -> None: ...
+
+
+@overload
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    strict: Literal[False],
+) -> LeftOut: ...
+
+
+@overload
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    strict: bool,
+) -> LeftOut | None: ...
 
 
 def load_weights(

@@ -86,7 +86,9 @@ def contents_of(state: fh.State) -> StateContents:
     }
     # A log writes a row when the run pauses, so its sums differ after a resume by design.
     memory = {
-        key: value for key, value in state.memory.items() if not key.startswith(notes.LOG_PREFIX)
+        key: value
+        for key, value in state.memory.items()
+        if not key.startswith((notes.LOG_PREFIX, notes.MEAN_PREFIX))
     }
     return StateContents(
         metrics=metrics,

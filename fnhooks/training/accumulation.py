@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -51,6 +51,7 @@ def accumulate_gradients(
 
     returned: dict[str, _BatchValues] = defaultdict(_BatchValues)
     emitted: dict[str, _BatchValues] = defaultdict(_BatchValues)
+    latest_values: dict[str, Any] = {}
     with contextlib.ExitStack() as no_sync:
         if len(indices) > 1:
             for model in models_to_sync_once:
@@ -62,14 +63,15 @@ def accumulate_gradients(
                 values = backward(batches[index], len(batches), sizes.loss_factors[index])
                 values = freeze(values, copy_arrays=False)
             size = sizes.per_batch[index]
-            for name, value in values.items():
+            latest_values.update(values)
+            for name, value in metrics.flattened(values).items():
                 returned[name].add(value, size)
             for name, emitted_values in emitted_by_batch.items():
                 emitted[name].add(metrics.mean_or_last(emitted_values), size)
 
     for name, mean in _means(emitted, weights).items():
         emit(name, mean)
-    means = _means(returned, weights)
+    means = _nested_like(latest_values, _means(returned, weights))
     if sizes.spans_ranks:
         means["loss"] = _loss_over_ranks(means["loss"], sizes)
         weights.totals["loss"] = BatchTotal(means["loss"], weights.totals["loss"].total)
@@ -150,6 +152,19 @@ def _means(by_name: dict[str, _BatchValues], weights: MetricWeights) -> dict[str
         else:
             means[name] = batch_values.values[-1]
     return means
+
+
+def _nested_like(
+    values: Mapping[Any, Any], flat: dict[str, Any], prefix: str = ""
+) -> dict[Any, Any]:
+    """The `flat` values, in the nested mappings that the loss function has returned."""
+    nested = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            nested[key] = _nested_like(value, flat, f"{prefix}{key}/")
+        else:
+            nested[key] = flat[f"{prefix}{key}"]
+    return nested
 
 
 def _loss_over_ranks(local_loss: Any, sizes: _Sizes) -> Any:

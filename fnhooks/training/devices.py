@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 from collections import deque
@@ -69,12 +70,12 @@ def _move(value: Any, device: Device, non_blocking: bool) -> Any:
             return value._make(items)
         return type(value)(items)
 
-    fields = getattr(value, "__dataclass_fields__", None)
-    if fields:
+    if dataclasses.is_dataclass(type(value)):
         moved = copy.copy(value)
-        for name in fields:
-            item = _move(getattr(moved, name), device, non_blocking)
-            object.__setattr__(moved, name, item)  # The dataclass may be frozen.
+        for field in dataclasses.fields(value):
+            if hasattr(moved, field.name):  # One with `init=False` may be unset.
+                item = _move(getattr(moved, field.name), device, non_blocking)
+                object.__setattr__(moved, field.name, item)  # The dataclass may be frozen.
         return moved
 
     return value

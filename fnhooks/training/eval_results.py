@@ -33,14 +33,8 @@ def flattened(result: Any, prefix: str = "") -> dict[str, Any]:
         if not is_scalar(result):
             raise TypeError(f"fn must return a scalar, a mapping or None, got {describe(result)}")
         result = {"loss": result}
-    flat = {}
-    for key, value in result.items():
-        name = f"{prefix}/{key}" if prefix else str(key)
-        if isinstance(value, Mapping):
-            flat.update(flattened(value, name))
-        else:
-            flat[name] = tensors.gather_full(value)
-    return flat
+    flat = metrics.flattened(result, f"{prefix}/" if prefix else "")
+    return {name: tensors.gather_full(value) for name, value in flat.items()}
 
 
 def by_class(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from typing import Any, TypeAlias
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnhooks import metrics
 from fnhooks.base import arguments, notes
 from fnhooks.base.fingerprints import is_on_host
 from fnhooks.base.kinds import by_name, has_state_dict
@@ -31,6 +30,7 @@ from fnhooks.base.messages import describe
 from fnhooks.context import context_of
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
+from fnhooks.training.deciding import read_to_decide
 from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim
 
@@ -194,7 +194,7 @@ class _SchedulerStepper:
         if self.metric is None:
             self._step_scheduler()
             return state, False
-        latest = metrics.read(state, self.metric)
+        latest = read_to_decide(state, self.metric, "lr_schedule")
         is_new = latest.step > state.memory.get(self.key, -1)
         if is_new:
             self._step_with_metric(latest.value, step)

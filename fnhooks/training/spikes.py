@@ -22,6 +22,7 @@ from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict, FrozenList
 from fnhooks.current import warn_once
 from fnhooks.state import State
+from fnhooks.training.deciding import read_metric
 from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import Trigger, TriggerWithMemory
 
@@ -93,7 +94,7 @@ class SpikeTrigger(TriggerWithMemory):
     def observed(self, memory: Any, state: State) -> Any:
         """The memory after this step. The run calls this at every step, before `fires`."""
         try:
-            latest = metrics.read(state, self.metric)
+            latest = read_metric(state, self.metric)
         except metrics.MissingMetric:
             self._warn_if_misnamed(state)
             return memory

@@ -27,7 +27,7 @@ from fnhooks.data.feed import Group
 from fnhooks.metrics import MetricWeights
 from fnhooks.resume import finiteness
 from fnhooks.resume.snapshots import SCALER_EXTRA
-from fnhooks.run.scope import Scope
+from fnhooks.run.scope import Scope, call_within, scope_of
 from fnhooks.state import State
 from fnhooks.storage import optimizers as optimizer_storage
 from fnhooks.training.accumulation import accumulate_gradients
@@ -42,7 +42,7 @@ _MAX_SKIPPED_IN_A_ROW = 10
 
 @factory
 def backprop(
-    loss_fn: Callable[[Any, Any], Any],
+    loss_fn: Callable[[Any, Any], torch.Tensor | Mapping[str, Any]],
     *,
     clip_norm: float | None = None,
     autocast: torch.dtype | None = None,
@@ -124,6 +124,12 @@ class _Backprop:
     warned_of_eval_mode: bool = False
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
+        scope = scope_of(state)  # The user's loop may have several runs open.
+        if scope is None:
+            return self._step(state, batch)
+        return call_within(scope, self._step, state, batch)
+
+    def _step(self, state: State, batch: Any) -> dict[str, Any]:
         optimizers: Collection[Any] = by_name(state.optimizer).values()
         if not optimizers:
             raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")

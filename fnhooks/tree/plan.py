@@ -24,7 +24,7 @@ from fnhooks.base.messages import add_note, describe
 from fnhooks.state import Hook, State, Stop, Timing, replace
 from fnhooks.tree import results
 from fnhooks.tree.events import NO_EVENT, Event
-from fnhooks.tree.spec import spec_of
+from fnhooks.tree.spec import NEEDS_WRAPS, spec_of
 
 if TYPE_CHECKING:
     from fnhooks.tree.triggers import Trigger, TriggerWithMemory
@@ -32,8 +32,10 @@ if TYPE_CHECKING:
 Node: TypeAlias = "GroupNode | HookNode"
 MakeLeaf: TypeAlias = Callable[[Hook, bool], Node]  # `make_leaf(hook, main_only)`
 
-# The `Scope` of the run that is open on this thread, or None. `Scope.current()` reads it.
-current_scope: ContextVar[Any] = ContextVar("fnhooks.current_scope", default=None)
+# The `Scope` of each run that the running code may belong to, in the order of their opening.
+# Between the steps of `with running(...) as a, running(...) as b`, these are two. Within a
+# hook of `a`, there is only that of `a`.
+open_scopes: ContextVar[tuple[Any, ...]] = ContextVar("fnhooks.open_scopes", default=())
 
 
 class HookPass:
@@ -44,6 +46,7 @@ class HookPass:
     ) -> None:
         self.state = state
         self.step = step
+        self.due_step: float = step  # Nodes that are due only after this are passed over.
         self.event = event
         self.elapsed = elapsed  # Gives `timing.elapsed`, plus the time that hooks have taken since.
         self.stop: Stop | None = None
@@ -52,11 +55,21 @@ class HookPass:
         self.finished_groups: list[tuple[GroupNode, float]] = []
         # Whether the ranks may differ on `stop`, and so must agree on it. All ranks set it alike.
         self.needs_agreement = False
+        self.inner_pass: HookPass | None = None  # Over a wrapped hook, while its wrapper calls it.
 
     def request_stop(self, stop: Stop) -> None:
         """The first request stands, except that an end replaces a pause."""
         if self.stop is None or (self.stop.paused and not stop.paused):
             self.stop = stop
+
+    def running_hook(self) -> HookNode | None:
+        return self.inner_pass.running_hook() if self.inner_pass else self.latest_hook
+
+    def result(self) -> tuple[State, bool]:
+        """The outcome of the pass as that of one hook."""
+        if self.stop is None:
+            return self.state, False
+        return self.state.evolve(stop_reason=self.stop.reason, paused=self.stop.paused), True
 
 
 class TriggerCheck:
@@ -134,13 +147,13 @@ class HookNode:
             hook_pass.needs_agreement = True
         try:
             result = self.call(before, hook_pass.step)
+            is_pair = isinstance(result, tuple) and len(result) == 2
+            if is_pair and result[0] is before and result[1] is False:
+                return
+            state, stop = results.of_hook(result, before, self)
         except BaseException as error:
             add_note(error, str(self), hook_pass.step)
             raise
-        is_pair = isinstance(result, tuple) and len(result) == 2
-        if is_pair and result[0] is before and result[1] is False:
-            return
-        state, stop = results.of_hook(result, before, self)
         if stop:
             hook_pass.request_stop(Stop(state.paused, state.stop_reason or f"{self} asked to stop"))
         if (state.stop_reason, state.paused) != (before.stop_reason, before.paused):
@@ -219,7 +232,7 @@ class GroupNode:
             return
         hook_before = hook_pass.latest_hook
         for child in self.children:
-            if child.due <= hook_pass.step:
+            if child.due <= hook_pass.due_step:
                 child.run_step(hook_pass)
         if hook_pass.latest_hook is not hook_before:
             self._hooks_have_run(hook_pass)
@@ -265,7 +278,11 @@ class GroupNode:
             observed = ranks.alone()(atom.observed) if self.main_only else atom.observed
             key = self.memory_keys[atom]
             before = hook_pass.state.memory.get(key)
-            after = observed(before, hook_pass.state)
+            try:
+                after = observed(before, hook_pass.state)
+            except BaseException as error:
+                add_note(error, repr(atom), hook_pass.step)
+                raise
             if after is not before:
                 hook_pass.state = hook_pass.state.remember(key, after)
 
@@ -296,8 +313,7 @@ def call_by_hand(tree: GroupNode, group: object, state: State, step: int) -> tup
     if _needs_the_engine(tree):
         raise RuntimeError(
             f"{group!r} needs the run's start, end, clock, data or resources, so it cannot "
-            "be called by hand or from inside a plain function. Put it in the hook that "
-            "you give to fit() or running()"
+            f"be called by hand or from inside a plain function. {NEEDS_WRAPS}"
         )
     for node in tree.group_nodes():
         node.memory_keys = {atom: f"{atom!r} in {group!r}" for atom in node.memory_keys}
@@ -307,17 +323,14 @@ def call_by_hand(tree: GroupNode, group: object, state: State, step: int) -> tup
         tree.run_step(hook_pass)
     else:
         tree.run_event(hook_pass, event_is_named=True)
-    stop = hook_pass.stop
-    if stop is None:
-        return hook_pass.state, False
-    return hook_pass.state.evolve(stop_reason=stop.reason, paused=stop.paused), True
+    return hook_pass.result()
 
 
 def _needs_the_engine(tree: GroupNode) -> bool:
     """Whether a call by hand would silently do less than the hook says."""
     if any(node.spec.open for node in tree.hook_nodes()):
         return True
-    if current_scope.get() is None:  # Outside a run, as in a unit test, only one step is expected.
+    if not open_scopes.get():  # Outside a run, as in a unit test, only one step is expected.
         return False
     if any(node.main_only for node in tree.hook_nodes()):
         return True

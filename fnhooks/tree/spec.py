@@ -6,20 +6,47 @@ A plain function needs none of this. `declare`, `managed` and the built-in hooks
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, TypeVar, cast
 
 import attrs
 
 from fnhooks.base import arguments
+from fnhooks.base.kinds import are_equal
 from fnhooks.base.messages import describe
-from fnhooks.state import State
+from fnhooks.state import Hook, State
 
-P = ParamSpec("P")
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+NEEDS_WRAPS = (
+    "Put it in the hook that you give to fit() or running(). If a function of yours calls it, "
+    "decorate that function with @functools.wraps(the_hook)"
+)
+
+# While a user's wrapper runs: the hook that it wraps, and what calling that hook does.
+_binding: ContextVar[tuple[object, Hook | None]] = ContextVar(
+    "fnhooks.binding", default=(None, None)
+)
+
+
+@contextlib.contextmanager
+def bound_to(hook: object, call: Hook | None) -> Iterator[None]:
+    """In the block, calling `hook` calls `call` instead. `wrapping.py` explains why."""
+    token = _binding.set((hook, call))
+    try:
+        yield
+    finally:
+        _binding.reset(token)
+
+
+def bound_call(hook: object) -> Hook | None:
+    bound_hook, call = _binding.get()
+    return call if bound_hook is hook else None
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -32,7 +59,7 @@ class FactoryCall:
     function: Callable[..., Any]
     args: tuple[Any, ...] = attrs.field(eq=False)
     kwargs: dict[str, Any] = attrs.field(eq=False)
-    bound_arguments: dict[str, Any] = attrs.field(hash=False)
+    bound_arguments: dict[str, Any] = attrs.field(hash=False, eq=attrs.cmp_using(are_equal))
 
     def __call__(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -43,7 +70,8 @@ class FactoryCall:
         return f"{self.function.__name__}({', '.join(positional + named)})"
 
 
-@attrs.frozen(repr=False, slots=False)
+# It has slots, so that `functools.wraps` finds no fields to copy onto the user's wrapper.
+@attrs.frozen(repr=False)
 class HookSpec:
     """A hook, a sink or a step function, as a value that prints, compares and pickles.
 
@@ -79,12 +107,14 @@ class HookSpec:
         return describe(self.origin).partition("(")[0]
 
     def __call__(self, *args: Any) -> Any:
+        if call := bound_call(self):
+            return call(*args)
         if self.kind == "sink":
             raise TypeError(f"{self!r} is opened and written by a run; give it to log(...)")
         if self.call is None:
             raise RuntimeError(
                 f"{self!r} owns a resource, so it cannot be called by hand or from inside a plain "
-                "function. Put it in the hook that you give to fit() or running()"
+                f"function. {NEEDS_WRAPS}"
             )
         return self.call(*args)
 
@@ -116,7 +146,7 @@ def identity(hook: Any) -> object:
     return spec_of(hook).key or id(hook)
 
 
-def factory(build: Callable[P, T]) -> Callable[P, T]:
+def factory(build: F) -> F:
     """Decorate a function that builds a hook, so that the hook prints and pickles as that call.
 
     It also refuses text for any keyword argument whose default is True or False.
@@ -125,7 +155,7 @@ def factory(build: Callable[P, T]) -> Callable[P, T]:
     flags = {name for name, default in defaults.items() if isinstance(default, bool)}
 
     @functools.wraps(build)
-    def build_spec(*args: P.args, **kwargs: P.kwargs) -> T:
+    def build_spec(*args: Any, **kwargs: Any) -> HookSpec:
         for name in flags & kwargs.keys():
             arguments.flag(name, kwargs[name])
         built = build(*args, **kwargs)
@@ -133,10 +163,10 @@ def factory(build: Callable[P, T]) -> Callable[P, T]:
         bound.apply_defaults()
         origin = FactoryCall(build_spec, args, kwargs, bound.arguments)
         if isinstance(built, HookSpec):
-            return cast(T, attrs.evolve(built, origin=origin))
-        return cast(T, HookSpec(origin, call=built, kind="function"))
+            return attrs.evolve(built, origin=origin)
+        return HookSpec(origin, call=built, kind="function")
 
-    return build_spec
+    return cast(F, build_spec)
 
 
 def no_op(state: State, step: int) -> tuple[State, bool]:

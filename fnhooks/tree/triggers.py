@@ -20,7 +20,7 @@ from fnhooks.schedules import At, Schedule, earliest, latest
 from fnhooks.state import Hook, State
 from fnhooks.tree import plan
 from fnhooks.tree.events import EVERY_EVENT, NO_EVENT, START, Event
-from fnhooks.tree.spec import HookSpec, is_our_factory
+from fnhooks.tree.spec import HookSpec, bound_call, is_our_factory, spec_of
 
 T = TypeVar("T")
 
@@ -272,7 +272,8 @@ def _bracketed(trigger: Trigger, *kinds: type) -> str:
     return f"({trigger!r})" if isinstance(trigger, kinds) else repr(trigger)
 
 
-@attrs.frozen(repr=False, slots=False)
+# It has slots, so that `functools.wraps` finds no fields to copy onto the user's wrapper.
+@attrs.frozen(repr=False)
 class HookGroup:
     """Hooks in order: `chain(...)`, `trigger(...)` or, with `main_only`, `main_process(...)`."""
 
@@ -306,6 +307,8 @@ class HookGroup:
 
     def __call__(self, state: State, step: int) -> tuple[State, bool]:
         """Do one step's work outside the engine. Step 0 stands for the start of a fresh run."""
+        if call := bound_call(self):
+            return call(state, step)
         return plan.call_by_hand(self.to_node(plan.HookNode), self, state, step)
 
     def __repr__(self) -> str:
@@ -320,6 +323,21 @@ class HookGroup:
 
 def as_group(hook: Hook) -> HookGroup:
     return hook if isinstance(hook, HookGroup) else HookGroup(None, (hook,))
+
+
+def wrapped_hook(hook: Hook) -> Hook | None:
+    """The group or the built-in hook that a function names with `functools.wraps`, at any depth."""
+
+    def is_ours(value: object) -> bool:
+        return isinstance(value, HookGroup) or (
+            isinstance(value, HookSpec) and value.kind == "hook"
+        )
+
+    function = spec_of(hook).call  # The wrapper may have gone through `declare`.
+    if is_ours(function) or not hasattr(function, "__wrapped__"):
+        return None
+    wrapped: Hook = inspect.unwrap(function, stop=is_ours)
+    return wrapped if is_ours(wrapped) else None
 
 
 def flatten_chains(hooks: tuple[Hook, ...]) -> tuple[Hook, ...]:
@@ -382,7 +400,11 @@ def hook_paths(
 ) -> Iterator[HookPath]:
     """The path to each single hook within `hook`, which itself stands under `triggers`."""
     if not isinstance(hook, HookGroup):
-        yield HookPath(hook, triggers, main_only)
+        wrapped = wrapped_hook(hook)
+        if wrapped is None or spec_of(hook).key:  # A wrapper counts only if it has a memory key.
+            yield HookPath(hook, triggers, main_only)
+        if wrapped is not None:
+            yield from hook_paths(wrapped, triggers, main_only)
         return
     if hook.trigger is not None:
         triggers = (*triggers, hook.trigger)

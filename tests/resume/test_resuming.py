@@ -33,6 +33,7 @@ from support import (
     new_state,
     noisy_mse,
     noting,
+    passing_on,
     pause_at,
     run,
     samples,
@@ -204,6 +205,7 @@ PARTS = {
     ),
     "function": lambda state, folder: fh.lr_schedule(lambda state, step: 1 / (1 + step)),
     "ema": lambda state, folder: fh.ema(0.7),
+    "mean": lambda state, folder: fh.mean("loss"),
     "jitter": lambda state, folder: jitter,
     "log": lambda state, folder: fh.log(lambda step, row: None),
 }
@@ -221,20 +223,22 @@ steady = triggers(14, of="batches").filter(
     cuts=st.lists(st.tuples(st.integers(1, 13), st.sampled_from([pause_at, crash_at])), max_size=3),
     period=st.integers(1, 4),
     half=st.booleans(),
+    wrap=st.sampled_from([fh.chain, passing_on, lambda hook: passing_on(passing_on(hook))]),
 )
 def test_any_hooks_loader_and_cuts_give_the_unbroken_run(
-    parts, name, accumulate, cuts, period, half
+    parts, name, accumulate, cuts, period, half, wrap
 ):
-    def attempt(folder, *others):
+    def attempt(folder, *others, wrap=fh.chain):
         def make_hook(state):
             hooks = (
                 trigger(
-                    PARTS[part](state, folder), noting(decisions, lambda s, p=part: (s.step, p))
+                    wrap(PARTS[part](state, folder)),
+                    noting(decisions, lambda s, p=part: (s.step, p)),
                 )
                 for part, trigger in parts.items()
             )
             counting = fh.count("batches", lambda batch: 2)
-            return fh.chain(fh.every(period)(fh.checkpoint(folder)), *hooks, counting)
+            return fh.chain(*map(wrap, [fh.every(period)(fh.checkpoint(folder)), *hooks, counting]))
 
         options = {"value": int(bool(saved_steps(folder))), "resume": folder, "max_steps": 14}
         return train(LOADERS[name], make_hook, *others, accumulate=accumulate, half=half, **options)
@@ -247,7 +251,7 @@ def test_any_hooks_loader_and_cuts_give_the_unbroken_run(
             with contextlib.suppress(ZeroDivisionError), warnings.catch_warnings():
                 if not saved_steps(b):  # Cut before its first checkpoint, it begins as a new run.
                     warnings.filterwarnings("ignore", "fnhooks.*is from another run")
-                if not (resumed := attempt(b, cut(step))).paused:
+                if not (resumed := attempt(b, cut(step), wrap=wrap)).paused:
                     break
         assert_same_run(resumed, whole)
         assert set(decisions) == expected

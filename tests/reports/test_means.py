@@ -1,0 +1,109 @@
+"""`mean`, the advice that points to it, and a step's nested values."""
+
+import pytest
+import torch
+from support import echo, mse, new_state, noting, pause_at, run, samples
+
+import fnhooks as fh
+from fnhooks.testing import check_hook
+
+FALLING = [9, 1, 7, 1, 5, 1, 3, 1]
+
+
+def rate_after_plateau(*before, metric):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    hook = fh.every_epoch()(*before, fh.lr_schedule(plateau, metric=metric))
+    step = lambda state, batch: FALLING[state.step]  # noqa: E731
+    fh.fit(fh.State(None, optimizer), "ab", step, hook, max_epochs=4)
+    return optimizer.param_groups[0]["lr"]
+
+
+def test_a_plateau_on_one_steps_loss_is_told_of_mean_and_with_it_cuts_nothing(caplog):
+    assert rate_after_plateau(metric="loss") == 0.125
+    (advice,) = caplog.messages
+    assert "mean('loss')" in advice and "'train/loss'" in advice
+    caplog.clear()
+    assert rate_after_plateau(fh.mean("loss"), metric="train/loss") == 1 and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda: fh.save_best("a", "loss", mode="min"),
+        lambda: fh.track_best("loss", mode="min"),
+        lambda: fh.early_stop("loss", mode="min", patience=9),
+    ],
+)
+@pytest.mark.parametrize(("period", "given_every", "told"), [(3, 1, 1), (1, 1, 0), (3, 3, 0)])
+def test_only_a_hook_that_misses_values_is_told(hook, period, given_every, told, caplog):
+    def step(state, batch):
+        return batch if (state.step + 1) % given_every == 0 else None
+
+    run(fh.every(period)(hook()), 12, step=step)
+    assert len(caplog.messages) == told
+
+
+def test_it_equals_the_row_of_a_log_for_batches_of_any_size():
+    data = [samples()[start : start + size] for start, size in enumerate([2, 6, 3, 2, 9, 4, 5])]
+    rows, means = [], []
+    hook = fh.every(2)(
+        fh.mean(),
+        noting(means, lambda state: state.metrics["train/loss"]),
+        fh.log(lambda step, row: rows.append(row["loss"])),
+    )
+    step = fh.backprop(mse, batch_size=lambda batch: len(batch[0]))
+    fh.fit(new_state(), data, step, hook, accumulate=2)
+    assert means == rows and len(means) == 2
+
+
+@pytest.mark.parametrize("cut", range(1, 8))
+def test_a_resume_or_a_returned_state_gives_the_same_means(cut):
+    def hook(*others):
+        show = noting(seen, lambda state: state.metrics["epoch/loss"])
+        return fh.chain((fh.every(3) | fh.at_end)(fh.mean("loss", prefix="epoch"), show), *others)
+
+    seen = []
+    paused = run(hook(fh.checkpoint("a"), pause_at(cut)), 8, FALLING, echo)
+    before = list(seen)
+    run(hook(), 8, FALLING, echo, resume="a")
+    assert seen == [17 / 3, 7 / 3, 2]
+    seen = before
+    run(hook(), 8, FALLING, echo, state=paused)
+    assert seen == [17 / 3, 7 / 3, 2]
+
+
+def test_it_keeps_the_laws_of_a_hook():
+    check_hook(lambda: fh.every(3)(fh.mean("loss")), metrics=["loss"])
+
+
+def test_a_wrong_name_and_two_means_of_one_metric_are_refused():
+    with pytest.raises(ValueError, match=r"got 'los'; the last step gave \['loss'\]"):
+        run(fh.mean("los"), 1, step=echo)
+    with pytest.raises(ValueError, match="prefix="):
+        run(fh.chain(fh.every(2)(fh.mean("loss")), fh.every(3)(fh.mean())), 1, step=echo)
+    with pytest.raises(TypeError, match="each of names must be a string"):
+        fh.mean(["loss"])
+
+
+def test_a_steps_nested_values_are_columns_also_across_a_resume():
+    def step(state, batch):
+        return {"d": {"loss": batch}, "g": {"logits": torch.ones(3)}}
+
+    rows = []
+    log = fh.every(4)(fh.log(lambda step, row: rows.append(row)), fh.mean("d/loss"))
+    run(fh.chain(log, fh.at(2)(fh.checkpoint("a", final=False))), 4, step=step)
+    state = run(log, 4, step=step, resume="a")
+    assert [(row["d/loss"], row["train/d/loss"]) for row in rows] == [(1.5, 1.5)] * 2
+    assert state.metrics["d"] == {"loss": 3} and "g/logits" not in rows[0]
+
+
+def test_nested_values_are_averaged_over_a_steps_batches():
+    def loss_fn(model, batch):
+        return {"loss": model.bias.sum(), "parts": {"n": batch}}
+
+    model, rows = torch.nn.Linear(1, 1), []
+    state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0))
+    hook = fh.at_end(fh.log(lambda step, row: rows.append(row), reduce={"parts/n": "sum"}))
+    state = fh.fit(state, [1, 2, 3, 6], fh.backprop(loss_fn), hook, accumulate=2)
+    assert (state.metrics["parts"], rows[0]["parts/n"]) == ({"n": 4.5}, 12)
