@@ -314,6 +314,7 @@ class Run(Generic[ModelT, OptimizerT]):
             look_ahead=phases.needs_epoch_ends(run),
             may_leave=not self._in_fit,
             may_be_interrupted=bool(run.callbacks.on_data_error),
+            is_saved=bool(self._context.folders.saved_to()),
         )
         self._context.feed = feed
         run.callbacks.exits.append(self._close_feed)

@@ -1,13 +1,13 @@
 """Track whether a resumed run is the same as an unbroken one, and warn the user if it is not.
 
-The best test is the resume trace: a record of the batches and losses of the steps that the earlier
-run took after its checkpoint. The resumed run takes those steps again and compares them. Without
-a trace there is only indirect evidence, such as a first batch that has changed.
+The best test is the resume trace: a record of the batches, rates and losses of the steps that the
+earlier run took after its checkpoint. The resumed run takes those steps again and compares them.
+Without a trace there is only indirect evidence, such as a first batch that has changed.
 """
 
 from __future__ import annotations
 
-from fnhooks.base.messages import warn
+from fnhooks.base.messages import logger, warn
 
 # The remedy that messages give for an object whose state is not saved.
 EXTRAS_REMEDY = "put it in State(extras=...), which takes a generator or a types.SimpleNamespace"
@@ -29,13 +29,17 @@ class InexactResume(UserWarning):
 class ResumeStatus:
     """What one run has learnt so far about the exactness of its resume."""
 
-    has_trace: bool = False  # Whether there is a resume trace to compare the next steps with.
+    has_trace: bool = False  # Whether there is a resume trace to compare the next batch with.
+    has_traced_steps: bool = False  # Whether that has steps that were taken, and not just a fetch.
     warned: bool = False  # Whether an `InexactResume` warning has been given.
     evidence: str | None = None  # The first sign of a difference that was passed to `suspect`.
     # A change that the user asked for, after which the steps must differ: "accumulate has changed".
     intended_change: str | None = None
     # Why the steps may differ although nothing is wrong: "the data is live".
     reason_not_verified: str | None = None
+    # A change that would explain a difference, but may as well have nothing to do with it.
+    possible_cause: str | None = None
+    replay_differed: bool = False
     outcome: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
 
     def inexact(self, fact: str) -> None:
@@ -52,3 +56,16 @@ class ResumeStatus:
             return
         self.warned = True
         warn(f"this resume may not be exact: {evidence}", InexactResume)
+
+    def note_replay_differs(self, advice: str) -> None:
+        """A replayed batch is not the one that was trained on.
+
+        That is harmless if the data keeps nothing from batch to batch, so it is no Python warning.
+        """
+        if self.warned or self.evidence:
+            return
+        self.evidence = advice
+        self.replay_differed = True
+        trace_will_settle_it = self.has_traced_steps and not self.intended_change
+        if not trace_will_settle_it:
+            logger.warning("fnhooks: this resume may not be exact: %s", advice)

@@ -36,13 +36,20 @@ END: Any = object()  # What a fetch gives at the end of a pass. None may be a ba
 
 # More generators than this are too slow to capture at each step. A replay brings them back.
 _MAX_GENERATORS_PER_STEP = 16
+# A fingerprint takes up to 0.2 ms, so after the first batches of a pass, only some get one.
+_ALL_FINGERPRINTED_UNTIL = 256
+_FINGERPRINT_PERIOD = 8
+_FINGERPRINTS_KEPT = 4  # From a small shuffle buffer, one batch may well be the same by chance.
 _NO_STATE = State()
 
 
 class Cursor:
     """The iterator over the data, and the record of how it got where it is."""
 
-    def __init__(self, data: Iterable[Any], state: State = _NO_STATE, epoch: int = 0) -> None:
+    def __init__(
+        self, data: Iterable[Any], state: State = _NO_STATE, epoch: int = 0, is_saved: bool = True
+    ) -> None:
+        """Without `is_saved`, no checkpoint is going to hold a position, so none is checked."""
         self.data: Any = data
         self.length = loaders.length(data)
         self.is_stateful = loaders.is_stateful(data)
@@ -50,6 +57,10 @@ class Cursor:
         self.sampler_watch = SamplerWatch(self.data_parts.parts)
         # Whether a fetch within a pass is sure to leave every generator as it is.
         self.fetch_keeps_rng = loaders.fetch_keeps_rng(data) and not self.data_parts.generators
+        is_replayed_by_loading = not (
+            loaders.is_in_memory(data) or self.is_stateful or loaders.can_skip_by_index(data, False)
+        )
+        self._fingerprints_batches = is_saved and is_replayed_by_loading
 
         self.epoch = epoch
         self.batches_taken = 0  # In this epoch.
@@ -58,6 +69,7 @@ class Cursor:
         self.passes_begun = 0  # By this cursor, which may have started at any epoch.
         self.iterator: Iterator[Any] | None = None  # None between two passes.
         self.epoch_start: EpochStart | None = None  # How the latest pass began.
+        self.recent_batches: dict[int, fingerprints.Fingerprint] = {}  # See `Position`.
         self.prefetched: list[Any] = []  # Fetched but not taken. The last item may be END.
         self.prefetch: Prefetch | None = None  # How things stood before those were fetched.
 
@@ -81,7 +93,18 @@ class Cursor:
             self.end_pass()
         else:
             self.batches_taken += 1
+            if self._fingerprints_batches:
+                self._note_recent_batch(batch)
         return batch
+
+    def _note_recent_batch(self, batch: Any) -> None:
+        """Take the fingerprint now, since the training step may change its batch."""
+        number = self.batches_taken
+        is_due = number <= _ALL_FINGERPRINTED_UNTIL or number % _FINGERPRINT_PERIOD == 0
+        if is_due and not self.data_parts.uses_changing_state:
+            self.recent_batches[number] = fingerprints.of_batch(batch)
+            if len(self.recent_batches) > _FINGERPRINTS_KEPT:
+                del self.recent_batches[min(self.recent_batches)]
 
     def peek(self) -> bool:
         """Whether the pass is over. If not, the batch that showed it waits for `take`."""
@@ -147,6 +170,7 @@ class Cursor:
         self.last_epoch_length = self.batches_taken
         self.batches_taken = 0
         self.batch_offset = 0
+        self.recent_batches = {}
         self._drop_iterator()
 
     def _drop_iterator(self) -> None:
@@ -215,6 +239,7 @@ class Cursor:
             rng_states=self._capture_rng_quickly() if quick else self.data_parts.capture_rng(),
             loader_state=self.prefetch.loader_state if self.prefetch else self._loader_state(),
             epoch_start=self.epoch_start if is_in_a_pass else None,
+            recent_batches=dict(self.recent_batches),
             prefetch=self.prefetch,
         )
 
@@ -224,6 +249,7 @@ class Cursor:
         self.epoch = target.epoch
         self.batches_taken = target.batches_taken
         self.batch_offset = target.batch_offset
+        self.recent_batches = dict(target.recent_batches)
         self._drop_iterator()
 
     def continue_without_seeking(self, used_iterator: Any, prefetched: Sequence[Any]) -> None:

@@ -77,8 +77,9 @@ class Feed:
         look_ahead: bool,  # Whether a hook must know at once that a step has ended an epoch.
         may_leave: bool,  # Whether the user's own loop may `break` between a fetch and its step.
         may_be_interrupted: bool,  # Whether an `on_data_error` hook may turn an error into a stop.
+        is_saved: bool,  # Whether the run writes checkpoints.
     ) -> None:
-        self.cursor = Cursor(data, scope.state)
+        self.cursor = Cursor(data, scope.state, is_saved=is_saved)
         self.accumulate = accumulate
         self.is_one_shot = loaders.is_one_shot(data)
         self.is_live = loaders.is_live(data)

@@ -122,6 +122,8 @@ class Position:
     sampler_state: SamplerState = attrs.Factory(dict)  # Within an epoch, `epoch_start` has it.
     loader_state: Any = None  # The data's own `state_dict()`, if it has one.
     epoch_start: EpochStart | None = None  # None between two epochs.
+    # The fingerprints of some of the latest batches, by their number in this epoch, from 1.
+    recent_batches: dict[int, Fingerprint] = attrs.Factory(dict)
     prefetch: Prefetch | None = None
 
     @classmethod
@@ -147,7 +149,7 @@ class Position:
         epoch_start = self.epoch_start
         if epoch_start is not None:
             epoch_start = attrs.evolve(epoch_start, first_batch=None, sampler_state={})
-        return attrs.evolve(self, epoch_start=epoch_start, sampler_state={})
+        return attrs.evolve(self, epoch_start=epoch_start, sampler_state={}, recent_batches={})
 
 
 def _store_fields(record: Position | EpochStart | Prefetch | RngStates) -> dict[str, Any]:

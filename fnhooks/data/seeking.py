@@ -6,7 +6,7 @@ saved after 40 batches of epoch 2, `seek` does this:
     1. Restore the generators to how they stood when epoch 2 began.
     2. Call `set_epoch(2)` and `iter(loader)`, which gives the same shuffle as then.
     3. Fetch the first batch, and compare it with its saved fingerprint.
-    4. Fetch 39 more batches and discard them.
+    4. Fetch 39 more batches and discard them. The last few are compared with their fingerprints.
     5. Fetch again any batch that had been fetched but not trained on.
     6. Put the global generators back, and give the data's own their states from the save.
 
@@ -40,6 +40,12 @@ _ANOTHER_FIRST_BATCH = (
     "the epoch begins with another batch than it did. Either the data has changed, or it draws on "
     "something that is not saved: seed it, use no persistent workers with a random dataset, or "
     + EXTRAS_REMEDY
+)
+_ANOTHER_REPLAYED_BATCH = (
+    "the replay of this epoch gave another batch {number} than the run had trained on. If the data "
+    "keeps anything from batch to batch, such as a shuffled order or a buffer, give it a generator "
+    "of its own, as with DataLoader(..., generator=torch.Generator().manual_seed(0)). If it keeps "
+    "nothing, the resume is exact; pass live(data) to skip the replay"
 )
 
 
@@ -94,6 +100,7 @@ def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
         iterator = _begin_epoch_again(cursor, target)
         _check_first_batch(status, target.epoch_start, next(iterator, END), losses)
         other_batches = _next_items(iterator, target.batches_taken - 1)
+        other_batches = _checking_recent_batches(other_batches, target, status)
         if loaders.is_in_memory(cursor.data):
             _discard(other_batches)
         else:
@@ -290,6 +297,21 @@ def _check_first_batch(
         differs = bool(losses)
     if differs:
         status.suspect(losses[0] if losses else _ANOTHER_FIRST_BATCH)
+
+
+def _checking_recent_batches(
+    batches: Iterator[Any], target: Position, status: ResumeStatus
+) -> Iterator[Any]:
+    """Pass on an epoch's batches from the second on, and compare those that have a fingerprint.
+
+    The first batch cannot show what the data draws later from a global generator. In the run, the
+    model's dropout drew from that generator in between, and in a replay it does not.
+    """
+    for number, batch in enumerate(batches, 2):
+        saved = target.recent_batches.get(number)
+        if saved and fingerprints.differ(saved, fingerprints.of_batch(batch), in_detail=False):
+            status.note_replay_differs(_ANOTHER_REPLAYED_BATCH.format(number=number))
+        yield batch
 
 
 def _first_batch_differs(epoch_start: EpochStart | None, batch: Any) -> bool | None:

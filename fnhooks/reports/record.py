@@ -136,7 +136,7 @@ class _Recorder:
         self._first_step = state.step
         old_config = self._scope.notes.get(notes.CONFIG)
         if old_config is not None and self._config is not None and old_config != self._config:
-            self._resume_status.reason_not_verified = "the config has changed"
+            self._resume_status.possible_cause = "the config has changed"
         with self.warn_instead_of(Exception):
             # The record's config is newer than the checkpoint's if an attempt never got to save.
             earlier = self._earlier_record()

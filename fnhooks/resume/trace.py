@@ -4,17 +4,20 @@ A run usually goes on for a while after its last checkpoint before it is killed.
 repeats those steps, so it can measure whether it is exact:
 
     first run     saves a checkpoint at step 100
-                  notes each batch's fingerprint and the losses of steps 101 to 104 (`TraceWriter`)
+                  notes the batch's fingerprint, the rates and the loss of steps 101 to 104
                   is killed at step 130
     second run    loads that checkpoint
-                  compares its own steps 101 to 104 with those (`TraceChecker`)
+                  compares its own steps 101 to 104 with those
 
-If they agree, the resume is "verified". If step 102 has another batch or loss, it is "inexact", and
-the user is warned. If there is no trace, or a difference is expected, it is "not verified".
+If they agree, the resume is "verified". If step 102 has another batch, rate or loss, it is
+"inexact", and the user is warned. If there is no trace, or a difference is expected, it is "not
+verified". Equal batches alone never verify a resume, since the step may have lost state of its own.
 
 A folder has one trace file. Its first line is a CRC-32 of the rest, which is JSON:
 
-    {"of": [run id, step, elapsed seconds], "ranks": [[[fingerprint, {"loss": 0.25}], ...], ...]}
+    {"of": [run id, step, elapsed seconds], "ranks": [[step, ...], ...]}
+
+Each step is `[fingerprint, {"loss": 0.25}, {"optimizer.param_groups[0]": 0.001}]`.
 
 To trace another value, add a last field to `StepRecord`, with a default since older files lack it.
 Fill it in `_record_step`, make it fit for JSON in `_on_host`, and test it in `_compare`. Both runs
@@ -40,11 +43,13 @@ from fnhooks.base.messages import logger
 from fnhooks.base.resume_status import EXTRAS_REMEDY
 from fnhooks.context import RunContext, context_of
 from fnhooks.data.feed import BatchRecorder
+from fnhooks.resume import optimizer_settings
 from fnhooks.run.runtime import Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.storage import stores
 from fnhooks.storage.stores import Location
+from fnhooks.wrappers import optim
 
 FILE_NAME = ".fnhooks-witness"  # The trace's former name, which existing folders have.
 TRACED_STEPS = 4
@@ -56,11 +61,25 @@ class StepRecord(NamedTuple):
 
     batch: fingerprints.Fingerprint | None
     losses: dict[str, Any] | None  # None if the batch was fetched, but not trained on.
+    rates: dict[str, Any] | None = None  # By parameter group. The third release stored none.
 
 
-def _record_step(recorder: BatchRecorder, step_metrics: Mapping[str, Any]) -> StepRecord:
-    losses = {k: v for k, v in step_metrics.items() if "loss" in k.lower() and is_scalar(v)}
-    return StepRecord(recorder.fingerprint, losses)
+def _record_step(
+    recorder: BatchRecorder, state: State, step_metrics: Mapping[str, Any]
+) -> StepRecord:
+    """The step that has just been taken, before any hook has changed the rates."""
+    rates = {}
+    for name, group in optimizer_settings.groups(state).items():
+        if is_scalar(group.get("lr")):
+            rates[name] = optim.rate_value(group["lr"])
+    return StepRecord(recorder.fingerprint, _losses(metrics.flattened(step_metrics)), rates)
+
+
+def _losses(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`loss` alone if there is one, since an `avg_loss` beside it may be only for display."""
+    if is_scalar(values.get("loss")):
+        return {"loss": values["loss"]}
+    return {k: v for k, v in values.items() if "loss" in k.lower() and is_scalar(v)}
 
 
 def _checkpoint_id(saved: Mapping[str, Any]) -> list[Any]:
@@ -94,7 +113,7 @@ class TraceWriter:
         self.checkpoint_id = None
 
     def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
-        self.steps.append(_record_step(self.recorder, step_metrics))
+        self.steps.append(_record_step(self.recorder, state, step_metrics))
         if self.checkpoint_id and len(self.steps) < TRACED_STEPS:
             self.scope.on_step(self._after_step, once=True)
         else:
@@ -140,10 +159,9 @@ class TraceWriter:
 
 
 def _on_host(step: StepRecord) -> StepRecord:
-    """The record with Python numbers for its tensors. Reading those waits for the device."""
-    if not step.losses:
+    if step.losses is None:
         return step
-    return StepRecord(step.batch, metrics.to_host(step.losses))
+    return StepRecord(step.batch, metrics.to_host(step.losses), metrics.to_host(step.rates or {}))
 
 
 def _read_file(folder: Location, saved: Mapping[str, Any]) -> list[list[StepRecord]]:
@@ -162,10 +180,10 @@ def _read_file(folder: Location, saved: Mapping[str, Any]) -> list[list[StepReco
 
 
 class _Comparison(NamedTuple):
-    """How one step on one rank compares with the trace. `_Comparison()` means "cannot tell"."""
+    """How one step on one rank compares with the trace. If nothing can tell, it has neither."""
 
-    is_same: bool = False
-    difference: str | None = None  # The words after "step 102", such as "has another batch".
+    has_same_loss: bool = False
+    difference: str | None = None  # It goes on from "step 102 ...".
 
 
 class _RankReport(NamedTuple):
@@ -194,11 +212,13 @@ class TraceChecker:
         # All ranks check equally many steps, also a rank that the trace has nothing for.
         self.steps_to_check = len(steps_by_rank[0]) if steps_by_rank else 0
         self.first_step: int = saved["step"] + 1
-        self.steps_verified = 0  # Those that were the same on all ranks.
+        self.saved_length: int | None = saved["max_steps"]
+        self.steps_verified = 0  # Those that had the same loss on all ranks.
         self.saw_rounding = False
 
     def start(self) -> None:
         self.status.has_trace = bool(self.expected)
+        self.status.has_traced_steps = any(step.losses is not None for step in self.expected)
         self.recorder.watchers.add(self)
         self.run.on_next_step(self._after_step)
         self.run.callbacks.on_stop.append(self._conclude)
@@ -207,7 +227,7 @@ class TraceChecker:
         index = state.step - self.first_step
         comparison = _Comparison()
         if index < len(self.expected):
-            actual = _record_step(self.recorder, step_metrics)
+            actual = _record_step(self.recorder, state, step_metrics)
             comparison = self._compare(self.expected[index], actual)
         difference = self._agree_with_ranks(comparison)
         is_settled = self.status.warned or self.status.intended_change
@@ -228,7 +248,7 @@ class TraceChecker:
         status.warned = any(report.warned for report in reports)
         status.intended_change = _first_text(report.intended_change for report in reports)
         status.reason_not_verified = _first_text(report.reason_not_verified for report in reports)
-        if all(report.comparison.is_same for report in reports):
+        if all(report.comparison.has_same_loss for report in reports):
             self.steps_verified += 1
         return _first_text(report.comparison.difference for report in reports)
 
@@ -242,12 +262,33 @@ class TraceChecker:
                     f"The data draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
                 )
             return _Comparison(difference=f"has another batch than it had. {advice}")
+        comparison = _Comparison()
         expected_losses = expected.losses or {}
         actual_losses = actual.losses or {}
         if expected_losses.keys() & actual_losses.keys():
-            return self._compare_losses(expected_losses, actual_losses)
-        # There is no loss to compare. `batches_differ` is False (the same) or None (cannot tell).
-        return _Comparison(is_same=batches_differ is not None)
+            comparison = self._compare_losses(expected_losses, actual_losses)
+        # Another rate explains another loss, so it is the one to name.
+        rate_difference = self._compare_rates(expected.rates or {}, actual.rates or {})
+        return _Comparison(difference=rate_difference) if rate_difference else comparison
+
+    def _compare_rates(self, expected: dict[str, Any], actual: dict[str, Any]) -> str | None:
+        actual_numbers = metrics.to_host(actual)
+        for name in sorted(expected.keys() & actual.keys()):
+            old = expected[name]
+            new = actual_numbers[name]
+            # A long schedule moves very little in a step. But a rate that is computed from the
+            # loss or the gradients shares their rounding.
+            is_rounded = self.saw_rounding and math.isclose(old, new, rel_tol=_tolerance(None))
+            if math.isclose(old, new, rel_tol=1e-9) or is_rounded:
+                continue
+            if self.run.state.max_steps != self.saved_length:  # A schedule may follow that.
+                self.status.reason_not_verified = "the run's length has changed"
+            return (
+                f"has the learning rate {new:.9g} in {name}, and had {old:.9g}. If a scheduler "
+                "sets it, give that to lr_schedule(...) or put it in State(extras=...), so that it "
+                "is saved"
+            )
+        return None
 
     def _batches_differ(self, expected: StepRecord, actual: StepRecord) -> bool | None:
         """None if the fingerprints cannot tell."""
@@ -275,7 +316,7 @@ class TraceChecker:
                     f"{EXTRAS_REMEDY}. check_resume can find it"
                 )
             self.saw_rounding = True
-        return _Comparison(is_same=True)
+        return _Comparison(has_same_loss=True)
 
     def _conclude(self, state: State, difference: str | None = None) -> None:
         """Set the outcome and tell the user, unless that is done or no step has been taken."""
@@ -291,11 +332,23 @@ class TraceChecker:
             status.outcome = "inexact"
         elif difference:
             status.outcome = "inexact"
-            status.inexact(difference)
-        elif self.steps_verified:
-            self._verified()
+            cause = f". Another possible cause is that {status.possible_cause}"
+            status.inexact(difference + cause if status.possible_cause else difference)
+        elif reason := self._why_too_little_was_compared(state):
+            self._not_verified(reason)
         else:
-            self._not_verified("no steps were noted after its checkpoint")
+            self._verified()
+
+    def _why_too_little_was_compared(self, state: State) -> str | None:
+        if not self.status.has_traced_steps:
+            if self.status.replay_differed:
+                return "the replay gave another batch"
+            return "no steps were noted after its checkpoint"
+        if not self.steps_verified:
+            return "the step returns no loss to compare"
+        if self.steps_verified == 1 and state.optimizer is not None:
+            return "only one step was compared, and an update shows in the loss of the next"
+        return None
 
     def _verified(self) -> None:
         self.status.outcome = "verified"

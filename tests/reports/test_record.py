@@ -138,17 +138,20 @@ def test_what_is_no_config_is_refused(config):
 
 
 @pytest.mark.parametrize("lose_the_record", [False, True])
-def test_a_changed_config_warns_once_wins_and_excuses_other_steps(lose_the_record):
+def test_a_changed_config_warns_once_wins_and_is_named_if_the_steps_differ(lose_the_record):
     with pytest.raises(ZeroDivisionError):
         train(crash_at(9), config={"opt": {"lr": 1, "same": 1}, "gone": 2})
     if lose_the_record:
         Path("a/run.json").unlink()
     new = {"config": {"opt": {"lr": 2, "same": 1}}, "step": lambda state, batch: 2 * batch}
     words = r"opt.lr: was 1, is 2; gone: was 2, is '\(absent\)'\."
-    with pytest.warns(UserWarning, match=words) as said, pytest.raises(ZeroDivisionError):
+    with pytest.warns(UserWarning) as said, pytest.raises(ZeroDivisionError):
         train(crash_at(7), **new)
-    assert len(said) == 1 and attempts("verdict")[-1] == ("not verified",)
-    train(**new)
+    assert re.search(words, str(said[0].message))
+    assert [one.category for one in said] == [UserWarning, fh.InexactResume]
+    assert attempts("verdict")[-1] == ("inexact",)
+    with pytest.warns(fh.InexactResume, match="possible cause is that the config has changed"):
+        train(**new)
     train(steps=25)  # A script that gives none keeps it.
     assert record()["config"] == load("a/checkpoint-000000025.pt")["config"] == new["config"]
 

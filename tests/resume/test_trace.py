@@ -91,8 +91,9 @@ def test_it_is_on_the_disk_four_steps_after_the_checkpoint_as_a_kill_would_find_
         wait_for(WITNESS.exists)
         shutil.copytree("a", "b")
 
-    run(fh.chain(fh.at(2)(fh.checkpoint("a", background=background)), fh.at(6)(fh.tap(copy))), 7)
-    run(fh.chain(), 9, resume="b")
+    saver = fh.at(2)(fh.checkpoint("a", background=background))
+    run(fh.chain(saver, fh.at(6)(fh.tap(copy))), 7, step=echo)
+    run(fh.chain(), 9, step=echo, resume="b")
     assert "verified: the same as before in steps 3 to 6" in caplog.text
 
 
@@ -138,7 +139,7 @@ INCIDENTAL = {
 def test_paths_and_times_raise_no_alarm(kind, sample, caplog):
     def make(node):
         items = [(sample(n), *INCIDENTAL[kind](node)) for n in range(40)]
-        return fh.State(), DataLoader(items, 2), idle
+        return fh.State(), DataLoader(items, 2), lambda state, batch: 1.0
 
     killed_and_resumed(make)
     assert "is verified" in caplog.text
@@ -321,7 +322,7 @@ for kind in ("sound", "rolled", "stream"):
     finish(start("-c", code))
     assert Path("stream.fetched").read_text() == "7" and len(os.listdir("stream")) == 1
     dying("sound")
-    assert "verified: the same as before in step 5" in caplog.text
+    assert "not verified, since no steps were noted" in caplog.text
     with pytest.warns(fh.InexactResume, match="step 5 has another batch"):
         dying("rolled")
 
@@ -331,3 +332,121 @@ def test_on_a_machine_that_has_just_started_a_small_float_is_not_taken_for_a_tim
     run(fh.checkpoint("a"), 1, NoLength([0.25, 0.5]))
     with pytest.warns(fh.InexactResume, match="another batch"):
         run(fh.chain(), 2, NoLength([0.75, 0.5]), resume="a")
+
+
+def test_equal_batches_with_no_loss_do_not_verify(caplog):
+    killed_and_resumed(lambda attempt: (fh.State(), range(99), idle))
+    assert "not verified, since the step returns no loss" in caplog.text
+
+
+def test_one_equal_loss_does_not_verify_the_update_that_follows_it(caplog):
+    killed_and_resumed(sound, kill=6)
+    assert "not verified, since only one step was compared" in caplog.text
+
+
+def cosine_by_hand(declared):
+    def make(attempt):
+        state = new_state()
+        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(state.optimizer, 1000)
+        update = fh.backprop(mse)
+
+        def step(state, batch):
+            loss = update(state, batch)
+            cosine.step()
+            return loss
+
+        return state.evolve(extras={"cosine": cosine} if declared else {}), shuffled(), step
+
+    return make
+
+
+def test_a_scheduler_that_was_not_saved_is_found_by_the_rate(caplog):
+    with pytest.warns(fh.InexactResume, match=r"step 51 has the learning rate .*extras"):
+        killed_and_resumed(cosine_by_hand(declared=False), at=50, kill=55)
+    killed_and_resumed(cosine_by_hand(declared=True), at=50, kill=55, folder="b")
+    assert "is verified" in caplog.text
+
+
+def test_a_rate_that_follows_a_raised_limit_is_no_warning(caplog):
+    def train(steps, *hooks):
+        hook = fh.chain(fh.lr_schedule(lambda state, step: 1 - state.progress), *hooks)
+        run(hook, steps, shuffled(), fh.backprop(mse), new_state(), resume="a")
+
+    with pytest.raises(ZeroDivisionError):
+        train(1000, fh.at(2)(fh.checkpoint("a")), crash_at(7))
+    train(10)
+    assert "not verified, since the run's length has changed" in caplog.text
+
+
+def test_a_running_mean_beside_the_loss_is_not_compared(caplog):
+    def make(attempt):
+        seen = []
+        step = lambda state, n: {"loss": n, "avg_loss": seen.append(n) or np.mean(seen)}  # noqa: E731
+        return fh.State(), range(99), step
+
+    killed_and_resumed(make)
+    assert "is verified" in caplog.text
+
+
+def test_a_changed_config_does_not_hide_a_difference():
+    def train(attempt, *hooks):
+        calls = itertools.count()
+        hook = fh.chain(fh.run_record("a", {"started": attempt}), *hooks)
+        run(hook, 9, step=lambda state, batch: next(calls), resume="a")
+
+    with pytest.raises(ZeroDivisionError):
+        train(0, fh.at(2)(fh.checkpoint("a")), crash_at(7))
+    with pytest.warns(UserWarning) as said:
+        train(1)
+    assert [one.category for one in said] == [UserWarning, fh.InexactResume]
+    assert "possible cause is that the config has changed" in str(said[1].message)
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def shuffle_buffer(loader):
+    buffer = []
+    for batch in endless(loader):
+        buffer.append(batch)
+        if len(buffer) == 4:
+            yield buffer.pop(torch.randint(4, ()).item())
+
+
+def paused_and_resumed(make_data, cut):
+    """Whether the resume is exact."""
+
+    def train(*hooks, **options):
+        return run(fh.chain(*hooks), cut + 4, make_data(), fh.backprop(mse), new_state(), **options)
+
+    train(fh.checkpoint("a"), pause_at(cut))
+    return train(resume="a").model[0].weight.equal(train().model[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("make_data", "cut"),
+    [
+        (lambda: endless(shuffled()), 7),
+        (lambda: endless(shuffled()), 272),
+        (lambda: shuffle_buffer(DataLoader(shuffled().dataset, 4)), 12),
+    ],
+)
+def test_after_a_pause_a_replay_that_gives_another_batch_is_told(make_data, cut, caplog):
+    assert not paused_and_resumed(make_data, cut)
+    (advice,) = (one.message for one in caplog.records if one.levelname == "WARNING")
+    assert "generator of its own" in advice and "live(data)" in advice
+
+
+def test_both_remedies_for_a_replay_work(caplog):
+    def crops():
+        return (shuffled().dataset[torch.randint(20, (4,))] for _ in itertools.count())
+
+    for make_data in (
+        lambda: endless(shuffled(generator=torch.Generator().manual_seed(0))),
+        lambda: fh.live(crops()),
+    ):
+        assert paused_and_resumed(make_data, 7)
+        shutil.rmtree("a")
+    assert {one.levelname for one in caplog.records} == {"INFO"}
