@@ -240,10 +240,10 @@ class Run(Generic[ModelT, OptimizerT]):
     @property
     def stopped(self) -> bool:
         """Whether the run has ended or paused. A resumed run may have ended before it starts."""
-        return self._run.phase is Phase.STOPPED
+        return self._run.phase == Phase.STOPPED
 
     def __enter__(self) -> Self:
-        if self._run.phase is not Phase.NEW:
+        if self._run.phase != Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
         phases.enter(self._run, distributed.world_for_new_run())
         open_scopes.set((*open_scopes.get(), self._scope))
@@ -328,7 +328,7 @@ class Run(Generic[ModelT, OptimizerT]):
 
         Returns `True` when it is time to stop.
         """
-        if self._run.phase is not Phase.TRAINING or self._needs_data:
+        if self._run.phase != Phase.TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
         current.assign_emitted(self._scope)
         return call_within(self._scope, self._finish_step, result)
@@ -369,7 +369,7 @@ class Run(Generic[ModelT, OptimizerT]):
         return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and self._run.phase is Phase.TRAINING:
+        if error is not None and self._run.phase == Phase.TRAINING:
             add_note(error, "the training step", self.state.step + 1)
         self._close(error)
 

@@ -60,7 +60,7 @@ def start(run: Runtime) -> None:
     for callback in run.callbacks.after_at_start:
         callback()
     _after_hooks(run, run.origin.earlier_end or hook_pass.stop, hook_pass)
-    if run.phase is Phase.STOPPED and not is_fresh and not run.state.paused:
+    if run.phase == Phase.STOPPED and not is_fresh and not run.state.paused:
         _say_nothing_to_train(run)
     run.clock.end_hooks()
 
@@ -76,9 +76,9 @@ def _say_nothing_to_train(run: Runtime) -> None:
 def take_data(run: Runtime, feed: Batches) -> None:
     """Give the run its data, which tells its length. A run that has waited for that starts now."""
     run.feed = feed
-    if run.phase is Phase.OPEN:
+    if run.phase == Phase.OPEN:
         start(run)
-    elif run.phase is Phase.TRAINING:
+    elif run.phase == Phase.TRAINING:
         run.phase = Phase.HOOKS
         run.state = run.limits.with_lengths(run.state, feed)
         _validate_triggers(run)
@@ -94,12 +94,12 @@ def _validate_triggers(run: Runtime) -> None:
 def batches(run: Runtime, feed: Batches) -> Iterator[Any]:
     """Yield each step's batch, until the run stops."""
     try:
-        if run.phase is Phase.TRAINING:
+        if run.phase == Phase.TRAINING:
             run.phase = Phase.FETCHING
             with run.clock.stopped():  # Replaying finished batches is not training time.
                 feed.seek()
             run.phase = Phase.TRAINING
-        while run.phase is Phase.TRAINING:
+        while run.phase == Phase.TRAINING:
             run.phase = Phase.FETCHING
             run.pending_batch = NO_BATCH
             batch = feed.take()
@@ -112,7 +112,7 @@ def batches(run: Runtime, feed: Batches) -> Iterator[Any]:
             yield batch
     except Exception as error:
         add_note(error, "the data", run.state.step + 1)
-        if run.phase is Phase.FETCHING:  # If the user catches the error, the run can stop cleanly.
+        if run.phase == Phase.FETCHING:  # If the user catches the error, the run can stop cleanly.
             run.phase = Phase.TRAINING
         raise
 
@@ -214,7 +214,7 @@ def close(run: Runtime, error: BaseException | None) -> None:
         error = failure
         raise
     finally:
-        if run.phase is not Phase.STOPPED:
+        if run.phase != Phase.STOPPED:
             run.phase = Phase.FAILED
         if run.state._bookmark is None:  # If it is passed in again, it is still the same run.
             run.state = replace(run.state, {"_bookmark": run.bookmark._replace(position=None)})
@@ -222,13 +222,13 @@ def close(run: Runtime, error: BaseException | None) -> None:
 
 
 def _finish(run: Runtime) -> None:
-    if run.phase is Phase.OPEN:  # The start has waited for `run.batches`, which was never called.
+    if run.phase == Phase.OPEN:  # The start has waited for `run.batches`, which was never called.
         start(run)
-    if run.phase is Phase.TRAINING:
+    if run.phase == Phase.TRAINING:
         if run.feed and run.pending_batch is not NO_BATCH:
             run.feed.put_back(run.pending_batch)
         _after_hooks(run, Stop(paused=False, reason=LOOP_WAS_LEFT))
-    if run.phase is not Phase.STOPPED:  # A hook has raised, and the user has caught that.
+    if run.phase != Phase.STOPPED:  # A hook has raised, and the user has caught that.
         return
     for callback in run.callbacks.before_at_end:
         callback()

@@ -7,7 +7,6 @@ hooks may use.
 from __future__ import annotations
 
 import copy
-import enum
 import math
 import os
 from collections import Counter, OrderedDict
@@ -119,7 +118,9 @@ class Bookmark(NamedTuple):
         return self
 
 
-class Phase(enum.Enum):
+class Phase:
+    """The values of `Runtime.phase`. As an `Enum`, they would take a fifth of an empty step."""
+
     NEW = "not yet entered"
     OPEN = "its hooks are open, and it waits for its data to start"
     FETCHING = "it is fetching a batch"

@@ -130,7 +130,7 @@ class Scope:
     @property
     def training(self) -> bool:
         """Whether the user's step is under way, and not a hook or a fetch."""
-        return self._run.phase is Phase.TRAINING
+        return self._run.phase == Phase.TRAINING
 
     @property
     def notes(self) -> dict[str, Any]:
