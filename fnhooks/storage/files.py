@@ -22,7 +22,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import torch
 
 from fnhooks.base import ranks
-from fnhooks.storage import frozen_parameters, shard_files, shards, stores, trailer
+from fnhooks.storage import archives, frozen_parameters, shard_files, shards, stores, trailer
 from fnhooks.storage.encoding import Encoder, decode, format_path
 from fnhooks.storage.shard_files import shard_folders
 from fnhooks.storage.stores import Location
@@ -164,7 +164,17 @@ def read_rank_values(saved: dict[str, Any], rank: int) -> Any:
     return decode(values, functools.partial(shards.Shard, shard_folder))
 
 
+def is_damaged(path: Location) -> bool:
+    """Whether the file fails its checksum. This reads all of it, but none of its shards."""
+    with path.open("rb") as file:
+        return not trailer.ChecksumReader(file).is_intact()
+
+
 def _load(path: Location) -> Any:
+    # The checksum is known only after the load. But torch must not run a damaged pickle, which
+    # could ask for any amount of memory.
+    if path.is_file() and _read_pickle(path) is None and is_damaged(path):
+        raise _checksum_error(path)
     with _open_checked(path) as file:
         return torch.load(file, map_location="cpu", weights_only=True)
 
@@ -177,17 +187,22 @@ def _open_checked(path: Location) -> Iterator[BinaryIO]:
     """
     if not path.is_file():
         raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
-    message = f"{path} is damaged: it is cut short or does not match its checksum"
     with path.open("rb") as file:
         reader = trailer.ChecksumReader(file)
         try:
             yield cast(BinaryIO, reader)
         except Exception:
-            if reader.is_intact():
-                raise
-            raise DamagedFile(message) from None
+            if not reader.is_intact():
+                raise _checksum_error(path) from None
+            if reader.failure:
+                raise reader.failure from None
+            raise
         if not reader.is_intact():
-            raise DamagedFile(message)
+            raise _checksum_error(path)
+
+
+def _checksum_error(path: Location) -> DamagedFile:
+    return DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
 
 
 def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.ShardFolder:
@@ -203,12 +218,16 @@ def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.Shard
 
 
 def read_header(path: Location) -> dict[str, Any] | None:
-    """Return a file's plain data without reading its tensors, or None if even that is damaged."""
+    """Return a file's plain data without reading its tensors, or None if even that is damaged.
+
+    The plain data has a checksum of its own, so what is returned is what was saved.
+    """
+    pickled = _read_pickle(path)
+    if pickled is None:
+        return None
     try:
-        with path.open("rb", _HEADER_BUFFER_BYTES) as file, trailer.open_archive(file) as archive:
-            (pickle_name,) = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-            saved = _HeaderUnpickler(io.BytesIO(archive.read(pickle_name))).load()
-    except (FileNotFoundError, IsADirectoryError, *trailer.ARCHIVE_ERRORS, pickle.UnpicklingError):
+        saved = _HeaderUnpickler(io.BytesIO(pickled)).load()
+    except (pickle.UnpicklingError, ValueError, EOFError):
         return None
     if isinstance(saved, dict) and "run_id" in saved:
         return saved
@@ -222,6 +241,14 @@ def read_checked_header(path: Location) -> dict[str, Any]:
     with ranks.alone():
         _checked_shard_folder(path, saved)
     return saved
+
+
+def _read_pickle(path: Location) -> bytes | None:
+    try:
+        with path.open("rb", _HEADER_BUFFER_BYTES) as file:
+            return archives.read_pickle(file)
+    except (FileNotFoundError, IsADirectoryError):
+        return None
 
 
 class _HeaderUnpickler(pickle.Unpickler):

@@ -56,6 +56,12 @@ def checkpoints(folder: Location) -> dict[int, Location]:
     return dict(sorted(steps_and_paths))
 
 
+def step_in_name(path: Location) -> int | None:
+    """The step that a checkpoint is named after. For any other name, None."""
+    match = _CHECKPOINT_NAME.fullmatch(path.name)
+    return int(match[1]) if match else None
+
+
 def remove(paths: list[Location]) -> None:
     """Remove these files, which are all in one folder, and their shards."""
     if not paths:

@@ -34,6 +34,7 @@ class _Contents(NamedTuple):
     run_id: str | None  # None if no header can be read.
     steps: list[int]  # Oldest first.
     is_file: bool = False
+    is_damaged: bool = False  # Whether damage is why no header can be read.
 
 
 class _RunPlaces(NamedTuple):
@@ -74,11 +75,14 @@ class History:
         save_folders = [folder.resolve() for folder in run_folders.saved_to()]
         contents = self._find_checkpoints(scope, run_folders)
         run_places = self._places_of_this_run(contents, save_folders)
+        sources = {place: contents[place] for place in run_places.to_load_from}
+        if sources and all(source.is_file and source.is_damaged for source in sources.values()):
+            # This raises `DamagedFile`, which says more than a refusal of the file's folder would.
+            _read_newest(sources, is_finite, run_folders)
         for place in contents:
             if place.resolve() in save_folders and place not in run_places.may_save_to:
                 self._check_run_continues(scope, place, contents[place])
 
-        sources = {place: contents[place] for place in run_places.to_load_from}
         if not sources:
             self._warn_of_likely_typo(save_folders)
             return None
@@ -141,8 +145,11 @@ class History:
             return _RunPlaces(to_load_from=named, may_save_to=named)
 
         # The run goes on in its own folder, so `resume=` need not name its other folders.
+        others = [place for place in contents if place not in entries]
         unnamed = [
-            place for place in contents if place not in entries and contents[place].run_id == run_id
+            place
+            for place in others
+            if contents[place].run_id == run_id or contents[place].is_damaged
         ]
         if not contents[first].is_file:
             return _RunPlaces(to_load_from=named + unnamed, may_save_to=named + unnamed)
@@ -206,12 +213,14 @@ def _list_places(places: list[Location], run_folders: folders.RunFolders) -> lis
 
 
 def _contents_of(place: Location) -> _Contents:
-    if place.is_file():
-        header = files.read_header(place) or {}
-        return _Contents(header.get("run_id"), [header.get("step", 0)], is_file=True)
-    checkpoints = folders.checkpoints(place)
-    header = folders.newest_header_among(checkpoints) or {}
-    return _Contents(header.get("run_id"), list(checkpoints))
+    is_file = place.is_file()
+    paths = {folders.step_in_name(place) or 0: place} if is_file else folders.checkpoints(place)
+    header = folders.newest_header_among(paths)
+    if header is None:
+        is_damaged = all(files.is_damaged(path) for path in paths.values() if path.is_file())
+        return _Contents(None, list(paths), is_file, is_damaged)
+    steps = [header.get("step", 0)] if is_file else list(paths)
+    return _Contents(header["run_id"], steps, is_file)
 
 
 def _read_newest(

@@ -17,16 +17,13 @@ import io
 import os
 import struct
 import threading
-import zipfile
 import zlib
 from typing import Any, BinaryIO, cast
 
 import torch
 
+from fnhooks.storage import archives
 from fnhooks.storage.stores import Location
-
-# What `zipfile` raises for a damaged archive.
-ARCHIVE_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error)
 
 _END_RECORD_SIGNATURE = b"PK\x05\x06"  # The record that ends a zip archive begins with this.
 _END_RECORD_BYTES = 22
@@ -56,16 +53,6 @@ def checksum(path: Location) -> int:
         while chunk := file.read(_READ_BYTES):
             crc = zlib.crc32(chunk, crc)
     return crc
-
-
-def open_archive(file: BinaryIO) -> zipfile.ZipFile:
-    """Open a zip archive. A failure to read raises its own `OSError`, since it is not damage."""
-    try:
-        return zipfile.ZipFile(file)
-    except zipfile.BadZipFile as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
 
 
 def _trailer(crc: int) -> bytes:
@@ -138,6 +125,7 @@ class ChecksumReader(io.RawIOBase):
     """
 
     def __init__(self, file: BinaryIO) -> None:
+        self.failure: OSError | None = None  # A failed read, which torch reports as another error.
         self._file: Any = file
         file_size = file.seek(0, os.SEEK_END)
         file.seek(0)
@@ -149,7 +137,13 @@ class ChecksumReader(io.RawIOBase):
         return int(self._file.seek(offset, whence))
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
+        try:
+            return self._read_and_sum(memoryview(buffer).cast("B"))
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def _read_and_sum(self, view: memoryview) -> int:
         start = self._file.tell()
         skipped = start - self._bytes_summed
         if 0 < skipped < _READ_BYTES:  # torch has passed over a header or a short record.
@@ -175,8 +169,7 @@ class ChecksumReader(io.RawIOBase):
         # A file that a user has loaded and saved again has no trailer, but the zip's checksums.
         end_record = tail[-_END_RECORD_BYTES:]
         if end_record.startswith(_END_RECORD_SIGNATURE) and end_record.endswith(_EMPTY_COMMENT):
-            with contextlib.suppress(*ARCHIVE_ERRORS), open_archive(self._file) as archive:
-                return archive.testzip() is None
+            return archives.is_intact(self._file)
         return False
 
     def _sum_up_to(self, end: int) -> None:
