@@ -1,4 +1,4 @@
-"""`on_spike`: a trigger that fires when a metric, usually the loss, has jumped.
+"""`on_spike`: a trigger that fires when a metric, usually the loss, has jumped or is diverging.
 
 The trigger keeps a window of recent values, and takes two thresholds from their median and spread.
 If the losses are about 1.0 and the thresholds come out as 1.5 and 2.0:
@@ -6,6 +6,9 @@ If the losses are about 1.0 and the thresholds come out as 1.5 and 2.0:
     1.0  1.7  1.1        does not fire: one high value is a hard batch
     1.0  1.7  1.6  1.8   fires at the third high value in a row
     1.0  2.5             fires at once, as NaN and infinity do
+
+A steady rise fills the window, and lifts those thresholds ahead of itself. So the trigger also
+keeps a ceiling, which never rises, and fires when the median of the latest values is above that.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ _DEFAULT_WINDOW = 128
 _DEFAULT_FACTOR = 6
 _MIN_VALUES = 20  # With fewer in the window, there are no thresholds yet.
 _STREAK_LENGTH = 3
+_LEVEL_LENGTH = 20  # The median of so many latest values is compared with the ceiling.
 _SIGMAS_AT_90TH_PERCENTILE = 1.2816  # For normally distributed values.
 
 # Lower bounds on one deviation. Without them, any wiggle of a curve that is flat or near zero
@@ -38,6 +42,8 @@ _MIN_DEVIATION = 1e-6
 _MIN_FRACTION_OF_MEDIAN = 0.005
 _MIN_FRACTION_OF_DESCENT = 0.01
 _DESCENT_BOUND_IN_MEDIANS = 20  # The bound from the descent is at most this many times the median.
+# The ceiling holds for the rest of the run, in which a smooth curve may wander by a few percent.
+_MIN_FRACTION_OF_MEDIAN_FOR_CEILING = 0.05
 
 # The trigger's memory, before it has seen a value. Checkpoints store these keys, and "fired",
 # which is the step of the latest value if that was a spike, and otherwise None.
@@ -46,6 +52,7 @@ _EMPTY_MEMORY: dict[str, Any] = {
     "values": [],  # The window.
     "high": [],  # The current streak of high values, which are not in the window yet.
     "first": None,  # The first median, from which the descent is measured.
+    "ceiling": math.inf,  # The lowest ceiling of any window since the last spike.
 }
 
 
@@ -54,8 +61,9 @@ def on_spike(
 ) -> Trigger:
     """Fire when a metric stays far above its recent values, is huge once, or is not finite.
 
-    One high loss is usually a hard batch, so the trigger waits for three in a row. Until it has
-    seen 20 values, only NaN or infinity fires it. After firing it starts a new window, so a lasting
+    One high loss is usually a hard batch, so the trigger waits for three in a row. It also fires
+    on a slow divergence, once the metric has climbed far above its lowest level. Until it has seen
+    20 values, only NaN or infinity fires it. After firing it starts a new window, so a lasting
     change of level fires once. It waits for the device to read the metric at every step. On
     several ranks it watches their mean.
 
@@ -105,19 +113,23 @@ class SpikeTrigger(TriggerWithMemory):
         recent = before["values"][-self.window :]
         streak = before["high"]
         first_median = before["first"]
-        thresholds = _Thresholds(high=math.inf, huge=math.inf)
+        thresholds = _NO_THRESHOLDS
         if len(recent) >= min(self.window, _MIN_VALUES):
             if first_median is None:
                 first_median = statistics.median(recent)
             thresholds = _thresholds(recent, first_median, self.factor)
 
+        ceiling = min(before["ceiling"], thresholds.ceiling)
         value = latest.value
+        level = statistics.median([*recent[-_LEVEL_LENGTH:], *streak, value][-_LEVEL_LENGTH:])
         is_high = value > thresholds.high
         completes_streak = is_high and len(streak) + 1 >= _STREAK_LENGTH
-        is_spike = not math.isfinite(value) or value > thresholds.huge or completes_streak
+        has_jumped = not math.isfinite(value) or value > thresholds.huge or completes_streak
+        is_spike = has_jumped or level > ceiling
         if is_spike:
             recent = []
             streak = []
+            ceiling = math.inf
         elif is_high:  # In the window, it would raise the thresholds for the rest of its streak.
             streak = [*streak, value]
         else:
@@ -129,6 +141,7 @@ class SpikeTrigger(TriggerWithMemory):
             seen=latest.step,
             fired=state.step if is_spike else None,
             first=first_median,
+            ceiling=ceiling,
         )
 
     def _warn_if_misnamed(self, state: State) -> None:
@@ -156,6 +169,10 @@ class SpikeTrigger(TriggerWithMemory):
 class _Thresholds(NamedTuple):
     high: float  # A streak of values above this is a spike.
     huge: float  # One value above this is a spike.
+    ceiling: float  # A level above this is a divergence, however slowly it was reached.
+
+
+_NO_THRESHOLDS = _Thresholds(high=math.inf, huge=math.inf, ceiling=math.inf)
 
 
 def _thresholds(recent: list[float], first_median: float, factor: float) -> _Thresholds:
@@ -176,4 +193,12 @@ def _thresholds(recent: list[float], first_median: float, factor: float) -> _Thr
     multiple = 10 if ordered[0] >= 0 else 5
     largest_excess = ordered[-1] - median
     huge_deviation = max(largest_excess * multiple / _DEFAULT_FACTOR, 10 * flat_bound, deviation)
-    return _Thresholds(high=median + factor * deviation, huge=median + factor * huge_deviation)
+
+    ceiling_deviation = max(deviation, _MIN_FRACTION_OF_MEDIAN_FOR_CEILING * abs(median))
+    if len(recent) < _DEFAULT_WINDOW:  # A few values may be calm by luck, so allow more.
+        ceiling_deviation *= math.sqrt(_DEFAULT_WINDOW / len(recent))
+    return _Thresholds(
+        high=median + factor * deviation,
+        huge=median + factor * huge_deviation,
+        ceiling=median + factor * ceiling_deviation,
+    )
