@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from fnhooks.base.namespaces import Origins
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data.feed import BatchRecorder, Feed
 from fnhooks.metrics import StepValues
@@ -62,6 +63,7 @@ class RunContext:
     # Resuming.
     history: History = attrs.Factory(History)
     resume_status: ResumeStatus = attrs.Factory(ResumeStatus)
+    extra_origins: Origins = attrs.Factory(Origins)
     # After a change in the number of ranks, the `state.memory` of each rank that there was.
     former_memories: list[Mapping[str, Any]] = attrs.Factory(list)
 

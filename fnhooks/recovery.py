@@ -31,8 +31,9 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     """Put the models, optimizer state and extras back to an earlier checkpoint of this run.
 
     The step, the data, the generators, the learning rate, the best value and the logs go on, so
-    the batches in between are skipped. The hook reports each roll-back on the `fnhooks` logger, and
-    records their number as the metric `roll_backs`. It waits for the device.
+    the batches in between are skipped. The extras that the data uses go on too. The hook reports
+    each roll-back on the `fnhooks` logger, and records their number as the metric `roll_backs`. It
+    waits for the device.
 
     If the folder has no checkpoint to use, a branch goes back to where it began, and a run whose
     weights are not finite goes back to where it was resumed. Failing that, the hook warns if the
@@ -137,9 +138,8 @@ class _RollBack:
 
     def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:
         context = context_of(self.scope)
-        data_parts = context.feed.cursor.data_parts.parts if context.feed else []
         with optimizer_settings.preserved(state, self.scope.notes[notes.SCRIPT_SETTINGS]):
-            restoring.roll_back_objects(state, saved, path, data_parts)
+            restoring.roll_back_objects(state, saved, path, context)
         best_files.note_weights_replaced(context, state)
 
     def _candidates(self, state: State) -> Iterator[Location]:

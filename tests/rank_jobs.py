@@ -729,6 +729,23 @@ def agreeing():
         assert fh.gather(RANK) == list(range(SIZE))
 
 
+def train_with_carried_state(value, hook, **options):
+    carried = types.SimpleNamespace(hidden=None)
+    noise = torch.Generator().manual_seed(RANK)
+    norm = nn.BatchNorm1d(3)
+
+    def loss_fn(model, batch):
+        before = 0 if carried.hidden is None else carried.hidden
+        loss = mse(model, batch) * (1 + before + torch.rand((), generator=noise))
+        carried.hidden = loss.detach().tanh()
+        norm(batch[0])
+        return loss
+
+    state = ddp_state(value).evolve(extras={"carried": carried, "noise": noise, "norm": norm})
+    fh.fit(state, loader(), fh.backprop(loss_fn), hook, max_steps=8, **options)
+    return [state.model, carried.hidden, norm]
+
+
 def three_ranks():
     """With more than two ranks, the order of DDP's sums changes the last bits."""
     warnings.filterwarnings("error", "fnhooks")
@@ -737,6 +754,8 @@ def three_ranks():
     assert_same_run(train(ddp_state(7), resume="a"), unbroken)
     unbroken = train(static_state(0), fh.at(4)(fh.checkpoint("b", final=False)))
     assert_same_run(train(static_state(7), resume="b"), unbroken)
+    unbroken = train_with_carried_state(0, fh.at(4)(fh.checkpoint("c", final=False)))
+    assert_same(train_with_carried_state(7, fh.chain(), resume="c"), unbroken)
     with pytest.warns(UserWarning, match="last bits"):
         fh.fit(
             ddp_state(), loader(), lambda s, b: mse(s.model, b).backward(), max_steps=5, resume="a"

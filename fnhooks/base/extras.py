@@ -6,22 +6,27 @@ An extra is one of three things:
 - a random number generator of torch, NumPy or `random`;
 - a `SimpleNamespace`, whose attributes are plain data or further extras.
 
-A namespace is loaded in place where possible. After `ns = SimpleNamespace(seen=seen)`, the script
-may go on using the list by its old name, `seen`, so loading refills that very list.
+`namespaces.py` has the rule by which the objects in a namespace come back.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections import deque
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from toolz import unique
+from toolz import get_in, unique, valfilter, valmap
+from torch import nn
+from torch.utils.data import DataLoader
 
-from fnhooks.base import nested, rng
+from fnhooks.base import namespaces, nested, rng
 from fnhooks.base.kinds import has_state_dict, is_generator
+from fnhooks.base.namespace_loading import NamespaceLoader, can_fill_tensor
+from fnhooks.base.namespaces import KeyPath, Notes, Origins, is_namespace
 
 
 class LoadsInPlace:
@@ -34,11 +39,7 @@ class OptionalExtra:
 
 def is_generator_or_namespace(value: Any) -> bool:
     """Whether `value` is one of the two kinds of extra that need no `state_dict`."""
-    return is_generator(value) or _is_namespace(value)
-
-
-def _is_namespace(value: Any) -> bool:
-    return isinstance(value, SimpleNamespace) and not has_state_dict(value)
+    return is_generator(value) or is_namespace(value)
 
 
 def _is_extra(value: Any) -> bool:
@@ -47,27 +48,23 @@ def _is_extra(value: Any) -> bool:
 
 def state_of(extra: Any) -> Any:
     """What to save for an extra. Like a `state_dict`, the result may share memory with it."""
-    if is_generator(extra):
-        return rng.get_state(extra)
-    if _is_namespace(extra):
-        return {
-            name: state_of(attribute) if _is_extra(attribute) else attribute
-            for name, attribute in vars(extra).items()
-        }
+    if is_generator_or_namespace(extra):
+        return namespaces.plain_values(extra)
     return extra.state_dict()
 
 
 def load(extra: Any, saved: Any) -> None:
-    """Load what `state_of` has returned."""
+    """Load what `state_of` has returned. A namespace that has notes needs a `NamespaceLoader`."""
     if is_generator(extra):
         rng.set_state(extra, saved)
-    elif _is_namespace(extra):
+    elif is_namespace(extra):
         _load_namespace(extra, saved)
     else:
         extra.load_state_dict(saved)
 
 
 def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
+    """Without notes, as in older files, each attribute is filled in place if it can be."""
     attributes = vars(namespace)
     loaded_ids = set()
     for name, saved_value in saved.items():
@@ -118,12 +115,54 @@ def can_copy_into(live: Any, saved: Any) -> bool:
 
 def keys_loaded_in_place(extra: Any, saved: Any) -> list[str]:
     """The keys of `saved` that `load` will copy into the extra's existing tensors on a device."""
-    loads_in_place = _is_namespace(extra) or isinstance(extra, LoadsInPlace)
+    loads_in_place = is_namespace(extra) or isinstance(extra, LoadsInPlace)
     if not loads_in_place or not saved:
         return []
     # A tensor that has two keys is filled through the first one only.
     items = unique(state_of(extra).items(), key=lambda item: id(item[1]))
     return [key for key, live in items if can_copy_into(live, saved.get(key)) and not live.is_cpu]
+
+
+def paths_loaded_in_place(origins: Origins, notes: Notes, saved: Any) -> Iterator[KeyPath]:
+    """The paths in the saved extras of the tensors that a `NamespaceLoader` copies into others."""
+    for path, origin_path in notes.kept.items():
+        origin = origins.at(origin_path)
+        if can_fill_tensor(origin, get_in(path, saved)) and not origin.is_cpu:
+            yield path
+
+
+@contextlib.contextmanager
+def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
+    """Undo what forward and backward passes in the block do to the extras."""
+    spaces = valfilter(is_namespace, extras)
+    origins = Origins()
+    origins.add(spaces)
+    loader = NamespaceLoader(origins, origins.notes_on(spaces))
+    # Hold the objects, so that the very same ones come back.
+    held = [list(namespaces.walk(space, ())) for space in spaces.values()]
+    before = deep_copy(valmap(_state_that_a_pass_may_change, extras))
+    yield
+    for name, extra in extras.items():
+        if name in spaces:
+            loader.load(name, extra, before[name])
+        elif nested.are_same(before[name], _state_that_a_pass_may_change(extra)):
+            continue
+        elif isinstance(extra, nn.Module):
+            extra.load_state_dict(before[name], strict=False)
+        else:
+            load(extra, before[name])
+    held.clear()
+
+
+def _state_that_a_pass_may_change(extra: Any) -> Any:
+    if isinstance(extra, LoadsInPlace | DataLoader) or hasattr(extra, "param_groups"):
+        return None
+    if not isinstance(extra, nn.Module):
+        return state_of(extra)
+    state = extra.state_dict()
+    for name, _ in extra.named_parameters(remove_duplicate=False):
+        state.pop(name, None)
+    return state
 
 
 def deep_copy(state: Any) -> Any:

@@ -11,7 +11,7 @@ import itertools
 import math
 import sys
 from collections import UserDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,6 +50,22 @@ def estimate_bytes(value: Any, limit: float = math.inf) -> int:
         if total > limit:
             break
     return total
+
+
+def are_same(left: Any, right: Any) -> bool:
+    """Whether two nested values have equal contents. If in doubt, as for a NaN, they have not."""
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        are_dense = left.layout == right.layout == torch.strided
+        return are_dense and left.dtype == right.dtype and left.equal(right.to(left.device))
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        return list(left) == list(right) and all(are_same(left[key], right[key]) for key in left)
+    if isinstance(left, list | tuple | deque) and isinstance(right, list | tuple | deque):
+        return len(left) == len(right) and all(map(are_same, left, right))
+    if hasattr(left, "shape") or hasattr(right, "shape"):
+        if type(left) is not type(right):
+            return False
+        return left.shape == right.shape and bool((left == right).all())
+    return bool(left == right)
 
 
 def survives_saving(value: Any) -> bool:

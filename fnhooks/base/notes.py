@@ -10,8 +10,12 @@ SCRIPT_SETTINGS = "given"
 PLATEAU_REDUCTIONS = "cuts"
 # The buffers that are meant to be finite, as BatchNorm's are and an attention mask is not.
 FINITE_BUFFERS = "statistics"
-# For each `checkpoint` hook, the steps at which it was last due.
+# For each folder of checkpoints, by its path, the steps at which a save was last due.
 SAVES = "saves"
+# The key in `SAVES` of the folder that the checkpoint was written to.
+SAVED_IN = "saved_in"
+# For each key that may have a number, such as "log:console#2", a description of its hook.
+KEY_OWNERS = "key_owners"
 # For a branch: the step of the checkpoint that it began from, and the id of that run.
 BRANCH_STEP = "branched_at"
 PARENT_RUN = "parent"

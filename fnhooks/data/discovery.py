@@ -23,16 +23,20 @@ from toolz import valfilter, valmap
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from fnhooks.base import extras, nested, rng
+from fnhooks.base import extras, namespaces, nested, rng
 from fnhooks.base.kinds import by_name, is_generator
-from fnhooks.data import loaders
+from fnhooks.base.namespace_loading import NamespaceLoader
+from fnhooks.data import loaders, object_graph
 from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
 from fnhooks.data.positions import RngStates
 from fnhooks.state import State
 
 _STOCK_ATTRIBUTES = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
-_MAX_EXTRA_BYTES = 2**21  # Of an extra whose state is copied at the start of each pass.
+# Of an extra whose state is copied at the start of each pass. A namespace that the data is seen to
+# use is copied whatever its size.
+_MAX_EXTRA_BYTES = 2**21
+_NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
 
 class DataParts:
@@ -52,11 +56,28 @@ class DataParts:
         self._stock_generators = result.stock_generators
         self._other_generators = result.other_generators
         self._used_ids = {id(value) for value in result.used} - {id(data)}
+        self._used = result.used  # Held, so that no other object is given one of their ids.
+        for part in self.parts:
+            if type(part) is GeneratorType:
+                self._used += object_graph.used_by_frame(part)
+        self.origins = namespaces.Origins()  # The run puts its own here.
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
         # Whether the data uses something that changes during a pass and cannot be put back, such
         # as the model. A replay then gives other batches, through no fault of the data.
         models = by_name(state.model).values()
         self.uses_changing_state = any(id(model) in self._used_ids for model in models)
+
+    @property
+    def ids_in_use(self) -> set[int]:
+        """The ids of the data's parts and of all that they use, except for modules."""
+        used = [value for value in self._used if not issubclass(type(value), nn.Module)]
+        return {id(value) for value in (*self.parts, *used)}
+
+    def _uses_namespace(self, extra: Any) -> bool:
+        if not namespaces.is_namespace(extra):
+            return False
+        ids = self.ids_in_use
+        return any(id(value) in ids for _, value in namespaces.walk(extra, ()))
 
     def _may_use(self, extra: Any) -> bool:
         if id(extra) in self._used_ids and not isinstance(extra, nn.Module | DataLoader):
@@ -112,21 +133,34 @@ class DataParts:
         return dict(zip(paths, states, strict=True))
 
     def copy_extras(self) -> dict[str, Any]:
-        """A copy of the state of each extra that the data may use. Large ones are dropped."""
+        """A copy of the state of each extra that the data may use. Large ones may be dropped."""
         states = valmap(extras.state_of, self._extras)
         copies = {}
         for name, state in states.items():
-            if nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES:
+            is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
+            if is_small or self._uses_namespace(self._extras[name]):
                 copies[name] = extras.deep_copy(state)
                 continue
             large_extra = self._extras.pop(name)
             if id(large_extra) in self._used_ids:
                 self.uses_changing_state = True
+        notes = self.origins.notes_on(self._extras)
+        if notes.kinds:
+            copies[_NOTES_KEY] = notes._asdict()
         return copies
 
     def load_extras(self, states: dict[str, Any]) -> None:
-        for name in states.keys() & self._extras.keys():
-            extras.load(self._extras[name], extras.deep_copy(states[name]))
+        stored = states.get(_NOTES_KEY)
+        notes = namespaces.Notes(**stored) if stored else namespaces.Notes({}, {}, {}, {})
+        loader = NamespaceLoader(self.origins, notes, fills_new_objects=True)
+        for name, extra in self._extras.items():
+            if name not in states:
+                continue
+            state = extras.deep_copy(states[name])
+            if namespaces.is_namespace(extra) and (name,) in notes.kinds:
+                loader.load(name, extra, state)
+            else:
+                extras.load(extra, state)
 
 
 class SearchResult(NamedTuple):

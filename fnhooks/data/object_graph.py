@@ -21,7 +21,7 @@ import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import torch
@@ -156,6 +156,23 @@ def _used(part: Any) -> list[Edge]:
             except Exception:  # A proxy that stands for nothing yet, or for nothing any more.
                 reached[value_id] = ("", None)
     return [(name, child) for name, child in reached.values() if type(child) is not FunctionType]
+
+
+def used_by_frame(generator: Any) -> list[Any]:
+    """What a Python generator's code names, such as a global, and what the user's code there does.
+
+    The walk sees only a generator's local variables.
+    """
+    frame = generator.gi_frame
+    if frame is None or frame.f_code.co_filename.startswith(_library_folders()):
+        return []
+    names = _names_in(frame.f_code)
+    scope = {name: frame.f_globals[name] for name in names if name in frame.f_globals}
+    scope.update(inspect.getgeneratorlocals(generator))
+    # A function with the generator's code stands in for it, with its variables as defaults.
+    closure = tuple(CellType() for _ in frame.f_code.co_freevars)
+    stand_in = FunctionType(frame.f_code, {}, None, tuple(scope.values()), closure)
+    return [value for _, value in _used(stand_in)]
 
 
 def _look_up(names: dict[str, None], value: Any) -> Iterator[Edge]:

@@ -84,7 +84,8 @@ def log(
                 for sink in all_sinks:
                     writer = stack.enter_context(_open_tolerantly(sink, scope))
                     open_sinks.append(_OpenSink(sink.key, writer))
-            key = scope.claim_numbered(_memory_key(all_sinks))
+            description = repr([scope.triggers, all_sinks, options.reductions])
+            key = scope.claim_numbered(_memory_key(all_sinks), description)
             open_log = _Log(scope, key, options, open_sinks)
             context_of(scope).logs[key] = open_log
             try:

@@ -163,7 +163,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
         # The owner equals no other, so that even an equal sink cannot open the file again.
         scope.claim(f"the file {file.resolve()}", owner=object())
         writer = JsonLinesWriter(file)
-        note_key = scope.claim_numbered(notes.JSONL_PREFIX + file.name)
+        note_key = scope.claim_numbered(notes.JSONL_PREFIX + file.name, str(file))
 
         def rewind(last_kept_step: int, has_logged: bool) -> None:
             note = scope.notes.get(note_key)

@@ -1,23 +1,25 @@
 """Putting what a checkpoint holds back into a state. `snapshots.py` shows what that is.
 
 A resume calls `for_this_rank`, `with_plain_data` and `load_objects`, in that order. A roll-back
-calls `roll_back_objects`, which loads less. Both load their objects through `_load`.
+calls `roll_back_objects`, which loads less. Both use `_load` and `_load_extras`.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import by_name, is_generator
+from fnhooks.base.namespace_loading import NamespaceLoader
+from fnhooks.base.namespaces import Notes, Origins, is_namespace
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext
 from fnhooks.data import rebatching
 from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
-from fnhooks.storage import optimizers, per_rank, weights
+from fnhooks.storage import optimizers, per_rank, shards, weights
 from fnhooks.wrappers import device_map, parallel
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
@@ -42,7 +44,7 @@ def for_this_rank(
     else:
         rank_entry = _entry_for_another_world_size(saved, path, context)
     merged: dict[str, Any] = saved | rank_entry
-    _move_to_devices(state, merged, rank_entry.get("on_device", []), rank_entry)
+    _move_to_devices(state, merged, rank_entry.get("on_device", []), context.extra_origins)
     return merged
 
 
@@ -88,18 +90,32 @@ def _warn_of_values_left_out(entries: list[dict[str, Any]], status: ResumeStatus
         )
 
 
+def _rank_entry(saved: dict[str, Any]) -> Any:
+    """The entry of the rank whose models and extras this one goes on with."""
+    world = ranks.world()
+    return saved["ranks"][world.rank if len(saved["ranks"]) == world.size else 0]
+
+
+def _namespace_notes(saved: dict[str, Any]) -> Notes:
+    stored = _rank_entry(saved).get("namespaces")
+    return Notes(**stored) if stored else Notes({}, {}, {}, {})
+
+
 def _move_to_devices(
-    state: State, saved: dict[str, Any], placements: device_map.DeviceMap, rank_entry: Any
+    state: State, saved: dict[str, Any], placements: device_map.DeviceMap, origins: Origins
 ) -> None:
     """Move the listed tensors of `saved` to the devices that they were saved from."""
     # What an extra copies into a tensor of its own stays on the CPU, to need no more memory.
-    copied_in_place = {
-        ("extras", name, key)
-        for name, extra in state.extras.items()
-        for key in extras.keys_loaded_in_place(extra, saved["extras"].get(name))
-    }
+    notes = _namespace_notes(saved)
+    paths = list(extras.paths_loaded_in_place(origins, notes, saved["extras"]))
+    for name, extra in state.extras.items():
+        if (name,) not in notes.kinds:
+            keys = extras.keys_loaded_in_place(extra, saved["extras"].get(name))
+            paths += [(name, key) for key in keys]
+    copied_in_place = {("extras", *path) for path in paths}
     to_move = [(keys, device) for keys, device in placements if keys not in copied_in_place]
-    device_map.restore(saved, to_move, rank_entry.get("devices", {}), snapshots.devices(state))
+    saved_devices = _rank_entry(saved).get("devices", {})
+    device_map.restore(saved, to_move, saved_devices, snapshots.devices(state))
 
 
 # Objects: models, optimizers and extras.
@@ -115,7 +131,7 @@ class _OptimizerMatch(NamedTuple):
 
 
 def load_objects(
-    state: State, saved: dict[str, Any], path: object, status: ResumeStatus
+    state: State, saved: dict[str, Any], path: object, context: RunContext
 ) -> dict[str, Any]:
     """For a resume, check that all objects fit, and only then load them.
 
@@ -133,23 +149,27 @@ def load_objects(
             weights.check_fit(state.extras[name], saved["extras"][name])
     dtype_changes = _dtype_changes(state, saved)
     if dtype_changes:
-        status.inexact(f"the parameter {min(dtype_changes.values())}")
-    _load(models, matches, _extra_pairs(state, saved, extra_names), dtype_changes)
+        context.resume_status.inexact(f"the parameter {min(dtype_changes.values())}")
+    _load(models, matches, dtype_changes)
+    _load_extras(state, saved, extra_names, context.extra_origins)
     return {name: value for name, value in saved["extras"].items() if name not in state.extras}
 
 
 def roll_back_objects(
-    state: State, saved: dict[str, Any], path: object, data_parts: list[Any]
+    state: State, saved: dict[str, Any], path: object, context: RunContext
 ) -> None:
     """For a roll-back, load what training has changed.
 
-    The learning rates go on, and so do the extras that are schedulers, generators or `data_parts`.
+    The learning rates go on, and so do the extras that are schedulers or generators, and
+    whatever the data uses of the others.
     """
-    _prepare_for_this_rank(state, saved)
+    _prepare_for_this_rank(state, saved, context.extra_origins)
     models = weights.checked_pairs(saved, state.model, path)
     matches = _match_optimizers(state, saved, adapt=optimizers.with_live_settings)
-    extra_names = _extras_to_roll_back(state, saved, data_parts)
-    _load(models, matches, _extra_pairs(state, saved, extra_names), _dtype_changes(state, saved))
+    data_ids = context.feed.cursor.data_parts.ids_in_use if context.feed else set()
+    extra_names = _extras_to_roll_back(state, saved, data_ids)
+    _load(models, matches, _dtype_changes(state, saved))
+    _load_extras(state, saved, extra_names, context.extra_origins, data_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
 
@@ -171,7 +191,6 @@ def _match_optimizers(
 def _load(
     model_pairs: Iterable[tuple[Any, Any]],
     matches: Iterable[_OptimizerMatch],
-    extra_pairs: Iterable[tuple[Any, Any]],
     dtype_changes: dict[int, str],
 ) -> None:
     """Each pair is a live object and its saved `state_dict`."""
@@ -180,12 +199,23 @@ def _load(
     for match in matches:
         optimizers.load(match.optimizer, match.state_dict, dtype_changes)
         optimizers.load_loose_parameters(match.optimizer, match.order, match.saved_parameters)
-    for extra, state_dict in extra_pairs:
-        weights.load(extra, state_dict)
 
 
-def _extra_pairs(state: State, saved: dict[str, Any], names: list[str]) -> list[tuple[Any, Any]]:
-    return [(state.extras[name], saved["extras"][name]) for name in names]
+def _load_extras(
+    state: State,
+    saved: dict[str, Any],
+    names: list[str],
+    origins: Origins,
+    untouched_ids: Collection[int] = (),
+) -> None:
+    notes = _namespace_notes(saved)
+    loader = NamespaceLoader(origins, notes, untouched_ids)
+    for name in names:
+        extra = state.extras[name]
+        if is_namespace(extra) and (name,) in notes.kinds:
+            loader.load(name, extra, shards.read_and_place(saved["extras"][name]))
+        else:
+            weights.load(extra, saved["extras"][name])
 
 
 def _dtype_changes(state: State, saved: dict[str, Any]) -> dict[int, str]:
@@ -217,22 +247,18 @@ def _check_optimizer_kinds(state: State, saved: dict[str, Any]) -> None:
             raise ValueError(f"its optimizer is {saved_type}, not {live_type}")
 
 
-def _prepare_for_this_rank(state: State, saved: dict[str, Any]) -> None:
+def _prepare_for_this_rank(state: State, saved: dict[str, Any], origins: Origins) -> None:
     """Give the models and extras in `saved` this rank's own values and devices."""
     world = ranks.world()
     if len(saved["ranks"]) == world.size:
-        rank_entry = saved["ranks"][world.rank]
         per_rank.apply_differences(saved, world.rank)
-    else:
-        rank_entry = saved["ranks"][0]
-    placements = rank_entry.get("on_device", [])
+    placements = _rank_entry(saved).get("on_device", [])
     of_objects = [(keys, device) for keys, device in placements if keys[0] in ("model", "extras")]
-    _move_to_devices(state, saved, of_objects, rank_entry)
+    _move_to_devices(state, saved, of_objects, origins)
 
 
-def _extras_to_roll_back(state: State, saved: dict[str, Any], data_parts: list[Any]) -> list[str]:
+def _extras_to_roll_back(state: State, saved: dict[str, Any], data_ids: set[int]) -> list[str]:
     schedulers = optimizer_settings.schedulers(state)
-    data_ids = {id(part) for part in data_parts}
     names = []
     for name, extra in state.extras.items():
         goes_on = name in schedulers or id(extra) in data_ids or is_generator(extra)

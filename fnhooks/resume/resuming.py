@@ -26,6 +26,7 @@ from fnhooks.resume import (
     bookmarks,
     finiteness,
     optimizer_settings,
+    renumbering,
     restoring,
     retuning,
     snapshots,
@@ -75,6 +76,7 @@ class Resumption:
         first_digests = unsaved_state.digests(run.state)
         run.callbacks.take_snapshot = functools.partial(self._snapshot, first_digests)
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
+        self.context.extra_origins.add(run.state.extras)
         self._note_settings()
         self._note_settings_after_once_reached()
         if not (self.sources or self.context.folders.saved_to()):
@@ -89,7 +91,7 @@ class Resumption:
             run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
 
     def _snapshot(self, first_digests: dict[str, int]) -> dict[str, Any]:
-        return snapshots.take(self.run, self.context.feed, self.unclaimed, first_digests)
+        return snapshots.take(self.run, self.context, self.unclaimed, first_digests)
 
     def _update_bookmark(self) -> None:
         bookmarks.update_bookmark(self.run, self.context.feed)
@@ -106,6 +108,7 @@ class Resumption:
         def call_and_note(hook: Hook, state: State, step: int) -> tuple[State, bool]:
             result = hook(state, step)
             self._note_settings()
+            self.context.extra_origins.add_new_objects(state.extras)
             return result
 
         groups = [group for group, _ in _once_reached(self.run)]
@@ -121,6 +124,7 @@ class Resumption:
         run_id = saved["run_id"]
         if self.context.history.is_branch:
             run_id = ranks.gather(new_run_id(), "a branch's id")[0]
+        renumbering.renumber(saved, run.key_owners)
         rank_values = restoring.for_this_rank(run.state, saved, path, self.context)
         self.saved_rng = rank_values["rng"]
         self.block_rng = rank_values.get("block_rng") or rng.capture()
@@ -136,8 +140,7 @@ class Resumption:
 
         retuner = retuning.Retuner(Scope(run), saved, first_owners, self.retune)
         retuner.drop_replaced_schedulers(saved)
-        status = self.context.resume_status
-        self.unclaimed = restoring.load_objects(run.state, saved, path, status)
+        self.unclaimed = restoring.load_objects(run.state, saved, path, self.context)
         self._load_notes(saved, retuner.settle())
         self._check_extras(saved, path, retuner.replaced)
         self._set_origin(path, saved)
@@ -203,6 +206,7 @@ class Resumption:
             rng.restore(self.saved_rng)
 
     def _load_if_unclaimed(self, name: str, extra: Any) -> None:
+        self.context.extra_origins.add({name: extra})
         if name in self.unclaimed:
             weights.load(extra, self.unclaimed.pop(name))
 
@@ -214,6 +218,7 @@ class Resumption:
 
     def take_data(self, feed: Feed, skip_by_index: bool) -> None:
         run = self.run
+        feed.cursor.data_parts.origins = self.context.extra_origins
         bookmarks.set_target(run, feed, self.context.resume_status, skip_by_index)
         used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
         if used_block_rng and run.state.step == run.origin.step:

@@ -24,7 +24,7 @@ from fnhooks.base import forks, notes, ranks
 from fnhooks.base.kinds import by_name
 from fnhooks.base.messages import warn
 from fnhooks.context import context_of
-from fnhooks.resume import finiteness, snapshots
+from fnhooks.resume import finiteness, renumbering, snapshots
 from fnhooks.resume.trace import TraceWriter
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Schedule
@@ -65,7 +65,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.folder = folder
         self.options = options
         self.frozen_checksums = frozen_checksums_at_start(scope) if options.trainable_only else {}
-        # The notes know a folder by its number, since its path may differ on the next machine.
+        self.note_key = str(folder.folder)
+        # Earlier releases noted a folder under its number among the run's folders.
         self.folder_number = len(context_of(scope).folders.saved_to())
         self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
         self.has_tried_saving = False
@@ -120,8 +121,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.scope.defer(self._save, last=True)
 
     def _note(self) -> _FolderNote:
-        by_number: dict[int, _FolderNote] = self.scope.notes.setdefault(notes.SAVES, {})
-        return by_number.setdefault(self.folder_number, {"due": None, "asked": [], "lost": None})
+        by_folder: dict[str, _FolderNote] = self.scope.notes.setdefault(notes.SAVES, {})
+        return by_folder.setdefault(self.note_key, {"due": None, "asked": [], "lost": None})
 
     # Saving.
 
@@ -134,6 +135,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         run_before_save_callbacks(self.scope, state)
         ranks.barrier("an earlier save")
 
+        self.scope.notes[notes.SAVED_IN] = self.note_key
         content = self._snapshot(state) | self._retention_flags(state.step)
         trained = list(finiteness.trained_parameters(state))
         content["non_finite"] = finiteness.non_finite_on_ranks(content, trained)
@@ -225,6 +227,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     # After a resume.
 
     def _on_start(self, state: State) -> None:
+        self._find_notes()
         history = context_of(self.scope).history
         if history.loaded_file:
             if history.loaded_file.parent.resolve() == self.folder.folder.resolve():
@@ -232,6 +235,25 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             elif not history.is_branch:
                 self._catch_up(history.loaded_file, state)
         self.folder.last_lost_step = self._note()["lost"]
+
+    def _find_notes(self) -> None:
+        """Put each folder's note under the path that the folder has now, which may be another."""
+        context = context_of(self.scope)
+        stored = self.scope.notes.get(notes.SAVES, {})
+        if self.folder_number in stored:
+            stored[self.note_key] = stored.pop(self.folder_number)
+        folders_now = {str(folder): folder for folder in context.folders.saved_to()}
+        old = {key: key for key in stored if isinstance(key, str) and key not in folders_now}
+        new = {key: key for key in folders_now if key not in stored}
+
+        loaded = context.history.loaded_file
+        saved_in = self.scope.notes.get(notes.SAVED_IN)
+        for key, folder in folders_now.items():
+            holds_loaded = loaded is not None and loaded.parent.resolve() == folder.resolve()
+            if holds_loaded and key in new and saved_in in old:
+                stored[new.pop(key)] = stored.pop(old.pop(saved_in))
+        for old_key, new_key in renumbering.best_matches(old, new).items():
+            stored[new_key] = stored.pop(old_key)
 
     def _catch_up(self, loaded: stores.Location, state: State) -> None:
         """The run was resumed from another of its folders, so this one may have fallen behind."""
@@ -255,6 +277,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         if ranks.is_main() and (was_passed_over or not path.exists()):
             write = files.prepare_copy(loaded, path)
             write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
+            write.content["notes"][notes.SAVED_IN] = self.note_key
             write.content.update(self._retention_flags(state.step))
             trained = list(finiteness.trained_parameters(state))
             self._finish(write, trained, self.folder.abandoned)

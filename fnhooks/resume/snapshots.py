@@ -23,7 +23,7 @@ import torch
 
 from fnhooks.base import arguments, notes, ranks, rng
 from fnhooks.base.kinds import by_name, modules_by_name
-from fnhooks.data.feed import Feed
+from fnhooks.context import RunContext
 from fnhooks.resume import bookmarks, unsaved_state
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import State
@@ -44,7 +44,7 @@ FLAT_FSDP_MESSAGE = (
 
 
 def take(
-    run: Runtime, feed: Feed | None, unclaimed: dict[str, Any], first_digests: dict[str, int]
+    run: Runtime, context: RunContext, unclaimed: dict[str, Any], first_digests: dict[str, int]
 ) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it. Its tensors are the live ones.
 
@@ -53,10 +53,13 @@ def take(
         first_digests: `unsaved_state.digests` as the run began.
     """
     state = run.state
-    position = bookmarks.stored_position(run, feed)
+    position = bookmarks.stored_position(run, context.feed)
     unsaved = unsaved_state.changed_since(first_digests, state)
     recorded = _recorded_values(state)
+    context.extra_origins.check_can_come_back(state.extras)
     rank_entry = _rank_entry(run, position)
+    rank_entry["namespaces"] = context.extra_origins.notes_on(state.extras)._asdict()
+    run.notes[notes.KEY_OWNERS] = dict(run.key_owners)
     content = {
         "kind": "checkpoint",
         "run_id": run.bookmark.run_id,

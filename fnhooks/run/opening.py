@@ -122,7 +122,8 @@ def _claim_trigger_keys(run: Runtime) -> None:
         for atom in group.memory_keys:
             hooks = group.hook_nodes()
             first_hook = hooks[0].spec.name if hooks else ""
-            group.memory_keys[atom] = run.claim_numbered(atom.memory_key(first_hook))
+            description = repr([atom, *(hook.spec for hook in hooks)])
+            group.memory_keys[atom] = run.claim_numbered(atom.memory_key(first_hook), description)
 
 
 def _check_counts(run: Runtime) -> None:

@@ -186,6 +186,7 @@ class Runtime:
         self.hook_pass: HookPass | None = None  # The one that is running.
         self.callbacks = Callbacks()
         self.shared: dict[type, Any] = {}  # See `Scope.shared`.
+        self.key_owners: dict[str, str] = {}  # See `claim_numbered`.
         self._claims: dict[str, tuple[object, object]] = {}  # By key: its owner, and the hook.
         self._numbers_used: Counter[str] = Counter()
 
@@ -210,13 +211,18 @@ class Runtime:
                 "them a name= of its own (or its own folder or file), or join their triggers with |"
             )
 
-    def claim_numbered(self, key: str) -> str:
-        """Reserve the first free one of `key`, `key#2`, `key#3`, ..."""
+    def claim_numbered(self, key: str, description: str | None = None) -> str:
+        """Reserve the first free one of `key`, `key#2`, `key#3`, ...
+
+        By the hook's `description`, a resume finds what it has stored under another number.
+        """
         free = key
         while free in self._claims:
             self._numbers_used[key] += 1
             free = f"{key}#{self._numbers_used[key] + 1}"
         self._claims[free] = (object(), key)
+        if description is not None:
+            self.key_owners[free] = description
         return free
 
     def is_claimed(self, key: str) -> bool:

@@ -186,9 +186,12 @@ class Scope:
         hook = self._hook or "the run"
         self._run.claim(key, hook if owner is None else owner, hook)
 
-    def claim_numbered(self, key: str) -> str:
-        """The first of `key`, `key#2`, ... that no other hook has."""
-        return self._run.claim_numbered(key)
+    def claim_numbered(self, key: str, description: str | None = None) -> str:
+        """The first of `key`, `key#2`, ... that no other hook has.
+
+        With a `description` of the hook, its memory and notes follow it if its number changes.
+        """
+        return self._run.claim_numbered(key, description)
 
     def keep(self, name: str, stateful: Any) -> None:
         """While opening, add `stateful` to `state.extras` under a free `name`, to be saved."""

@@ -80,7 +80,10 @@ class Encoder:
         if recipe := _recipe_for(value):
             if recipe.tag in _TAGS_NEW_IN_VERSION_2:
                 self.version = 2
-            return {TAG: recipe.tag, "args": self.encode(recipe.args, where)}
+            tagged = {TAG: recipe.tag, "args": self.encode(recipe.args, where)}
+            if isinstance(value, bytearray):  # Earlier releases could not read a new tag.
+                tagged["mutable"] = True
+            return tagged
         if _is_ordinary_mapping(value):
             return self._encode_mapping(value, where)
         if kind is tuple:
@@ -157,7 +160,8 @@ def decode(value: Any, make_shard: Callable[..., Any] | None = None) -> Any:
         args = decode(value["args"], make_shard)
         if value[TAG] == "shard" and make_shard:
             return make_shard(*args)
-        return _BUILDERS[value[TAG]](*args)
+        built = _BUILDERS[value[TAG]](*args)
+        return bytearray(built) if value.get("mutable") else built
     if isinstance(value, dict):
         for key, item in value.items():
             value[key] = decode(item, make_shard)

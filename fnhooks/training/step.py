@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from fnhooks import metrics
-from fnhooks.base import arguments, ranks, rng
+from fnhooks.base import arguments, extras, ranks, rng
 from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import describe, warn
 from fnhooks.current import collecting, step_values, warn_once
@@ -191,15 +191,15 @@ class _Backprop:
         """After a resume, bring the new DDP to the gradient buckets that the old one had.
 
         DDP regroups its gradients after its first backward passes, which changes the order of the
-        sums over ranks. So those passes are run here, and buffers and random generators are put
-        back. The caller must zero the gradients that they leave.
+        sums over ranks. So those passes are run here, and buffers, extras and random generators are
+        put back. The caller must zero the gradients that they leave.
         """
         models = by_name(state.model).values()
         passes_needed = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
         passes_before_resume = state.step * len(batches)
         for _ in range(min(passes_needed, passes_before_resume)):
             saved_buffers = _save_buffers(state)
-            with rng.preserved(), collecting():
+            with rng.preserved(), extras.preserved(state.extras), collecting():
                 self._forward_backward(state, batches[0])
             _restore_buffers(saved_buffers)
 
