@@ -22,7 +22,10 @@ def assert_resumes_exactly(script, cuts=(2, 3, 7)):
     def attempt(*hooks, **options):
         kept, data, step = script()
         state = fh.State(extras={"kept": kept})
-        note = lambda state, batch: seen.append(step(batch))
+
+        def note(state, batch):
+            return seen.append(step(batch))
+
         fh.fit(state, data, note, fh.chain(*hooks), max_steps=12, **options)
 
     seen = []
@@ -114,7 +117,10 @@ def test_a_value_made_in_the_first_step_comes_back_as_its_kind(name):
 def test_an_object_that_a_resume_could_not_make_is_refused_unless_one_was_there():
     def train(first, steps):
         kept = SimpleNamespace(net=first)
-        step = lambda state, batch: setattr(kept, "net", nn.Linear(1, 1))
+
+        def step(state, batch):
+            return setattr(kept, "net", nn.Linear(1, 1))
+
         state = fh.State(extras={"kept": kept})
         fh.fit(state, [1], step, fh.checkpoint("a"), max_steps=steps, resume="a")
         return kept.net
@@ -185,7 +191,10 @@ def test_notes_follow_their_hooks_to_another_order_and_another_path():
         ]
 
     def train(root, hooks):
-        step = lambda state, batch: batch
+
+        def step(state, batch):
+            return batch
+
         fh.fit(fh.State(), range(10), step, fh.chain(*hooks), resume=f"{root}/often")
 
     train("unmoved", [*hooks("unmoved"), pause_at(7)])
