@@ -59,28 +59,28 @@ def train(base, encode, folder, budget, *hooks):
     judge = fh.evaluate(lambda model: {"perplexity": math.exp(mean_loss(model))})
 
     def warm_up_and_decay(state, step):
-        done = state.metrics["tokens"] / budget
-        return min(0.1 + 10 * done, max(0.0, 1 - done))
+        return min(0.1 + 10 * state.progress, 1 - state.progress)
 
     hook = fh.chain(
         fh.count("tokens", tokens),
         fh.lr_schedule(warm_up_and_decay),
         fh.on_spike("loss")(fh.roll_back(folder)),
-        (fh.at(0) | fh.every(budget // 6, of="tokens"))(
+        (fh.at(0) | fh.every(1 / 6, of="run"))(
             judge,
             fh.save_best(folder, "val/perplexity", mode="min", keep=3, trainable_only=True),
             fh.throughput(of="tokens"),
             fh.log(fh.console(), fh.jsonl(f"{folder}/metrics.jsonl")),
         ),
-        fh.every(budget // 12, of="tokens")(fh.checkpoint(folder, trainable_only=True)),
-        fh.stop_if(lambda state, step: state.metrics["tokens"] >= budget, "the budget is spent"),
+        fh.every(1 / 12, of="run")(fh.checkpoint(folder, trainable_only=True)),
         fh.at_end(fh.restore_best(folder, "val/perplexity", average=True), judge),
         *hooks,
         fh.pause_on_signal(),
     )
     step = fh.backprop(loss_fn, batch_size=tokens, clip_norm=1.0, skip_nonfinite=True)
     state = fh.State(model, optimizer)
-    return fh.fit(state, loader, step, hook, max_epochs=100, accumulate=3, resume=folder)
+    return fh.fit(
+        state, loader, step, hook, max_counts={"tokens": budget}, accumulate=3, resume=folder
+    )
 
 
 def main():

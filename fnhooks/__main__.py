@@ -66,7 +66,8 @@ def _runs_table(runs: list[Run]) -> Table:
     best_headers = [f"best {name}" for name in best_names]
     table: Table = [["run", "status", "step", *best_headers, "time", *config_columns, "why"]]
     for index, run in enumerate(runs):
-        step = f"{run['step']}/{run['max_steps']}" if run["max_steps"] else run["step"]
+        last_step = run["expected_steps"] or run["max_steps"]  # Older records lack the first.
+        step = f"{run['step']}/{last_step}" if last_step else run["step"]
         row = [run["folder"], run["status"], step]
         for name in best_names:
             best = run["best"].get(name, {})

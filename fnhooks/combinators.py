@@ -110,7 +110,7 @@ def every(n: SupportsInt, *, of: str | None = None) -> Trigger:
         n: The period.
         of: The name of a `count`, to go by its total and not by the step. It then fires once at
             each step where the total reaches or passes one or more multiples of n. With
-            `"run"`, n is a share of `max_steps`, unless a `count` has that name.
+            `"run"`, n is a fraction of the run, unless a `count` has that name.
 
     Examples:
         >>> fired(every(4), steps=10), fired(every(0.25, of="run"), steps=10)
@@ -134,7 +134,7 @@ def at(steps: Steps, *, of: str | None = None) -> Trigger:
             step of a fresh run.
         of: The name of a `count`, to go by its total and not by the step. It then fires once at
             each step where the total reaches or passes one or more of them. With `"run"`, they are
-            shares of `max_steps`, as for `every`.
+            fractions of the run, as for `every`.
 
     Examples:
         >>> fired(at([3, 0]), steps=10)
@@ -175,7 +175,7 @@ def between(
         first: The first step.
         last: The last step, which is included. By default there is none.
         of: The name of a `count`, to fire while its total is in the range. With `"run"`, both
-            ends are shares of `max_steps`, as for `every`.
+            ends are fractions of the run, as for `every`.
 
     Examples:
         >>> fired(between(3, 5), steps=10)

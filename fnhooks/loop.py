@@ -27,7 +27,7 @@ from fnhooks.run import opening, phases
 from fnhooks.run.clock import Clock
 from fnhooks.run.runtime import NO_BATCH, Limits, Phase, Runtime
 from fnhooks.run.scope import Scope, call_within
-from fnhooks.state import Hook, ModelT, OptimizerT, State, frozen_metrics
+from fnhooks.state import Hook, ModelT, OptimizerT, State, checked_budgets, frozen_metrics
 from fnhooks.storage import optimizers, stores
 from fnhooks.tree import results
 from fnhooks.tree.plan import open_scopes
@@ -48,6 +48,7 @@ def fit(
     *,
     max_steps: SupportsInt | None = None,
     max_epochs: SupportsInt | None = None,
+    max_counts: Mapping[str, SupportsInt] | None = None,
     accumulate: Literal[1] = 1,
     resume: Resume = None,
     reopen: bool = False,
@@ -66,6 +67,7 @@ def fit(
     *,
     max_steps: SupportsInt | None = None,
     max_epochs: SupportsInt | None = None,
+    max_counts: Mapping[str, SupportsInt] | None = None,
     accumulate: SupportsInt,
     resume: Resume = None,
     reopen: bool = False,
@@ -83,6 +85,7 @@ def fit(
     *,
     max_steps: SupportsInt | None = None,
     max_epochs: SupportsInt | None = None,
+    max_counts: Mapping[str, SupportsInt] | None = None,
     accumulate: SupportsInt = 1,
     resume: Resume = None,
     reopen: bool = False,
@@ -99,7 +102,9 @@ def fit(
             `loss`) or `None`. `backprop` makes the usual one.
         hook: What happens around the steps. Join several with `chain`.
         max_steps: The step at which the run ends, counted across resumes.
-        max_epochs: The epoch at which it ends. With neither limit, it makes one pass.
+        max_epochs: The epoch at which it ends. With no limit at all, it makes one pass.
+        max_counts: Budgets, such as `{"tokens": 10**9}`. The run ends at the step where the `count`
+            of that name reaches its budget, over as many epochs as that takes.
         accumulate: With k above 1, each step gets a `Group` of k batches. An epoch's last group
             may be shorter.
         resume: A checkpoint file, or a folder to take the newest sound checkpoint from. A folder
@@ -125,7 +130,18 @@ def fit(
     arguments.function("train_step", train_step, "state, batch")
     _check_data(data, accumulate)
     skip_by_index = arguments.flag("skip_by_index", skip_by_index)
-    run = Run(state, hook, max_steps, max_epochs, resume, reopen, clock, in_fit=True, retune=retune)
+    run = Run(
+        state,
+        hook,
+        max_steps,
+        max_epochs,
+        resume,
+        reopen,
+        clock,
+        in_fit=True,
+        retune=retune,
+        max_counts=max_counts,
+    )
     with run:
         call_within(run._scope, run._train, data, train_step, accumulate, skip_by_index)
     return run.state
@@ -137,6 +153,7 @@ def running(
     *,
     max_steps: SupportsInt | None = None,
     max_epochs: SupportsInt | None = None,
+    max_counts: Mapping[str, SupportsInt] | None = None,
     resume: Resume = None,
     reopen: bool = False,
     retune: bool = False,
@@ -150,6 +167,7 @@ def running(
         max_steps: As for `fit`.
         max_epochs: As for `fit`; it needs `run.batches`. The start then waits for that call, so
             that `at_start` sees the run's length.
+        max_counts: As for `fit`.
         resume: As for `fit`.
         reopen: As for `fit`.
         retune: As for `fit`.
@@ -163,7 +181,16 @@ def running(
         {'reward': 20}
     """
     return Run(
-        state, hook, max_steps, max_epochs, resume, reopen, clock, in_fit=False, retune=retune
+        state,
+        hook,
+        max_steps,
+        max_epochs,
+        resume,
+        reopen,
+        clock,
+        in_fit=False,
+        retune=retune,
+        max_counts=max_counts,
     )
 
 
@@ -206,6 +233,7 @@ class Run(Generic[ModelT, OptimizerT]):
         clock: Callable[[], float] | None,
         in_fit: bool,
         retune: bool = False,
+        max_counts: Mapping[str, SupportsInt] | None = None,
     ) -> None:
         arguments.instance("state", state, State)
         if resume is not None and state.step > 0:
@@ -217,7 +245,8 @@ class Run(Generic[ModelT, OptimizerT]):
         reopen = arguments.flag("reopen", reopen)
         retune = arguments.flag("retune", retune)
         sources = _sources(resume)
-        limits = Limits(_limit("max_steps", max_steps), _limit("max_epochs", max_epochs))
+        budgets = checked_budgets({} if max_counts is None else max_counts)
+        limits = Limits(_limit("max_steps", max_steps), _limit("max_epochs", max_epochs), budgets)
         self._run = Runtime(state, limits, Clock(clock or time.perf_counter))
         self._scope = Scope(self._run)
         self._context = context_of(self._scope)

@@ -25,8 +25,8 @@ from fnhooks.base.formatting import clipped, format_table
 from fnhooks.base.messages import describe
 from fnhooks.combinators import chain
 from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
-from fnhooks.state import Hook, State
-from fnhooks.tree.conditions import When, count_key
+from fnhooks.state import Hook, State, count_key
+from fnhooks.tree.conditions import When
 from fnhooks.tree.events import START, Event
 from fnhooks.tree.spec import spec_of
 from fnhooks.tree.triggers import RunLengths, Trigger, hook_paths
@@ -119,7 +119,8 @@ def steps_so_far(trigger: Trigger, state: State) -> Schedule | None:
     if epoch_length and state.step != state.epoch * epoch_length + state.epoch_step:
         epoch_length = None  # The epochs have not all had this length.
     counts_run = count_key("run") in state.memory
-    lengths = RunLengths(state.max_steps or 0, epoch_length, counts_run)
+    run_length = 0 if state.max_counts else state.max_steps  # With a budget, steps do not tell.
+    lengths = RunLengths(run_length or 0, epoch_length, counts_run)
     if trigger.named_events & START or _unknowns(trigger, lengths):
         return None
     return trigger.holds(_ScheduleLogic(Event.STEP, lengths, unknown_fires=False))

@@ -6,7 +6,9 @@ A hook never changes the state that it gets. It returns a new one, from `record`
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import (
     Any,
@@ -116,6 +118,18 @@ def _length(value: SupportsInt | None) -> int | None:
     return None if value is None else arguments.integer(name, value, minimum=0)
 
 
+def checked_budgets(budgets: Mapping[str, SupportsInt]) -> Mapping[str, int]:
+    if not isinstance(budgets, Mapping):
+        raise TypeError(
+            f"max_counts must be a mapping such as {{'tokens': 10**9}}, got {describe(budgets)}"
+        )
+    checked = {}
+    for name, budget in budgets.items():
+        arguments.text("each name in max_counts", name)
+        checked[name] = arguments.integer(f"max_counts[{name!r}]", budget, minimum=0)
+    return FrozenDict(checked)
+
+
 def _stop_reason(value: str | None) -> str | None:
     if not isinstance(value, str | None):
         raise TypeError(f"stop_reason must be a str, got {value!r}")
@@ -168,6 +182,7 @@ class _Changes(TypedDict, total=False):
     extras: Mapping[str, Any]
     step: SupportsInt
     max_steps: SupportsInt | None
+    max_counts: Mapping[str, SupportsInt]
     epoch: SupportsInt
     epoch_step: SupportsInt
     steps_per_epoch: SupportsInt | None
@@ -198,7 +213,8 @@ class State(Generic[ModelT, OptimizerT]):
         extras: What else is saved and restored in place, by name: anything with `state_dict` and
             `load_state_dict`, a random generator, or a `types.SimpleNamespace` of plain data.
         step: The steps that are finished.
-        max_steps: The run's length, or `None` if that is not known.
+        max_steps: The run's length, or `None` if that is not known. A budget may end it sooner.
+        max_counts: The run's budgets, by the name of their `count`.
         epoch: The epochs that are finished.
         epoch_step: The steps taken in the current epoch.
         steps_per_epoch: An epoch's length, or `None`.
@@ -226,6 +242,9 @@ class State(Generic[ModelT, OptimizerT]):
     )
     step: int = attrs.field(default=0, converter=_count, kw_only=True)
     max_steps: int | None = attrs.field(default=None, converter=_length, kw_only=True)
+    max_counts: Mapping[str, int] = attrs.field(
+        factory=dict, converter=checked_budgets, repr=False, kw_only=True
+    )
     epoch: int = attrs.field(default=0, converter=_count, kw_only=True)
     epoch_step: int = attrs.field(default=0, converter=_count, kw_only=True)
     steps_per_epoch: int | None = attrs.field(default=None, converter=_length, kw_only=True)
@@ -251,15 +270,21 @@ class State(Generic[ModelT, OptimizerT]):
         if model_is_an_optimizer and isinstance(self.optimizer, nn.Module | None):
             warn("State takes the model first and then the optimizer; these look swapped")
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update({"max_counts": FrozenDict()} | fields)  # Older pickles lack it.
+
     @property
     def progress(self) -> float:
-        """The finished part of the run, from 0 to 1. It raises if the run's length is not known."""
-        if self.max_steps is None:
+        """The finished part of the run, from 0 to 1, by the limit that is furthest along.
+
+        It raises `ValueError` if the run's length is not known.
+        """
+        if self.max_steps is None and not self.max_counts:
             raise ValueError(
-                "state.progress needs the run's length, got max_steps=None; pass max_steps, or "
-                "data that has a len()"
+                "state.progress needs the run's length, got max_steps=None; pass max_steps or "
+                "max_counts, or data that has a len()"
             )
-        return min(1.0, self.step / self.max_steps) if self.max_steps else 1.0
+        return float(exact_progress(self))
 
     @overload
     def evolve(self, **changes: Unpack[_Changes]) -> Self: ...
@@ -332,3 +357,34 @@ def recording(state: State, frozen: Mapping[str, Any], step: int) -> dict[str, A
 def has_ended(state: State) -> bool:
     """Whether the run has stopped for good, and has not only paused."""
     return bool(state.stop_reason) and not state.paused
+
+
+def count_key(name: str) -> str:
+    """The key in `state.memory` of a `count`'s totals before the last step and after it."""
+    return f"count:{name}"
+
+
+def count_total(state: State, name: str, *, before_step: bool = False) -> int:
+    before, after = state.memory.get(count_key(name), (0, 0))
+    return int(before if before_step else after)
+
+
+def exact_progress(state: State, *, before_step: bool = False) -> Fraction:
+    """`state.progress` without rounding, now or as it was before the last step."""
+    done_of_limit = []
+    if state.max_steps is not None:
+        done_of_limit.append((state.step - 1 if before_step else state.step, state.max_steps))
+    for name, budget in state.max_counts.items():
+        done_of_limit.append((count_total(state, name, before_step=before_step), budget))
+    parts = [
+        Fraction(done, limit) if done < limit else Fraction(1) for done, limit in done_of_limit
+    ]
+    return max(parts)
+
+
+def expected_steps(state: State) -> int | None:
+    """The step at which a limit will end the run, if a budget is spent at its pace so far."""
+    if not state.max_counts:
+        return state.max_steps
+    progress = exact_progress(state)
+    return math.ceil(state.step / progress) if progress else None

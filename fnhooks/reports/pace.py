@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.combinators import declare
-from fnhooks.state import Hook, State
+from fnhooks.state import Hook, State, expected_steps
 from fnhooks.tree.conditions import count_totals
 from fnhooks.tree.spec import HookSpec, factory
 
@@ -72,7 +72,7 @@ def eta(
     until: int | None = None,
     name: str | None = None,
 ) -> Hook:
-    """Record `eta_seconds`, the time that is left, if the run's length is known.
+    """Record `eta_seconds`, the time that is left, if the run's length or budget is known.
 
     Args:
         window: The number of recent steps over which the time per step is measured. The time in
@@ -102,7 +102,8 @@ def eta(
         # A median would overlook a rare, slow hook, so hooks count by their mean over the run.
         seconds_per_step = _seconds_per_step(samples, average) + timing.hook_seconds / step
         estimates = {}
-        for metric, last_step in [("eta_seconds", state.max_steps), ("eta_until_seconds", until)]:
+        last_steps = {"eta_seconds": expected_steps(state), "eta_until_seconds": until}
+        for metric, last_step in last_steps.items():
             if last_step is not None:
                 estimates[prefix + metric] = max(0.0, (last_step - step) * seconds_per_step)
         return state.record(estimates).remember(key, samples), False

@@ -13,7 +13,7 @@ from fnhooks.base.formatting import format_metric
 from fnhooks.combinators import declare
 from fnhooks.metrics import is_number_or_text, to_host
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State
+from fnhooks.state import Hook, State, expected_steps
 from fnhooks.tree.spec import factory, no_op
 
 _INTERACTIVE_REFRESH_SECONDS = 0.2
@@ -112,7 +112,7 @@ class _ProgressBar:
     def _update_bar(self, state: State, postfix: str) -> None:
         if self._bar is None:
             self._bar = self._tqdm(
-                total=state.max_steps,
+                total=expected_steps(state),
                 initial=self._first_step,
                 unit="step",
                 postfix=postfix,
@@ -120,14 +120,14 @@ class _ProgressBar:
                 mininterval=0,  # `hook` decides when to redraw, so tqdm must not skip any update.
                 miniters=0,
             )
-        self._bar.total = state.max_steps
+        self._bar.total = expected_steps(state)
         self._bar.set_postfix_str(postfix, refresh=False)
         self._bar.update(state.step - self._bar.n)
 
     def _print_line(self, state: State, postfix: str) -> None:
         line = self._tqdm.format_meter(
             state.step,
-            total=state.max_steps,
+            total=expected_steps(state),
             initial=self._first_step,
             elapsed=state.timing.elapsed - self._first_elapsed,
             unit="step",

@@ -36,7 +36,7 @@ from fnhooks.context import context_of
 from fnhooks.current import warn_once
 from fnhooks.reports import configs
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State
+from fnhooks.state import Hook, State, expected_steps
 from fnhooks.storage import folders, stores
 from fnhooks.storage.stores import Location
 from fnhooks.tree.spec import factory
@@ -247,6 +247,7 @@ class _Recorder:
             "run_id": self._scope.run_id,
             "step": state.step,
             "max_steps": state.max_steps,
+            "expected_steps": expected_steps(state),
             "stop_reason": state.stop_reason,
             "seconds": round(state.timing.elapsed, 3),
             "best": configs.to_json_value(best_values),

@@ -16,7 +16,7 @@ from fnhooks.storage import folders, locks, stores
 from fnhooks.storage.stores import Location
 
 # Every summary has these keys, if only with None.
-_FIELDS = ("status", "step", "max_steps", "stop_reason", "seconds", "config")
+_FIELDS = ("status", "step", "max_steps", "expected_steps", "stop_reason", "seconds", "config")
 _MAY_BE_RUNNING = ("running", "unknown")
 
 

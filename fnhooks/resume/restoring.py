@@ -55,6 +55,7 @@ def with_plain_data(state: State, saved: dict[str, Any], rank_values: dict[str, 
         **{name: rank_values[name] for name in snapshots.PER_RANK},
         best={metric: Best(**best) for metric, best in saved["best"].items()},
         timing=Timing(**saved["timing"]),
+        max_counts=saved.get("max_counts", {}),
     )
 
 

@@ -26,7 +26,7 @@ from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.context import RunContext
 from fnhooks.resume import bookmarks, unsaved_state
 from fnhooks.run.runtime import Runtime
-from fnhooks.state import State
+from fnhooks.state import State, expected_steps
 from fnhooks.storage import optimizers, per_rank, weights
 from fnhooks.wrappers import device_map
 
@@ -86,6 +86,8 @@ def _progress(state: State) -> dict[str, Any]:
         **{name: getattr(state, name) for name in COUNTERS},
         "best": {metric: best._asdict() for metric, best in state.best.items()},
         "timing": state.timing._asdict(),
+        "max_counts": dict(state.max_counts),
+        "expected_steps": expected_steps(state),  # Only for the table of runs.
     }
 
 

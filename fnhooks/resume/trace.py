@@ -212,7 +212,7 @@ class TraceChecker:
         # All ranks check equally many steps, also a rank that the trace has nothing for.
         self.steps_to_check = len(steps_by_rank[0]) if steps_by_rank else 0
         self.first_step: int = saved["step"] + 1
-        self.saved_length: int | None = saved["max_steps"]
+        self.saved_limits = (saved["max_steps"], saved.get("max_counts", {}))
         self.steps_verified = 0  # Those that had the same loss on all ranks.
         self.saw_rounding = False
 
@@ -281,7 +281,8 @@ class TraceChecker:
             is_rounded = self.saw_rounding and math.isclose(old, new, rel_tol=_tolerance(None))
             if math.isclose(old, new, rel_tol=1e-9) or is_rounded:
                 continue
-            if self.run.state.max_steps != self.saved_length:  # A schedule may follow that.
+            limits = (self.run.state.max_steps, self.run.state.max_counts)
+            if limits != self.saved_limits:  # A schedule may follow those.
                 self.status.reason_not_verified = "the run's length has changed"
             return (
                 f"has the learning rate {new:.9g} in {name}, and had {old:.9g}. If a scheduler "

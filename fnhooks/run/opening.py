@@ -12,8 +12,8 @@ from fnhooks.base import ranks
 from fnhooks.base.messages import describe, warn
 from fnhooks.run.runtime import Runtime
 from fnhooks.run.scope import Scope
-from fnhooks.state import Hook
-from fnhooks.tree.conditions import OnCount, count_key, missing_count
+from fnhooks.state import Hook, count_key
+from fnhooks.tree.conditions import OnCount, missing_count
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookNode, Node
 from fnhooks.tree.spec import identity, no_op, spec_of
@@ -127,7 +127,10 @@ def _claim_trigger_keys(run: Runtime) -> None:
 
 
 def _check_counts(run: Runtime) -> None:
-    """Raise if an `of=` names something that no `count` counts."""
+    """Raise if a budget or an `of=` names something that no `count` counts."""
+    for name in run.limits.counts:
+        if not run.is_claimed(count_key(name)):
+            raise missing_count(name, "max_counts")
     names: list[str] = []
     for group in run.tree.group_nodes():
         names += [atom.of for atom in group.atoms if isinstance(atom, OnCount)]

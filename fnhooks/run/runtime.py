@@ -20,7 +20,7 @@ from fnhooks.base import ranks
 from fnhooks.base.kinds import are_equal
 from fnhooks.base.messages import describe
 from fnhooks.run.clock import Clock
-from fnhooks.state import Hook, State, Stop, replace
+from fnhooks.state import Hook, State, Stop, count_total, replace
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookPass
 from fnhooks.tree.triggers import HookPath
@@ -68,12 +68,17 @@ class Limits:
 
     steps: float = math.inf
     epochs: float = math.inf
+    counts: Mapping[str, int] = attrs.Factory(dict)  # The budgets, by the name of their `count`.
 
     def reached(self, state: State) -> Stop | None:
         if state.step >= self.steps:
             return Stop(paused=False, reason=f"reached max_steps={self.steps}")
         if state.epoch >= self.epochs:
             return Stop(paused=False, reason=f"reached max_epochs={self.epochs}")
+        for name in self.counts:
+            if count_total(state, name) >= self.counts[name]:
+                budget = {name: self.counts[name]}
+                return Stop(paused=False, reason=f"reached max_counts={budget}")
         return None
 
     def have_ended(self, state: State) -> bool:
@@ -82,14 +87,16 @@ class Limits:
         return stop is not None and stop.reason == state.stop_reason
 
     def with_lengths(self, state: State, feed: Batches | None) -> State:
-        """The state with `max_steps` and `steps_per_epoch`, as far as they can be worked out."""
+        """The state with the run's limits and an epoch's length, as far as those are known."""
         last_step = self.steps
         steps_per_epoch = None
         if feed is not None:
             last_step = min(last_step, state.step + feed.steps_until(self.epochs))
             steps_per_epoch = feed.steps_per_epoch
         max_steps = None if last_step == math.inf else int(last_step)
-        return state.evolve(max_steps=max_steps, steps_per_epoch=steps_per_epoch)
+        return state.evolve(
+            max_steps=max_steps, max_counts=self.counts, steps_per_epoch=steps_per_epoch
+        )
 
 
 def new_run_id() -> str:

@@ -19,8 +19,7 @@ from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
 from fnhooks.data.feed import Group
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State
-from fnhooks.tree.conditions import count_key
+from fnhooks.state import Hook, State, count_key
 from fnhooks.tree.spec import factory
 
 

@@ -24,7 +24,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments
 from fnhooks.base.frozen import FrozenDict, FrozenList
 from fnhooks.current import warn_once
-from fnhooks.state import State
+from fnhooks.state import State, expected_steps
 from fnhooks.training.deciding import read_metric
 from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import Trigger, TriggerWithMemory
@@ -147,7 +147,7 @@ class SpikeTrigger(TriggerWithMemory):
     def _warn_if_misnamed(self, state: State) -> None:
         """The metric may come later, as an evaluation's does, so most steps give no warning."""
         is_likely_typo = state.step == 1 and self._has_similar_name(state)
-        is_last_step = state.step == state.max_steps
+        is_last_step = state.step == expected_steps(state)
         if is_likely_typo or is_last_step:
             names = sorted(state.metrics)
             warn_once(self, f"{self!r} has seen no value; the recorded names are {names}")

@@ -13,14 +13,9 @@ import attrs
 from fnhooks.base.messages import describe
 from fnhooks.base.ranges import TooIrregular
 from fnhooks.schedules import MAX_CHECKS, At, Every, Schedule, members
-from fnhooks.state import Predicate, State
+from fnhooks.state import Predicate, State, count_key
 from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import RunLengths, Trigger, TriggerWithMemory
-
-
-def count_key(name: str) -> str:
-    """The key in `state.memory` under which `count(name, ...)` keeps its totals."""
-    return f"count:{name}"
 
 
 def count_totals(state: State, name: str) -> tuple[int, int]:
@@ -31,10 +26,9 @@ def count_totals(state: State, name: str) -> tuple[int, int]:
     return before, after
 
 
-def missing_count(name: str) -> ValueError:
-    return ValueError(
-        f"nothing counts {name!r} for of={name!r}; add count({name!r}, fn) to the hook"
-    )
+def missing_count(name: str, user: str | None = None) -> ValueError:
+    user = user or f"of={name!r}"
+    return ValueError(f"nothing counts {name!r} for {user}; add count({name!r}, fn) to the hook")
 
 
 @attrs.frozen(repr=False, slots=False)

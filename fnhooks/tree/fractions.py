@@ -2,7 +2,7 @@
 
 Each fires at the first step that reaches or passes its fraction: in a run of 10 steps,
 `every(0.25, of="run")` fires at 3, 5, 8 and 10. The arithmetic is exact, so that a float's
-rounding never moves a step.
+rounding never moves a step. In a run with a budget, the fractions are those of `state.progress`.
 """
 
 from __future__ import annotations
@@ -17,15 +17,14 @@ import attrs
 
 from fnhooks.base import arguments
 from fnhooks.schedules import At, Between, Schedule
-from fnhooks.state import State
-from fnhooks.tree.conditions import count_key
+from fnhooks.state import State, count_key, exact_progress
 from fnhooks.tree.plan import TriggerCheck
 from fnhooks.tree.triggers import RunLengths, Trigger
 
 Kind: TypeAlias = Literal["every", "at", "between"]
 
 _WHAT_IS_NEEDED = {
-    "run": "the run's length; pass max_steps, or data that has a len()",
+    "run": "the run's length; pass max_steps or max_counts, or data that has a len()",
     "epoch": "an epoch's length; pass data that has a len(), or use every(n)",
 }
 
@@ -89,7 +88,8 @@ class OnFraction(Trigger):
     text: str = attrs.field(eq=False)
 
     def validate(self, state: State) -> None:
-        if self.on_count is None or not _counts_run(state):
+        goes_by_count = self.on_count is not None and _counts_run(state)
+        if not goes_by_count and not self._goes_by_budget(state):
             self._length(state)
 
     def fires(self, check: TriggerCheck) -> bool:
@@ -98,6 +98,10 @@ class OnFraction(Trigger):
             return self.on_count.fires(check)
         if check.step == 0:
             return check.event in self.named_events
+        if self._goes_by_budget(state):
+            return self._fires_between(
+                exact_progress(state, before_step=True), exact_progress(state)
+            )
         length = self._length(state)
         schedule = _schedule(self.kind, self.fractions, length)
         if self.of == "run":
@@ -111,6 +115,19 @@ class OnFraction(Trigger):
         if not length:
             return "steps_per_epoch"
         return _schedule(self.kind, self.fractions, length)
+
+    def _goes_by_budget(self, state: State) -> bool:
+        return self.of == "run" and bool(state.max_counts)
+
+    def _fires_between(self, before: Fraction, after: Fraction) -> bool:
+        """Whether it fires at a step that takes the run's progress from `before` to `after`."""
+        if self.kind == "every":
+            (period,) = self.fractions
+            return after // period > before // period
+        if self.kind == "at":
+            return any(before < fraction <= after for fraction in self.fractions)
+        first, last = self.fractions
+        return after >= first and before < last
 
     def _length(self, state: State) -> int:
         length = state.max_steps if self.of == "run" else state.steps_per_epoch

@@ -13,6 +13,7 @@ from fnhooks.state import State
 # The loop owns these fields. A hook that changes one gets a warning with this advice.
 _FIELDS_OF_THE_LOOP = {
     "max_steps": "return (state, True) to end the run, or give fit another max_steps",
+    "max_counts": "return (state, True) to end the run, or give fit another max_counts",
     "epoch": "the data decides when an epoch ends",
     "epoch_step": "the data decides when an epoch ends",
     "steps_per_epoch": "the data decides when an epoch ends",
