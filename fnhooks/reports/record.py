@@ -21,7 +21,7 @@ import re
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
 from fnhooks.combinators import chain, declare
 from fnhooks.context import context_of
-from fnhooks.current import warn_once
+from fnhooks.current import advise_once, warn_once
 from fnhooks.reports import configs
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, expected_steps
@@ -61,7 +61,8 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
         folder: A path or a URL, usually that of the checkpoints.
         config: A mapping, a `Namespace`, or an instance of a dataclass or an attrs class. What JSON
             cannot hold becomes text. It also goes into checkpoints and best files, as `config`. A
-            resume warns once of the keys that differ, and goes on with this one.
+            resume warns of the keys that differ, unless it starts a branch, and this config is
+            recorded once a step is taken.
 
     Examples:
         >>> import json, pathlib
@@ -111,7 +112,8 @@ class _Recorder:
     def __init__(self, scope: Scope, path: Location, config: dict[str, Any] | None) -> None:
         self._scope = scope
         self._path = path
-        self._config = config
+        self._config = config  # The script's.
+        self._config_made_results = False
         self._resume_status = context_of(scope).resume_status
         self._cached_earlier_record: dict[str, Any] | None = None
         self._first_step: int | None = None  # None until the run has started.
@@ -135,34 +137,72 @@ class _Recorder:
         """Compare the config with the one before the resume, and write the record."""
         self._first_step = state.step
         old_config = self._scope.notes.get(notes.CONFIG)
-        if old_config is not None and self._config is not None and old_config != self._config:
-            self._resume_status.possible_cause = "the config has changed"
-        with self.warn_instead_of(Exception):
-            # The record's config is newer than the checkpoint's if an attempt never got to save.
-            earlier = self._earlier_record()
-            if earlier and earlier["step"] >= state.step and earlier["config"]:
-                old_config = earlier["config"]
-        if self._config is None:
-            self._config = old_config
-        elif old_config is not None and self._scope.resumed_from:
-            self._report_changes(old_config, self._config)
         if self._config is not None:
-            self._scope.notes[notes.CONFIG] = self._config
+            self._compare_configs(old_config, self._config)
+            is_fresh = state.step == 0 and not self._scope.resumed_from
+            if is_fresh or old_config in (None, self._config):
+                self._adopt_config()
+            else:
+                self._scope.on_step(self._after_first_step, once=True)
+        elif old_config is None and (recorded := self._config_of_later_steps()):
+            self._scope.notes[notes.CONFIG] = recorded
         self.write(state.evolve(stop_reason=None))
 
-    def _report_changes(self, old_config: dict[str, Any], new_config: dict[str, Any]) -> None:
-        changes = configs.differences([old_config, new_config])
+    def _after_first_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
+        self._adopt_config()
+        self.write(state)
+
+    def _adopt_config(self) -> None:
+        """From here on, the record, checkpoints and best files have the script's config."""
+        self._config_made_results = True
+        self._scope.notes[notes.CONFIG] = self._config
+
+    def _config_of_results(self) -> Any:
+        if self._config_made_results:
+            return self._config
+        return self._scope.notes.get(notes.CONFIG, self._config)
+
+    def _config_of_later_steps(self) -> dict[str, Any] | None:
+        """The record's config, which is newer than the checkpoint's if an attempt never saved."""
+        with self.warn_instead_of(Exception):
+            earlier = self._earlier_record()
+            if earlier and earlier["step"] >= self._first_step:
+                return earlier["config"] or None
+        return None
+
+    def _compare_configs(self, saved: dict[str, Any] | None, config: dict[str, Any]) -> None:
+        if saved not in (None, config):
+            self._resume_status.possible_cause = "the config has changed"
+        old_config = self._config_of_later_steps() or saved
+        if old_config is None or not self._scope.resumed_from:
+            return
+        changes = configs.differences([old_config, config])
         if not changes:
             return
         self._attempt["config_changes"] = changes
+        if self._starts_a_branch():
+            return
         listed = "; ".join(
             f"{key}: was {describe(old)}, is {describe(new)}" for key, (old, new) in changes.items()
         )
         warn_once(
             notes.CONFIG,
             f"the config differs from that of the run which is resumed: {listed}. "
-            "The script's is recorded from here on. If this is a new run, give it a new folder",
+            "The script's is recorded once a step is taken. "
+            "If this is a new run, give it a new folder, in resume= too",
         )
+
+    def _starts_a_branch(self) -> bool:
+        """Whether all the steps so far are another run's."""
+        if self._scope.notes.get(notes.BRANCH_STEP) == self._first_step:
+            return True
+        # A run that saves no checkpoints keeps its parent's id, so only its folder tells.
+        context = context_of(self._scope)
+        loaded_file = context.history.loaded_file
+        if loaded_file is None or context.folders.saved_to():
+            return False
+        has_own_folder = loaded_file.parent.resolve() != self._path.parent.resolve()
+        return has_own_folder and not self._cached_earlier_record
 
     def _earlier_record(self) -> dict[str, Any]:
         """What this run's earlier attempts have recorded, or an empty dict. It is read once."""
@@ -182,10 +222,25 @@ class _Recorder:
             record = read_record(self._path)
         except ValueError:
             record = None
-        if record is not None and self._is_of_this_run(record):
-            return record
-        folders.set_aside(self._path)
-        return {}
+        if record is None or not self._is_of_this_run(record):
+            folders.set_aside(self._path)
+            return {}
+        if self._begins_again_with_other_config(record):
+            kept = folders.rename_to_numbered(self._path)
+            advise_once(
+                self,
+                f"the run begins again with another config, so {self._path} is now {kept.name}",
+            )
+            return {}
+        return record
+
+    def _begins_again_with_other_config(self, record: dict[str, Any]) -> bool:
+        """Whether the record is of attempts that left no checkpoint, and had another config."""
+        if self._first_step is None or record.get("run_id") == self._scope.run_id:
+            return False
+        # A branch shows its parent's config until it has taken a step.
+        inherited = self._scope.notes.get(notes.CONFIG)
+        return record["config"] not in (None, self._config, inherited)
 
     def _is_of_this_run(self, record: dict[str, Any]) -> bool:
         if record.get("run_id") == self._scope.run_id:
@@ -252,7 +307,7 @@ class _Recorder:
             "seconds": round(state.timing.elapsed, 3),
             "best": configs.to_json_value(best_values),
             "metrics": configs.to_json_value(numbers),
-            "config": self._config,
+            "config": self._config_of_results(),
         }
 
     def _attempt_entry(self, state: State) -> dict[str, Any]:

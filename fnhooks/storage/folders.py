@@ -76,13 +76,19 @@ def remove(paths: list[Location]) -> None:
 
 
 def set_aside(path: L) -> L:
-    """Rename another run's file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
+    """Rename another run's file, and warn of that."""
+    free = rename_to_numbered(path)
+    warn(f"{path} is from another run and is now {free.name}")
+    return free
+
+
+def rename_to_numbered(path: L) -> L:
+    """Rename a file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
     free = numbered_path(path, set_aside_count(path) + 1)
     for token, folder in shard_files.shard_folders(path).items():
         if stores.list_names(folder):  # Some stores go on listing a folder that has been emptied.
             folder.rename(shard_files.folder_path(free, token))  # type: ignore[arg-type]
     path.rename(free)  # type: ignore[arg-type]
-    warn(f"{path} is from another run and is now {free.name}")
     return free
 
 
