@@ -9,11 +9,13 @@ from typing import Any, Literal, NamedTuple, overload
 
 import attrs
 import torch
+from toolz import dissoc
 from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.base import arguments
 from fnhooks.base.messages import warn
 from fnhooks.storage import files, folders, frozen_parameters, per_rank, shards, stores, weights
+from fnhooks.storage.selection import Match, Selection
 from fnhooks.storage.stores import Location
 from fnhooks.wrappers import tensors
 
@@ -31,6 +33,8 @@ def load_weights(
     model: Any,
     *,
     name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
     strict: Literal[True] = True,
 ) -> None: ...
 
@@ -41,6 +45,8 @@ def load_weights(
     model: Any,
     *,
     name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
     strict: Literal[False],
 ) -> LeftOut: ...
 
@@ -51,6 +57,8 @@ def load_weights(
     model: Any,
     *,
     name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
     strict: bool,
 ) -> LeftOut | None: ...
 
@@ -60,6 +68,8 @@ def load_weights(
     model: Any,
     *,
     name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
     strict: bool = True,
 ) -> LeftOut | None:
     """Load the weights in a checkpoint or best file into a model.
@@ -71,11 +81,20 @@ def load_weights(
         model: A module, or a mapping of names to modules. It need not be wrapped, compiled or
             sharded in the same way as the model that was saved.
         name: The model to load if the file has several, or the name of an `ema`.
+        skip: A glob such as `"head.*"`, or several. Keys that match are left out of both the file
+            and the model, which keeps its own values for them. In a mapping, `"critic.head.*"`
+            means one model's head, and `"head.*"` that of each, unless a model is called `head`.
+        prefix: Load only this submodule of the saved model, such as `"body."`, with the prefix
+            taken off its keys. For a mapping, it applies to each model.
         strict: Pass `False` to allow missing and extra layers.
 
     Returns:
         With `strict=False`, the keys that were not loaded, as `missing_keys` and
-        `unexpected_keys`.
+        `unexpected_keys`. Those that `skip` or `prefix` left out are not listed.
+
+    Raises:
+        ValueError: If the weights do not fit, or a glob or the prefix matches nothing. The model
+            is then unchanged.
 
     Examples:
         >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
@@ -85,15 +104,17 @@ def load_weights(
         True
     """
     strict = arguments.flag("strict", strict)
-    first_path, *other_paths = _files_to_load(path)
-    saved = _read_weights(first_path, model, name)
-    if other_paths:
-        unread = [(other_path, None) for other_path in other_paths]
-        saved = mean_weights([(first_path, saved), *unread], model, name, strict)
-    weights.load_saved(saved, model, first_path, strict)
+    selection = Selection.from_arguments(skip, prefix)
+    paths = _files_to_load(path)
+    matches_by_file = (
+        selection.matches(_read_weights(file, model, name), model, file, strict) for file in paths
+    )
+    matches = next(matches_by_file) if len(paths) == 1 else _mean_over_files(matches_by_file)
+    for match in matches:
+        match.load(strict)
     if strict:
         return None
-    return _keys_left_out(saved, model, first_path)
+    return _keys_left_out(matches, paths[0])
 
 
 def _files_to_load(path: Any) -> list[Location]:
@@ -144,12 +165,10 @@ def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any
     return {"model": state_dict, "model_names": None}
 
 
-def _keys_left_out(saved: dict[str, Any], model: Any, path: Location) -> LeftOut:
+def _keys_left_out(matches: list[Match], path: Location) -> LeftOut:
     left_out = LeftOut(missing_keys=[], unexpected_keys=[])
-    names = weights.names_of(model) or [""]
-    pairs = weights.pair_with_saved(model, saved, "model")
-    for name, (module, stored) in zip(names, pairs, strict=False):
-        live = weights.state_dict_of(module)
+    for name, module, stored, skipped in matches:
+        live = dissoc(weights.state_dict_of(module), *skipped)
         for key in live:
             if key not in stored:
                 left_out.missing_keys.append(weights.qualified_name(name, key))
@@ -165,36 +184,43 @@ def _keys_left_out(saved: dict[str, Any], model: Any, path: Location) -> LeftOut
     return left_out
 
 
-def mean_weights(
-    sources: Sequence[tuple[Location, Any]],
-    model: Any,
-    name: str | None = None,
-    strict: bool = True,
-) -> dict[str, Any]:
+def mean_weights(sources: Sequence[tuple[Location, Any]], model: Any) -> dict[str, Any]:
     """The mean of several files' weights, in the form of a file's content.
 
     Each source is a path with that file's content, or with None if it has not been read. Such
     files are read one at a time, to save memory.
     """
+    matches = _mean_over_files(
+        _all_matches(saved or _read_weights(path, model, None), model, path)
+        for path, saved in sources
+    )
     names = weights.names_of(model)
-    modules = list(model.values()) if names else [model]
-    means_by_module: list[dict[str, _RunningMean]] = [defaultdict(_RunningMean) for _ in modules]
-    for path, saved in sources:
-        if not saved:
-            saved = _read_weights(path, model, name)
-        pairs = weights.checked_pairs(saved, model, path, strict)
-        del saved  # Only the weights are needed, so free the optimizer's state.
-        for means, (_, stored) in zip(means_by_module, pairs, strict=True):
-            for key, value in shards.read_and_place(dict(stored)).items():
-                means[key].add(value)
-
-    state_dicts = []
-    for means, module in zip(means_by_module, modules, strict=True):
-        live = weights.state_dict_of(module)
-        state_dicts.append({key: running.result(live.get(key)) for key, running in means.items()})
     if names:
-        return {"model": dict(zip(names, state_dicts, strict=True)), "model_names": names}
-    return {"model": state_dicts[0], "model_names": names}
+        return {"model": {match.name: match.stored for match in matches}, "model_names": names}
+    return {"model": matches[0].stored, "model_names": names}
+
+
+def _all_matches(saved: dict[str, Any], model: Any, path: Location) -> list[Match]:
+    names = weights.names_of(model) or [""]
+    pairs = weights.checked_pairs(saved, model, path)
+    return [Match(name, *pair) for name, pair in zip(names, pairs, strict=True)]
+
+
+def _mean_over_files(matches_by_file: Iterable[list[Match]]) -> list[Match]:
+    """The same models, each with the mean of what the files hold for it."""
+    means: dict[str, dict[str, _RunningMean]] = defaultdict(lambda: defaultdict(_RunningMean))
+    matches: list[Match] = []
+    for matches in matches_by_file:
+        for match in matches:
+            for key, value in shards.read_and_place(dict(match.stored)).items():
+                means[match.name][key].add(value)
+
+    averaged = []
+    for match in matches:
+        live = weights.state_dict_of(match.model)
+        stored = {key: mean.result(live.get(key)) for key, mean in means[match.name].items()}
+        averaged.append(match._replace(stored=stored))
+    return averaged
 
 
 @attrs.define

@@ -13,7 +13,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -108,11 +108,15 @@ def pair_with_saved(live: Any, saved: dict[str, Any], field: str) -> list[tuple[
     is_single = saved[f"{field}_names"] is None
     stored = {"": saved[field]} if is_single else saved[field]
     stored = {name: value for name, value in stored.items() if value is not None}
-    if set(stored) != set(live_by_name):
-        saved_names = [name or f"one {field}" for name in stored]
-        live_names = [name or f"one {field}" for name in live_by_name]
-        raise ValueError(f"it holds {saved_names} for the {field}, but was given {live_names}")
+    check_same_names(stored, live_by_name, field)
     return [(member, stored[name]) for name, member in live_by_name.items()]
+
+
+def check_same_names(stored: Collection[str], live: Collection[str], field: str) -> None:
+    if set(stored) != set(live):
+        saved_names = [name or f"one {field}" for name in stored]
+        live_names = [name or f"one {field}" for name in live]
+        raise ValueError(f"it holds {saved_names} for the {field}, but was given {live_names}")
 
 
 def checked_pairs(
@@ -124,18 +128,22 @@ def checked_pairs(
         for module, weights in matched:
             check_fit(module, weights, strict)
     except ValueError as error:
-        raise ValueError(f"{path} is sound but does not fit the model: {error}") from None
+        raise misfit_error(path, error) from None
     return matched
 
 
-def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
+def misfit_error(path: object, reason: object) -> ValueError:
+    return ValueError(f"{path} is sound but does not fit the model: {reason}")
+
+
+def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection[str] = ()) -> None:
     """Raise `ValueError` if the weights do not fit the model.
 
     Call this before anything is loaded, since torch would load the part that fits.
     """
     if not isinstance(model, nn.Module):
         return
-    live = state_dict_of(model)
+    live = dict.fromkeys(key for key in state_dict_of(model) if key not in skipped)
     mismatches = []
     if strict:
         mismatches += [f"{key} is missing from the file" for key in live if key not in weights]
@@ -147,8 +155,25 @@ def check_fit(model: Any, weights: Any, strict: bool = True) -> None:
         raise ValueError("; ".join(mismatches))
 
 
+def keys_of_another_shape(model: Any, weights: Any) -> list[str]:
+    if not isinstance(model, nn.Module):
+        return []
+    tensors = _tensors_of_fixed_shape(model, weights)
+    return [name for name, tensor, saved in tensors if list(saved.shape) != list(tensor.shape)]
+
+
 def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     """Describe each tensor of another shape, and each omitted frozen one of another value."""
+    for name, tensor, saved in _tensors_of_fixed_shape(model, weights):
+        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
+        if list(saved.shape) != list(tensor.shape):
+            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
+        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
+            yield f"it was saved on another base model: the frozen {name} differs"
+
+
+def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield `(name, live tensor, saved tensor)` wherever the two must have the same shape."""
     # A module with custom loading code may accept a buffer of another shape, so skip its buffers.
     fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -159,13 +184,8 @@ def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     for path, tensor in fixed_shape.items():
         name = plain_names.get(path, path)
         saved = weights.get(name)
-        if saved is None or nn.parameter.is_lazy(tensor):
-            continue
-        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
-        if list(saved.shape) != list(tensor.shape):
-            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
-        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
-            yield f"it was saved on another base model: the frozen {name} differs"
+        if saved is not None and not nn.parameter.is_lazy(tensor):
+            yield name, tensor, saved
 
 
 def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:

@@ -79,6 +79,8 @@ assert_type(fh.fit(state, tensors, train_step, typed_hook), fh.State[Net, Adam])
 assert_type(fh.fit(state, tensors, group_step, accumulate=2).model, Net)
 assert_type(fh.fit(state, tensors, fh.backprop(loss_fn)).model, Net)
 assert_type(fh.load_weights("a", net, strict=False).missing_keys, list[str])
+assert_type(fh.load_weights("a", net, skip="head.*", prefix="body."), None)
+assert_type(fh.load_weights(["a"], net, skip=["a.*"], strict=False).missing_keys, list[str])
 with fh.running(state, max_steps=1) as run:
     assert_type(run.state, fh.State[Net, Adam])
     for tensor in run.batches(tensors):
@@ -128,3 +130,4 @@ fh.backprop(no_step)  # wrong
 run.step("loss")  # wrong
 next(run.batches(tensors)).upper()  # wrong
 _ = fh.load_weights("a", net).missing_keys  # wrong
+fh.load_weights("a", net, skip=1)  # wrong
