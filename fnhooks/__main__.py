@@ -7,17 +7,22 @@ A run here is a dict in the form of a `run.json`. People may have edited that fi
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import math
+import os
+import posixpath
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from fnhooks.base import arguments
 from fnhooks.base.formatting import clipped, format_duration, format_number, format_table
 from fnhooks.base.messages import redacted
-from fnhooks.reports import configs
-from fnhooks.reports.runs import summary
+from fnhooks.reports import configs, sweeps
+from fnhooks.reports.record import RECORD_NAME
 from fnhooks.storage import stores
 
 Run: TypeAlias = dict[str, Any]
@@ -29,34 +34,115 @@ _REASON_WIDTH = 80
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status, which is 1 if any folder could not be read."""
-    parser = argparse.ArgumentParser("python -m fnhooks", description=_DESCRIPTION)
-    parser.add_argument("folders", metavar="FOLDER", nargs="+", help="a run's folder or URL")
-    parser.add_argument("--json", action="store_true", help="print a list of the whole records")
-    options = parser.parse_args(argv)
-
-    runs = []
-    for folder in options.folders:
+    """Returns the exit status: 1 if any folder could not be read, and 2 for an unknown column."""
+    options = _parser().parse_args(argv)
+    errors: list[Exception] = []
+    runs = _read_folders(options.folders, errors)
+    for problem in errors:
+        _print_error(problem)
+    if runs and options.sort is not None:
         try:
-            runs.append(_read_run(folder))
-        except (OSError, ValueError, ImportError) as error:
-            print(f"fnhooks: {_printable(str(error))}", file=sys.stderr)
+            runs = _sorted_runs(runs, options.sort)
+        except ValueError as error:
+            _print_error(error)
+            return 2
 
     if options.json:
         print(json.dumps(runs, indent=2))
     elif runs:
         _print_table(_runs_table(runs))
-        if len(options.folders) == 1:
+        names_one_run = [_shown_name(folder) for folder in options.folders] == [runs[0]["folder"]]
+        if names_one_run:
             _print_details(runs[0])
-    return 0 if len(runs) == len(options.folders) else 1
+    return 1 if errors else 0
 
 
-def _read_run(folder: str) -> Run:
-    """The run is named as the user typed its folder, but without the secrets of a URL."""
-    name = redacted(folder) if arguments.as_url(folder) else folder
-    run = summary(stores.location("FOLDER", folder))
-    run["folder"] = name
-    return run
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m fnhooks", description=_DESCRIPTION)
+    parser.add_argument(
+        "folders", metavar="FOLDER", nargs="+", help="the folder or URL of a run, or of many"
+    )
+    parser.add_argument("--sort", metavar="COLUMN", help="sort by this column, smallest first")
+    parser.add_argument("--json", action="store_true", help="print a list of the whole records")
+    return parser
+
+
+def _read_folders(folders: list[str], errors: list[Exception]) -> list[Run]:
+    """The runs in these folders. What cannot be read is added to `errors`."""
+    runs = []
+    for folder in folders:
+        try:
+            runs += _read_folder(folder, errors)
+        except (OSError, ValueError, ImportError) as error:
+            errors.append(error)
+    if not runs and not errors:
+        name = _shown_name(folders[0])
+        errors.append(ValueError(f"FOLDER must be a folder, got the file {name}"))
+    return runs
+
+
+def _read_folder(folder: str, errors: list[Exception]) -> list[Run]:
+    place = stores.location("FOLDER", folder)
+    if _is_other_file(place):  # A shell's `runs/*` names files too.
+        return []
+    error_count = len(errors)
+    found = sweeps.find_runs(place, errors.append)
+    if not found and len(errors) == error_count:
+        raise FileNotFoundError(
+            f"there is no run in {place}: neither it nor a folder under it has a checkpoint, "
+            f"or a {RECORD_NAME} that run_record wrote"
+        )
+    name = _shown_name(folder)
+    return [run | {"folder": posixpath.join(name, *parts)} for parts, run in found.items()]
+
+
+def _is_other_file(place: stores.Location) -> bool:
+    if isinstance(place, Path):
+        return os.path.lexists(place) and not place.is_dir()
+    return place.is_file()
+
+
+def _shown_name(folder: str) -> str:
+    """A folder as the user typed it, but without the secrets of a URL."""
+    return redacted(folder) if arguments.as_url(folder) else folder
+
+
+def _sorted_runs(runs: list[Run], column: str) -> list[Run]:
+    values = [_values_by_column(run) for run in runs]
+    if not any(column in run_values for run_values in values):
+        header = _runs_table(runs)[0]
+        raise ValueError(f"--sort must be one of {', '.join(map(repr, header))}, got {column!r}")
+    keys = [_sort_key(run_values.get(column)) for run_values in values]
+    order = sorted(range(len(runs)), key=keys.__getitem__)
+    return [runs[index] for index in order]
+
+
+def _values_by_column(run: Run) -> dict[str, Any]:
+    """The values behind a run's cells. A best value also goes by its metric's name alone."""
+    best_values = {name: best.get("value") for name, best in run["best"].items()}
+    return {
+        **best_values,
+        **dict(configs.flatten(run["config"] or {})),
+        **{f"best {name}": value for name, value in best_values.items()},
+        "run": run["folder"],
+        "status": run["status"],
+        "step": run["step"],
+        "time": run["seconds"],
+        "why": _why_run_stopped(run),
+    }
+
+
+def _sort_key(value: Any) -> tuple[int, Any]:
+    """Numbers come first, then text, and then NaN and missing values."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = float(value)  # A record has "inf" as text, and YAML reads 1e-3 as text.
+    is_nan = isinstance(value, float) and math.isnan(value)
+    if value is None or is_nan:
+        return (2, 0)
+    if isinstance(value, int | float):
+        return (0, value)
+    return (1, str(value))
 
 
 def _runs_table(runs: list[Run]) -> Table:
@@ -130,6 +216,10 @@ def _error_or_stop_reason(run_or_attempt: dict[str, Any]) -> Any:
     return run_or_attempt.get("stop_reason")
 
 
+def _print_error(error: Exception) -> None:
+    print(f"fnhooks: {_printable(str(error))}", file=sys.stderr)
+
+
 def _print_table(table: Table) -> None:
     rows = []
     for row in table:
@@ -139,6 +229,8 @@ def _print_table(table: Table) -> None:
 
 def _printable(text: str) -> str:
     """A control character could steer the terminal, so it is shown as its escape."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

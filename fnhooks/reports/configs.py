@@ -101,7 +101,7 @@ def differences(configs: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     >>> differences([{"seed": 0, "adam": {"lr": 0.1}}, {"seed": 0, "adam": {"lr": 0.2}, "ema": 1}])
     {'adam.lr': [0.1, 0.2], 'ema': ['(absent)', 1]}
     """
-    flat_configs = [dict(_flatten(config)) for config in configs]
+    flat_configs = [dict(flatten(config)) for config in configs]
     keys = dict.fromkeys(key for config in flat_configs for key in config)
     differing = {}
     for key in keys:
@@ -112,7 +112,7 @@ def differences(configs: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return differing
 
 
-def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each leaf with its path, such as `model.layers[0].width`.
 
     A list without dicts is a leaf, and so is an empty dict below the top.
@@ -120,9 +120,9 @@ def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) and (value or not path):
         for key, item in value.items():
             item_path = f"{path}.{key}" if path else key
-            yield from _flatten(item, item_path)
+            yield from flatten(item, item_path)
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         for index, item in enumerate(value):
-            yield from _flatten(item, f"{path}[{index}]")
+            yield from flatten(item, f"{path}[{index}]")
     else:
         yield path, value

@@ -144,8 +144,10 @@ class _Recorder:
                 self._adopt_config()
             else:
                 self._scope.on_step(self._after_first_step, once=True)
-        elif old_config is None and (recorded := self._config_of_later_steps()):
-            self._scope.notes[notes.CONFIG] = recorded
+        elif old_config is None:
+            recorded = self._config_of_later_steps()
+            if recorded is not None:
+                self._scope.notes[notes.CONFIG] = recorded
         self.write(state.evolve(stop_reason=None))
 
     def _after_first_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:

@@ -203,6 +203,21 @@ class Url:
                 return []
             return [posixpath.basename(path.rstrip("/")) for path in paths]
 
+    def folder_names(self) -> list[str]:
+        """The names of the folders in this folder, without links."""
+        try:
+            with self._connected() as store:
+                entries = store.ls(self._path_in_store, detail=True)
+        except FileNotFoundError:
+            return []
+        names = []
+        for entry in entries:
+            path = entry["name"].strip("/")
+            is_self = path == self._path_in_store.strip("/")  # A bucket may list a folder's marker.
+            if entry["type"] == "directory" and not is_self and not entry.get("islink"):
+                names.append(posixpath.basename(path))
+        return names
+
     @contextlib.contextmanager
     def open(self, mode: str, buffering: int = _READ_BUFFER_BYTES) -> Iterator[BinaryIO]:
         """Open this file for reading. To write, use `replace`."""
