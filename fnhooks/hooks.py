@@ -22,13 +22,19 @@ from fnhooks.state import Best as Best  # It has been importable from here since
 from fnhooks.state import Hook, State
 from fnhooks.training import eval_results
 from fnhooks.training.deciding import last_step_was_skipped, read_to_decide
-from fnhooks.training.evaluation import eval_context, eval_weights
+from fnhooks.training.evaluation import eval_context, eval_weights, seeded
 from fnhooks.tree.spec import HookSpec, factory
 from fnhooks.wrappers import workers
 
 
 @factory
-def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None = None) -> Hook:
+def evaluate(
+    fn: Callable[..., Any],
+    *,
+    prefix: str = "val",
+    model: str | None = None,
+    seed: int | None = None,
+) -> Hook:
     """Run an evaluation and record its results. Training goes on as if it had not run.
 
     All the state's models are in eval mode, gradients are off, and modes and random generators are
@@ -42,6 +48,12 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
             `average` makes such a function.
         prefix: What the metrics' names begin with. Give two evaluations different prefixes.
         model: Which model `fn` gets, if the state has several, or the name of an `ema`.
+        seed: Start every evaluation with the global generators of torch, its devices, `random` and
+            NumPy at this seed, so that noise does not decide which model is best. Training's draws
+            are unchanged. Ranks with the same seed draw the same numbers, as the parts of one model
+            must; for other draws on each, as when sampling, add the rank to it. Under `average`, a
+            shuffled loader gives the same batches each time, and its workers are started anew even
+            if they are persistent. A generator object that `fn` itself uses is not seeded.
 
     Examples:
         >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)
@@ -53,7 +65,9 @@ def evaluate(fn: Callable[..., Any], *, prefix: str = "val", model: str | None =
         arguments.text("prefix", prefix)
     if model is not None:
         arguments.text("model", model)
-    return declare(_Evaluator(fn, prefix, model).hook, together=True)
+    if seed is not None:
+        seed = arguments.integer("seed", seed, minimum=0)
+    return declare(_Evaluator(fn, prefix, model, seed).hook, together=True)
 
 
 class _Outputs(NamedTuple):
@@ -64,10 +78,13 @@ class _Outputs(NamedTuple):
 class _Evaluator:
     """The hook that `evaluate` makes. It keeps nothing from one call to the next."""
 
-    def __init__(self, fn: Callable[..., Any], prefix: str, model_name: str | None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], prefix: str, model_name: str | None, seed: int | None
+    ) -> None:
         self.fn = fn
         self.prefix = prefix.rstrip("/")
         self.model_name = model_name
+        self.seed = seed
         # `fn` gets the step only if `fn(model)` would fail. `fn(model, k=5)` keeps its default.
         self.needs_step = not arguments.accepts_arguments(fn, 1)
         self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
@@ -117,6 +134,7 @@ class _Evaluator:
         with (
             eval_weights(state, self.model_name) as model,
             eval_context(state.model, model),
+            seeded(self.seed),
             collecting() as emitted,
         ):
             if self.step_is_keyword:

@@ -338,6 +338,12 @@ def fsdp_is_saved_sharded_pruned_checked_and_resumed_exactly():
     run(fh.restore_best("a", "val/loss"), 1, state=(restored := fsdp_state(8)))
     fh.load_weights("a/best-val_loss.pt", plain := mlp())
     assert_same(whole(restored.model), dict(plain.state_dict()))
+    fresh = whole((tuned := fsdp_state(9)).model)
+    fh.load_weights("a/best-val_loss.pt", tuned.model, skip="0.*")
+    kept = {key: value for key, value in fresh.items() if key.startswith("0.")}
+    assert_same(whole(tuned.model), dict(plain.state_dict()) | kept)
+    fh.load_weights("a/best-val_loss.pt", tuned.model[0], prefix="0.")
+    assert_same(whole(tuned.model), dict(plain.state_dict()))
 
 
 @scenario

@@ -72,6 +72,20 @@ def preserved(generators: Sequence[Any] = (), but: Sequence[str] = ()) -> Iterat
             set_state(generator, state)
 
 
+def seed_globals(seed: int, but: Sequence[str] = ()) -> None:
+    """Seed the generators that `capture` covers. `but` may name "random" and "numpy"."""
+    # `torch.manual_seed` would also reach devices that are not in use, which nothing puts back.
+    torch.default_generator.manual_seed(seed % 2**64)
+    for backend in accelerators().values():
+        seed_devices = getattr(backend, "manual_seed_all", None) or backend.manual_seed
+        seed_devices(seed % 2**64)
+    if "random" not in but:
+        random.seed(seed)
+    numpy = sys.modules.get("numpy")
+    if numpy and "numpy" not in but:
+        numpy.random.seed(seed % 2**32)
+
+
 def get_state(generator: Any) -> Any:
     """The state of one generator of torch, `random` or NumPy."""
     if isinstance(generator, torch.Generator):

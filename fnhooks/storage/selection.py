@@ -137,11 +137,11 @@ def _paired(stored: dict[str, Any], models: Mapping[str, Any], skipped: set[_Key
     """A match for each model. One that is skipped as a whole may be missing on either side."""
     stored = dict(stored)
     for name in {name for name, _ in skipped if name}:
-        if name not in models and _is_all_skipped(name, stored[name], skipped):
-            del stored[name]
-        elif name in models and name not in stored:
-            if _is_all_skipped(name, weights.state_dict_of(models[name]), skipped):
-                stored[name] = {}
+        if name not in models:
+            if _is_all_skipped(name, stored[name], skipped):
+                del stored[name]
+        elif _is_all_skipped(name, weights.state_dict_of(models[name]), skipped):
+            stored.setdefault(name, {})
     weights.check_same_names(stored, models, "model")
 
     matches = []

@@ -21,7 +21,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, ranks, rng
 from fnhooks.base.kinds import by_name, is_scalar, modules_by_name
 from fnhooks.base.messages import describe
-from fnhooks.current import collecting, current_context
+from fnhooks.current import advise_once, collecting, current_context
 from fnhooks.data import loaders
 from fnhooks.data.discovery import DataParts
 from fnhooks.state import State
@@ -32,6 +32,7 @@ from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim, parallel, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
+_is_seeded: ContextVar[bool] = ContextVar("fnhooks.evaluation_is_seeded", default=False)
 
 
 @factory
@@ -72,7 +73,7 @@ def average(
         # has done since, such as turning dropout on.
         outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
         with outer, rng.preserved(data_generators, but=("random", "numpy")):
-            for batch, is_padding in _padded_batches(_apart_from_training(data), model):
+            for batch, is_padding in _padded_batches(_data_for_one_pass(data), model):
                 size = size_of(batch)
                 # What the model emits for a padding batch is collected, and thrown away.
                 with collecting() if is_padding else contextlib.nullcontext():
@@ -182,10 +183,13 @@ def _is_array(value: Any) -> bool:
     return bool(getattr(value, "shape", None))
 
 
-def _apart_from_training(data: Any) -> Any:
-    """The data. If the run trains on it too, a form of it that leaves the training's pass alone."""
+def _data_for_one_pass(data: Any) -> Any:
+    """The data, or a form of it with an iterator of its own where the one it keeps will not do."""
     feed = current_context().feed
-    if feed and feed.cursor.data is data:
+    if feed and feed.cursor.data is data:  # The training's pass must be left alone.
+        return workers.with_own_iterator(data)
+    if _is_seeded.get() and getattr(data, "persistent_workers", False):
+        # Such workers are seeded only when they start, and the loader draws their seed only then.
         return workers.with_own_iterator(data)
     return data
 
@@ -240,6 +244,29 @@ def eval_context(*models: Any) -> Iterator[None]:
             for root in modules_by_name(model).values():
                 root.eval()
         yield
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seed the global generators for the block. It belongs in `eval_context`, which undoes that."""
+    if seed is None:
+        yield
+        return
+    feed = current_context().feed
+    if feed and feed.cursor.data_parts.has_threads:
+        advise_once(
+            "seed with threads",
+            "evaluate seeds only torch's generators, since a thread of the training data may be "
+            "drawing from those of random and NumPy. In the evaluation, draw from torch",
+        )
+        rng.seed_globals(seed, but=("random", "numpy"))
+    else:
+        rng.seed_globals(seed)
+    token = _is_seeded.set(True)
+    try:
+        yield
+    finally:
+        _is_seeded.reset(token)
 
 
 def _all_modules(model: Any) -> list[nn.Module]:

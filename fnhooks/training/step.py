@@ -3,8 +3,9 @@
 1. Zero the gradients.
 2. Run the forward and the backward pass, on one batch or on each batch of a group.
 3. With a `GradScaler`, unscale the gradients if anything is going to look at them.
-4. With `skip_nonfinite`, stop here if the loss or a gradient is not finite on any rank.
-5. Clip the gradients, call `before_update`, and step the optimizers.
+4. Call `after_backward`.
+5. With `skip_nonfinite`, stop here if the loss or a gradient is not finite on any rank.
+6. Clip the gradients, call `before_update`, and step the optimizers.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, extras, ranks, rng
 from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import describe, warn
-from fnhooks.current import collecting, step_values, warn_once
+from fnhooks.current import advise_once, collecting, step_values, warn_once
 from fnhooks.data.feed import Group
 from fnhooks.metrics import MetricWeights
 from fnhooks.resume import finiteness
@@ -44,9 +45,11 @@ _MAX_SKIPPED_IN_A_ROW = 10
 def backprop(
     loss_fn: Callable[[Any, Any], torch.Tensor | Mapping[str, Any]],
     *,
+    optimizer: str | None = None,
     clip_norm: float | None = None,
     autocast: torch.dtype | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    after_backward: Callable[[State], object] | None = None,
     before_update: Callable[[State], object] | None = None,
     device: Device | None = None,
     batch_size: Callable[[Any], Any] | None = None,
@@ -55,16 +58,23 @@ def backprop(
 ) -> Callable[[State, Any], dict[str, Any]]:
     """Make the usual training step: zero the gradients, forward, backward, clip, update.
 
-    Every optimizer of the state is stepped. Hooks can read the gradients afterwards.
+    By default every optimizer of the state is stepped. Hooks can read the gradients afterwards.
 
     Args:
         loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a mapping that holds it
             under `loss`. All that it returns is recorded, averaged over a step's batches.
+        optimizer: The name of one of the state's optimizers. Only its gradients are zeroed,
+            unscaled, checked and clipped, and only it is stepped. The backward pass still adds to
+            any other gradient that the loss reaches.
         clip_norm: Clip the gradients to this norm, and record `grad_norm`. Infinity only records.
         autocast: A dtype such as `torch.bfloat16` for the forward pass.
         scaler: A `GradScaler`. It is saved in checkpoints. Unless the optimizer is fused, it waits
-            for the device once a step.
-        before_update: `before_update(state)` is called between clipping and the update.
+            for the device once a step. If several steps have a scaler each and are not always
+            called in the same order, put the scalers in `state.extras`, which saves them by name.
+        after_backward: `after_backward(state)` is called once a step on the unscaled gradients,
+            before `skip_nonfinite` checks them and before clipping. It may change them in place.
+        before_update: `before_update(state)` is called between clipping and the update. What either
+            function returns is dropped, so record values with `emit`.
         device: The device to move each batch to first, without waiting for the copy.
         batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
             then has the gradient and the loss of one large batch, over all ranks, and log rows
@@ -84,12 +94,12 @@ def backprop(
         ['grad_norm', 'loss']
     """
     arguments.function("loss_fn", loss_fn, "model, batch")
-    arguments.function("before_update", before_update, "state", optional=True)
-    if isinstance(before_update, HookSpec) and before_update.kind == "hook":
+    if optimizer is not None and not isinstance(optimizer, str):
         raise TypeError(
-            f"before_update must be a function of (state), got the hook {before_update!r}; "
-            "give hooks to fit"
+            f"optimizer must be the name of an optimizer of the state, got {describe(optimizer)}"
         )
+    _check_callback("after_backward", after_backward)
+    _check_callback("before_update", before_update)
     arguments.function("batch_size", batch_size, "batch", optional=True)
     if clip_norm is not None and clip_norm != float("inf"):
         clip_norm = arguments.positive("clip_norm", clip_norm)
@@ -99,9 +109,11 @@ def backprop(
         raise TypeError(f"scaler must be a torch.amp.GradScaler, got {scaler!r}")
     return _Backprop(
         loss_fn=loss_fn,
+        optimizer_name=optimizer,
         clip_norm=clip_norm,
         autocast=autocast,
         scaler=scaler,
+        after_backward=after_backward,
         before_update=before_update,
         device=device,
         batch_size=batch_size,
@@ -110,18 +122,41 @@ def backprop(
     ).step
 
 
+def _check_callback(name: str, callback: Any) -> None:
+    arguments.function(name, callback, "state", optional=True)
+    if isinstance(callback, HookSpec) and callback.kind == "hook":
+        raise TypeError(
+            f"{name} must be a function of (state), got the hook {callback!r}; give hooks to fit"
+        )
+
+
+def _run_callback(name: str, callback: Callable[[State], object], state: State) -> None:
+    result = callback(state)
+    if isinstance(result, tuple) and result:  # It may be written as a hook is: `state, False`.
+        result = result[0]
+    if isinstance(result, State) and result is not state:
+        warn_once(
+            (name, "returned a state"),
+            f"{name} returned a new state, which is dropped, since only hooks can change the "
+            "state. To record a value, call emit(name, value)",
+        )
+
+
 @attrs.define
 class _Backprop:
     loss_fn: Callable[[Any, Any], Any]
+    optimizer_name: str | None
     clip_norm: float | None
     autocast: torch.dtype | None
     scaler: torch.amp.GradScaler | None
+    after_backward: Callable[[State], object] | None
     before_update: Callable[[State], object] | None
     device: Device | None
     batch_size: Callable[[Any], Any] | None
     skip_nonfinite: bool
     sync_each_batch: bool
     warned_of_eval_mode: bool = False
+    skipped_in_a_row: int = 0  # It serves only for advice, so a resume need not restore it.
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
         scope = scope_of(state)  # The user's loop may have several runs open.
@@ -130,9 +165,7 @@ class _Backprop:
         return call_within(scope, self._step, state, batch)
 
     def _step(self, state: State, batch: Any) -> dict[str, Any]:
-        optimizers: Collection[Any] = by_name(state.optimizer).values()
-        if not optimizers:
-            raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
+        optimizers = self._optimizers(state)
         self._prepare(state, batch)  # After a resume, this can leave gradients behind.
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
@@ -147,20 +180,39 @@ class _Backprop:
             optimizers = [optimizer for optimizer in optimizers if _has_gradients(optimizer)]
             self._unscale_if_needed(self.scaler, optimizers)
 
+        if self.after_backward is not None:
+            _run_callback("after_backward", self.after_backward, state)
+
         if self.skip_nonfinite:
             is_finite = _is_finite_on_all_ranks(values["loss"], optimizers)
             values["skipped"] = 0 if is_finite else 1
             if not is_finite:
                 self._skip(state, optimizers, values["loss"], saved_buffers)
                 return values
+            self.skipped_in_a_row = 0
 
         if self.clip_norm is not None:
-            parameters = _parameters_in_model_order(state)
+            parameters = _parameters_in_model_order(state, self._optimizers(state))
             values["grad_norm"] = parallel.clip_grad_norm(parameters, self.clip_norm)
         if self.before_update:
-            self.before_update(state)
+            _run_callback("before_update", self.before_update, state)
         self._step_optimizers(optimizers)
         return values
+
+    def _optimizers(self, state: State) -> Collection[Any]:
+        """The optimizers that this step updates."""
+        optimizers = by_name(state.optimizer)
+        if not optimizers:
+            raise ValueError("backprop needs an optimizer, got none: State(model, optimizer)")
+        if self.optimizer_name is None:
+            return optimizers.values()
+        if self.optimizer_name not in optimizers:
+            names = [name for name in optimizers if name]
+            raise ValueError(
+                f"optimizer must name one of the state's optimizers {names}, got "
+                f"{self.optimizer_name!r}; they are named by State(model, {{name: optimizer}})"
+            )
+        return [optimizers[self.optimizer_name]]
 
     def _prepare(self, state: State, batch: Any) -> None:
         scope = Scope.current()
@@ -182,7 +234,11 @@ class _Backprop:
             self.warned_of_eval_mode = True
             warn("the whole model is in eval mode; call model.train()")
             return
-        part = _part_trained_in_eval_mode(state) if check_parts else None
+        if not check_parts:
+            return
+        # Another optimizer's model may be in eval mode on purpose, as a generator is for a critic.
+        updated = set(_parameters(self._optimizers(state))) if self.optimizer_name else None
+        part = _part_trained_in_eval_mode(state, updated)
         if part is not None:
             self.warned_of_eval_mode = True
             warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
@@ -254,7 +310,8 @@ class _Backprop:
 
     def _unscale_if_needed(self, scaler: torch.amp.GradScaler, optimizers: Iterable[Any]) -> None:
         """If nothing reads the gradients before the update, `scaler.step` unscales them itself."""
-        if self.clip_norm is not None or self.before_update or self.skip_nonfinite:
+        has_callback = self.after_backward is not None or self.before_update is not None
+        if self.clip_norm is not None or has_callback or self.skip_nonfinite:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
 
@@ -283,6 +340,7 @@ class _Backprop:
                 f"step {state.step + 1} was skipped, since its loss or a gradient is not finite. "
                 "Later ones are only recorded, as `skipped`",
             )
+        self._count_skip(state)
         if self.scaler is not None and optimizers:
             self.scaler.update()
         for optimizer in optimizers:
@@ -294,6 +352,20 @@ class _Backprop:
         # Skipping cannot mend a model that has diverged, so its NaN loss is recorded after all,
         # for `on_spike` and `fail_on_nan` to see.
         weights.recorded_if_nonfinite = {"loss"} if _has_diverged(state) else ()
+
+    def _count_skip(self, state: State) -> None:
+        """Say so if the model has stopped training, which a finite loss would not show."""
+        self.skipped_in_a_row += 1
+        if self.skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW:
+            return
+        may_need_lower_scale = self.scaler is not None and self.scaler.get_scale() > 1
+        if not may_need_lower_scale:
+            advise_once(
+                ("skipped in a row", self.optimizer_name),
+                f"skip_nonfinite has skipped {self.skipped_in_a_row} steps in a row, up to step "
+                f"{state.step + 1}, so the model is not being trained. If the loss is finite, "
+                "torch.autograd.detect_anomaly() finds the operation whose gradient is NaN",
+            )
 
 
 def _metric_weights() -> MetricWeights:
@@ -320,9 +392,8 @@ def _has_gradients(optimizer: Any) -> bool:
     return any(parameter.grad is not None for parameter in optimizer_storage.parameters(optimizer))
 
 
-def _parameters_in_model_order(state: State) -> list[torch.Tensor]:
+def _parameters_in_model_order(state: State, optimizers: Iterable[Any]) -> list[torch.Tensor]:
     """What the optimizers update, in the model's order, on which the bits of a norm depend."""
-    optimizers = by_name(state.optimizer).values()
     remaining = {id(parameter): parameter for parameter in _parameters(optimizers)}
     ordered = []
     for model in modules_by_name(state.model).values():
@@ -385,13 +456,16 @@ def _is_wholly_in_eval_mode(model: Any) -> bool:
     return not any(module.training for module in model.modules())
 
 
-def _part_trained_in_eval_mode(state: State) -> str | None:
+def _part_trained_in_eval_mode(state: State, updated: set[torch.Tensor] | None) -> str | None:
     """The name of a part that is trained with its dropout off, as a wrapped pretrained model is.
 
     Single layers and frozen backbones do not count, since users put them in eval mode on purpose.
+    If `updated` is given, only those parameters count as trained.
     """
     for model in modules_by_name(state.model).values():
         trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        if updated is not None:
+            trained &= updated
         for name, part in model.named_modules():
             is_single_layer = next(part.children(), None) is None
             if part.training or is_single_layer:

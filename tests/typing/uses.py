@@ -101,6 +101,8 @@ hook: fh.Hook = fh.chain(
 fh.fit(state, DataLoader(dataset), fh.backprop(loss_fn), hook, max_steps=1e4, accumulate=4)
 fh.fit(state, dataset, lambda state, batch: None)
 fh.fit(fh.State(), [1], fh.backprop(lambda model, batch: model(batch)), hook)
+fh.backprop(loss_fn, optimizer="d", after_backward=lambda state: print(state.step))
+fh.evaluate(fh.average(loss_fn, tensors), seed=0)
 
 # These are not.
 fh.chain(no_step)  # wrong
@@ -127,6 +129,7 @@ fh.fit(fh.State(net, SGD(net.parameters())), tensors, train_step)  # wrong
 fh.backprop(typed_hook)  # wrong
 fh.fit(state, 5, train_step)  # wrong
 fh.backprop(no_step)  # wrong
+fh.backprop(loss_fn, optimizer=adam)  # wrong
 run.step("loss")  # wrong
 next(run.batches(tensors)).upper()  # wrong
 _ = fh.load_weights("a", net).missing_keys  # wrong

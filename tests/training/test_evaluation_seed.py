@@ -1,0 +1,51 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from devices import on_each_device
+from support import noting, run, seed
+from torch.utils.data import DataLoader
+
+import fnhooks as fh
+
+
+def values_of(fn, **options):
+    seen = []
+    hook = fh.chain(fh.evaluate(fn, **options), noting(seen, lambda s: s.metrics["val/loss"]))
+    run(hook, 3, step=lambda state, batch: torch.rand(1))
+    return seen
+
+
+@on_each_device
+def test_a_seed_repeats_the_draws_of_an_evaluation_and_leaves_trainings_alone(device):
+    def draw(model=None):
+        return torch.rand(1, device=device).item() + random.random() + np.random.rand()
+
+    def train(*hooks):
+        def step(state, batch):
+            drawn.append(draw())
+
+        drawn = []
+        seed()
+        run(fh.chain(*hooks), 3, step=step)
+        return drawn
+
+    assert train(fh.evaluate(draw, seed=0)) == train()
+    values = values_of(draw, seed=0)
+    assert len(set(values)) == 1 and values != values_of(draw, seed=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"generator": torch.Generator()}, {"num_workers": 1, "persistent_workers": True}],
+)
+def test_a_shuffled_loader_pairs_each_sample_with_the_same_noise(options):
+    data = DataLoader(torch.arange(8.0), batch_size=4, shuffle=True, **options)
+    noisy = fh.average(lambda model, batch: batch * torch.rand(4), data)
+    assert len(set(values_of(noisy, seed=0))) == 1
+
+
+def test_a_bad_seed_is_named():
+    with pytest.raises(ValueError, match="seed must be at least 0, got -1"):
+        fh.evaluate(print, seed=-1)
