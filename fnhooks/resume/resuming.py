@@ -29,6 +29,7 @@ from fnhooks.resume import (
     renumbering,
     restoring,
     retuning,
+    reused_optimizers,
     snapshots,
     trace,
     unsaved_state,
@@ -77,6 +78,8 @@ class Resumption:
         run.callbacks.take_snapshot = functools.partial(self._snapshot, first_digests)
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
         self.context.extra_origins.add(run.state.extras)
+        if run.state.step == 0:
+            reused_optimizers.drop_stale_rates(run.state)
         self._note_settings()
         self._note_settings_after_once_reached()
         if not (self.sources or self.context.folders.saved_to()):

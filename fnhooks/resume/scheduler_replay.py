@@ -184,6 +184,11 @@ def only_multiplies(scheduler: Any) -> bool:
     return all(type(part) in _ONLY_MULTIPLY for part in optim.scheduler_parts(scheduler))
 
 
+def goes_on_from_lr(scheduler: Any) -> bool:
+    """Whether it works out each rate from the one before, and not from `initial_lr`."""
+    return only_multiplies(scheduler) or type(scheduler) is lr_scheduler.CosineAnnealingLR
+
+
 def reset_group(group: optim.ParamGroup, from_script: optim.ParamGroup) -> None:
     """Give a group the script's first rate, and the settings that a new scheduler has added."""
     for key, value in from_script.items():

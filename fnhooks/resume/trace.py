@@ -284,6 +284,8 @@ class TraceChecker:
             limits = (self.run.state.max_steps, self.run.state.max_counts)
             if limits != self.saved_limits:  # A schedule may follow those.
                 self.status.reason_not_verified = "the run's length has changed"
+            if self.status.reason_for_other_rates:
+                self.status.reason_not_verified = self.status.reason_for_other_rates
             return (
                 f"has the learning rate {new:.9g} in {name}, and had {old:.9g}. If a scheduler "
                 "sets it, give that to lr_schedule(...) or put it in State(extras=...), so that it "

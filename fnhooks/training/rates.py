@@ -136,7 +136,10 @@ def _from_scheduler(
         context.scheduled_optimizers.add(stepper.optimizer_name)
         optim.unshare_rates(stepper.bare_optimizer)
         scope.on_start(stepper.start)
-        yield stepper.hook
+        try:
+            yield stepper.hook
+        finally:
+            optim.note_rates_left(stepper.optimizer)
 
     return managed(open, together=True)
 
@@ -256,7 +259,8 @@ def _from_function(function: RateFunction, optimizer_name: str | None, name: str
     def open(scope: Scope) -> Iterator[Hook]:
         labels_by_optimizer = context_of(scope).rate_functions
         is_first_function = True
-        for chosen_name, optimizer in chosen_optimizers(scope.state, optimizer_name).items():
+        optimizers = chosen_optimizers(scope.state, optimizer_name)
+        for chosen_name, optimizer in optimizers.items():
             scope.claim(_join_nonempty(" ", "the rates of the optimizer", chosen_name, label))
             optim.unshare_rates(optimizer)
             labels = labels_by_optimizer.setdefault(chosen_name, [])
@@ -272,7 +276,11 @@ def _from_function(function: RateFunction, optimizer_name: str | None, name: str
             key += f":{label}"
         scaler = _RateScaler(scope, function, optimizer_name, label, key)
         scope.on_start(scaler.start)
-        yield scaler.hook
+        try:
+            yield scaler.hook
+        finally:
+            for optimizer in optimizers.values():
+                optim.note_rates_left(optimizer)
 
     return managed(open, together=True)
 

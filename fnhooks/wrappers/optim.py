@@ -16,8 +16,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -98,8 +99,19 @@ def is_plateau(scheduler: Any) -> bool:
 def scheduler_parts(scheduler: Any) -> Iterator[Any]:
     """Yield the scheduler, and all those inside it if it is sequential or chained."""
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in inner_schedulers(scheduler):
         yield from scheduler_parts(inner)
+
+
+def inner_schedulers(scheduler: Any) -> Sequence[Any]:
+    """Those that a sequential or chained scheduler was built from. Any other has none."""
+    return getattr(scheduler, "_schedulers", ())
+
+
+def repeat_initial_step(scheduler: Any) -> None:
+    """Take again the step with which a torch scheduler's constructor sets the first rates."""
+    scheduler.last_epoch = -1
+    scheduler._initial_step()
 
 
 def times_stepped(state_dict: Any) -> int | None:
@@ -165,6 +177,12 @@ def set_lr_factor(group: ParamGroup, factor: float) -> None:
     group["lr_factor"] = factor
 
 
+def drop_factors(group: ParamGroup) -> None:
+    """Forget our factors, and leave the rate as it is."""
+    for key in ("scheduled_lr", "lr_factor", "lr_factors"):
+        group.pop(key, None)
+
+
 @contextlib.contextmanager
 def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
     """Take our factor off the rates within the block, so that a scheduler can read and set them."""
@@ -175,3 +193,31 @@ def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
     for group in scaled_groups:
         group["scheduled_lr"] = rate_value(group["lr"])
         set_lr_factor(group, group["lr_factor"])
+
+
+class RatesLeft(NamedTuple):
+    """One group's rates as a run with a schedule closed."""
+
+    initial_lr: float
+    lr: float
+
+
+# For each optimizer, by the index of the group. It shows the next run whether the user has set one.
+_rates_left: weakref.WeakKeyDictionary[Any, dict[int, RatesLeft]] = weakref.WeakKeyDictionary()
+
+
+def note_rates_left(optimizer: Any) -> None:
+    optimizer = bare_optimizer(optimizer)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return
+    _rates_left[optimizer] = {
+        index: RatesLeft(float(group["initial_lr"]), float(group["lr"]))
+        for index, group in enumerate(optimizer.param_groups)
+        if "initial_lr" in group and is_on_host(group["lr"])
+    }
+
+
+def take_rates_left(optimizer: Any) -> dict[int, RatesLeft]:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return {}
+    return _rates_left.pop(optimizer, {})

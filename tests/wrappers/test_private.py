@@ -20,6 +20,7 @@ USED = {
     "_load_from_state_dict": nn.ReLU,
     "_load_state_dict_pre_hooks": nn.ReLU,
     "_schedulers": lambda: torch.optim.lr_scheduler.ChainedScheduler,
+    "_initial_step": lambda: torch.optim.lr_scheduler.LRScheduler,
     "_iterator": lambda: DataLoader([0]),
     "_workers": lambda: iter(DataLoader([0], num_workers=1)),
     "_has_rebuilt_buckets": lambda: DistributedDataParallel,

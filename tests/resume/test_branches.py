@@ -1,0 +1,227 @@
+"""The rates of a second stage: a branch with a schedule of its own, or a run after a range test."""
+
+import contextlib
+
+import pytest
+import torch
+from support import crash_at, run
+from torch.optim import lr_scheduler as lr
+
+import fnhooks as fh
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of", "ignore:The epoch parameter")
+
+COOLING = [0.1 * (1 - n / 10) for n in range(10)]
+
+
+def sgd(rate=0.1):
+    return torch.optim.SGD([torch.zeros(1)], rate, momentum=0.9)
+
+
+def rates(optimizer, hook, steps, **options):
+    """The rates of the steps that this call takes, up to a crash."""
+    used = []
+
+    def step(state, batch):
+        used.append(optimizer.param_groups[0]["lr"])
+        return sum(used[-1:])
+
+    with contextlib.suppress(ZeroDivisionError):
+        run(hook, steps, step=step, state=fh.State(None, optimizer), **options)
+    return used
+
+
+def constant(optimizer):
+    return fh.chain()
+
+
+def scheduler(kind, *arguments, **options):
+    return lambda optimizer: fh.lr_schedule(kind(optimizer, *arguments), **options)
+
+
+def function(factor):
+    return lambda optimizer: fh.lr_schedule(lambda state, step: factor(step))
+
+
+def from_step_21(schedule):
+    return lambda optimizer: fh.between(21)(schedule(optimizer))
+
+
+def parent(schedule=constant):
+    """It is killed after its checkpoint of step 20, and so leaves a resume trace."""
+    optimizer = sgd()
+    hook = fh.chain(schedule(optimizer), fh.at(20)(fh.checkpoint("parent")), crash_at(26))
+    rates(optimizer, hook, 30)
+
+
+def branch(schedule, *hooks, folder="branch", rate=0.1, **options):
+    optimizer = sgd(rate)
+    hook = fh.chain(schedule(optimizer), fh.every(4)(fh.checkpoint(folder)), *hooks)
+    return rates(optimizer, hook, 30, resume=[folder, "parent"], **options)
+
+
+cool_down = scheduler(lr.LinearLR, 1, 0, 10)
+halved = scheduler(lr.StepLR, 15, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (constant, cool_down, COOLING),
+        (scheduler(lr.LinearLR, 0.1, 1, 5), cool_down, COOLING),
+        (halved, cool_down, [rate / 2 for rate in COOLING]),
+        (function(lambda step: 0.5), cool_down, [rate / 2 for rate in COOLING]),
+        (halved, lambda o: fh.chain(halved(o), cool_down(o)), [rate / 2 for rate in COOLING]),
+        (constant, scheduler(lr.LinearLR, 0.5, 1, 1), [0.05] + [0.1] * 9),
+        (halved, function(lambda step: 3 - step / 10), COOLING),
+        (function(lambda step: 1), function(lambda step: 3 - step / 10), COOLING),
+        (scheduler(lr.LinearLR, 0.1, 1, 5), constant, [0.1] * 10),
+    ],
+)
+@pytest.mark.parametrize("killed_at", [None, 23, 27])
+def test_a_branch_follows_its_own_schedule_with_no_warning(old, new, expected, killed_at):
+    parent(old)
+    if killed_at:
+        branch(new, crash_at(killed_at))
+    assert branch(new) == pytest.approx(expected[4:] if killed_at == 27 else expected)
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        scheduler(lr.CosineAnnealingLR, 10),
+        scheduler(lr.CosineAnnealingWarmRestarts, 4),
+        scheduler(lr.ExponentialLR, 0.9),
+        scheduler(lr.LambdaLR, lambda step: 1 / (2 + step)),
+        scheduler(lr.OneCycleLR, 0.5, 11),
+        scheduler(lr.CyclicLR, 0.01, 0.5, 3),
+        lambda o: fh.lr_schedule(lr.SequentialLR(o, [lr.LinearLR(o), lr.StepLR(o, 2)], [3])),
+        lambda o: fh.lr_schedule(lr.ChainedScheduler([lr.LinearLR(o), lr.StepLR(o, 2)])),
+    ],
+)
+def test_a_new_scheduler_gives_a_branch_the_rates_that_it_gives_a_new_run(new):
+    parent()
+    expected = rates(optimizer := sgd(), new(optimizer), 10)
+    assert branch(new, crash_at(27)) == pytest.approx(expected[:7])
+    assert branch(new) == pytest.approx(expected[4:])
+
+
+@pytest.mark.parametrize(
+    "new",
+    [cool_down, scheduler(lr.CosineAnnealingLR, 10), scheduler(lr.LambdaLR, lambda n: 1 - n / 10)],
+)
+def test_a_retuned_schedule_that_has_run_out_is_told_and_between_helps(new):
+    parent()
+    with pytest.warns(UserWarning, match=r"has run out by step 20.*between\(21\)"):
+        branch(new, folder="told", retune=True)
+    expected = rates(optimizer := sgd(), new(optimizer), 10)
+    assert branch(from_step_21(new), retune=True) == pytest.approx(expected)
+
+
+def test_a_branch_may_replace_a_cycle_which_chose_the_first_rate_and_the_momentum():
+    parent(scheduler(lr.OneCycleLR, 0.5, 40))
+    used = branch(cool_down, crash_at(27))
+    assert used == pytest.approx([used[0] * (1 - n / 10) for n in range(7)])
+    assert branch(cool_down)[:3] == used[4:]
+
+
+def test_a_retuned_schedule_that_is_made_longer_counts_from_step_0():
+    parent()
+    longer = scheduler(lr.LinearLR, 1, 0, 30)
+    assert branch(longer, retune=True) == pytest.approx([rate / 3 for rate in COOLING])
+
+
+def test_a_scheduler_that_refuses_to_be_replayed_past_its_end_gets_the_remedy():
+    parent()
+    with pytest.raises(ValueError, match=r"has run out by step 20"):
+        branch(scheduler(lr.OneCycleLR, 0.5, 11), retune=True)
+
+
+def test_a_branch_with_another_rate_is_told_and_retune_helps():
+    parent()
+    with pytest.warns(UserWarning, match="lr: saved 0.1, given 0.2. Pass retune=True"):
+        assert branch(cool_down, folder="told", rate=0.2) == pytest.approx(COOLING)
+    doubled = [2 * rate for rate in COOLING]
+    assert branch(from_step_21(cool_down), rate=0.2, retune=True) == pytest.approx(doubled)
+
+
+def test_a_branch_that_edits_a_scheduler_is_told_and_a_new_name_helps():
+    parent(halved)
+    with pytest.warns(UserWarning, match="step_size: saved 15, given 5.*a new name="):
+        branch(scheduler(lr.StepLR, 5, 0.5), folder="told")
+    renamed = scheduler(lr.StepLR, 5, 0.5, name="second")
+    assert branch(renamed) == pytest.approx([0.05] * 5 + [0.025] * 5)
+
+
+def test_a_branch_that_drops_a_decay_is_told_and_retune_helps():
+    parent(halved)
+    with pytest.warns(UserWarning, match="StepLR.*retune=True"):
+        assert branch(constant, folder="told") == [0.05] * 10
+    assert branch(constant, retune=True) == [0.1] * 10
+
+
+def test_a_branch_that_drops_a_rate_function_is_told_and_retune_helps(caplog):
+    parent(function(lambda step: 10 / (step or 1)))
+    assert branch(constant, folder="told") == [0.05] * 10
+    assert "the rate stays at 0.05" in caplog.text
+    assert branch(constant, retune=True) == [0.1] * 10
+
+
+def test_a_cool_down_from_rate_0_is_told_and_retune_with_between_helps():
+    parent(scheduler(lr.CosineAnnealingLR, 20))
+    with pytest.warns(UserWarning, match=r"rate at step 20, which is 0.*between\(21\)"):
+        branch(cool_down, folder="told")
+    assert branch(from_step_21(cool_down), retune=True) == pytest.approx(COOLING)
+
+
+def test_a_branch_that_has_lost_a_scheduler_which_was_never_saved_is_still_inexact():
+    def by_hand(optimizer):
+        decay = lr.CosineAnnealingLR(optimizer, 40)
+        return fh.tap(lambda state, step: decay.step())
+
+    parent(by_hand)
+    with pytest.warns(fh.InexactResume, match="has the learning rate"):
+        branch(by_hand)
+
+
+RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
+
+
+def after_range_test(schedule, rate=None):
+    optimizer = sgd(1e-5)
+    rates(optimizer, schedule(optimizer), 10)
+    if rate:
+        optimizer.param_groups[0]["lr"] = rate
+    return optimizer
+
+
+@pytest.mark.parametrize("test", RANGE_TESTS)
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        constant,
+        function(lambda step: 1 / (1 + step)),
+        cool_down,
+        lambda o: fh.chain(cool_down(o), function(lambda step: 0.5)(o)),
+    ],
+)
+def test_a_rate_that_is_set_after_a_range_test_is_the_one_that_trains(test, schedule):
+    used = after_range_test(test, 3e-3)
+    new = sgd(3e-3)
+    assert rates(used, schedule(used), 4) == rates(new, schedule(new), 4)
+
+
+@pytest.mark.parametrize("test", RANGE_TESTS)
+def test_a_rate_function_scales_the_first_rate_if_none_was_set_since(test):
+    optimizer = after_range_test(test)
+    assert rates(optimizer, function(lambda step: 2)(optimizer), 2) == [2e-5] * 2
+
+
+@pytest.mark.parametrize("test", RANGE_TESTS)
+def test_a_scheduler_that_ignores_the_new_rate_is_told_and_a_new_optimizer_helps(test, caplog):
+    flat = scheduler(lr.LambdaLR, lambda step: 1)
+    new = sgd(3e-3)
+    assert rates(new, flat(new), 1) == [3e-3]
+    assert not caplog.text
+    rates(used := after_range_test(test, 3e-3), flat(used), 1)
+    assert "LambdaLR starts from initial_lr=1e-05" in caplog.text
