@@ -173,10 +173,10 @@ class _BestSaver:
         self.frozen_checksums = saving.frozen_checksums_at_start(scope) if trainable_only else {}
         self.first_step: int | None = None  # None until the run has started.
 
-    def start(self, run_folder: folders.CheckpointFolder, state: State) -> None:
+    def start(self, run_folder: folders.CheckpointFolder, state: State) -> State:
         weights.pick_model(state, self.model_name)  # It refuses a wrong name before any step.
-        self.kept.start(state, is_checkpoint_folder=run_folder.is_saved_to)
         self.first_step = state.step
+        return self.kept.start(state, is_checkpoint_folder=run_folder.is_saved_to)
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
@@ -187,9 +187,12 @@ class _BestSaver:
             _log_info("%s=%.6g is of weights that have been replaced", metric, latest.value)
             return best_files.passed_over(state, metric, latest), False
 
+        is_of_live_weights = latest.step == state.step
+        if not is_of_live_weights and best_files.is_from_before_the_branch(latest.step, self.scope):
+            return state, False  # The parent's value counts only if its weights were inherited.
+
         state = metrics.with_best(state, metric, latest, self.mode)
         path = self._path_for(state, latest)
-        is_of_live_weights = latest.step == state.step
         judged_by_earlier_call = 0 < latest.step <= self.first_step
         if is_of_live_weights and path:
             self._write(state, latest, path)
@@ -230,6 +233,7 @@ class _BestSaver:
             "step": latest.step,
             "run_id": self.scope.run_id,
             "at_end": has_ended(state),
+            "kept": self.kept.count_with(latest),
             **snapshots.config_entry(self.scope.notes),
             "model": weights.state_dict_of(model),
             "model_names": weights.names_of(model),
@@ -287,6 +291,7 @@ def _restore_best(state: State, path: Location, metric: str, average: bool) -> N
         saved = files.read_on_all_ranks(source)
     saved = per_rank.with_rank_weights(saved, source)
     if average:
+        best_files.warn_if_some_were_deleted(path, scope)
         model = weights.pick_model(state, saved["source"])
         not_read_yet = [(runner_up, None) for runner_up in runners_up]
         saved |= loading.mean_weights([(source, saved), *not_read_yet], model)

@@ -8,7 +8,8 @@ With `save_best("run", "loss", keep=3)`, the folder has the best weights and two
 
 These files are written at once, and checkpoints only now and then. So after a kill they may be
 ahead of the resumed run: it goes on from step 600, while `best-loss.pt` is of step 700. They may
-also be another run's, or be inherited from the run that this one has branched off.
+also be another run's, or be inherited from the run that this one has branched off. A branch
+inherits its parent's best value only if the weights that reached it are still there.
 """
 
 from __future__ import annotations
@@ -17,8 +18,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from toolz import dissoc
+
 from fnhooks import metrics
-from fnhooks.base import ranks
+from fnhooks.base import notes, ranks
 from fnhooks.base.messages import logger, warn
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext, context_of
@@ -39,10 +42,24 @@ def _list_runners_up(best_path: Location) -> list[Location]:
     return [best_path.with_name(name) for name in names if pattern.fullmatch(name)]
 
 
+def _list_files(best_path: Location) -> list[Location]:
+    best = [best_path] if best_path.exists() else []
+    return best + _list_runners_up(best_path)
+
+
 def is_inherited(header: Mapping[str, Any], state: State, first_step: int) -> bool:
     """Whether the file has this run's best value, and that is from before this `fit` began."""
     is_from_before = first_step > 0 and header["step"] <= first_step
     return is_from_before and state.best.get(header["metric"]) == (header["value"], header["step"])
+
+
+def is_from_before_the_branch(step: int, scope: Scope | None) -> bool:
+    """Whether the run is a branch, and this step was taken by its parent."""
+    return scope is not None and step <= scope.notes.get(notes.BRANCH_STEP, -1)
+
+
+def _count_key(best_path: Location) -> str:
+    return f"{notes.BEST_FILES_PREFIX}{stores.identity(best_path.parent)}/{best_path.name}"
 
 
 # Writing, for `save_best`.
@@ -61,39 +78,62 @@ class BestFiles:
         self.runners_up: list[MetricValue] = []
         self.foreign: list[Location] = []  # Others' files, set aside when this run first writes.
 
-    def start(self, state: State, is_checkpoint_folder: bool) -> None:
-        """Find out what the folder holds already. All ranks must call it."""
-        if ranks.is_main():
-            self._scan_folder(state, is_checkpoint_folder)
-            self._prune()
-        self.best, self.runners_up = ranks.gather((self.best, self.runners_up), "the best files")[0]
+    def start(self, state: State, is_checkpoint_folder: bool) -> State:
+        """Find out what the folder holds already. All ranks must call it.
 
-    def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> None:
-        loaded = context_of(self.scope).history.loaded_file
+        Returns the state, without its best value if that is a parent's whose weights are gone.
+        """
+        keeps_best = True
+        if ranks.is_main():
+            keeps_best = self._scan_folder(state, is_checkpoint_folder)
+            self._prune()
+        found = ranks.gather((self.best, self.runners_up, keeps_best), "the best files")[0]
+        self.best, self.runners_up, keeps_best = found
+        if context_of(self.scope).history.is_branch:
+            self.scope.notes.pop(_count_key(self.path), None)
+        self._note_count()
+        return state if keeps_best else state.evolve(best=dissoc(state.best, self.metric))
+
+    def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> bool:
+        """Returns whether the state may keep its best value."""
+        history = context_of(self.scope).history
+        loaded = history.loaded_file
+        if history.is_branch and is_checkpoint_folder:
+            self._set_earlier_attempt_aside(state)
         if loaded and self.metric in state.best and not self.path.exists():
-            self._copy_if_inherited(loaded.with_name(self.path.name), state)
-        paths = [self.path] if self.path.exists() else []
-        paths += _list_runners_up(self.path)
+            self._inherit(loaded.with_name(self.path.name), state)
         is_new_run = not loaded and not state.step
-        has_inherited_file = False
-        for path in paths:
+        inherited_paths = []
+        for path in _list_files(self.path):
             header = None if is_new_run else self._header(path)
             if header is None:
                 self.foreign.append(path)
                 continue
             inherited = is_inherited(header, state, self.scope.first_step)
             if inherited:
-                has_inherited_file = True
+                inherited_paths.append(path)
+            is_parents = inherited or is_from_before_the_branch(header["step"], self.scope)
             # What a run inherits stays its parent's file, unless it lies in the run's own folder.
-            is_ours = header["run_id"] == self.scope.run_id or (inherited and is_checkpoint_folder)
+            is_ours = header["run_id"] == self.scope.run_id or (is_parents and is_checkpoint_folder)
             if not is_ours:
                 self.foreign.append(path)
             elif path == self.path:
                 self.best = MetricValue(header["value"], header["step"])
             else:
                 self.runners_up.append(MetricValue(header["value"], header["step"]))
-        if not has_inherited_file:
+        if history.is_branch:
+            return self.path in inherited_paths
+        if not inherited_paths:
             self._warn_if_best_is_lost(state)
+        return True
+
+    def _set_earlier_attempt_aside(self, state: State) -> None:
+        """A branch that was killed before its first checkpoint begins again as another run."""
+        for path in _list_files(self.path):
+            header = self._header(path)
+            if header and not is_inherited(header, state, self.scope.first_step):
+                new_path = folders.set_aside(path, quietly=True)
+                logger.info("fnhooks: %s is from before this branch, and is now %s", path, new_path)
 
     def _header(self, path: Location) -> dict[str, Any] | None:
         """None for a file that is damaged, or that was judged by another metric or mode."""
@@ -106,12 +146,14 @@ class BestFiles:
             return header
         return None
 
-    def _copy_if_inherited(self, source: Location, state: State) -> None:
-        if not source.is_file():
-            return
-        header = self._header(source)
-        if header and is_inherited(header, state, self.scope.first_step):
-            files.copy(source, self.path)
+    def _inherit(self, parents_best: Location, state: State) -> None:
+        """Copy the weights of the state's best value. The parent may have bettered them since."""
+        runner_up = _runner_up_path(parents_best, state.best[self.metric].step)
+        for source in (parents_best, runner_up):
+            header = self._header(source) if source.is_file() else None
+            if header and is_inherited(header, state, self.scope.first_step):
+                files.copy(source, self.path)
+                return
 
     def _warn_if_best_is_lost(self, state: State) -> None:
         best_of_run = state.best.get(self.metric)
@@ -173,6 +215,22 @@ class BestFiles:
             others = [other for other in self.runners_up if other.step != latest.step]
             self.runners_up = [*others, latest]
         self._prune()
+        self._note_count()
+
+    def count_with(self, latest: MetricValue) -> int:
+        """How many sets of weights there are going to be, once this value's are written."""
+        steps = {other.step for other in self.runners_up} | {latest.step}
+        if self.best is not None:
+            steps.add(self.best.step)
+        return min(len(steps), self.max_runners_up + 1)
+
+    def _note_count(self) -> None:
+        """Note how many files there should be, so that `restore_best` misses a deleted one."""
+        key = _count_key(self.path)
+        if self.max_runners_up or key in self.scope.notes:
+            count = len(self.runners_up) + (1 if self.best else 0)
+            noted = min(self.scope.notes.get(key, 0), self.max_runners_up + 1)
+            self.scope.notes[key] = max(count, noted)
 
     def _set_foreign_files_aside(self) -> None:
         while self.foreign:
@@ -251,10 +309,35 @@ def sound_runners_up(
         except files.DamagedFile as error:
             warn(f"{error}; restore_best does without it")
             continue
-        if header.get("run_id") in run_ids and header["step"] != best_header["step"]:
+        is_parents = is_from_before_the_branch(header["step"], Scope.current())
+        is_of_this_history = header.get("run_id") in run_ids or is_parents
+        if is_of_this_history and header["step"] != best_header["step"]:
             step_by_name[path.name] = header["step"]
     step_by_name = ranks.gather(step_by_name, "the best files")[0]
     return {best_path.with_name(name): step for name, step in step_by_name.items()}
+
+
+def warn_if_some_were_deleted(best_path: Location, scope: Scope | None) -> None:
+    """Before a mean, tell if there are fewer files than were kept. All ranks must call it."""
+    counts = (0, 0)
+    if ranks.is_main():
+        paths = _list_files(best_path)
+        noted = scope.notes.get(_count_key(best_path)) if scope else None
+        counts = (len(paths), noted or _count_in_newest_header(paths))
+    found, kept = ranks.gather(counts, "the best files")[0]
+    if found < kept:
+        warn(
+            f"save_best kept {kept} sets of weights for {best_path}, and {kept - found} of them "
+            f"cannot be found, so restore_best takes the mean of {found}. Put the missing files "
+            "back for the whole mean"
+        )
+
+
+def _count_in_newest_header(paths: list[Location]) -> int:
+    """For a run that has not written the files. Those of earlier releases have no count."""
+    headers = [files.read_header(path) or {} for path in paths]
+    newest = max(headers, key=lambda header: header.get("step", 0), default={})
+    return int(newest.get("kept", 0))
 
 
 def files_of_this_attempt(

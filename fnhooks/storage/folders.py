@@ -75,10 +75,11 @@ def remove(paths: list[Location]) -> None:
             stores.remove_tree(folder / name)
 
 
-def set_aside(path: L) -> L:
+def set_aside(path: L, *, quietly: bool = False) -> L:
     """Rename another run's file, and warn of that."""
     free = rename_to_numbered(path)
-    warn(f"{path} is from another run and is now {free.name}")
+    if not quietly:
+        warn(f"{path} is from another run and is now {free.name}")
     return free
 
 

@@ -1,9 +1,10 @@
 """A best file holds the weights that were judged, in this history."""
 
+import contextlib
 import os
 
 import pytest
-from support import count_up, counter_state, crash_at, load, noting, run
+from support import count_up, counter_state, crash_at, load, noting, run, scripted
 
 import fnhooks as fh
 
@@ -50,3 +51,84 @@ def test_weights_that_replaced_those_which_were_judged_are_not_saved_under_that_
     hook = fh.every(2)(fh.checkpoint("a"), score, fh.at(4)(replace("a")), save)
     state, saved = count(5, hook, fh.at(5)(save)), load("a/best-val_loss.pt")
     assert (saved["step"], saved["model"]["weight"], state.best["val/loss"].step) == (2, 2, 2)
+
+
+RUNNER_UP = "a/best-val_loss.step-000000003.pt"
+
+
+def mean_at_end():
+    return fh.at_end(fh.restore_best("a", "val/loss", average=True))
+
+
+@pytest.mark.parametrize("run_is", ["the same", "resumed", "another"])
+def test_a_mean_that_lacks_a_deleted_file_is_told_and_putting_it_back_helps(run_is):
+    hide = fh.at_end(fh.tap(lambda *_: os.rename(RUNNER_UP, "hidden")))
+    saving = *judge(keep=3), fh.checkpoint("a")
+    if run_is != "the same":
+        count(5, *saving, hide)
+    with pytest.warns(UserWarning, match="kept 3 sets of weights.*the mean of 2"):
+        if run_is == "the same":
+            count(5, *saving, hide, mean_at_end())
+        elif run_is == "resumed":
+            count(5, *saving, mean_at_end(), resume="a")
+        else:
+            count(1, mean_at_end())
+    os.rename("hidden", RUNNER_UP)
+    assert count(1, mean_at_end()).model.weight == 4
+
+
+def test_a_mean_of_fewer_files_is_no_loss_if_keep_was_lowered_or_never_reached():
+    assert count(4, *judge(keep=9), fh.checkpoint("a"), mean_at_end()).model.weight == 2.5
+    assert (
+        count(5, *judge(keep=2), fh.checkpoint("a"), mean_at_end(), resume="a").model.weight == 4.5
+    )
+
+
+def stage(folder, values, keep, *hooks, **options):
+    """It evaluates at every second step and saves at every fourth. `values` are by step."""
+    return count(
+        len(values),
+        fh.every(2)(scripted("m", values)),
+        fh.between(2)(fh.save_best(folder, "m", mode="min", keep=keep)),
+        fh.every(4)(fh.checkpoint(folder, keep=None)),
+        *hooks,
+        **options,
+    )
+
+
+MILESTONE = "parent/checkpoint-000000004.pt"
+FALLING = [8, 8, 4, 4, 2, 2]
+
+
+@pytest.mark.parametrize(("keep", "inherited", "weight"), [(1, False, 8), (2, True, 4)])
+def test_a_branch_from_an_old_milestone_has_its_best_value_only_with_the_weights(
+    keep, inherited, weight
+):
+    stage("parent", FALLING, keep)
+    seen = []
+    watch = fh.at(5)(noting(seen, lambda state: "m" in state.best))
+    restore = fh.at_end(fh.restore_best("branch", "m"))
+    state = stage("branch", [9] * 7 + [7], keep, watch, restore, resume=["branch", MILESTONE])
+    assert (seen, state.model.weight, state.best["m"].step) == ([inherited], weight, weight)
+    assert load("parent/best-m.pt")["step"] == 6
+
+
+@pytest.mark.parametrize("killed_at", [None, 7, 9])
+def test_a_branch_that_is_killed_ends_with_the_mean_of_the_unbroken_one(killed_at):
+    stage("parent", FALLING[:4], 3)
+    values = [9, 9, 9, 9, 3, 3, 9, 9, 5, 5]
+    mean = fh.at_end(fh.restore_best("branch", "m", average=True))
+    for cut in [killed_at, None] if killed_at else [None]:
+        with contextlib.suppress(ZeroDivisionError):
+            state = stage("branch", values, 3, mean, crash_at(cut), resume=["branch", "parent"])
+    assert state.model.weight.item() == pytest.approx((4 + 6 + 10) / 3)
+
+
+def test_a_lost_best_file_is_told_and_putting_it_back_helps():
+    stage("a", FALLING, 1)
+    os.rename("a/best-m.pt", "hidden")
+    with pytest.warns(UserWarning, match="Put that file back"):
+        stage("a", [9] * 7, 1, resume="a")
+    os.rename("hidden", "a/best-m.pt")
+    restore = fh.at_end(fh.restore_best("a", "m"))
+    assert stage("a", [9] * 8, 1, restore, resume="a").model.weight == 6
