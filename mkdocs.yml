@@ -36,6 +36,7 @@ nav:
       - recovery.md
       - clusters.md
       - runs.md
+      - stages.md
       - logs.md
       - writing-hooks.md
       - composing.md
