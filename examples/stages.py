@@ -9,6 +9,8 @@ from its code. Kill the script in any stage and run it again: it ends with the s
 
 import argparse
 import hashlib
+import json
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -21,6 +23,7 @@ import fnhooks as fh
 
 WIDTH, CONTEXT, CHARACTERS = 64, 48, 128
 PADDING = 0
+STAGES = "pretrain", "cool-down", "fine-tune"
 COOL_DOWN = 0.2  # The share of the budget over which the rate falls to zero.
 
 
@@ -122,7 +125,7 @@ def train_language_model(rows, folder, budget, rate, *hooks, parents=()):
         bookkeeping(folder, {"budget": budget, "rate": rate.__name__}, validate),
         *hooks,
     )
-    return fh.fit(state, train, step, hook, max_counts={"tokens": budget}, resume=[folder, *parents])
+    fh.fit(state, train, step, hook, max_counts={"tokens": budget}, resume=[folder, *parents])
 
 
 def fine_tune(rows, folder, pretrained, epochs, *hooks):
@@ -137,19 +140,38 @@ def fine_tune(rows, folder, pretrained, epochs, *hooks):
         bookkeeping(folder, {"rate": warm_up.__name__}, fh.average(label_loss, val)),
         *hooks,
     )
-    return fh.fit(state, train, step, hook, max_epochs=epochs, resume=folder)
+    fh.fit(state, train, step, hook, max_epochs=epochs, resume=folder)
+
+
+def read_record(folder):
+    return json.loads(Path(folder, "run.json").read_text())
+
+
+def has_ended(folder):
+    return Path(folder, "run.json").exists() and read_record(folder)["status"] == "ended"
 
 
 def train(folder, budget, epochs, *hooks):
-    """Run the three stages, and return their last states. A finished stage takes no more steps."""
+    """Run the stages that have not ended yet. Each has a folder of its own."""
     rows = list(examples())
-    base, cooled, tuned = f"{folder}/pretrain", f"{folder}/cool-down", f"{folder}/fine-tune"
-    before_cool_down = round((1 - COOL_DOWN) * budget)
-    return {
-        "pretrain": train_language_model(rows, base, before_cool_down, warm_up, *hooks),
-        "cool-down": train_language_model(rows, cooled, budget, decay, *hooks, parents=[base]),
-        "fine-tune": fine_tune(rows, tuned, cooled, epochs, *hooks),
-    }
+    base, cooled, tuned = (f"{folder}/{stage}" for stage in STAGES)
+    if not has_ended(base):
+        train_language_model(rows, base, round((1 - COOL_DOWN) * budget), warm_up, *hooks)
+    if not has_ended(cooled):
+        train_language_model(rows, cooled, budget, decay, *hooks, parents=[base])
+    if not has_ended(tuned):
+        fine_tune(rows, tuned, cooled, epochs, *hooks)
+
+
+def report(folder):
+    for stage in STAGES:
+        record = read_record(f"{folder}/{stage}")
+        print(f"{stage}: val/loss {record['metrics']['val/loss']:.3f} at step {record['step']}")
+    print(f"accuracy: {record['metrics']['val/accuracy']:.1%}")
+    model = Model(outputs=2)
+    fh.load_weights(f"{folder}/fine-tune", model)
+    weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+    print(f"weights: {hashlib.sha256(weights).hexdigest()[:16]}")
 
 
 def main():
@@ -158,13 +180,8 @@ def main():
     parser.add_argument("--tokens", type=int, default=300_000)
     parser.add_argument("--epochs", type=int, default=4, help="of fine-tuning")
     options = parser.parse_args()
-    states = train(options.folder, options.tokens, options.epochs, fh.progress_bar())
-    for stage, state in states.items():
-        print(f"{stage}: val/loss {state.metrics['val/loss']:.3f} at step {state.step}")
-    tuned = states["fine-tune"]
-    weights = b"".join(p.detach().numpy().tobytes() for p in tuned.model.parameters())
-    print(f"accuracy: {tuned.metrics['val/accuracy']:.1%}")
-    print(f"weights: {hashlib.sha256(weights).hexdigest()[:16]}")
+    train(options.folder, options.tokens, options.epochs, fh.progress_bar())
+    report(options.folder)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 import importlib
 import json
+import logging
+import multiprocessing
+import os
 import re
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -143,3 +147,62 @@ def test_lora_on_a_tiny_model_learns_resumes_exactly_and_saves_only_the_adapter(
     )
     assert all("lora" in key for key in saved["model"]) and len(list(Path("a").glob("best*"))) == 3
     check_resume(train, cuts=[5])
+
+
+def run_stages(folder, kill_in=None, after_steps=None):
+    """Run the example in a child, and return its exit code. It logs to `<folder>.log`."""
+    import stages
+
+    def kill(state, step):
+        is_in_stage = Path(folder, kill_in).exists()
+        if is_in_stage and step == fh.Scope.current().first_step + after_steps:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def script():
+        warnings.simplefilter("always")
+        logging.captureWarnings(True)
+        logging.basicConfig(
+            filename=f"{folder}.log", format="%(levelname)s %(message)s", level="INFO", force=True
+        )
+        hooks = [fh.tap(kill)] if kill_in else []
+        stages.train(folder, 24_000, 1, *hooks)
+
+    child = multiprocessing.get_context("fork").Process(target=script)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def test_the_stages_end_as_the_unbroken_run_does_after_kills_in_each(monkeypatch, capsys):
+    import stages
+
+    monkeypatch.setattr(stages, "COOL_DOWN", 0.5)  # Each stage then has about 20 steps.
+    torch.optim.AdamW([torch.zeros(1)])  # It imports much of torch, which each child would repeat.
+    assert run_stages("whole") == 0
+    for stage in stages.STAGES:
+        # The first kill comes before the stage's first checkpoint, and the second after it.
+        assert run_stages("cut", stage, after_steps=1) == -signal.SIGKILL
+        assert not saved_steps(f"cut/{stage}")
+        assert run_stages("cut", stage, after_steps=12) == -signal.SIGKILL
+        assert saved_steps(f"cut/{stage}") and not stages.has_ended(f"cut/{stage}")
+    assert run_stages("cut") == 0
+
+    for stage in stages.STAGES:
+        whole, cut = (load(max(Path(run, stage).glob("checkpoint*"))) for run in ("whole", "cut"))
+        for key in ("step", "model", "optimizer", "metrics", "best"):
+            assert_same(whole[key], cut[key])
+        whole, cut = (load(f"{run}/{stage}/best-val_loss.pt") for run in ("whole", "cut"))
+        assert_same(whole["model"], cut["model"])
+        whole, cut = (rows_in(f"{run}/{stage}/metrics.jsonl") for run in ("whole", "cut"))
+        assert whole == cut
+    logged = Path("whole.log").read_text() + Path("cut.log").read_text()
+    assert [line for line in logged.splitlines() if not line.startswith("INFO")] == []
+
+    base, cooled, tuned = (stages.read_record(f"cut/{stage}")["metrics"] for stage in stages.STAGES)
+    assert 12_000 <= base["tokens"] < 13_000 and 24_000 <= cooled["tokens"] < 25_000
+    assert cooled["lr"] < base["lr"] / 10 and cooled["val/loss"] < base["val/loss"]
+    assert tuned["val/accuracy"] > 0.7
+    stages.report("whole")
+    printed = capsys.readouterr().out
+    stages.report("cut")
+    assert capsys.readouterr().out == printed
