@@ -21,7 +21,9 @@ from torch.utils.data import DataLoader
 
 import fnhooks as fh
 
-WIDTH, CONTEXT, CHARACTERS = 64, 48, 128
+WIDTH = 64
+CONTEXT = 48
+CHARACTERS = 128
 PADDING = 0
 STAGES = "pretrain", "cool-down", "fine-tune"
 COOL_DOWN = 0.2  # The share of the budget over which the rate falls to zero.
