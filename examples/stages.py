@@ -109,7 +109,8 @@ def bookkeeping(folder, config, validate):
             fh.save_best(folder, "val/loss", mode="min"),
             fh.log(fh.jsonl(f"{folder}/metrics.jsonl")),
         ),
-        fh.every(10)(fh.checkpoint(folder)),
+        # With a save at the start, a stage that is killed early still knows its log and best file.
+        (fh.at_start | fh.every(10))(fh.checkpoint(folder)),
     )
 
 

@@ -180,11 +180,11 @@ def test_the_stages_end_as_the_unbroken_run_does_after_kills_in_each(monkeypatch
     torch.optim.AdamW([torch.zeros(1)])  # It imports much of torch, which each child would repeat.
     assert run_stages("whole") == 0
     for stage in stages.STAGES:
-        # The first kill comes before the stage's first checkpoint, and the second after it.
+        # The first kill leaves only the checkpoint of the start, and the second a later one.
         assert run_stages("cut", stage, after_steps=1) == -signal.SIGKILL
-        assert not saved_steps(f"cut/{stage}")
+        assert len(saved_steps(f"cut/{stage}")) == 1
         assert run_stages("cut", stage, after_steps=12) == -signal.SIGKILL
-        assert saved_steps(f"cut/{stage}") and not stages.has_ended(f"cut/{stage}")
+        assert len(saved_steps(f"cut/{stage}")) > 1 and not stages.has_ended(f"cut/{stage}")
     assert run_stages("cut") == 0
 
     for stage in stages.STAGES:
