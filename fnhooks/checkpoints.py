@@ -300,7 +300,7 @@ def _restore_best(state: State, path: Location, metric: str, average: bool) -> N
 
 
 def _read_best_file(state: State, path: Location, metric: str) -> dict[str, Any]:
-    exists_for_rank_0 = ranks.gather(path.exists(), "a best file")[0]
+    exists_for_rank_0 = ranks.broadcast(path.exists(), "a best file")
     if not exists_for_rank_0:
         raise FileNotFoundError(
             f"there is no {path}; save_best writes it at the first finite value of "
@@ -317,7 +317,7 @@ def _files_to_restore(
 ) -> FilesToRestore:
     """Which files to load, given whose the best file at `path` is."""
     context = context_of(scope)
-    run_id = ranks.gather(scope.run_id if scope else None, "a run's id")[0]  # Files have rank 0's.
+    run_id = ranks.broadcast(scope.run_id if scope else None, "a run's id")  # Files have rank 0's.
     if scope and saved["run_id"] == run_id:
         return best_files.files_of_this_attempt(path, saved, state, average, context.resume_status)
 

@@ -147,7 +147,7 @@ class _RollBack:
         context = context_of(self.scope)
         steps_here = self._steps_in_folder(state) if self.scope.is_main else []
         topic = "the checkpoints to go back to"
-        steps, last_lost = ranks.gather((steps_here, self.folder.last_lost_step), topic)[0]
+        steps, last_lost = ranks.broadcast((steps_here, self.folder.last_lost_step), topic)
         if last_lost is not None:  # The run was resumed from elsewhere, and this folder has a gap.
             steps = [step for step in steps if step > last_lost]
         old_enough = [step for step in steps if step <= state.step - self.margin]

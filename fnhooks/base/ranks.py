@@ -58,6 +58,11 @@ def gather(value: T, topic: str = "gather") -> list[T]:
     return world().exchange(value, topic)
 
 
+def broadcast(value: T, topic: str) -> T:
+    """Return rank 0's value. As with `gather`, all ranks must call it, and all wait for all."""
+    return gather(value, topic)[0]
+
+
 def barrier(topic: str) -> None:
     """A barrier for slow work on one rank. The training group's time-out does not apply to it."""
     gather(None, topic)

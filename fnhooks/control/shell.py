@@ -40,13 +40,13 @@ def debug_shell(
     def open(scope: Scope) -> Iterator[Hook]:
         def hook(state: State, step: int) -> tuple[State, bool]:
             file_found = scope.is_main and take_flag_file(file)
-            shell_opens = ranks.gather(file_found, "whether a shell opens")[0]
+            shell_opens = ranks.broadcast(file_found, "whether a shell opens")
             if not shell_opens:
                 return state, False
             with scope.off_the_clock(), rng.preserved():  # Also on the ranks that only wait.
                 edited = _edit_in_shell(state, shell_name) if scope.is_main else state
                 # If the user has stopped the run on rank 0, all ranks stop.
-                reason, paused = ranks.gather((edited.stop_reason, edited.paused), "a shell")[0]
+                reason, paused = ranks.broadcast((edited.stop_reason, edited.paused), "a shell")
             should_stop = reason != state.stop_reason
             return edited.evolve(stop_reason=reason, paused=paused), should_stop
 

@@ -87,7 +87,7 @@ class BestFiles:
         if ranks.is_main():
             keeps_best = self._scan_folder(state, is_checkpoint_folder)
             self._prune()
-        found = ranks.gather((self.best, self.runners_up, keeps_best), "the best files")[0]
+        found = ranks.broadcast((self.best, self.runners_up, keeps_best), "the best files")
         self.best, self.runners_up, keeps_best = found
         if context_of(self.scope).history.is_branch:
             self.scope.notes.pop(_count_key(self.path), None)
@@ -313,7 +313,7 @@ def sound_runners_up(
         is_of_this_history = header.get("run_id") in run_ids or is_parents
         if is_of_this_history and header["step"] != best_header["step"]:
             step_by_name[path.name] = header["step"]
-    step_by_name = ranks.gather(step_by_name, "the best files")[0]
+    step_by_name = ranks.broadcast(step_by_name, "the best files")
     return {best_path.with_name(name): step for name, step in step_by_name.items()}
 
 
@@ -324,7 +324,7 @@ def warn_if_some_were_deleted(best_path: Location, scope: Scope | None) -> None:
         paths = _list_files(best_path)
         noted = scope.notes.get(_count_key(best_path)) if scope else None
         counts = (len(paths), noted or _count_in_newest_header(paths))
-    found, kept = ranks.gather(counts, "the best files")[0]
+    found, kept = ranks.broadcast(counts, "the best files")
     if found < kept:
         warn(
             f"save_best kept {kept} sets of weights for {best_path}, and {kept - found} of them "

@@ -126,7 +126,7 @@ class Resumption:
         run = self.run
         run_id = saved["run_id"]
         if self.context.history.is_branch:
-            run_id = ranks.gather(new_run_id(), "a branch's id")[0]
+            run_id = ranks.broadcast(new_run_id(), "a branch's id")
         renumbering.renumber(saved, run.key_owners)
         rank_values = restoring.for_this_rank(run.state, saved, path, self.context)
         self.saved_rng = rank_values["rng"]

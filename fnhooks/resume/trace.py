@@ -206,7 +206,7 @@ class TraceChecker:
         self.status = context.resume_status
         self.recorder = context.batch_recorder
         read_here = _read_file(checkpoint.parent, saved) if ranks.is_main() else []
-        steps_by_rank = ranks.gather(read_here, _GATHER_TOPIC)[0]
+        steps_by_rank = ranks.broadcast(read_here, _GATHER_TOPIC)
         rank = ranks.world().rank
         self.expected = steps_by_rank[rank] if rank < len(steps_by_rank) else []
         # All ranks check equally many steps, also a rank that the trace has nothing for.

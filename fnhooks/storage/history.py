@@ -62,7 +62,7 @@ class History:
             if _names_a_file(entry) or folders.checkpoints(entry):
                 first_index = index
                 break
-        first_index = ranks.gather(first_index, "where to resume from")[0]
+        first_index = ranks.broadcast(first_index, "where to resume from")
         return self.entries[first_index]
 
     def load(
@@ -89,7 +89,7 @@ class History:
         loaded = _read_newest(sources, is_finite, run_folders)
         self.loaded_file = loaded.path
         is_branch = _starts_a_branch(loaded, sources, save_folders)
-        self.is_branch = ranks.gather(is_branch, "whether it is a branch")[0]
+        self.is_branch = ranks.broadcast(is_branch, "whether it is a branch")
         return loaded.saved
 
     def branch_point(self, scope: Scope) -> Location | None:
@@ -102,7 +102,7 @@ class History:
         matches = []
         if scope.is_main:
             matches = [i for i, path in enumerate(paths) if _is_branch_point(path, step, scope)]
-        matches = ranks.gather(matches, "a branch point")[0]
+        matches = ranks.broadcast(matches, "a branch point")
         return paths[matches[0]] if matches else None
 
     def _find_checkpoints(
@@ -112,7 +112,7 @@ class History:
         all_places = [*self.entries, *run_folders.saved_to()]
         places = list(unique(all_places, key=lambda place: place.resolve()))
         listed = _list_places(places, run_folders) if scope.is_main else []
-        listed = ranks.gather(listed, "the checkpoints")[0]
+        listed = ranks.broadcast(listed, "the checkpoints")
         return {
             place: contents
             for place, contents in zip(places, listed, strict=True)
@@ -169,7 +169,7 @@ class History:
         The one exception is a run without `resume=` that goes on from a returned state: `fit` was
         given the state of the run that wrote them, at their newest step or later.
         """
-        run_id = ranks.gather(scope.run_id, "a run's id")[0]  # Files store rank 0's id.
+        run_id = ranks.broadcast(scope.run_id, "a run's id")  # Files store rank 0's id.
         newest_step = contents.steps[-1]
         is_continued = contents.run_id == run_id and newest_step <= scope.state.step
         if is_continued and not self.entries:

@@ -169,7 +169,7 @@ def _differences_from_rank_0(objects: dict[KeyPath, Any]) -> list[Difference]:
     shard_checksums = _gather_shard_checksums(objects)
     trees = {path: _checksum_tree(path, value, shard_checksums) for path, value in objects.items()}
     to_send = trees if ranks.is_main() else {}
-    rank_0_trees = ranks.gather(to_send, "what the ranks have in common")[0]
+    rank_0_trees = ranks.broadcast(to_send, "what the ranks have in common")
     differences: list[Difference] = []
     for path, value in objects.items():
         differences.extend(_compare(path, value, trees[path], rank_0_trees.get(path, _ABSENT)))

@@ -79,7 +79,7 @@ def write_if_needed(
     if not (any_sharded or any_rank_values):
         return None
 
-    token = ranks.gather(os.urandom(4).hex(), "a name for the shards")[0]
+    token = ranks.broadcast(os.urandom(4).hex(), "a name for the shards")
     folder = folder_path(path, token)
     try:
         with stores.staged(folder) as local_folder:

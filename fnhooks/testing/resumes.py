@@ -228,7 +228,7 @@ def _folder_of_all_ranks() -> Iterator[Path]:
     """Rank 0's temporary folder. Unless the block fails, it stays until all ranks have left it."""
     with tempfile.TemporaryDirectory() as temporary:
         with ranks.use_world(distributed.world_for_new_run()):
-            folder = Path(ranks.gather(temporary, "a folder")[0])
+            folder = Path(ranks.broadcast(temporary, "a folder"))
         yield folder
         with ranks.use_world(distributed.world_for_new_run()):
             ranks.barrier("the folder's removal")
@@ -332,7 +332,7 @@ class _Watcher:
 
     def prepare_checkpoint(self, state: fh.State) -> None:
         path = folders.checkpoint_path(self.folder, state.step)
-        script_has_saved = ranks.gather(path.exists(), "a checkpoint of the script's")[0]
+        script_has_saved = ranks.broadcast(path.exists(), "a checkpoint of the script's")
         if not script_has_saved:
             self.unwritten = (path, files.prepare(path, self.scope.snapshot(), buffers={}))
 
