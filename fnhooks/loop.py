@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, Self, SupportsFloat, SupportsInt, Type
 import attrs
 
 from fnhooks import current
-from fnhooks.base import arguments
+from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import add_note, noting, warn
 from fnhooks.combinators import chain
@@ -274,7 +274,7 @@ class Run(Generic[ModelT, OptimizerT]):
     def __enter__(self) -> Self:
         if self._run.phase != Phase.NEW:
             raise RuntimeError("a run can be entered once; call running(run.state, ...) to go on")
-        phases.enter(self._run, distributed.world_for_new_run())
+        phases.enter(self._run, distributed.world_for_new_run(self.state.model))
         open_scopes.set((*open_scopes.get(), self._scope))
         try:
             call_within(self._scope, self._open)
@@ -323,6 +323,7 @@ class Run(Generic[ModelT, OptimizerT]):
         while (batch := call_within(self._scope, next, batches, NO_BATCH)) is not NO_BATCH:
             yield batch
 
+    @ranks.slow_work()  # In the user's own loop, another rank may still be building its data.
     def _take_data(self, data: Any, accumulate: SupportsInt, skip_by_index: bool) -> Iterator[Any]:
         run = self._run
         group_size = _check_data(data, accumulate)

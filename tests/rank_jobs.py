@@ -51,6 +51,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
 from fnhooks import online
+from fnhooks.base import ranks
 from fnhooks.testing import check_resume
 from fnhooks.wrappers import distributed
 
@@ -601,6 +602,117 @@ def slow_work_on_rank_0_does_not_time_the_training_group_out():
     assert train(fh.State(model, torch.optim.SGD(model.parameters())), *hooks).step == 8
 
 
+def with_timeout(seconds):
+    """A state whose DDP has this time-out. One that runs out breaks our group, so each is new."""
+    dist.barrier()
+    group = dist.new_group(timeout=datetime.timedelta(seconds=seconds))
+    model = DDP(network(), process_group=group)
+    return fh.State(model, torch.optim.SGD(model.parameters()))
+
+
+def slow_on_rank_0(*_):
+    time.sleep(0 if RANK else 2)
+
+
+@scenario
+def slow_hooks_and_replays_outlast_the_time_out_where_a_batch_is_waited_for():
+    @fh.managed
+    def late(scope):
+        scope.defer(slow_on_rank_0)
+        yield fh.chain()
+
+    class SlowToReplay:
+        def __iter__(self):
+            slow_on_rank_0()
+            yield from range(9)
+
+    hooks = fh.at(1)(fh.tap(slow_on_rank_0)), fh.main_process(late), fh.checkpoint("a")
+    state = with_timeout(1.5)
+    assert run(fh.chain(*hooks[:2]), 2, NoLength(range(9)), state=state).step == 2
+    run(hooks[2], 1, (n for n in range(9)), state=state)
+    with warnings.catch_warnings(action="ignore"):
+        assert run(fh.chain(), 2, SlowToReplay(), state=state, resume="a").step == 2
+
+
+@scenario
+def slow_work_in_ones_own_loop_outlasts_the_time_out_after_the_loop_or_off_the_clock():
+    with fh.running(with_timeout(1.5)) as own:
+        with fh.Scope.current().off_the_clock():
+            slow_on_rank_0()
+        assert fh.gather(RANK) == [0, 1]
+        own.step()
+        slow_on_rank_0()
+
+
+def stall_on_rank_1(name):
+    """Stall until every other rank has given up."""
+    if RANK == 1:
+        wait_for(lambda: len(list(Path().glob(f"{name}-*"))) == SIZE - 1, seconds=20)
+
+
+def check_times_out(name, seconds, hook, **options):
+    with pytest.raises(RuntimeError, match=f"over {seconds} s, which is the timeout="):
+        run(hook, 6, state=with_timeout(seconds), **options)
+    Path(f"{name}-{RANK}").touch()
+
+
+class StallingAtThirdBatch(Plain):
+    def __getitem__(self, index):
+        if self.reads == 8:
+            stall_on_rank_1("worker")
+        return super().__getitem__(index)
+
+
+@scenario
+def a_stalled_worker_gets_the_time_out_of_the_training_group():
+    data = loader(StallingAtThirdBatch(40), num_workers=1)
+    hook = fh.chain(noting([]), fh.pause_on_signal())
+    check_times_out("worker", 1.6, hook, data=data, step=fh.backprop(mse))
+
+
+@scenario
+def a_stalled_step_gets_the_time_out_of_the_training_group():
+    def step(state, batch):
+        if state.step == 3:
+            stall_on_rank_1("step")
+
+    check_times_out("step", 1.4, fh.chain(noting([]), fh.pause_on_signal()), step=step)
+    with fh.running(fh.State()):
+        assert ranks.world().link.timeout == dist.constants.default_pg_timeout
+
+
+@scenario
+def a_failure_to_connect_names_the_variable_that_mends_it():
+    """Rank 1 has no such interface, so to rank 0 it is a rank that never joins."""
+    state = with_timeout(1.7)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "nowhere0" if RANK else "lo")
+        with pytest.raises(RuntimeError, match=r"GLOO_SOCKET_IFNAME.* 1\.7 s"):
+            run(fh.chain(), 1, state=state)
+        dist.barrier()
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        assert run(fh.chain(), 1, state=state).step == 1
+
+
+@scenario
+def a_broadcast_is_received_once_and_is_not_taken_for_a_gather():
+    received = []
+
+    def counted(receive):
+        return lambda tensor, **options: received.append(len(tensor)) or receive(tensor, **options)
+
+    with fh.running(fh.State()), pytest.MonkeyPatch.context() as patch:
+        for name in ("irecv", "broadcast"):
+            patch.setattr(dist, name, counted(getattr(dist, name)))
+        assert ranks.broadcast(bytes([RANK]) * 100_000, "news") == bytes(100_000)
+        assert 100_000 < sum(received) < 101_000
+        assert ranks.broadcast(RANK, "a number") == 0
+        for odd in range(SIZE):
+            exchange = ranks.broadcast if odd == RANK else ranks.gather
+            with pytest.raises(RuntimeError, match="out of step"):
+                exchange("news" * 99, "one topic")
+
+
 @scenario
 def a_bad_batch_or_a_spike_on_one_rank_is_one_on_all():
     data = [(x * (math.nan if (n, RANK) == (2, 1) else 1), y) for n, (x, y) in enumerate(loader())]
@@ -756,6 +868,10 @@ def three_ranks():
     """With more than two ranks, the order of DDP's sums changes the last bits."""
     warnings.filterwarnings("error", "fnhooks")
     agreeing()
+    a_broadcast_is_received_once_and_is_not_taken_for_a_gather()
+    slow_hook = fh.at(1)(fh.tap(slow_on_rank_0))
+    run(fh.chain(slow_hook, fh.pause_on_signal()), 2, state=with_timeout(1.5))
+    a_stalled_step_gets_the_time_out_of_the_training_group()
     unbroken = train(ddp_state(), fh.at(4)(fh.checkpoint("a", final=False)))
     assert_same_run(train(ddp_state(7), resume="a"), unbroken)
     unbroken = train(static_state(0), fh.at(4)(fh.checkpoint("b", final=False)))

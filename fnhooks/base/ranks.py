@@ -9,14 +9,32 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 
 
 def _exchange_with_nobody(value: Any, topic: str) -> list[Any]:
     return [value]
+
+
+def _broadcast_to_nobody(value: Any, topic: str) -> Any:
+    return value
+
+
+class Link(Protocol):
+    """What decides how long the ranks wait for each other; see `wrappers/links.py`."""
+
+    def watching(self, training_step: Callable[[], int | None]) -> AbstractContextManager[None]:
+        """Within the block, tell the others which step a run is at, or None for slow work."""
+
+    def long_wait(self) -> AbstractContextManager[None]:
+        """Within the block, wait long for the other ranks, and have them wait long for this one."""
+
+    def announce_slow_work(self) -> None:
+        """Tell the others now that this rank may take long."""
 
 
 class World(NamedTuple):
@@ -27,6 +45,8 @@ class World(NamedTuple):
     exchange: Callable[[Any, str], list[Any]] = _exchange_with_nobody  # It implements `gather`.
     group: Any = None  # The process group, for code that exchanges tensors on the CPU.
     alone: bool = False  # Other ranks exist but do not run this code, as inside `main_process`.
+    broadcast: Callable[[Any, str], Any] = _broadcast_to_nobody
+    link: Link | None = None
 
 
 _world: ContextVar[World] = ContextVar("fnhooks.world", default=World())  # noqa: B039
@@ -60,12 +80,30 @@ def gather(value: T, topic: str = "gather") -> list[T]:
 
 def broadcast(value: T, topic: str) -> T:
     """Return rank 0's value. As with `gather`, all ranks must call it, and all wait for all."""
-    return gather(value, topic)[0]
+    received: T = world().broadcast(value, topic)
+    return received
 
 
 def barrier(topic: str) -> None:
     """A barrier for slow work on one rank. The training group's time-out does not apply to it."""
-    gather(None, topic)
+    with long_wait():
+        gather(None, topic)
+
+
+def long_wait() -> AbstractContextManager[None]:
+    """Within the block, the training group's time-out does not apply to this rank's waits."""
+    link = world().link
+    return link.long_wait() if link else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def slow_work() -> Iterator[None]:
+    """Like `long_wait`, and the others are told at once, in case the block holds the GIL."""
+    link = world().link
+    with long_wait():
+        if link:
+            link.announce_slow_work()
+        yield
 
 
 @contextlib.contextmanager

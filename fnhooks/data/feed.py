@@ -144,7 +144,8 @@ class Feed:
         seek = self._pending_seek
         self._pending_seek = None
         if seek is not None:
-            self._unless_stopping(seek)
+            with ranks.slow_work():
+                self._unless_stopping(seek)
 
     def steps_left(self) -> int:
         """The steps that are left in this epoch, or 0 if the data has no length."""

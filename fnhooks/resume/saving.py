@@ -133,7 +133,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.trace.cancel()
         self.wait()
         run_before_save_callbacks(self.scope, state)
-        ranks.barrier("an earlier save")
+        ranks.gather(None, "an earlier save")  # Not `barrier`: a rank may be stuck in the step.
 
         self.scope.notes[notes.SAVED_IN] = self.note_key
         content = self._snapshot(state) | self._retention_flags(state.step)

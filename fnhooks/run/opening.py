@@ -30,9 +30,14 @@ def open_hooks(run: Runtime, hook: Hook) -> None:
     _check_counts(run)
     for node in run.tree.hook_nodes():
         if node.main_only:
-            node.call = ranks.alone()(node.call) if ranks.is_main() else no_op
+            node.call = _on_rank_0(node.call) if ranks.is_main() else no_op
         for wrap in run.callbacks.hook_wrappers:
             node.call = wrap(str(node), node.call)
+
+
+def _on_rank_0(hook: Hook) -> Hook:
+    alone = ranks.alone()(hook)
+    return ranks.slow_work()(alone) if ranks.world().link else alone
 
 
 class _Opener:

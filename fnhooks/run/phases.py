@@ -11,6 +11,7 @@ close(run, error)                     # `at_end` fires, and the resources are cl
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 from fnhooks.base import ranks
 from fnhooks.base.messages import add_note, logger, noting
 from fnhooks.run.runtime import NO_BATCH, Batches, Callbacks, EpochBoundary, Phase, Runtime
+from fnhooks.run.scope import Scope
 from fnhooks.state import Stop, recording, replace
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookPass
@@ -31,12 +33,24 @@ def enter(run: Runtime, world: ranks.World) -> None:
     run.world = world
     run.enter(ranks.use_world(world))
     run.enter(_barrier_unless_failed())  # torchrun would end a rank that is still saving.
+    if world.link:
+        run.enter(world.link.watching(functools.partial(_training_step, run)))
+
+
+def _training_step(run: Runtime) -> int | None:
+    """The step that is being fetched or trained. None during hooks and whatever else is slow."""
+    step = run.state.step
+    # Data that restores its own state may replay its batches only when it is asked for the next.
+    may_be_replaying = run.phase == Phase.FETCHING and 0 < step == run.origin.step
+    if run.phase in (Phase.FETCHING, Phase.TRAINING) and not may_be_replaying:
+        return step + 1
+    return None
 
 
 @contextlib.contextmanager
 def _barrier_unless_failed() -> Iterator[None]:
     yield
-    ranks.barrier("closing")
+    ranks.gather(None, "closing")  # Not `barrier`, since another rank may be stuck in a step.
 
 
 def needs_epoch_ends(run: Runtime) -> bool:
@@ -160,14 +174,22 @@ def _count_step(run: Runtime, metrics: Mapping[str, Any]) -> EpochBoundary | Non
         changes["batch"] = run.pending_batch
         run.pending_batch = NO_BATCH
         if run.feed.at_epoch_boundary:
-            with noting("the data", state.step + 2):
-                boundary = run.feed.ends_epoch()  # It may have to fetch the next batch to know.
+            boundary = _look_for_epoch_end(run, run.feed)
             changes["timing"] = run.clock.add_data_time(changes["timing"])
     if boundary:
         changes["epoch"] = state.epoch + 1
         changes["epoch_step"] = 0
     run.state = replace(state, changes)
     return boundary
+
+
+def _look_for_epoch_end(run: Runtime, feed: Batches) -> EpochBoundary | None:
+    run.phase = Phase.FETCHING  # The feed may have to fetch the next batch to know.
+    try:
+        with noting("the data", run.state.step + 2):
+            return feed.ends_epoch()
+    finally:
+        run.phase = Phase.HOOKS
 
 
 def _call_on_step(run: Runtime, metrics: Mapping[str, Any]) -> None:
@@ -222,6 +244,8 @@ def close(run: Runtime, error: BaseException | None) -> None:
 
 
 def _finish(run: Runtime) -> None:
+    if run.phase == Phase.TRAINING:  # What follows the loop on another rank looks like a step.
+        Scope(run).close_last(ranks.long_wait())
     if run.phase == Phase.OPEN:  # The start has waited for `run.batches`, which was never called.
         start(run)
     if run.phase == Phase.TRAINING:

@@ -177,8 +177,11 @@ class Scope:
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        """Leave the time of a `with` block out of `timing.elapsed`, with `watchdog` off."""
-        with self._run.clock.stopped(), alarm.armed(None):
+        """Leave the time of a `with` block out of `timing.elapsed`, with `watchdog` off.
+
+        Other ranks wait for the block as for a slow hook.
+        """
+        with self._run.clock.stopped(), alarm.armed(None), ranks.slow_work():
             yield
 
     def claim(self, key: str, owner: object = None) -> None:

@@ -21,6 +21,7 @@ import torch
 
 from fnhooks.base import extras, ranks
 from fnhooks.storage import stores
+from fnhooks.wrappers import distributed
 from fnhooks.wrappers.tensors import is_sharded
 
 
@@ -61,7 +62,7 @@ def save(tensors: dict[str, Any], folder: Path) -> None:
         raise RuntimeError("a sharded model is saved by all ranks; take this out of main_process")
     with _distributed_checkpoint() as dcp:
         detached = {key: tensor.detach() for key, tensor in tensors.items()}
-        dcp.save(detached, checkpoint_id=folder, process_group=ranks.world().group)
+        dcp.save(detached, checkpoint_id=folder, process_group=distributed.group_for_saves())
 
 
 def read_and_place(

@@ -108,7 +108,8 @@ class _WeightedSums:
 
     def means_over_ranks(self) -> Any:
         """The means as a mapping or a number, as the results were. None if there was no sample."""
-        gathered = ranks.gather((metrics.to_host(self.totals), self.result_is_mapping))
+        with ranks.long_wait():  # In the user's own loop, an evaluation looks like a step.
+            gathered = ranks.gather((metrics.to_host(self.totals), self.result_is_mapping))
         rank_totals = [totals for totals, _ in gathered]
         names = unique(name for totals in rank_totals for name, _ in totals)
         means = {}

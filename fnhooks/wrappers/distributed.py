@@ -1,7 +1,7 @@
 """Exchange Python values between the ranks of a `torch.distributed` job.
 
-This is what `ranks.gather` does on several ranks. It uses a gloo group of its own on the CPU, so
-that no GPU waits and the time-out of the training's group does not apply.
+This is what `ranks.gather` and `ranks.broadcast` do on several ranks. They use a gloo group of
+their own on the CPU, so that no GPU waits. `links.py` decides how long a rank waits for another.
 
 Every exchange begins with a packet of one fixed size from each rank:
 
@@ -15,25 +15,28 @@ longer does a second round follow, with the whole pickles.
 from __future__ import annotations
 
 import datetime
+import functools
 import pickle
 import struct
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.base import ranks
+from fnhooks.base.kinds import modules_by_name
+from fnhooks.wrappers.links import LONG_WAIT, Link
 
-# The time-out is long because ranks wait here for a debug shell or for one rank's evaluation.
-# A rank that dies closes its sockets, which ends the wait at once.
-_TIMEOUT = datetime.timedelta(days=1)
 _HEADER = struct.Struct("II")  # The checksum of the topic, and the length of the pickle.
 _PACKET_BYTES = 48
+_INLINE_BYTES = _PACKET_BYTES - _HEADER.size
 
-# For each default process group, a weak reference to our gloo group.
-_gloo_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# For each default process group, our links by their time-out.
+_links: weakref.WeakKeyDictionary[Any, dict[datetime.timedelta, Link]] = weakref.WeakKeyDictionary()
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -43,24 +46,85 @@ def rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
-def world_for_new_run() -> ranks.World:
-    """The ranks that take part in a run that begins now."""
+def world_for_new_run(model: Any = None) -> ranks.World:
+    """The ranks that take part in a run that begins now, with this model or dict of models."""
     rank, size = rank_and_size()
     if ranks.world().alone or size == 1:
         return ranks.world()
-    return ranks.World(rank, size, exchange=_gather, group=_gloo_group())
+    link = _link(_training_timeout(model))
+    return ranks.World(
+        rank,
+        size,
+        exchange=functools.partial(_gather, link),
+        broadcast=functools.partial(_broadcast, link),
+        group=link.group(),
+        link=link,
+    )
 
 
-def _gloo_group() -> Any:
-    """Our process group, which all runs share until torch destroys it along with the default one.
+def _training_timeout(model: Any) -> datetime.timedelta:
+    """The time-out of the process group that DDP was given, or else of the default group."""
+    groups: list[Any] = []
+    for root in modules_by_name(model).values():
+        ddps = [module for module in root.modules() if isinstance(module, DistributedDataParallel)]
+        groups += [ddp.process_group for ddp in ddps]
+    timeouts = []
+    for group in groups or [dist.group.WORLD]:
+        timeouts += _backend_timeouts(group)
+    return max(timeouts, default=dist.constants.default_pg_timeout)
 
-    We never destroy it ourselves, since that can deadlock torch 2.7.
+
+def _backend_timeouts(group: Any) -> list[datetime.timedelta]:
+    """torch has no public way to read these. A backend such as MPI has none."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    options: list[Any] = [getattr(backend, "options", None) for backend in backends]
+    return [option._timeout for option in options if hasattr(option, "_timeout")]
+
+
+def group_for_saves() -> Any:
+    """A process group whose collectives wait for a slow disk. All ranks must call it.
+
+    gloo has one time-out for connecting and for collectives, so this is a group of its own.
     """
-    default_group = dist.group.WORLD
-    if default_group not in _gloo_groups:
-        group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-        _gloo_groups[default_group] = weakref.ref(group)
-    return _gloo_groups[default_group]()
+    if ranks.world().size == 1:
+        return None
+    ranks.barrier("a group for saves")
+    return _link(LONG_WAIT).group()
+
+
+def _link(timeout: datetime.timedelta) -> Link:
+    """Our connections, which runs share until torch destroys them along with the default group.
+
+    We never destroy a group ourselves, since that can deadlock torch 2.7.
+    """
+    links = _links.setdefault(dist.group.WORLD, {})
+    if timeout not in links:
+        links[timeout] = Link(_connect(timeout), timeout, _message_lengths())
+    return links[timeout]
+
+
+def _connect(timeout: datetime.timedelta) -> Any:
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"rank {dist.get_rank()} could not connect to the other ranks over gloo, which fnhooks "
+            "uses beside the training's process group. On every node, set GLOO_SOCKET_IFNAME to "
+            "the network interface that reaches the other nodes; gloo ignores NCCL_SOCKET_IFNAME. "
+            "Every rank must also enter the run within the training group's time-out of "
+            f"{timeout.total_seconds():g} s. It was: {error}"
+        ) from error
+
+
+def _message_lengths() -> dict[int, int]:
+    """How many bytes of packets `_all_gather_bytes` sends to which rank."""
+    rank, size = rank_and_size()
+    lengths = {}
+    distance = 1
+    while distance < size:
+        lengths[(rank - distance) % size] = min(distance, size - distance) * _PACKET_BYTES
+        distance *= 2
+    return lengths
 
 
 def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,14 +138,35 @@ def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     return total
 
 
-def _gather(value: Any, topic: str) -> list[Any]:
+def _gather(link: Link, value: Any, topic: str) -> list[Any]:
     pickled = pickle.dumps(value)
-    topic_checksum = zlib.crc32(topic.encode())
-    header = _HEADER.pack(topic_checksum, len(pickled))
-    our_packet = (header + pickled)[:_PACKET_BYTES].ljust(_PACKET_BYTES)
-    packets = _all_gather_bytes(our_packet)
+    lengths, pickles = _exchange_packets(link, pickled, topic, kind="gather")
+    if max(lengths) > _INLINE_BYTES:
+        pickles = _all_gather_bytes(pickled.ljust(max(lengths)), link.swap_payloads)
+    return [pickle.loads(padded) for padded in pickles]  # `loads` ignores the padding.
 
-    longest = 0
+
+def _broadcast(link: Link, value: Any, topic: str) -> Any:
+    pickled = pickle.dumps(value) if ranks.is_main() else b""
+    lengths, pickles = _exchange_packets(link, pickled, topic, kind="broadcast")
+    if lengths[0] <= _INLINE_BYTES:
+        return pickle.loads(pickles[0])
+    buffer = bytearray(pickled.ljust(lengths[0]))
+    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), group=link.group(), group_src=0)
+    return pickle.loads(buffer)
+
+
+def _exchange_packets(
+    link: Link, pickled: bytes, topic: str, kind: str
+) -> tuple[list[int], list[bytes]]:
+    """Meet the other ranks. Returns the length and the first bytes of each one's pickle."""
+    topic_checksum = zlib.crc32(f"{kind} {topic}".encode())
+    header = _HEADER.pack(topic_checksum, len(pickled))
+    our_packet = (header + pickled[:_INLINE_BYTES]).ljust(_PACKET_BYTES)
+    with link.exchanging(topic):
+        packets = _all_gather_bytes(our_packet, functools.partial(_send_and_receive, link))
+
+    lengths = []
     for packet in packets:
         their_checksum, length = _HEADER.unpack_from(packet)
         if their_checksum != topic_checksum:
@@ -90,16 +175,11 @@ def _gather(value: Any, topic: str) -> list[Any]:
                 "and another rank on something else. Give every rank the same hook, and use "
                 "main_process(hook), not `if rank == 0`, for work on one rank"
             )
-        longest = max(longest, length)
-
-    if _HEADER.size + longest <= _PACKET_BYTES:
-        pickles = [packet[_HEADER.size :] for packet in packets]
-    else:
-        pickles = _all_gather_bytes(pickled.ljust(longest))
-    return [pickle.loads(padded) for padded in pickles]  # `loads` ignores the padding.
+        lengths.append(length)
+    return lengths, [packet[_HEADER.size :] for packet in packets]
 
 
-def _all_gather_bytes(message: bytes) -> list[bytes]:
+def _all_gather_bytes(message: bytes, swap: Callable[[bytes, int, int], bytes]) -> list[bytes]:
     """Return each rank's message, in rank order. All messages must have the same length.
 
     This is Bruck's all-gather, in which each of n ranks sends log2(n) times. In gloo's own
@@ -114,7 +194,9 @@ def _all_gather_bytes(message: bytes) -> list[bytes]:
     while len(collected) < world.size * length:
         have = len(collected) // length
         missing = world.size - have
-        collected += _send_and_receive(collected[: missing * length], distance=have)
+        destination = (world.rank - have) % world.size
+        source = (world.rank + have) % world.size
+        collected += swap(collected[: missing * length], destination, source)
     messages = []
     for rank in range(world.size):
         position = (rank - world.rank) % world.size
@@ -122,16 +204,6 @@ def _all_gather_bytes(message: bytes) -> list[bytes]:
     return messages
 
 
-def _send_and_receive(message: bytes, distance: int) -> bytearray:
-    """Send `message` to `rank - distance`, and return as many bytes from `rank + distance`."""
-    world = ranks.world()
-    source = (world.rank + distance) % world.size
-    destination = (world.rank - distance) % world.size
-    outgoing = bytearray(message)
-    incoming = bytearray(len(message))
-    tag = 0
-    receiving = world.group.recv([torch.frombuffer(incoming, dtype=torch.uint8)], source, tag)
-    sending = world.group.send([torch.frombuffer(outgoing, dtype=torch.uint8)], destination, tag)
-    sending.wait()
-    receiving.wait()
-    return incoming
+def _send_and_receive(link: Link, packets: bytes, destination: int, source: int) -> bytes:
+    link.send(packets, destination)
+    return link.receive(len(packets), source)
