@@ -756,7 +756,7 @@ def counts_and_what_evaluations_emit_are_over_all_ranks():
 
 
 @scenario
-def rank_0_keeps_the_record_and_draws_and_all_excuse_a_changed_config():
+def rank_0_keeps_the_record_and_draws_and_a_changed_config_hides_no_difference():
     def attempt(scale, *hooks):
         step = fh.backprop(lambda model, batch: mse(model, batch) * scale)
         hook = fh.chain(fh.run_record("a", {"scale": scale, "rank": RANK}), *hooks)
@@ -767,8 +767,10 @@ def rank_0_keeps_the_record_and_draws_and_all_excuse_a_changed_config():
     rows = []
     attempt(1, fh.at(2)(fh.checkpoint("a", final=False), picture, log), pause_at(7))
     assert RANK or rows[0]["val/x"].sum() == 0
-    with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="scale: was 1"):
+    with pytest.warns(UserWarning) as said:
         attempt(2)
+    assert [one.category for one in said] == [UserWarning, fh.InexactResume][RANK:]
+    assert RANK or "scale: was 1" in str(said[0].message)
     assert json.loads(Path("a/run.json").read_text())["config"] == {"scale": 2, "rank": 0}
 
 

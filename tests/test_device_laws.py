@@ -73,6 +73,7 @@ BUILT_IN = {
     fh.eta: fh.eta,
     fh.evaluate: lambda: fh.evaluate(lambda model: model[0].bias.sum()),
     fh.fail_on_nan: fh.fail_on_nan,
+    fh.mean: fh.mean,
     fh.log: lambda: fh.log(lambda step, row: None),
     fh.lr_schedule: lambda: fh.lr_schedule(lambda state, step: 0.99**step),
     fh.on_spike: lambda: fh.on_spike()(fh.eta()),
