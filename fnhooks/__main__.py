@@ -199,6 +199,8 @@ def _short_commit(git: Any) -> str:
     if not isinstance(git, dict):
         return ""
     commit = str(git.get("commit", ""))[:8]
+    if git.get("dirty", False) is None:  # Git could not say.
+        return f"{commit}+?"
     return f"{commit}+dirty" if git.get("dirty") else commit
 
 

@@ -275,7 +275,9 @@ def fail_on_nan(metric: str = "loss") -> Hook:
 def _check_finite(name: str, value: Any, step: int) -> None:
     number = arguments.as_scalar(value)
     if number is None:
-        if not torch.as_tensor(value).isfinite().all():
+        # Without a device, `as_tensor` would move a tensor to the user's default device.
+        device = value.device if torch.is_tensor(value) else "cpu"
+        if not torch.as_tensor(value, device=device).isfinite().all():
             raise FloatingPointError(f"{name} holds nan or inf at step {step}")
     elif not math.isfinite(number):
         raise FloatingPointError(f"{name} is {number} at step {step}")

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.serialization import config
 
 import fnhooks as fh
 
@@ -121,6 +122,13 @@ def tensor_parallelism_alone_clips_and_resumes_exactly():
 
     clips_by_the_whole_norm(make())
     resumes_exactly(make, DataLoader(samples(40), 8, sampler=DistributedSampler(range(40), 1, 0)))
+
+
+@scenario
+def shards_resume_exactly_whatever_is_set_for_loading_and_saving():
+    with config.patch({"load.mmap": True, "save.compute_crc32": False}):
+        resumes_exactly(stage, loader(MESH["inner"]))
+        assert config.load.mmap
 
 
 @scenario

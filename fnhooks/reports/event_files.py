@@ -14,12 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from fnhooks.reports.jsonlines import Row
-from fnhooks.reports.media import Media, finite_values, to_pil_image
+from fnhooks.reports.media import Media, bin_edges, errors_deferred, finite_values, to_pil_image
 
 # An event file is a series of records: the length, its checksum, the event, and its checksum.
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 _HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
+
+# A `SummaryWriter` has fixed bins for histograms, and drops the values beyond them.
+_NARROWEST_DEFAULT_BIN = 1e-12
+_END_OF_DEFAULT_BINS = 9e19
 
 
 class EventFileWriter:
@@ -78,13 +82,10 @@ class EventFileWriter:
             self.close()
             self._open()
         step = row.pop("step")
-        # Media come last, so that the numbers are written even if an image fails.
-        names = sorted(row, key=lambda name: isinstance(row[name], Media))
-        try:
-            for name in names:
-                if not self._is_written(name, row[name], step, repeated):
-                    self._add(name, row[name], step)
-        finally:
+        with errors_deferred() as attempt:
+            for name, value in row.items():
+                if not self._is_written(name, value, step, repeated):
+                    attempt(self._add, name, value, step)
             self._summary_writer.flush()
 
     def _is_written(self, name: str, value: Any, step: int, repeated: bool) -> bool:
@@ -109,9 +110,14 @@ class EventFileWriter:
             pixels = numpy.asarray(to_pil_image(name, value.value))
             self._summary_writer.add_image(name, pixels, step, dataformats="HWC")
         else:
-            values = finite_values(value.value)
-            if len(values) > 0:
-                self._summary_writer.add_histogram(name, values, step)
+            self._add_histogram(name, finite_values(name, value.value), step)
+
+    def _add_histogram(self, name: str, values: Any, step: int) -> None:
+        if len(values) == 0:
+            return
+        fits_default_bins = _NARROWEST_DEFAULT_BIN < abs(values).max() < _END_OF_DEFAULT_BINS
+        bins = "tensorflow" if fits_default_bins else bin_edges(values)
+        self._summary_writer.add_histogram(name, values, step, bins=bins)
 
     def close(self) -> None:
         if self._summary_writer is not None:

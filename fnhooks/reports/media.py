@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from fnhooks.base.messages import describe
+from fnhooks.current import advise_once
 
 MEDIA_KINDS = ("image", "histogram")
 _GRID_COLUMNS = 8
+_HALF_A_LEVEL = 0.5 / 255  # A pixel that is out of range by less than this is only rounded.
+_WIDE_PIL_MODES = ("I", "F")  # These begin the modes of more than 8 bits, which `convert` clips.
+_HISTOGRAM_BINS = 64
 
 
 class Media(NamedTuple):
@@ -25,15 +31,66 @@ def to_pil_image(name: str, value: Any) -> Any:
 
     unwrapped = getattr(value, "image", value)  # A `wandb.Image` holds a PIL image there.
     if isinstance(unwrapped, Image.Image):
-        return unwrapped.convert("RGBA" if "A" in unwrapped.mode else "RGB")
-    batch = _as_batch(name, torch.as_tensor(value).detach().cpu())
-    if batch.dtype != torch.uint8:
-        batch = batch.float().nan_to_num().clamp(0, 1)
-        batch = (batch * 255).round().byte()
-    grid = _as_grid(batch)
+        if not unwrapped.mode.startswith(_WIDE_PIL_MODES):
+            return unwrapped.convert("RGBA" if "A" in unwrapped.mode else "RGB")
+        value = unwrapped
+    batch = _as_batch(name, _as_cpu_tensor(name, value))
+    grid = _as_grid(_as_bytes(name, batch))
     if len(grid) == 1:  # Grey.
         grid = grid.expand(3, -1, -1)
     return Image.fromarray(grid.permute(1, 2, 0).numpy())
+
+
+def _as_cpu_tensor(name: str, value: Any) -> torch.Tensor:
+    """A dense tensor of real numbers, whatever the user's default device is."""
+    import numpy
+
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu()
+    elif isinstance(value, list | tuple) and any(map(torch.is_tensor, value)):
+        tensor = torch.stack([_as_cpu_tensor(name, item) for item in value])
+    else:
+        array = numpy.asarray(value)
+        # torch takes no array that is flipped, read-only or of another byte order, but this copy.
+        tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.is_complex():
+        advise_once(("complex", name), f"{name!r} is complex, so only its real part is drawn")
+        tensor = tensor.to_dense().real
+    return tensor.to_dense()
+
+
+def _as_bytes(name: str, pixels: torch.Tensor) -> torch.Tensor:
+    """Levels from 0 to 255. A range beyond the usual ones is scaled to fit, and never clipped."""
+    if pixels.dtype == torch.uint8:
+        return pixels
+    values = pixels.double()
+    finite = values[values.isfinite()]
+    if len(finite) < values.numel():
+        advise_once(
+            ("not finite", name),
+            f"the image {name!r} has pixels that are not finite; NaN and -inf are drawn black, "
+            "and inf white",
+        )
+    black, white = 0.0, 1.0
+    if len(finite) > 0:
+        black = min(black, finite.min().item())
+        white = max(white, finite.max().item())
+    is_from_0_to_1 = black > -_HALF_A_LEVEL and white < 1 + _HALF_A_LEVEL
+    is_from_0_to_255 = not pixels.is_floating_point() and black == 0 and white <= 255
+    if is_from_0_to_1:
+        black, white = 0, 1
+    elif is_from_0_to_255:
+        white = 255
+    else:
+        advise_once(
+            ("range", name),
+            f"the image {name!r} is scaled to fit, with {black:.4g} as black and {white:.4g} as "
+            "white. For the same scale at every step, record it with values from 0 to 1",
+        )
+    brightness = ((values - black) / (white - black)).nan_to_num().clamp(0, 1)
+    return (brightness * 255).round().byte()
 
 
 def _as_batch(name: str, pixels: torch.Tensor) -> torch.Tensor:
@@ -44,8 +101,11 @@ def _as_batch(name: str, pixels: torch.Tensor) -> torch.Tensor:
     if pixels.ndim not in (2, 3, 4) or batch.shape[1] not in (1, 3, 4):
         raise ValueError(
             f"the image {name!r} must be of shape (H, W), (C, H, W) or (N, C, H, W), with 1, 3 or "
-            f"4 channels, got {describe(tuple(pixels.shape))}"
+            f"4 channels, got {describe(tuple(pixels.shape))}. If the channels come last, "
+            "record image.movedim(-1, -3)"
         )
+    if batch.numel() == 0:
+        raise ValueError(f"the image {name!r} must have pixels, got {tuple(pixels.shape)}")
     return batch
 
 
@@ -59,7 +119,46 @@ def _as_grid(batch: torch.Tensor) -> torch.Tensor:
     return torch.cat(rows, dim=1)
 
 
-def finite_values(value: Any) -> Any:
-    """The finite elements of a tensor or an array as a flat NumPy array, for a histogram."""
-    values = torch.as_tensor(value).detach().cpu().double()
-    return values[values.isfinite()].numpy()
+def finite_values(name: str, value: Any) -> Any:
+    """The finite elements of the metric `name` as a flat NumPy array, for a histogram."""
+    values = _as_cpu_tensor(name, value).double()
+    finite = values[values.isfinite()]
+    left_out = values.numel() - len(finite)
+    if left_out:
+        advise_once(
+            ("not finite", name),
+            f"the histogram {name!r} leaves out values that are not finite: "
+            f"{left_out} of {values.numel()}",
+        )
+    return finite.numpy()
+
+
+def bin_edges(values: Any) -> Any:
+    """Even bins that hold all the values. NumPy's own fail for very close or very large ones."""
+    import numpy
+
+    low, high = values.min(), values.max()
+    if low == high:
+        margin = max(0.5, abs(low) * 1e-6)
+        low, high = low - margin, high + margin
+    fractions = numpy.linspace(0, 1, _HISTOGRAM_BINS + 1)
+    return numpy.unique(low * (1 - fractions) + high * fractions)
+
+
+@contextlib.contextmanager
+def errors_deferred() -> Iterator[Callable[..., None]]:
+    """Yield `attempt(function, *args)`. The first error of any attempt is raised after the block.
+
+    So a picture that cannot be drawn costs nothing else in its row.
+    """
+    errors: list[Exception] = []
+
+    def attempt(function: Callable[..., object], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            errors.append(error)
+
+    yield attempt
+    if errors:
+        raise errors[0]

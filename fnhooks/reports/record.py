@@ -17,12 +17,8 @@ import datetime
 import importlib.metadata
 import json
 import platform
-import re
-import subprocess
-import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +30,7 @@ from fnhooks.base.messages import describe
 from fnhooks.combinators import chain, declare
 from fnhooks.context import context_of
 from fnhooks.current import advise_once, warn_once
-from fnhooks.reports import configs
+from fnhooks.reports import commits, configs
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, expected_steps
 from fnhooks.storage import folders, stores
@@ -46,7 +42,6 @@ RECORD_NAME = "run.json"
 # The keys without which a file is no record, with their types.
 _REQUIRED_KEYS = {"status": str, "step": int, "best": dict, "config": dict | None, "attempts": list}
 _MAX_ERROR_LENGTH = 2000
-_GIT_STATUS = "git --no-optional-locks status --porcelain=v2 --branch --untracked-files=no"
 
 
 @factory
@@ -122,7 +117,7 @@ class _Recorder:
             "status": "running",
             "error": None,
             "versions": _versions(),
-            "git": _git_commit(),
+            "git": commits.current_commit(),
         }
 
     @contextlib.contextmanager
@@ -347,29 +342,3 @@ def _versions() -> dict[str, str]:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         versions["fnhooks"] = importlib.metadata.version("fnhooks")
     return versions
-
-
-def _git_commit() -> dict[str, Any] | None:
-    """The commit of the user's code, and whether tracked files have changed. None without git.
-
-    Git is asked in the script's folder. If the script is an installed program, such as pytest, it
-    is asked in the current folder.
-    """
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    is_users_script = script.is_file() and not script.is_relative_to(sys.prefix)
-    try:
-        process = subprocess.run(
-            _GIT_STATUS.split(),
-            cwd=script.resolve().parent if is_users_script else None,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=10,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    commit = re.match(rb"# branch\.oid ([0-9a-f]+)\n", process.stdout)
-    if commit is None:
-        return None
-    # Git prints its headers after a `#`, and then a line for each changed file.
-    is_dirty = any(not line.startswith(b"#") for line in process.stdout.splitlines())
-    return {"commit": commit[1].decode(), "dirty": is_dirty}

@@ -44,7 +44,7 @@ from fnhooks.base.messages import describe, warn
 from fnhooks.context import context_of
 from fnhooks.reports.event_files import EventFileWriter
 from fnhooks.reports.jsonlines import JsonLinesWriter, WrittenBy
-from fnhooks.reports.media import Media, finite_values, to_pil_image
+from fnhooks.reports.media import Media, bin_edges, errors_deferred, finite_values, to_pil_image
 from fnhooks.run.scope import Scope
 from fnhooks.storage import shard_files
 from fnhooks.tree.spec import HookSpec, factory, is_our_factory
@@ -258,9 +258,9 @@ def wandb(run: Any) -> Sink:
             latest_values.update(values)
             if repeated:
                 return
-            try:
-                values |= {name: _to_wandb_media(name, item) for name, item in media.items()}
-            finally:  # The numbers are sent even if an image cannot be made.
+            with errors_deferred() as attempt:
+                for name, item in media.items():
+                    attempt(_add_wandb_media, values, name, item)
                 run.log(values)
 
         yield Writer(write, takes_media=True)
@@ -270,13 +270,18 @@ def wandb(run: Any) -> Sink:
     return make_sink(open, label="wandb")
 
 
-def _to_wandb_media(name: str, media: Media) -> Any:
+def _add_wandb_media(row: Row, name: str, media: Media) -> None:
+    import numpy
+
     library = arguments.import_optional("wandb", "wandb")
     if isinstance(media.value, library.Image | library.Histogram):
-        return media.value
-    if media.kind == "image":
-        return library.Image(to_pil_image(name, media.value))
-    return library.Histogram(finite_values(media.value))
+        row[name] = media.value
+    elif media.kind == "image":
+        row[name] = library.Image(to_pil_image(name, media.value))
+    else:
+        values = finite_values(name, media.value)
+        if len(values) > 0:
+            row[name] = library.Histogram(np_histogram=numpy.histogram(values, bin_edges(values)))
 
 
 @factory

@@ -30,10 +30,7 @@ _NOT_SETTINGS = {
     "base_lrs",
     "last_epoch",
     "verbose",
-    "_last_lr",
-    "_step_count",
-    "_get_lr_called_within_step",
-    "_is_initial",
+    *optim.SCHEDULER_PROGRESS_KEYS,
     *optim.RATE_KEYS,
 }
 _UNKNOWN = object()  # Stands for a value that cannot be compared, such as a function.

@@ -25,6 +25,25 @@ def is_intact(file: BinaryIO) -> bool:
     return bool(_read_unless_damaged(file, lambda archive: archive.testzip() is None))
 
 
+def lacks_checksums(file: BinaryIO) -> bool:
+    """Whether the archive was saved with torch's `compute_crc32` off, which makes all CRCs zero."""
+    members = _read_unless_damaged(file, zipfile.ZipFile.infolist)
+    if not members:
+        return False
+    return all(member.CRC == 0 for member in members)
+
+
+def read_unchecked_pickle(file: BinaryIO) -> bytes | None:
+    """The pickle of an archive that `lacks_checksums`."""
+    return _read_unless_damaged(file, _unchecked_pickle_in)
+
+
+def _unchecked_pickle_in(archive: zipfile.ZipFile) -> bytes:
+    for member in archive.infolist():
+        del member.CRC  # Then `zipfile` compares none.
+    return _pickle_in(archive)
+
+
 def _pickle_in(archive: zipfile.ZipFile) -> bytes:
     (member,) = [info for info in archive.infolist() if info.filename.endswith("/data.pkl")]
     is_stored = member.compress_type == zipfile.ZIP_STORED

@@ -26,7 +26,7 @@ from fnhooks.storage import archives, frozen_parameters, shard_files, shards, st
 from fnhooks.storage.encoding import Encoder, decode, format_path
 from fnhooks.storage.shard_files import shard_folders
 from fnhooks.storage.stores import Location
-from fnhooks.wrappers import tensors
+from fnhooks.wrappers import serialization, tensors
 
 FORMAT = 2  # The newest version of the format that this release reads.
 
@@ -160,7 +160,7 @@ def read_rank_values(saved: dict[str, Any], rank: int) -> Any:
     """Load the values that a rank saved in a separate file. `saved` is the result of `read`."""
     shard_folder = saved[_SHARD_FOLDER]
     path = shard_folder.fetch(shard_files.rank_file_name(rank))
-    values = torch.load(path, map_location="cpu", weights_only=True)
+    values = serialization.load(path)
     return decode(values, functools.partial(shards.Shard, shard_folder))
 
 
@@ -176,7 +176,7 @@ def _load(path: Location) -> Any:
     if path.is_file() and _read_pickle(path) is None and is_damaged(path):
         raise _checksum_error(path)
     with _open_checked(path) as file:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return serialization.load(file)
 
 
 @contextlib.contextmanager
@@ -246,7 +246,12 @@ def read_checked_header(path: Location) -> dict[str, Any]:
 def _read_pickle(path: Location) -> bytes | None:
     try:
         with path.open("rb", _HEADER_BUFFER_BYTES) as file:
-            return archives.read_pickle(file)
+            pickled = archives.read_pickle(file)
+            if pickled is not None or not archives.lacks_checksums(file):
+                return pickled
+            # It was saved with `compute_crc32` off, so only the whole file can be checked.
+            is_intact = trailer.ChecksumReader(file).is_intact()
+            return archives.read_unchecked_pickle(file) if is_intact else None
     except (FileNotFoundError, IsADirectoryError):
         return None
 

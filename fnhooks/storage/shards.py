@@ -21,7 +21,7 @@ import torch
 
 from fnhooks.base import extras, ranks
 from fnhooks.storage import stores
-from fnhooks.wrappers import distributed
+from fnhooks.wrappers import distributed, serialization
 from fnhooks.wrappers.tensors import is_sharded
 
 
@@ -148,19 +148,10 @@ def _sharded_like(live: Any, tensor: torch.Tensor) -> torch.Tensor:
 
 def _read(folder: ShardFolder, targets: dict[str, Any]) -> None:
     """Fill this rank's part of the target tensors. The ranks do not communicate."""
+    from fnhooks.wrappers.shard_reader import ShardReader
+
     with _distributed_checkpoint() as dcp:
-
-        class FetchingReader(dcp.FileSystemReader):  # type: ignore[name-defined, misc]
-            def read_data(self, plan: Any, planner: Any) -> Any:
-                for item in plan.items:
-                    self.shard_folder.fetch(self.storage_data[item.storage_index].relative_path)
-                return super().read_data(plan, planner)
-
-        reader = FetchingReader(folder.fetch(".metadata").parent)
-        # `read_data` must not close over `folder`. A class lives until the garbage collector runs,
-        # and would keep the folder's temporary downloads on disk until then.
-        reader.shard_folder = folder
-        dcp.load(targets, storage_reader=reader, no_dist=True)
+        dcp.load(targets, storage_reader=ShardReader(folder.fetch), no_dist=True)
 
 
 @contextlib.contextmanager
@@ -169,7 +160,7 @@ def _distributed_checkpoint() -> Iterator[Any]:
     import torch.distributed.checkpoint as dcp  # It is slow to import, and most runs never need it.
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), serialization.without_skip_data():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield dcp
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]

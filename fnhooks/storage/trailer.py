@@ -20,10 +20,9 @@ import threading
 import zlib
 from typing import Any, BinaryIO, cast
 
-import torch
-
 from fnhooks.storage import archives
 from fnhooks.storage.stores import Location
+from fnhooks.wrappers import serialization
 
 _END_RECORD_SIGNATURE = b"PK\x05\x06"  # The record that ends a zip archive begins with this.
 _END_RECORD_BYTES = 22
@@ -38,7 +37,7 @@ def save(content: Any, file: BinaryIO) -> None:
     """Call `torch.save`, and end the file with the trailer."""
     writer = _ChecksumWriter(file)
     try:
-        torch.save(content, cast(BinaryIO, writer))
+        serialization.save(content, cast(BinaryIO, writer))
     except RuntimeError:  # torch reports a full disk as "unexpected pos".
         if writer.first_error:
             raise writer.first_error from None
@@ -169,7 +168,7 @@ class ChecksumReader(io.RawIOBase):
         # A file that a user has loaded and saved again has no trailer, but the zip's checksums.
         end_record = tail[-_END_RECORD_BYTES:]
         if end_record.startswith(_END_RECORD_SIGNATURE) and end_record.endswith(_EMPTY_COMMENT):
-            return archives.is_intact(self._file)
+            return archives.is_intact(self._file) or archives.lacks_checksums(self._file)
         return False
 
     def _sum_up_to(self, end: int) -> None:

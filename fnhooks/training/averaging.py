@@ -227,7 +227,7 @@ class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.n_averaged = torch.tensor(_NOT_STARTED)
+        self.n_averaged = torch.tensor(_NOT_STARTED, device="cpu")
         self.averages = {
             name: metrics.widened(parameter.detach().clone())
             for name, parameter in _parameters(model).items()

@@ -29,6 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.base import ranks
 from fnhooks.base.kinds import modules_by_name
+from fnhooks.wrappers import serialization
 from fnhooks.wrappers.links import LONG_WAIT, Link
 
 _HEADER = struct.Struct("II")  # The checksum of the topic, and the length of the pickle.
@@ -139,7 +140,7 @@ def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _gather(link: Link, value: Any, topic: str) -> list[Any]:
-    pickled = pickle.dumps(value)
+    pickled = serialization.dumps(value)
     lengths, pickles = _exchange_packets(link, pickled, topic, kind="gather")
     if max(lengths) > _INLINE_BYTES:
         pickles = _all_gather_bytes(pickled.ljust(max(lengths)), link.swap_payloads)
@@ -147,7 +148,7 @@ def _gather(link: Link, value: Any, topic: str) -> list[Any]:
 
 
 def _broadcast(link: Link, value: Any, topic: str) -> Any:
-    pickled = pickle.dumps(value) if ranks.is_main() else b""
+    pickled = serialization.dumps(value) if ranks.is_main() else b""
     lengths, pickles = _exchange_packets(link, pickled, topic, kind="broadcast")
     if lengths[0] <= _INLINE_BYTES:
         return pickle.loads(pickles[0])

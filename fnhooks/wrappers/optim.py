@@ -29,6 +29,8 @@ from fnhooks.base.fingerprints import is_on_host
 ParamGroup: TypeAlias = dict[str, Any]
 
 RATE_KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
+# What torch's schedulers note in their `state_dict` as they step.
+SCHEDULER_PROGRESS_KEYS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
 
 
 # Optimizers

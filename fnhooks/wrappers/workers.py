@@ -59,7 +59,7 @@ def with_own_iterator(data: Any) -> Any:
 
 def is_dataloader_thread(thread: threading.Thread) -> bool:
     """Whether the thread is one that only carries batches to or from a loader's workers."""
-    return thread.name.endswith(("QueueFeederThread", "pin_memory_loop)"))
+    return thread.name.endswith(("QueueFeederThread", "(_pin_memory_loop)"))
 
 
 def is_hf_shuffle_buffer(part: Any) -> bool:
