@@ -73,14 +73,16 @@ def _as_bytes(name: str, pixels: torch.Tensor) -> torch.Tensor:
             f"the image {name!r} has pixels that are not finite; NaN and -inf are drawn black, "
             "and inf white",
         )
-    black, white = 0.0, 1.0
+    black = 0.0
+    white = 1.0
     if len(finite) > 0:
         black = min(black, finite.min().item())
         white = max(white, finite.max().item())
     is_from_0_to_1 = black > -_HALF_A_LEVEL and white < 1 + _HALF_A_LEVEL
     is_from_0_to_255 = not pixels.is_floating_point() and black == 0 and white <= 255
     if is_from_0_to_1:
-        black, white = 0, 1
+        black = 0
+        white = 1
     elif is_from_0_to_255:
         white = 255
     else:
@@ -137,10 +139,12 @@ def bin_edges(values: Any) -> Any:
     """Even bins that hold all the values. NumPy's own fail for very close or very large ones."""
     import numpy
 
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     if low == high:
         margin = max(0.5, abs(low) * 1e-6)
-        low, high = low - margin, high + margin
+        low -= margin
+        high += margin
     fractions = numpy.linspace(0, 1, _HISTOGRAM_BINS + 1)
     return numpy.unique(low * (1 - fractions) + high * fractions)
 
