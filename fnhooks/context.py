@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import attrs
+import torch
 
 from fnhooks.base.namespaces import Origins
 from fnhooks.base.resume_status import ResumeStatus
@@ -63,6 +64,7 @@ class RunContext:
     # Resuming.
     history: History = attrs.Factory(History)
     resume_status: ResumeStatus = attrs.Factory(ResumeStatus)
+    compute_dtypes: set[torch.dtype] = attrs.Factory(set)  # Those that the step is known to use.
     extra_origins: Origins = attrs.Factory(Origins)
     # After a change in the number of ranks, the `state.memory` of each rank that there was.
     former_memories: list[Mapping[str, Any]] = attrs.Factory(list)

@@ -16,6 +16,7 @@ from fnhooks.context import RunContext, context_of
 from fnhooks.metrics import StepValues, append_value
 from fnhooks.run.scope import Scope, training_scopes
 from fnhooks.schedules import Schedule
+from fnhooks.wrappers import parallel
 
 
 def current_context() -> RunContext:
@@ -79,7 +80,12 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     Where your own loop has several runs open, a value goes to the run whose `step` is called next.
     Under `torch.compile` it breaks the graph. With `fullgraph=True` it joins the graph instead: a
     function is then computed at every call, and a schedule other than `Every` must be built
-    outside it and needs a recent torch.
+    outside it and needs a recent torch. It is left out of CUDA graphs, so that it runs at every
+    step. Before torch 2.13 it is not, so do not combine those with `fullgraph=True` there.
+
+    It works in a backward hook under `backprop` and `evaluate`. On a device, torch otherwise runs
+    such hooks on another thread, so a step of your own must call `backward` inside
+    `with torch.autograd.set_multithreading_enabled(False):`.
 
     Args:
         name: The metric's name.
@@ -102,9 +108,16 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
         return
     destinations = [emitted for scope, emitted in _destinations() if _is_due(schedule, scope)]
     if destinations:
-        frozen = freeze(value() if callable(value) else value, copy_arrays=False)
+        frozen = _frozen(value() if callable(value) else value)
         for emitted in destinations:
             append_value(emitted.setdefault(name, []), frozen)
+
+
+def _frozen(value: Any) -> Any:
+    scope = Scope.current()
+    if scope is not None:
+        value = parallel.with_gathered_weights_copied(value, scope.state.model)
+    return freeze(value, copy_arrays=False)
 
 
 def _destinations() -> list[_Collector]:

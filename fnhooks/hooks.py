@@ -24,7 +24,7 @@ from fnhooks.training import eval_results
 from fnhooks.training.deciding import last_step_was_skipped, read_to_decide
 from fnhooks.training.evaluation import eval_context, eval_weights, seeded
 from fnhooks.tree.spec import HookSpec, factory
-from fnhooks.wrappers import workers
+from fnhooks.wrappers import parallel, workers
 
 
 @factory
@@ -143,6 +143,7 @@ class _Evaluator:
                 returned = self.fn(model, step)
             else:
                 returned = self.fn(model)
+            returned = parallel.with_gathered_weights_copied(returned, model)
         return _Outputs(returned, emitted)
 
     def _warn_of_name_clash(self, names: Iterable[str], step: int) -> None:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.serialization import config
 
 import fnhooks as fh
+from fnhooks.base import ranks
 
 SCENARIOS = {}
 MESH = None  # 2 x 2, from the start of the job on.
@@ -167,6 +168,60 @@ def gradients_stay_sharded_if_each_batch_is_synced():
         return weight.grad.full_tensor()
 
     torch.testing.assert_close(gradients(True), gradients(False))
+
+
+@scenario
+def fsdp_under_any_wrapper_syncs_once_a_step():
+    def loss(model, batch):
+        sharded.append(isinstance(weight.grad, DTensor))
+        return mse(model, batch)
+
+    def compiled(model):
+        return torch.compile(model, backend="eager")
+
+    for wrap in (compiled, lambda model: nn.Sequential(compiled(model), nn.Identity())):
+        state, sharded = hybrid(), []
+        weight = state.model[0].weight
+        state = state.evolve(model=wrap(state.model))
+        with torch.compiler.set_stance("force_eager"):  # Only the wrapper matters, and it is quick.
+            fh.fit(state, loader(MESH["outer"]), fh.backprop(loss), accumulate=3, max_steps=1)
+        assert sharded == [False] * 3
+
+
+@scenario
+def one_rank_alone_is_refused_a_model_that_needs_the_others():
+    judge = fh.evaluate(fh.average(mse, [samples()[:]]))
+    for model in (tensor_parallel(), hybrid().model):
+        for wrapped in (model, torch.compile(model, backend="eager")):
+            alone = ranks.use_world(ranks.World(alone=True))  # As inside `main_process`.
+            with alone, pytest.raises(RuntimeError, match="leave main_process out"):
+                judge(fh.State(wrapped), 1)
+
+
+@scenario
+def a_sharded_weight_is_drawn_wherever_it_is_recorded():
+    def loss(model, batch):
+        value = mse(model, batch)
+        fh.emit("emitted", model[0].weight.detach().flatten())
+        return {"loss": value, "returned": model[0].weight}
+
+    def judge(model):
+        return {"loss": mse(model, samples()[:]), "weight": model[0].weight}
+
+    def record(state, step):
+        return state.record({"part": state.model[0].weight}), False
+
+    rows, state = [], hybrid()
+    before = whole(state.model)["0.weight"].clone()
+    media = dict.fromkeys(["emitted", "returned", "val/weight", "part"], "histogram")
+    log = fh.log(lambda step, row: rows.append(row), fh.tensorboard("board"), media=media)
+    fh.fit(state, [samples()[:]], fh.backprop(loss), fh.chain(record, fh.evaluate(judge), log))
+    after = whole(state.model)["0.weight"]
+    for row in rows:
+        assert type(row["part"]) is torch.Tensor
+        expected = [before.flatten(), before, after, after[:4]]
+        assert_same([row[name] for name in media], expected)
+    assert len(rows) == (RANK == 0)
 
 
 @scenario

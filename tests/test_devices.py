@@ -1,6 +1,7 @@
 """What a GPU changes. Each body runs on the CPU too, so it is known to be sound without one."""
 
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -9,10 +10,11 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from devices import on_each_device, state_on
+from devices import on_an_accelerator, on_each_device, state_on
 from support import (
     ROOT,
     assert_same,
+    crash_at,
     finish,
     load,
     mse,
@@ -96,6 +98,111 @@ def test_one_rank_with_its_backend_resumes_exactly(device, monkeypatch):
         dist.destroy_process_group()
 
 
+def own_step(state, batch):
+    loss = mse(state.model, fh.to_device(batch, state.model[0].weight.device))
+    with torch.autograd.set_multithreading_enabled(False):  # As the docstring of `emit` says.
+        loss.backward()
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["backprop", "accumulated", "own step", "evaluate"])
+def test_emit_records_from_a_backward_hook(device, kind):
+    def saliency(model):
+        with torch.enable_grad():
+            model(torch.ones(2, 3, device=device)).sum().backward()
+
+    state = state_on(device)
+    state.model[0].weight.register_hook(lambda grad: fh.emit("grad", grad.norm()))
+    step = own_step if kind == "own step" else fh.backprop(mse, device=device)
+    hook = fh.evaluate(saliency) if kind == "evaluate" else fh.chain()
+    state = run(hook, 1, shuffled(), step, state, accumulate=2 if kind == "accumulated" else 1)
+    assert state.metrics["val/grad" if kind == "evaluate" else "grad"] > 0
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@on_each_device
+def test_emit_in_a_full_graph_is_kept_out_of_cuda_graphs_and_records_each_step(device):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    if device == "dev":
+        pytest.skip("it has no compiler")
+    if torch.__version__ < "2.13":
+        pytest.skip("this torch hides the tag")
+
+    def layer(x):
+        fh.emit("sum", x.sum())
+        return x * 2
+
+    def compiler(graph, inputs):
+        unsafe.append(get_first_incompatible_cudagraph_node(graph))
+        return graph
+
+    torch.compiler.reset()
+    unsafe, rows = [], []
+    data = [torch.full((2,), float(n), device=device) for n in range(5)]
+    torch.compile(layer, fullgraph=True, backend=aot_autograd(fw_compiler=compiler))(data[0])
+    assert unsafe[0].target is torch.ops.fnhooks.emit.default
+    if device == "cuda":
+        compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+        log = fh.log(lambda step, row: rows.append(row["sum"]))
+        run(log, 5, data, lambda state, x: compiled(x).sum())
+        assert rows == [0, 2, 4, 6, 8]
+
+
+@on_an_accelerator
+@pytest.mark.parametrize("draws", [False, True])
+def test_an_evaluation_sets_the_devices_generator_only_if_it_has_drawn(device, draws, monkeypatch):
+    backend, calls = getattr(torch, device), []
+    name = "set_rng_state_all" if device == "cuda" else "set_rng_state"
+    monkeypatch.setattr(backend, name, calls.append)
+    monkeypatch.setattr(backend, "set_rng_state", lambda *args: calls.append(args))
+    judge = fh.evaluate(lambda model: torch.empty(1, device=device).uniform_() if draws else 0)
+    run(judge, 1, state=state_on(device))
+    assert len(calls) == draws
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["float32", "backprop", "own autocast", "weights"])
+@pytest.mark.parametrize("error", [0.01, 0.1])
+def test_the_trace_allows_for_half_precision_on_an_accelerator(device, kind, error, caplog):
+    if device == "cpu" and torch.cuda.is_initialized():
+        pytest.skip("a GPU is in use")
+
+    class Scale(torch.nn.Module):
+        """It stays on the CPU, since the second device has no kernels for autocast."""
+
+        def __init__(self, dtype):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1, dtype=dtype))
+
+        def forward(self, factor):
+            return self.weight.float() * factor
+
+    def attempt(factor, *hooks):
+        def own(state, batch):
+            with torch.autocast(device, torch.bfloat16, enabled=kind == "own autocast"):
+                return state.model(factor)
+
+        model = Scale(torch.bfloat16 if kind == "weights" else torch.float32)
+        state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0))
+        built = fh.backprop(
+            lambda model, batch: model.weight * factor, autocast=torch.bfloat16, device=device
+        )
+        hook = fh.chain(fh.at(1)(fh.checkpoint("a")), *hooks)
+        run(hook, 6, step=built if kind == "backprop" else own, state=state, resume="a")
+        assert not model._forward_pre_hooks
+
+    torch.ones(1, device=device)  # From here on, the device is in use.
+    caplog.set_level(logging.INFO, "fnhooks")
+    with pytest.raises(ZeroDivisionError):
+        attempt(1, crash_at(6))
+    is_rounding = device != "cpu" and kind != "float32" and error == 0.01
+    with contextlib.nullcontext() if is_rounding else pytest.warns(fh.InexactResume):
+        attempt(1 + error)
+    assert ("but for rounding" in caplog.text) == is_rounding
+
+
 @pytest.mark.skipif(
     not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch has no devices in Python",
@@ -127,6 +234,13 @@ def test_the_generator_follows_the_run_to_another_device(two_gpus, count):
     two_gpus.current, two_gpus.states = 0, [torch.tensor([9])] * count
     run(fh.chain(), 3, shuffled(), resume="a")
     assert two_gpus.states[0] == 1 and len(two_gpus.states) == count
+
+
+def test_of_two_devices_only_the_one_that_has_drawn_is_set(two_gpus, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda *args: calls.append(args))
+    run(fh.evaluate(lambda model: two_gpus.states.__setitem__(1, torch.tensor([7]))), 1)
+    assert calls == [(1, 1)]
 
 
 def test_the_generator_of_another_accelerator_is_saved_only_while_it_is_in_use(monkeypatch):

@@ -30,10 +30,7 @@ def capture() -> dict[str, Any]:
     """The global generators' states: torch, `random`, and accelerators and NumPy if in use."""
     states: dict[str, Any] = {"torch": torch.get_rng_state(), "random": random.getstate()}
     for device_type, backend in accelerators().items():
-        if hasattr(backend, "get_rng_state_all"):
-            states[device_type] = backend.get_rng_state_all()
-        else:
-            states[device_type] = [backend.get_rng_state()]
+        states[device_type] = _device_states(backend)
     if numpy := sys.modules.get("numpy"):
         states["numpy"] = _arrays_to_lists(numpy.random.get_state(legacy=False))
     return states
@@ -45,15 +42,39 @@ def restore(states: dict[str, Any]) -> None:
     if "random" in states:
         random.setstate(states["random"])
     for device_type in states.keys() - _HOST_GENERATORS:
-        backend: Any = getattr(torch, device_type, None)
-        device_states = states[device_type]
-        if hasattr(backend, "set_rng_state_all"):  # torch defers it until the device is first used.
-            backend.set_rng_state_all(device_states[: backend.device_count()])
-        elif backend and device_type in accelerators():
-            backend.set_rng_state(device_states[0])
+        _restore_devices(device_type, states[device_type])
     numpy = sys.modules.get("numpy")
     if numpy and "numpy" in states:
         numpy.random.set_state(states["numpy"])
+
+
+def _device_states(backend: Any) -> Any:
+    if hasattr(backend, "get_rng_state_all"):
+        return backend.get_rng_state_all()
+    return [backend.get_rng_state()]
+
+
+def _restore_devices(device_type: str, saved: Sequence[torch.Tensor]) -> None:
+    """Set only the generators that have changed, since setting one reseeds cuDNN's RNN dropout."""
+    backend: Any = getattr(torch, device_type, None)
+    has_many = hasattr(backend, "set_rng_state_all")
+    if has_many:
+        saved = saved[: backend.device_count()]
+    if device_type not in accelerators():
+        if has_many:  # torch defers it until the device is first used.
+            backend.set_rng_state_all(saved)
+        return
+    pairs = zip(saved, _device_states(backend), strict=False)
+    changed = [index for index, (old, new) in enumerate(pairs) if not torch.equal(old, new)]
+    if not changed:
+        return
+    if not has_many:
+        backend.set_rng_state(saved[0])
+    elif len(changed) == len(saved):
+        backend.set_rng_state_all(saved)
+    else:
+        for index in changed:
+            backend.set_rng_state(saved[index], index)
 
 
 @contextlib.contextmanager
@@ -102,6 +123,9 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     elif hasattr(generator, "bit_generator"):
         generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        if not torch.equal(generator.get_state(), state):  # It may be a device's global one.
+            generator.set_state(state)
     else:
         generator.set_state(state)
 

@@ -34,6 +34,7 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.spec import factory
 from fnhooks.tree.triggers import Trigger
+from fnhooks.wrappers.tensors import local_shard
 
 _REDUCTIONS = ("mean", "sum", "rate", "last")
 _RESERVED_COLUMNS = ("step", "epoch", "epoch_fraction")
@@ -337,7 +338,7 @@ class _Log:
         media = {}
         for name, kind in self._options.media_kinds.items():
             if name in values and name in state.metrics:
-                media[name] = Media(kind, state.metrics[name])
+                media[name] = Media(kind, local_shard(state.metrics[name]))
         return media
 
     def _reduced_values(self, state: State, window: Window) -> dict[str, Any]:

@@ -34,16 +34,15 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from fnhooks import metrics
-from fnhooks.base import fingerprints, ranks, rng
+from fnhooks.base import fingerprints, ranks
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import logger
 from fnhooks.base.resume_status import EXTRAS_REMEDY
 from fnhooks.context import RunContext, context_of
 from fnhooks.data.feed import BatchRecorder
 from fnhooks.resume import optimizer_settings
+from fnhooks.resume.precision import Precision
 from fnhooks.run.runtime import Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import State, has_ended
@@ -215,15 +214,20 @@ class TraceChecker:
         self.saved_limits = (saved["max_steps"], saved.get("max_counts", {}))
         self.steps_verified = 0  # Those that had the same loss on all ranks.
         self.saw_rounding = False
+        self.precision = Precision(context.compute_dtypes)
 
     def start(self) -> None:
         self.status.has_trace = bool(self.expected)
         self.status.has_traced_steps = any(step.losses is not None for step in self.expected)
+        if self.status.has_traced_steps:
+            self.run.enter(self.precision.forward_hooks)
+            Scope(self.run).on_start(self.precision.watch)
         self.recorder.watchers.add(self)
         self.run.on_next_step(self._after_step)
         self.run.callbacks.on_stop.append(self._conclude)
 
     def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
+        self.precision.forward_hooks.close()
         index = state.step - self.first_step
         comparison = _Comparison()
         if index < len(self.expected):
@@ -278,7 +282,8 @@ class TraceChecker:
             new = actual_numbers[name]
             # A long schedule moves very little in a step. But a rate that is computed from the
             # loss or the gradients shares their rounding.
-            is_rounded = self.saw_rounding and math.isclose(old, new, rel_tol=_tolerance(None))
+            tolerance = self.precision.tolerance()
+            is_rounded = self.saw_rounding and math.isclose(old, new, rel_tol=tolerance)
             if math.isclose(old, new, rel_tol=1e-9) or is_rounded:
                 continue
             limits = (self.run.state.max_steps, self.run.state.max_counts)
@@ -312,7 +317,8 @@ class TraceChecker:
             both_nan = old != old and new != new
             if old == new or both_nan:
                 continue
-            if not math.isclose(old, new, rel_tol=_tolerance(actual[name]), abs_tol=1e-7):
+            tolerance = self.precision.tolerance(actual[name])
+            if not math.isclose(old, new, rel_tol=tolerance, abs_tol=1e-7):
                 return _Comparison(
                     difference=f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses "
                     f"something that is not saved, such as a counter or a hidden state: "
@@ -372,10 +378,3 @@ class TraceChecker:
 
 def _first_text(texts: Iterable[str | None]) -> str | None:
     return next((text for text in texts if text), None)
-
-
-def _tolerance(loss: Any) -> float:
-    """How far kernels that are not deterministic may move a loss within a few steps."""
-    if isinstance(loss, torch.Tensor) and metrics.is_half(loss):
-        return 4 * torch.finfo(loss.dtype).eps
-    return 2e-3 if rng.accelerators() else 2e-5

@@ -36,7 +36,7 @@ from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
 from fnhooks.storage import weights
 from fnhooks.tree.spec import factory
-from fnhooks.wrappers import naming, parallel, tensors
+from fnhooks.wrappers import naming, nesting, parallel, tensors
 
 _NOT_STARTED = -1  # As `n_averaged`. A checkpoint that holds the average overwrites it.
 # Weights that must be cast are cast in pieces of about 1/64 of the model, to save memory.
@@ -86,7 +86,7 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bo
 
 
 def _followed_model(state: State, model_name: str | None) -> Any:
-    return naming.unwrapped(weights.pick_model(state, model_name))
+    return nesting.unwrapped(weights.pick_model(state, model_name))
 
 
 def _keep_average(scope: Scope, name: str, model: nn.Module) -> AveragedModel | SwappedAverage:

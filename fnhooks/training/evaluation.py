@@ -238,6 +238,8 @@ def eval_context(*models: Any) -> Iterator[None]:
         undo.callback(_in_eval_context.reset, token)
         undo.enter_context(_training_rng_preserved())
         undo.enter_context(torch.no_grad())
+        # The evaluation may turn gradients on, and `emit` in a backward hook needs this thread.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
         undo.callback(_restore_modes, modes)
         for module in _all_modules(models[-1]):
             parallel.prepare_for_evaluation(module, undo)

@@ -23,6 +23,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, extras, ranks, rng
 from fnhooks.base.kinds import by_name, modules_by_name
 from fnhooks.base.messages import describe, warn
+from fnhooks.context import context_of
 from fnhooks.current import advise_once, collecting, step_values, warn_once
 from fnhooks.data.feed import Group
 from fnhooks.metrics import MetricWeights
@@ -160,9 +161,11 @@ class _Backprop:
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
         scope = scope_of(state)  # The user's loop may have several runs open.
-        if scope is None:
-            return self._step(state, batch)
-        return call_within(scope, self._step, state, batch)
+        # On autograd's own thread for a device, `emit` in a backward hook would find no run.
+        with torch.autograd.set_multithreading_enabled(False):
+            if scope is None:
+                return self._step(state, batch)
+            return call_within(scope, self._step, state, batch)
 
     def _step(self, state: State, batch: Any) -> dict[str, Any]:
         optimizers = self._optimizers(state)
@@ -219,6 +222,8 @@ class _Backprop:
         is_first_step = scope is not None and state.step == scope.first_step
         if not self.warned_of_eval_mode:
             self._warn_of_eval_mode(state, check_parts=is_first_step)
+        if self.autocast is not None:
+            context_of(scope).compute_dtypes.add(self.autocast)
         if scope is not None and self.scaler is not None:
             is_saved = self.scaler in scope.state.extras.values()
             if not is_saved:  # A resume needs its scale.
@@ -282,13 +287,15 @@ class _Backprop:
             with torch.autocast(self._autocast_device_type(state), self.autocast):
                 result = self.loss_fn(state.model, batch)
 
-        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        values: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
         loss = values.get("loss")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TypeError(
                 "loss_fn must return a one-element tensor, or a mapping with one under 'loss', "
                 f"got {describe(result)}"
             )
+
+        values = dict(parallel.with_gathered_weights_copied(values, state.model))
 
         if loss_factor is not None:
             loss = metrics.widened(loss) * loss_factor

@@ -93,7 +93,13 @@ def _define_operator() -> None:
     torch.library.impl("fnhooks::emit", "default", _run_operator)
     torch.library.register_fake("fnhooks::emit", lambda *_: None)
     # Without a declared effect, the compiler would drop the operator: nothing uses its result.
-    effects._register_effectful_op(torch.ops.fnhooks.emit.default, effects._EffectType.ORDERED)
+    operator = torch.ops.fnhooks.emit.default
+    if torch.__version__ >= "2.13":
+        torch.fx.node.has_side_effect(operator)
+    else:
+        # An older inductor ignores `has_side_effect`. This way keeps the operator, but wraps it in
+        # another, which hides the tag that keeps it out of CUDA graphs.
+        effects._register_effectful_op(operator, effects._EffectType.ORDERED)
 
 
 _define_operator()

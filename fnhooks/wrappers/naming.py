@@ -19,24 +19,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from fnhooks.wrappers import parallel
-
-_DATA_PARALLEL = (DistributedDataParallel, nn.DataParallel)
+from fnhooks.wrappers import nesting, parallel
 
 # The results of `plain_names_by_path`, so that it calls a model's `state_dict` only when the
 # model's paths have changed.
 _names_cache: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
-
-
-def unwrapped(model: Any) -> Any:
-    """The module inside any DDP, `DataParallel` or `torch.compile` around the whole model."""
-    if isinstance(model, _DATA_PARALLEL):
-        return unwrapped(model.module)
-    if hasattr(model, "_orig_mod"):
-        return unwrapped(model._orig_mod)
-    return model
 
 
 def plain_name(model: Any, key: str) -> str:
@@ -45,7 +33,7 @@ def plain_name(model: Any, key: str) -> str:
     parent = model
     for part in key.split("."):
         # A user's own submodule may be called "module" too, so the parent's type decides.
-        added_by_ddp = part == "module" and isinstance(parent, _DATA_PARALLEL)
+        added_by_ddp = part == "module" and isinstance(parent, nesting.DATA_PARALLEL)
         added_by_compile = part == "_orig_mod"
         if not (added_by_ddp or added_by_compile):
             kept.append(part)

@@ -1,18 +1,20 @@
-"""What DDP and FSDP need around a training step and an evaluation."""
+"""What DDP, FSDP and tensor parallelism need around a training step and an evaluation."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from toolz import groupby
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.base import ranks
-from fnhooks.wrappers import tensors
+from fnhooks.base.kinds import modules_by_name
+from fnhooks.wrappers import nesting, tensors
 
 
 def is_fsdp2(module: Any) -> bool:
@@ -31,13 +33,22 @@ def uses_fsdp1(model: Any) -> bool:
     return any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules())
 
 
+def _outermost_parallel(model: Any) -> Any:
+    """The DDP, FSDP or the like that reduces the model's gradients, or None if there is none."""
+    for module in nesting.outside_in(model):
+        # `torch.compile` passes on the attributes of what it wraps, so the type must have this.
+        if is_fsdp2(module) or hasattr(type(module), "no_sync"):
+            return module
+    return model if hasattr(model, "no_sync") else None
+
+
 def passes_to_rebuild_buckets(model: Any) -> int:
     """After how many backward passes a new DDP regroups its gradients into buckets.
 
     With three or more ranks, the buckets decide the order in which gradients are summed, and so
     the last bits of the result. Returns 0 if no regrouping is to come, or if it changes nothing.
     """
-    ddp = getattr(model, "_orig_mod", model)
+    ddp = _outermost_parallel(model)
     if not isinstance(ddp, DistributedDataParallel) or ddp._has_rebuilt_buckets:
         return 0
     if ddp.process_group.size() <= 2:
@@ -52,6 +63,7 @@ def passes_to_rebuild_buckets(model: Any) -> int:
 @contextlib.contextmanager
 def without_sync(model: Any) -> Iterator[None]:
     """Keep DDP and FSDP2 from reducing gradients within the block, as accumulation wants."""
+    model = _outermost_parallel(model)
     if is_fsdp2(model):
         model.set_requires_gradient_sync(False)
         try:
@@ -86,7 +98,9 @@ def clip_grad_norm(parameters: list[Any], max_norm: float) -> Any:
 
 
 def prepare_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:
-    """Prepare a DDP or FSDP2 module for an evaluation. Closing `undo` readies it for training."""
+    """Prepare one module of a model for an evaluation. Closing `undo` readies it for training."""
+    if ranks.world().alone and _needs_other_ranks(module):
+        raise RuntimeError("a sharded model needs all ranks; leave main_process out")
     if isinstance(module, DistributedDataParallel):
         # DDP broadcasts its buffers in `forward`. That would hang if the ranks ran different
         # numbers of forward passes, so we do it once here instead.
@@ -96,6 +110,39 @@ def prepare_for_evaluation(module: Any, undo: contextlib.ExitStack) -> None:
         undo.callback(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
         ddp.require_forward_param_sync = False
     elif is_fsdp2(module):
-        if ranks.world().alone:
-            raise RuntimeError("a sharded model needs all ranks; leave main_process out")
         undo.callback(module.reshard)
+
+
+def _needs_other_ranks(module: nn.Module) -> bool:
+    """Whether FSDP2 or tensor parallelism makes this module's forward pass wait for other ranks."""
+    return is_fsdp2(module) or any(map(tensors.is_split, module.parameters(recurse=False)))
+
+
+def with_gathered_weights_copied(value: Any, model: Any) -> Any:
+    """A metric, or a mapping of them, that can still be read after FSDP2 has resharded `model`.
+
+    Around a forward pass, a module's weights are whole tensors whose memory FSDP2 then frees.
+    Reading one after that can crash the process, so a metric that shares their memory is copied.
+    """
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
+        return value
+    if isinstance(value, Mapping):
+        return {name: with_gathered_weights_copied(item, model) for name, item in value.items()}
+    if _is_plain_array(value) and value.untyped_storage().data_ptr() in _gathered_addresses(model):
+        return value.detach().clone()
+    return value
+
+
+def _is_plain_array(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, nn.Parameter)
+    return is_plain and value.layout == torch.strided and value.numel() > 1
+
+
+def _gathered_addresses(model: Any) -> set[int]:
+    """Where the weights are that FSDP2 has gathered at this moment."""
+    addresses = set()
+    for root in modules_by_name(model).values():
+        if any(map(is_fsdp2, root.modules())):
+            for parameter in filter(_is_plain_array, root.parameters()):
+                addresses.add(parameter.untyped_storage().data_ptr())
+    return addresses

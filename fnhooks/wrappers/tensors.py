@@ -27,6 +27,14 @@ def is_sharded(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def is_split(value: Any) -> bool:
+    """Whether `value` is a `DTensor` of which other ranks hold parts that this rank lacks."""
+    if not is_sharded(value):
+        return False
+    dimensions = zip(value.placements, value.device_mesh.shape, strict=True)
+    return any(size > 1 and not placement.is_replicate() for placement, size in dimensions)
+
+
 def local_shard(tensor: Any) -> Any:
     """This rank's shard of a sharded tensor. Any other tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor

@@ -1,0 +1,40 @@
+"""Find a model inside its wrappers, which may be nested in any order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+DATA_PARALLEL = (DistributedDataParallel, nn.DataParallel)
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside any DDP, `DataParallel` or `torch.compile` around the whole model."""
+    if isinstance(model, DATA_PARALLEL):
+        return unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):
+        return unwrapped(model._orig_mod)
+    return model
+
+
+def outside_in(model: Any) -> Iterator[Any]:
+    """Yield the model, what it wraps, what that wraps, and so on.
+
+    Any module counts as a wrapper if just one of its children has parameters. That covers
+    `torch.compile`, DDP, activation checkpointing, and a user's module that adds a loss.
+    """
+    yield model
+    if not isinstance(model, nn.Module):
+        return
+    with_parameters = filter(_has_parameters, model.children())
+    first = next(with_parameters, None)
+    second = next(with_parameters, None)
+    if first is not None and second is None:
+        yield from outside_in(first)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
