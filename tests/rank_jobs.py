@@ -667,7 +667,7 @@ class StallingAtThirdBatch(Plain):
 def a_stalled_worker_gets_the_time_out_of_the_training_group():
     data = loader(StallingAtThirdBatch(40), num_workers=1)
     hook = fh.chain(noting([]), fh.pause_on_signal())
-    check_times_out("worker", 1.6, hook, data=data, step=fh.backprop(mse))
+    check_times_out("worker", 1.625, hook, data=data, step=fh.backprop(mse))
 
 
 @scenario
@@ -676,7 +676,7 @@ def a_stalled_step_gets_the_time_out_of_the_training_group():
         if state.step == 3:
             stall_on_rank_1("step")
 
-    check_times_out("step", 1.4, fh.chain(noting([]), fh.pause_on_signal()), step=step)
+    check_times_out("step", 1.375, fh.chain(noting([]), fh.pause_on_signal()), step=step)
     with fh.running(fh.State()):
         assert ranks.world().link.timeout == dist.constants.default_pg_timeout
 
@@ -684,10 +684,10 @@ def a_stalled_step_gets_the_time_out_of_the_training_group():
 @scenario
 def a_failure_to_connect_names_the_variable_that_mends_it():
     """Rank 1 has no such interface, so to rank 0 it is a rank that never joins."""
-    state = with_timeout(1.7)
+    state = with_timeout(1.75)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "nowhere0" if RANK else "lo")
-        with pytest.raises(RuntimeError, match=r"GLOO_SOCKET_IFNAME.* 1\.7 s"):
+        with pytest.raises(RuntimeError, match=r"GLOO_SOCKET_IFNAME.* 1\.75 s"):
             run(fh.chain(), 1, state=state)
         dist.barrier()
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
