@@ -3,6 +3,7 @@
 from fnhooks import legacy as _legacy
 from fnhooks.base.ranks import gather
 from fnhooks.base.resume_status import InexactResume
+from fnhooks.base.version import __version__ as __version__
 from fnhooks.checkpoints import checkpoint, restore_best, save_best
 from fnhooks.combinators import (
     at,

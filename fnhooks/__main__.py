@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 from fnhooks.base import arguments
 from fnhooks.base.formatting import clipped, format_duration, format_number, format_table
 from fnhooks.base.messages import redacted
+from fnhooks.base.version import __version__
 from fnhooks.reports import configs, sweeps
 from fnhooks.reports.record import RECORD_NAME
 from fnhooks.storage import stores
@@ -64,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--sort", metavar="COLUMN", help="sort by this column, smallest first")
     parser.add_argument("--json", action="store_true", help="print a list of the whole records")
+    parser.add_argument("--version", action="version", version=f"fnhooks {__version__}")
     return parser
 
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import importlib.metadata
 import json
 import platform
 import traceback
@@ -27,6 +26,7 @@ from fnhooks import metrics
 from fnhooks.base import arguments, notes
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe
+from fnhooks.base.version import __version__
 from fnhooks.combinators import chain, declare
 from fnhooks.context import context_of
 from fnhooks.current import advise_once, warn_once
@@ -338,7 +338,8 @@ def _describe_error(error: BaseException) -> str:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        versions["fnhooks"] = importlib.metadata.version("fnhooks")
-    return versions
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "fnhooks": __version__,
+    }
