@@ -41,9 +41,18 @@ nav:
       - writing-hooks.md
       - composing.md
       - testing.md
+      - typing.md
       - recipes.md
       - online.md
       - migrating.md
-  - reference.md
-  - benchmarks.md
-  - development.md
+  - Reference pages:
+      - reference.md
+      - messages.md
+      - run-details.md
+      - resume-details.md
+      - cluster-details.md
+      - log-details.md
+      - file-formats.md
+      - spike-rule.md
+      - benchmarks.md
+      - development.md
