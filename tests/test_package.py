@@ -21,6 +21,7 @@ PUBLIC = [
     for module in map(importlib.import_module, ("fnhooks", "fnhooks.online", "fnhooks.testing"))
     for name in module.__all__
 ]
+FULL_NAMES = sorted(f"{module.__name__}.{name}" for module, name in PUBLIC)
 
 CORE = ("base", "state", "schedules", "tree", "combinators")
 WARNERS = ("warn", "warn_once", "advise_once", "inexact", "suspect")
@@ -60,17 +61,30 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in slugs, f"{page.name}: {anchor}"
 
 
-def test_the_reference_has_every_public_name_and_its_docstring_every_argument():
+def test_the_reference_has_one_plain_line_for_each_public_name_and_the_core_first():
     reference = (ROOT / "docs" / "reference.md").read_text()
+    entry = re.compile(r"^- `([\w.]+)`: [A-Z].*\.$", re.M)
+    assert sorted(f"fnhooks.{name}" for name in entry.findall(reference)) == FULL_NAMES
+    assert ":::" not in reference
+    first_section = reference.split("\n## ")[1]
+    assert first_section.startswith("The core") and len(entry.findall(first_section)) == 10
+
+
+def test_the_api_page_has_each_public_name_and_hides_the_methods_of_trigger():
+    api = (ROOT / "docs" / "api.md").read_text()
+    assert sorted(re.findall(r"^::: (.*)", api, re.M)) == FULL_NAMES
+    assert "::: fnhooks.Trigger\n    options:\n      members: false\n" in api
+
+
+def test_the_docstring_of_every_public_function_has_every_argument():
     for module, name in PUBLIC:
-        assert f"::: {module.__name__}.{name}\n" in reference, name
         if inspect.isfunction(value := getattr(module, name)):
             for argument in inspect.signature(value).parameters:
                 assert re.search(rf"^ +\**{argument}: ", value.__doc__, re.M), f"{name}: {argument}"
 
 
 def test_every_warning_can_be_found_by_its_words():
-    listed = (ROOT / "docs" / "reference.md").read_text().partition("## Warnings")[2]
+    listed = (ROOT / "docs" / "messages.md").read_text()
     for path in (ROOT / "fnhooks").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
