@@ -184,7 +184,12 @@ class _BestSaver:
         metric = self.metric
         latest = read_to_decide(state, metric, "save_best")
         if best_files.is_of_replaced_weights(context_of(self.scope), state, metric, latest):
-            _log_info("%s=%.6g is of weights that have been replaced", metric, latest.value)
+            _log_info(
+                "%s=%.6g is of weights that have been replaced, as by roll_back, so save_best "
+                "ignores it",
+                metric,
+                latest.value,
+            )
             return best_files.passed_over(state, metric, latest), False
 
         is_of_live_weights = latest.step == state.step

@@ -125,7 +125,8 @@ class _Evaluator:
                     raise
                 warn(
                     f"the evaluation at step {step} lost a loader's worker, and is started once "
-                    f"more; what it counts outside its result is counted again. It was: {error}"
+                    "more; a side effect of the evaluation, such as adding to a counter, happens "
+                    f"again. The error was: {error}"
                 )
             workers.drop_dead_workers()
             return self._evaluate(state, step)

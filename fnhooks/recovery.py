@@ -97,8 +97,9 @@ class _RollBack:
             return state, False
         if len(stretches) >= self.limit:
             raise RuntimeError(
-                f"roll_back has gone back limit={self.limit} times, at steps {earlier_steps}, "
-                "and is asked again. Look at the data and the rate, or raise the limit"
+                f"roll_back has gone back limit={self.limit} times, at steps {earlier_steps}, and "
+                "its trigger has fired again. Check the data and the learning rate, or raise the "
+                "limit"
             )
         to_step = self._load_first_usable(state)
         if to_step is None:

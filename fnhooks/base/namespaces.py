@@ -181,7 +181,8 @@ class Origins:
                 where = "extras" + "".join(f"[{key!r}]" for key in path)
                 raise TypeError(
                     f"cannot save {where}: a resume could not make a {type(value).__name__}, and "
-                    "none was there as the run began. Put one there before fit, or use plain data"
+                    "there was none to load into when the run began. Put one there before fit, or "
+                    "use plain data"
                 )
 
 

@@ -71,14 +71,21 @@ def _has_ipython() -> bool:
 def _edit_in_shell(state: State, shell: str) -> State:
     """Open the shell, and return the state that the user has left in the variable `state`."""
     if not _has_terminal():
-        warn(f"no terminal for debug_shell at step {state.step}")
+        warn(
+            f"no terminal for debug_shell at step {state.step}. Training goes on. To get a shell, "
+            "run the job in the foreground of a terminal, such as one in tmux"
+        )
         return state
     variables: dict[str, Any] = {"state": state, "step": state.step}
     _interact(shell, variables)
     edited = variables.get("state")
     if isinstance(edited, State) and edited.step == state.step:
         return edited
-    warn(f"state must stay this step's State, got {describe(edited)}; ignored")
+    warn(
+        f"state must stay this step's State, got {describe(edited)}; ignored. Training goes on "
+        "with the state from before the shell. Assign to `state` only a state that is made from "
+        "it, such as state.evolve(...)"
+    )
     return state
 
 

@@ -54,7 +54,11 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         if threading.current_thread() is not threading.main_thread():
-            warn("pause_on_signal works on the main thread only; training goes on")
+            warn(
+                "pause_on_signal works on the main thread only; training goes on, but a signal "
+                "will not pause it. Call fit on the main thread, or use stop_on_cancel(token, "
+                "pause=True)"
+            )
             yield no_op
             return
         pause = _SignalPause(scope, watched, reraise)

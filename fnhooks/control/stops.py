@@ -131,7 +131,10 @@ def take_flag_file(path: Path) -> bool:
     try:
         path.unlink(missing_ok=True)
     except OSError as error:
-        warn(f"remove {path} yourself: {error}")
+        warn(
+            f"remove {path} yourself: {error}. The file has taken effect, and will do so again for "
+            "as long as it is there"
+        )
     return True
 
 

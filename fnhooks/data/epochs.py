@@ -41,14 +41,16 @@ def warn_if_epoch_is_stuck(data: Any, data_parts: DataParts) -> None:
     if stuck_part is not None:
         warn(
             f"set_epoch cannot reach the copies of {type(stuck_part).__name__} in persistent "
-            "workers, so every epoch is the first; use persistent_workers=False"
+            "workers, so every epoch is the first; use persistent_workers=False. Persistent "
+            "workers keep their own copy of the data, which never learns the new epoch"
         )
         return
     samplers = [part for part in data_parts.parts if isinstance(part, DistributedSampler)]
     if samplers and all(map(_shuffles_as_in_epoch_0, samplers)) and not loaders.is_stateful(data):
         warn(
             f"set_epoch cannot reach the DistributedSampler in {type(data).__name__}, so every "
-            "epoch has one order; pass the epoch on in your own set_epoch"
+            "epoch has one order; pass the epoch on in your own set_epoch, by calling "
+            "sampler.set_epoch(epoch) there"
         )
 
 

@@ -278,7 +278,11 @@ class Feed:
             expected_length = min(self.length or 0, self._epoch_length or 0)
             ended_early = cursor.last_epoch_length < expected_length
             if ended_early and self._looks_ahead and state.step > self._scope.first_step:
-                warn("the data ended before its len(), so every_epoch ran after the step's hooks")
+                warn(
+                    "the data ended before its len(), so every_epoch ran after the step's hooks. "
+                    "Make the data's __len__ return the number of batches that it yields, or "
+                    "remove that method"
+                )
             stop = _RAN_OUT if self.is_one_shot else None
             return EpochBoundary(cursor.epoch, stop, fires_hooks=not self.is_live)
         if state.step and (self.is_one_shot or isinstance(cursor.data, Iterator)):

@@ -47,7 +47,8 @@ def warn_if_ended_run_had_other_length(
     if saved.length not in (None, cursor.length) and not status.warned:
         status.inexact(
             f"the data had {saved.length} batches and now has {cursor.length}, but the result is "
-            "that of the run which has ended. Give a new run a folder of its own"
+            "that of the run which has ended. The checkpoint in resume= is of a finished run, so "
+            "nothing was trained on this data. Give a new run a folder of its own"
         )
 
 
@@ -65,7 +66,11 @@ def _for_other_length(saved: Position, cursor: Cursor, status: ResumeStatus) -> 
     if not saved.batches_taken:
         status.intended_change = "the data has another length"
         return attrs.evolve(position, prefetch=None)
-    status.inexact(f"the data had {saved.length} batches and now has {cursor.length}")
+    status.inexact(
+        f"the data had {saved.length} batches and now has {cursor.length}. The rest of this epoch "
+        "therefore differs from an unbroken run. To avoid that, change the data at the end of an "
+        "epoch"
+    )
     return attrs.evolve(position, batch_offset=0, rank_offset=0)
 
 
@@ -128,7 +133,11 @@ def _for_other_ranks(saved: Position, cursor: Cursor, status: ResumeStatus) -> P
     old = saved.sharding
     new = cursor.sharding
     if old and new and old.has_same_order(new) and saved.batch_sizes:
-        status.inexact(f"{change}; the samples are the same, and the bits are not")
+        status.inexact(
+            f"{change}; the samples are the same, and the bits are not. Training goes on with the "
+            "samples that were left, but random draws and rounding differ, so the results will "
+            "not equal those of an unbroken run"
+        )
         if not saved.batches_taken:
             return epoch_begin
         samples_per_rank = _samples_taken(saved, saved.batch_sizes[0] or 0)

@@ -304,4 +304,7 @@ def check_is_json_lines(path: Path) -> None:
             f"{example!r}. If it is one JSON array or is indented, save it as lines again "
             "(with pandas: to_json(orient='records', lines=True)), or move it away"
         )
-    warn(f"{path} has {len(damaged)} line(s) that are no rows, such as {example!r}")
+    warn(
+        f"{path} has {len(damaged)} line(s) that are no rows, such as {example!r}. A row is a JSON "
+        "object with the key 'step'. Correct or delete those lines"
+    )

@@ -94,7 +94,7 @@ def read_record(path: Location) -> dict[str, Any]:
     record: dict[str, Any] = content if isinstance(content, dict) else {}
     for key, expected_type in _REQUIRED_KEYS.items():
         if key not in record or not isinstance(record[key], expected_type):
-            raise ValueError(f"its {key!r} is missing, or of another kind")
+            raise ValueError(f"its {key!r} is missing, or has the wrong type")
     entries = [*record["attempts"], *record["best"].values()]
     if not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("its 'attempts' and 'best' must hold objects")
@@ -184,9 +184,9 @@ class _Recorder:
         )
         warn_once(
             notes.CONFIG,
-            f"the config differs from that of the run which is resumed: {listed}. "
-            "The script's is recorded once a step is taken. "
-            "If this is a new run, give it a new folder, in resume= too",
+            f"the config differs from that of the run which is resumed: {listed}. The script's "
+            "config is recorded once a step is taken. If this is a new run, give it a new "
+            "folder, in resume= too",
         )
 
     def _starts_a_branch(self) -> bool:

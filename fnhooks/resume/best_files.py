@@ -174,7 +174,10 @@ class BestFiles:
         if best_of_run is None or self.best is None:
             return
         if self.best.step != best_of_run.step and self.best.step > self.scope.first_step:
-            message = "fnhooks: %s holds %s=%.6g of step %d, from an attempt that was cut"
+            message = (
+                "fnhooks: %s holds %s=%.6g of step %d, from an attempt that was cut. That attempt "
+                "was interrupted, and the resumed run has not saved a better value"
+            )
             logger.warning(message, self.path, self.metric, self.best.value, self.best.step)
 
     def path_for(self, latest: MetricValue, is_best_of_run: bool) -> Location | None:
@@ -307,7 +310,7 @@ def sound_runners_up(
         try:
             header = files.read_checked_header(path)
         except files.DamagedFile as error:
-            warn(f"{error}; restore_best does without it")
+            warn(f"{error}; restore_best does without it, and uses the best files that remain")
             continue
         is_parents = is_from_before_the_branch(header["step"], Scope.current())
         is_of_this_history = header.get("run_id") in run_ids or is_parents
@@ -363,8 +366,11 @@ def files_of_this_attempt(
     if lacks_the_best or (average and lacks_a_runner_up):
         status.inexact(
             f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
-            f"that was cut has replaced them in {path.parent}, or they were lost. It uses those "
-            f"that are there, of step {runners_up.get(source, header['step'])}"
+            f"that was cut has replaced them in {path.parent}, or they were lost. That is, "
+            "save_best chose weights whose file is gone, or was overwritten before the run was "
+            "interrupted. restore_best uses those that are there, of step "
+            f"{runners_up.get(source, header['step'])}. To prevent this, save a checkpoint at each "
+            "evaluation, or raise save_best's keep="
         )
     if not average:
         return FilesToRestore(source, [])

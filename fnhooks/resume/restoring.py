@@ -67,8 +67,8 @@ def _entry_for_another_world_size(
     entries = saved["ranks"]
     if per_rank.has_rank_weights(saved):
         raise ValueError(
-            f"{path} holds other weights for each of {len(entries)} ranks, as in a pipeline, "
-            f"so it needs as many to resume, got {world.size}"
+            f"{path} holds other weights for each of {len(entries)} ranks, as in a pipeline, so a "
+            f"resume needs that many ranks, got {world.size}"
         )
     context.former_memories.extend((saved | entry)["memory"] for entry in entries)
     position = entries[0]["data"]
@@ -86,8 +86,9 @@ def _warn_of_values_left_out(entries: list[dict[str, Any]], status: ResumeStatus
     names = [entry["too_large"] for entry in entries if "too_large" in entry]
     if names:
         status.inexact(
-            f"the ranks differed in more than 256 MB, most of all in {names[0]}, "
-            "so they go on with rank 0's models, optimizers and extras"
+            f"the ranks differed in more than 256 MB, most of all in {names[0]}, so they go on "
+            "with rank 0's models, optimizers and extras. An earlier release wrote this "
+            "checkpoint, and left out the other ranks' values"
         )
 
 

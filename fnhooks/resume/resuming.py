@@ -189,7 +189,11 @@ class Resumption:
         extras = self.run.state.extras
         for name in sorted(extras.keys() - saved["extras"].keys() - told):
             if not isinstance(extras[name], OptionalExtra):
-                warn(f"{path} does not hold {name!r}; it starts afresh")
+                warn(
+                    f"{path} does not hold {name!r}; it starts afresh. That entry of "
+                    "State(extras=...) keeps the value that the script gave it. If you have "
+                    "renamed it, give it its old name"
+                )
         if saved.get("unsaved"):
             self.context.resume_status.inexact(
                 f"the state_dict of {', '.join(saved['unsaved'])} is empty, so what it has "
@@ -201,7 +205,8 @@ class Resumption:
         if any(parallel.passes_to_rebuild_buckets(model) for model in models):
             self.context.resume_status.suspect(
                 "on three or more ranks, a new DDP sums its first gradients in another order, "
-                "which changes the last bits. backprop() makes up for that"
+                "which changes the last bits. backprop() makes up for that, so use it as the "
+                "training step"
             )
 
     def _restore_rng(self) -> None:

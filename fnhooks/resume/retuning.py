@@ -228,7 +228,8 @@ class Retuner:
         if groups and ranks.is_main():
             logger.warning(
                 "fnhooks: the rate stays at %g, where a rate function that the script no longer "
-                "has left it. Pass retune=True to use the script's rate",
+                "has left it. The saved run set its learning rate with lr_schedule(function). "
+                "Pass retune=True to use the script's rate",
                 float(groups[0]["lr"]),
             )
 
@@ -238,7 +239,7 @@ class Retuner:
             f"saved {describe(change.saved)}, given {describe(change.from_script)}"
             for change in changes
         )
-        remedy = "Pass retune=True to use the script's"
+        remedy = "Pass retune=True to use the script's settings"
         if self.is_branch and any(change.owner in self.script_state_dicts for change in changes):
             remedy += ", or give a scheduler a new name= to begin it at this step"
         warn(

@@ -92,7 +92,10 @@ def replay(scope: Scope, groups: list[ReplayedGroup], schedulers: list[ReplayedS
     for rate, other_rate in zip(rates, other_rates, strict=True):
         if not math.isclose(rate, other_rate, rel_tol=1e-6):
             scheduler, _ = plan.untimed[0]
-            raise UnknownRate(scheduler, "that depends on when it was stepped beside the others")
+            raise UnknownRate(
+                scheduler,
+                "the rate depends on the order in which it and the other schedulers were stepped",
+            )
 
 
 def _rates_after(
@@ -131,7 +134,11 @@ def _plan(scope: Scope, schedulers: list[ReplayedScheduler]) -> _Plan:
         if optim.is_plateau(scheduler) and (reductions is not None or not scheduler.last_epoch):
             plan.timelines.append(functools.partial(_reducing, scheduler, reductions or ()))
         elif optim.takes_metric(scheduler):
-            raise UnknownRate(scheduler, "the checkpoint does not say what it has done so far")
+            raise UnknownRate(
+                scheduler,
+                "it follows a metric, and the checkpoint does not say how it has changed the "
+                "rate so far",
+            )
         elif hook_schedules is not None or step_count == last_step:
             schedules = hook_schedules or [Every(1)]
             for schedule in schedules:

@@ -352,7 +352,7 @@ class TraceChecker:
         if not self.status.has_traced_steps:
             if self.status.replay_differed:
                 return "the replay gave another batch"
-            return "no steps were noted after its checkpoint"
+            return "no steps were noted after its checkpoint, so there is nothing to compare with"
         if not self.steps_verified:
             return "the step returns no loss to compare"
         if self.steps_verified == 1 and state.optimizer is not None:

@@ -118,7 +118,8 @@ def _warn_if_triggers_differ(paths: list[HookPath]) -> None:
     if any(triggers != step_triggers[0] for triggers in step_triggers):
         warn(
             f"{describe(spec)} stands under different triggers, and both count in the memory "
-            f"{spec.key!r}. Give one a name= of its own, or join the triggers with |"
+            f"{spec.key!r}. Both uses would advance one counter, such as the patience of "
+            "early_stop. Give one a name= of its own, or join the triggers with |"
         )
 
 

@@ -207,7 +207,11 @@ def _list_places(places: list[Location], run_folders: folders.RunFolders) -> lis
             has_checkpoint = any(contents.run_id for contents in listed)
             if place in run_folders.saved_to() or not has_checkpoint:
                 raise
-            warn(f"cannot see whether {place} has a newer checkpoint: {error}")
+            warn(
+                f"cannot see whether {place} has a newer checkpoint: {error}. The run resumes from "
+                "the checkpoints that it can see. If that folder may have a newer one, start the "
+                "job again when it can be read"
+            )
             listed.append(_Contents(run_id=None, steps=[]))
     return listed
 

@@ -71,7 +71,10 @@ def _flocked(path: Path, open_flags: int, folder: Path) -> Iterator[int]:
             _lock_or_raise(descriptor, folder)
         except OSError as error:  # The file system has no locks.
             if path != folder:
-                warn(f"cannot lock {folder}: {error}")
+                warn(
+                    f"cannot lock {folder}: {error}. Training goes on, but nothing keeps a second "
+                    "run out of this folder, so make sure that only one uses it"
+                )
         yield descriptor
     finally:
         if descriptor in _open_descriptors:  # A forked child has closed it already.

@@ -196,7 +196,10 @@ def reordered(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -
             "Add a later group under once_reached(step), so that a resume adds it too"
         )
     if None in order:
-        raise ValueError(f"its optimizer holds other parameters; number {order.index(None)} is new")
+        raise ValueError(
+            f"its optimizer holds other parameters; its parameter number {order.index(None)} is "
+            "new since the checkpoint"
+        )
 
     saved_keys = _keys(saved_groups)
     key_by_position = {
@@ -308,7 +311,10 @@ def check_shapes(optimizer: Any, stored: dict[str, Any]) -> None:
                 continue
             shape = list(moments[key].shape)
             if len(shape) == parameter.ndim and shape != list(parameter.shape):
-                raise ValueError(f"its optimizer's {key} number {index} is of shape {shape}")
+                raise ValueError(
+                    f"its optimizer's {key} number {index} is of shape {shape}, but that parameter "
+                    f"has shape {list(parameter.shape)}"
+                )
 
 
 # Loading

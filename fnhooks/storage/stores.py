@@ -133,7 +133,10 @@ def _check_url_is_writable(folder: Url) -> None:
     is_listed = probe.name in folder.names()
     probe.unlink()
     if not is_listed:
-        raise ValueError(f"folder must list what is written to it, but {folder} does not")
+        raise ValueError(
+            f"folder must list what is written to it, but {folder} does not: a test file that was "
+            "written there is missing from its listing, so a resume could not find the checkpoints"
+        )
 
 
 def _make_writable_folder(folder: Path) -> None:

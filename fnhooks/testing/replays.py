@@ -179,8 +179,8 @@ def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
             guesses.append(f"{name!r} as NaN")
     if guesses:
         warn(
-            f"every row of {path} has every column, so null may be NaN or no value. It is read in "
-            f"{', '.join(guesses)}; to decide yourself, pass the rows as mappings"
+            f"every row of {path} has every column, so null may be NaN or no value. replay reads a "
+            f"null in {', '.join(guesses)}; to decide yourself, pass the rows as mappings"
         )
     return sparse
 

@@ -106,7 +106,10 @@ def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
         return optimizers
     if name is None or name not in optimizers:
         names = [key for key in optimizers if key]
-        raise ValueError(f"the state must hold the optimizer, got optimizer={name!r} and {names}")
+        raise ValueError(
+            f"the state must hold the optimizer, got optimizer={name!r} and a state whose "
+            f"optimizers are named {names}"
+        )
     return {name: optimizers[name]}
 
 

@@ -345,7 +345,7 @@ class _Backprop:
             warn_once(
                 "skipped",
                 f"step {state.step + 1} was skipped, since its loss or a gradient is not finite. "
-                "Later ones are only recorded, as `skipped`",
+                "Later skipped steps give no warning, and are recorded in the metric `skipped`",
             )
         self._count_skip(state)
         if self.scaler is not None and optimizers:

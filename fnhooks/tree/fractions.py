@@ -31,7 +31,7 @@ _WHAT_IS_NEEDED = {
 
 def exact_fraction(name: str, value: Any, most: float = 1) -> Fraction:
     """The fraction that the user meant: 0.1 is a tenth, and `1 / 3` is a third."""
-    label = f"{name}, as a share,"
+    label = f"{name}, as a fraction,"
     if isinstance(value, Fraction):
         arguments.number(label, float(value), 0, most)
         return value

@@ -33,7 +33,10 @@ def of_hook(result: Any, before: State, name: object) -> tuple[State, bool]:
         )
     state = result[0]
     if state.paused and not before.paused and not stop:
-        warn(f"{name} returned state.pause(...) with False, so the run goes on; use True")
+        warn(
+            f"{name} returned state.pause(...) with False, so the run goes on; use True as the "
+            "second value, as in `return state.pause(reason), True`"
+        )
     _check_counters(state, before, name)
     return state, stop
 

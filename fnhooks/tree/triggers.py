@@ -110,7 +110,11 @@ class Trigger:
         for hook in group.hooks:
             inner = hook.trigger if isinstance(hook, HookGroup) else None
             if inner is not None and not self.possible_events & inner.possible_events:
-                raise ValueError(f"{self!r} never holds together with {hook!r}; use | or chain")
+                raise ValueError(
+                    f"{self!r} never holds at the same moment as the trigger of {hook!r}, so that "
+                    "hook would never run; join the triggers with |, or put the hooks side by "
+                    "side in chain"
+                )
         return group
 
     def __or__(self, other: Trigger) -> Trigger:
@@ -121,7 +125,10 @@ class Trigger:
         _check_is_trigger(other)
         common_events = self.possible_events & other.possible_events
         if not common_events:
-            raise ValueError(f"{self!r} and {other!r} never hold together; for either, use |")
+            raise ValueError(
+                f"{self!r} and {other!r} never hold at the same moment, so their & would never "
+                "fire; to fire at either, use |"
+            )
         return AllOf.join(self, other, common_events)
 
     def __invert__(self) -> Trigger:
@@ -133,7 +140,9 @@ class Trigger:
         return Negation(self, depth=arguments.nesting_depth("triggers", [self]))
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self!r} has no truth value; write |, & and ~ for or, and and not")
+        raise TypeError(
+            f"{self!r} has no truth value; write | for `or`, & for `and`, and ~ for `not`"
+        )
 
 
 def _check_is_trigger(value: object) -> None:
