@@ -47,6 +47,7 @@ nav:
       - migrating.md
   - Reference pages:
       - reference.md
+      - api.md
       - messages.md
       - run-details.md
       - resume-details.md
