@@ -203,7 +203,7 @@ def plan(kind):
         }
     if kind == "wide":
         work = (
-            "the wide model with the whole hook, protection, the record and the witness / by hand"
+            "the wide model with the whole hook, protection, the record and the trace / by hand"
         )
         work = work if RANKS == 1 else f"the same on {RANKS} ranks / DDP by hand with no stop flag"
         return {"ours": protected, "hand": deaf}, {work: ("ours", "hand")}
