@@ -202,9 +202,7 @@ def plan(kind):
             "digits with the whole hook / the same job in Lightning": ("ours", "lightning"),
         }
     if kind == "wide":
-        work = (
-            "the wide model with the whole hook, protection, the record and the trace / by hand"
-        )
+        work = "the wide model with the whole hook, protection, the record and the trace / by hand"
         work = work if RANKS == 1 else f"the same on {RANKS} ranks / DDP by hand with no stop flag"
         return {"ours": protected, "hand": deaf}, {work: ("ours", "hand")}
     loops = {"ours": with_fnhooks, "hand": by_hand}

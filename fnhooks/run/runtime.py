@@ -215,7 +215,8 @@ class Runtime:
         if first_owner is not owner and not are_equal(first_owner, owner):
             raise ValueError(
                 f"{describe(first_hook)} and {describe(hook)} would both use {key!r}. Give one of "
-                "them a name= of its own (or its own folder or file), or join their triggers with |"
+                "them a name= of its own (or its own folder, file or key=), or join their triggers "
+                "with |"
             )
 
     def claim_numbered(self, key: str, description: str | None = None) -> str:
