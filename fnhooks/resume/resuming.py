@@ -28,12 +28,13 @@ from fnhooks.resume import (
     optimizer_settings,
     renumbering,
     restoring,
-    retuning,
     reused_optimizers,
+    settling,
     snapshots,
     trace,
     unsaved_state,
 )
+from fnhooks.resume.comparison import Comparison
 from fnhooks.run.runtime import Runtime, new_run_id
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook, State, Stop, has_ended
@@ -141,11 +142,11 @@ class Resumption:
         self._repeat_once_reached(saved["step"])
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
-        retuner = retuning.Retuner(Scope(run), saved, first_owners, self.retune)
-        retuner.drop_replaced_schedulers(saved)
+        comparison = Comparison(Scope(run), saved, first_owners)
+        settling.drop_replaced_schedulers(comparison, saved, self.retune)
         self.unclaimed = restoring.load_objects(run.state, saved, path, self.context)
-        self._load_notes(saved, retuner.settle())
-        self._check_extras(saved, path, retuner.replaced)
+        self._load_notes(saved, settling.settle(comparison, self.retune))
+        self._check_extras(saved, path, comparison.replaced)
         self._set_origin(path, saved)
         self._restore_rng()
         if saved["step"] and ranks.world().size > 2:

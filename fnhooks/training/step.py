@@ -10,14 +10,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import torch
-from torch import nn
 
 from fnhooks import metrics
 from fnhooks.base import arguments, extras, ranks, rng
@@ -32,10 +30,11 @@ from fnhooks.resume.snapshots import SCALER_EXTRA
 from fnhooks.run.scope import Scope, call_within, scope_of
 from fnhooks.state import State
 from fnhooks.storage import optimizers as optimizer_storage
+from fnhooks.training import buffers, eval_mode
 from fnhooks.training.accumulation import accumulate_gradients
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.tree.spec import HookSpec, factory
-from fnhooks.wrappers import naming, parallel
+from fnhooks.wrappers import parallel
 from fnhooks.wrappers.tensors import all_finite
 
 # So many skipped steps in a row are not due to a bad batch, but to weights that have diverged.
@@ -172,7 +171,7 @@ class _Backprop:
         self._prepare(state, batch)  # After a resume, this can leave gradients behind.
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        saved_buffers = _save_buffers(state) if self.skip_nonfinite else []
+        saved_buffers = buffers.save(state) if self.skip_nonfinite else []
 
         values = self._compute_gradients(state, batch)
 
@@ -235,7 +234,7 @@ class _Backprop:
 
     def _warn_of_eval_mode(self, state: State, check_parts: bool) -> None:
         models = by_name(state.model).values()
-        if models and all(map(_is_wholly_in_eval_mode, models)):
+        if models and all(map(eval_mode.is_wholly_in_eval_mode, models)):
             self.warned_of_eval_mode = True
             warn("the whole model is in eval mode; call model.train()")
             return
@@ -243,7 +242,7 @@ class _Backprop:
             return
         # Another optimizer's model may be in eval mode on purpose, as a generator is for a critic.
         updated = set(_parameters(self._optimizers(state))) if self.optimizer_name else None
-        part = _part_trained_in_eval_mode(state, updated)
+        part = eval_mode.part_trained_in_eval_mode(state, updated)
         if part is not None:
             self.warned_of_eval_mode = True
             warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
@@ -259,10 +258,10 @@ class _Backprop:
         passes_needed = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
         passes_before_resume = state.step * len(batches)
         for _ in range(min(passes_needed, passes_before_resume)):
-            saved_buffers = _save_buffers(state)
+            saved_buffers = buffers.save(state)
             with rng.preserved(), extras.preserved(state.extras), collecting():
                 self._forward_backward(state, batches[0])
-            _restore_buffers(saved_buffers)
+            buffers.restore(saved_buffers)
 
     def _compute_gradients(self, state: State, batch: Any) -> dict[str, Any]:
         """Run the forward and backward passes of the step, and return its metrics."""
@@ -336,7 +335,7 @@ class _Backprop:
         state: State,
         optimizers: Collection[Any],
         loss: torch.Tensor,
-        saved_buffers: list[_SavedBuffer],
+        saved_buffers: list[buffers.SavedBuffer],
     ) -> None:
         """Undo what the forward and backward passes have done, and mark the step's metrics."""
         is_scaling = self.scaler is not None and self.scaler.is_enabled()
@@ -352,7 +351,7 @@ class _Backprop:
             self.scaler.update()
         for optimizer in optimizers:
             optimizer.zero_grad()
-        _restore_buffers(saved_buffers)
+        buffers.restore(saved_buffers)
 
         weights = _metric_weights()
         weights.skipped = True
@@ -427,65 +426,3 @@ def _has_diverged(state: State) -> bool:
     # A skipped step records no NaN loss, so this counts from the last loss that was recorded.
     skipped_in_a_row = state.step + 1 - state.recorded_at.get("loss", 0)
     return not finiteness.is_finite(state) or skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW
-
-
-class _SavedBuffer(NamedTuple):
-    module: nn.Module
-    name: str
-    buffer: torch.Tensor
-    value: torch.Tensor  # A copy of what the buffer held.
-
-
-def _save_buffers(state: State) -> list[_SavedBuffer]:
-    """Copy the buffers, such as BatchNorm's statistics, which a forward pass may change."""
-    saved = []
-    for model in modules_by_name(state.model).values():
-        for module, name, buffer in naming.buffers_with_modules(model):
-            if buffer is not None and not nn.parameter.is_lazy(buffer):
-                saved.append(_SavedBuffer(module, name, buffer, buffer.detach().clone()))
-    return saved
-
-
-def _restore_buffers(saved_buffers: list[_SavedBuffer]) -> None:
-    for saved in saved_buffers:
-        # An expanded buffer refuses to be written to, so it cannot have changed either.
-        with contextlib.suppress(RuntimeError):
-            saved.buffer.detach().copy_(saved.value)
-        setattr(saved.module, saved.name, saved.buffer)  # The module may have replaced it.
-
-
-# Noticing a model that was left in eval mode.
-
-
-def _is_wholly_in_eval_mode(model: Any) -> bool:
-    if getattr(model, "training", True):
-        return False
-    return not any(module.training for module in model.modules())
-
-
-def _part_trained_in_eval_mode(state: State, updated: set[torch.Tensor] | None) -> str | None:
-    """The name of a part that is trained with its dropout off, as a wrapped pretrained model is.
-
-    Single layers and frozen backbones do not count, since users put them in eval mode on purpose.
-    If `updated` is given, only those parameters count as trained.
-    """
-    for model in modules_by_name(state.model).values():
-        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
-        if updated is not None:
-            trained &= updated
-        for name, part in model.named_modules():
-            is_single_layer = next(part.children(), None) is None
-            if part.training or is_single_layer:
-                continue
-            trained_in_part = trained.intersection(part.parameters())
-            if not trained_in_part:
-                continue
-            holds_all_trained = trained_in_part == trained
-            if holds_all_trained or any(map(_is_disabled_dropout, part.modules())):
-                return name or type(model).__name__
-    return None
-
-
-def _is_disabled_dropout(module: nn.Module) -> bool:
-    is_dropout = "Dropout" in type(module).__name__
-    return is_dropout and bool(getattr(module, "p", 0)) and not module.training

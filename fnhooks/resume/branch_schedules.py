@@ -1,0 +1,83 @@
+"""Beginning a branch's own schedulers, such as a cool-down, at the step where it branches off.
+
+A branch resumes another run's checkpoint into a folder of its own. Say the parent had reached a
+rate of 0.05 at step 20, and the branch adds `LinearLR(optimizer, 1, 0, 10)`. The rate then falls
+from 0.05 to 0 between steps 20 and 30, as if the scheduler had been built after the load.
+"""
+
+from __future__ import annotations
+
+import math
+
+from fnhooks.base.messages import warn
+from fnhooks.resume import new_schedulers, optimizer_settings, scheduler_replay
+from fnhooks.resume.comparison import Comparison, OptimizerSetup, has_no_rate
+from fnhooks.resume.optimizer_settings import Change
+from fnhooks.wrappers import optim
+
+
+def begin(comparison: Comparison, changes: list[Change]) -> list[Change]:
+    """Put the branch's own schedulers in force. Returns the changes that are still ignored."""
+    if not comparison.replaced:
+        return changes
+    setups = comparison.setups()
+    in_force = set(optimizer_settings.schedulers(comparison.scope.state)) & comparison.replaced
+    for setup in setups:
+        if in_force & setup.schedulers.keys():
+            _take_schedulers_keys(comparison, setup)
+            _start_new_schedulers(comparison, setup)
+        elif not setup.schedulers and setup.has_rate_function:
+            _take_schedulers_keys(comparison, setup)
+            for group in setup.groups.values():
+                group.pop("scheduled_lr", None)
+    if not any(_is_stuck_at_parents_rate(comparison, setup) for setup in setups):
+        in_force = comparison.replaced  # The schedulers that were dropped have left nothing behind.
+    left = optimizer_settings.changes(
+        comparison.saved_settings, comparison.script_settings, comparison.scope.state
+    )
+    return [change for change in left if change.owner not in in_force]
+
+
+def _start_new_schedulers(comparison: Comparison, setup: OptimizerSetup) -> None:
+    new = [scheduler for name, scheduler in setup.schedulers.items() if name in comparison.replaced]
+    groups = list(setup.groups.values())
+    if len(new) == len(setup.schedulers) and not setup.has_rate_function:
+        for group in groups:  # The new schedulers go on from the rate that was reached.
+            optim.drop_factors(group)
+    starts_from_zero = has_no_rate(groups) and all(map(scheduler_replay.goes_on_from_lr, new))
+    with optim.unscaled_rates(groups):
+        for scheduler in new:
+            new_schedulers.start(scheduler)
+    if starts_from_zero:
+        warn(new_schedulers.zero_rate_message(comparison.scope.state.step))
+
+
+def _take_schedulers_keys(comparison: Comparison, setup: OptimizerSetup) -> None:
+    """Give the groups what a new scheduler had put into them, and loading has removed."""
+    cycle_has_changed = any(
+        new_schedulers.is_cycle(settings.get(name, {}))
+        for name in comparison.replaced
+        for settings in (comparison.saved_settings, comparison.script_settings)
+    )
+    for name, group in setup.groups.items():
+        from_script = comparison.script_groups[name]
+        saved = comparison.saved_settings.get(name, {})
+        if cycle_has_changed:  # A cycle, and not the user, chooses these values.
+            for key in from_script.keys() & new_schedulers.CYCLED_KEYS:
+                group[key] = from_script[key]
+                saved.pop(key, None)
+            group["initial_lr"] = comparison.script_settings[name]["lr"]
+            saved.pop("lr", None)
+        elif "initial_lr" in from_script:
+            group.setdefault("initial_lr", saved.get("lr", from_script["initial_lr"]))
+        comparison.saved_settings[name] = comparison.script_settings[name] | saved
+
+
+def _is_stuck_at_parents_rate(comparison: Comparison, setup: OptimizerSetup) -> bool:
+    """Whether nothing sets this optimizer's rates any more, and they are not the script's."""
+    if setup.schedulers or setup.has_rate_function:
+        return False
+    return any(
+        not math.isclose(float(group["lr"]), float(comparison.script_groups[name]["lr"]))
+        for name, group in setup.groups.items()
+    )
