@@ -36,7 +36,7 @@ class ResumeStatus:
     # A change that the user asked for, after which the steps must differ: "accumulate has changed".
     intended_change: str | None = None
     # Why the steps may differ although nothing is wrong: "the data is live".
-    reason_not_verified: str | None = None
+    reason_for_other_steps: str | None = None
     # Why other rates, and only those, are to be expected: "the branch has a schedule of its own".
     reason_for_other_rates: str | None = None
     # A change that would explain a difference, but may as well have nothing to do with it.

@@ -131,7 +131,7 @@ class TraceWriter:
         else:
             paused_at_the_checkpoint = self.checkpoint_id is not None and not self.steps
             if paused_at_the_checkpoint:  # The next batch may have been fetched, but no more.
-                self._remove_file()
+                self._remove_file()  # If no batch was fetched, nothing is going to replace it.
                 self.steps = [StepRecord(self.recorder.fingerprint, None)]
             self._write(operator.call)
 
@@ -191,7 +191,7 @@ class _RankReport(NamedTuple):
     comparison: _Comparison
     warned: bool
     intended_change: str | None
-    reason_not_verified: str | None
+    reason_for_other_steps: str | None
 
 
 class TraceChecker:
@@ -246,12 +246,14 @@ class TraceChecker:
         """Give all ranks the same status, and return the first difference that any has found."""
         status = self.status
         report = _RankReport(
-            comparison, status.warned, status.intended_change, status.reason_not_verified
+            comparison, status.warned, status.intended_change, status.reason_for_other_steps
         )
         reports = ranks.gather(report, "a resume's check")
         status.warned = any(report.warned for report in reports)
         status.intended_change = _first_text(report.intended_change for report in reports)
-        status.reason_not_verified = _first_text(report.reason_not_verified for report in reports)
+        status.reason_for_other_steps = _first_text(
+            report.reason_for_other_steps for report in reports
+        )
         if all(report.comparison.has_same_loss for report in reports):
             self.steps_verified += 1
         return _first_text(report.comparison.difference for report in reports)
@@ -273,7 +275,20 @@ class TraceChecker:
             comparison = self._compare_losses(expected_losses, actual_losses)
         # Another rate explains another loss, so it is the one to name.
         rate_difference = self._compare_rates(expected.rates or {}, actual.rates or {})
-        return _Comparison(difference=rate_difference) if rate_difference else comparison
+        if not rate_difference:
+            return comparison
+        if reason := self._reason_for_other_rates():
+            self.status.reason_for_other_steps = reason
+        return _Comparison(difference=rate_difference)
+
+    def _reason_for_other_rates(self) -> str | None:
+        """Why the rates may differ from the trace although nothing is wrong."""
+        if self.status.reason_for_other_rates:
+            return self.status.reason_for_other_rates
+        limits = (self.run.state.max_steps, self.run.state.max_counts)
+        if limits != self.saved_limits:  # A schedule may follow those.
+            return "the run's length has changed"
+        return None
 
     def _compare_rates(self, expected: dict[str, Any], actual: dict[str, Any]) -> str | None:
         actual_numbers = metrics.to_host(actual)
@@ -286,11 +301,6 @@ class TraceChecker:
             is_rounded = self.saw_rounding and math.isclose(old, new, rel_tol=tolerance)
             if math.isclose(old, new, rel_tol=1e-9) or is_rounded:
                 continue
-            limits = (self.run.state.max_steps, self.run.state.max_counts)
-            if limits != self.saved_limits:  # A schedule may follow those.
-                self.status.reason_not_verified = "the run's length has changed"
-            if self.status.reason_for_other_rates:
-                self.status.reason_not_verified = self.status.reason_for_other_rates
             return (
                 f"has the learning rate {new:.9g} in {name}, and had {old:.9g}. If a scheduler "
                 "sets it, give that to lr_schedule(...) or put it in State(extras=...), so that it "
@@ -304,10 +314,8 @@ class TraceChecker:
             return None
         # A batch's text and floats may be file names and durations, which differ harmlessly. They
         # count only if the losses never vary, and so could not show that a batch is another.
-        losses_are_constant = expected.losses is not None and all(
-            step.losses == expected.losses for step in self.expected
-        )
-        return fingerprints.differ(expected.batch, actual.batch, in_detail=losses_are_constant)
+        in_detail = expected.losses is not None and _losses_never_vary(self.expected)
+        return fingerprints.differ(expected.batch, actual.batch, in_detail=in_detail)
 
     def _compare_losses(self, expected: dict[str, Any], actual: dict[str, Any]) -> _Comparison:
         actual_numbers = metrics.to_host(actual)
@@ -335,8 +343,8 @@ class TraceChecker:
             return
         if status.intended_change:
             self._not_verified(status.intended_change)
-        elif difference and status.reason_not_verified:
-            self._not_verified(status.reason_not_verified)
+        elif difference and status.reason_for_other_steps:
+            self._not_verified(status.reason_for_other_steps)
         elif status.warned:  # The user has had an `InexactResume` warning already.
             status.outcome = "inexact"
         elif difference:
@@ -374,6 +382,14 @@ class TraceChecker:
         self.status.outcome = "not verified"
         if ranks.is_main():
             logger.info("fnhooks: this resume is not verified, since %s", reason)
+
+
+def _losses_never_vary(steps: list[StepRecord]) -> bool:
+    """Whether the steps have no loss, or all the same one. A single loss does not show that."""
+    first_losses = steps[0].losses
+    if first_losses and len(steps) == 1:
+        return False
+    return all(step.losses == first_losses for step in steps)
 
 
 def _first_text(texts: Iterable[str | None]) -> str | None:

@@ -83,6 +83,15 @@ def test_an_error_leaves_the_steps_so_far_and_a_pause_none(caplog):
     assert "in steps 6 to 7" in caplog.messages[0] and "not verified" in caplog.messages[1]
 
 
+def test_a_batchs_text_is_no_difference_if_one_step_with_the_same_loss_is_all_there_is(caplog):
+    def make(attempt):
+        batches = [(torch.tensor(float(index)), f"/scratch/job-{attempt}") for index in range(99)]
+        return fh.State(), batches, lambda state, batch: batch[0]
+
+    killed_and_resumed(make, kill=6)
+    assert "verified: the same as before in step 6" in caplog.text
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_it_is_on_the_disk_four_steps_after_the_checkpoint_as_a_kill_would_find_it(
     background, caplog
