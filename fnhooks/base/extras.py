@@ -96,7 +96,7 @@ def _try_load_in_place(live: Any, saved: Any) -> bool:
         live.clear()
         live.update(saved)
         return True
-    is_array = getattr(live, "ndim", 0)
+    is_array = getattr(live, "ndim", 0) > 0
     if is_array and live.shape == saved.shape and live.dtype == saved.dtype:
         live[...] = saved
         return True
@@ -155,6 +155,7 @@ def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _state_that_a_pass_may_change(extra: Any) -> Any:
+    """None for what only an update or a fetch changes. A module's parameters are left out too."""
     if isinstance(extra, LoadsInPlace | DataLoader) or hasattr(extra, "param_groups"):
         return None
     if not isinstance(extra, nn.Module):

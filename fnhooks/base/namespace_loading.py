@@ -1,4 +1,12 @@
-"""Loading the namespaces among the extras by the notes that `namespaces.py` describes."""
+"""Loading the namespaces among the extras by the notes that `namespaces.py` describes.
+
+For each path, several objects are in play:
+
+    saved     the plain value from the file
+    live      what is at that path now
+    origin    what the saved object was as the run began, if the script has kept it since
+    target    the object to fill in place, usually the origin. Without one, a new object is made
+"""
 
 from __future__ import annotations
 
@@ -27,13 +35,13 @@ class NamespaceLoader:
     untouched_ids: Collection[int] = ()  # The objects that are to stay as they are.
     # Whether to fill new objects too, since the data has just made them and may still hold them.
     fills_new_objects: bool = False
-    _results: dict[KeyPath, Any] = attrs.Factory(dict)
-    _filled: dict[int, Any] = attrs.Factory(dict)  # By id.
-    _loaded_origins: dict[KeyPath, Any] = attrs.Factory(dict)  # By their paths at the start.
+    _results_by_path: dict[KeyPath, Any] = attrs.Factory(dict)
+    _filled_by_id: dict[int, Any] = attrs.Factory(dict)
+    _results_by_origin_path: dict[KeyPath, Any] = attrs.Factory(dict)
 
     def load(self, name: str, namespace: Any, saved: dict[str, Any]) -> None:
-        self._filled[id(namespace)] = namespace
-        self._loaded_origins[(name,)] = namespace
+        self._filled_by_id[id(namespace)] = namespace
+        self._results_by_origin_path[(name,)] = namespace
         self._load_namespace(namespace, saved, (name,), namespace)
 
     def _restored(self, saved: Any, path: KeyPath, live: Any) -> Any:
@@ -41,20 +49,20 @@ class NamespaceLoader:
         if id(live) in self.untouched_ids and _is_mutable(live):
             return live
         origin_path = self.notes.kept.get(path)
-        if origin_path in self._loaded_origins:
-            return self._loaded_origins[origin_path]
+        if origin_path in self._results_by_origin_path:
+            return self._results_by_origin_path[origin_path]
         first_path = self.notes.aliases.get(path)
-        if first_path in self._results:
-            return self._results[first_path]
+        if first_path in self._results_by_path:
+            return self._results_by_path[first_path]
 
         target = self._target(saved, path, live)
         if target is not None and id(target) in self.untouched_ids:
             return target
-        self._filled[id(target)] = target
+        self._filled_by_id[id(target)] = target
         result = self._load_value(target, saved, path, live)
-        self._results[path] = result
+        self._results_by_path[path] = result
         if origin_path:
-            self._loaded_origins[origin_path] = result
+            self._results_by_origin_path[origin_path] = result
         return result
 
     def _target(self, saved: Any, path: KeyPath, live: Any) -> Any:
@@ -65,7 +73,7 @@ class NamespaceLoader:
             is_numeric = isinstance(live, torch.Tensor) or is_array(live)
             if _is_mutable(live) and (not is_numeric or nested.are_same(live, saved)):
                 target = live
-        return None if id(target) in self._filled else target
+        return None if id(target) in self._filled_by_id else target
 
     def _load_value(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
         kind, *details = self.notes.kinds.get(path, ("plain",))
@@ -75,7 +83,8 @@ class NamespaceLoader:
             return generator
         if kind == "object":
             return self._load_object(target, saved, path, live)
-        if target is None and "subclass" in (kind, *details):
+        is_subclass = kind == "subclass" or "subclass" in details
+        if target is None and is_subclass:
             target = copy.copy(self.origins.at(path))
         if kind == "namespace":
             namespace = target if namespaces.is_namespace(target) else SimpleNamespace()
@@ -113,7 +122,7 @@ class NamespaceLoader:
         attributes.update(values)
 
     def _load_object(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
-        """We cannot build an object that has a `state_dict`, so a new one needs an example."""
+        """We cannot build an object that has a `state_dict`, so we copy one that exists."""
         if not has_state_dict(target):
             target = live if has_state_dict(live) else self.origins.at(path)
             if not has_state_dict(target):  # The script no longer makes it.
@@ -123,12 +132,15 @@ class NamespaceLoader:
         target.load_state_dict(saved)
         return target
 
-    def _may_copy(self, example: Any) -> bool:
+    def _may_copy(self, instance: Any) -> bool:
         """A copy would part a scheduler from its optimizer, or a new optimizer from its module."""
-        if hasattr(example, "optimizer") or hasattr(example, "param_groups"):
+        if hasattr(instance, "optimizer") or hasattr(instance, "param_groups"):
             return False
+        return not self._an_optimizer_was_replaced()
+
+    def _an_optimizer_was_replaced(self) -> bool:
         replaced_paths = self.notes.kinds.keys() - self.notes.kept.keys()
-        return not any(hasattr(self.origins.at(path), "param_groups") for path in replaced_paths)
+        return any(hasattr(self.origins.at(path), "param_groups") for path in replaced_paths)
 
 
 def _is_mutable(value: Any) -> bool:

@@ -5,7 +5,11 @@ place, since the script may have another name for it. One that the script has re
 since it may still need the first. `Origins` remembers the objects that the run began with, and a
 save stores `Notes` beside the plain values. `namespace_loading.py` reads them.
 
-A path begins with the extra's name: `("kept", "stats", "mean")` is `kept.stats["mean"]`.
+A path begins with the extra's name: `("tracker", "stats", "mean")` is `tracker.stats["mean"]`.
+
+To support another class of value, give it a plain form in `plain_values` and a kind in `_kind_of`,
+and rebuild it in `NamespaceLoader._load_value`. What has no plain form is refused at the save, by
+`storage/encoding.py`.
 """
 
 from __future__ import annotations
@@ -27,11 +31,19 @@ from fnhooks.base.kinds import has_state_dict, is_generator
 KeyPath: TypeAlias = tuple[Any, ...]
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_EXACT_TYPES = {list, deque, dict, OrderedDict, Counter, defaultdict, set, bytearray}
+_REBUILDABLE_TYPES = {list, deque, dict, OrderedDict, Counter, defaultdict, set, bytearray}
 
 
 class Notes(NamedTuple):
-    """What the plain values do not tell, by path. A file stores it as a dict of these fields."""
+    """What the plain values do not tell, by path. A file stores it as a dict of these fields.
+
+    The kinds are:
+
+        ("parameter", "trained" or "frozen")    ("trained",), for a tensor that requires grad
+        ("generator", library, ...)             ("scalar", NumPy's dtype)
+        ("object",), which has a state_dict     ("subclass",) of a container
+        ("namespace",)                          ("namespace", "subclass")
+    """
 
     kept: dict[KeyPath, KeyPath]  # Where the object was as the run began.
     aliases: dict[KeyPath, KeyPath]  # The first path that leads to the same new object.
@@ -175,7 +187,7 @@ class Origins:
     def check_can_come_back(self, extras: Mapping[str, Any]) -> None:
         """Raise `TypeError` for a new object of a class that a resume could not make."""
         for path, value in _walk_extras(extras):
-            if not _needs_an_example(value) or self.path_of(value):
+            if not _needs_existing_instance(value) or self.path_of(value):
                 continue
             if type(self.at(path)) is not type(value):
                 where = "extras" + "".join(f"[{key!r}]" for key in path)
@@ -186,11 +198,11 @@ class Origins:
                 )
 
 
-def _needs_an_example(value: Any) -> bool:
+def _needs_existing_instance(value: Any) -> bool:
     """Whether the value is saved as plain data, from which its class cannot be built again."""
     if has_state_dict(value):
         return True
-    if type(value) in _EXACT_TYPES or type(value) is SimpleNamespace:
+    if type(value) in _REBUILDABLE_TYPES or type(value) is SimpleNamespace:
         return False
     if is_array(value):
         return type(value) is not sys.modules["numpy"].ndarray
@@ -210,7 +222,7 @@ def _kind_of(value: Any) -> tuple[str, ...]:
         return ("namespace",) if type(value) is SimpleNamespace else ("namespace", "subclass")
     if _is_numpy_scalar(value):
         return ("scalar", value.dtype.str)
-    return ("subclass",) if _needs_an_example(value) else ()
+    return ("subclass",) if _needs_existing_instance(value) else ()
 
 
 def _generator_kind(generator: Any) -> tuple[str, ...]:

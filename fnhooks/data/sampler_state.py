@@ -76,10 +76,10 @@ class SamplerWatch:
         return repr(sizes), digest(all_indices, is_on_host)
 
     def attributes(self) -> dict[str, dict[str, Attribute]]:
-        """Each part's attributes. Take them before `set_epoch`, and give them to `find_loss`."""
+        """Each part's attributes. Take them before `set_epoch`, for `describe_lost_state`."""
         return {name: _attributes(part) for name, part in self._parts.items()}
 
-    def find_loss(
+    def describe_lost_state(
         self, saved: SamplerState, before_set_epoch: Mapping[str, Mapping[str, Attribute]]
     ) -> str | None:
         """Describe what the saved run had and this one lacks, even after `set_epoch`."""

@@ -12,8 +12,6 @@ saved after 40 batches of epoch 2, `seek` does this:
 
 There are two faster ways. Where it is safe, step 4 passes over the sampler's indices and loads no
 sample. Data with a `state_dict` of its own loads that state in place of step 4.
-
-A "loss" in this module is a message about state that the resume has lost, not a training loss.
 """
 
 from __future__ import annotations
@@ -57,8 +55,8 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
     data_parts = cursor.data_parts
     has_loader_state = cursor.is_stateful and target.loader_state is not None
     extras = data_parts.copy_extras()
-    if target.batches_taken and (loss := _known_loss(cursor, has_loader_state)):
-        status.suspect(loss)
+    if target.batches_taken and (message := _inexact_setting(cursor, has_loader_state)):
+        status.suspect(message)
 
     with rng.preserved():
         for loader in data_parts.loaders:
@@ -79,7 +77,7 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
     missing_paths = data_parts.restore_rng(target.rng_states)
     cursor.target = None
     if cursor.iterator is None:  # The next `set_epoch` may yet make what is missing.
-        cursor.around_set_epoch = _reporting_losses(
+        cursor.around_set_epoch = _reporting_lost_state(
             cursor, target.sampler_state, missing_paths, status.suspect
         )
     elif missing_paths:
@@ -91,14 +89,15 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
 
 def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
     """Begin the epoch again, and fetch and discard its finished batches."""
-    losses = _collect_losses(cursor, target)
+    lost_state: list[str] = []
+    _watch_next_set_epoch(cursor, target, report=lost_state.append)
     with contextlib.ExitStack() as stack:
         if target.batch_offset or target.rank_offset:
             stack.enter_context(_with_stand_in_sampler(cursor, target))
         else:
             _start_persistent_workers(cursor, target)
         iterator = _begin_epoch_again(cursor, target)
-        _check_first_batch(status, target.epoch_start, next(iterator, END), losses)
+        _check_first_batch(status, target.epoch_start, next(iterator, END), lost_state)
         other_batches = _next_items(iterator, target.batches_taken - 1)
         other_batches = _checking_recent_batches(other_batches, target, status)
         if loaders.is_in_memory(cursor.data):
@@ -109,7 +108,8 @@ def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
 
 def _skip_by_index(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
     """Begin the epoch again, and load none of its finished batches but the first, to compare it."""
-    losses = _collect_losses(cursor, target)
+    lost_state: list[str] = []
+    _watch_next_set_epoch(cursor, target, report=lost_state.append)
     epoch_start = target.epoch_start
     batches_to_load = 1 if epoch_start and epoch_start.first_batch else 0
     has_workers = cursor.data.num_workers > 0
@@ -118,8 +118,8 @@ def _skip_by_index(cursor: Cursor, target: Position, status: ResumeStatus) -> No
             indices.skipped = range(batches_to_load, target.batches_taken)
         iterator = _begin_epoch_again(cursor, target)
         first_batch = next(iterator, END) if batches_to_load else None
-        _check_first_batch(status, epoch_start, first_batch, losses)
-        if not has_workers:
+        _check_first_batch(status, epoch_start, first_batch, lost_state)
+        if not has_workers:  # The indices are drawn as they are needed, so drop them now.
             _discard(_next_items(indices.current, target.batches_taken - batches_to_load))
 
 
@@ -129,7 +129,7 @@ def _load_loader_state(cursor: Cursor, target: Position, status: ResumeStatus) -
         # With torch's own samplers one more pass changes nothing, so the first batch is checked.
         _start_persistent_workers(cursor, target)
         _check_first_batch(
-            status, target.epoch_start, next(_begin_epoch_again(cursor, target), END), losses=[]
+            status, target.epoch_start, next(_begin_epoch_again(cursor, target), END), lost_state=[]
         )
         workers.drop_iterator(cursor.data)
     cursor.data.load_state_dict(target.loader_state)
@@ -241,7 +241,7 @@ def _discard_showing_progress(batches: Iterable[Any], total: int) -> None:
 # Signs that the data is not as it was.
 
 
-def _known_loss(cursor: Cursor, has_loader_state: bool) -> str | None:
+def _inexact_setting(cursor: Cursor, has_loader_state: bool) -> str | None:
     """Describe a setting with which no resume in the middle of an epoch can be exact."""
     for loader in cursor.data_parts.loaders:
         if loader.num_workers > 1 and not getattr(loader, "in_order", True):
@@ -254,16 +254,16 @@ def _known_loss(cursor: Cursor, has_loader_state: bool) -> str | None:
     return None
 
 
-def _collect_losses(cursor: Cursor, target: Position) -> list[str]:
-    """A list to which the next `set_epoch` adds a description of any lost sampler state."""
-    losses: list[str] = []
+def _watch_next_set_epoch(
+    cursor: Cursor, target: Position, report: Callable[[str], object]
+) -> None:
+    """Have the next `set_epoch` report any sampler state that the resume has lost."""
     saved = target.epoch_start.sampler_state if target.epoch_start else {}
-    cursor.around_set_epoch = _reporting_losses(cursor, saved, [], report=losses.append)
-    return losses
+    cursor.around_set_epoch = _reporting_lost_state(cursor, saved, [], report)
 
 
 @contextlib.contextmanager
-def _reporting_losses(
+def _reporting_lost_state(
     cursor: Cursor, saved: SamplerState, missing_paths: list[str], report: Callable[[str], object]
 ) -> Iterator[None]:
     """Report lost sampler state or generators, unless the `set_epoch` in the block remakes them."""
@@ -271,8 +271,8 @@ def _reporting_losses(
     yield
     if missing_paths:
         cursor.data_parts.search_again()
-    if loss := cursor.sampler_watch.find_loss(saved, attributes_before):
-        report(loss)
+    if message := cursor.sampler_watch.describe_lost_state(saved, attributes_before):
+        report(message)
         return
     generators = cursor.data_parts.generators_by_path
     still_missing = [path for path in missing_paths if path not in generators]
@@ -289,14 +289,14 @@ def _describe_missing_generators(paths: list[str]) -> str:
 
 
 def _check_first_batch(
-    status: ResumeStatus, epoch_start: EpochStart | None, batch: Any, losses: list[str]
+    status: ResumeStatus, epoch_start: EpochStart | None, batch: Any, lost_state: list[str]
 ) -> None:
     """Report a changed first batch. If the batch cannot be compared, report any lost state."""
     differs = _first_batch_differs(epoch_start, batch)
     if differs is None:
-        differs = bool(losses)
+        differs = bool(lost_state)
     if differs:
-        status.suspect(losses[0] if losses else _ANOTHER_FIRST_BATCH)
+        status.suspect(lost_state[0] if lost_state else _ANOTHER_FIRST_BATCH)
 
 
 def _checking_recent_batches(
@@ -318,11 +318,12 @@ def _first_batch_differs(epoch_start: EpochStart | None, batch: Any) -> bool | N
     """Whether the epoch began with another batch than this, or None if nothing can tell."""
     saved = epoch_start.first_batch if epoch_start else None
     if isinstance(saved, int):
-        return saved != fingerprints.digest(batch, _is_in_digest_of_release_2)
+        return saved != fingerprints.digest(batch, _is_in_older_digest)
     if isinstance(saved, list):
         return fingerprints.differ(saved, fingerprints.of_batch(batch), in_detail=False)
     return None
 
 
-def _is_in_digest_of_release_2(leaf: Any) -> bool:
+def _is_in_older_digest(leaf: Any) -> bool:
+    """Older checkpoints have one integer for the first batch, which covers only these leaves."""
     return fingerprints.is_on_host(leaf) and not isinstance(leaf, str | float)

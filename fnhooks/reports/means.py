@@ -23,7 +23,8 @@ def mean(*names: str, prefix: str = "train") -> Hook:
     value since the last time, nothing is recorded. It waits for the device whenever it runs.
 
     Args:
-        *names: The step's metrics to average. By default, all its numbers.
+        *names: The step's metrics to average. By default, all its numbers. A name that the step has
+            not given by the first time is a `ValueError`, since it may be mistyped.
         prefix: What the recorded names begin with. Give two means of one metric different ones.
 
     Examples:
@@ -34,7 +35,8 @@ def mean(*names: str, prefix: str = "train") -> Hook:
     """
     for name in names:
         arguments.text("each of names", name)
-    prefix = arguments.text("prefix", arguments.text("prefix", prefix).rstrip("/"))
+    prefix = arguments.text("prefix", prefix).rstrip("/")
+    arguments.text("prefix", prefix)  # It is empty now if it had only slashes.
 
     def open(scope: Scope) -> Iterator[Hook]:
         _claim_names(scope, names, prefix)
@@ -47,7 +49,8 @@ def _claim_names(scope: Scope, names: tuple[str, ...], prefix: str) -> None:
     """Two hooks that record one name would overwrite each other's mean."""
     claimed = context_of(scope).mean_names.setdefault(prefix, [])
     for others in claimed:
-        if not names or not others or set(names) & set(others):
+        one_takes_all = not names or not others
+        if one_takes_all or set(names) & set(others):
             raise ValueError(
                 f"two mean hooks would record the same metric under {prefix!r}. Give one a prefix= "
                 "of its own, or join their triggers with |"
@@ -71,6 +74,7 @@ class _Mean:
 
     def _start(self, state: State) -> None:
         if self._key in state.memory:
+            # After a resume on another number of ranks, these hold each old rank's sums.
             former_memories = context_of(self._scope).former_memories
             self._window = Window.restore(state, self._key, former_memories)
         else:

@@ -59,8 +59,11 @@ def _walk(root: Location, on_error: OnError) -> Iterator[tuple[Parts, Location]]
         yield parts, folder
         for name in reversed(names):
             child = folder / name
-            add = pending.append if child.is_symlink() else pending.appendleft
-            add(((*parts, name), child))
+            entry = ((*parts, name), child)
+            if child.is_symlink():
+                pending.append(entry)
+            else:
+                pending.appendleft(entry)
 
 
 def _subfolder_names(folder: Location) -> list[str]:
@@ -87,7 +90,8 @@ def _is_of_another_tool(path: Location) -> bool:
             content = json.loads(file.read())
         except ValueError:
             return False
-    return not isinstance(content, dict) or content.keys().isdisjoint({"attempts", "best"})
+    is_ours = isinstance(content, dict) and ("attempts" in content or "best" in content)
+    return not is_ours
 
 
 def _is_part_of_outer_run(
@@ -96,5 +100,6 @@ def _is_part_of_outer_run(
     """Whether the folder only holds checkpoints of a run that was found in a folder around it."""
     if RECORD_NAME in run["files"]:
         return False
-    outer_runs = [runs.get(parts[:length], {}) for length in range(len(parts))]
-    return any(outer.get("run_id") == run["run_id"] for outer in outer_runs)
+    outer_folders = [parts[:length] for length in range(len(parts))]
+    outer_run_ids = [runs[outer]["run_id"] for outer in outer_folders if outer in runs]
+    return run["run_id"] in outer_run_ids

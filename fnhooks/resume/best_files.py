@@ -97,12 +97,20 @@ class BestFiles:
     def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> bool:
         """Returns whether the state may keep its best value."""
         history = context_of(self.scope).history
-        loaded = history.loaded_file
         if history.is_branch and is_checkpoint_folder:
             self._set_earlier_attempt_aside(state)
-        if loaded and self.metric in state.best and not self.path.exists():
-            self._inherit(loaded.with_name(self.path.name), state)
-        is_new_run = not loaded and not state.step
+        if history.loaded_file and self.metric in state.best and not self.path.exists():
+            self._inherit(history.loaded_file.with_name(self.path.name), state)
+        inherited_paths = self._classify_files(state, is_checkpoint_folder)
+        if history.is_branch:
+            return self.path in inherited_paths
+        if not inherited_paths:
+            self._warn_if_best_is_lost(state)
+        return True
+
+    def _classify_files(self, state: State, is_checkpoint_folder: bool) -> list[Location]:
+        """Set `best`, `runners_up` and `foreign`. Returns the files that are inherited."""
+        is_new_run = not context_of(self.scope).history.loaded_file and not state.step
         inherited_paths = []
         for path in _list_files(self.path):
             header = None if is_new_run else self._header(path)
@@ -121,11 +129,7 @@ class BestFiles:
                 self.best = MetricValue(header["value"], header["step"])
             else:
                 self.runners_up.append(MetricValue(header["value"], header["step"]))
-        if history.is_branch:
-            return self.path in inherited_paths
-        if not inherited_paths:
-            self._warn_if_best_is_lost(state)
-        return True
+        return inherited_paths
 
     def _set_earlier_attempt_aside(self, state: State) -> None:
         """A branch that was killed before its first checkpoint begins again as another run."""
@@ -228,7 +232,10 @@ class BestFiles:
         return min(len(steps), self.max_runners_up + 1)
 
     def _note_count(self) -> None:
-        """Note how many files there should be, so that `restore_best` misses a deleted one."""
+        """Note how many files there should be, so that `restore_best` notices a deleted one.
+
+        The count never falls, unless `keep` has been lowered.
+        """
         key = _count_key(self.path)
         if self.max_runners_up or key in self.scope.notes:
             count = len(self.runners_up) + (1 if self.best else 0)
@@ -385,4 +392,5 @@ def _is_current(header: Mapping[str, Any], state: State) -> bool:
     if best_of_run is None or best_of_run.step == header["step"]:
         return True
     # What `at_end` judges is in no checkpoint, and so not in the `best` of an extended run.
+    # Older files do not say whether they were written at the end, and are trusted.
     return bool(header.get("at_end", True))

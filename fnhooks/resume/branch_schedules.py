@@ -21,9 +21,10 @@ def begin(comparison: Comparison, changes: list[Change]) -> list[Change]:
     if not comparison.replaced:
         return changes
     setups = comparison.setups()
-    in_force = set(optimizer_settings.schedulers(comparison.scope.state)) & comparison.replaced
+    # The schedulers whose change is in force, so that the user need not be warned of it.
+    accepted = set(optimizer_settings.schedulers(comparison.scope.state)) & comparison.replaced
     for setup in setups:
-        if in_force & setup.schedulers.keys():
+        if accepted & setup.schedulers.keys():
             _take_schedulers_keys(comparison, setup)
             _start_new_schedulers(comparison, setup)
         elif not setup.schedulers and setup.has_rate_function:
@@ -31,11 +32,8 @@ def begin(comparison: Comparison, changes: list[Change]) -> list[Change]:
             for group in setup.groups.values():
                 group.pop("scheduled_lr", None)
     if not any(_is_stuck_at_parents_rate(comparison, setup) for setup in setups):
-        in_force = comparison.replaced  # The schedulers that were dropped have left nothing behind.
-    left = optimizer_settings.changes(
-        comparison.saved_settings, comparison.script_settings, comparison.scope.state
-    )
-    return [change for change in left if change.owner not in in_force]
+        accepted = comparison.replaced  # The schedulers that were dropped have left nothing behind.
+    return [change for change in comparison.changes() if change.owner not in accepted]
 
 
 def _start_new_schedulers(comparison: Comparison, setup: OptimizerSetup) -> None:
@@ -47,13 +45,16 @@ def _start_new_schedulers(comparison: Comparison, setup: OptimizerSetup) -> None
     starts_from_zero = has_no_rate(groups) and all(map(scheduler_replay.goes_on_from_lr, new))
     with optim.unscaled_rates(groups):
         for scheduler in new:
-            new_schedulers.start(scheduler)
+            new_schedulers.set_first_rates(scheduler)
     if starts_from_zero:
         warn(new_schedulers.zero_rate_message(comparison.scope.state.step))
 
 
 def _take_schedulers_keys(comparison: Comparison, setup: OptimizerSetup) -> None:
-    """Give the groups what a new scheduler had put into them, and loading has removed."""
+    """Give the groups what a new scheduler had put into them, and loading has removed.
+
+    The saved settings are made to match, so that these keys do not count as the user's changes.
+    """
     cycle_has_changed = any(
         new_schedulers.is_cycle(settings.get(name, {}))
         for name in comparison.replaced

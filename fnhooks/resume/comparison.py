@@ -15,7 +15,7 @@ from fnhooks.base import notes
 from fnhooks.base.kinds import by_name
 from fnhooks.context import context_of
 from fnhooks.resume import optimizer_settings, scheduler_replay
-from fnhooks.resume.optimizer_settings import Settings
+from fnhooks.resume.optimizer_settings import Change, Settings
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.wrappers import optim
@@ -58,6 +58,12 @@ class Comparison:
             name: scheduler_replay.copy_containers(scheduler.state_dict())
             for name, scheduler in optimizer_settings.schedulers(scope.state).items()
         }
+
+    def changes(self) -> list[Change]:
+        """How the script's settings differ from the saved ones. Call it after the load."""
+        return optimizer_settings.changes(
+            self.saved_settings, self.script_settings, self.scope.state
+        )
 
     def setups(self) -> list[OptimizerSetup]:
         state = self.scope.state

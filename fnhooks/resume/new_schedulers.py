@@ -19,16 +19,16 @@ CYCLED_KEYS = {"momentum", "betas", "max_lr", "min_lr", "max_momentum", "base_mo
 _LENGTH_ATTRIBUTES = ("total_iters", "T_max", "total_steps")
 
 
-def start(scheduler: Any) -> None:
+def set_first_rates(scheduler: Any) -> None:
     """Set the first rates of a scheduler that has not been stepped, as its constructor did."""
     parts = optim.inner_schedulers(scheduler)
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         for group in scheduler.optimizer.param_groups:
             optim.set_group_value(group, "lr", optim.base_rate(group))
-        start(parts[0])
+        set_first_rates(parts[0])
     elif parts:
         for part in parts:
-            start(part)
+            set_first_rates(part)
     elif _is_at_its_start(scheduler):
         optim.repeat_initial_step(scheduler)
 
@@ -41,6 +41,7 @@ def _is_at_its_start(scheduler: Any) -> bool:
 
 def is_cycle(settings: Settings) -> bool:
     """Whether these are the settings of a scheduler that sets the `CYCLED_KEYS`."""
+    # A scheduler that is made of others lists the names of their classes under "parts".
     classes = settings.get("parts", [settings.get("class")])
     return "OneCycleLR" in classes or "CyclicLR" in classes
 
@@ -65,7 +66,7 @@ def has_run_out(scheduler: Any) -> bool:
         return any(has_run_out(part) for part in parts)
     is_warm_up = getattr(scheduler, "end_factor", None) == 1
     if is_warm_up or isinstance(scheduler, lr_scheduler.ConstantLR):
-        return False
+        return False  # These end at the full rate, so it is harmless to be past their end.
     lengths = [getattr(scheduler, name, None) for name in _LENGTH_ATTRIBUTES]
     step_count = getattr(scheduler, "last_epoch", 0)
     return any(isinstance(length, int) and step_count >= length for length in lengths)

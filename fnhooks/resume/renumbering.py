@@ -18,7 +18,10 @@ from fnhooks.base import notes
 
 
 def best_matches(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
-    """Pair old keys with new ones, the most alike descriptions first. Paths may have changed."""
+    """Pair old keys with new ones, the most alike descriptions first.
+
+    They need not be equal, since a description may hold a file's path, and the folder may be moved.
+    """
 
     def likeness(pair: tuple[str, str]) -> tuple[float, bool]:
         old_key, new_key = pair
@@ -36,14 +39,15 @@ def renumber(saved: dict[str, Any], owners: Mapping[str, str]) -> None:
     """Change the keys of a checkpoint's memory and notes to those that their owners have now."""
     saved_owners = saved.get("notes", {}).get(notes.KEY_OWNERS, {})
     keys_now = groupby(_without_number, owners)
-    renames: dict[str, str | None] = {}
+    renames: dict[str, str | None] = {}  # From an old key to the new one, or to None to drop it.
     for family, old_keys in groupby(_without_number, saved_owners).items():
         new_keys = keys_now.get(family, [])
         if len(old_keys) == len(new_keys) == 1:
             continue
         old = {key: saved_owners[key] for key in old_keys}
         new = {key: owners[key] for key in new_keys}
-        renames |= dict.fromkeys(new_keys)  # An entry that no hook matches must make room.
+        # Drop what is stored under today's keys, unless a match moves it to another.
+        renames |= dict.fromkeys(new_keys)
         renames |= best_matches(old, new)
     if not renames:
         return

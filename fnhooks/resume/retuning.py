@@ -131,7 +131,7 @@ def _set_scheduled_rates(
     decay = {}
     if not changes.has_new_schedule:
         for name in changes.groups_with_new_lr:
-            old_first_rate = comparison.saved_settings[name]["lr"] or 1
+            old_first_rate = comparison.saved_settings[name]["lr"] or 1  # Never divide by zero.
             decay[name] = float(setup.groups[name]["lr"]) / old_first_rate
     try:
         _replay(comparison, setup, changes.removed_schedulers)

@@ -31,25 +31,25 @@ def drop_stale_rates(state: State) -> None:
 
 
 def _drop_from_groups(optimizer: Any, schedulers: list[Any]) -> None:
-    rates_left = optim.take_rates_left(optimizer)
+    final_rates = optim.pop_final_rates(optimizer)
     old_base_rates = []
     for index, group in enumerate(getattr(optimizer, "param_groups", ())):
-        left = rates_left.get(index)
-        if "initial_lr" not in group or not _rate_was_set(group, left):
+        previous = final_rates.get(index)
+        if "initial_lr" not in group or not _lr_has_changed(group, previous):
             continue
         optim.drop_factors(group)
         if not schedulers:
             del group["initial_lr"]
-        elif left and left.initial_lr == float(group["initial_lr"]):
-            old_base_rates.append(left.initial_lr)
+        elif previous and previous.initial_lr == float(group["initial_lr"]):
+            old_base_rates.append(previous.initial_lr)  # A new scheduler has adopted it.
     if old_base_rates and ranks.is_main():
         _advise_of_old_base_rate(schedulers, old_base_rates[0])
 
 
-def _rate_was_set(group: optim.ParamGroup, left: optim.RatesLeft | None) -> bool:
+def _lr_has_changed(group: optim.ParamGroup, previous: optim.FinalRates | None) -> bool:
     """Whether the rate is another than the earlier run's schedule has left."""
     from_terms = float(optim.unscaled_rate(group)) * group.get("lr_factor", 1.0)
-    expected = left.lr if left else from_terms
+    expected = previous.lr if previous else from_terms
     return not math.isclose(float(group["lr"]), expected, rel_tol=1e-6)
 
 

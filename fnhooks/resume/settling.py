@@ -49,32 +49,38 @@ def _is_replaced(comparison: Comparison, name: str, retune: bool) -> bool:
 
 def settle(comparison: Comparison, retune: bool) -> dict[str, Settings]:
     """After loading, let the checkpoint or the script win. Returns the settings in force."""
-    in_force = dict(comparison.script_settings)
+    script_settings = dict(comparison.script_settings)
     if comparison.saved_settings is None and not retune:
-        return in_force
-    loaded = comparison.scope.state
-    if not comparison.saved_settings:
-        comparison.saved_settings = optimizer_settings.settings_of(loaded)
-    changes = optimizer_settings.changes(
-        comparison.saved_settings, comparison.script_settings, loaded
-    )
-    comparison.replaced |= {change.owner for change in changes if change.setting == "class"}
+        return script_settings
+    changes = _find_changes(comparison)
     if comparison.is_branch and (comparison.replaced or _has_schedule_in_code(comparison)):
         status = context_of(comparison.scope).resume_status
         status.reason_for_other_rates = "the branch has a schedule of its own"
+
     if retune:
         retuning.apply(comparison, changes)
-        return in_force
-    started: set[str] = set()
+        return script_settings
+
     if comparison.is_branch:
-        started = comparison.replaced
         changes = branch_schedules.begin(comparison, changes)
     if changes:
         _warn_of_ignored(comparison, changes)
     else:
         _advise_of_dropped_functions(comparison)
-    kept = (in_force.keys() & comparison.saved_settings.keys()) - started
-    return in_force | {owner: comparison.saved_settings[owner] for owner in kept}
+    kept_owners = script_settings.keys() & comparison.saved_settings.keys()
+    if comparison.is_branch:
+        kept_owners -= comparison.replaced
+    return script_settings | {owner: comparison.saved_settings[owner] for owner in kept_owners}
+
+
+def _find_changes(comparison: Comparison) -> list[Change]:
+    """List the differences, and note the schedulers that are new or gone."""
+    loaded = comparison.scope.state
+    if not comparison.saved_settings:  # An older file has only the values that were loaded.
+        comparison.saved_settings = optimizer_settings.settings_of(loaded)
+    changes = comparison.changes()
+    comparison.replaced |= {change.owner for change in changes if change.setting == "class"}
+    return changes
 
 
 def _has_schedule_in_code(comparison: Comparison) -> bool:
@@ -96,9 +102,8 @@ def _warn_of_ignored(comparison: Comparison, changes: list[Change]) -> None:
         for change in changes
     )
     remedy = "Pass retune=True to use the script's settings"
-    if comparison.is_branch and any(
-        change.owner in comparison.script_state_dicts for change in changes
-    ):
+    has_changed_scheduler = any(change.owner in comparison.script_state_dicts for change in changes)
+    if comparison.is_branch and has_changed_scheduler:
         remedy += ", or give a scheduler a new name= to begin it at this step"
     warn(
         "the script's settings differ from the checkpoint's, which stay in force: "

@@ -142,7 +142,7 @@ def _from_scheduler(
         try:
             yield stepper.hook
         finally:
-            optim.note_rates_left(stepper.optimizer)
+            optim.note_final_rates(stepper.optimizer)
 
     return managed(open, together=True)
 
@@ -283,7 +283,7 @@ def _from_function(function: RateFunction, optimizer_name: str | None, name: str
             yield scaler.hook
         finally:
             for optimizer in optimizers.values():
-                optim.note_rates_left(optimizer)
+                optim.note_final_rates(optimizer)
 
     return managed(open, together=True)
 

@@ -55,8 +55,9 @@ class WrapperNode(GroupNode):
         if not event_is_named and hook_pass.event not in self._inner.named_events:
             return
         last_steps = {node: node.last_step for node in self._inner.hook_nodes()}
-        if {self._wrapper.last_step, *last_steps.values()} == {hook_pass.step}:
-            return  # All have run at this step already.
+        hooks_have_run = all(step == hook_pass.step for step in last_steps.values())
+        if hooks_have_run and self._wrapper.last_step == hook_pass.step:
+            return
 
         def run_inner(hook_pass: HookPass) -> None:
             for node, last_step in last_steps.items():
@@ -67,8 +68,10 @@ class WrapperNode(GroupNode):
 
     def _call_wrapper(self, hook_pass: HookPass, run_inner: Callable[[HookPass], None]) -> None:
         if self.skipped_on_this_rank:
-            hook_pass.needs_agreement = True  # As on rank 0.
-            run_inner(hook_pass)  # For a `log` that also stands outside `main_process`.
+            # Rank 0's wrapper may ask to stop, so this rank must join the agreement on that.
+            hook_pass.needs_agreement = True
+            # A `log` that also stands outside `main_process` must still run on every rank.
+            run_inner(hook_pass)
             return
         call = _InnerCall(hook_pass, run_inner)
         with bound_to(self._wrapped, call):
@@ -87,7 +90,7 @@ class _InnerCall:
     def __call__(self, state: State, step: int) -> tuple[State, bool]:
         outer = self._pass
         inner = HookPass(state, step, outer.event, outer.elapsed)
-        # The nodes know when they are due only for the run's own step.
+        # The nodes know when they are due only for the run's own step. At another, check them all.
         inner.due_step = outer.due_step if step == outer.step else math.inf
         outer.inner_pass = inner
         try:

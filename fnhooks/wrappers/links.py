@@ -56,13 +56,13 @@ class Link:
         self.runs: list[Callable[[], int | None]] = []
         self.long_waits = 0  # How many `long_wait` blocks are open.
         self.is_exchanging = False
-        self.has_announced = False  # Whether the last thing that we sent was the notice SLOW.
+        self.last_sent_slow_notice = False
         self.is_slow: dict[int, bool] = {}  # What each rank has last said of itself.
         # gloo drops a send if its work object is freed, so each is kept until it has been read.
         self.unread_notices: dict[int, list[Any]] = {rank: [] for rank in lengths}
         self.sends: list[Any] = []  # Those that the current exchange completes.
         self.sending = threading.Lock()
-        self.stop_thread = contextlib.ExitStack()
+        self.thread_cleanup = contextlib.ExitStack()
 
     # Messages.
 
@@ -87,17 +87,18 @@ class Link:
             self.is_exchanging = False
 
     def send(self, message: bytes, destination: int) -> None:
-        # Outside a run there is no thread that could send a notice.
+        # Outside a run no thread could send a notice later, so this rank counts as slow.
         prefix = Prefix(is_notice=False, is_slow=not self.runs)
         with self.sending:
             self.sends += self.unread_notices[destination]
             self.unread_notices[destination] = []
             self.sends.append(self.start_send(bytes(prefix) + message, destination, _PACKET_TAG))
-            self.has_announced = False
+            self.last_sent_slow_notice = False
 
     def receive(self, length: int, source: int) -> bytes:
         """The next message from `source`. Each notice ahead of it begins the wait anew."""
         while True:
+            # A rank that we have not heard from yet may still be loading.
             may_take_long = self.long_waits or self.is_slow.get(source, True)
             timeout = LONG_WAIT if may_take_long else self.timeout
             received = self.read(_PREFIX_BYTES + length, source, _PACKET_TAG, timeout)
@@ -135,16 +136,17 @@ class Link:
             self.long_waits -= 1
 
     def announce_slow_work(self) -> None:
-        if not self.has_announced:
+        if not self.last_sent_slow_notice:
             self.notify(is_slow=True)
 
     def notify(self, is_slow: bool) -> None:
         prefix = bytes(Prefix(is_notice=True, is_slow=is_slow))
         with self.sending:
-            self.has_announced = is_slow
+            self.last_sent_slow_notice = is_slow
             for destination, length in self.lengths.items():
+                notice = prefix + bytes(length)  # The receiver expects a message's length.
                 with contextlib.suppress(RuntimeError):  # The next exchange reports a lost rank.
-                    sending = self.start_send(prefix + bytes(length), destination, _PACKET_TAG)
+                    sending = self.start_send(notice, destination, _PACKET_TAG)
                     self.unread_notices[destination].append(sending)
 
     @contextlib.contextmanager
@@ -157,15 +159,15 @@ class Link:
         finally:
             self.runs.remove(training_step)
             if not self.runs:
-                self.stop_thread.close()
+                self.thread_cleanup.close()
                 self.announce_slow_work()  # Whatever follows the run may take long.
 
     def start_thread(self) -> None:
         stopped = threading.Event()
         thread = threading.Thread(target=self.watch, args=[stopped], name="fnhooks", daemon=True)
         thread.start()
-        self.stop_thread.callback(thread.join)
-        self.stop_thread.callback(stopped.set)
+        self.thread_cleanup.callback(thread.join)
+        self.thread_cleanup.callback(stopped.set)
 
     def watch(self, stopped: threading.Event) -> None:
         steps_before = None
@@ -175,6 +177,6 @@ class Link:
             if None in steps or self.long_waits or self.is_exchanging:
                 self.announce_slow_work()
                 steps_before = None
-            elif steps != steps_before or self.has_announced:
+            elif steps != steps_before or self.last_sent_slow_notice:
                 self.notify(is_slow=False)
                 steps_before = steps

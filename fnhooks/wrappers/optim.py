@@ -197,7 +197,7 @@ def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
         set_lr_factor(group, group["lr_factor"])
 
 
-class RatesLeft(NamedTuple):
+class FinalRates(NamedTuple):
     """One group's rates as a run with a schedule closed."""
 
     initial_lr: float
@@ -205,21 +205,21 @@ class RatesLeft(NamedTuple):
 
 
 # For each optimizer, by the index of the group. It shows the next run whether the user has set one.
-_rates_left: weakref.WeakKeyDictionary[Any, dict[int, RatesLeft]] = weakref.WeakKeyDictionary()
+_final_rates: weakref.WeakKeyDictionary[Any, dict[int, FinalRates]] = weakref.WeakKeyDictionary()
 
 
-def note_rates_left(optimizer: Any) -> None:
+def note_final_rates(optimizer: Any) -> None:
     optimizer = bare_optimizer(optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         return
-    _rates_left[optimizer] = {
-        index: RatesLeft(float(group["initial_lr"]), float(group["lr"]))
+    _final_rates[optimizer] = {
+        index: FinalRates(float(group["initial_lr"]), float(group["lr"]))
         for index, group in enumerate(optimizer.param_groups)
         if "initial_lr" in group and is_on_host(group["lr"])
     }
 
 
-def take_rates_left(optimizer: Any) -> dict[int, RatesLeft]:
+def pop_final_rates(optimizer: Any) -> dict[int, FinalRates]:
     if not isinstance(optimizer, torch.optim.Optimizer):
         return {}
-    return _rates_left.pop(optimizer, {})
+    return _final_rates.pop(optimizer, {})
