@@ -52,8 +52,8 @@ def evaluate(
             NumPy at this seed, so that noise does not decide which model is best. Training's draws
             are unchanged. Ranks with the same seed draw the same numbers, as the parts of one model
             must; for other draws on each, as when sampling, add the rank to it. Under `average`, a
-            shuffled loader gives the same batches each time, and its workers are started anew even
-            if they are persistent. A generator object that `fn` itself uses is not seeded.
+            loader's own generators are seeded too, and its workers are started anew even if they
+            are persistent. A generator object that `fn` itself uses is not seeded.
 
     Examples:
         >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)

@@ -107,6 +107,16 @@ def seed_globals(seed: int, but: Sequence[str] = ()) -> None:
         numpy.random.seed(seed % 2**32)
 
 
+def seed(generator: Any, value: int) -> None:
+    """Seed one generator of torch, `random` or NumPy."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(value % 2**64)
+    elif hasattr(generator, "bit_generator"):  # NumPy's `Generator` has no method for it.
+        generator.bit_generator.state = type(generator.bit_generator)(value).state
+    else:
+        generator.seed(value % 2**32)
+
+
 def get_state(generator: Any) -> Any:
     """The state of one generator of torch, `random` or NumPy."""
     if isinstance(generator, torch.Generator):

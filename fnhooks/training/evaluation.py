@@ -32,7 +32,7 @@ from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim, parallel, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
-_is_seeded: ContextVar[bool] = ContextVar("fnhooks.evaluation_is_seeded", default=False)
+_seed: ContextVar[int | None] = ContextVar("fnhooks.evaluation_seed", default=None)
 
 
 @factory
@@ -73,6 +73,7 @@ def average(
         # has done since, such as turning dropout on.
         outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
         with outer, rng.preserved(data_generators, but=("random", "numpy")):
+            _seed_if_asked(data_generators)
             for batch, is_padding in _padded_batches(_data_for_one_pass(data), model):
                 size = size_of(batch)
                 # What the model emits for a padding batch is collected, and thrown away.
@@ -184,12 +185,22 @@ def _is_array(value: Any) -> bool:
     return bool(getattr(value, "shape", None))
 
 
+def _seed_if_asked(generators: Iterable[Any]) -> None:
+    """Under `evaluate(seed=)`, seed the data's own generators, which training may share."""
+    seed = _seed.get()
+    if seed is None:
+        return
+    # Each gets another seed, so that none repeats the numbers of a global generator.
+    for offset, generator in enumerate(generators, 1):
+        rng.seed(generator, seed + offset)
+
+
 def _data_for_one_pass(data: Any) -> Any:
     """The data, or a form of it with an iterator of its own where the one it keeps will not do."""
     feed = current_context().feed
     if feed and feed.cursor.data is data:  # The training's pass must be left alone.
         return workers.with_own_iterator(data)
-    if _is_seeded.get() and getattr(data, "persistent_workers", False):
+    if _seed.get() is not None and getattr(data, "persistent_workers", False):
         # Such workers are seeded only when they start, and the loader draws their seed only then.
         return workers.with_own_iterator(data)
     return data
@@ -265,11 +276,11 @@ def seeded(seed: int | None) -> Iterator[None]:
         rng.seed_globals(seed, but=("random", "numpy"))
     else:
         rng.seed_globals(seed)
-    token = _is_seeded.set(True)
+    token = _seed.set(seed)
     try:
         yield
     finally:
-        _is_seeded.reset(token)
+        _seed.reset(token)
 
 
 def _all_modules(model: Any) -> list[nn.Module]:

@@ -49,3 +49,20 @@ def test_a_shuffled_loader_pairs_each_sample_with_the_same_noise(options):
 def test_a_bad_seed_is_named():
     with pytest.raises(ValueError, match="seed must be at least 0, got -1"):
         fh.evaluate(print, seed=-1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_that_the_training_data_shares_is_seeded_and_put_back(workers):
+    def train(*hooks):
+        generator = torch.Generator().manual_seed(0)
+        data = DataLoader(torch.arange(8.0), 4, shuffle=True, generator=generator)
+        val = DataLoader(data.dataset, 4, shuffle=True, generator=generator, num_workers=workers)
+        noisy = fh.average(lambda model, batch: batch * torch.rand(4), val)
+        evaluations = [fh.evaluate(noisy, seed=0), *hooks] if hooks else []
+        batches = []
+        run(fh.chain(*evaluations), 6, data, lambda state, batch: batches.append(batch.tolist()))
+        return batches
+
+    values = []
+    assert train(noting(values, lambda state: state.metrics["val/loss"])) == train()
+    assert len(values) == 6 and len(set(values)) == 1
