@@ -364,6 +364,11 @@ def count_key(name: str) -> str:
     return f"count:{name}"
 
 
+def count_start_key(name: str) -> str:
+    """The key in `state.memory` of the step at which a `count` began, if that was not step 0."""
+    return f"count began:{name}"
+
+
 def count_total(state: State, name: str, *, before_step: bool = False) -> int:
     before, after = state.memory.get(count_key(name), (0, 0))
     return int(before if before_step else after)
@@ -384,7 +389,15 @@ def exact_progress(state: State, *, before_step: bool = False) -> Fraction:
 
 def expected_steps(state: State) -> int | None:
     """The step at which a limit will end the run, if a budget is spent at its pace so far."""
-    if not state.max_counts:
-        return state.max_steps
-    progress = exact_progress(state)
-    return math.ceil(state.step / progress) if progress else None
+    if state.max_counts and not exact_progress(state):
+        return None
+    last_steps = [] if state.max_steps is None else [state.max_steps]
+    for name, budget in state.max_counts.items():
+        total = count_total(state, name)
+        if total >= budget:
+            last_steps.append(state.step)
+        elif total:
+            first_step = state.memory.get(count_start_key(name), 0)
+            steps_per_unit = Fraction(state.step - first_step, total)
+            last_steps.append(first_step + math.ceil(budget * steps_per_unit))
+    return min(last_steps, default=None)

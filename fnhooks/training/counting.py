@@ -19,7 +19,7 @@ from fnhooks.combinators import chain, declare
 from fnhooks.current import warn_once
 from fnhooks.data.feed import Group
 from fnhooks.run.scope import Scope, managed
-from fnhooks.state import Hook, State, count_key
+from fnhooks.state import Hook, State, count_key, count_start_key
 from fnhooks.tree.spec import factory
 
 
@@ -66,6 +66,8 @@ class _Counter:
     def start(self, state: State) -> State:
         if self.key in state.memory:
             return state
+        if state.step:
+            state = state.remember(count_start_key(self.name), state.step)
         return state.remember(self.key, (0, 0)).record({self.name: 0})
 
     def add_step(self, scope: Scope, state: State, step_metrics: Mapping[str, Any]) -> State:

@@ -108,3 +108,13 @@ def test_a_run_with_a_rate_that_follows_its_budget_resumes_exactly(cut):
 def test_a_wrong_budget_is_refused_before_the_first_step(budget, error, words):
     with pytest.raises(error, match=words):
         fh.fit(fh.State(), [1], lambda state, batch: 1 / 0, TOKENS, max_counts=budget)
+
+
+def test_the_eta_of_a_count_that_began_in_mid_run_goes_by_its_own_steps():
+    clock, etas = Clock(), []
+    options = {"data": [4] * 999, "step": clock.takes(1), "clock": clock}
+    fh.fit(fh.State(), [4] * 999, clock.takes(1), fh.checkpoint("a"), max_steps=300, clock=clock)
+    hooks = fh.eta(), noting(etas, lambda state: state.metrics["eta_seconds"]), fh.checkpoint("a")
+    spend(40, *hooks, pause_at(302), resume="a", **options)
+    spend(40, *hooks, resume="a", **options)
+    assert etas == list(range(9, -1, -1))
