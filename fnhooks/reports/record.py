@@ -185,8 +185,8 @@ class _Recorder:
         warn_once(
             notes.CONFIG,
             f"the config differs from that of the run which is resumed: {listed}. The script's "
-            "config is recorded once a step is taken. If this is a new run, give it a new "
-            "folder, in resume= too",
+            "config and its results are recorded once a step is taken. If this is a new run, give "
+            "it a new folder, in resume= too",
         )
 
     def _starts_a_branch(self) -> bool:
@@ -282,12 +282,23 @@ class _Recorder:
             # These two keys are named here so that they come first in the file.
             record: dict[str, Any] = {"format": 1, "status": None, **earlier}
             # An attempt that fails before its start knows less than the earlier record does.
-            if self._first_step is not None or not earlier:
+            failed_before_start = self._first_step is None
+            keeps_earlier_results = failed_before_start or self._repeats_end_with_other_config()
+            if not (earlier and keeps_earlier_results):
                 record.update(self._run_entries(state))
             record["status"] = attempt["status"]
             record["attempts"] = [*earlier.get("attempts", ()), attempt]
             content = json.dumps(record, indent=2).encode() + b"\n"
             stores.write_atomically(self._path, lambda file: file.write(content))
+
+    def _repeats_end_with_other_config(self) -> bool:
+        """Whether the run had ended at this step, so that `at_end` would overwrite its results."""
+        if self._config_of_results() == self._config or self._config is None:
+            return False
+        for attempt in self._earlier_record().get("attempts", ()):
+            if attempt.get("status") == "ended" and attempt.get("last_step") == self._first_step:
+                return True
+        return False
 
     def _run_entries(self, state: State) -> dict[str, Any]:
         scalars = {name: value for name, value in state.metrics.items() if is_scalar(value)}

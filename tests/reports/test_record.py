@@ -263,3 +263,21 @@ def test_checkpoints_alone_will_do_and_no_weight_is_loaded(capsys, monkeypatch):
     assert (a["status"], a["step"], a["config"]) == ("paused", 7, {"lr": 1})
     assert (b["status"], b["step"], a["best"]["loss"]["step"]) == ("killed", 4, 5)
     assert len(table(capsys, "a", "b")[0]) == 3
+
+
+def test_what_another_config_evaluates_at_the_end_does_not_replace_a_finished_runs_results():
+    def fold(number):
+        train(fh.at_end(fh.evaluate(lambda model: number)), config={"fold": number})
+
+    fold(0)
+    with pytest.warns(UserWarning, match="fold: was 0, is 1"):
+        fold(1)
+    assert (record()["config"], record()["metrics"]["val/loss"]) == ({"fold": 0}, 0)
+
+
+def test_the_closing_evaluation_that_a_kill_has_prevented_is_recorded_under_any_config():
+    with pytest.raises(ZeroDivisionError):
+        train(fh.at_end(fh.tap(lambda *_: 1 / 0)), config={"began": "monday"})
+    with pytest.warns(UserWarning, match="began: was"):
+        train(fh.at_end(fh.evaluate(lambda model: 7)), config={"began": "tuesday"})
+    assert record()["metrics"]["val/loss"] == 7
