@@ -77,6 +77,8 @@ class BestFiles:
         self.best: MetricValue | None = None  # That of the file, which may be ahead of the state.
         self.runners_up: list[MetricValue] = []
         self.foreign: list[Location] = []  # Others' files, set aside when this run first writes.
+        # How many files the headers say that this run has kept. A moved folder has no other count.
+        self.count_in_headers = 0
 
     def start(self, state: State, is_checkpoint_folder: bool) -> State:
         """Find out what the folder holds already. All ranks must call it.
@@ -87,8 +89,9 @@ class BestFiles:
         if ranks.is_main():
             keeps_best = self._scan_folder(state, is_checkpoint_folder)
             self._prune()
-        found = ranks.broadcast((self.best, self.runners_up, keeps_best), "the best files")
-        self.best, self.runners_up, keeps_best = found
+        found = (self.best, self.runners_up, self.count_in_headers, keeps_best)
+        found = ranks.broadcast(found, "the best files")
+        self.best, self.runners_up, self.count_in_headers, keeps_best = found
         if context_of(self.scope).history.is_branch:
             self.scope.notes.pop(_count_key(self.path), None)
         self._note_count()
@@ -122,7 +125,10 @@ class BestFiles:
                 inherited_paths.append(path)
             is_parents = inherited or is_from_before_the_branch(header["step"], self.scope)
             # What a run inherits stays its parent's file, unless it lies in the run's own folder.
-            is_ours = header["run_id"] == self.scope.run_id or (is_parents and is_checkpoint_folder)
+            written_by_us = header["run_id"] == self.scope.run_id
+            if written_by_us:
+                self.count_in_headers = max(self.count_in_headers, header.get("kept", 0))
+            is_ours = written_by_us or (is_parents and is_checkpoint_folder)
             if not is_ours:
                 self.foreign.append(path)
             elif path == self.path:
@@ -237,10 +243,9 @@ class BestFiles:
         The count never falls, unless `keep` has been lowered.
         """
         key = _count_key(self.path)
-        if self.max_runners_up or key in self.scope.notes:
-            count = len(self.runners_up) + (1 if self.best else 0)
-            noted = min(self.scope.notes.get(key, 0), self.max_runners_up + 1)
-            self.scope.notes[key] = max(count, noted)
+        count = len(self.runners_up) + (1 if self.best else 0)
+        noted = min(self.scope.notes.get(key, self.count_in_headers), self.max_runners_up + 1)
+        self.scope.notes[key] = max(count, noted)
 
     def _set_foreign_files_aside(self) -> None:
         while self.foreign:

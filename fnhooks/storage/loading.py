@@ -190,6 +190,8 @@ def mean_weights(sources: Sequence[tuple[Location, Any]], model: Any) -> dict[st
     Each source is a path with that file's content, or with None if it has not been read. Such
     files are read one at a time, to save memory.
     """
+    if model is None:  # A state may have none, as in a test of hooks.
+        return {}
     matches = _mean_over_files(
         _all_matches(saved or _read_weights(path, model, None), model, path)
         for path, saved in sources

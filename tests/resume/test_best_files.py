@@ -132,3 +132,28 @@ def test_a_lost_best_file_is_told_and_putting_it_back_helps():
     os.rename("hidden", "a/best-m.pt")
     restore = fh.at_end(fh.restore_best("a", "m"))
     assert stage("a", [9] * 8, 1, restore, resume="a").model.weight == 6
+
+
+def test_a_deleted_file_is_missed_in_a_folder_that_has_been_moved():
+    count(5, *judge(keep=3), fh.checkpoint("a"))
+    os.remove(RUNNER_UP)
+    os.rename("a", "b")
+    saving = fh.save_best("b", "val/loss", mode="min", keep=3), fh.checkpoint("b")
+    restoring = fh.at_end(fh.restore_best("b", "val/loss", average=True))
+    with pytest.warns(UserWarning, match="kept 3 sets of weights.*the mean of 2"):
+        count(5, fh.evaluate(lambda model: 0), *saving, restoring, resume="b")
+
+
+@pytest.mark.parametrize("keep", [1, 3])
+def test_a_branch_does_not_miss_the_runners_up_that_stayed_with_its_parent(keep):
+    def train(folder, steps, sign, keep):
+        hook = fh.chain(
+            fh.save_best(folder, "loss", mode="max", keep=keep),
+            fh.checkpoint(folder),
+            fh.at_end(fh.restore_best(folder, "loss", average=True)),
+        )
+        sources = sorted({folder, "parent"})
+        return run(hook, steps, step=lambda state, batch: sign * state.step, resume=sources)
+
+    best = train("parent", 6, sign=1, keep=3).best
+    assert train("branch", 7, sign=-1, keep=keep).best == best
