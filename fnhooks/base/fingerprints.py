@@ -75,6 +75,13 @@ def differ(saved: Fingerprint, current: Fingerprint, *, in_detail: bool) -> bool
     return any(kind <= last_compared for kind in changed_kinds)
 
 
+def are_same(saved: Fingerprint | None, current: Fingerprint | None) -> bool:
+    """Whether every leaf of both batches could be read, and none has changed."""
+    if not saved or not current or any(kind == _IGNORED for kind, _ in current):
+        return False
+    return [tuple(leaf) for leaf in saved] == current  # JSON has made lists of the pairs.
+
+
 def digest(value: Any, include: Callable[[Any], bool] | None = None, width: int = 16) -> int:
     """One checksum of the numbers, text, tensors and arrays in `value`.
 

@@ -35,8 +35,8 @@ class ResumeStatus:
     evidence: str | None = None  # The first sign of a difference that was passed to `suspect`.
     # A change that the user asked for, after which the steps must differ: "accumulate has changed".
     intended_change: str | None = None
-    # Why the steps may differ although nothing is wrong: "the data is live".
-    reason_for_other_steps: str | None = None
+    # Why the batches may differ although nothing is wrong: "the data is live".
+    reason_for_other_batches: str | None = None
     # Why other rates, and only those, are to be expected: "the branch has a schedule of its own".
     reason_for_other_rates: str | None = None
     # A change that would explain a difference, but may as well have nothing to do with it.
@@ -58,6 +58,12 @@ class ResumeStatus:
             return
         self.warned = True
         warn(f"this resume may not be exact: {evidence}", InexactResume)
+
+    def trace_could_not_tell(self) -> None:
+        """Give the warning that `suspect` has left to a trace, which had nothing to compare."""
+        self.has_trace = False
+        if self.evidence and not self.replay_differed:
+            self.suspect(self.evidence)
 
     def note_replay_differs(self, advice: str) -> None:
         """A replayed batch is not the one that was trained on.

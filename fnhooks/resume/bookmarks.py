@@ -29,7 +29,7 @@ def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bo
     if not resumed and (feed.is_one_shot or is_used_iterator):
         cursor.continue_without_seeking(run.bookmark.iterator, run.bookmark.prefetched)
     if feed.is_live:
-        status.reason_for_other_steps = "the data is live"
+        status.reason_for_other_batches = "the data is live"
     same_accumulate = position.accumulate in (None, feed.accumulate)
     if not same_accumulate:
         status.intended_change = "accumulate has changed"

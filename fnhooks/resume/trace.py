@@ -20,8 +20,8 @@ A folder has one trace file. Its first line is a CRC-32 of the rest, which is JS
 Each step is `[fingerprint, {"loss": 0.25}, {"optimizer.param_groups[0]": 0.001}]`.
 
 To trace another value, add a last field to `StepRecord`, with a default since older files lack it.
-Fill it in `_record_step`, make it fit for JSON in `_on_host`, and test it in `_compare`. Both runs
-call `_record_step` after the step function and before that step's hooks, such as `lr_schedule`.
+Fill it in `_record_step`, make it fit for JSON in `_on_host`, and test it in `_find_difference`.
+Both runs call `_record_step` after the step function and before that step's hooks.
 """
 
 from __future__ import annotations
@@ -53,6 +53,7 @@ from fnhooks.wrappers import optim
 FILE_NAME = ".fnhooks-witness"  # The trace's former name, which existing folders have.
 TRACED_STEPS = 4
 _GATHER_TOPIC = "the resume trace"
+_NEAR_ZERO = "its losses are so near 0 that their difference may be rounding"
 
 
 class StepRecord(NamedTuple):
@@ -183,6 +184,7 @@ class _Comparison(NamedTuple):
 
     has_same_loss: bool = False
     difference: str | None = None  # It goes on from "step 102 ...".
+    excuse: str | None = None  # Why that difference may not be a fault.
 
 
 class _RankReport(NamedTuple):
@@ -191,7 +193,6 @@ class _RankReport(NamedTuple):
     comparison: _Comparison
     warned: bool
     intended_change: str | None
-    reason_for_other_steps: str | None
 
 
 class TraceChecker:
@@ -213,6 +214,7 @@ class TraceChecker:
         self.first_step: int = saved["step"] + 1
         self.saved_limits = (saved["max_steps"], saved.get("max_counts", {}))
         self.steps_verified = 0  # Those that had the same loss on all ranks.
+        self.has_compared_anything = False  # A batch or a loss, on this rank.
         self.saw_rounding = False
         self.precision = Precision(context.compute_dtypes)
 
@@ -233,33 +235,43 @@ class TraceChecker:
         if index < len(self.expected):
             actual = _record_step(self.recorder, state, step_metrics)
             comparison = self._compare(self.expected[index], actual)
-        difference = self._agree_with_ranks(comparison)
+        if not self.has_compared_anything and index + 1 >= self.steps_to_check:
+            self.status.trace_could_not_tell()
+        agreed = self._agree_with_ranks(comparison)
         is_settled = self.status.warned or self.status.intended_change
-        if difference:
-            self._conclude(state, f"step {state.step} {difference}")
+        if agreed.difference:
+            self._conclude(state, f"step {state.step} {agreed.difference}", agreed.excuse)
         elif is_settled or index + 1 >= self.steps_to_check:
             self._conclude(state)
         else:
             self.run.on_next_step(self._after_step)
 
-    def _agree_with_ranks(self, comparison: _Comparison) -> str | None:
+    def _agree_with_ranks(self, comparison: _Comparison) -> _Comparison:
         """Give all ranks the same status, and return the first difference that any has found."""
         status = self.status
-        report = _RankReport(
-            comparison, status.warned, status.intended_change, status.reason_for_other_steps
-        )
+        report = _RankReport(comparison, status.warned, status.intended_change)
         reports = ranks.gather(report, "a resume's check")
         status.warned = any(report.warned for report in reports)
         status.intended_change = _first_text(report.intended_change for report in reports)
-        status.reason_for_other_steps = _first_text(
-            report.reason_for_other_steps for report in reports
-        )
-        if all(report.comparison.has_same_loss for report in reports):
+        comparisons = [report.comparison for report in reports]
+        if all(other.has_same_loss for other in comparisons):
             self.steps_verified += 1
-        return _first_text(report.comparison.difference for report in reports)
+        return _Comparison(
+            difference=_first_text(other.difference for other in comparisons),
+            excuse=_first_text(other.excuse for other in comparisons),
+        )
 
     def _compare(self, expected: StepRecord, actual: StepRecord) -> _Comparison:
+        comparison = self._find_difference(expected, actual)
+        batch_may_be_another = not fingerprints.are_same(expected.batch, actual.batch)
+        if batch_may_be_another and self.status.reason_for_other_batches:
+            return comparison._replace(excuse=self.status.reason_for_other_batches)
+        return comparison
+
+    def _find_difference(self, expected: StepRecord, actual: StepRecord) -> _Comparison:
         batches_differ = self._batches_differ(expected, actual)
+        if batches_differ is not None:
+            self.has_compared_anything = True
         if batches_differ:
             if self.status.evidence:
                 advice = f"Also, {self.status.evidence}"
@@ -272,14 +284,13 @@ class TraceChecker:
         expected_losses = expected.losses or {}
         actual_losses = actual.losses or {}
         if expected_losses.keys() & actual_losses.keys():
+            self.has_compared_anything = True
             comparison = self._compare_losses(expected_losses, actual_losses)
         # Another rate explains another loss, so it is the one to name.
         rate_difference = self._compare_rates(expected.rates or {}, actual.rates or {})
-        if not rate_difference:
-            return comparison
-        if reason := self._reason_for_other_rates():
-            self.status.reason_for_other_steps = reason
-        return _Comparison(difference=rate_difference)
+        if rate_difference:
+            return _Comparison(difference=rate_difference, excuse=self._reason_for_other_rates())
+        return comparison
 
     def _reason_for_other_rates(self) -> str | None:
         """Why the rates may differ from the trace although nothing is wrong."""
@@ -326,16 +337,21 @@ class TraceChecker:
             if old == new or both_nan:
                 continue
             tolerance = self.precision.tolerance(actual[name])
-            if not math.isclose(old, new, rel_tol=tolerance, abs_tol=1e-7):
+            if not math.isclose(old, new, rel_tol=tolerance):
+                # Such a loss may be the difference of larger terms, and so have their rounding.
+                is_near_zero = abs(old - new) <= 1e-7
                 return _Comparison(
                     difference=f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses "
                     f"something that is not saved, such as a counter or a hidden state: "
-                    f"{EXTRAS_REMEDY}. check_resume can find it"
+                    f"{EXTRAS_REMEDY}. check_resume can find it",
+                    excuse=_NEAR_ZERO if is_near_zero else None,
                 )
             self.saw_rounding = True
         return _Comparison(has_same_loss=True)
 
-    def _conclude(self, state: State, difference: str | None = None) -> None:
+    def _conclude(
+        self, state: State, difference: str | None = None, excuse: str | None = None
+    ) -> None:
         """Set the outcome and tell the user, unless that is done or no step has been taken."""
         status = self.status
         self.recorder.watchers.discard(self)
@@ -343,8 +359,8 @@ class TraceChecker:
             return
         if status.intended_change:
             self._not_verified(status.intended_change)
-        elif difference and status.reason_for_other_steps:
-            self._not_verified(status.reason_for_other_steps)
+        elif difference and excuse:
+            self._not_verified(excuse)
         elif status.warned:  # The user has had an `InexactResume` warning already.
             status.outcome = "inexact"
         elif difference:

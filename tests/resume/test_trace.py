@@ -85,7 +85,7 @@ def test_an_error_leaves_the_steps_so_far_and_a_pause_none(caplog):
 
 def test_a_batchs_text_is_no_difference_if_one_step_with_the_same_loss_is_all_there_is(caplog):
     def make(attempt):
-        batches = [(torch.tensor(float(index)), f"/scratch/job-{attempt}") for index in range(99)]
+        batches = [(torch.tensor(float(index)), f"on node {attempt}") for index in range(99)]
         return fh.State(), batches, lambda state, batch: batch[0]
 
     killed_and_resumed(make, kill=6)
@@ -459,3 +459,50 @@ def test_both_remedies_for_a_replay_work(caplog):
         assert paused_and_resumed(make_data, 7)
         shutil.rmtree("a")
     assert {one.levelname for one in caplog.records} == {"INFO"}
+
+
+def test_losses_that_differ_near_zero_are_neither_verified_nor_called_inexact(caplog):
+    def make(attempt):
+        noise = random.Random(0)
+        return fh.State(), range(99), lambda state, batch: noise.random() * 1e-8
+
+    killed_and_resumed(make)
+    assert caplog.messages == [
+        "fnhooks: this resume is not verified, since its losses are so near 0 that their "
+        "difference may be rounding"
+    ]
+
+
+def test_live_data_does_not_excuse_another_loss_on_the_same_batch():
+    def crops():
+        while True:
+            yield torch.rand(3)
+
+    def make(attempt):
+        noise = random.Random(0)
+        return fh.State(), fh.live(crops()), lambda state, batch: batch.sum() * noise.random()
+
+    with pytest.warns(fh.InexactResume, match="step 6 has loss="):
+        killed_and_resumed(make)
+
+
+def test_lost_sampler_state_is_told_if_the_batch_fetched_before_a_signal_cannot_be_compared():
+    class Shuffle:
+        def __init__(self):
+            self.passes = 0
+
+        def __len__(self):
+            return 5
+
+        def __iter__(self):
+            self.passes += 1
+            return iter(random.Random(self.passes).sample(range(5), 5))
+
+    def train(*hooks):
+        data = DataLoader(range(5), sampler=Shuffle(), collate_fn=iter)  # It cannot be read.
+        run(fh.chain(fh.checkpoint("a"), *hooks), 14, data, resume="a")
+
+    terminate = fh.tap(lambda state, step: os.kill(os.getpid(), signal.SIGTERM))
+    train(fh.at(7)(terminate), fh.pause_on_signal(reraise=False))
+    with pytest.warns(fh.InexactResume, match="passes"):
+        train()
