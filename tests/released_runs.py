@@ -263,8 +263,11 @@ def check(build, version, copy):
         # Over gloo, the FSDP of torch 2.7 sums the gradients, and so trains on otherwise.
         apart = build is sharded and torch.__version__ < "2.8" and seen["step"] > CUT + 1
         # A bias before BatchNorm has only rounding for a gradient, which Adam makes a real step.
-        slack = 0.02 if build is own_state and not torch.__version__.startswith("2.13") else 1e-12
-        close = metrics == pytest.approx(old, rel=1e-3, abs=slack)
+        # So with another torch, the running mean is the same only until the first update.
+        has_other_rounding = not torch.__version__.startswith("2.13")
+        if build is own_state and has_other_rounding and seen["step"] > CUT + 1:
+            del metrics["mean"], old["mean"]
+        close = metrics == pytest.approx(old, rel=1e-3)
         assert seen == then and (apart or close), (metrics, old)
     assert found["rows"] == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import shutil
@@ -486,6 +487,7 @@ def test_live_data_does_not_excuse_another_loss_on_the_same_batch():
         killed_and_resumed(make)
 
 
+@pytest.mark.filterwarnings("ignore:This process")
 def test_lost_sampler_state_is_told_if_the_batch_fetched_before_a_signal_cannot_be_compared():
     class Shuffle:
         def __init__(self):
@@ -503,6 +505,10 @@ def test_lost_sampler_state_is_told_if_the_batch_fetched_before_a_signal_cannot_
         run(fh.chain(fh.checkpoint("a"), *hooks), 14, data, resume="a")
 
     terminate = fh.tap(lambda state, step: os.kill(os.getpid(), signal.SIGTERM))
-    train(fh.at(7)(terminate), fh.pause_on_signal(reraise=False))
+    hooks = fh.at(7)(terminate), fh.pause_on_signal()
+    child = multiprocessing.get_context("fork").Process(target=train, args=hooks)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGTERM and WITNESS.exists()
     with pytest.warns(fh.InexactResume, match="passes"):
         train()

@@ -1,6 +1,5 @@
 """What users set in torch for loading and saving breaks nothing of ours, and stays as it is."""
 
-import contextlib
 import mmap
 import pickle
 import zipfile
@@ -92,15 +91,6 @@ def test_a_file_without_the_checksums_of_zip_is_read_and_its_trailer_finds_damag
         files.read(path)
 
 
-@contextlib.contextmanager
-def default_device(device):
-    torch.set_default_device(device)
-    try:
-        yield
-    finally:
-        torch.set_default_device(None)
-
-
 def test_nothing_of_ours_lands_on_the_default_device():
     def attempt(*hooks, **options):
         model = new_state().model
@@ -109,7 +99,7 @@ def test_nothing_of_ours_lands_on_the_default_device():
         log = fh.log(fh.tensorboard("board"), media={"val/picture": "image"})
         hook = fh.chain(fh.evaluate(lambda model: picture), fh.fail_on_nan("val/picture"), log)
         data = [samples()[:]]
-        with default_device("meta"):  # A tensor that lands there has no values.
+        with torch.device("meta"):  # A tensor that lands there has no values.
             return run(fh.chain(hook, *hooks), 4, data, fh.backprop(mse), state, **options)
 
     attempt(fh.checkpoint("a"), fh.run_record("a"), pause_at(2))
