@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fnhooks import metrics
-from fnhooks.base import arguments
+from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import are_equal
 from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
@@ -90,6 +90,8 @@ class _Evaluator:
         self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
+        # Wait for a rank that is still in a slow hook, before the model uses the training group.
+        ranks.gather(None, "an evaluation")
         outputs = self._evaluate_with_retry(state, step)
         emitted_means = eval_results.means_over_ranks(outputs.emitted)
         values = eval_results.flattened(emitted_means, self.prefix)

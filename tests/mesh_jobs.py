@@ -225,6 +225,43 @@ def a_sharded_weight_is_drawn_wherever_it_is_recorded():
 
 
 @scenario
+def a_list_of_gathered_weights_is_drawn():
+    def loss(model, batch):
+        return {"loss": mse(model, batch), "weights": [model[0].weight, model[0].weight]}
+
+    rows, state = [], hybrid()
+    before = whole(state.model)["0.weight"].clone()
+    log = fh.log(lambda step, row: rows.append(row), media={"weights": "histogram"})
+    fh.fit(state, [samples()[:]], fh.backprop(loss), log)
+    assert_same([list(row["weights"]) for row in rows], [] if RANK else [[before, before]])
+
+
+@scenario
+def a_weight_that_fsdp_has_freed_is_refused_with_a_remedy():
+    def train(kept):
+        def step(state, batch):
+            loss = mse(state.model, batch)
+            weight = kept(state.model[0].weight)
+            loss.backward()
+            return {"weight": weight}
+
+        log = fh.log(fh.tensorboard("board"), media={"weight": "histogram"})
+        fh.fit(hybrid(), [samples()[:]], step, log)
+
+    with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match=r"freed.*clone"):
+        train(lambda weight: weight)
+    train(lambda weight: weight.detach().clone())
+
+
+@scenario
+def one_rank_alone_cannot_record_a_number_that_is_spread_over_ranks():
+    norm = hybrid().model[0].weight.norm()
+    alone = ranks.use_world(ranks.World(alone=True))  # As inside `main_process`.
+    with alone, pytest.raises(RuntimeError, match="leave main_process out"):
+        fh.State().record({"norm": norm})
+
+
+@scenario
 def sharded_stages_with_the_same_keys_each_get_their_own_back():
     data = loader(MESH["inner"])
     resumes_exactly(stage, data)

@@ -644,6 +644,76 @@ def slow_work_in_ones_own_loop_outlasts_the_time_out_after_the_loop_or_off_the_c
         slow_on_rank_0()
 
 
+@scenario
+def an_evaluation_waits_for_a_slow_hook_before_it_uses_the_training_group():
+    state = with_timeout(1.5)
+    judge = fh.evaluate(fh.average(mse, [samples()[:]]))
+    hook = fh.at(1)(fh.main_process(fh.tap(slow_on_rank_0)), judge)
+    assert run(hook, 2, loader(), fh.backprop(mse), state).step == 2
+
+
+@scenario
+def the_time_out_of_a_sharded_models_mesh_counts():
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    timeout = datetime.timedelta(seconds=77)
+    mesh = DeviceMesh.from_group(dist.new_group(timeout=timeout), "cpu")
+    with fh.running(fh.State(fully_shard(mlp(), mesh=mesh))):
+        assert ranks.world().link.timeout == timeout
+
+
+@scenario
+def a_value_is_emitted_from_within_a_function_transform():
+    def inner(x):
+        fh.emit("doubled", x * 2)
+        return x.square().sum()
+
+    def loss(model, batch):
+        return mse(model, (torch.func.grad(inner)(batch[0]), batch[1]))
+
+    for state in (fsdp_state(), ddp_state()):
+        assert "doubled" in run(fh.chain(), 1, loader(), fh.backprop(loss), state).metrics
+
+
+@scenario
+def ddp_resumes_although_torch_is_set_to_swap_parameters():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        unbroken = train(ddp_state(), fh.at(4)(fh.checkpoint("a", final=False)))
+        assert_same_run(train(ddp_state(7), resume="a"), unbroken)
+        assert torch.__future__.get_swap_module_params_on_conversion()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student = DDP(nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 64), nn.Linear(64, 1)))
+        self.teacher = nn.Linear(3, 1).requires_grad_(False)
+
+    def forward(self, x):
+        return self.student(x) - self.teacher(x)
+
+
+def distilled_state():
+    seed(0)
+    model = Distilled()
+    return fh.State(model, torch.optim.Adam(model.student.parameters(), lr=0.05))
+
+
+@scenario
+def a_ddp_beside_a_frozen_teacher_syncs_once_a_step():
+    def loss(model, batch):
+        syncs.append(model.student.require_backward_grad_sync)
+        return mse(model, batch)
+
+    syncs = []
+    run(fh.chain(), 1, loader(), fh.backprop(loss), distilled_state(), accumulate=3)
+    assert syncs == [False, False, True]
+
+
 def stall_on_rank_1(name):
     """Stall until every other rank has given up."""
     if RANK == 1:
@@ -679,6 +749,16 @@ def a_stalled_step_gets_the_time_out_of_the_training_group():
     check_times_out("step", 1.375, fh.chain(noting([]), fh.pause_on_signal()), step=step)
     with fh.running(fh.State()):
         assert ranks.world().link.timeout == dist.constants.default_pg_timeout
+
+
+@scenario
+def a_stalled_step_gets_that_time_out_before_an_evaluation_too():
+    def step(state, batch):
+        if state.step == 3:
+            stall_on_rank_1("evaluated")
+
+    judge = fh.evaluate(fh.average(mse, [samples()[:]]))
+    check_times_out("evaluated", 1.875, fh.at(4)(judge), step=step)
 
 
 @scenario
@@ -878,6 +958,8 @@ def three_ranks():
     assert_same_run(train(ddp_state(7), resume="a"), unbroken)
     unbroken = train(static_state(0), fh.at(4)(fh.checkpoint("b", final=False)))
     assert_same_run(train(static_state(7), resume="b"), unbroken)
+    unbroken = train(distilled_state(), fh.at(4)(fh.checkpoint("d", final=False)))
+    assert_same_run(train(distilled_state(), resume="d"), unbroken)
     unbroken = train_with_carried_state(0, fh.at(4)(fh.checkpoint("c", final=False)))
     assert_same(train_with_carried_state(7, fh.chain(), resume="c"), unbroken)
     with pytest.warns(UserWarning, match="last bits"):

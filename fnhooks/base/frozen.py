@@ -16,6 +16,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from fnhooks.base import ranks
+
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -116,7 +118,17 @@ def _freeze_tensor(tensor: Any, copy_arrays: bool) -> Any:
     if tensor.numel() != 1:
         return tensor.clone() if copy_arrays else tensor
     if is_dtensor:
+        _check_can_gather(tensor)
         tensor = tensor.full_tensor()
     # A single number is always copied. It may be a parameter, or the output of a CUDA graph, and
     # the next step would overwrite those.
     return tensor.clone()
+
+
+def _check_can_gather(dtensor: Any) -> None:
+    is_replicated = all(placement.is_replicate() for placement in dtensor.placements)
+    if ranks.world().alone and dtensor.device_mesh.size() > 1 and not is_replicated:
+        raise RuntimeError(
+            "a number that is computed from a sharded tensor needs all ranks to record it; leave "
+            "main_process out"
+        )

@@ -46,6 +46,7 @@ def _as_cpu_tensor(name: str, value: Any) -> torch.Tensor:
     import numpy
 
     if isinstance(value, torch.Tensor):
+        _check_not_freed(name, value)
         tensor = value.detach().cpu()
     elif isinstance(value, list | tuple) and any(map(torch.is_tensor, value)):
         tensor = torch.stack([_as_cpu_tensor(name, item) for item in value])
@@ -61,6 +62,17 @@ def _as_cpu_tensor(name: str, value: Any) -> torch.Tensor:
     return tensor.to_dense()
 
 
+def _check_not_freed(name: str, tensor: torch.Tensor) -> None:
+    """FSDP2 shrinks the storage of a gathered weight to nothing. Reading it would crash."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    has_storage = is_plain and tensor.layout == torch.strided
+    if has_storage and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(
+            f"the memory of {name!r} has been freed, as FSDP2 frees a weight after the backward "
+            "pass. Record weight.detach().clone() before that"
+        )
+
+
 def _as_bytes(name: str, pixels: torch.Tensor) -> torch.Tensor:
     """Levels from 0 to 255. A range beyond the usual ones is scaled to fit, and never clipped."""
     if pixels.dtype == torch.uint8:
@@ -74,11 +86,13 @@ def _as_bytes(name: str, pixels: torch.Tensor) -> torch.Tensor:
             "and inf white",
         )
     black = 0.0
-    white = 1.0
+    white = 0.0
     if len(finite) > 0:
         black = min(black, finite.min().item())
         white = max(white, finite.max().item())
-    is_from_0_to_1 = black > -_HALF_A_LEVEL and white < 1 + _HALF_A_LEVEL
+    # In a faint image, such as a gradient, even a small negative value is more than rounding.
+    has_negatives = black < -_HALF_A_LEVEL * white
+    is_from_0_to_1 = not has_negatives and white < 1 + _HALF_A_LEVEL
     is_from_0_to_255 = not pixels.is_floating_point() and black == 0 and white <= 255
     if is_from_0_to_1:
         black = 0

@@ -25,7 +25,7 @@ from fnhooks.base import extras
 from fnhooks.base.kinds import by_name
 from fnhooks.state import State
 from fnhooks.storage import frozen_parameters, shards
-from fnhooks.wrappers import naming, optim
+from fnhooks.wrappers import naming, optim, parallel
 from fnhooks.wrappers.tensors import is_sharded
 
 _MAX_MISMATCHES_SHOWN = 5
@@ -236,7 +236,8 @@ def _load_module(model: nn.Module, weights: Any, strict: bool) -> None:
         for key, live_version in naming.module_versions(live).items()
     }
     state_dict = naming.with_module_versions(by_live_key, versions)
-    model.load_state_dict(_placed_like(live, state_dict), strict=strict)
+    with parallel.loading_in_place(model):
+        model.load_state_dict(_placed_like(live, state_dict), strict=strict)
 
 
 def _load_average(average: AverageWithoutCopy, weights: Any) -> None:

@@ -25,11 +25,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.base import ranks
 from fnhooks.base.kinds import modules_by_name
-from fnhooks.wrappers import serialization
+from fnhooks.wrappers import nesting, serialization, tensors
 from fnhooks.wrappers.links import LONG_WAIT, Link
 
 _HEADER = struct.Struct("II")  # The checksum of the topic, and the length of the pickle.
@@ -64,11 +63,15 @@ def world_for_new_run(model: Any = None) -> ranks.World:
 
 
 def _training_timeout(model: Any) -> datetime.timedelta:
-    """The time-out of the process group that DDP was given, or else of the default group."""
+    """The time-out of the process group of the model's DDP or mesh, or else of the default."""
     groups: list[Any] = []
     for root in modules_by_name(model).values():
-        ddps = [module for module in root.modules() if isinstance(module, DistributedDataParallel)]
-        groups += [ddp.process_group for ddp in ddps]
+        groups += [ddp.process_group for ddp in nesting.ddps_in(root)]
+        sharded: list[Any] = list(filter(tensors.is_sharded, root.parameters()))
+        for mesh in {parameter.device_mesh for parameter in sharded}:
+            has_this_rank = mesh.get_coordinate() is not None
+            if has_this_rank:
+                groups += mesh.get_all_groups()
     timeouts = []
     for group in groups or [dist.group.WORLD]:
         timeouts += _backend_timeouts(group)

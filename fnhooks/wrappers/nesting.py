@@ -23,18 +23,26 @@ def unwrapped(model: Any) -> Any:
 def outside_in(model: Any) -> Iterator[Any]:
     """Yield the model, what it wraps, what that wraps, and so on.
 
-    Any module counts as a wrapper if just one of its children has parameters. That covers
-    `torch.compile`, DDP, activation checkpointing, and a user's module that adds a loss.
+    Any module counts as a wrapper if just one of its children is trained. That covers
+    `torch.compile`, DDP, activation checkpointing, and a user's module that adds a loss or a
+    frozen teacher.
     """
     yield model
     if not isinstance(model, nn.Module):
         return
-    with_parameters = filter(_has_parameters, model.children())
-    first = next(with_parameters, None)
-    second = next(with_parameters, None)
+    trained = filter(_is_trained, model.children())
+    first = next(trained, None)
+    second = next(trained, None)
     if first is not None and second is None:
         yield from outside_in(first)
 
 
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+def ddps_in(model: Any) -> list[DistributedDataParallel]:
+    """Every DDP that is the model or any part of it."""
+    if not isinstance(model, nn.Module):
+        return []
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

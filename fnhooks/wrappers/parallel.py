@@ -48,10 +48,11 @@ def passes_to_rebuild_buckets(model: Any) -> int:
     With three or more ranks, the buckets decide the order in which gradients are summed, and so
     the last bits of the result. Returns 0 if no regrouping is to come, or if it changes nothing.
     """
-    ddp = _outermost_parallel(model)
-    if not isinstance(ddp, DistributedDataParallel) or ddp._has_rebuilt_buckets:
-        return 0
-    if ddp.process_group.size() <= 2:
+    return max(map(_passes_of_ddp, nesting.ddps_in(model)), default=0)
+
+
+def _passes_of_ddp(ddp: DistributedDataParallel) -> int:
+    if ddp._has_rebuilt_buckets or ddp.process_group.size() <= 2:
         return 0
     if ddp.static_graph:
         return 2
@@ -79,6 +80,20 @@ def without_sync(model: Any) -> Iterator[None]:
             yield
     else:
         yield
+
+
+@contextlib.contextmanager
+def loading_in_place(model: Any) -> Iterator[None]:
+    """Users can have `load_state_dict` swap parameters. That fails while a DDP holds them."""
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    if not (swaps and nesting.ddps_in(model)):
+        yield
+        return
+    torch.__future__.set_swap_module_params_on_conversion(False)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(True)
 
 
 def clip_grad_norm(parameters: list[Any], max_norm: float) -> Any:
@@ -119,7 +134,7 @@ def _needs_other_ranks(module: nn.Module) -> bool:
 
 
 def with_gathered_weights_copied(value: Any, model: Any) -> Any:
-    """A metric, or a mapping of them, that can still be read after FSDP2 has resharded `model`.
+    """A metric, or a container of them, that can still be read after FSDP2 has resharded `model`.
 
     Around a forward pass, a module's weights are whole tensors whose memory FSDP2 then frees.
     Reading one after that can crash the process, so a metric that shares their memory is copied.
@@ -128,21 +143,29 @@ def with_gathered_weights_copied(value: Any, model: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         return {name: with_gathered_weights_copied(item, model) for name, item in value.items()}
-    if _is_plain_array(value) and value.untyped_storage().data_ptr() in _gathered_addresses(model):
+    if type(value) in (list, tuple):
+        return type(value)(with_gathered_weights_copied(item, model) for item in value)
+    address = _address_of_array(value)
+    if address is not None and address in _gathered_addresses(model):
         return value.detach().clone()
     return value
 
 
-def _is_plain_array(value: Any) -> bool:
+def _address_of_array(value: Any) -> int | None:
+    """Where the memory of a plain tensor with several elements begins. None for anything else."""
     is_plain = type(value) in (torch.Tensor, nn.Parameter)
-    return is_plain and value.layout == torch.strided and value.numel() > 1
+    if not (is_plain and value.layout == torch.strided and value.numel() > 1):
+        return None
+    try:
+        return int(value.untyped_storage().data_ptr())
+    except NotImplementedError:  # Within `torch.func.grad` or `vmap`, a tensor has no storage.
+        return None
 
 
-def _gathered_addresses(model: Any) -> set[int]:
+def _gathered_addresses(model: Any) -> set[int | None]:
     """Where the weights are that FSDP2 has gathered at this moment."""
-    addresses = set()
+    addresses: set[int | None] = set()
     for root in modules_by_name(model).values():
         if any(map(is_fsdp2, root.modules())):
-            for parameter in filter(_is_plain_array, root.parameters()):
-                addresses.add(parameter.untyped_storage().data_ptr())
+            addresses.update(map(_address_of_array, root.parameters()))
     return addresses

@@ -26,6 +26,8 @@ def drawn(kind, **values):
         (torch.tensor([[-1.0, 0, 1]]), [0, 128, 255], "scaled to fit"),
         (torch.tensor([[-1.0, 0, 1]]).bfloat16(), [0, 128, 255], "scaled to fit"),
         (torch.tensor([[0.0, 100, 255]]), [0, 100, 255], "scaled to fit"),
+        (torch.tensor([[-1e-3, 0, 1e-3]]), [0, 128, 255], "scaled to fit"),
+        (torch.tensor([[-1e-4, 0.2]]), [0, 51], None),
         (torch.tensor([[0, 100, 200]]), [0, 100, 200], None),
         (torch.tensor([[0, 1]]), [0, 255], None),
         (torch.tensor([[False, True]]), [0, 255], None),
