@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import functools
 import json
 import logging
 import math
@@ -873,6 +874,27 @@ def wrappers_change_nothing_and_a_mean_covers_all_ranks():
     rows = rows_in("b/log")
     assert rows == rows_in("a/log") and [row["step"] for row in rows] == [2, 4, 6, 7]
     assert all(row["train/loss"] == row["loss"] for row in rows[:3])
+
+
+@scenario
+def a_wrapper_keeps_the_ranks_in_step_at_an_epochs_late_end():
+    def skipping_on_rank_0(hook):
+        return functools.wraps(hook)(
+            lambda state, step: hook(state, step) if RANK else (state, False)
+        )
+
+    def steps_seen(wrap):
+        seen = []
+        hook = wrap((fh.every(2) | fh.every_epoch())(noting(seen)))
+        with fh.running(fh.State(), hook, max_epochs=2) as own:
+            for batch in own.batches(range(3)):
+                if batch != 2:
+                    own.step()
+        return seen
+
+    assert steps_seen(lambda hook: fh.main_process(passing_on(hook))) == ([] if RANK else [2, 4])
+    assert steps_seen(lambda hook: fh.main_process(skipping_on_rank_0(hook))) == []
+    assert steps_seen(skipping_on_rank_0) == ([2, 4] if RANK else [])
 
 
 @scenario

@@ -40,7 +40,10 @@ class WrapperNode(GroupNode):
         self._wrapped = wrapped
         self._inner = inner
         self._wrapper = _WrapperCall(wrapper, main_only)
-        if main_only:
+        if self.skipped_on_this_rank:
+            # Pass the call on, since a `log` that also stands outside `main_process` runs here too.
+            self._wrapper.call = wrapped
+        elif main_only:
             self._wrapper.call = ranks.alone()(self._wrapper.call)
         self.together = self.together or (spec_of(wrapper).together and not main_only)
 
@@ -54,6 +57,8 @@ class WrapperNode(GroupNode):
     def run_event(self, hook_pass: HookPass, event_is_named: bool) -> None:
         if not event_is_named and hook_pass.event not in self._inner.named_events:
             return
+        # A wrapper may have skipped its hook on some ranks, so only those may get past the return.
+        hook_pass.needs_agreement |= self._wrapper.needs_agreement
         last_steps = {node: node.last_step for node in self._inner.hook_nodes()}
         hooks_have_run = all(step == hook_pass.step for step in last_steps.values())
         if hooks_have_run and self._wrapper.last_step == hook_pass.step:
@@ -67,12 +72,6 @@ class WrapperNode(GroupNode):
         self._call_wrapper(hook_pass, run_inner)
 
     def _call_wrapper(self, hook_pass: HookPass, run_inner: Callable[[HookPass], None]) -> None:
-        if self.skipped_on_this_rank:
-            # Rank 0's wrapper may ask to stop, so this rank must join the agreement on that.
-            hook_pass.needs_agreement = True
-            # A `log` that also stands outside `main_process` must still run on every rank.
-            run_inner(hook_pass)
-            return
         call = _InnerCall(hook_pass, run_inner)
         with bound_to(self._wrapped, call):
             self._wrapper.run_step(hook_pass)
