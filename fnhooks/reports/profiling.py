@@ -121,13 +121,20 @@ def time_report(report: Callable[[Mapping[str, float]], object] = _print_report)
 
     def open(scope: Scope) -> Iterator[Hook]:
         seconds = defaultdict(float, data=0.0, step=0.0)
+        seconds_in_hooks = 0.0
 
         def call_timed(name: str, call: Callable[..., Any], *args: Any) -> Any:
+            nonlocal seconds_in_hooks
             start = scope.clock()
+            in_hooks_before = seconds_in_hooks
             try:
                 return call(*args)
             finally:
-                seconds[name] += scope.clock() - start
+                # A wrapper calls its hook, whose time is counted under that hook's name.
+                in_inner_hooks = seconds_in_hooks - in_hooks_before
+                own_seconds = scope.clock() - start - in_inner_hooks
+                seconds[name] += own_seconds
+                seconds_in_hooks += own_seconds
 
         def with_timer(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
             return functools.partial(call_timed, name, call)

@@ -18,7 +18,7 @@ from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookNode, Node
 from fnhooks.tree.spec import identity, no_op, spec_of
 from fnhooks.tree.triggers import HookGroup, HookPath, as_group, hook_paths, wrapped_hook
-from fnhooks.tree.wrapping import WrapperNode
+from fnhooks.tree.wrapping import WrapperNode, called_nodes
 
 
 def open_hooks(run: Runtime, hook: Hook) -> None:
@@ -31,6 +31,7 @@ def open_hooks(run: Runtime, hook: Hook) -> None:
     for node in run.tree.hook_nodes():
         if node.main_only:
             node.call = _on_rank_0(node.call) if ranks.is_main() else no_op
+    for node in called_nodes(run.tree):
         for wrap in run.callbacks.hook_wrappers:
             node.call = wrap(str(node), node.call)
 

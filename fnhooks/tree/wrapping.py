@@ -17,7 +17,7 @@ nodes. So a wrapper that only passes the call on changes nothing.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fnhooks.base import ranks
 from fnhooks.state import Hook, State
@@ -39,12 +39,12 @@ class WrapperNode(GroupNode):
         super().__init__(None, [inner], main_only)
         self._wrapped = wrapped
         self._inner = inner
-        self._wrapper = _WrapperCall(wrapper, main_only)
+        self.wrapper = _WrapperCall(wrapper, main_only)
         if self.skipped_on_this_rank:
             # Pass the call on, since a `log` that also stands outside `main_process` runs here too.
-            self._wrapper.call = wrapped
+            self.wrapper.call = wrapped
         elif main_only:
-            self._wrapper.call = ranks.alone()(self._wrapper.call)
+            self.wrapper.call = ranks.alone()(self.wrapper.call)
         self.together = self.together or (spec_of(wrapper).together and not main_only)
 
     def update_due(self, step: int) -> None:
@@ -58,10 +58,10 @@ class WrapperNode(GroupNode):
         if not event_is_named and hook_pass.event not in self._inner.named_events:
             return
         # A wrapper may have skipped its hook on some ranks, so only those may get past the return.
-        hook_pass.needs_agreement |= self._wrapper.needs_agreement
+        hook_pass.needs_agreement |= self.wrapper.needs_agreement
         last_steps = {node: node.last_step for node in self._inner.hook_nodes()}
         hooks_have_run = all(step == hook_pass.step for step in last_steps.values())
-        if hooks_have_run and self._wrapper.last_step == hook_pass.step:
+        if hooks_have_run and self.wrapper.last_step == hook_pass.step:
             return
 
         def run_inner(hook_pass: HookPass) -> None:
@@ -74,7 +74,16 @@ class WrapperNode(GroupNode):
     def _call_wrapper(self, hook_pass: HookPass, run_inner: Callable[[HookPass], None]) -> None:
         call = _InnerCall(hook_pass, run_inner)
         with bound_to(self._wrapped, call):
-            self._wrapper.run_step(hook_pass)
+            self.wrapper.run_step(hook_pass)
+
+
+def called_nodes(tree: GroupNode) -> Iterator[HookNode]:
+    """The node of each function that the run calls: the single hooks, and the wrappers too."""
+    for node in tree.nodes():
+        if isinstance(node, WrapperNode):
+            yield node.wrapper
+        elif isinstance(node, HookNode):
+            yield node
 
 
 class _InnerCall:

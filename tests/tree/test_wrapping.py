@@ -156,3 +156,31 @@ def test_an_error_is_blamed_on_the_wrapper_or_on_the_hook_whichever_raised_it():
     with pytest.raises(ZeroDivisionError) as raised:
         run(functools.wraps(hook)(lambda state, step: 1 / 0), 1, step=echo)
     assert raised.value.__notes__ == [f"fnhooks: raised in the wrapper of {hook!r} at step 1"]
+
+
+def test_check_hook_rejects_a_wrapper_that_changes_the_old_state():
+    def mutating(hook):
+        @functools.wraps(hook)
+        def wrapper(state, step):
+            if "total" not in state.memory:
+                return hook(state.remember("total", torch.zeros(2)), step)
+            state.memory["total"].add_(1)
+            return hook(state, step)
+
+        return wrapper
+
+    with pytest.raises(AssertionError, match="the old state is left alone, at step 2"):
+        check_hook(lambda: mutating(fh.fail_on_nan()), metrics={"loss": [3, 2, 1]})
+
+
+def test_time_report_gives_a_wrapper_and_its_hook_each_their_own_time():
+    clock, seconds = Clock(), {}
+    hook = fh.tap(clock.takes(1))
+
+    @functools.wraps(hook)
+    def slow(state, step):
+        clock.now += 10
+        return hook(state, step)
+
+    run(fh.chain(fh.time_report(seconds.update), slow), 2, clock=clock)
+    assert (seconds["the wrapper of tap(spend)"], seconds["tap(spend)"]) == (20, 2)
