@@ -9,7 +9,7 @@ from __future__ import annotations
 from toolz import groupby
 
 from fnhooks.base import ranks
-from fnhooks.base.messages import describe, warn
+from fnhooks.base.messages import describe, logger, warn
 from fnhooks.run.runtime import Runtime
 from fnhooks.run.scope import Scope
 from fnhooks.state import Hook, count_key
@@ -17,7 +17,14 @@ from fnhooks.tree.conditions import OnCount, missing_count
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookNode, Node
 from fnhooks.tree.spec import identity, no_op, spec_of
-from fnhooks.tree.triggers import HookGroup, HookPath, as_group, hook_paths, wrapped_hook
+from fnhooks.tree.triggers import (
+    HookGroup,
+    HookPath,
+    as_group,
+    hook_paths,
+    paths_within,
+    wrapped_hook,
+)
 from fnhooks.tree.wrapping import WrapperNode, called_nodes
 
 
@@ -26,6 +33,7 @@ def open_hooks(run: Runtime, hook: Hook) -> None:
     opener = _Opener(run)
     opener.open(list(hook_paths(hook)))
     run.tree = as_group(hook).to_node(opener.make_node)
+    _claim_wrapped_keys(run)
     _claim_trigger_keys(run)
     _check_counts(run)
     for node in run.tree.hook_nodes():
@@ -52,6 +60,7 @@ class _Opener:
 
     def open(self, paths: list[HookPath]) -> None:
         self.run.hook_paths.extend(paths)
+        paths = [path for path in paths if not _may_share_its_key(path)]
         for path in paths:  # All keys first, so that a clash is refused before anything opens.
             spec = spec_of(path.hook)
             if spec.key:
@@ -74,7 +83,7 @@ class _Opener:
         if _needs_own_nodes(inner):
             inner_paths: list[HookPath] = []
             for path in paths:
-                inner_paths += hook_paths(inner, path.triggers, path.main_only)
+                inner_paths += paths_within(path._replace(hook=inner))
             self.open(inner_paths)
 
     def make_node(self, hook: Hook, main_only: bool) -> Node:
@@ -85,7 +94,7 @@ class _Opener:
         # One `log` that stands both inside and outside `main_process` needs all ranks in both.
         main_only = main_only and identity(hook) not in self.open_on_all_ranks
         node = HookNode(hook, main_only)
-        inner = self.yielded.get(identity(hook))
+        inner = self.yielded.get(identity(hook)) if node.spec.open else None
         if inner is None:
             return node
         if not _needs_own_nodes(inner):
@@ -107,21 +116,53 @@ def _needs_own_nodes(hook: Hook) -> bool:
     return bool(spec.open or spec.key or spec.together)
 
 
-def _warn_if_triggers_differ(paths: list[HookPath]) -> None:
+def _count_under_different_triggers(paths: list[HookPath]) -> bool:
     """One `early_stop` under two triggers would count the evaluations of both in one memory."""
     spec = spec_of(paths[0].hook)
     if not spec.key or spec.key_content:
-        return
+        return False
     step_triggers = []
     for path in paths:
         if all(Event.STEP in trigger.possible_events for trigger in path.triggers):
             step_triggers.append(path.triggers)
-    if any(triggers != step_triggers[0] for triggers in step_triggers):
+    return any(triggers != step_triggers[0] for triggers in step_triggers)
+
+
+def _warn_if_triggers_differ(paths: list[HookPath]) -> None:
+    if _count_under_different_triggers(paths):
+        spec = spec_of(paths[0].hook)
         warn(
             f"{describe(spec)} stands under different triggers, and both count in the memory "
             f"{spec.key!r}. Both uses would advance one counter, such as the patience of "
             "early_stop. Give one a name= of its own, or join the triggers with |"
         )
+
+
+def _may_share_its_key(path: HookPath) -> bool:
+    """A wrapper may skip its hook, or give it a memory of its own, so a shared key may be sound.
+
+    That does not hold for a managed hook, which also works outside its calls.
+    """
+    return path.is_wrapped and not spec_of(path.hook).open
+
+
+def _claim_wrapped_keys(run: Runtime) -> None:
+    """Claim the keys that may be shared, after all others, and tell of those that are."""
+    paths_by_key = groupby(lambda path: spec_of(path.hook).key, run.hook_paths)
+    for key, paths in paths_by_key.items():
+        specs = [spec_of(path.hook) for path in paths if _may_share_its_key(path)]
+        if not key or not specs:
+            continue
+        has_one_owner = all(run.try_claim(key, spec.key_content or spec, spec) for spec in specs)
+        is_shared = not has_one_owner or _count_under_different_triggers(paths)
+        if is_shared and ranks.is_main():
+            logger.warning(
+                "fnhooks: %s, inside a wrapper, shares the memory %r with another hook, or with "
+                "itself under another trigger. If each is to count by itself, give one a name= of "
+                "its own",
+                describe(specs[0]),
+                key,
+            )
 
 
 def _claim_trigger_keys(run: Runtime) -> None:

@@ -209,10 +209,15 @@ class Runtime:
     def on_next_step(self, callback: StepCallback) -> None:
         self.callbacks.on_step.append((callback, True))
 
+    def try_claim(self, key: str, owner: object, hook: object) -> bool:
+        """Reserve a key for `owner`, unless an unequal owner has it. True: `owner` has it now."""
+        first_owner, _ = self._claims.setdefault(key, (owner, hook))
+        return first_owner is owner or are_equal(first_owner, owner)
+
     def claim(self, key: str, owner: object, hook: object) -> None:
         """Reserve a key for `owner`, or raise, naming `hook`, if an unequal owner has it."""
-        first_owner, first_hook = self._claims.setdefault(key, (owner, hook))
-        if first_owner is not owner and not are_equal(first_owner, owner):
+        if not self.try_claim(key, owner, hook):
+            _, first_hook = self._claims[key]
             raise ValueError(
                 f"{describe(first_hook)} and {describe(hook)} would both use {key!r}. Give one of "
                 "them a name= of its own (or its own folder, file or key=), or join their triggers "

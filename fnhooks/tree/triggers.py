@@ -392,6 +392,7 @@ class HookPath(NamedTuple):
     hook: Hook
     triggers: tuple[Trigger, ...] = ()
     main_only: bool = False  # Whether it is inside `main_process`.
+    is_wrapped: bool = False  # Whether a user's wrapper calls it.
 
     @property
     def trigger(self) -> Trigger:
@@ -404,18 +405,24 @@ class HookPath(NamedTuple):
         return AllOf(self.triggers, named_events=named_events)
 
 
-def hook_paths(
-    hook: Hook, triggers: tuple[Trigger, ...] = (), main_only: bool = False
-) -> Iterator[HookPath]:
-    """The path to each single hook within `hook`, which itself stands under `triggers`."""
+def hook_paths(hook: Hook) -> Iterator[HookPath]:
+    """The path to each single hook within `hook`."""
+    return paths_within(HookPath(hook))
+
+
+def paths_within(path: HookPath) -> Iterator[HookPath]:
+    """Continue a path that ends at any hook, such as a group, to each single hook within that."""
+    hook = path.hook
     if not isinstance(hook, HookGroup):
         wrapped = wrapped_hook(hook)
         if wrapped is None or spec_of(hook).key:  # A wrapper counts only if it has a memory key.
-            yield HookPath(hook, triggers, main_only)
+            yield path
         if wrapped is not None:
-            yield from hook_paths(wrapped, triggers, main_only)
+            yield from paths_within(path._replace(hook=wrapped, is_wrapped=True))
         return
     if hook.trigger is not None:
-        triggers = (*triggers, hook.trigger)
+        path = path._replace(triggers=(*path.triggers, hook.trigger))
+    if hook.main_only:
+        path = path._replace(main_only=True)
     for inner in hook.hooks:
-        yield from hook_paths(inner, triggers, main_only or hook.main_only)
+        yield from paths_within(path._replace(hook=inner))

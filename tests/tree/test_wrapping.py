@@ -184,3 +184,30 @@ def test_time_report_gives_a_wrapper_and_its_hook_each_their_own_time():
 
     run(fh.chain(fh.time_report(seconds.update), slow), 2, clock=clock)
     assert (seconds["the wrapper of tap(spend)"], seconds["tap(spend)"]) == (20, 2)
+
+
+def patient(patience):
+    return fh.early_stop("loss", mode="min", patience=patience)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "told"),
+    [
+        ([passing_on(patient(5)), passing_on(patient(6))], 1),
+        ([passing_on(patient(5)), patient(6)], 1),
+        ([fh.between(1, 2)(passing_on(patient(5))), fh.between(3)(passing_on(patient(5)))], 1),
+        ([passing_on(fh.track_best("loss", mode="max"))], 1),
+        ([passing_on(patient(5)), passing_on(patient(5))], 0),
+        ([passing_on(fh.track_best("loss", mode="min"))], 0),
+    ],
+)
+def test_a_wrapped_hook_that_shares_a_key_runs_and_is_told_on_the_logger(hooks, told, caplog):
+    assert run(fh.chain(*hooks, fh.save_best("a", "loss", mode="min")), 4, step=echo).step == 4
+    assert caplog.text.count("inside a wrapper, shares the memory") == told
+
+
+def test_bare_and_managed_hooks_still_cannot_share_a_key():
+    managed = [passing_on(fh.checkpoint("a", keep=keep)) for keep in (1, 2)]
+    for hooks in (managed, [passing_on(patient(4)), patient(5), patient(6)]):
+        with pytest.raises(ValueError, match="would both use"):
+            run(fh.chain(*hooks), 1, step=echo)
