@@ -24,7 +24,7 @@ from fnhooks.base.messages import add_note, describe
 from fnhooks.state import Hook, State, Stop, Timing, replace
 from fnhooks.tree import results
 from fnhooks.tree.events import NO_EVENT, Event
-from fnhooks.tree.spec import NEEDS_WRAPS, spec_of
+from fnhooks.tree.spec import remedy_for_call_by_hand, spec_of
 
 if TYPE_CHECKING:
     from fnhooks.tree.triggers import Trigger, TriggerWithMemory
@@ -313,7 +313,7 @@ def call_by_hand(tree: GroupNode, group: object, state: State, step: int) -> tup
     if _needs_the_engine(tree):
         raise RuntimeError(
             f"{group!r} needs the run's start, end, clock, data or resources, so it cannot "
-            f"be called by hand or from inside a plain function. {NEEDS_WRAPS}"
+            f"be called by hand or from inside a plain function. {remedy_for_call_by_hand()}"
         )
     for node in tree.group_nodes():
         node.memory_keys = {atom: f"{atom!r} in {group!r}" for atom in node.memory_keys}

@@ -23,11 +23,6 @@ from fnhooks.state import Hook, State
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-NEEDS_WRAPS = (
-    "Put it in the hook that you give to fit() or running(). If a function of yours calls it, "
-    "decorate that function with @functools.wraps(the_hook)"
-)
-
 # While a user's wrapper runs: the hook that it wraps, and what calling that hook does.
 _binding: ContextVar[tuple[object, Hook | None]] = ContextVar(
     "fnhooks.binding", default=(None, None)
@@ -47,6 +42,23 @@ def bound_to(hook: object, call: Hook | None) -> Iterator[None]:
 def bound_call(hook: object) -> Hook | None:
     bound_hook, call = _binding.get()
     return call if bound_hook is hook else None
+
+
+def remedy_for_call_by_hand() -> str:
+    """What to do about a hook that needs the run, and that the user's own code has called."""
+    bound_hook, _ = _binding.get()
+    if bound_hook is not None:
+        return (
+            "A wrapper can call only the one hook that its outermost functools.wraps names, here "
+            f"{describe(bound_hook)}. Build a trigger or a chain first and wrap that, or give each "
+            "hook a wrapper of its own and chain those"
+        )
+    return (
+        "Put it in the hook that you give to fit() or running(). If a function of yours calls it, "
+        "decorate that function with @functools.wraps(the_hook). To call it on another thread, "
+        "that function must also pass its context: "
+        "pool.submit(contextvars.copy_context().run, the_hook, state, step).result()"
+    )
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -114,7 +126,7 @@ class HookSpec:
         if self.call is None:
             raise RuntimeError(
                 f"{self!r} owns a resource, so it cannot be called by hand or from inside a plain "
-                f"function. {NEEDS_WRAPS}"
+                f"function. {remedy_for_call_by_hand()}"
             )
         return self.call(*args)
 

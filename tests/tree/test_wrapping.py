@@ -1,6 +1,8 @@
 """Functions of the user's that call a hook, and name it with `functools.wraps`."""
 
+import contextvars
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -211,3 +213,36 @@ def test_bare_and_managed_hooks_still_cannot_share_a_key():
     for hooks in (managed, [passing_on(patient(4)), patient(5), patient(6)]):
         with pytest.raises(ValueError, match="would both use"):
             run(fh.chain(*hooks), 1, step=echo)
+
+
+def test_a_wrapper_that_calls_another_hook_than_it_names_gets_a_remedy_that_works():
+    first, second = fh.checkpoint("a", final=False), fh.checkpoint("b", final=False)
+
+    @functools.wraps(first)
+    @functools.wraps(second)
+    def either(state, step):
+        return (first if step == 1 else second)(state, step)
+
+    @functools.wraps(second)
+    def sparse(state, step):
+        return fh.every(2)(second)(state, step)
+
+    for wrapper in (either, sparse):
+        with pytest.raises(RuntimeError, match="can call only the one hook") as raised:
+            run(wrapper, 2)
+        assert "decorate" not in str(raised.value)
+    run(fh.chain(passing_on(first), passing_on(fh.every(2)(second))), 3, resume="a")
+    assert saved_steps("b") == [2]
+
+
+def test_a_wrapper_that_calls_its_hook_on_a_thread_gets_a_remedy_that_works():
+    hook = fh.checkpoint("a", final=False)
+
+    def on_a_thread(submit):
+        return functools.wraps(hook)(lambda state, step: submit(hook, state, step).result())
+
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(RuntimeError, match=r"contextvars\.copy_context\(\)\.run"):
+            run(on_a_thread(pool.submit), 1)
+        run(on_a_thread(lambda *call: pool.submit(contextvars.copy_context().run, *call)), 1)
+    assert saved_steps("a") == [1]
