@@ -288,7 +288,8 @@ class Runtime:
 
     def run_deferred(self, hook_pass: HookPass | None) -> None:
         """Run what hooks have deferred, such as saves and log rows. Those may defer more."""
-        began = self.clock.read()
+        timing = self.state.timing
+        began = self.clock.elapsed(timing)
         while self.callbacks.deferred or self.callbacks.deferred_last:
             queue = self.callbacks.deferred or self.callbacks.deferred_last
             _, effect = queue.popitem(last=False)
@@ -297,4 +298,5 @@ class Runtime:
             return
         # `every_seconds` counts from here, or a slow checkpoint would use up its own interval.
         for group, elapsed in hook_pass.finished_groups:
-            self.state = group.after_hooks(self.state, elapsed + (self.clock.read() - began))
+            seconds = self.clock.elapsed(timing) - began
+            self.state = group.after_hooks(self.state, elapsed + seconds)

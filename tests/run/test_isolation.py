@@ -125,6 +125,17 @@ def test_time_off_the_clock_counts_nowhere(place):
     assert state.timing == fh.Timing(elapsed=4, step_seconds=1, data_seconds=1, hook_seconds=0)
 
 
+def test_time_off_the_clock_in_a_sink_does_not_delay_every_seconds():
+    def sink(step, row):
+        steps.append(step)
+        with fh.Scope.current().off_the_clock():
+            clock.now += 100
+
+    clock, steps = Clock(), []
+    run(fh.every_seconds(5)(fh.log(sink)), 20, step=clock.takes(1), clock=clock)
+    assert steps == [5, 10, 15, 20]
+
+
 @pytest.mark.parametrize(
     "hook", [fh.track_best("los", mode="min"), fh.fail_on_nan("los")], ids=repr
 )
