@@ -17,7 +17,7 @@ import attrs
 from fnhooks import current
 from fnhooks.base import arguments, ranks
 from fnhooks.base.kinds import by_name, modules_by_name
-from fnhooks.base.messages import add_note, noting, warn
+from fnhooks.base.messages import noting, warn
 from fnhooks.combinators import chain
 from fnhooks.context import context_of
 from fnhooks.data import loaders
@@ -26,7 +26,7 @@ from fnhooks.resume.resuming import Resumption
 from fnhooks.run import opening, phases
 from fnhooks.run.clock import Clock
 from fnhooks.run.runtime import NO_BATCH, Limits, Phase, Runtime
-from fnhooks.run.scope import Scope, call_within
+from fnhooks.run.scope import Scope, call_within, note_if_training
 from fnhooks.state import Hook, ModelT, OptimizerT, State, checked_budgets, frozen_metrics
 from fnhooks.storage import optimizers, stores
 from fnhooks.tree import results
@@ -361,7 +361,11 @@ class Run(Generic[ModelT, OptimizerT]):
         if self._run.phase != Phase.TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
         current.assign_emitted(self._scope)
-        return call_within(self._scope, self._finish_step, result)
+        try:
+            return call_within(self._scope, self._finish_step, result)
+        except BaseException as error:
+            note_if_training(self._scope, error)  # Another open run may be the first to close.
+            raise
 
     def _finish_step(self, result: Any) -> bool:
         context = self._context
@@ -399,8 +403,8 @@ class Run(Generic[ModelT, OptimizerT]):
         return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and self._run.phase == Phase.TRAINING:
-            add_note(error, "the training step", self.state.step + 1)
+        if error is not None:
+            note_if_training(self._scope, error)
         self._close(error)
 
     def _close_feed(self, *error: object) -> None:

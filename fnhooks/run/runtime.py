@@ -199,6 +199,8 @@ class Runtime:
 
     def marked(self, state: State) -> State:
         """The state as one of this run's."""
+        if state._run_token is self.token:
+            return state
         return replace(state, {"_run_token": self.token})
 
     def enter(self, resource: AbstractContextManager[object]) -> None:

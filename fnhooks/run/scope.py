@@ -101,7 +101,7 @@ class Scope:
 
     @state.setter
     def state(self, state: State) -> None:
-        self._run.state = arguments.instance("scope.state", state, State)
+        self._run.state = self._run.marked(arguments.instance("scope.state", state, State))
 
     @property
     def run_id(self) -> str:
@@ -317,6 +317,12 @@ def scope_of(state: State) -> Scope | None:
         if scope._run.token is state._run_token:
             return scope
     return Scope.current()
+
+
+def note_if_training(scope: Scope, error: BaseException) -> None:
+    """Blame the error on the run's training step, if that is under way."""
+    if scope.training:
+        add_note(error, "the training step", scope.state.step + 1)
 
 
 def call_within(scope: Scope, function: Callable[..., T], *args: Any) -> T:

@@ -27,7 +27,7 @@ from fnhooks.data.feed import Group
 from fnhooks.metrics import MetricWeights
 from fnhooks.resume import finiteness
 from fnhooks.resume.snapshots import SCALER_EXTRA
-from fnhooks.run.scope import Scope, call_within, scope_of
+from fnhooks.run.scope import Scope, call_within, note_if_training, scope_of
 from fnhooks.state import State
 from fnhooks.storage import optimizers as optimizer_storage
 from fnhooks.training import buffers, eval_mode
@@ -164,7 +164,11 @@ class _Backprop:
         with torch.autograd.set_multithreading_enabled(False):
             if scope is None:
                 return self._step(state, batch)
-            return call_within(scope, self._step, state, batch)
+            try:
+                return call_within(scope, self._step, state, batch)
+            except BaseException as error:
+                note_if_training(scope, error)
+                raise
 
     def _step(self, state: State, batch: Any) -> dict[str, Any]:
         optimizers = self._optimizers(state)

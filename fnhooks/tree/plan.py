@@ -220,8 +220,12 @@ class GroupNode:
         else:
             self.due = min((group.due for group in self._subgroups), default=math.inf)
         if self.trigger is not None:
-            next_check = self.trigger.next_check(step)
-            self.due = math.inf if next_check is None else max(self.due, next_check)
+            try:
+                next_check = self.trigger.next_check(step)
+                self.due = math.inf if next_check is None else max(self.due, next_check)
+            except BaseException as error:
+                add_note(error, repr(self.trigger), step)
+                raise
 
     def run_step(self, hook_pass: HookPass) -> None:
         """After a step, run the hooks that are due if the trigger holds."""

@@ -3,6 +3,7 @@
 import dataclasses
 import signal
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -23,6 +24,48 @@ def test_a_scaler_goes_into_the_run_whose_state_the_step_is_given():
         b.step(results[1])
     extras = [load(f"{name}/checkpoint-000000001.pt")["extras"] for name in "ab"]
     assert [[saved["scale"] for saved in own.values()] for own in extras] == [[2], [64]]
+
+
+@fh.managed
+def rebuilding_in_a_callback(scope):
+    scope.on_start(attrs.evolve)
+    yield fh.chain()
+
+
+@fh.managed
+def rebuilding_through_the_scope(scope):
+    scope.state = attrs.evolve(scope.state)
+    yield fh.chain()
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        fh.at_start(lambda state, step: (attrs.evolve(state), False)),
+        rebuilding_in_a_callback,
+        rebuilding_through_the_scope,
+    ],
+)
+def test_a_state_that_a_hook_has_built_anew_stays_with_its_run(hook):
+    step = fh.backprop(mse, scaler=torch.amp.GradScaler("cpu"))
+    with fh.running(new_state(), hook) as a, fh.running(new_state()) as b:
+        a.step(step(a.state, next(iter(shuffled()))))
+    assert (len(a.state.extras), len(b.state.extras)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [lambda own: fh.backprop(mse)(own.state, None), lambda own: own.step("text")],
+    ids=["backprop", "step"],
+)
+def test_an_error_is_noted_with_the_step_of_its_own_run(fail):
+    with (
+        pytest.raises(TypeError) as raised,
+        fh.running(new_state().evolve(step=5)) as a,
+        fh.running(new_state()),
+    ):
+        fail(a)
+    assert raised.value.__notes__ == ["fnhooks: raised in the training step at step 6"]
 
 
 def test_what_is_emitted_goes_to_its_own_run():
@@ -102,6 +145,20 @@ def test_an_error_is_blamed_on_the_part_that_raised_it(hook, data, result, sourc
     with pytest.raises((TypeError, ZeroDivisionError)) as raised:
         run(hook, 2, data, lambda state, batch: result)
     assert raised.value.__notes__ == [f"fnhooks: raised in {source}"]
+
+
+def test_an_error_in_next_check_is_blamed_on_its_trigger():
+    class Short(fh.Schedule):
+        def __contains__(self, step):
+            return step in (2, 4)
+
+        def next_check(self, step):
+            return [2, 4][step // 2]
+
+    trigger = fh.on(Short())
+    with pytest.raises(IndexError) as raised:
+        run(trigger(noting([])), 9)
+    assert raised.value.__notes__ == [f"fnhooks: raised in {trigger!r} at step 4"]
 
 
 def test_an_error_after_the_last_step_is_not_blamed_on_a_step():
