@@ -34,7 +34,7 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
         {'x': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
     """
     non_blocking = arguments.flag("non_blocking", non_blocking)
-    moved: T = _move(batch, device, non_blocking)
+    moved: T = _move(batch, device, non_blocking, {})
     return moved
 
 
@@ -46,7 +46,8 @@ def to_device_async(batch: T, device: Device | None) -> T:
     return to_device(batch, device, non_blocking=is_safe)
 
 
-def _move(value: Any, device: Device, non_blocking: bool) -> Any:
+def _move(value: Any, device: Device, non_blocking: bool, parents: dict[int, Any]) -> Any:
+    """`parents` has the copy of each dataclass that `value` is in, by the original's id."""
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=non_blocking)
 
@@ -59,11 +60,11 @@ def _move(value: Any, device: Device, non_blocking: bool) -> Any:
         is_writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
         moved: Any = copy.copy(value) if is_writable else {}  # A copy keeps the mapping's class.
         for key, item in value.items():
-            moved[key] = _move(item, device, non_blocking)
+            moved[key] = _move(item, device, non_blocking, parents)
         return moved
 
     if isinstance(value, list | tuple | deque):
-        items = (_move(item, device, non_blocking) for item in value)
+        items = (_move(item, device, non_blocking, parents) for item in value)
         if isinstance(value, deque):
             return deque(items, value.maxlen)
         if hasattr(value, "_make"):  # A named tuple.
@@ -71,14 +72,25 @@ def _move(value: Any, device: Device, non_blocking: bool) -> Any:
         return type(value)(items)
 
     if dataclasses.is_dataclass(type(value)):
+        if id(value) in parents:  # A part refers back to the whole.
+            return parents[id(value)]
         moved = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(moved, field.name):  # One with `init=False` may be unset.
-                item = _move(getattr(moved, field.name), device, non_blocking)
-                object.__setattr__(moved, field.name, item)  # The dataclass may be frozen.
+        parents = parents | {id(value): moved}
+        for name, item in _attributes(moved).items():
+            item = _move(item, device, non_blocking, parents)
+            object.__setattr__(moved, name, item)  # The dataclass may be frozen.
         return moved
 
     return value
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields and other attributes, such as a mask that `__post_init__` has made."""
+    attributes = dict(getattr(instance, "__dict__", {}))
+    for field in dataclasses.fields(instance):
+        if hasattr(instance, field.name):  # One with `init=False` may be unset.
+            attributes[field.name] = getattr(instance, field.name)
+    return attributes
 
 
 @functools.cache

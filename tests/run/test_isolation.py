@@ -231,6 +231,21 @@ def test_to_device_moves_a_dataclass_with_fields_that_it_does_not_store():
     assert fh.to_device(Batch(torch.ones(1), 2), "meta").x.is_meta
 
 
+def test_to_device_moves_what_a_dataclass_derives_also_if_that_refers_back_to_it():
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+        pad: dataclasses.InitVar[int]
+
+        def __post_init__(self, pad):
+            self.mask = self.x != pad
+            self.parts = [self]
+
+    batch = Batch(torch.ones(2), 0)
+    moved = fh.to_device(batch, "meta")
+    assert moved.mask.is_meta and moved.parts[0] is moved and batch.mask.is_cpu
+
+
 def test_evolve_refuses_what_the_constructor_refuses():
     for wrong in ({"stop_reason": 1}, {"model": [1]}, {"optimizer": "adam"}, {"step": "1"}):
         for make in (fh.State, fh.State().evolve):
