@@ -282,7 +282,8 @@ class State(Generic[ModelT, OptimizerT]):
         if self.max_steps is None and not self.max_counts:
             raise ValueError(
                 "state.progress needs the run's length, got max_steps=None; pass max_steps or "
-                "max_counts, or data that has a len()"
+                "max_counts, or data that has a len(). With such data, running() also needs "
+                "max_epochs, such as max_epochs=1 for one pass"
             )
         return float(exact_progress(self))
 

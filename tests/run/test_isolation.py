@@ -265,3 +265,12 @@ def test_progress_is_the_finished_part_of_the_run():
     assert seen == [0.25, 0.5, 0.75, 1] and fh.State(max_steps=0).progress == 1
     with pytest.raises(ValueError, match="needs the run's length"):
         _ = fh.State().progress
+
+
+def test_the_error_of_progress_has_a_remedy_for_your_own_loop():
+    hook = fh.at_start(noting(seen := [], lambda state: state.progress))
+    with pytest.raises(ValueError, match="max_epochs=1"), fh.running(fh.State(), hook):
+        pass
+    with fh.running(fh.State(), hook, max_epochs=1) as own:
+        own.batches([1, 2])
+    assert seen == [0]
