@@ -8,6 +8,7 @@ from typing import Any
 from fnhooks import metrics
 from fnhooks.base import arguments, notes
 from fnhooks.context import context_of
+from fnhooks.current import advise_once
 from fnhooks.reports.sums import Window
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State
@@ -23,8 +24,8 @@ def mean(*names: str, prefix: str = "train") -> Hook:
     value since the last time, nothing is recorded. It waits for the device whenever it runs.
 
     Args:
-        *names: The step's metrics to average. By default, all its numbers. A name that the step has
-            not given by the first time is a `ValueError`, since it may be mistyped.
+        *names: The step's metrics to average. By default, all its numbers. If the step has not
+            given one yet, the `fnhooks` logger says so once, since the name may be mistyped.
         prefix: What the recorded names begin with. Give two means of one metric different ones.
 
     Examples:
@@ -99,16 +100,18 @@ class _Mean:
                 means[f"{self._prefix}/{name}"] = totals.mean
         for name in self._names:
             if name not in totals_by_name:
-                self._check_name(name, state)
+                self._advise_if_never_given(name, state)
         self._window = Window.empty(state.step)
         return self._store_window(state.record(means)), False
 
-    def _check_name(self, name: str, state: State) -> None:
-        """Raise for a metric that the step has never given. It may skip a window, though."""
+    def _advise_if_never_given(self, name: str, state: State) -> None:
+        """The name may be mistyped, or the step may give that metric only after a warm-up."""
         step_metrics = context_of(self._scope).step_metrics
         if f"{self._prefix}/{name}" in state.metrics or metrics.is_of_skipped_step(step_metrics):
             return
-        raise ValueError(
-            f"each of mean's names must be a number that the training step returns or emits, got "
-            f"{name!r}; the last step gave {sorted(metrics.flattened(step_metrics))}"
+        advise_once(
+            ("mean", name),
+            f"mean has had no value of {name!r} by step {state.step}, and records nothing until "
+            "the training step returns or emits such a number. The last step gave "
+            f"{sorted(metrics.flattened(step_metrics))}",
         )

@@ -77,9 +77,16 @@ def test_it_keeps_the_laws_of_a_hook():
     check_hook(lambda: fh.every(3)(fh.mean("loss")), metrics=["loss"])
 
 
-def test_a_wrong_name_and_two_means_of_one_metric_are_refused():
-    with pytest.raises(ValueError, match=r"got 'los'; the last step gave \['loss'\]"):
-        run(fh.mean("los"), 1, step=echo)
+def test_a_metric_that_comes_after_a_warm_up_is_told_once_and_then_averaged(caplog):
+    def step(state, batch):
+        return {"d": batch, "g": batch} if batch > 3 else {"d": batch}
+
+    assert run(fh.every(2)(fh.mean("g")), 8, step=step).metrics["train/g"] == 6.5
+    (advice,) = caplog.messages
+    assert "no value of 'g' by step 2" in advice and "['d']" in advice
+
+
+def test_two_means_of_one_metric_are_refused():
     with pytest.raises(ValueError, match="prefix="):
         run(fh.chain(fh.every(2)(fh.mean("loss")), fh.every(3)(fh.mean())), 1, step=echo)
     with pytest.raises(TypeError, match="each of names must be a string"):
