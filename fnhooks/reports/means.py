@@ -23,6 +23,9 @@ def mean(*names: str, prefix: str = "train") -> Hook:
     weigh as they do in a row of `log`, and a resume gives the same mean. If no step has given a
     value since the last time, nothing is recorded. It waits for the device whenever it runs.
 
+    You may change its names or its prefix before a resume. If you add it to a run, or put it back
+    after a stage without it, its first mean is of the steps since then.
+
     Args:
         *names: The step's metrics to average. By default, all its numbers. If the step has not
             given one yet, the `fnhooks` logger says so once, since the name may be mistyped.
@@ -41,7 +44,11 @@ def mean(*names: str, prefix: str = "train") -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         _claim_names(scope, names, prefix)
-        yield _Mean(scope, names, prefix).hook
+        open_mean = _Mean(scope, names, prefix)
+        try:
+            yield open_mean.hook
+        finally:  # After an error too, since the user may go on from `run.state`.
+            scope.state = open_mean.store_window(scope.state)
 
     return managed(open, together=True)
 
@@ -59,35 +66,75 @@ def _claim_names(scope: Scope, names: tuple[str, ...], prefix: str) -> None:
     claimed.append(names)
 
 
+def _memory_key(prefix: str, names: tuple[str, ...]) -> str:
+    return f"{notes.MEAN_PREFIX}{prefix}:{','.join(sorted(names))}"
+
+
 class _Mean:
-    """One `mean` during one run. Its sums go into `state.memory` when a checkpoint needs them."""
+    """One `mean` during one run.
+
+    It sums all the step's metrics, since its names may be other ones after a resume. The sums go
+    into `state.memory` for a checkpoint, and when the run closes.
+    """
 
     def __init__(self, scope: Scope, names: tuple[str, ...], prefix: str) -> None:
         self._scope = scope
         self._names = names
         self._prefix = prefix
-        self._key = f"{notes.MEAN_PREFIX}{prefix}:{','.join(sorted(names))}"
+        self._key = _memory_key(prefix, names)
         self._window: Window | None = None  # None until the run has started.
+        self._last_step = 0  # The window holds the steps up to this one.
         scope.on_start(self._start)
         scope.on_step(self._add_step)
-        scope.on_snapshot(self._store_window)
-        scope.on_stop(self._store_window)
+        scope.on_snapshot(self.store_window)
 
     def _start(self, state: State) -> None:
-        if self._key in state.memory:
-            # After a resume on another number of ranks, these hold each old rank's sums.
-            former_memories = context_of(self._scope).former_memories
-            self._window = Window.restore(state, self._key, former_memories)
-        else:
+        self._last_step = state.step
+        stored_key = self._find_stored_key(state)
+        if stored_key is None:
             self._window = Window.empty(state.step)
+            return
+        # After a resume on another number of ranks, these hold each old rank's sums.
+        former_memories = context_of(self._scope).former_memories
+        self._window = Window.restore(state, stored_key, former_memories)
+
+    def _find_stored_key(self, state: State) -> str | None:
+        """The key of the window to go on with, also if the names, and so the key, have changed."""
+        up_to_date = []  # Any other window has missed steps, as in a stage that had no `mean`.
+        for key, stored in state.memory.items():
+            is_window = key.startswith(notes.MEAN_PREFIX) and isinstance(stored, Mapping)
+            if is_window and stored.get("last_step") == state.step:
+                up_to_date.append(key)
+        if self._key in up_to_date:
+            return self._key
+        open_keys = self._open_keys()
+        orphans = [key for key in up_to_date if key not in open_keys]
+        return max(orphans, key=lambda key: self._likeness(state.memory[key]), default=None)
+
+    def _open_keys(self) -> set[str]:
+        """The memory keys of all the means of this run."""
+        keys: set[str] = set()
+        for prefix, all_names in context_of(self._scope).mean_names.items():
+            keys.update(_memory_key(prefix, names) for names in all_names)
+        return keys
+
+    def _likeness(self, stored: Mapping[str, Any]) -> tuple[bool, int]:
+        common_names = set(stored["names"]) & set(self._names)
+        return stored["prefix"] == self._prefix, len(common_names)
 
     def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
         assert self._window is not None
-        self._window.add_step_values(state.step, values, self._names or None)
+        self._last_step = state.step
+        self._window.add_step_values(state.step, values)
 
-    def _store_window(self, state: State) -> State:
-        assert self._window is not None
-        return state.remember(self._key, self._window.to_memory())
+    def store_window(self, state: State) -> State:
+        if self._window is None:
+            return state
+        if self._last_step == state.step - 1:  # An earlier hook's callback has raised at this step.
+            self._add_step(state, context_of(self._scope).step_metrics)
+        stored = self._window.to_memory()
+        stored.update(last_step=self._last_step, prefix=self._prefix, names=self._names)
+        return state.remember(self._key, stored)
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         window = self._window
@@ -95,14 +142,14 @@ class _Mean:
             return state, False
         means = {}
         totals_by_name = window.reduce("a mean")
-        for name, totals in totals_by_name.items():
-            if totals.mean is not None:
-                means[f"{self._prefix}/{name}"] = totals.mean
-        for name in self._names:
-            if name not in totals_by_name:
+        for name in self._names or totals_by_name:
+            totals = totals_by_name.get(name)
+            if totals is None:
                 self._advise_if_never_given(name, state)
+            elif totals.mean is not None:
+                means[f"{self._prefix}/{name}"] = totals.mean
         self._window = Window.empty(state.step)
-        return self._store_window(state.record(means)), False
+        return state.record(means), False
 
     def _advise_if_never_given(self, name: str, state: State) -> None:
         """The name may be mistyped, or the step may give that metric only after a warm-up."""

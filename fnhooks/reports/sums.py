@@ -27,7 +27,7 @@ The stored form of a window is a dict, whose keys never change:
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -127,14 +127,10 @@ class Window:
         self.add_step_values(state.step, values)
         self.add_recorded(state)
 
-    def add_step_values(
-        self, step: int, values: Mapping[str, Any], names: Container[str] | None = None
-    ) -> None:
-        """Add a training step's values, or those in `names`. Nested ones count as `outer/inner`."""
+    def add_step_values(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add a training step's values. Nested ones count as `outer/inner`."""
         weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
         for name, value in metrics.flattened(values).items():
-            if names is not None and name not in names:
-                continue
             if not is_scalar(value):
                 self.non_scalar_outputs.add(name)
                 continue

@@ -73,6 +73,65 @@ def test_a_resume_or_a_returned_state_gives_the_same_means(cut):
     assert seen == [17 / 3, 7 / 3, 2]
 
 
+def three_metrics(state, batch):
+    return dict.fromkeys("abc", batch)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([fh.mean("a")], [fh.mean("a", "b")]),
+        ([fh.mean("a")], [fh.mean()]),
+        ([fh.mean("a", "b")], [fh.mean("a"), fh.mean("b")]),
+        ([fh.mean("c", prefix="old")], [fh.mean("a", "b")]),
+        ([fh.mean("a", "b")], [fh.mean("a", "b")]),
+    ],
+)
+def test_its_names_may_change_in_the_middle_of_a_window(before, after, resumes):
+    other = fh.every(2)(fh.mean("a", prefix="other"))
+    hook = fh.chain(other, fh.every(4)(*before), fh.checkpoint("a"))
+    state = run(hook, 3, [9, 9, 9, 1], three_metrics)
+    start = {"resume": "a"} if resumes else {"state": state}
+    state = run(fh.chain(other, fh.every(4)(*after)), 4, [9, 9, 9, 1], three_metrics, **start)
+    assert [state.metrics[name] for name in ("train/a", "train/b", "other/a")] == [7, 7, 5]
+
+
+def test_of_two_changed_means_each_goes_on_with_its_own_window():
+    def hook(first, second):
+        return fh.chain(fh.every(4)(fh.mean(*first)), fh.every(2)(fh.mean(*second)))
+
+    state = run(hook("a", "b"), 3, [9, 9, 9, 1], three_metrics)
+    state = run(hook("ad", "bc"), 4, [9, 9, 9, 1], three_metrics, state)
+    assert [state.metrics[f"train/{name}"] for name in "abc"] == [7, 5, 5]
+
+
+@pytest.mark.parametrize("place", ["the loop", "an earlier callback"])
+def test_it_goes_on_from_the_state_of_a_run_that_was_interrupted(place):
+    def interrupt(state, metrics):
+        if state.step == 3 and place == "an earlier callback":
+            raise KeyboardInterrupt
+
+    @fh.managed
+    def earlier(scope):
+        scope.on_step(interrupt)
+        yield fh.chain()
+
+    hook = fh.chain(earlier, fh.every(4)(fh.mean("loss")))
+    with pytest.raises(KeyboardInterrupt), fh.running(fh.State(), hook) as own:
+        for loss in (9, 9, 9):
+            own.step(loss)
+        raise KeyboardInterrupt
+    assert run(hook, 4, [1], echo, own.state).metrics["train/loss"] == 7
+
+
+def test_after_a_stage_without_it_it_begins_afresh():
+    hook = fh.every(4)(fh.mean("loss"))
+    state = run(hook, 3, [100], echo)
+    state = run(fh.chain(), 8, [50], echo, state).remember("mean:of my own", 1)
+    assert run(hook, 12, [1], echo, state).metrics["train/loss"] == 1
+
+
 def test_it_keeps_the_laws_of_a_hook():
     check_hook(lambda: fh.every(3)(fh.mean("loss")), metrics=["loss"])
 
