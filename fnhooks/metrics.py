@@ -160,6 +160,42 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+class NestedName(str):
+    """The name `d/loss` of a value that was emitted as `emit("d", {"loss": value})`.
+
+    Each such value is averaged by itself. `keys` then leads back to its place in the mapping.
+    """
+
+    keys: tuple[Any, ...]
+
+
+def emitted_parts(name: str, value: Any) -> dict[str, Any]:
+    """`{name: value}`, or for a mapping each value in it under its `NestedName`."""
+    if not isinstance(value, Mapping) or not value:
+        return {name: value}
+    outer_keys = name.keys if isinstance(name, NestedName) else (name,)
+    parts: dict[str, Any] = {}
+    for key, item in value.items():
+        nested_name = NestedName(f"{name}/{key}")
+        nested_name.keys = (*outer_keys, key)
+        parts |= emitted_parts(nested_name, item)
+    return parts
+
+
+def nested_again(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `emitted_parts`."""
+    nested: dict[str, Any] = {}
+    for name, value in parts.items():
+        *outer_keys, last_key = name.keys if isinstance(name, NestedName) else (name,)
+        mapping = nested
+        for key in outer_keys:
+            if type(mapping.get(key)) is not dict:
+                mapping[key] = {}
+            mapping = mapping[key]
+        mapping[last_key] = value
+    return nested
+
+
 def append_value(values: list[Any], value: Any) -> None:
     """Add to the values that one metric has had within a step or an evaluation.
 
@@ -251,7 +287,7 @@ class StepValues:
 
     def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
         """The step's frozen metrics, given what it has returned and how many batches it took."""
-        values = self._emitted_means(result, batches) | dict(result)
+        values = nested_again(self._emitted_means(result, batches)) | dict(result)
         if self.weights.skipped:
             values = {
                 name: value
@@ -280,7 +316,7 @@ class StepValues:
             if name in totals:
                 # `accumulate_gradients` has noted the total and emitted the mean, which `emit` has
                 # copied. Pair the total with that copy, unless a returned value takes the name.
-                if name not in result:
+                if name not in flattened(result):
                     totals[name] = BatchTotal(mean, totals[name].total)
             elif len(values) > 1 and batches > 1 and is_scalar(mean):
                 # Several values from one batch, as from several layers, count as their mean.

@@ -336,9 +336,10 @@ class _Log:
     def _media(self, state: State, values: Mapping[str, Any]) -> dict[str, Media]:
         """This rank's images and histograms, of the metrics that are in the row."""
         media = {}
+        latest = metrics.flattened(state.metrics)
         for name, kind in self._options.media_kinds.items():
-            if name in values and name in state.metrics:
-                media[name] = Media(kind, local_shard(state.metrics[name]))
+            if name in values and name in latest:
+                media[name] = Media(kind, local_shard(latest[name]))
         return media
 
     def _reduced_values(self, state: State, window: Window) -> dict[str, Any]:
@@ -389,7 +390,8 @@ class _Log:
                 yield name, value, is_new
         # A later step's mapping may lack a key, and a checkpoint saves no mapping at all.
         for name in window.sums:
-            if "/" in name and name not in names:
+            needs_latest = self._options.reductions.get(name) == "last"
+            if "/" in name and name not in names and not needs_latest:
                 yield name, None, False
 
     def _is_new(self, name: str, state: State, window: Window) -> bool:

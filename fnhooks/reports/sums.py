@@ -148,18 +148,19 @@ class Window:
     def add_recorded(self, state: State) -> None:
         """Add the scalars in `state.metrics` that are not counted yet. No step counts twice."""
         for name, step in state.recorded_at.items():
-            sums = self.sums.get(name)
-            counted_step = self._counted_step if sums is None else sums.last_step
-            if step <= counted_step:
+            if self._is_counted(name, step):
                 continue
-            value = state.metrics.get(name)
-            if not is_scalar(value):
-                continue
-            if sums is None:
-                sums = MetricSums(from_hook=True)
-                self.sums[name] = sums
-            sums.add(value)
-            sums.last_step = step
+            for column, value in metrics.flattened({name: state.metrics.get(name)}).items():
+                if self._is_counted(column, step) or not is_scalar(value):
+                    continue
+                if column not in self.sums:
+                    self.sums[column] = MetricSums(from_hook=True)
+                self.sums[column].add(value)
+                self.sums[column].last_step = step
+
+    def _is_counted(self, name: str, step: int) -> bool:
+        sums = self.sums.get(name)
+        return step <= (self._counted_step if sums is None else sums.last_step)
 
     def reduce(self, topic: str) -> dict[str, Totals]:
         """Each metric's totals over all ranks. All ranks must call it, with the same `topic`."""

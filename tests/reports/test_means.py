@@ -173,3 +173,50 @@ def test_nested_values_are_averaged_over_a_steps_batches():
     hook = fh.at_end(fh.log(lambda step, row: rows.append(row), reduce={"parts/n": "sum"}))
     state = fh.fit(state, [1, 2, 3, 6], fh.backprop(loss_fn), hook, accumulate=2)
     assert (state.metrics["parts"], rows[0]["parts/n"]) == ({"n": 4.5}, 12)
+
+
+def logging_to(rows, **options):
+    return fh.log(lambda step, row: rows.append(row), **options)
+
+
+def test_a_hooks_nested_value_is_summed_also_across_a_resume():
+    def record(state, step):
+        return state.record({"d": {"x": step, "latest": step}}), False
+
+    rows = []
+    hook = fh.chain(record, fh.every(3)(logging_to(rows, reduce={"d/x": "sum"})))
+    run(fh.chain(hook, fh.at(2)(fh.checkpoint("a", final=False))), 3)
+    run(hook, 3, resume="a")
+    assert [(row["d/x"], row["d/latest"]) for row in rows] == [(6, 3)] * 2
+
+
+def test_a_nested_value_whose_last_is_gone_does_not_get_its_mean_instead():
+    results = [{"d": {"x": 1}}, {"d": {"x": 3}}, {"d": {"y": 0}}]
+    run(fh.every(3)(logging_to(rows := [], reduce={"d/x": "last"})), 3, results, echo)
+    assert "d/x" not in rows[0]
+
+
+def test_nested_values_that_are_emitted_are_averaged_as_flat_ones_are():
+    def loss_fn(model, batch):
+        for value in (batch, batch + 2):
+            fh.emit("d", {"inner": {"x": value}, 0: "text"})
+            fh.emit("flat", value)
+        return model.bias.sum()
+
+    def evaluation(model):
+        loss_fn(model, 1)
+
+    model, rows = torch.nn.Linear(1, 1), []
+    state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0))
+    log = logging_to(rows, reduce={"d/inner/x": "sum", "flat": "sum"})
+    for step, accumulate in [(fh.backprop(loss_fn), 2), (lambda s, _: loss_fn(s.model, 2), 1)]:
+        hook = fh.at_end(fh.evaluate(evaluation), log)
+        metrics = fh.fit(state, [1, 3], step, hook, accumulate=accumulate).metrics
+        assert metrics["d"] == {"inner": {"x": 3}, 0: "text"} and metrics["val/d/inner/x"] == 2
+        assert rows[-1]["d/inner/x"] == rows[-1]["flat"] == 6
+
+
+def test_a_nested_picture_is_drawn():
+    image = torch.rand(4, 4)
+    run(logging_to(rows := [], media={"d/img": "image"}), 1, [{"d": {"img": image}}], echo)
+    assert rows[0]["d/img"].equal(image)
