@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -243,19 +243,30 @@ class MetricWeights:
     step_size: float = 1
     # The metrics that come from the step's batches. `grad_norm`, for example, is not among them.
     totals: dict[str, BatchTotal] = attrs.Factory(dict)
+    # A step may call several `backprop`. These metrics have the `step_size` of their own call.
+    sizes: dict[str, float] = attrs.Factory(dict)
     # The metrics that are left out of a row when they are NaN or infinite.
-    finite_only: Container[str] = ()
+    finite_only: set[str] = attrs.Factory(set)
     # After a skipped step, NaN and infinity are left out of the row. They are not recorded in the
     # state either, except under the names in `recorded_if_nonfinite`.
     skipped: bool = False
     recorded_if_nonfinite: Container[str] = ()
+
+    def adopt(self, other: MetricWeights, names: Mapping[str, str]) -> None:
+        """Count each metric in `names` as `other` counts the metric that it maps to."""
+        for name, other_name in names.items():
+            if other_name in other.totals:
+                self.totals[name] = other.totals[other_name]
+                self.sizes[name] = other.step_size
+            if other_name in other.finite_only:
+                self.finite_only.add(name)
 
     def contribution(self, name: str, value: Any) -> Contribution:
         """How the step's `value` of the metric `name` counts in a row."""
         weight: float = 1
         total = value
         if name in self.totals:
-            weight = self.step_size
+            weight = self.sizes.get(name, self.step_size)
             if self.totals[name].mean is value:
                 total = self.totals[name].total
         must_be_finite = self.skipped or name in self.finite_only
@@ -278,16 +289,60 @@ def is_of_skipped_step(step_metrics: Mapping[str, Any]) -> bool:
     return isinstance(step_metrics, WeightedMetrics) and step_metrics.weights.skipped
 
 
+class BackpropResult(NamedTuple):
+    """What one call of a `backprop` has returned, and how that counts in a row."""
+
+    values: Mapping[str, Any]
+    weights: MetricWeights
+
+    def names_in(self, returned: Mapping[str, Any]) -> dict[str, str]:
+        """For each metric of the step that is one of these values, the name that it has here.
+
+        The step may nest the whole mapping, or rename a tensor. Both are known by their identity.
+        A Python number is not, since two equal ones may be one object.
+        """
+        own = flattened(self.values)
+        own |= {name: total.mean for name, total in self.weights.totals.items()}
+        tensor_names = {id(value): name for name, value in own.items() if torch.is_tensor(value)}
+        names = {}
+        for name, value in flattened(returned).items():
+            if id(value) in tensor_names:
+                names[name] = tensor_names[id(value)]
+        for prefix in _prefixes_of(self.values, returned):
+            names |= {prefix + name: name for name in flattened(self.values)}
+        return names
+
+
+def _prefixes_of(inner: object, values: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
+    """Each prefix, such as `d/`, under which the very mapping `inner` stands in `values`."""
+    if values is inner:
+        yield prefix
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _prefixes_of(inner, value, f"{prefix}{key}/")
+
+
 @attrs.define
 class StepValues:
     """What `emit` and `backprop` have noted during a step, besides the result that it returns."""
 
     emitted: dict[str, list[Any]] = attrs.Factory(dict)
     weights: MetricWeights = attrs.Factory(MetricWeights)
+    backprop_results: list[BackpropResult] = attrs.Factory(list)
+
+    def add_backprop_result(self, values: Mapping[str, Any], weights: MetricWeights) -> None:
+        """Its names keep their weights, even if the step goes on to compute with their values."""
+        self.backprop_results.append(BackpropResult(values, weights))
+        names = weights.totals.keys() | weights.finite_only
+        self.weights.adopt(weights, {name: name for name in names})
+        if weights.totals:
+            self.weights.step_size = weights.step_size
 
     def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
         """The step's frozen metrics, given what it has returned and how many batches it took."""
         values = nested_again(self._emitted_means(result, batches)) | dict(result)
+        for backprop_result in self.backprop_results:
+            self.weights.adopt(backprop_result.weights, backprop_result.names_in(result))
         if self.weights.skipped:
             values = {
                 name: value

@@ -24,7 +24,7 @@ from fnhooks.base.messages import describe, warn
 from fnhooks.context import context_of
 from fnhooks.current import advise_once, collecting, step_values, warn_once
 from fnhooks.data.feed import Group
-from fnhooks.metrics import MetricWeights
+from fnhooks.metrics import MetricWeights, StepValues
 from fnhooks.resume import finiteness
 from fnhooks.resume.snapshots import SCALER_EXTRA
 from fnhooks.run.scope import Scope, call_within, note_if_training, scope_of
@@ -181,7 +181,7 @@ class _Backprop:
 
         if self.scaler is not None:
             # The gradients overflow whenever the scaler tries a scale that is too large.
-            _metric_weights().finite_only = {"grad_norm"}
+            _step_values().add_backprop_result(values, MetricWeights(finite_only={"grad_norm"}))
             # A scaler refuses an optimizer without gradients, as when its layers are all frozen.
             optimizers = [optimizer for optimizer in optimizers if _has_gradients(optimizer)]
             self._unscale_if_needed(self.scaler, optimizers)
@@ -271,13 +271,16 @@ class _Backprop:
         """Run the forward and backward passes of the step, and return its metrics."""
         if not isinstance(batch, Group) and not self.batch_size:
             return self._forward_backward(state, batch)
-        return accumulate_gradients(
+        weights = MetricWeights()
+        values = accumulate_gradients(
             _as_batches(batch),
             models_to_sync_once=() if self.sync_each_batch else by_name(state.model).values(),
             backward=functools.partial(self._forward_backward, state),
             batch_size=self.batch_size,
-            weights=_metric_weights(),
+            weights=weights,
         )
+        _step_values().add_backprop_result(values, weights)
+        return values
 
     def _forward_backward(
         self, state: State, batch: Any, batch_count: int = 1, loss_factor: float | None = None
@@ -357,7 +360,7 @@ class _Backprop:
             optimizer.zero_grad()
         buffers.restore(saved_buffers)
 
-        weights = _metric_weights()
+        weights = _step_values().weights
         weights.skipped = True
         # Skipping cannot mend a model that has diverged, so its NaN loss is recorded after all,
         # for `on_spike` and `fail_on_nan` to see.
@@ -378,15 +381,15 @@ class _Backprop:
             )
 
 
-def _metric_weights() -> MetricWeights:
-    """How the current step's metrics count in a log's row. The caller changes it in place.
+def _step_values() -> StepValues:
+    """Where to note how the current step's metrics count in a log's row.
 
     Outside a run's step, this is a new object that nobody reads.
     """
     scope = Scope.current()
     if scope is not None and scope.training:
-        return step_values(scope).weights
-    return MetricWeights()
+        return step_values(scope)
+    return StepValues()
 
 
 def _as_batches(batch: Any) -> list[Any]:

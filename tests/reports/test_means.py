@@ -220,3 +220,37 @@ def test_a_nested_picture_is_drawn():
     image = torch.rand(4, 4)
     run(logging_to(rows := [], media={"d/img": "image"}), 1, [{"d": {"img": image}}], echo)
     assert rows[0]["d/img"].equal(image)
+
+
+def row_of_two_steps(step, accumulate=1, **options):
+    model, rows = torch.nn.Linear(1, 1), []
+    state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0))
+    data = [torch.ones(9, 1)] * accumulate + [torch.full((1, 1), 11.0)] * accumulate
+    fh.fit(state, data, step, fh.every(2)(logging_to(rows, **options)), accumulate=accumulate)
+    return rows[0]
+
+
+def mean_of_batch(model, batch):
+    return {"loss": model(batch).sum() * 0 + batch.mean(), "size": len(batch)}
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_backprops_metrics_keep_their_weights_when_nested_or_renamed(accumulate):
+    by_size = fh.backprop(mean_of_batch, batch_size=len)
+    alike = fh.backprop(mean_of_batch, batch_size=lambda batch: 3)
+
+    def step(state, batch):
+        renamed = by_size(state, batch)["loss"]
+        return {"renamed": renamed, "d": by_size(state, batch), "g": alike(state, batch)}
+
+    row = row_of_two_steps(step, accumulate, reduce={"g/size": "sum"})
+    assert [row[name] for name in ("renamed", "d/loss", "d/size", "g/loss")] == [2, 2, 8.2, 6]
+    assert row["g/size"] == 10 * accumulate
+
+
+def test_a_scalers_overflow_stays_out_of_a_nested_grad_norm():
+    def loss_fn(model, batch):
+        return model.bias.sum() * (1e38 if len(batch) == 9 else 1)
+
+    inner = fh.backprop(loss_fn, scaler=torch.amp.GradScaler("cpu"), clip_norm=9)
+    assert row_of_two_steps(lambda state, batch: {"d": inner(state, batch)})["d/grad_norm"] == 1
