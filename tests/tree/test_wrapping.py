@@ -246,3 +246,10 @@ def test_a_wrapper_that_calls_its_hook_on_a_thread_gets_a_remedy_that_works():
             run(on_a_thread(pool.submit), 1)
         run(on_a_thread(lambda *call: pool.submit(contextvars.copy_context().run, *call)), 1)
     assert saved_steps("a") == [1]
+
+
+@pytest.mark.parametrize(("trigger", "saved"), [(fh.every(2), []), (fh.every(2) | fh.at_end, [3])])
+def test_a_skipped_checkpoint_that_is_not_final_saves_only_under_at_end(trigger, saved):
+    skipping = functools.wraps(fh.checkpoint("a", final=False))(lambda state, step: (state, False))
+    run(trigger(skipping), 3)
+    assert saved_steps("a") == saved
