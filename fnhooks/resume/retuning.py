@@ -8,6 +8,7 @@ works it out from the one before. If `StepLR(step_size=10, gamma=0.5)` becomes `
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -61,9 +62,8 @@ def _undo_dropped_functions(comparison: Comparison) -> None:
 
 
 def _warn_if_run_out(comparison: Comparison, setup: OptimizerSetup, changed: set[str]) -> None:
-    state = comparison.scope.state
-    if state.max_steps is not None and state.step >= state.max_steps:
-        return
+    """It waits for the first step, since a run that is at its limit needs no rate."""
+    scope = comparison.scope
     for name, scheduler in setup.schedulers.items():
         was_stepped = bool(optim.times_stepped(scheduler.state_dict()))
         if name not in changed or not was_stepped:
@@ -71,8 +71,13 @@ def _warn_if_run_out(comparison: Comparison, setup: OptimizerSetup, changed: set
         is_new_in_branch = comparison.is_branch and name in comparison.replaced
         is_past_its_end = is_new_in_branch and new_schedulers.has_run_out(scheduler)
         if is_past_its_end or has_no_rate(list(setup.groups.values())):
-            warn(new_schedulers.run_out_message(name, state.step))
+            message = new_schedulers.run_out_message(name, scope.state.step)
+            scope.on_step(functools.partial(_warn_at_step, message), once=True)
             return
+
+
+def _warn_at_step(message: str, state: State, metrics: object) -> None:
+    warn(message)
 
 
 def _set_plain_settings(

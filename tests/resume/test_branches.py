@@ -184,6 +184,22 @@ def test_a_branch_that_has_lost_a_scheduler_which_was_never_saved_is_still_inexa
         branch(by_hand)
 
 
+def finished_parent():
+    rates(sgd(), fh.checkpoint("parent"), 20)
+
+
+def test_a_retuned_schedule_that_has_run_out_is_told_after_a_parent_that_has_finished():
+    finished_parent()
+    with pytest.warns(UserWarning, match="has run out by step 20"):
+        branch(cool_down, retune=True)
+
+
+def test_a_retuned_schedule_may_have_run_out_if_no_step_is_left():
+    parent()
+    optimizer = sgd()
+    assert rates(optimizer, cool_down(optimizer), 20, resume="parent", retune=True) == []
+
+
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
 
 
