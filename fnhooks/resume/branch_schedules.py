@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from fnhooks.base.messages import warn
-from fnhooks.resume import new_schedulers, optimizer_settings, scheduler_replay
+from fnhooks.resume import new_schedulers, scheduler_replay
 from fnhooks.resume.comparison import Comparison, OptimizerSetup, has_no_rate
 from fnhooks.resume.optimizer_settings import Change
 from fnhooks.wrappers import optim
@@ -20,24 +20,23 @@ def begin(comparison: Comparison, changes: list[Change]) -> list[Change]:
     """Put the branch's own schedulers in force. Returns the changes that are still ignored."""
     if not comparison.replaced:
         return changes
-    setups = comparison.setups()
     # The schedulers whose change is in force, so that the user need not be warned of it.
-    accepted = set(optimizer_settings.schedulers(comparison.scope.state)) & comparison.replaced
-    for setup in setups:
-        if accepted & setup.schedulers.keys():
+    accepted = set(comparison.replaced)
+    for setup in comparison.setups():
+        if comparison.new_schedulers(setup):
             _take_schedulers_keys(comparison, setup)
             _start_new_schedulers(comparison, setup)
         elif not setup.schedulers and setup.has_rate_function:
             _take_schedulers_keys(comparison, setup)
             for group in setup.groups.values():
                 group.pop("scheduled_lr", None)
-    if not any(_is_stuck_at_parents_rate(comparison, setup) for setup in setups):
-        accepted = comparison.replaced  # The schedulers that were dropped have left nothing behind.
+        elif _is_stuck_at_parents_rate(comparison, setup):
+            accepted -= set(comparison.removed_schedulers(setup))
     return [change for change in comparison.changes() if change.owner not in accepted]
 
 
 def _start_new_schedulers(comparison: Comparison, setup: OptimizerSetup) -> None:
-    new = [scheduler for name, scheduler in setup.schedulers.items() if name in comparison.replaced]
+    new = [setup.schedulers[name] for name in comparison.new_schedulers(setup)]
     groups = list(setup.groups.values())
     if len(new) == len(setup.schedulers) and not setup.has_rate_function:
         for group in groups:  # The new schedulers go on from the rate that was reached.
@@ -55,9 +54,10 @@ def _take_schedulers_keys(comparison: Comparison, setup: OptimizerSetup) -> None
 
     The saved settings are made to match, so that these keys do not count as the user's changes.
     """
+    replaced = comparison.new_schedulers(setup) + comparison.removed_schedulers(setup)
     cycle_has_changed = any(
         new_schedulers.is_cycle(settings.get(name, {}))
-        for name in comparison.replaced
+        for name in replaced
         for settings in (comparison.saved_settings, comparison.script_settings)
     )
     for name, group in setup.groups.items():

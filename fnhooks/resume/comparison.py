@@ -24,6 +24,7 @@ from fnhooks.wrappers import optim
 class OptimizerSetup(NamedTuple):
     """One live optimizer, with its groups and its schedulers by their names."""
 
+    name: str
     optimizer: Any
     groups: dict[str, optim.ParamGroup]
     schedulers: dict[str, Any]
@@ -69,9 +70,23 @@ class Comparison:
         state = self.scope.state
         functions = context_of(self.scope).rate_functions
         return [
-            _setup_of(optim.bare_optimizer(optimizer), state, bool(functions.get(name)))
+            _setup_of(name, optim.bare_optimizer(optimizer), state, bool(functions.get(name)))
             for name, optimizer in by_name(state.optimizer).items()
         ]
+
+    def new_schedulers(self, setup: OptimizerSetup) -> list[str]:
+        """The names of this optimizer's schedulers that do not go on from a saved one."""
+        return [name for name in setup.schedulers if name in self.replaced]
+
+    def removed_schedulers(self, setup: OptimizerSetup) -> list[str]:
+        """The names of the schedulers that this optimizer had, and the script no longer has."""
+        removed = []
+        for name in sorted(self.replaced - self.script_state_dicts.keys()):
+            # An older file does not say whose it was, so it counts for every optimizer.
+            saved = self.saved_settings.get(name, {})
+            if saved.get(optimizer_settings.OPTIMIZER, setup.name) == setup.name:
+                removed.append(name)
+        return removed
 
     def groups_of_dropped_functions(self) -> list[optim.ParamGroup]:
         """The groups that are still scaled by a rate function which the script no longer has."""
@@ -100,7 +115,9 @@ def _copy_of_group(group: optim.ParamGroup) -> optim.ParamGroup:
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
 
 
-def _setup_of(optimizer: Any, state: State, has_rate_function: bool) -> OptimizerSetup:
+def _setup_of(
+    optimizer_name: str, optimizer: Any, state: State, has_rate_function: bool
+) -> OptimizerSetup:
     group_ids = {id(group) for group in getattr(optimizer, "param_groups", ())}
     all_groups = optimizer_settings.groups(state)
     groups = {name: group for name, group in all_groups.items() if id(group) in group_ids}
@@ -109,4 +126,4 @@ def _setup_of(optimizer: Any, state: State, has_rate_function: bool) -> Optimize
         has_another_name = any(scheduler is listed for listed in schedulers.values())
         if optim.bare_optimizer(scheduler.optimizer) is optimizer and not has_another_name:
             schedulers[name] = scheduler
-    return OptimizerSetup(optimizer, groups, schedulers, has_rate_function)
+    return OptimizerSetup(optimizer_name, optimizer, groups, schedulers, has_rate_function)

@@ -4,7 +4,7 @@
 would silently train with the old one. To notice that, each checkpoint stores what its script gave:
 
     {"optimizer.param_groups[0]": {"lr": 0.1, "betas": [0.9, 0.999], ...},
-     "scheduler": {"class": "StepLR", "step_size": 30, "gamma": 0.1}}
+     "scheduler": {"class": "StepLR", "step_size": 30, "gamma": 0.1, "optimizer": ""}}
 
 Each parameter group or scheduler is the "owner" of its settings. They are noted before any step or
 hook has touched them, so an unchanged script gives equal notes.
@@ -33,6 +33,8 @@ _NOT_SETTINGS = {
     *optim.SCHEDULER_PROGRESS_KEYS,
     *optim.RATE_KEYS,
 }
+# Among a scheduler's settings, the name of its optimizer. It tells whose a dropped scheduler was.
+OPTIMIZER = "optimizer"
 _UNKNOWN = object()  # Stands for a value that cannot be compared, such as a function.
 
 
@@ -68,7 +70,15 @@ def settings_of(state: State) -> dict[str, Settings]:
     by_owner = {name: _group_settings(group) for name, group in groups(state).items()}
     for name, scheduler in schedulers(state).items():
         by_owner[name] = _scheduler_settings(scheduler)
+        by_owner[name][OPTIMIZER] = _name_of_optimizer(scheduler, state)
     return by_owner
+
+
+def _name_of_optimizer(scheduler: Any, state: State) -> str | None:
+    for name, optimizer in by_name(state.optimizer).items():
+        if optim.bare_optimizer(optimizer) is optim.bare_optimizer(scheduler.optimizer):
+            return name
+    return None
 
 
 def _group_settings(group: optim.ParamGroup) -> Settings:
@@ -130,7 +140,7 @@ def changes(
         if is_another_scheduler(old, new):
             changed.append(Change(owner, "class", _classes(old), _classes(new)))
             continue
-        for key in sorted(old.keys() & new.keys()):
+        for key in sorted((old.keys() & new.keys()) - {OPTIMIZER}):
             loaded_value = in_force.get(owner, {}).get(key, _UNKNOWN)
             if new[key] not in (old[key], loaded_value):
                 changed.append(Change(owner, key, old[key], new[key]))

@@ -84,12 +84,7 @@ def _set_plain_settings(
     comparison: Comparison, setup: OptimizerSetup, changes: list[Change]
 ) -> _RateChanges:
     """Apply the changes that only need a value to be set, and return the others."""
-    live_schedulers = optimizer_settings.schedulers(comparison.scope.state)
-    removed = [
-        change.owner
-        for change in changes
-        if change.setting == "class" and change.owner not in live_schedulers
-    ]
+    removed = comparison.removed_schedulers(setup)
     optimizers_own_keys = {"name", *getattr(setup.optimizer, "defaults", ())}
     groups_with_new_lr = []
     has_new_schedule = bool(removed)

@@ -200,6 +200,23 @@ def test_a_retuned_schedule_may_have_run_out_if_no_step_is_left():
     assert rates(optimizer, cool_down(optimizer), 20, resume="parent", retune=True) == []
 
 
+@pytest.mark.parametrize(("folder", "retune"), [("parent", True), ("branch", False)])
+def test_dropping_a_scheduler_leaves_the_rate_of_another_optimizer_alone(folder, retune):
+    def halve(state, step):
+        state.optimizer["b"].param_groups[0]["lr"] /= 2
+
+    def train(schedule, steps, folder, retune=False):
+        state = fh.State(None, {"a": sgd(), "b": sgd()})
+        hook = fh.chain(
+            schedule(state.optimizer["a"]), fh.at(2)(fh.tap(halve)), fh.checkpoint(folder)
+        )
+        run(hook, steps, state=state, resume=[folder, "parent"], retune=retune)
+        return [optimizer.param_groups[0]["lr"] for optimizer in state.optimizer.values()]
+
+    train(scheduler(lr.LinearLR, 0.5, 1, 1), 4, "parent")
+    assert train(constant, 6, folder, retune) == [0.1, 0.05]
+
+
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
 
 
