@@ -63,6 +63,8 @@ def _take_schedulers_keys(comparison: Comparison, setup: OptimizerSetup) -> None
     for name, group in setup.groups.items():
         from_script = comparison.script_groups[name]
         saved = comparison.saved_settings.get(name, {})
+        for key in from_script.keys() - group.keys() - set(optim.RATE_KEYS):
+            group[key] = from_script[key]  # Such as the "swa_lr" of `SWALR`.
         if cycle_has_changed:  # A cycle, and not the user, chooses these values.
             for key in from_script.keys() & new_schedulers.CYCLED_KEYS:
                 group[key] = from_script[key]

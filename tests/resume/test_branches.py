@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import crash_at, run
 from torch.optim import lr_scheduler as lr
+from torch.optim.swa_utils import SWALR
 
 import fnhooks as fh
 
@@ -95,6 +96,7 @@ def test_a_branch_follows_its_own_schedule_with_no_warning(old, new, expected, k
         scheduler(lr.LambdaLR, lambda step: 1 / (2 + step)),
         scheduler(lr.OneCycleLR, 0.5, 11),
         scheduler(lr.CyclicLR, 0.01, 0.5, 3),
+        scheduler(SWALR, 0.01, 3),
         lambda o: fh.lr_schedule(lr.SequentialLR(o, [lr.LinearLR(o), lr.StepLR(o, 2)], [3])),
         lambda o: fh.lr_schedule(lr.ChainedScheduler([lr.LinearLR(o), lr.StepLR(o, 2)])),
     ],
