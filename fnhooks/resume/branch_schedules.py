@@ -38,15 +38,35 @@ def begin(comparison: Comparison, changes: list[Change]) -> list[Change]:
 def _start_new_schedulers(comparison: Comparison, setup: OptimizerSetup) -> None:
     new = [setup.schedulers[name] for name in comparison.new_schedulers(setup)]
     groups = list(setup.groups.values())
-    if len(new) == len(setup.schedulers) and not setup.has_rate_function:
+    are_all_new = len(new) == len(setup.schedulers)
+    if are_all_new and not setup.has_rate_function:
         for group in groups:  # The new schedulers go on from the rate that was reached.
             optim.drop_factors(group)
     starts_from_zero = has_no_rate(groups) and all(map(scheduler_replay.goes_on_from_lr, new))
     with optim.unscaled_rates(groups):
         for scheduler in new:
             new_schedulers.set_first_rates(scheduler)
+        if are_all_new:
+            _accept_scripts_rates(comparison, setup)
     if starts_from_zero:
         warn(new_schedulers.zero_rate_message(comparison.scope.state.step))
+
+
+def _accept_scripts_rates(comparison: Comparison, setup: OptimizerSetup) -> None:
+    """Where a group now has the rate that it has in a fresh run, the script's `lr` is in force.
+
+    That is so under a `LambdaLR`, which takes no notice of the rate that the parent had reached.
+    """
+    for name, group in setup.groups.items():
+        if _has_scripts_rate(comparison, name, group):
+            scripts_rate = comparison.script_settings[name]["lr"]
+            comparison.saved_settings[name]["lr"] = scripts_rate
+            if "initial_lr" in group:
+                group["initial_lr"] = scripts_rate
+
+
+def _has_scripts_rate(comparison: Comparison, name: str, group: optim.ParamGroup) -> bool:
+    return math.isclose(float(group["lr"]), float(comparison.script_groups[name]["lr"]))
 
 
 def _take_schedulers_keys(comparison: Comparison, setup: OptimizerSetup) -> None:
@@ -80,7 +100,6 @@ def _is_stuck_at_parents_rate(comparison: Comparison, setup: OptimizerSetup) -> 
     """Whether nothing sets this optimizer's rates any more, and they are not the script's."""
     if setup.schedulers or setup.has_rate_function:
         return False
-    return any(
-        not math.isclose(float(group["lr"]), float(comparison.script_groups[name]["lr"]))
-        for name, group in setup.groups.items()
+    return not all(
+        _has_scripts_rate(comparison, name, group) for name, group in setup.groups.items()
     )

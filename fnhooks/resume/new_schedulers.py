@@ -23,14 +23,24 @@ def set_first_rates(scheduler: Any) -> None:
     """Set the first rates of a scheduler that has not been stepped, as its constructor did."""
     parts = optim.inner_schedulers(scheduler)
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        for group in scheduler.optimizer.param_groups:
-            optim.set_group_value(group, "lr", optim.base_rate(group))
+        for group, rate in zip(
+            scheduler.optimizer.param_groups, _base_rates(scheduler), strict=False
+        ):
+            optim.set_group_value(group, "lr", optim.rate_value(rate))
         set_first_rates(parts[0])
     elif parts:
         for part in parts:
             set_first_rates(part)
     elif _is_at_its_start(scheduler):
         optim.repeat_initial_step(scheduler)
+
+
+def _base_rates(scheduler: Any) -> list[Any]:
+    """The rates that its parts were built with, from which each of them starts in its turn."""
+    for part in optim.scheduler_parts(scheduler):
+        if hasattr(part, "base_lrs"):
+            return list(part.base_lrs)
+    return [optim.base_rate(group) for group in scheduler.optimizer.param_groups]
 
 
 def _is_at_its_start(scheduler: Any) -> bool:

@@ -219,6 +219,22 @@ def test_dropping_a_scheduler_leaves_the_rate_of_another_optimizer_alone(folder,
     assert train(constant, 6, folder, retune) == [0.1, 0.05]
 
 
+@pytest.mark.parametrize("old", [constant, halved, function(lambda step: 0.5)])
+@pytest.mark.parametrize(
+    "new",
+    [
+        scheduler(lr.LambdaLR, lambda step: 1 - step / 10),
+        scheduler(lr.CosineAnnealingWarmRestarts, 4),
+        lambda o: fh.lr_schedule(lr.SequentialLR(o, [lr.LinearLR(o), lr.StepLR(o, 2)], [3])),
+    ],
+)
+def test_a_new_scheduler_that_starts_from_the_scripts_new_rate_gets_no_warning(old, new):
+    parent(old)
+    expected = rates(optimizer := sgd(0.02), new(optimizer), 10)
+    assert branch(new, crash_at(27), rate=0.02) == pytest.approx(expected[:7])
+    assert branch(new, rate=0.02) == pytest.approx(expected[4:])
+
+
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
 
 
