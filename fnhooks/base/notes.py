@@ -8,6 +8,8 @@ the values of these constants never change.
 SCRIPT_SETTINGS = "given"
 # For each plateau scheduler, the step and the factor of each reduction of the rate.
 PLATEAU_REDUCTIONS = "cuts"
+# For each scheduler that began at a branch, that step and the rates that it began from.
+SCHEDULER_STARTS = "scheduler_starts"
 # The buffers that are meant to be finite, as BatchNorm's are and an attention mask is not.
 FINITE_BUFFERS = "statistics"
 # For each folder of checkpoints, by its path, the steps at which a save was last due.

@@ -13,6 +13,7 @@ from fnhooks.base.messages import warn
 from fnhooks.resume import new_schedulers, scheduler_replay
 from fnhooks.resume.comparison import Comparison, OptimizerSetup, has_no_rate
 from fnhooks.resume.optimizer_settings import Change
+from fnhooks.resume.scheduler_replay import SchedulerStart
 from fnhooks.wrappers import optim
 
 
@@ -44,12 +45,24 @@ def _start_new_schedulers(comparison: Comparison, setup: OptimizerSetup) -> None
             optim.drop_factors(group)
     starts_from_zero = has_no_rate(groups) and all(map(scheduler_replay.goes_on_from_lr, new))
     with optim.unscaled_rates(groups):
+        reached_rates = [float(group["lr"]) for group in groups]
         for scheduler in new:
             new_schedulers.set_first_rates(scheduler)
         if are_all_new:
             _accept_scripts_rates(comparison, setup)
+    _note_start(comparison, setup, reached_rates)
     if starts_from_zero:
         warn(new_schedulers.zero_rate_message(comparison.scope.state.step))
+
+
+def _note_start(comparison: Comparison, setup: OptimizerSetup, reached_rates: list[float]) -> None:
+    """Note where the new schedulers begin, so that a later `retune` can replay them from there."""
+    factors = []
+    for name, reached_rate in zip(setup.groups, reached_rates, strict=True):
+        first_rate = comparison.saved_settings[name]["lr"]
+        factors.append(reached_rate / first_rate if first_rate else 1.0)
+    for name in comparison.new_schedulers(setup):
+        comparison.scheduler_starts[name] = SchedulerStart(comparison.scope.state.step, factors)
 
 
 def _accept_scripts_rates(comparison: Comparison, setup: OptimizerSetup) -> None:

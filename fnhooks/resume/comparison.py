@@ -16,6 +16,7 @@ from fnhooks.base.kinds import by_name
 from fnhooks.context import context_of
 from fnhooks.resume import optimizer_settings, scheduler_replay
 from fnhooks.resume.optimizer_settings import Change, Settings
+from fnhooks.resume.scheduler_replay import SchedulerStart
 from fnhooks.run.scope import Scope
 from fnhooks.state import State
 from fnhooks.wrappers import optim
@@ -44,6 +45,10 @@ class Comparison:
         saved_notes = saved.get("notes", {})
         self.saved_settings = saved_notes.get(notes.SCRIPT_SETTINGS)
         self.plateau_reductions = saved_notes.get(notes.PLATEAU_REDUCTIONS, {})
+        self.scheduler_starts = {  # Settling brings these up to date.
+            name: SchedulerStart(*start)
+            for name, start in saved_notes.get(notes.SCHEDULER_STARTS, {}).items()
+        }
         self.saved_step_counts = {
             name: optim.times_stepped(state_dict) for name, state_dict in saved["extras"].items()
         }

@@ -82,11 +82,12 @@ def has_run_out(scheduler: Any) -> bool:
     return any(isinstance(length, int) and step_count >= length for length in lengths)
 
 
-def run_out_message(name: str, step: int) -> str:
+def run_out_message(name: str, step: int, first_step: int) -> str:
+    origin = f"the branch at step {first_step}" if first_step else "the run's start"
     return (
-        f"the new schedule has run out by step {step}, since retune=True steps {name} from the "
-        f"run's start. To begin it here, put its lr_schedule under between({step + 1}). To count "
-        "from step 0, make it longer"
+        f"the new schedule has run out by step {step}, since retune=True steps {name} from "
+        f"{origin}. To begin it here, put its lr_schedule under between({step + 1}). To count "
+        f"from step {first_step}, make it longer"
     )
 
 

@@ -146,6 +146,9 @@ class Resumption:
         settling.drop_replaced_schedulers(comparison, saved, self.retune)
         self.unclaimed = restoring.load_objects(run.state, saved, path, self.context)
         self._load_notes(saved, settling.settle(comparison, self.retune))
+        run.notes[notes.SCHEDULER_STARTS] = {
+            name: tuple(start) for name, start in comparison.scheduler_starts.items()
+        }
         self._check_extras(saved, path, comparison.replaced)
         self._set_origin(path, saved)
         self._restore_rng()

@@ -3,7 +3,7 @@
 A plain setting such as `weight_decay` is simply set. The learning rate is harder, since a scheduler
 works it out from the one before. If `StepLR(step_size=10, gamma=0.5)` becomes `gamma=0.1` at step
 25, the rate must be `lr * 0.1**2`. So the new scheduler is replayed from step 0, which
-`scheduler_replay.py` does.
+`scheduler_replay.py` does. One that began at a branch is replayed from that step.
 """
 
 from __future__ import annotations
@@ -69,11 +69,18 @@ def _warn_if_run_out(comparison: Comparison, setup: OptimizerSetup, changed: set
         if name not in changed or not was_stepped:
             continue
         is_new_in_branch = comparison.is_branch and name in comparison.replaced
-        is_past_its_end = is_new_in_branch and new_schedulers.has_run_out(scheduler)
+        is_branchs_own = is_new_in_branch or name in comparison.scheduler_starts
+        is_past_its_end = is_branchs_own and new_schedulers.has_run_out(scheduler)
         if is_past_its_end or has_no_rate(list(setup.groups.values())):
-            message = new_schedulers.run_out_message(name, scope.state.step)
+            message = _run_out_message(comparison, name)
             scope.on_step(functools.partial(_warn_at_step, message), once=True)
             return
+
+
+def _run_out_message(comparison: Comparison, name: str) -> str:
+    start = comparison.scheduler_starts.get(name)
+    first_step = start.step if start else 0
+    return new_schedulers.run_out_message(name, comparison.scope.state.step, first_step)
 
 
 def _warn_at_step(message: str, state: State, metrics: object) -> None:
@@ -162,6 +169,7 @@ def _replay(comparison: Comparison, setup: OptimizerSetup, removed_schedulers: l
             first_state_dict=comparison.script_state_dicts[name],
             step_count=_step_count(comparison, name, removed_schedulers),
             reductions=comparison.plateau_reductions.get(name),
+            start=comparison.scheduler_starts.get(name),
         )
         for name, scheduler in setup.schedulers.items()
     ]
@@ -170,7 +178,7 @@ def _replay(comparison: Comparison, setup: OptimizerSetup, removed_schedulers: l
     except ValueError as error:  # `OneCycleLR` refuses to be stepped past its end.
         for name, scheduler in setup.schedulers.items():
             if new_schedulers.has_run_out(scheduler):
-                error.add_note(new_schedulers.run_out_message(name, comparison.scope.state.step))
+                error.add_note(_run_out_message(comparison, name))
         raise
 
 

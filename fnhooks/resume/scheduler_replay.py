@@ -9,6 +9,8 @@ schedulers the order of their steps matters, so it is rebuilt as far as it is kn
 - Of a scheduler that the user's code steps, only the count is known. If that is the number of
   training steps, it was stepped at each. Otherwise it is "untimed": it is tried both before and
   after the others, and the result counts only if both ways give the same rates.
+
+A scheduler that began at a branch joins at that step, with the rates that the branch began from.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from torch.optim import lr_scheduler
 
 from fnhooks.context import context_of
 from fnhooks.previews import steps_so_far
+from fnhooks.resume import new_schedulers
 from fnhooks.run.scope import Scope
 from fnhooks.schedules import Every, Schedule
 from fnhooks.wrappers import optim
@@ -44,6 +47,13 @@ _ONLY_MULTIPLY = (
 Reductions: TypeAlias = Sequence[tuple[int, float]]  # The step and the factor of each.
 
 
+class SchedulerStart(NamedTuple):
+    """Where a branch began a scheduler. Checkpoints store these fields by position."""
+
+    step: int
+    factors: list[float]  # For each group, the rate that was reached, over the script's `lr`.
+
+
 class ReplayedGroup(NamedTuple):
     live: optim.ParamGroup
     from_script: optim.ParamGroup  # A copy from before the checkpoint was loaded.
@@ -54,6 +64,11 @@ class ReplayedScheduler(NamedTuple):
     first_state_dict: Any  # From before the checkpoint was loaded.
     step_count: int | None  # How often the run has stepped it, if the checkpoint says.
     reductions: Reductions | None  # For a plateau scheduler, if the checkpoint says.
+    start: SchedulerStart | None  # None if it counts from the run's step 0.
+
+    @property
+    def first_step(self) -> int:
+        return self.start.step if self.start else 0
 
 
 class UnknownRate(Exception):
@@ -77,12 +92,18 @@ class _Plan(NamedTuple):
     # Each function gives one scheduler's actions in order. They may be millions, so it is lazy.
     timelines: list[Callable[[], Iterator[_TimedAction]]]
     untimed: list[tuple[Any, int]]  # Each scheduler with how often it was stepped.
+    branch_step: int  # The last step at which a scheduler began. The untimed ones come after it.
 
 
 def replay(scope: Scope, groups: list[ReplayedGroup], schedulers: list[ReplayedScheduler]) -> None:
     """Set the rates, and bring the schedulers to the run's step. It may raise `UnknownRate`."""
     plan = _plan(scope, schedulers)
-    untimed_first = itertools.chain(_untimed_actions(plan.untimed), _timed_actions(plan))
+    plan.timelines.append(functools.partial(_starting, groups, schedulers))  # Last in its step.
+    untimed_first = itertools.chain(
+        _timed_actions(plan, up_to=plan.branch_step),
+        _untimed_actions(plan.untimed),
+        _timed_actions(plan, after=plan.branch_step),
+    )
     rates = _rates_after(untimed_first, groups, schedulers)
     if not plan.untimed or len(schedulers) == 1:
         return
@@ -114,10 +135,13 @@ def _rates_after(
     return [float(group.live["lr"]) for group in groups]
 
 
-def _timed_actions(plan: _Plan) -> Iterator[_Action]:
+def _timed_actions(plan: _Plan, after: int = -1, up_to: float = math.inf) -> Iterator[_Action]:
     timelines = [timeline() for timeline in plan.timelines]
     for timed in heapq.merge(*timelines, key=lambda timed: timed.step):
-        yield timed.action
+        if timed.step > up_to:
+            return
+        if timed.step > after:
+            yield timed.action
 
 
 def _untimed_actions(untimed: Iterable[tuple[Any, int]]) -> Iterator[_Action]:
@@ -128,8 +152,11 @@ def _untimed_actions(untimed: Iterable[tuple[Any, int]]) -> Iterator[_Action]:
 
 def _plan(scope: Scope, schedulers: list[ReplayedScheduler]) -> _Plan:
     last_step = scope.state.step
-    plan = _Plan(timelines=[], untimed=[])
-    for scheduler, _, step_count, reductions in schedulers:
+    branch_step = max(scheduler.first_step for scheduler in schedulers)
+    plan = _Plan(timelines=[], untimed=[], branch_step=branch_step)
+    for replayed in schedulers:
+        scheduler, _, step_count, reductions, _ = replayed
+        first_step = replayed.first_step
         hook_schedules = _steps_of_its_hook(scope, scheduler)
         if optim.is_plateau(scheduler) and (reductions is not None or not scheduler.last_epoch):
             plan.timelines.append(functools.partial(_reducing, scheduler, reductions or ()))
@@ -139,11 +166,12 @@ def _plan(scope: Scope, schedulers: list[ReplayedScheduler]) -> _Plan:
                 "it follows a metric, and the checkpoint does not say how it has changed the "
                 "rate so far",
             )
-        elif hook_schedules is not None or step_count == last_step:
+        elif hook_schedules is not None or step_count == last_step - first_step:
             schedules = hook_schedules or [Every(1)]
             for schedule in schedules:
-                plan.timelines.append(functools.partial(_stepping, scheduler, schedule, last_step))
-        elif step_count is not None:
+                timeline = functools.partial(_stepping, scheduler, schedule, first_step, last_step)
+                plan.timelines.append(timeline)
+        elif step_count is not None and first_step == branch_step:
             plan.untimed.append((scheduler, step_count))
         else:
             raise UnknownRate(scheduler, "no trigger says how often it would have been stepped")
@@ -167,9 +195,31 @@ def _steps_of_its_hook(scope: Scope, scheduler: Any) -> list[Schedule] | None:
     return schedules
 
 
-def _stepping(scheduler: Any, schedule: Schedule, last_step: int) -> Iterator[_TimedAction]:
+def _stepping(
+    scheduler: Any, schedule: Schedule, first_step: int, last_step: int
+) -> Iterator[_TimedAction]:
     for step in schedule.steps(last_step):
-        yield _TimedAction(step, scheduler.step)
+        if step > first_step:
+            yield _TimedAction(step, scheduler.step)
+
+
+def _starting(
+    groups: list[ReplayedGroup], schedulers: list[ReplayedScheduler]
+) -> Iterator[_TimedAction]:
+    """Do again what each branch did: from the rates that were reached, begin its schedulers."""
+    starts = {scheduler.start.step: scheduler.start for scheduler in schedulers if scheduler.start}
+    for step, start in sorted(starts.items()):
+        yield _TimedAction(step, functools.partial(_set_reached_rates, groups, start.factors))
+        for scheduler in schedulers:
+            if scheduler.start and scheduler.start.step == step:
+                begin = functools.partial(new_schedulers.set_first_rates, scheduler.live)
+                yield _TimedAction(step, begin)
+
+
+def _set_reached_rates(groups: list[ReplayedGroup], factors: list[float]) -> None:
+    for group, factor in zip(groups, factors, strict=False):
+        key = "initial_lr" if "initial_lr" in group.from_script else "lr"
+        optim.set_group_value(group.live, "lr", float(group.from_script[key]) * factor)
 
 
 def _reducing(plateau: Any, reductions: Reductions) -> Iterator[_TimedAction]:

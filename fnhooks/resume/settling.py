@@ -53,6 +53,7 @@ def settle(comparison: Comparison, retune: bool) -> dict[str, Settings]:
     if comparison.saved_settings is None and not retune:
         return script_settings
     changes = _find_changes(comparison)
+    _hand_over_starts(comparison)
     if comparison.is_branch and (comparison.replaced or _has_schedule_in_code(comparison)):
         status = context_of(comparison.scope).resume_status
         status.reason_for_other_rates = "the branch has a schedule of its own"
@@ -81,6 +82,21 @@ def _find_changes(comparison: Comparison) -> list[Change]:
     changes = comparison.changes()
     comparison.replaced |= {change.owner for change in changes if change.setting == "class"}
     return changes
+
+
+def _hand_over_starts(comparison: Comparison) -> None:
+    """When a branch is resumed, a scheduler that replaces its own one counts from the same step."""
+    starts = comparison.scheduler_starts
+    if comparison.is_branch:  # This is a further branch, whose schedulers owe nothing to those.
+        for name in comparison.replaced:
+            starts.pop(name, None)
+        return
+    for setup in comparison.setups():
+        for name in comparison.new_schedulers(setup):
+            predecessors = [name, *comparison.removed_schedulers(setup)]
+            inherited = [starts[old] for old in predecessors if old in starts]
+            if inherited:
+                starts[name] = inherited[0]
 
 
 def _has_schedule_in_code(comparison: Comparison) -> bool:

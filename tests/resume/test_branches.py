@@ -235,6 +235,81 @@ def test_a_new_scheduler_that_starts_from_the_scripts_new_rate_gets_no_warning(o
     assert branch(new, rate=0.02) == pytest.approx(expected[4:])
 
 
+def by_hand_in_extras(kind, *arguments):
+    def schedule(optimizer):
+        decay = kind(optimizer, *arguments)
+
+        def open(scope):
+            scope.keep("decay", decay)
+            yield fh.tap(lambda state, step: decay.step())
+
+        return fh.managed(open)
+
+    return schedule
+
+
+def under(trigger, schedule):
+    return lambda optimizer: trigger(schedule(optimizer))
+
+
+def beside(*schedules):
+    return lambda optimizer: fh.chain(*[schedule(optimizer) for schedule in schedules])
+
+
+cosine_8 = scheduler(lr.CosineAnnealingLR, 8)
+cosine_10 = scheduler(lr.CosineAnnealingLR, 10)
+decaying = scheduler(lr.ExponentialLR, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("old", "first", "edited"),
+    [
+        (constant, cosine_8, cosine_10),
+        (halved, cosine_8, cosine_10),
+        (halved, cosine_8, cool_down),
+        (function(lambda step: 0.5), scheduler(lr.LinearLR, 0.5, 0, 8), cool_down),
+        (decaying, beside(decaying, cosine_8), beside(decaying, cosine_10)),
+        (halved, under(fh.every(2), cosine_8), under(fh.every(2), cosine_10)),
+        (
+            halved,
+            under(fh.when(lambda state, step: step % 2 == 0), cosine_8),
+            under(fh.when(lambda state, step: step % 2 == 0), cosine_10),
+        ),
+        (halved, by_hand_in_extras(lr.StepLR, 2), by_hand_in_extras(lr.StepLR, 3)),
+        (halved, by_hand_in_extras(lr.StepLR, 2), by_hand_in_extras(lr.LinearLR, 1, 0, 10)),
+        (halved, scheduler(lr.OneCycleLR, 0.5, 11), scheduler(lr.OneCycleLR, 0.4, 12)),
+        (
+            halved,
+            scheduler(lr.LambdaLR, lambda step: 1 - step / 8),
+            scheduler(lr.LambdaLR, lambda step: 1 - step / 10),
+        ),
+    ],
+)
+def test_retune_replays_a_branchs_own_scheduler_from_where_it_began(old, first, edited):
+    parent(old)
+    expected = branch(edited, folder="unbroken")
+    branch(first, crash_at(25))
+    assert branch(edited, crash_at(29), retune=True) == pytest.approx(expected[4:9])
+    assert branch(edited, retune=True) == pytest.approx(expected[8:])
+
+
+def test_a_rate_that_is_retuned_within_a_branch_scales_its_cool_down():
+    parent(halved)
+    branch(cool_down, crash_at(25))
+    assert branch(cool_down, rate=0.2, retune=True) == pytest.approx(COOLING[4:])
+
+
+def test_a_branchs_own_scheduler_that_is_retuned_too_short_is_told_and_between_helps():
+    parent()
+    short = scheduler(lr.CosineAnnealingLR, 3)
+    for folder in ("told", "branch"):
+        branch(cosine_10, crash_at(25), folder=folder)
+    with pytest.warns(UserWarning, match=r"from the branch at step 20.*between\(25\)"):
+        branch(short, folder="told", retune=True)
+    later = under(fh.between(25), short)
+    assert branch(later, retune=True)[:3] == pytest.approx([0.1, 0.075, 0.025])
+
+
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
 
 
