@@ -71,6 +71,8 @@ def settle(comparison: Comparison, retune: bool) -> dict[str, Settings]:
     kept_owners = script_settings.keys() & comparison.saved_settings.keys()
     if comparison.is_branch:
         kept_owners -= comparison.replaced
+    # A dropped scheduler that the user was warned of stays noted, so that a later `retune` sees it.
+    kept_owners |= {change.owner for change in changes} - script_settings.keys()
     return script_settings | {owner: comparison.saved_settings[owner] for owner in kept_owners}
 
 

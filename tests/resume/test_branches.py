@@ -310,6 +310,16 @@ def test_a_branchs_own_scheduler_that_is_retuned_too_short_is_told_and_between_h
     assert branch(later, retune=True)[:3] == pytest.approx([0.1, 0.075, 0.025])
 
 
+@pytest.mark.parametrize("folder", ["branch", "parent"])
+def test_retune_helps_with_a_dropped_decay_after_the_run_has_saved_without_it(folder):
+    parent(halved)
+    for killed_at in (25, 29):
+        with pytest.warns(UserWarning, match="StepLR.*retune=True"):
+            assert branch(constant, crash_at(killed_at), folder=folder) == [0.05] * 5
+    assert branch(constant, folder=folder, retune=True) == [0.1] * 2
+    assert branch(constant, folder=folder) == []
+
+
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
 
 
