@@ -38,7 +38,9 @@ class Comparison:
     def __init__(self, scope: Scope, saved: dict[str, Any], first_owners: set[str]) -> None:
         """`first_owners` names the groups and schedulers that were there before any hook ran."""
         self.scope = scope
-        self.is_branch = context_of(scope).history.is_branch
+        context = context_of(scope)
+        # A run that saves no checkpoints leaves its source as it is, just as a branch does.
+        self.is_branch = context.history.is_branch or not context.folders.saved_to()
         self.replaced: set[str] = set()  # The schedulers that are new or gone.
 
         # What the checkpoint says. An older file does not say what its script gave.

@@ -54,9 +54,8 @@ def settle(comparison: Comparison, retune: bool) -> dict[str, Settings]:
         return script_settings
     changes = _find_changes(comparison)
     _hand_over_starts(comparison)
-    if comparison.is_branch and (comparison.replaced or _has_schedule_in_code(comparison)):
-        status = context_of(comparison.scope).resume_status
-        status.reason_for_other_rates = "the branch has a schedule of its own"
+    if comparison.is_branch:
+        _excuse_other_rates(comparison)
 
     if retune:
         retuning.apply(comparison, changes)
@@ -99,6 +98,15 @@ def _hand_over_starts(comparison: Comparison) -> None:
             inherited = [starts[old] for old in predecessors if old in starts]
             if inherited:
                 starts[name] = inherited[0]
+
+
+def _excuse_other_rates(comparison: Comparison) -> None:
+    """A branch's own rates differ from those in the parent's resume trace, and that is no fault."""
+    context = context_of(comparison.scope)
+    # A run that only saves nothing may well be the same script, so its function is still checked.
+    may_have_new_code = context.history.is_branch and _has_schedule_in_code(comparison)
+    if comparison.replaced or may_have_new_code:
+        context.resume_status.reason_for_other_rates = "the branch has a schedule of its own"
 
 
 def _has_schedule_in_code(comparison: Comparison) -> bool:

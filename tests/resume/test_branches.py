@@ -320,6 +320,14 @@ def test_retune_helps_with_a_dropped_decay_after_the_run_has_saved_without_it(fo
     assert branch(constant, folder=folder) == []
 
 
+@pytest.mark.parametrize("old", [constant, scheduler(lr.LinearLR, 0.1, 1, 5)])
+def test_a_cool_down_that_saves_no_checkpoints_gets_no_warning(old):
+    parent(old)
+    optimizer = sgd()
+    hook = fh.chain(cool_down(optimizer), fh.save_best("cool", "loss", mode="min"))
+    assert rates(optimizer, hook, 30, resume="parent") == pytest.approx(COOLING)
+
+
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
 
 
