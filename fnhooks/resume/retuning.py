@@ -9,14 +9,11 @@ works it out from the one before. If `StepLR(step_size=10, gamma=0.5)` becomes `
 from __future__ import annotations
 
 import functools
-import warnings
-from typing import Any, NamedTuple
-
-from torch.optim.lr_scheduler import LambdaLR
+from typing import NamedTuple
 
 from fnhooks.base.messages import warn
 from fnhooks.context import context_of
-from fnhooks.resume import new_schedulers, optimizer_settings, scheduler_replay
+from fnhooks.resume import lambda_schedules, new_schedulers, optimizer_settings, scheduler_replay
 from fnhooks.resume.comparison import Comparison, OptimizerSetup, has_no_rate
 from fnhooks.resume.optimizer_settings import Change
 from fnhooks.resume.scheduler_replay import ReplayedGroup, ReplayedScheduler, UnknownRate
@@ -197,17 +194,5 @@ def _changed_lambdas(loaded: State) -> list[Change]:
     return [
         Change(name, "function", None, None)
         for name, scheduler in optimizer_settings.schedulers(loaded).items()
-        if _has_new_lambda(scheduler)
+        if lambda_schedules.has_new_function(scheduler)
     ]
-
-
-def _has_new_lambda(scheduler: Any) -> bool:
-    """Whether the function of a `LambdaLR` in it no longer gives the rate that was saved."""
-    with warnings.catch_warnings(action="ignore"):  # torch warns of `get_lr` outside a step.
-        for part in optim.scheduler_parts(scheduler):
-            if type(part) is LambdaLR and part.last_epoch >= 0:
-                todays_rates = [float(rate) for rate in part.get_lr()]
-                saved_rates = [float(rate) for rate in part.get_last_lr()]
-                if todays_rates != saved_rates:
-                    return True
-    return False

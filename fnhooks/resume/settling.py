@@ -19,6 +19,7 @@ from fnhooks.base.messages import describe, logger, warn
 from fnhooks.context import context_of
 from fnhooks.resume import (
     branch_schedules,
+    lambda_schedules,
     new_schedulers,
     optimizer_settings,
     retuning,
@@ -53,6 +54,8 @@ def settle(comparison: Comparison, retune: bool) -> dict[str, Settings]:
     if comparison.saved_settings is None and not retune:
         return script_settings
     changes = _find_changes(comparison)
+    if comparison.is_branch and not retune:
+        lambda_schedules.settle_in_branch(comparison)
     _hand_over_starts(comparison)
     if comparison.is_branch:
         _excuse_other_rates(comparison)

@@ -1,6 +1,7 @@
 """The rates of a second stage: a branch with a schedule of its own, or a run after a range test."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -326,6 +327,81 @@ def test_a_cool_down_that_saves_no_checkpoints_gets_no_warning(old):
     optimizer = sgd()
     hook = fh.chain(cool_down(optimizer), fh.save_best("cool", "loss", mode="min"))
     assert rates(optimizer, hook, 30, resume="parent") == pytest.approx(COOLING)
+
+
+def lambda_lr(factor, **options):
+    return scheduler(lr.LambdaLR, factor, **options)
+
+
+warm_up = lambda_lr(lambda step: min(1, (step + 1) / 4))
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda step: 1 - step / 10,
+        lambda step: max(0, 1 - step / 10),
+        lambda step: math.sqrt(1 - step / 10),
+        lambda step: ([1] * 5 + [0.1] * 6)[step],
+    ],
+)
+def test_a_new_lambda_that_has_run_out_at_the_parents_count_begins_at_the_branch(factor, caplog):
+    parent(warm_up)
+    expected = [0.1 * factor(step) for step in range(10)]
+    assert branch(lambda_lr(factor), crash_at(27)) == pytest.approx(expected[:7])
+    assert branch(lambda_lr(factor)) == pytest.approx(expected[4:])
+    assert "parent's count" not in caplog.text
+
+
+def test_a_new_lambda_that_gives_the_parents_rate_keeps_its_count_in_silence(caplog):
+    parent(warm_up)
+    assert branch(lambda_lr(lambda step: min(1, 3 - step / 10))) == pytest.approx(COOLING)
+    assert "parent's count" not in caplog.text
+
+
+def test_a_new_lambda_that_warms_up_from_the_branchs_step_keeps_its_count():
+    parent(warm_up)
+    used = branch(lambda_lr(lambda step: max(0, step - 20) / 10))
+    assert used[1:] == pytest.approx([n / 100 for n in range(1, 10)])
+
+
+def test_a_new_lambda_that_may_count_from_either_step_is_told_and_both_remedies_help(caplog):
+    def factor(step):
+        return 1 - step / 40
+
+    parent(warm_up)
+    expected = [0.1 * factor(step) for step in range(30)]
+    assert branch(lambda_lr(factor, name="cool"), folder="named") == pytest.approx(expected[:10])
+    assert branch(lambda_lr(factor), folder="retuned", retune=True) == pytest.approx(expected[20:])
+    assert "parent's count" not in caplog.text
+    assert branch(lambda_lr(factor))[1:] == pytest.approx(expected[21:])
+    assert caplog.text.count("keeps the parent's count of steps in the branch from step 20") == 1
+
+
+def test_a_lambda_at_rate_0_after_a_parent_at_rate_0_is_told_and_both_remedies_help(caplog):
+    def decay(length, **options):
+        return lambda_lr(lambda step: max(0, 1 - step / length), **options)
+
+    parent(decay(20))
+    assert branch(decay(10), folder="told") == [0] * 10
+    assert "its function gives a rate of 0 there" in caplog.text
+    assert branch(decay(10, name="cool"), folder="named") == pytest.approx(COOLING)
+    assert all(branch(decay(30), retune=True))
+
+
+def test_looking_at_a_lambda_does_not_move_a_callable_that_counts_its_calls():
+    class Halving:
+        factor = 2.0
+
+        def __call__(self, step):
+            self.factor /= 2
+            return self.factor
+
+    def halving(optimizer):
+        return fh.lr_schedule(lr.LambdaLR(optimizer, Halving()))
+
+    parent(halving)
+    assert branch(halving) == rates(optimizer := sgd(), halving(optimizer), 30)[20:]
 
 
 RANGE_TESTS = [function(lambda step: 2**step), scheduler(lr.ExponentialLR, 2)]
