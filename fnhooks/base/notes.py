@@ -10,6 +10,8 @@ SCRIPT_SETTINGS = "given"
 PLATEAU_REDUCTIONS = "cuts"
 # For each scheduler that began at a branch, that step and the rates that it began from.
 SCHEDULER_STARTS = "scheduler_starts"
+# For a group of a reused optimizer, the earlier run's `initial_lr`, which was replaced.
+STALE_RATES = "stale_rates"
 # The buffers that are meant to be finite, as BatchNorm's are and an attention mask is not.
 FINITE_BUFFERS = "statistics"
 # For each folder of checkpoints, by its path, the steps at which a save was last due.

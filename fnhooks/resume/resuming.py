@@ -80,7 +80,7 @@ class Resumption:
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
         self.context.extra_origins.add(run.state.extras)
         if run.state.step == 0:
-            reused_optimizers.drop_stale_rates(run.state)
+            run.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(run.state)
         self._note_settings()
         self._note_settings_after_once_reached()
         if not (self.sources or self.context.folders.saved_to()):
@@ -142,6 +142,7 @@ class Resumption:
         self._repeat_once_reached(saved["step"])
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
+        reused_optimizers.correct_older_file(saved, run.notes)
         comparison = Comparison(Scope(run), saved, first_owners)
         settling.drop_replaced_schedulers(comparison, saved, self.retune)
         self.unclaimed = restoring.load_objects(run.state, saved, path, self.context)

@@ -116,6 +116,13 @@ def repeat_initial_step(scheduler: Any) -> None:
     scheduler._initial_step()
 
 
+def set_base_rate(scheduler: Any, group_index: int, rate: float) -> None:
+    """Replace the copy of a group's `initial_lr` that a torch scheduler and its parts keep."""
+    for part in scheduler_parts(scheduler):
+        if hasattr(part, "base_lrs"):
+            part.base_lrs[group_index] = rate
+
+
 def times_stepped(state_dict: Any) -> int | None:
     """How often the scheduler with this `state_dict` has stepped, or None if it does not say."""
     if not isinstance(state_dict, dict):

@@ -445,3 +445,36 @@ def test_a_scheduler_that_ignores_the_new_rate_is_told_and_a_new_optimizer_helps
     assert not caplog.text
     rates(used := after_range_test(test, 3e-3), flat(used), 1)
     assert "LambdaLR starts from initial_lr=1e-05" in caplog.text
+
+
+@pytest.mark.parametrize("test", RANGE_TESTS)
+@pytest.mark.parametrize("schedule", [cosine_8, scheduler(lr.LinearLR, 0.1, 1, 5)])
+def test_the_rate_that_is_set_after_a_range_test_is_the_scripts_setting(test, schedule):
+    def train(optimizer, steps, **options):
+        hook = fh.chain(schedule(optimizer), fh.checkpoint("a"))
+        return rates(optimizer, hook, steps, resume="a", **options)
+
+    train(after_range_test(test, 3e-3), 2)
+    train(sgd(3e-3), 3)
+    with pytest.warns(UserWarning, match="lr: saved 0.003, given 0.01"):
+        train(after_range_test(test, 1e-2), 4)
+    expected = rates(new := sgd(1e-2), schedule(new), 12)
+    assert train(after_range_test(test, 1e-2), 12, retune=True) == pytest.approx(expected[4:])
+
+
+def test_an_older_file_that_noted_the_range_tests_rate_as_the_scripts_resumes_in_silence():
+    def as_in_older_files(scope):
+        def unnote(state):
+            del scope.notes["stale_rates"]
+            scope.notes["given"]["optimizer.param_groups[0]"]["lr"] = 1e-5
+
+        scope.on_start(unnote)
+        yield fh.chain()
+
+    used = []
+    for steps, hooks in [(2, [fh.managed(as_in_older_files)]), (4, []), (6, [])]:
+        optimizer = after_range_test(RANGE_TESTS[0], 3e-3)
+        hook = fh.chain(cosine_8(optimizer), fh.checkpoint("a"), *hooks)
+        used += rates(optimizer, hook, steps, resume="a")
+    new = sgd(3e-3)
+    assert used == rates(new, cosine_8(new), 6)
