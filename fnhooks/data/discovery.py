@@ -9,7 +9,8 @@ around any loaders. So it is searched, in two ways:
   user's wrapper, a closure or a global. `object_graph.py` finds those.
 
 The search only reads. Checkpoints name generators by the order and the paths that it finds, so
-those must never change.
+those must never change. A further, deep walk finds what else the data uses, such as an extra or
+the model. Nothing is stored by its order or its paths.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset
 from fnhooks.base import extras, namespaces, nested, rng
 from fnhooks.base.kinds import by_name, is_generator
 from fnhooks.base.namespace_loading import NamespaceLoader
-from fnhooks.data import loaders, object_graph
+from fnhooks.data import loaders
 from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
 from fnhooks.data.positions import RngStates
 from fnhooks.state import State
@@ -45,27 +46,28 @@ class DataParts:
     def __init__(self, data: Any, state: State) -> None:
         self._data = data
         is_in_memory = loaders.is_in_memory(data)
-        result = search(() if is_in_memory else data)
+        searched = () if is_in_memory else data
+        graph = ObjectGraph(skip_iterators=False)
+        result = search(searched, graph)
         self.stock_parts = result.stock_parts
         self.other_parts = result.other_parts
         self.parts = result.stock_parts + result.other_parts
         self.loaders: list[Any] = [part for part in self.parts if isinstance(part, DataLoader)]
         self.has_workers = any(loader.num_workers > 0 for loader in self.loaders)
         # Whether a thread of the data may draw at any time, so that its draws must not be undone.
-        self.has_threads = any(_is_thread_or_queue(value) for value in result.used)
+        self.has_threads = any(_is_thread_or_queue(value) for value in graph.neighbours())
         self._stock_generators = result.stock_generators
         self._other_generators = result.other_generators
-        self._used_ids = {id(value) for value in result.used} - {id(data)}
-        self._used = result.used  # Held, so that no other object is given one of their ids.
-        for part in self.parts:
-            if type(part) is GeneratorType:
-                self._used += object_graph.used_by_frame(part)
+
+        model_ids = {id(model) for model in by_name(state.model).values()}
+        _walk_deep(searched, graph, skipped_ids=model_ids)
+        self._used = graph.neighbours()  # Held, so that no other object is given one of their ids.
+        self._used_ids = {id(value) for value in self._used} - {id(data)}
         self.origins = namespaces.Origins()  # The run puts its own here.
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
         # Whether the data uses something that changes during a pass and cannot be put back, such
         # as the model. A replay then gives other batches, through no fault of the data.
-        models = by_name(state.model).values()
-        self.uses_changing_state = any(id(model) in self._used_ids for model in models)
+        self.uses_changing_state = not model_ids.isdisjoint(self._used_ids)
 
     @property
     def ids_in_use(self) -> set[int]:
@@ -88,7 +90,7 @@ class DataParts:
     def search_again(self) -> None:
         """Look for generators that have been made or replaced since the last search."""
         if not loaders.is_in_memory(self._data):
-            result = search(self._data, skip_iterators=True)
+            result = search(self._data, ObjectGraph(skip_iterators=True))
             self._stock_generators = result.stock_generators
             self._other_generators |= result.other_generators
 
@@ -168,19 +170,18 @@ class SearchResult(NamedTuple):
     other_parts: list[Any]
     stock_generators: dict[str, Any]  # By path.
     other_generators: dict[str, Any]  # By path.
-    used: list[Any]  # All that the parts hold or use, of any type.
 
 
-def search(data: Any, *, skip_iterators: bool = False) -> SearchResult:
+def search(data: Any, graph: ObjectGraph | None = None) -> SearchResult:
     """Find the data's parts and generators.
 
-    Once the data is being read, pass `skip_iterators`, since their contents then come and go.
+    Once the data is being read, pass a graph that skips iterators, whose contents come and go.
     """
     stock_parts = _stock_parts(data)
     stock_generators = _generators_of(stock_parts)
     stock_ids = {id(value) for value in (*stock_parts.values(), *stock_generators.values())}
 
-    graph = ObjectGraph(skip_iterators)
+    graph = graph or ObjectGraph(skip_iterators=False)
     parts = graph.walk(data, _may_give_data)
     other_generators = {}
     if type(data) is not GeneratorType:  # A Python generator, unlike the random ones below.
@@ -192,8 +193,16 @@ def search(data: Any, *, skip_iterators: bool = False) -> SearchResult:
         other_parts=[part for part in parts.values() if id(part) not in stock_ids],
         stock_generators=stock_generators,
         other_generators=other_generators,
-        used=graph.neighbours(),
     )
+
+
+def _walk_deep(data: Any, graph: ObjectGraph, skipped_ids: set[int]) -> list[Any]:
+    """What the data leads to by any way, also from inside a Python generator or a `map`."""
+
+    def should_follow(value: Any) -> bool:
+        return _may_lead_to_generator(value) and id(value) not in skipped_ids
+
+    return list(graph.walk(data, should_follow, deep=True).values())
 
 
 def _stock_parts(data: Any) -> dict[str, Any]:

@@ -21,7 +21,15 @@ import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any, TypeAlias
 
 import torch
@@ -41,15 +49,25 @@ class ObjectGraph:
     def __init__(self, skip_iterators: bool) -> None:
         self._skip_iterators = skip_iterators
         self._edges_by_id: dict[int, list[Edge]] = {}
+        self._deep_edges_by_id: dict[int, list[Edge]] = {}
         self._used_by_lookalikes: dict[object, list[Edge]] = {}
 
-    def walk(self, root: Any, should_follow: Callable[[Any], bool]) -> dict[str, Any]:
-        """The root and what it leads to at any depth, breadth first, by the path to each."""
+    def walk(
+        self, root: Any, should_follow: Callable[[Any], bool], *, deep: bool = False
+    ) -> dict[str, Any]:
+        """The root and what it leads to at any depth, breadth first, by the path to each.
+
+        A `deep` walk also goes into iterators such as `map`, and on to what a Python generator's
+        code names. Its paths must not be stored.
+        """
         queue = [("", root)]  # It grows while the loop runs.
         seen_ids = {id(root)}
         paths = {""}
         for parent_path, parent in itertools.islice(queue, _MAX_OBJECTS):
-            for name, child in self._edges(parent):
+            edges = self._edges(parent)
+            if deep:
+                edges = edges + self._deep_edges(parent)
+            for name, child in edges:
                 if id(child) in seen_ids or not should_follow(child) or is_dead_proxy(child):
                     continue
                 if self._skip_iterators and isinstance(child, Iterator):
@@ -64,7 +82,8 @@ class ObjectGraph:
 
     def neighbours(self) -> list[Any]:
         """All that the walked objects hold or use, whether a walk followed it or not."""
-        return [child for edges in self._edges_by_id.values() for _, child in edges]
+        edge_lists = [*self._edges_by_id.values(), *self._deep_edges_by_id.values()]
+        return [child for edges in edge_lists for _, child in edges]
 
     def _edges(self, parent: Any) -> list[Edge]:
         if id(parent) not in self._edges_by_id:
@@ -74,6 +93,16 @@ class ObjectGraph:
                 self._used_by_lookalikes[key] = _used(parent)
             self._edges_by_id[id(parent)] = contents + self._used_by_lookalikes[key]
         return self._edges_by_id[id(parent)]
+
+    def _deep_edges(self, parent: Any) -> list[Edge]:
+        if type(parent) is GeneratorType:
+            edges = _used_by_frame(parent)
+        elif _is_c_iterator(parent):
+            edges = list(enumerate(gc.get_referents(parent)))
+        else:
+            return []
+        self._deep_edges_by_id[id(parent)] = edges
+        return edges
 
 
 def _lookalike_key(value: Any, contents: list[Edge]) -> object:
@@ -119,6 +148,11 @@ def _contents(value: Any) -> Iterable[Edge]:
     return edges
 
 
+def _is_c_iterator(value: Any) -> bool:
+    """Whether the value is an iterator such as `map` or `islice`, which has no attributes."""
+    return type(getattr(type(value), "__next__", None)) is WrapperDescriptorType
+
+
 def _closure_and_defaults(function: FunctionType) -> list[Edge]:
     edges: list[Edge] = []
     cells = function.__closure__ or ()
@@ -158,11 +192,8 @@ def _used(part: Any) -> list[Edge]:
     return [(name, child) for name, child in reached.values() if type(child) is not FunctionType]
 
 
-def used_by_frame(generator: Any) -> list[Any]:
-    """What a Python generator's code names, such as a global, and what the user's code there does.
-
-    The walk sees only a generator's local variables.
-    """
+def _used_by_frame(generator: Any) -> list[Edge]:
+    """What a Python generator's code names, such as a global, and what the code there names."""
     frame = generator.gi_frame
     if frame is None or frame.f_code.co_filename.startswith(_library_folders()):
         return []
@@ -172,7 +203,7 @@ def used_by_frame(generator: Any) -> list[Any]:
     # A function with the generator's code stands in for it, with its variables as defaults.
     closure = tuple(CellType() for _ in frame.f_code.co_freevars)
     stand_in = FunctionType(frame.f_code, {}, None, tuple(scope.values()), closure)
-    return [value for _, value in _used(stand_in)]
+    return _used(stand_in)
 
 
 def _look_up(names: dict[str, None], value: Any) -> Iterator[Edge]:

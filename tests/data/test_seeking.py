@@ -1,0 +1,85 @@
+"""A replay of the finished batches moves no extra on, and tells when it gives other batches."""
+
+import itertools
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import noting, pause_at, run
+
+import fnhooks as fh
+
+
+@pytest.fixture(autouse=True)
+def log_advice(caplog):
+    caplog.set_level(logging.WARNING, "fnhooks")
+
+
+class Corpus:
+    def __init__(self, tokens):
+        self.tokens, self.position = tokens, 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def in_namespace(tokens):
+    return SimpleNamespace(tokens=tokens, position=0)
+
+
+def next_token(corpus):
+    corpus.position += 1
+    return corpus.tokens[corpus.position]
+
+
+def read(corpus):
+    while True:
+        yield next_token(corpus)
+
+
+def read_global(corpus):
+    script = "def read():\n while True: yield next_token(CORPUS)"
+    exec(script, names := {"CORPUS": corpus, "next_token": next_token})
+    return names["read"]()
+
+
+READERS = {
+    "an argument": read,
+    "a global": read_global,
+    "islice": lambda corpus: itertools.islice(read(corpus), 999),
+    "map": lambda corpus: map(lambda _: next_token(corpus), itertools.count()),  # noqa: C417
+    "chain around a global": lambda corpus: itertools.chain([], read_global(corpus)),
+    "a generator around zip": lambda corpus: (x for x, _ in zip(read(corpus), itertools.count())),
+    "iter with a sentinel": lambda corpus: iter(lambda: next_token(corpus), None),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(("make_extra", "size"), [(Corpus, 99), (in_namespace, 300_000)])
+def test_an_extra_that_the_data_uses_resumes_exactly(make_extra, size, reader, caplog):
+    def train(*hooks):
+        corpus = make_extra(torch.arange(size))
+        hook = fh.chain(noting(seen, lambda state: int(state.batch)), fh.checkpoint("a"), *hooks)
+        run(hook, 9, READERS[reader](corpus), state=fh.State(extras={"c": corpus}), resume="a")
+
+    seen = []
+    train(pause_at(3))
+    train(pause_at(6))
+    train()
+    assert seen == list(range(1, 10)) and not caplog.messages
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_roll_back_leaves_the_datas_position_alone_behind_any_iterator(reader):
+    corpus = in_namespace(torch.arange(99))
+    hook = fh.chain(
+        noting(seen := [], lambda state: int(state.batch)),
+        fh.at(2)(fh.checkpoint("a")),
+        fh.at(4)(fh.roll_back("a")),
+    )
+    run(hook, 6, READERS[reader](corpus), state=fh.State(extras={"c": corpus}))
+    assert seen == list(range(1, 7))
