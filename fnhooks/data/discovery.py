@@ -20,7 +20,7 @@ from collections.abc import Iterable
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
-from toolz import valfilter, valmap
+from toolz import unique, valfilter, valmap
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -60,8 +60,11 @@ class DataParts:
         self._other_generators = result.other_generators
 
         model_ids = {id(model) for model in by_name(state.model).values()}
-        _walk_deep(searched, graph, skipped_ids=model_ids)
+        reached = _walk_deep(searched, graph, skipped_ids=model_ids)
         self._used = graph.neighbours()  # Held, so that no other object is given one of their ids.
+        # A checkpoint need not hold those inside an iterator, since a replay brings them back.
+        may_draw_at_any_time = any(map(_is_thread_or_queue, self._used))
+        self._deep_generators = [] if may_draw_at_any_time else list(filter(is_generator, reached))
         self._used_ids = {id(value) for value in self._used} - {id(data)}
         self.origins = namespaces.Origins()  # The run puts its own here.
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
@@ -101,9 +104,14 @@ class DataParts:
 
     @property
     def generators(self) -> list[Any]:
-        """Every generator that the data may draw from, including those among the extras."""
+        """The data's generators that a checkpoint holds, including those among the extras."""
         declared = [extra for extra in self._extras.values() if is_generator(extra)]
         return [*self.generators_by_path.values(), *declared]
+
+    @property
+    def all_generators(self) -> list[Any]:
+        """Every generator that the data may draw from, also inside a Python generator or `map`."""
+        return list(unique([*self.generators, *self._deep_generators], key=id))
 
     def capture_rng(self, global_states: dict[str, Any] | None = None) -> RngStates:
         """The states of the data's own generators, together with any that are passed in."""

@@ -307,7 +307,7 @@ def _training_rng_preserved() -> contextlib.AbstractContextManager[None]:
         # The data's thread draws during the block, and would repeat any draws that were undone.
         # torch's generator is put back even so, since every loader of an evaluation draws from it.
         return rng.preserved(but=("random", "numpy"))
-    return rng.preserved(data_parts.generators)
+    return rng.preserved(data_parts.all_generators)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import noting, pause_at, run
+from support import mse, new_state, noting, pause_at, run, shuffled
 
 import fnhooks as fh
 
@@ -83,3 +83,36 @@ def test_a_roll_back_leaves_the_datas_position_alone_behind_any_iterator(reader)
     )
     run(hook, 6, READERS[reader](corpus), state=fh.State(extras={"c": corpus}))
     assert seen == list(range(1, 7))
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def endless_global(loader):
+    exec("def endless():\n while True: yield from LOADER", names := {"LOADER": loader})
+    return names["endless"]()
+
+
+ENDLESS = {
+    "an argument": endless,
+    "a global": endless_global,
+    "itertools": lambda loader: itertools.chain.from_iterable(itertools.repeat(loader)),
+}
+
+
+@pytest.mark.parametrize("wrap", ENDLESS)
+def test_an_evaluation_on_the_loader_of_endless_data_changes_no_batch(wrap, caplog):
+    def train(*hooks, evaluates=True, **options):
+        loader = shuffled(generator=torch.Generator().manual_seed(0))
+        if evaluates:
+            judge = fh.evaluate(lambda model: sum(mse(model, batch) for batch in loader))
+            hooks = (fh.every(3)(judge), *hooks)
+        data = ENDLESS[wrap](loader)
+        state = run(fh.chain(*hooks), 17, data, fh.backprop(mse), new_state(), **options)
+        return state.model[0].weight
+
+    train(fh.checkpoint("a"), pause_at(13))
+    assert train(resume="a").equal(train()) and train().equal(train(evaluates=False))
+    assert not caplog.messages
