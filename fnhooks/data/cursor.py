@@ -148,12 +148,13 @@ class Cursor:
     def begin_pass(self, set_epoch_in_wrappers: bool = True) -> Iterator[Any]:
         """Record how things stand, call `set_epoch`, and make the pass's iterator."""
         if not loaders.is_in_memory(self.data):
+            has_middle = self.length != 1  # Otherwise it is never replayed.
             self.epoch_start = EpochStart(
                 rng_states=self.data_parts.capture_rng(global_states=rng.capture()),
                 workers_started=self._workers_started(),
                 set_epoch_in_wrappers=set_epoch_in_wrappers,
                 sampler_state=self.sampler_watch.capture(),
-                extras=self.data_parts.copy_extras(),
+                extras=self.data_parts.copy_extras() if has_middle else {},
             )
             with self.around_set_epoch:
                 epochs.set_epoch(self.data, self.data_parts, self.epoch, set_epoch_in_wrappers)

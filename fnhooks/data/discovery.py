@@ -34,8 +34,8 @@ from fnhooks.state import State
 
 _STOCK_ATTRIBUTES = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
-# Of an extra whose state is copied at the start of each pass. A namespace that the data is seen to
-# use is copied whatever its size.
+# Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
+# data is seen to use is copied whatever its size.
 _MAX_EXTRA_BYTES = 2**21
 _NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
@@ -78,9 +78,7 @@ class DataParts:
         used = [value for value in self._used if not issubclass(type(value), nn.Module)]
         return {id(value) for value in (*self.parts, *used)}
 
-    def _uses_namespace(self, extra: Any) -> bool:
-        if not namespaces.is_namespace(extra):
-            return False
+    def _is_seen_to_use(self, extra: Any) -> bool:
         ids = self.ids_in_use
         return any(id(value) in ids for _, value in namespaces.walk(extra, ()))
 
@@ -143,17 +141,15 @@ class DataParts:
         return dict(zip(paths, states, strict=True))
 
     def copy_extras(self) -> dict[str, Any]:
-        """A copy of the state of each extra that the data may use. Large ones may be dropped."""
+        """A copy of the state of each extra that the data uses, or that is small and it may use."""
         states = valmap(extras.state_of, self._extras)
         copies = {}
         for name, state in states.items():
             is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
-            if is_small or self._uses_namespace(self._extras[name]):
+            if is_small or self._is_seen_to_use(self._extras[name]):
                 copies[name] = extras.deep_copy(state)
-                continue
-            large_extra = self._extras.pop(name)
-            if id(large_extra) in self._used_ids:
-                self.uses_changing_state = True
+            else:
+                del self._extras[name]
         notes = self.origins.notes_on(self._extras)
         if notes.kinds:
             copies[_NOTES_KEY] = notes._asdict()

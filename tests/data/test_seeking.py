@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import mse, new_state, noting, pause_at, run, shuffled
+from torch.utils.data import DataLoader
 
 import fnhooks as fh
 
@@ -59,7 +60,8 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize(("make_extra", "size"), [(Corpus, 99), (in_namespace, 300_000)])
+@pytest.mark.parametrize("size", [99, 300_000])
+@pytest.mark.parametrize("make_extra", [Corpus, in_namespace])
 def test_an_extra_that_the_data_uses_resumes_exactly(make_extra, size, reader, caplog):
     def train(*hooks):
         corpus = make_extra(torch.arange(size))
@@ -71,6 +73,18 @@ def test_an_extra_that_the_data_uses_resumes_exactly(make_extra, size, reader, c
     train(pause_at(6))
     train()
     assert seen == list(range(1, 10)) and not caplog.messages
+
+
+def test_epochs_of_one_batch_do_not_copy_an_extra_at_each_step():
+    class Counted(Corpus):
+        def state_dict(self):
+            calls.append(self)
+            return super().state_dict()
+
+    calls, corpus = [], Counted(torch.arange(300_000))
+    data = DataLoader([0], collate_fn=lambda _: next_token(corpus))
+    run(fh.chain(), 20, data, state=fh.State(extras={"c": corpus}))
+    assert len(calls) < 5
 
 
 @pytest.mark.parametrize("reader", READERS)
