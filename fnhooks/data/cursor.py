@@ -101,7 +101,7 @@ class Cursor:
         """Take the fingerprint now, since the training step may change its batch."""
         number = self.batches_taken
         is_due = number <= _ALL_FINGERPRINTED_UNTIL or number % _FINGERPRINT_PERIOD == 0
-        if is_due and not self.data_parts.uses_changing_state:
+        if is_due:
             self.recent_batches[number] = fingerprints.of_batch(batch)
             if len(self.recent_batches) > _FINGERPRINTS_KEPT:
                 del self.recent_batches[min(self.recent_batches)]
@@ -136,9 +136,9 @@ class Cursor:
         new_threads = set(threading.enumerate()) - threads_before
         if not all(workers.is_dataloader_thread(thread) for thread in new_threads):
             self.data_parts.has_threads = True
-        if self.length != 1 and not self.data_parts.uses_changing_state:
+        if self.length != 1 and not self.data_parts.uses_model:
             # A resume in the middle of this epoch compares the first batch, to notice data that
-            # has changed. An epoch of one batch has no middle.
+            # has changed. An epoch of one batch has no middle, and the model will have changed.
             epoch_start = self.epoch_start or EpochStart()
             self.epoch_start = attrs.evolve(epoch_start, first_batch=fingerprints.of_batch(batch))
         if self.passes_begun == 2 and self.epoch and self.data_parts.loaders:

@@ -68,9 +68,8 @@ class DataParts:
         self._used_ids = {id(value) for value in self._used} - {id(data)}
         self.origins = namespaces.Origins()  # The run puts its own here.
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
-        # Whether the data uses something that changes during a pass and cannot be put back, such
-        # as the model. A replay then gives other batches, through no fault of the data.
-        self.uses_changing_state = not model_ids.isdisjoint(self._used_ids)
+        # If so, a replay may give other batches through no fault of the data.
+        self.uses_model = not model_ids.isdisjoint(self._used_ids)
 
     @property
     def ids_in_use(self) -> set[int]:

@@ -130,3 +130,29 @@ def test_an_evaluation_on_the_loader_of_endless_data_changes_no_batch(wrap, capl
     train(fh.checkpoint("a"), pause_at(13))
     assert train(resume="a").equal(train()) and train().equal(train(evaluates=False))
     assert not caplog.messages
+
+
+def paused_and_resumed(make_data, loss=mse, cut=13):
+    """Whether the resume is exact. `make_data` takes the model."""
+
+    def train(*hooks, **options):
+        state = new_state()
+        data = make_data(state.model)
+        return run(fh.chain(*hooks), cut + 4, data, fh.backprop(loss), state, **options)
+
+    train(fh.checkpoint("a"), pause_at(cut))
+    return train(resume="a").model[0].weight.equal(train().model[0].weight)
+
+
+def order(has_own_generator):
+    return torch.Generator().manual_seed(0) if has_own_generator else None
+
+
+@pytest.mark.parametrize("is_sound", [False, True])
+def test_a_replay_is_checked_although_the_data_names_the_model(is_sound, caplog):
+    def on_device(model):
+        for batch in endless(shuffled(generator=order(is_sound))):
+            yield [part.to(next(model.parameters()).device) for part in batch]
+
+    assert paused_and_resumed(on_device) == is_sound
+    assert ("gave another batch" in caplog.text) != is_sound
