@@ -15,8 +15,9 @@ the model. Nothing is stored by its order or its paths.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -153,6 +154,15 @@ class DataParts:
         if notes.kinds:
             copies[_NOTES_KEY] = notes._asdict()
         return copies
+
+    @contextlib.contextmanager
+    def extras_preserved(self) -> Iterator[None]:
+        """Undo what the block does to the data's extras, also if it fails: a save may follow."""
+        states = self.copy_extras()
+        try:
+            yield
+        finally:
+            self.load_extras(states)
 
     def load_extras(self, states: dict[str, Any]) -> None:
         stored = states.get(_NOTES_KEY)

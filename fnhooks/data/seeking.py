@@ -45,6 +45,11 @@ _ANOTHER_REPLAYED_BATCH = (
     "of its own, as with DataLoader(..., generator=torch.Generator().manual_seed(0)). If it keeps "
     "nothing, the resume is exact; pass live(data) to skip the replay"
 )
+_REPLAY_FAILED = (
+    "fnhooks: the data failed while this resume was replaying the epoch's finished batches, "
+    "without the training step. If the data takes what the step makes, keep that in "
+    "State(extras=...) and pass live(data), which is not replayed"
+)
 
 
 def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> None:
@@ -54,17 +59,18 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
         return
     data_parts = cursor.data_parts
     has_loader_state = cursor.is_stateful and target.loader_state is not None
-    extras = data_parts.copy_extras()
     if target.batches_taken and (message := _inexact_setting(cursor, has_loader_state)):
         status.suspect(message)
 
-    with rng.preserved():
+    with rng.preserved(), data_parts.extras_preserved():
         for loader in data_parts.loaders:
             workers.drop_workers(loader)
         if has_loader_state:
             _load_loader_state(cursor, target, status)
         elif not target.batches_taken:
             _start_persistent_workers(cursor, target)
+        elif loaders.is_live(cursor.data):  # It was not yet marked so when it was saved.
+            cursor.begin_pass()
         elif loaders.can_skip_by_index(cursor.data, skip_by_index):
             _skip_by_index(cursor, target, status)
         else:
@@ -72,7 +78,6 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
         if target.prefetch:
             _prefetch_again(cursor, target.prefetch)
 
-    data_parts.load_extras(extras)
     data_parts.search_again()  # The pass may have made a generator, or replaced one.
     missing_paths = data_parts.restore_rng(target.rng_states)
     cursor.target = None
@@ -97,9 +102,9 @@ def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
         else:
             _start_persistent_workers(cursor, target)
         iterator = _begin_epoch_again(cursor, target)
-        _check_first_batch(status, target.epoch_start, next(iterator, END), lost_state)
-        other_batches = _next_items(iterator, target.batches_taken - 1)
-        other_batches = _checking_recent_batches(other_batches, target, status)
+        batches = _noting_failure(_next_items(iterator, target.batches_taken))
+        _check_first_batch(status, target.epoch_start, next(batches, END), lost_state)
+        other_batches = _checking_recent_batches(batches, target, status)
         if loaders.is_in_memory(cursor.data):
             _discard(other_batches)
         else:
@@ -207,6 +212,16 @@ def _next_items(iterator: Iterator[Any], count: int) -> Iterator[Any]:
         if item is END:
             return
         yield item
+
+
+def _noting_failure(batches: Iterator[Any]) -> Iterator[Any]:
+    """Pass on replayed batches. An error in the data gets a note that it came from a replay."""
+    try:
+        yield from batches
+    except Exception as error:
+        with contextlib.suppress(AttributeError):  # A frozen exception cannot take a note.
+            error.add_note(_REPLAY_FAILED)
+        raise
 
 
 def _discard(items: Iterable[Any]) -> None:

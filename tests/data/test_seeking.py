@@ -1,5 +1,6 @@
 """A replay of the finished batches moves no extra on, and tells when it gives other batches."""
 
+import collections
 import itertools
 import logging
 from types import SimpleNamespace
@@ -156,3 +157,27 @@ def test_a_replay_is_checked_although_the_data_names_the_model(is_sound, caplog)
 
     assert paused_and_resumed(on_device) == is_sound
     assert ("gave another batch" in caplog.text) != is_sound
+
+
+def test_an_error_in_a_replay_says_so_and_live_then_resumes_from_the_same_checkpoint():
+    def train(wrap, *hooks):
+        def tasks():
+            while True:
+                yield work.queue.popleft()
+
+        def step(state, task):
+            seen.append(task)
+            work.queue.append(2 * task)
+
+        work.queue = collections.deque([1])
+        hook, state = fh.chain(fh.checkpoint("a"), *hooks), fh.State(extras={"work": work})
+        run(hook, 6, wrap(tasks()), step, state, resume="a")
+
+    seen, work = [], SimpleNamespace()
+    train(iter, pause_at(3))
+    with pytest.raises(IndexError, match=r"replaying the epoch's finished batches.*live\(data\)"):
+        train(iter)
+    assert list(work.queue) == [8]
+    train(fh.live, pause_at(5))
+    train(fh.live)
+    assert seen == [1, 2, 4, 8, 16, 32]
