@@ -11,12 +11,17 @@ In another job, the folder and the time differ, though the sample is the same. S
 holds a checksum for each leaf of the batch, together with how reliable that kind of leaf is. Here,
 `differ` goes by the pixels alone. It would use the file's name if there were nothing better.
 
+A batch may also be an object of any class. `of_batch` cannot read it, and `with_attributes` can.
+An attribute may be no part of the sample, as a count of reads is not, so a difference that only
+`with_attributes` shows is too weak for a Python warning.
+
 Checkpoints store these checksums and the codes of the kinds, so neither may change.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import re
 import struct
@@ -29,7 +34,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fnhooks.base.nested import leaves
+from fnhooks.base.nested import attribute_leaves, leaves
 
 # The kind and the checksum of each leaf. The pairs are plain tuples because they are stored.
 Fingerprint: TypeAlias = list[tuple[int, int]]
@@ -40,7 +45,11 @@ _TEXT_OR_FLOAT = 1
 _PATH = 2
 _IGNORED = 3  # A leaf that looks like a time, or that cannot be read.
 
+_UNREADABLE = (_IGNORED, 0)  # The fingerprint of a leaf that cannot be read.
 _MAX_ELEMENTS = 4096  # The size of the sample of one tensor or array.
+_WIDTH = 64  # So many items of each container in a batch are read.
+_MAX_ATTRIBUTES = 64  # Of all the objects in a batch together.
+_PLAIN_TYPES = (bool, int, float, str, bytes)
 
 # Text that begins like an absolute path, a relative path or a URL, or is one word with a slash.
 _LOOKS_LIKE_PATH = re.compile(r"[/~\\]|\.\.?/|\w+:[/\\]|\S*[/\\]\S*$")
@@ -50,7 +59,52 @@ _LOOKS_LIKE_TIME = re.compile(r".{0,16}\d:\d\d:\d\d.{0,16}$|\d{10}[\d.]*$")
 
 def of_batch(batch: Any) -> Fingerprint:
     """A fingerprint by which `differ` recognises the batch in another process or machine."""
-    return [_fingerprint_leaf(leaf) for leaf in leaves(batch, width=64)]
+    return [_fingerprint_leaf(leaf) for leaf in leaves(batch, _WIDTH)]
+
+
+def with_attributes(batch: Any) -> Fingerprint:
+    """`of_batch`, followed by the attributes of the objects in the batch, the nearest first."""
+    fingerprint = []
+    attributes: list[Any] = []  # It grows while the second loop reads it.
+    for leaf in leaves(batch, _WIDTH):
+        fingerprint.append(_fingerprint_leaf(leaf))
+        if fingerprint[-1] == _UNREADABLE and len(attributes) < _MAX_ATTRIBUTES:
+            attributes += _attributes_to_read(leaf)
+    for attribute in itertools.islice(attributes, _MAX_ATTRIBUTES):
+        if _is_plain_data(attribute):
+            fingerprint.append(_fingerprint_leaf(attribute))
+        elif len(attributes) < _MAX_ATTRIBUTES:
+            attributes += _attributes_to_read(attribute)
+    return fingerprint
+
+
+def has_unread_leaves(fingerprint: Fingerprint) -> bool:
+    """Whether `with_attributes` may tell more about the batch than this result of `of_batch`."""
+    return _UNREADABLE in fingerprint
+
+
+def _attributes_to_read(value: Any) -> list[Any]:
+    """The objects beside an object's tensors are left out, since one may be its dataset."""
+    attributes = [
+        attribute
+        for attribute in attribute_leaves(value, _WIDTH)
+        if type(attribute) is not torch.nn.Parameter  # Training changes it.
+    ]
+    if any(map(_is_tensor_or_array, attributes)):
+        return list(filter(_is_plain_data, attributes))
+    return attributes
+
+
+def _is_tensor_or_array(value: Any) -> bool:
+    kind = type(value)  # `isinstance` would ask a proxy for its `__class__`.
+    numpy = sys.modules.get("numpy")
+    is_array = numpy is not None and issubclass(kind, numpy.ndarray | numpy.generic)
+    return is_array or issubclass(kind, torch.Tensor)
+
+
+def _is_plain_data(value: Any) -> bool:
+    kind = type(value)
+    return kind in _PLAIN_TYPES or issubclass(kind, PurePath) or _is_tensor_or_array(value)
 
 
 def differ(saved: Fingerprint, current: Fingerprint, *, in_detail: bool) -> bool | None:
@@ -73,6 +127,34 @@ def differ(saved: Fingerprint, current: Fingerprint, *, in_detail: bool) -> bool
         return None
     last_compared = max(most_reliable, _TEXT_OR_FLOAT) if in_detail else most_reliable
     return any(kind <= last_compared for kind in changed_kinds)
+
+
+def differ_where_repeatable(
+    saved: Fingerprint, current: Fingerprint, known_pair: tuple[Fingerprint, Fingerprint]
+) -> bool:
+    """Whether a leaf has changed, however unreliable its kind, that is the same in `known_pair`.
+
+    That pair is of one batch in both processes, so it shows which leaves change by themselves.
+    This tells two batches of texts apart if their labels are equal, and overlooks a duration.
+    """
+    if len(saved) != len(current):
+        return True
+    if len(known_pair[0]) != len(known_pair[1]):
+        return False
+    incidental = _changed_leaves(*known_pair)
+    if incidental and len(saved) != len(known_pair[0]):  # They are at other indices here.
+        return False
+    return bool(_changed_leaves(saved, current) - incidental)
+
+
+def _changed_leaves(saved: Fingerprint, current: Fingerprint) -> set[int]:
+    """The indices of the leaves that can be compared, and have another checksum."""
+    changed = set()
+    for index, (old, new) in enumerate(zip(saved, current, strict=True)):
+        (old_kind, old_checksum), (new_kind, new_checksum) = old, new
+        if old_checksum != new_checksum and _IGNORED not in (old_kind, new_kind):
+            changed.add(index)
+    return changed
 
 
 def are_same(saved: Fingerprint | None, current: Fingerprint | None) -> bool:
@@ -110,14 +192,37 @@ def bytes_of(tensor: Any) -> Any:
 
 
 def _fingerprint_leaf(leaf: Any) -> tuple[int, int]:
+    leaf = _without_subclass(leaf)
     if isinstance(leaf, str | bytes | PurePath):
         return _fingerprint_text(leaf)
     if not is_on_host(leaf):
-        return _IGNORED, 0
+        return _UNREADABLE
     sample = _sample_bytes(leaf)
     if not sample:
-        return _IGNORED, 0
+        return _UNREADABLE
     return _numeric_kind(leaf, sample), zlib.crc32(sample)
+
+
+def _without_subclass(leaf: Any) -> Any:
+    """A plain view of a subclass of tensor or array, made without running the subclass's code.
+
+    None if there is no such view. Any other leaf is returned as it is.
+    """
+    kind = type(leaf)
+    if kind is torch.Tensor or kind in _PLAIN_TYPES:
+        return leaf
+    if issubclass(kind, torch.Tensor):
+        # Such a subclass, as `DTensor` is, computes every operation itself, even a view.
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        try:
+            return torch.Tensor.as_subclass(leaf, torch.Tensor)
+        except RuntimeError:  # A sparse tensor has no view.
+            return None
+    numpy = sys.modules.get("numpy")
+    if numpy and issubclass(kind, numpy.ndarray):
+        return numpy.asarray(leaf)
+    return leaf
 
 
 def _fingerprint_text(leaf: str | bytes | PurePath) -> tuple[int, int]:

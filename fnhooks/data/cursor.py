@@ -102,9 +102,10 @@ class Cursor:
         number = self.batches_taken
         is_due = number <= _ALL_FINGERPRINTED_UNTIL or number % _FINGERPRINT_PERIOD == 0
         if is_due:
-            self.recent_batches[number] = fingerprints.of_batch(batch)
-            if len(self.recent_batches) > _FINGERPRINTS_KEPT:
-                del self.recent_batches[min(self.recent_batches)]
+            self.recent_batches[number] = fingerprints.with_attributes(batch)
+            later_numbers = self.recent_batches.keys() - {1}  # The first is always kept.
+            if len(later_numbers) > _FINGERPRINTS_KEPT:
+                del self.recent_batches[min(later_numbers)]
 
     def peek(self) -> bool:
         """Whether the pass is over. If not, the batch that showed it waits for `take`."""
@@ -139,11 +140,17 @@ class Cursor:
         if self.length != 1 and not self.data_parts.uses_model:
             # A resume in the middle of this epoch compares the first batch, to notice data that
             # has changed. An epoch of one batch has no middle, and the model will have changed.
-            epoch_start = self.epoch_start or EpochStart()
-            self.epoch_start = attrs.evolve(epoch_start, first_batch=fingerprints.of_batch(batch))
+            self._note_first_batch(batch)
         if self.passes_begun == 2 and self.epoch and self.data_parts.loaders:
             epochs.warn_if_epoch_is_stuck(self.data, self.data_parts)
         return batch
+
+    def _note_first_batch(self, batch: Any) -> None:
+        fingerprint = fingerprints.of_batch(batch)
+        self.epoch_start = attrs.evolve(self.epoch_start or EpochStart(), first_batch=fingerprint)
+        # The objects in a list are used again in each epoch, and the step may well change them.
+        if fingerprints.has_unread_leaves(fingerprint) and not loaders.is_in_memory(self.data):
+            self.recent_batches[1] = fingerprints.with_attributes(batch)
 
     def begin_pass(self, set_epoch_in_wrappers: bool = True) -> Iterator[Any]:
         """Record how things stand, call `set_epoch`, and make the pass's iterator."""

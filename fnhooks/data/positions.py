@@ -122,7 +122,7 @@ class Position:
     sampler_state: SamplerState = attrs.Factory(dict)  # Within an epoch, `epoch_start` has it.
     loader_state: Any = None  # The data's own `state_dict()`, if it has one.
     epoch_start: EpochStart | None = None  # None between two epochs.
-    # The fingerprints of some of the latest batches, by their number in this epoch, from 1.
+    # Of the epoch's first batch and some of the latest, by their number from 1, `with_attributes`.
     recent_batches: dict[int, Fingerprint] = attrs.Factory(dict)
     prefetch: Prefetch | None = None
 

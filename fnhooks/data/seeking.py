@@ -25,26 +25,16 @@ from typing import Any
 import attrs
 from torch.utils.data import DataLoader
 
-from fnhooks.base import alarm, fingerprints, ranks, rng
+from fnhooks.base import alarm, ranks, rng
 from fnhooks.base.bars import best_effort_stderr, tqdm_class
 from fnhooks.base.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.data import batch_indices, loaders
+from fnhooks.data.batch_checks import check_first_batch, checking_recent_batches
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import EpochStart, Position, Prefetch, SamplerState
+from fnhooks.data.positions import Position, Prefetch, SamplerState
 from fnhooks.wrappers import workers
 
 _LONG_REPLAY_SECONDS = 60
-_ANOTHER_FIRST_BATCH = (
-    "the epoch begins with another batch than it did. Either the data has changed, or it draws on "
-    "something that is not saved: seed it, use no persistent workers with a random dataset, or "
-    + EXTRAS_REMEDY
-)
-_ANOTHER_REPLAYED_BATCH = (
-    "the replay of this epoch gave another batch {number} than the run had trained on. If the data "
-    "keeps anything from batch to batch, such as a shuffled order or a buffer, give it a generator "
-    "of its own, as with DataLoader(..., generator=torch.Generator().manual_seed(0)). If it keeps "
-    "nothing, the resume is exact; pass live(data) to skip the replay"
-)
 _REPLAY_FAILED = (
     "fnhooks: the data failed while this resume was replaying the epoch's finished batches, "
     "without the training step. If the data takes what the step makes, keep that in "
@@ -103,8 +93,9 @@ def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
             _start_persistent_workers(cursor, target)
         iterator = _begin_epoch_again(cursor, target)
         batches = _noting_failure(_next_items(iterator, target.batches_taken))
-        _check_first_batch(status, target.epoch_start, next(batches, END), lost_state)
-        other_batches = _checking_recent_batches(batches, target, status)
+        first_batch = next(batches, END)
+        check_first_batch(status, target, first_batch, lost_state)
+        other_batches = checking_recent_batches(first_batch, batches, target, status)
         if loaders.is_in_memory(cursor.data):
             _discard(other_batches)
         else:
@@ -123,7 +114,7 @@ def _skip_by_index(cursor: Cursor, target: Position, status: ResumeStatus) -> No
             indices.skipped = range(batches_to_load, target.batches_taken)
         iterator = _begin_epoch_again(cursor, target)
         first_batch = next(iterator, END) if batches_to_load else None
-        _check_first_batch(status, epoch_start, first_batch, lost_state)
+        check_first_batch(status, target, first_batch, lost_state)
         if not has_workers:  # The indices are drawn as they are needed, so drop them now.
             _discard(_next_items(indices.current, target.batches_taken - batches_to_load))
 
@@ -133,9 +124,8 @@ def _load_loader_state(cursor: Cursor, target: Position, status: ResumeStatus) -
     if target.batches_taken and loaders.has_stock_order(cursor.data):
         # With torch's own samplers one more pass changes nothing, so the first batch is checked.
         _start_persistent_workers(cursor, target)
-        _check_first_batch(
-            status, target.epoch_start, next(_begin_epoch_again(cursor, target), END), lost_state=[]
-        )
+        first_batch = next(_begin_epoch_again(cursor, target), END)
+        check_first_batch(status, target, first_batch, lost_state=[])
         workers.drop_iterator(cursor.data)
     cursor.data.load_state_dict(target.loader_state)
     cursor.passes_begun = max(cursor.passes_begun, 1)  # The data may now be asked for its state.
@@ -301,44 +291,3 @@ def _describe_missing_generators(paths: list[str]) -> str:
         f"the data has no generator for the saved state of {listed}. "
         f"Make it before the run and keep its name, or {EXTRAS_REMEDY}"
     )
-
-
-def _check_first_batch(
-    status: ResumeStatus, epoch_start: EpochStart | None, batch: Any, lost_state: list[str]
-) -> None:
-    """Report a changed first batch. If the batch cannot be compared, report any lost state."""
-    differs = _first_batch_differs(epoch_start, batch)
-    if differs is None:
-        differs = bool(lost_state)
-    if differs:
-        status.suspect(lost_state[0] if lost_state else _ANOTHER_FIRST_BATCH)
-
-
-def _checking_recent_batches(
-    batches: Iterator[Any], target: Position, status: ResumeStatus
-) -> Iterator[Any]:
-    """Pass on an epoch's batches from the second on, and compare those that have a fingerprint.
-
-    The first batch cannot show what the data draws later from a global generator. In the run, the
-    model's dropout drew from that generator in between, and in a replay it does not.
-    """
-    for number, batch in enumerate(batches, 2):
-        saved = target.recent_batches.get(number)
-        if saved and fingerprints.differ(saved, fingerprints.of_batch(batch), in_detail=False):
-            status.note_replay_differs(_ANOTHER_REPLAYED_BATCH.format(number=number))
-        yield batch
-
-
-def _first_batch_differs(epoch_start: EpochStart | None, batch: Any) -> bool | None:
-    """Whether the epoch began with another batch than this, or None if nothing can tell."""
-    saved = epoch_start.first_batch if epoch_start else None
-    if isinstance(saved, int):
-        return saved != fingerprints.digest(batch, _is_in_older_digest)
-    if isinstance(saved, list):
-        return fingerprints.differ(saved, fingerprints.of_batch(batch), in_detail=False)
-    return None
-
-
-def _is_in_older_digest(leaf: Any) -> bool:
-    """Older checkpoints have one integer for the first batch, which covers only these leaves."""
-    return fingerprints.is_on_host(leaf) and not isinstance(leaf, str | float)
