@@ -87,6 +87,7 @@ class RunContext:
         """Let go of the hooks when the run is closed, since the user may keep the `Run`."""
         self.folders = RunFolders()
         self.before_save.clear()
+        self.extra_origins = Origins()
         self.scheduler_scopes.clear()
         self.step_metrics = {}
         self.logs.clear()

@@ -26,7 +26,8 @@ from torch.utils.data import DataLoader
 from fnhooks.base import namespaces, nested, rng
 from fnhooks.base.kinds import has_state_dict, is_generator
 from fnhooks.base.namespace_loading import NamespaceLoader, can_fill_tensor
-from fnhooks.base.namespaces import KeyPath, Notes, Origins, is_namespace
+from fnhooks.base.namespaces import Notes, Origins, is_namespace
+from fnhooks.base.object_parts import KeyPath
 
 
 class LoadsInPlace:

@@ -6,11 +6,16 @@ For each path, several objects are in play:
     live      what is at that path now
     origin    what the saved object was as the run began, if the script has kept it since
     target    the object to fill in place, usually the origin. Without one, a new object is made
+    template  what was at that path as the run began. We cannot build an object that has a
+              `state_dict`, so a new one is a copy of the template
+
+Objects with a `state_dict` are loaded last, once they hold the parts that they held at the save.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import random
 from collections import deque
 from collections.abc import Collection, Mapping, MutableMapping, MutableSequence
@@ -21,9 +26,10 @@ import attrs
 import torch
 from torch import nn
 
-from fnhooks.base import namespaces, nested, rng
+from fnhooks.base import namespaces, nested, object_parts, rng
 from fnhooks.base.kinds import has_state_dict, is_generator
-from fnhooks.base.namespaces import KeyPath, Notes, Origins, is_array
+from fnhooks.base.namespaces import Address, Notes, Origins, is_array, is_numeric
+from fnhooks.base.object_parts import ATOMS, KeyPath, with_items
 
 
 @attrs.define
@@ -38,42 +44,100 @@ class NamespaceLoader:
     _results_by_path: dict[KeyPath, Any] = attrs.Factory(dict)
     _filled_by_id: dict[int, Any] = attrs.Factory(dict)
     _results_by_origin_path: dict[KeyPath, Any] = attrs.Factory(dict)
+    _holders: dict[KeyPath, Any] = attrs.Factory(dict)  # The objects with a `state_dict`.
+    _state_dicts: dict[KeyPath, Any] = attrs.Factory(dict)  # What is to be loaded into them.
+    _loaded_paths: set[KeyPath] = attrs.Factory(set)
 
     def load(self, name: str, namespace: Any, saved: dict[str, Any]) -> None:
         self._filled_by_id[id(namespace)] = namespace
         self._results_by_origin_path[(name,)] = namespace
         self._load_namespace(namespace, saved, (name,), namespace)
+        self._finish_holders()
+
+    @functools.cached_property
+    def _state_objects(self) -> dict[KeyPath, Any]:
+        return self.origins.state_objects()
+
+    @functools.cached_property
+    def _state_ids(self) -> set[int]:
+        return set(map(id, self._state_objects.values()))
 
     def _restored(self, saved: Any, path: KeyPath, live: Any) -> Any:
         """The object that belongs at `path`, where `live` is now."""
-        if id(live) in self.untouched_ids and _is_mutable(live):
-            return live
         origin_path = self.notes.kept.get(path)
-        if origin_path in self._results_by_origin_path:
-            return self._results_by_origin_path[origin_path]
         first_path = self.notes.aliases.get(path)
-        if first_path in self._results_by_path:
-            return self._results_by_path[first_path]
-
-        target = self._target(saved, path, live)
-        if target is not None and id(target) in self.untouched_ids:
-            return target
-        self._filled_by_id[id(target)] = target
-        result = self._load_value(target, saved, path, live)
+        if id(live) in self.untouched_ids and _is_mutable(live):
+            result = self._left_as_it_is(live, path)
+        elif origin_path in self._results_by_origin_path:
+            result = self._results_by_origin_path[origin_path]
+        elif first_path in self._results_by_path:
+            result = self._results_by_path[first_path]
+        else:
+            result = self._loaded(saved, path, live)
+            if origin_path:
+                self._results_by_origin_path[origin_path] = result
         self._results_by_path[path] = result
-        if origin_path:
-            self._results_by_origin_path[origin_path] = result
         return result
+
+    def _loaded(self, saved: Any, path: KeyPath, live: Any) -> Any:
+        target = self._target(saved, path, live)
+        if target is not None and self._is_not_to_be_filled(target, path):
+            return self._left_as_it_is(target, path)
+        self._filled_by_id[id(target)] = target
+        return self._load_value(target, saved, path, live)
+
+    def _left_as_it_is(self, value: Any, path: KeyPath) -> Any:
+        if has_state_dict(value):  # A scheduler that goes on needs the restored optimizer.
+            self._holders[path] = value
+        return value
 
     def _target(self, saved: Any, path: KeyPath, live: Any) -> Any:
         """The object to fill in place, or None."""
         target = self.origins.at(self.notes.kept.get(path))
-        if target is None and self.fills_new_objects and not self.origins.path_of(live):
-            # A tensor may be a constant of the script's, so it stays only if it is right already.
-            is_numeric = isinstance(live, torch.Tensor) or is_array(live)
-            if _is_mutable(live) and (not is_numeric or nested.are_same(live, saved)):
-                target = live
+        if target is None and path in self.notes.shared:
+            shared = self._object_at(self.notes.shared[path])
+            target = shared if _has_shape_of(shared, saved) else None
+        if target is None and self._may_be_held_by_data(saved, live):
+            target = live
         return None if id(target) in self._filled_by_id else target
+
+    def _may_be_held_by_data(self, saved: Any, live: Any) -> bool:
+        if not (self.fills_new_objects and self._is_new(live)):
+            return False
+        # A tensor may be a constant of the script's, so it stays only if it is right already.
+        return not is_numeric(live) or nested.are_same(live, saved)
+
+    def _is_new(self, value: Any) -> bool:
+        if not _is_mutable(value) or self.origins.path_of(value):
+            return False
+        return id(value) not in self._state_ids
+
+    def _is_not_to_be_filled(self, target: Any, path: KeyPath) -> bool:
+        """Whether it is to stay untouched, or the state holds it too and sees to its contents.
+
+        A replay loads the namespaces of an earlier step, which must not take the model there.
+        """
+        if id(target) in self.untouched_ids:
+            return True
+        root, _, _ = self.notes.shared.get(path, ("", (), ()))
+        if root != "state":
+            return False
+        is_trained = isinstance(target, nn.Module | nn.Parameter) or _is_optimizer(target)
+        is_kept = path in self.notes.kept
+        if self.notes.step == self.origins.step():
+            return is_trained and not is_kept
+        return is_trained or not is_kept
+
+    def _object_at(self, address: Address) -> Any:
+        """None if the script has no such object, or if it is yet to be restored."""
+        root, path, keys = address
+        if root == "state":
+            holder = self._state_objects.get(path)
+        elif root == "kept":
+            holder = self._results_by_origin_path.get(path, self.origins.at(path))
+        else:
+            holder = self._results_by_path.get(path)
+        return object_parts.get(holder, keys)
 
     def _load_value(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
         kind, *details = self.notes.kinds.get(path, ("plain",))
@@ -85,12 +149,12 @@ class NamespaceLoader:
             return self._load_object(target, saved, path, live)
         is_subclass = kind == "subclass" or "subclass" in details
         if target is None and is_subclass:
-            target = copy.copy(self.origins.at(path))
+            target = copy.copy(self.origins.template_for(path))
         if kind == "namespace":
             namespace = target if namespaces.is_namespace(target) else SimpleNamespace()
             self._load_namespace(namespace, saved, path, live)
             return namespace
-        value = namespaces.with_items(saved, self._restored_items(saved, path, live))
+        value = with_items(saved, self._restored_items(saved, path, live))
         if target is not None and _try_fill(target, value):
             return target
         return _as_kind(value, kind, details)
@@ -105,7 +169,7 @@ class NamespaceLoader:
         for key, item in items:
             item_path = (*path, key)
             is_noted = item_path in self.notes.kinds or item_path in self.notes.kept
-            if is_noted or type(item) not in namespaces.ATOMS:
+            if is_noted or type(item) not in ATOMS:
                 restored = self._restored(item, item_path, live_items.get(key))
                 if restored is not item:
                     changed[key] = restored
@@ -121,30 +185,86 @@ class NamespaceLoader:
             del attributes[name]
         attributes.update(values)
 
+    # Objects with a `state_dict`
+
     def _load_object(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
-        """We cannot build an object that has a `state_dict`, so we copy one that exists."""
         if not has_state_dict(target):
-            target = live if has_state_dict(live) else self.origins.at(path)
-            if not has_state_dict(target):  # The script no longer makes it.
-                return live
-            if self.origins.path_of(target) and self._may_copy(target):
-                target = copy.deepcopy(target)
-        target.load_state_dict(saved)
+            target = self._stand_in(path, live)
+        if target is None:  # The script no longer makes it.
+            return live
+        self._filled_by_id[id(target)] = target
+        self._holders[path] = target
+        self._state_dicts[path] = saved
         return target
 
-    def _may_copy(self, instance: Any) -> bool:
-        """A copy would part a scheduler from its optimizer, or a new optimizer from its module."""
-        if hasattr(instance, "optimizer") or hasattr(instance, "param_groups"):
-            return False
-        return not self._an_optimizer_was_replaced()
+    def _stand_in(self, path: KeyPath, live: Any) -> Any:
+        """The object into which to load one that the script had made in mid-run, or None."""
+        if has_state_dict(live) and self._is_new(live) and id(live) not in self._filled_by_id:
+            return live
+        template = self.origins.template_for(path)
+        if not has_state_dict(template):
+            return None
+        if self._is_needed_elsewhere(template):
+            return self._copy(template, path)
+        if _is_optimizer(template) or hasattr(template, "optimizer"):
+            return template  # A copy of an optimizer loses its hooks and a subclass's attributes.
+        try:
+            return self._copy(template, path)
+        except Exception:  # It may hold a lock, for example.
+            return template
 
-    def _an_optimizer_was_replaced(self) -> bool:
-        replaced_paths = self.notes.kinds.keys() - self.notes.kept.keys()
-        return any(hasattr(self.origins.at(path), "param_groups") for path in replaced_paths)
+    def _is_needed_elsewhere(self, template: Any) -> bool:
+        if id(template) in self._state_ids or id(template) in self._filled_by_id:
+            return True
+        origin_path = self.origins.path_of(template)
+        is_linked = any(
+            ("kept", origin_path, ()) in links.values() for links in self.notes.links.values()
+        )
+        return is_linked or origin_path in self.notes.kept.values()
+
+    def _copy(self, template: Any, path: KeyPath) -> Any:
+        """A deep copy, except for the parts that are not its own."""
+        memo = {}
+        for keys, address in self.notes.links.get(path, {}).items():
+            old_part = object_parts.get(template, keys)
+            new_part = self._object_at(address)
+            if _is_mutable(old_part) and new_part is not None:
+                memo[id(old_part)] = new_part
+        return copy.deepcopy(template, memo)
+
+    def _finish_holders(self) -> None:
+        """An object that holds a part of a later namespace is loaded again with that one."""
+        relinked_paths = {path for path in self._holders if self._link(path)}
+        for path, state_dict in self._state_dicts.items():
+            if path in relinked_paths or path not in self._loaded_paths:
+                object_parts.set_modes(self._holders[path], self.notes.modes.get(path, {}))
+                self._holders[path].load_state_dict(state_dict)
+                self._link(path)  # Loading may have put the saved values in place of its parts.
+                self._loaded_paths.add(path)
+
+    def _link(self, path: KeyPath) -> bool:
+        """Give an object the parts that it shared at the save. Returns whether it lacked any."""
+        holder = self._holders[path]
+        lacked_any = False
+        for keys, address in self.notes.links.get(path, {}).items():
+            part = self._object_at(address)
+            if part is not None and part is not object_parts.get(holder, keys):
+                object_parts.put(holder, keys, part)
+                lacked_any = True
+        return lacked_any
 
 
 def _is_mutable(value: Any) -> bool:
-    return type(value) not in namespaces.ATOMS and not isinstance(value, tuple)
+    return type(value) not in ATOMS and not isinstance(value, tuple)
+
+
+def _is_optimizer(value: Any) -> bool:
+    return hasattr(value, "param_groups")
+
+
+def _has_shape_of(live: Any, saved: Any) -> bool:
+    """True too for what is no tensor or array."""
+    return not is_numeric(live) or live.shape == getattr(saved, "shape", None)
 
 
 def _new_generator(state: Any, library: str, device_type: str = "cpu") -> Any:

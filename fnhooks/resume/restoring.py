@@ -212,12 +212,12 @@ def _load_extras(
 ) -> None:
     notes = _namespace_notes(saved)
     loader = NamespaceLoader(origins, notes, untouched_ids)
+    noted = [name for name in names if is_namespace(state.extras[name]) and (name,) in notes.kinds]
     for name in names:
-        extra = state.extras[name]
-        if is_namespace(extra) and (name,) in notes.kinds:
-            loader.load(name, extra, shards.read_and_place(saved["extras"][name]))
-        else:
-            weights.load(extra, saved["extras"][name])
+        if name not in noted:
+            weights.load(state.extras[name], saved["extras"][name])
+    for name in noted:  # These come last, since they may hold parts of the others.
+        loader.load(name, state.extras[name], shards.read_and_place(saved["extras"][name]))
 
 
 def _dtype_changes(state: State, saved: dict[str, Any]) -> dict[int, str]:

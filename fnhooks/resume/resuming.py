@@ -78,7 +78,7 @@ class Resumption:
         first_digests = unsaved_state.digests(run.state)
         run.callbacks.take_snapshot = functools.partial(self._snapshot, first_digests)
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
-        self.context.extra_origins.add(run.state.extras)
+        self._note_origins()
         if run.state.step == 0:
             run.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(run.state)
         self._note_settings()
@@ -93,6 +93,13 @@ class Resumption:
             self._load_checkpoint(history.loaded_file, saved)
         if run.state.step == 0:
             run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
+
+    def _note_origins(self) -> None:
+        run = self.run
+        origins = self.context.extra_origins
+        origins.add(run.state.extras)
+        origins.state_objects = lambda: snapshots.objects_by_path(run.state)
+        origins.step = lambda: run.state.step
 
     def _snapshot(self, first_digests: dict[str, int]) -> dict[str, Any]:
         return snapshots.take(self.run, self.context, self.unclaimed, first_digests)
@@ -110,9 +117,9 @@ class Resumption:
         """A hook under `once_reached` may add a parameter group, which a later hook may change."""
 
         def call_and_note(hook: Hook, state: State, step: int) -> tuple[State, bool]:
-            result = hook(state, step)
+            with self.context.extra_origins.adding_new_objects(state.extras):
+                result = hook(state, step)
             self._note_settings()
-            self.context.extra_origins.add_new_objects(state.extras)
             return result
 
         groups = [group for group, _ in _once_reached(self.run)]

@@ -20,15 +20,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from toolz import valfilter
 
-from fnhooks.base import arguments, notes, ranks, rng
+from fnhooks.base import arguments, namespaces, notes, ranks, rng
 from fnhooks.base.kinds import by_name, modules_by_name
+from fnhooks.base.object_parts import KeyPath, of_module
 from fnhooks.context import RunContext
 from fnhooks.resume import bookmarks, unsaved_state
 from fnhooks.run.runtime import Runtime
 from fnhooks.state import State, expected_steps
 from fnhooks.storage import optimizers, per_rank, weights
-from fnhooks.wrappers import device_map
+from fnhooks.wrappers import device_map, naming
 
 # The fields of `State` that are stored as they are, under their own names.
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
@@ -56,9 +58,10 @@ def take(
     position = bookmarks.stored_position(run, context.feed)
     unsaved = unsaved_state.changed_since(first_digests, state)
     recorded = _recorded_values(state)
-    context.extra_origins.check_can_come_back(state.extras)
+    namespace_notes = context.extra_origins.notes_on(state.extras)
+    context.extra_origins.check_can_come_back(state.extras, namespace_notes)
     rank_entry = _rank_entry(run, position)
-    rank_entry["namespaces"] = context.extra_origins.notes_on(state.extras)._asdict()
+    rank_entry["namespaces"] = namespace_notes._asdict()
     run.notes[notes.KEY_OWNERS] = dict(run.key_owners)
     content = {
         "kind": "checkpoint",
@@ -123,6 +126,33 @@ def _objects(state: State, unclaimed: dict[str, Any]) -> dict[str, Any]:
         },
         "extras": unclaimed | weights.state_dict_of(state.extras),
     }
+
+
+def objects_by_path(state: State) -> dict[KeyPath, Any]:
+    """The models, optimizers and other extras, and those of their parts that a namespace may hold.
+
+    Checkpoints store these paths.
+    """
+    fields = {
+        "model": by_name(state.model),
+        "extras": state.extras,
+        "optimizer": by_name(state.optimizer),
+    }
+    objects: dict[KeyPath, Any] = {}
+    for field, holders in fields.items():
+        for name, holder in holders.items():
+            if not namespaces.is_namespace(holder):
+                objects[field, name] = holder
+                objects |= {(field, name, key): part for key, part in _parts(holder).items()}
+    return objects
+
+
+def _parts(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, torch.nn.Module):
+        return {naming.plain_name(holder, ".".join(keys)): part for keys, part in of_module(holder)}
+    if hasattr(holder, "param_groups"):
+        return dict(enumerate(optimizers.parameters(holder)))
+    return valfilter(namespaces.is_numeric, getattr(holder, "__dict__", {}))
 
 
 def _rank_entry(run: Runtime, position: dict[str, Any] | None) -> dict[str, Any]:
