@@ -14,6 +14,7 @@ Objects with a `state_dict` are loaded last, once they hold the parts that they 
 
 from __future__ import annotations
 
+import array
 import copy
 import functools
 import random
@@ -299,10 +300,20 @@ def can_fill_tensor(live: Any, saved: Any) -> bool:
     return live.dtype == saved.dtype and live.shape == saved.shape and not is_expanded
 
 
+def _was_given_other_data(live: Any, saved: Any) -> bool:
+    """Whether a kept tensor had another shape at the save, as after `t.data = torch.cat(...)`."""
+    if type(live) not in (torch.Tensor, nn.Parameter) or type(saved) is not torch.Tensor:
+        return False
+    are_alike = (live.layout, live.dtype, live.device) == (saved.layout, saved.dtype, saved.device)
+    return are_alike and live.shape != saved.shape
+
+
 def _try_fill(live: Any, saved: Any) -> bool:
     """Give `live` the contents of `saved`. Returns False if they do not fit."""
     if can_fill_tensor(live, saved):
         live.detach().copy_(saved)
+    elif _was_given_other_data(live, saved):
+        live.data = saved
     elif is_array(live) and is_array(saved):
         if not (live.flags.writeable and live.shape == saved.shape and live.dtype == saved.dtype):
             return nested.are_same(live, saved)
@@ -320,7 +331,10 @@ def _try_refill(live: Any, saved: Any) -> bool:
     are_sequences = isinstance(live, MutableSequence) and isinstance(saved, MutableSequence)
     if not (are_mappings or are_sets or are_sequences):
         return False
-    live.clear()
+    if isinstance(live, array.array):  # It has no `clear` before Python 3.13.
+        del live[:]
+    else:
+        live.clear()
     if are_sequences:
         live.extend(saved)
     else:

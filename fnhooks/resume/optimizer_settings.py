@@ -57,10 +57,10 @@ def groups(state: State) -> dict[str, optim.ParamGroup]:
 def schedulers(state: State) -> dict[str, Any]:
     """The schedulers among the extras, by name, without any wrapper."""
     unwrapped = {name: optim.bare_scheduler(extra) for name, extra in state.extras.items()}
-    return {name: value for name, value in unwrapped.items() if _is_scheduler(value)}
+    return {name: value for name, value in unwrapped.items() if is_scheduler(value)}
 
 
-def _is_scheduler(value: Any) -> bool:
+def is_scheduler(value: Any) -> bool:
     steps_an_optimizer = hasattr(value, "optimizer") and callable(getattr(value, "step", None))
     return steps_an_optimizer and not hasattr(value, "param_groups")  # A wrapped optimizer has.
 

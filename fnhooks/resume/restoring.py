@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import by_name, is_generator
 from fnhooks.base.namespace_loading import NamespaceLoader
-from fnhooks.base.namespaces import Notes, Origins, is_namespace
+from fnhooks.base.namespaces import Notes, Origins, is_namespace, walk_extras
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext
 from fnhooks.data import rebatching
 from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
 from fnhooks.storage import optimizers, per_rank, shards, weights
-from fnhooks.wrappers import device_map, parallel
+from fnhooks.wrappers import device_map, optim, parallel
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
@@ -162,16 +162,20 @@ def roll_back_objects(
 ) -> None:
     """For a roll-back, load what training has changed.
 
-    The learning rates go on, and so do the extras that are schedulers or generators, and
-    whatever the data uses of the others.
+    The learning rates go on. So do schedulers and generators, also within a namespace, and
+    whatever the data uses of the extras.
     """
     _prepare_for_this_rank(state, saved, context.extra_origins)
     models = weights.checked_pairs(saved, state.model, path)
     matches = _match_optimizers(state, saved, adapt=optimizers.with_live_settings)
-    data_ids = context.feed.cursor.data_parts.ids_in_use if context.feed else set()
-    extra_names = _extras_to_roll_back(state, saved, data_ids)
+    untouched_ids = _ids_that_go_on(state, context)
+    extra_names = [
+        name
+        for name, extra in state.extras.items()
+        if name in saved["extras"] and id(extra) not in untouched_ids
+    ]
     _load(models, matches, _dtype_changes(state, saved))
-    _load_extras(state, saved, extra_names, context.extra_origins, data_ids)
+    _load_extras(state, saved, extra_names, context.extra_origins, untouched_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
 
@@ -259,11 +263,11 @@ def _prepare_for_this_rank(state: State, saved: dict[str, Any], origins: Origins
     _move_to_devices(state, saved, of_objects, origins)
 
 
-def _extras_to_roll_back(state: State, saved: dict[str, Any], data_ids: set[int]) -> list[str]:
-    schedulers = optimizer_settings.schedulers(state)
-    names = []
-    for name, extra in state.extras.items():
-        goes_on = name in schedulers or id(extra) in data_ids or is_generator(extra)
-        if name in saved["extras"] and not goes_on:
-            names.append(name)
-    return names
+def _ids_that_go_on(state: State, context: RunContext) -> set[int]:
+    """The ids of the objects that a roll-back leaves as they are."""
+    ids = context.feed.cursor.data_parts.ids_in_use if context.feed else set()
+    in_namespaces = [value for _, value in walk_extras(state.extras)]
+    for value in (*state.extras.values(), *in_namespaces):
+        if is_generator(value) or optimizer_settings.is_scheduler(optim.bare_scheduler(value)):
+            ids.add(id(value))
+    return ids

@@ -20,7 +20,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from toolz import valfilter
 
 from fnhooks.base import arguments, namespaces, notes, ranks, rng
 from fnhooks.base.kinds import by_name, modules_by_name
@@ -152,7 +151,8 @@ def _parts(holder: Any) -> dict[Any, Any]:
         return {naming.plain_name(holder, ".".join(keys)): part for keys, part in of_module(holder)}
     if hasattr(holder, "param_groups"):
         return dict(enumerate(optimizers.parameters(holder)))
-    return valfilter(namespaces.is_numeric, getattr(holder, "__dict__", {}))
+    attributes = getattr(holder, "__dict__", {})
+    return {name: value for name, value in attributes.items() if namespaces.is_numeric(value)}
 
 
 def _rank_entry(run: Runtime, position: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a namespace among the extras holds comes back as it was."""
 
+import array
 import collections
 import math
 import random
@@ -80,6 +81,22 @@ def test_swapped_buffers_new_aliases_and_deleted_attributes_come_back():
                 kept.one = kept.other = []
             kept.one.append(batch)
             return front.item(), back.item(), len(kept.other)
+
+        return kept, [1, 2, 3], step
+
+    assert_resumes_exactly(script)
+
+
+def test_a_kept_tensor_or_array_that_has_grown_is_still_the_scripts():
+    def script():
+        history = torch.zeros(1)
+        counts = array.array("i")
+        kept = SimpleNamespace(history=history, counts=counts)
+
+        def step(batch):
+            history.data = torch.cat([history, torch.tensor([batch])])
+            counts.append(batch)
+            return history.tolist(), kept.history is history, counts.tolist()
 
         return kept, [1, 2, 3], step
 
@@ -179,6 +196,24 @@ def test_a_roll_back_leaves_alone_the_namespace_that_the_data_uses(make_data):
     state = fh.State(nn.Linear(1, 1), extras={"place": PLACE, "carried": carried})
     state = fh.fit(state, make_data(), step, hook, max_steps=90)
     assert (state.metrics["roll_backs"], PLACE.index, carried.hidden, first) == (1, 90, 65, 0)
+
+
+def test_a_roll_back_lets_a_scheduler_and_a_generator_in_a_namespace_go_on():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    kept = SimpleNamespace(schedulers=[scheduler], noise=random.Random(0), count=0)
+    draws = set()
+
+    def step(state, batch):
+        optimizer.step()
+        scheduler.step()
+        draws.add(kept.noise.random())
+        kept.count += 1
+
+    hook = fh.chain(fh.at(55)(fh.roll_back("a")), fh.every(10)(fh.checkpoint("a")))
+    fh.fit(fh.State(model, optimizer, extras={"kept": kept}), range(60), step, hook)
+    assert (scheduler.last_epoch, len(draws), kept.count) == (60, 60, 35)
 
 
 def test_notes_follow_their_hooks_to_another_order_and_another_path():
