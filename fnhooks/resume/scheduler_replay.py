@@ -25,10 +25,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch.optim import lr_scheduler
 
+from fnhooks.base import ranks
+from fnhooks.base.messages import logger
 from fnhooks.context import context_of
 from fnhooks.previews import steps_so_far
 from fnhooks.resume import new_schedulers
-from fnhooks.run.scope import Scope
+from fnhooks.run.scope import Scope, is_wrapped
 from fnhooks.schedules import Every, Schedule
 from fnhooks.wrappers import optim
 
@@ -168,6 +170,7 @@ def _plan(scope: Scope, schedulers: list[ReplayedScheduler]) -> _Plan:
             )
         elif hook_schedules is not None or step_count == last_step - first_step:
             schedules = hook_schedules or [Every(1)]
+            _advise_if_wrapper_skips(scope, replayed, schedules)
             for schedule in schedules:
                 timeline = functools.partial(_stepping, scheduler, schedule, first_step, last_step)
                 plan.timelines.append(timeline)
@@ -193,6 +196,27 @@ def _steps_of_its_hook(scope: Scope, scheduler: Any) -> list[Schedule] | None:
             return None
         schedules.append(schedule)
     return schedules
+
+
+def _advise_if_wrapper_skips(
+    scope: Scope, replayed: ReplayedScheduler, schedules: list[Schedule]
+) -> None:
+    """The two counts also differ if the user has changed the trigger, so this is only advice."""
+    hook_scope = context_of(scope).scheduler_scopes.get(id(replayed.live))
+    if hook_scope is None or not is_wrapped(hook_scope) or replayed.step_count is None:
+        return
+    count = 0
+    for schedule in schedules:
+        count += sum(step > replayed.first_step for step in schedule.steps(scope.state.step))
+    if count != replayed.step_count and ranks.is_main():
+        logger.warning(
+            "fnhooks: retune=True has stepped the %s %d times, by its triggers, where the run did "
+            "so %d times. If its wrapper skips calls, the rate is wrong: skip them with a trigger "
+            "such as every(n) instead",
+            type(replayed.live).__name__,
+            count,
+            replayed.step_count,
+        )
 
 
 def _stepping(

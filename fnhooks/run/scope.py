@@ -179,7 +179,8 @@ class Scope:
     def off_the_clock(self) -> Iterator[None]:
         """Leave the time of a `with` block out of `timing.elapsed`, with `watchdog` off.
 
-        Other ranks wait for the block as for a slow hook.
+        Other ranks wait for the block as for a slow hook, if they next meet this rank in one of
+        fnhooks's exchanges, such as `gather`. A backward pass keeps the training group's time-out.
         """
         with self._run.clock.stopped(), alarm.armed(None), ranks.slow_work():
             yield
@@ -317,6 +318,12 @@ def scope_of(state: State) -> Scope | None:
         if scope._run.token is state._run_token:
             return scope
     return Scope.current()
+
+
+def is_wrapped(scope: Scope) -> bool:
+    """Whether a user's wrapper calls this scope's hook, and so may skip it."""
+    own = identity(scope._hook)
+    return any(path.is_wrapped for path in scope._run.hook_paths if identity(path.hook) == own)
 
 
 def note_if_training(scope: Scope, error: BaseException) -> None:

@@ -1,6 +1,7 @@
 """The rates of a second stage: a branch with a schedule of its own, or a run after a range test."""
 
 import contextlib
+import functools
 import math
 
 import pytest
@@ -126,6 +127,32 @@ def test_a_branch_may_replace_a_cycle_which_chose_the_first_rate_and_the_momentu
     used = branch(cool_down, crash_at(27))
     assert used == pytest.approx([used[0] * (1 - n / 10) for n in range(7)])
     assert branch(cool_down)[:3] == used[4:]
+
+
+@pytest.mark.parametrize("period", [1, 2])
+def test_retune_tells_of_a_wrapper_that_may_have_skipped_its_scheduler(period, caplog):
+    def wrapped(gamma):
+        def schedule(optimizer):
+            hook = fh.lr_schedule(lr.ExponentialLR(optimizer, gamma))
+
+            @functools.wraps(hook)
+            def wrapper(state, step):
+                return (state, False) if step % period else hook(state, step)
+
+            return wrapper
+
+        return schedule
+
+    parent(wrapped(0.9))
+    branch(wrapped(0.8), retune=True)
+    assert ("20 times, by its triggers, where the run did so 10" in caplog.text) == (period == 2)
+    assert ("wrapper" in caplog.text) == (period == 2)
+
+
+def test_retune_replays_a_scheduler_that_a_trigger_has_skipped():
+    parent(lambda optimizer: fh.every(2)(scheduler(lr.ExponentialLR, 0.9)(optimizer)))
+    used = branch(lambda o: fh.every(2)(scheduler(lr.ExponentialLR, 0.8)(o)), retune=True)
+    assert used[0] == pytest.approx(0.1 * 0.8**10)
 
 
 def test_a_retuned_schedule_that_is_made_longer_counts_from_step_0():
