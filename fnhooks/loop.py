@@ -295,6 +295,8 @@ class Run(Generic[ModelT, OptimizerT]):
         # Only now, since `every_epoch` needs `batches` too but must not delay the start.
         self._needs_data |= phases.needs_epoch_ends(run)
         if not self._in_fit:
+            # The user's code may now use the training group, while a hook still opens on rank 0.
+            ranks.barrier("opening the hooks")
             self._resumption.enter_block()
 
     @overload

@@ -1,13 +1,14 @@
 """What four ranks run under torchrun: each way to spread a model over a mesh."""
 
 import contextlib
+import logging
 import math
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from rank_jobs import RANK, agreeing, run_each
+from rank_jobs import RANK, agreeing, counting, run_each
 from support import assert_same, load, mse, noting, pause_at, rows_in, samples, saved_steps, seed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -234,6 +235,29 @@ def a_list_of_gathered_weights_is_drawn():
     log = fh.log(lambda step, row: rows.append(row), media={"weights": "histogram"})
     fh.fit(state, [samples()[:]], fh.backprop(loss), log)
     assert_same([list(row["weights"]) for row in rows], [] if RANK else [[before, before]])
+
+
+@scenario
+def a_list_of_sharded_weights_is_drawn_by_rank_0s_parts():
+    rows, state = [], hybrid()
+    weight = state.model[0].weight
+    log = fh.log(lambda step, row: rows.append(row), media={"weights": "histogram"})
+    fh.fit(state, [1], lambda state, batch: {"weights": [weight, weight]}, log)
+    part = weight.to_local()
+    assert_same([list(row["weights"]) for row in rows], [] if RANK else [[part, part]])
+
+
+@scenario
+def a_picture_that_is_one_term_of_a_sum_over_ranks_is_told():
+    def step(state, batch):
+        return {"output": DTensor.from_local(torch.ones(2, 2), MESH["inner"], [Partial()])}
+
+    log = fh.log(lambda step, row: None, media={"output": "image"})
+    with counting(logging.getLogger("fnhooks"), "warning") as said:
+        fh.fit(fh.State(), [1], lambda *args: {"output": step(*args)["output"].full_tensor()}, log)
+        assert not said
+        fh.fit(fh.State(), [1], step, log)
+    assert len(said) == (RANK == 0)
 
 
 @scenario

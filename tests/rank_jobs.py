@@ -646,6 +646,19 @@ def slow_work_in_ones_own_loop_outlasts_the_time_out_after_the_loop_or_off_the_c
 
 
 @scenario
+def ones_own_loop_begins_when_a_slow_hook_has_opened_on_rank_0():
+    @fh.managed
+    def slow_to_open(scope):
+        slow_on_rank_0()
+        yield fh.chain()
+
+    with fh.running(with_timeout(1.5), fh.main_process(slow_to_open)) as own:
+        mse(own.state.model, samples()[:]).backward()
+        own.step()
+    assert own.state.step == 1
+
+
+@scenario
 def an_evaluation_waits_for_a_slow_hook_before_it_uses_the_training_group():
     state = with_timeout(1.5)
     judge = fh.evaluate(fh.average(mse, [samples()[:]]))

@@ -27,14 +27,13 @@ from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
 from fnhooks.context import RunContext, context_of
 from fnhooks.current import advise_once, warn_once
-from fnhooks.reports.media import MEDIA_KINDS, Media
+from fnhooks.reports.media import MEDIA_KINDS, Media, local_part
 from fnhooks.reports.sinks import Row, Sink, Writer, as_sink
 from fnhooks.reports.sums import Totals, Window, reduce_over_ranks
 from fnhooks.run.scope import Scope, managed
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.tree.spec import factory
 from fnhooks.tree.triggers import Trigger
-from fnhooks.wrappers.tensors import local_shard
 
 _REDUCTIONS = ("mean", "sum", "rate", "last")
 _RESERVED_COLUMNS = ("step", "epoch", "epoch_fraction")
@@ -339,7 +338,7 @@ class _Log:
         latest = metrics.flattened(state.metrics)
         for name, kind in self._options.media_kinds.items():
             if name in values and name in latest:
-                media[name] = Media(kind, local_shard(latest[name]))
+                media[name] = Media(kind, local_part(name, latest[name]))
         return media
 
     def _reduced_values(self, state: State, window: Window) -> dict[str, Any]:

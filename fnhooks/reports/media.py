@@ -10,6 +10,7 @@ import torch
 
 from fnhooks.base.messages import describe
 from fnhooks.current import advise_once
+from fnhooks.wrappers.tensors import is_sharded, local_shard
 
 MEDIA_KINDS = ("image", "histogram")
 _GRID_COLUMNS = 8
@@ -23,6 +24,19 @@ class Media(NamedTuple):
 
     kind: str  # One of `MEDIA_KINDS`.
     value: Any  # As the user recorded it.
+
+
+def local_part(name: str, value: Any) -> Any:
+    """What this rank holds of a metric that may be a sharded tensor, or a list of them."""
+    if isinstance(value, list | tuple) and any(map(is_sharded, value)):
+        return [local_part(name, item) for item in value]
+    if is_sharded(value) and any(placement.is_partial() for placement in value.placements):
+        advise_once(
+            ("partial picture", name),
+            f"{name!r} is drawn from rank 0's term of a sum over the ranks, since it is a Partial "
+            "DTensor. Record its full_tensor() on all ranks",
+        )
+    return local_shard(value)
 
 
 def to_pil_image(name: str, value: Any) -> Any:
