@@ -672,7 +672,9 @@ def the_time_out_of_a_sharded_models_mesh_counts():
     from torch.distributed.fsdp import fully_shard
 
     timeout = datetime.timedelta(seconds=77)
-    mesh = DeviceMesh.from_group(dist.new_group(timeout=timeout), "cpu")
+    group = dist.new_group(timeout=timeout)
+    # Without a name, the caches of DTensor would hand out the equal mesh of an earlier scenario.
+    mesh = DeviceMesh.from_group(group, "cpu", mesh_dim_names=("timed",))
     with fh.running(fh.State(fully_shard(mlp(), mesh=mesh))):
         assert ranks.world().link.timeout == timeout
 
