@@ -252,7 +252,7 @@ class MetricWeights:
     skipped: bool = False
     recorded_if_nonfinite: Container[str] = ()
 
-    def adopt(self, other: MetricWeights, names: Mapping[str, str]) -> None:
+    def copy_from(self, other: MetricWeights, names: Mapping[str, str]) -> None:
         """Count each metric in `names` as `other` counts the metric that it maps to."""
         for name, other_name in names.items():
             if other_name in other.totals:
@@ -298,7 +298,7 @@ class BackpropResult(NamedTuple):
     def names_in(self, returned: Mapping[str, Any]) -> dict[str, str]:
         """For each metric of the step that is one of these values, the name that it has here.
 
-        The step may nest the whole mapping, or rename a tensor. Both are known by their identity.
+        The step may nest the whole mapping, or rename a tensor. Both are matched with `is`.
         A Python number is not, since two equal ones may be one object.
         """
         own = flattened(self.values)
@@ -334,7 +334,7 @@ class StepValues:
         """Its names keep their weights, even if the step goes on to compute with their values."""
         self.backprop_results.append(BackpropResult(values, weights))
         names = weights.totals.keys() | weights.finite_only
-        self.weights.adopt(weights, {name: name for name in names})
+        self.weights.copy_from(weights, {name: name for name in names})
         if weights.totals:
             self.weights.step_size = weights.step_size
 
@@ -342,7 +342,7 @@ class StepValues:
         """The step's frozen metrics, given what it has returned and how many batches it took."""
         values = nested_again(self._emitted_means(result, batches)) | dict(result)
         for backprop_result in self.backprop_results:
-            self.weights.adopt(backprop_result.weights, backprop_result.names_in(result))
+            self.weights.copy_from(backprop_result.weights, backprop_result.names_in(result))
         if self.weights.skipped:
             values = {
                 name: value
@@ -374,7 +374,8 @@ class StepValues:
                 if name not in flattened(result):
                     totals[name] = BatchTotal(mean, totals[name].total)
             elif len(values) > 1 and batches > 1 and is_scalar(mean):
-                # Several values from one batch, as from several layers, count as their mean.
+                # Which batch a value came from is not known. With more values than batches, as
+                # from several layers, each batch counts as their mean.
                 at_most_one_per_batch = len(values) <= batches
                 total = sum(map(widened, values)) if at_most_one_per_batch else mean * batches
                 totals[name] = BatchTotal(mean, total)

@@ -13,7 +13,7 @@ holds a checksum for each leaf of the batch, together with how reliable that kin
 
 A batch may also be an object of any class. `of_batch` cannot read it, and `with_attributes` can.
 An attribute may be no part of the sample, as a count of reads is not, so a difference that only
-`with_attributes` shows is too weak for a Python warning.
+`with_attributes` shows goes to the logger, and gives no Python warning.
 
 Checkpoints store these checksums and the codes of the kinds, so neither may change.
 """
@@ -84,7 +84,7 @@ def has_unread_leaves(fingerprint: Fingerprint) -> bool:
 
 
 def _attributes_to_read(value: Any) -> list[Any]:
-    """The objects beside an object's tensors are left out, since one may be its dataset."""
+    """If an object holds tensors, its nested objects are skipped, since one may be its dataset."""
     attributes = [
         attribute
         for attribute in attribute_leaves(value, _WIDTH)
@@ -135,7 +135,7 @@ def differ_where_repeatable(
     """Whether a leaf has changed, however unreliable its kind, that is the same in `known_pair`.
 
     That pair is of one batch in both processes, so it shows which leaves change by themselves.
-    This tells two batches of texts apart if their labels are equal, and overlooks a duration.
+    This tells two batches of texts apart if their labels are equal, and ignores a load time.
     """
     if len(saved) != len(current):
         return True
@@ -238,11 +238,11 @@ def _numeric_kind(leaf: Any, sample: Any) -> int:
     """The kind of a number, a tensor or an array whose `_sample_bytes` are `sample`."""
     # A loader collates Python numbers into a vector of float64 or int64. Judge that by its first.
     is_collated = hasattr(leaf, "ndim") and leaf.ndim <= 1 and leaf.itemsize == 8
-    if is_collated:
+    if isinstance(leaf, int | float):  # This includes NumPy's `float64`.
+        number = leaf
+    elif is_collated and "complex" not in str(leaf.dtype):
         format_code = "d" if "float" in str(leaf.dtype) else "q"
         (number,) = struct.unpack_from(format_code, sample)
-    elif isinstance(leaf, int | float):
-        number = leaf
     else:
         return _TENSOR_OR_INT
     if _may_be_clock_reading(number):

@@ -40,7 +40,7 @@ class NamespaceLoader:
     origins: Origins
     notes: Notes
     untouched_ids: Collection[int] = ()  # The objects that are to stay as they are.
-    # Whether to fill new objects too, since the data has just made them and may still hold them.
+    # Whether to fill new objects too, since a replay of the data made them and may hold them.
     fills_new_objects: bool = False
     _results_by_path: dict[KeyPath, Any] = attrs.Factory(dict)
     _filled_by_id: dict[int, Any] = attrs.Factory(dict)
@@ -63,7 +63,7 @@ class NamespaceLoader:
     def _state_ids(self) -> set[int]:
         return set(map(id, self._state_objects.values()))
 
-    def _restored(self, saved: Any, path: KeyPath, live: Any) -> Any:
+    def _reuse_or_load(self, saved: Any, path: KeyPath, live: Any) -> Any:
         """The object that belongs at `path`, where `live` is now."""
         origin_path = self.notes.kept.get(path)
         first_path = self.notes.aliases.get(path)
@@ -74,18 +74,18 @@ class NamespaceLoader:
         elif first_path in self._results_by_path:
             result = self._results_by_path[first_path]
         else:
-            result = self._loaded(saved, path, live)
+            result = self._load_into_target(saved, path, live)
             if origin_path:
                 self._results_by_origin_path[origin_path] = result
         self._results_by_path[path] = result
         return result
 
-    def _loaded(self, saved: Any, path: KeyPath, live: Any) -> Any:
+    def _load_into_target(self, saved: Any, path: KeyPath, live: Any) -> Any:
         target = self._target(saved, path, live)
         if target is not None and self._is_not_to_be_filled(target, path):
             return self._left_as_it_is(target, path)
         self._filled_by_id[id(target)] = target
-        return self._load_value(target, saved, path, live)
+        return self._load_by_kind(target, saved, path, live)
 
     def _left_as_it_is(self, value: Any, path: KeyPath) -> Any:
         if has_state_dict(value):  # A scheduler that goes on needs the restored optimizer.
@@ -125,8 +125,10 @@ class NamespaceLoader:
             return False
         is_trained = isinstance(target, nn.Module | nn.Parameter) or _is_optimizer(target)
         is_kept = path in self.notes.kept
-        if self.notes.step == self.origins.step():
+        is_of_current_step = self.notes.step == self.origins.step()
+        if is_of_current_step:  # Filling does no harm, but the state has loaded what it trains.
             return is_trained and not is_kept
+        # Of another step's values, only those go in that the namespace has kept and none trains.
         return is_trained or not is_kept
 
     def _object_at(self, address: Address) -> Any:
@@ -140,7 +142,7 @@ class NamespaceLoader:
             holder = self._results_by_path.get(path)
         return object_parts.get(holder, keys)
 
-    def _load_value(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
+    def _load_by_kind(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
         kind, *details = self.notes.kinds.get(path, ("plain",))
         if kind == "generator":
             generator = target if is_generator(target) else _new_generator(saved, *details)
@@ -171,7 +173,7 @@ class NamespaceLoader:
             item_path = (*path, key)
             is_noted = item_path in self.notes.kinds or item_path in self.notes.kept
             if is_noted or type(item) not in ATOMS:
-                restored = self._restored(item, item_path, live_items.get(key))
+                restored = self._reuse_or_load(item, item_path, live_items.get(key))
                 if restored is not item:
                     changed[key] = restored
         return changed

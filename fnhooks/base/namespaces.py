@@ -11,7 +11,7 @@ for each value that is a part of a model or the like, and for each such part of 
 A path begins with the extra's name: `("tracker", "stats", "mean")` is `tracker.stats["mean"]`.
 
 To support another class of value, give it a plain form in `plain_values` and a kind in `_kind_of`,
-and rebuild it in `NamespaceLoader._load_value`. What has no plain form is refused at the save, by
+and rebuild it in `NamespaceLoader._load_by_kind`. What has no plain form is refused at the save, by
 `storage/encoding.py`.
 """
 
@@ -37,7 +37,8 @@ from fnhooks.base.object_parts import ATOMS, KeyPath, Modes, with_items
 # a path in `Origins.state_objects`; with "kept", in `Origins`; and with "saved", in the namespaces.
 Address: TypeAlias = tuple[str, KeyPath, KeyPath]
 
-_MADE_LATER = None  # It comes before the path of an object that `once_reached` has made.
+# The first key in the path of an object that `once_reached` has made. No extra can have this name.
+_ONCE_REACHED_ROOT = None
 _REBUILDABLE_TYPES = {list, deque, dict, OrderedDict, Counter, defaultdict, set, bytearray}
 
 
@@ -152,11 +153,12 @@ class Origins:
             id(value): value for _, value in walk_extras(extras) if not self.path_of(value)
         }
         yield
-        # A new object may take the path of an earlier one, which the second pass then adds again.
+        # Adding an object at a path drops the one that an earlier block had put there. If that one
+        # has only moved, the second pass adds it at its new path.
         for _ in range(2):
             for path, value in walk_extras(extras):
                 if id(value) not in from_training and not self.path_of(value):
-                    self._add((_MADE_LATER, *path), value)
+                    self._add((_ONCE_REACHED_ROOT, *path), value)
 
     def _add(self, path: KeyPath, value: Any) -> None:
         if not _has_identity(value):
@@ -179,7 +181,7 @@ class Origins:
 
     def template_path(self, path: KeyPath) -> KeyPath:
         """Where `at` has the object from which a resume makes a new one for this path."""
-        later_path = (_MADE_LATER, *path)
+        later_path = (_ONCE_REACHED_ROOT, *path)
         return later_path if later_path in self._references else path
 
     def template_for(self, path: KeyPath) -> Any:
@@ -217,7 +219,8 @@ class Origins:
             if id(value) not in addresses or path in notes.aliases:
                 continue
             root, _, keys = addresses[id(value)]
-            if root == "state" or keys:
+            is_owned_elsewhere = root == "state" or bool(keys)
+            if is_owned_elsewhere:
                 shared[path] = addresses[id(value)]
             elif has_state_dict(value):
                 links[path] = self._links(value, path, addresses)
@@ -226,7 +229,7 @@ class Origins:
         return notes._replace(shared=shared, links=links, modes=modes)
 
     def _addresses(self, values: dict[KeyPath, Any]) -> dict[int, Address]:
-        """By id, where a resume finds each object. Of several places, the most lasting counts."""
+        """By id, where a resume finds each object: in the state, else kept, else saved."""
         addresses: dict[int, Address] = {}
         for path, value in self.state_objects().items():
             addresses.setdefault(id(value), ("state", path, ()))

@@ -27,7 +27,7 @@ _MAX_PARTS = 20_000  # An object may hold a whole dataset.
 
 
 def find(holder: Any, identify: Callable[[KeyPath, Any], _Found | None]) -> dict[KeyPath, _Found]:
-    """What `identify(keys, part)` says of the parts. Those that it knows are not opened."""
+    """Each result of `identify(keys, part)`. The search enters a part only if that is None."""
     found = {}
     opened_ids = {id(holder)}
     queue: list[tuple[KeyPath, Any]] = [((), holder)]  # It grows while the loop reads it.
@@ -48,7 +48,7 @@ def _direct_parts(holder: Any) -> Iterator[tuple[Any, Any]]:
         public = [(name, part) for name, part in vars(holder).items() if not name.startswith("_")]
         items = itertools.chain(
             public,
-            holder.named_children(),
+            _children_with_duplicates(holder),
             holder.named_parameters(recurse=False, remove_duplicate=False),
             holder.named_buffers(recurse=False, remove_duplicate=False),
         )
@@ -62,6 +62,12 @@ def _direct_parts(holder: Any) -> Iterator[tuple[Any, Any]]:
         is_part = type(part) not in ATOMS and not issubclass(type(part), _NOT_PARTS)
         if is_part and type(key) in (str, int):
             yield key, part
+
+
+def _children_with_duplicates(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, submodule in module.named_modules(remove_duplicate=False):
+        if name and "." not in name:
+            yield name, submodule
 
 
 def get(holder: Any, keys: KeyPath) -> Any:

@@ -39,8 +39,8 @@ def check_first_batch(
     if differs:
         status.suspect(lost_state[0] if lost_state else _ANOTHER_FIRST_BATCH)
         return
-    should_be_same = epoch_start is not None and epoch_start.first_batch is not None
-    if should_be_same and _attributes_differ(target.recent_batches.get(1), batch):
+    has_saved_first_batch = epoch_start is not None and epoch_start.first_batch is not None
+    if has_saved_first_batch and _attributes_differ(target.recent_batches.get(1), batch):
         status.note_replay_differs(_ANOTHER_FIRST_BATCH)
 
 

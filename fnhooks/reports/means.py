@@ -50,7 +50,7 @@ def mean(*names: str, prefix: str = "train") -> Hook:
         finally:  # After an error too, since the user may go on from `run.state`.
             scope.state = open_mean.store_window(scope.state)
 
-    return managed(open, together=True)
+    return managed(open, together=True)  # All ranks must run it, since it sums over them.
 
 
 def _claim_names(scope: Scope, names: tuple[str, ...], prefix: str) -> None:
@@ -130,7 +130,8 @@ class _Mean:
     def store_window(self, state: State) -> State:
         if self._window is None:
             return state
-        if self._last_step == state.step - 1:  # An earlier hook's callback has raised at this step.
+        # `_add_step` has missed this step if an earlier hook's callback has raised at it.
+        if self._last_step == state.step - 1:
             self._add_step(state, context_of(self._scope).step_metrics)
         stored = self._window.to_memory()
         stored.update(last_step=self._last_step, prefix=self._prefix, names=self._names)

@@ -1,7 +1,8 @@
 """A `LambdaLR` whose function is not the one that the checkpoint's script had.
 
 Most of Hugging Face's schedules are `LambdaLR`s. Code is not saved, so a new function shows only in
-the rate that it gives at the saved count. Say a branch begins at step 12, at the full rate:
+the rate that it gives at the saved count. A branch is a new run from another run's checkpoint.
+Say one begins at step 12, at the full rate:
 
     1 if s < 15 else 0.1    gives the saved rate, so it goes on from 12
     1 - s / 8               has nothing left to give at 12, so it must count from the branch
@@ -68,7 +69,7 @@ def settle_in_branch(comparison: Comparison) -> None:
 
 
 def _has_run_out(scheduler: Any) -> bool:
-    """Whether it gives no rate above 0 now, and none next, as a new warm-up from 0 would."""
+    """Whether it gives no rate above 0. The next step counts too, since a warm-up starts at 0."""
     if type(scheduler) is not LambdaLR or scheduler.last_epoch <= 0:
         return False
     for count in (scheduler.last_epoch, scheduler.last_epoch + 1):

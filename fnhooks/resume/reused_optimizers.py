@@ -60,7 +60,7 @@ def _drop_from_groups(optimizer: Any, schedulers: list[Any]) -> None:
     adopted = {}  # The groups whose `initial_lr` a new scheduler has taken over, by their index.
     for index, group in enumerate(getattr(optimizer, "param_groups", ())):
         previous = final_rates.get(index)
-        if "initial_lr" not in group or not _lr_has_changed(group, previous):
+        if "initial_lr" not in group or not _lr_differs_from_last_run(group, previous):
             continue
         optim.drop_factors(group)
         if not schedulers:
@@ -95,7 +95,7 @@ def _replace_base_rates(
 
 
 def _first_factors(optimizer: Any, schedulers: list[Any]) -> list[float]:
-    """By what building the schedulers has multiplied each rate, such as by a `start_factor`."""
+    """The factor that the schedulers' constructors put on each rate, such as `start_factor`."""
     groups = optimizer.param_groups
     rates = [group["lr"] for group in groups]
     state_dicts = [scheduler_replay.copy_containers(one.state_dict()) for one in schedulers]
@@ -119,7 +119,7 @@ def _rate_before(rate: float, factor: float) -> float:
     return rounded if rounded * factor == rate else quotient
 
 
-def _lr_has_changed(group: optim.ParamGroup, previous: optim.FinalRates | None) -> bool:
+def _lr_differs_from_last_run(group: optim.ParamGroup, previous: optim.FinalRates | None) -> bool:
     """Whether the rate is another than the earlier run's schedule has left."""
     from_terms = float(optim.unscaled_rate(group)) * group.get("lr_factor", 1.0)
     expected = previous.lr if previous else from_terms

@@ -100,7 +100,8 @@ class _Plan(NamedTuple):
 def replay(scope: Scope, groups: list[ReplayedGroup], schedulers: list[ReplayedScheduler]) -> None:
     """Set the rates, and bring the schedulers to the run's step. It may raise `UnknownRate`."""
     plan = _plan(scope, schedulers)
-    plan.timelines.append(functools.partial(_starting, groups, schedulers))  # Last in its step.
+    # It is appended last, so that a scheduler begins after the other actions of that step.
+    plan.timelines.append(functools.partial(_starting, groups, schedulers))
     untimed_first = itertools.chain(
         _timed_actions(plan, up_to=plan.branch_step),
         _untimed_actions(plan.untimed),
@@ -182,7 +183,7 @@ def _plan(scope: Scope, schedulers: list[ReplayedScheduler]) -> _Plan:
 
 
 def _steps_of_its_hook(scope: Scope, scheduler: Any) -> list[Schedule] | None:
-    """For each place of the scheduler's `lr_schedule`, the steps at which that hook has run.
+    """For each use of the scheduler's `lr_schedule` in the tree, the steps at which it has run.
 
     None if there is no such hook, or if a trigger above it depends on more than the step.
     """

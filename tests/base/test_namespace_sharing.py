@@ -205,6 +205,21 @@ def test_a_learned_first_state_comes_back_as_that_parameter(assert_resumes_exact
     assert_resumes_exactly(script)
 
 
+def test_two_slots_of_a_kept_module_both_come_back_as_the_models_layer(assert_resumes_exactly):
+    def script(model, optimizer):
+        kept = SimpleNamespace(heads=nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)]))
+
+        def share():
+            kept.heads[0] = kept.heads[1] = model[1]
+
+        def loss(model, x):
+            return (model(x) + kept.heads[0](x) + kept.heads[1](x) - 1).square().mean()
+
+        return {"kept": kept}, loss, fh.at(3)(calling(share))
+
+    assert_resumes_exactly(script)
+
+
 class AnyLength(nn.Module):
     def __init__(self, length):
         super().__init__()

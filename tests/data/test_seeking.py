@@ -265,6 +265,13 @@ def test_a_batch_that_earlier_releases_could_not_read_does_not_differ_from_their
     assert fingerprints.differ(stored, current, in_detail=True) is None
 
 
+@pytest.mark.parametrize("make", [np.float64, lambda x: torch.tensor([x + 1j])])
+def test_numpys_floats_and_complex_numbers_are_compared(make):
+    first, second = (fingerprints.of_batch(make(number)) for number in (1.0, 2.0))
+    assert fingerprints.differ(first, second, in_detail=False)
+    assert fingerprints.differ(first, first, in_detail=False) is False
+
+
 def test_a_fingerprint_runs_no_code_of_the_batch():
     def forbidden(*arguments, **options):
         pytest.fail("The batch's own code has run.")
