@@ -7,6 +7,7 @@ Say one begins at step 12, at the full rate:
     1 if s < 15 else 0.1    gives the saved rate, so it goes on from 12
     1 - s / 8               has nothing left to give at 12, so it must count from the branch
     1 - s / 20              may be meant either way. It goes on from 12, and the user is told
+    tokens / 1e6            gives 0 at every count until a hook sets `tokens`. It goes on from 12
 """
 
 from __future__ import annotations
@@ -24,9 +25,6 @@ from fnhooks.resume import optimizer_settings, scheduler_replay
 from fnhooks.resume.comparison import Comparison
 from fnhooks.state import State
 from fnhooks.wrappers import optim
-
-# What a function raises past the steps that it was written for, as `table[s]` or `sqrt(1 - s / 8)`.
-_OUT_OF_RANGE = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
 def has_new_function(scheduler: Any) -> bool:
@@ -46,10 +44,12 @@ def settle_in_branch(comparison: Comparison) -> None:
             continue
         is_new = has_new_function(scheduler)
         has_run_out = _has_run_out(scheduler)
-        if is_new and has_run_out:
+        if is_new and has_run_out and _gives_a_rate(scheduler, 0):
             first_state_dict = comparison.script_state_dicts[name]
             scheduler.load_state_dict(scheduler_replay.copy_containers(first_state_dict))
             comparison.replaced.add(name)
+            if ranks.is_main():
+                logger.info("fnhooks: %s has a new function, and counts from the branch", name)
         elif is_new:
             status = context_of(comparison.scope).resume_status
             status.reason_for_other_rates = "the branch has a schedule of its own"
@@ -69,13 +69,14 @@ def settle_in_branch(comparison: Comparison) -> None:
 
 
 def _has_run_out(scheduler: Any) -> bool:
-    """Whether it gives no rate above 0. The next step counts too, since a warm-up starts at 0."""
     if type(scheduler) is not LambdaLR or scheduler.last_epoch <= 0:
         return False
-    for count in (scheduler.last_epoch, scheduler.last_epoch + 1):
-        if any(rate > 0 for rate in _rates_at(scheduler, count)):
-            return False
-    return True
+    return not _gives_a_rate(scheduler, scheduler.last_epoch)
+
+
+def _gives_a_rate(scheduler: LambdaLR, count: int) -> bool:
+    """Whether a rate is above 0 at this count, or at the next, since a warm-up starts at 0."""
+    return any(rate > 0 for at in (count, count + 1) for rate in _rates_at(scheduler, at))
 
 
 def _rates_at(scheduler: LambdaLR, count: int) -> list[float]:
@@ -85,7 +86,7 @@ def _rates_at(scheduler: LambdaLR, count: int) -> list[float]:
     try:
         with warnings.catch_warnings(action="ignore"):  # torch warns of `get_lr` outside a step.
             return [float(rate) for rate in scheduler.get_lr()]
-    except _OUT_OF_RANGE:
+    except Exception:  # It may refuse a count that it was not written for, as `table[s]` does.
         return []
     finally:
         scheduler.load_state_dict(state_dict)

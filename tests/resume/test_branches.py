@@ -416,6 +416,27 @@ def test_a_lambda_at_rate_0_after_a_parent_at_rate_0_is_told_and_both_remedies_h
     assert all(branch(decay(30), retune=True))
 
 
+def test_a_lambda_that_reads_what_a_hook_sets_keeps_its_count():
+    def schedule(optimizer):
+        seen = {"step": 0}
+        note = fh.tap(lambda state, step: seen.update(step=step))
+        return fh.chain(note, lambda_lr(lambda n: min(1, seen["step"]) * (3 - n / 10))(optimizer))
+
+    parent(schedule)
+    assert branch(schedule) == pytest.approx(COOLING)
+
+
+def test_a_finished_run_loads_although_its_lambda_refuses_a_further_step():
+    def factor(step):
+        assert step <= 10
+        return 1 - step / 10
+
+    for hooks in ([fh.checkpoint("a")], []):
+        optimizer = sgd()
+        used = rates(optimizer, fh.chain(lambda_lr(factor)(optimizer), *hooks), 10, resume="a")
+        assert used == pytest.approx(COOLING if hooks else [])
+
+
 def test_looking_at_a_lambda_does_not_move_a_callable_that_counts_its_calls():
     class Halving:
         factor = 2.0
