@@ -13,7 +13,7 @@ from fnhooks.base import arguments, ranks
 from fnhooks.base.frozen import freeze
 from fnhooks.base.messages import logger, warn
 from fnhooks.context import RunContext, context_of
-from fnhooks.metrics import StepValues, append_value, emitted_parts
+from fnhooks.metrics import StepValues, append_value
 from fnhooks.run.scope import Scope, training_scopes
 from fnhooks.schedules import Schedule
 from fnhooks.wrappers import parallel
@@ -110,8 +110,7 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
     if destinations:
         frozen = _frozen(value() if callable(value) else value)
         for emitted in destinations:
-            for part_name, part in emitted_parts(name, frozen).items():
-                append_value(emitted.setdefault(part_name, []), part)
+            append_value(emitted.setdefault(name, []), frozen)
 
 
 def _frozen(value: Any) -> Any:

@@ -160,42 +160,6 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-class NestedName(str):
-    """The name `d/loss` of a value that was emitted as `emit("d", {"loss": value})`.
-
-    Each such value is averaged by itself. `keys` then leads back to its place in the mapping.
-    """
-
-    keys: tuple[Any, ...]
-
-
-def emitted_parts(name: str, value: Any) -> dict[str, Any]:
-    """`{name: value}`, or for a mapping each value in it under its `NestedName`."""
-    if not isinstance(value, Mapping) or not value:
-        return {name: value}
-    outer_keys = name.keys if isinstance(name, NestedName) else (name,)
-    parts: dict[str, Any] = {}
-    for key, item in value.items():
-        nested_name = NestedName(f"{name}/{key}")
-        nested_name.keys = (*outer_keys, key)
-        parts |= emitted_parts(nested_name, item)
-    return parts
-
-
-def nested_again(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """Undo `emitted_parts`."""
-    nested: dict[str, Any] = {}
-    for name, value in parts.items():
-        *outer_keys, last_key = name.keys if isinstance(name, NestedName) else (name,)
-        mapping = nested
-        for key in outer_keys:
-            if type(mapping.get(key)) is not dict:
-                mapping[key] = {}
-            mapping = mapping[key]
-        mapping[last_key] = value
-    return nested
-
-
 def append_value(values: list[Any], value: Any) -> None:
     """Add to the values that one metric has had within a step or an evaluation.
 
@@ -340,7 +304,7 @@ class StepValues:
 
     def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
         """The step's frozen metrics, given what it has returned and how many batches it took."""
-        values = nested_again(self._emitted_means(result, batches)) | dict(result)
+        values = self._emitted_means(result, batches) | dict(result)
         for backprop_result in self.backprop_results:
             self.weights.copy_from(backprop_result.weights, backprop_result.names_in(result))
         if self.weights.skipped:

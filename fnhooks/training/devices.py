@@ -34,7 +34,7 @@ def to_device(batch: T, device: Device, *, non_blocking: bool = False) -> T:
         {'x': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
     """
     non_blocking = arguments.flag("non_blocking", non_blocking)
-    moved: T = _move(batch, device, non_blocking, {})
+    moved: T = _move(batch, device, non_blocking)
     return moved
 
 
@@ -46,8 +46,7 @@ def to_device_async(batch: T, device: Device | None) -> T:
     return to_device(batch, device, non_blocking=is_safe)
 
 
-def _move(value: Any, device: Device, non_blocking: bool, parents: dict[int, Any]) -> Any:
-    """`parents` has the copy of each dataclass that `value` is in, by the original's id."""
+def _move(value: Any, device: Device, non_blocking: bool) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=non_blocking)
 
@@ -60,11 +59,11 @@ def _move(value: Any, device: Device, non_blocking: bool, parents: dict[int, Any
         is_writable = isinstance(value, MutableMapping) and not isinstance(value, FrozenDict)
         moved: Any = copy.copy(value) if is_writable else {}  # A copy keeps the mapping's class.
         for key, item in value.items():
-            moved[key] = _move(item, device, non_blocking, parents)
+            moved[key] = _move(item, device, non_blocking)
         return moved
 
     if isinstance(value, list | tuple | deque):
-        items = (_move(item, device, non_blocking, parents) for item in value)
+        items = (_move(item, device, non_blocking) for item in value)
         if isinstance(value, deque):
             return deque(items, value.maxlen)
         if hasattr(value, "_make"):  # A named tuple.
@@ -72,21 +71,22 @@ def _move(value: Any, device: Device, non_blocking: bool, parents: dict[int, Any
         return type(value)(items)
 
     if dataclasses.is_dataclass(type(value)):
-        if id(value) in parents:  # A part refers back to the whole.
-            return parents[id(value)]
         moved = copy.copy(value)
-        parents = parents | {id(value): moved}
-        for name, item in _attributes(moved).items():
-            item = _move(item, device, non_blocking, parents)
+        for name, item in _attributes_to_move(moved).items():
+            item = _move(item, device, non_blocking)
             object.__setattr__(moved, name, item)  # The dataclass may be frozen.
         return moved
 
     return value
 
 
-def _attributes(instance: Any) -> dict[str, Any]:
-    """A dataclass's fields and other attributes, such as a mask that `__post_init__` has made."""
-    attributes = dict(getattr(instance, "__dict__", {}))
+def _attributes_to_move(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, and its other tensors, such as a mask that `__post_init__` has made.
+
+    Any other attribute stays the same object, since all batches may share it, as a vocabulary.
+    """
+    stored = getattr(instance, "__dict__", {})
+    attributes = {name: value for name, value in stored.items() if torch.is_tensor(value)}
     for field in dataclasses.fields(instance):
         if hasattr(instance, field.name):  # One with `init=False` may be unset.
             attributes[field.name] = getattr(instance, field.name)

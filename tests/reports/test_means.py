@@ -196,24 +196,14 @@ def test_a_nested_value_whose_last_is_gone_does_not_get_its_mean_instead():
     assert "d/x" not in rows[0]
 
 
-def test_nested_values_that_are_emitted_are_averaged_as_flat_ones_are():
-    def loss_fn(model, batch):
-        for value in (batch, batch + 2):
-            fh.emit("d", {"inner": {"x": value}, 0: "text"})
-            fh.emit("flat", value)
-        return model.bias.sum()
+def test_of_several_emitted_mappings_the_last_stays_whole_and_flat_names_are_averaged():
+    def step(state, batch):
+        for index in (0, 3):
+            fh.emit("hardest", {"index": index})
+            fh.emit("d/loss", index)
 
-    def evaluation(model):
-        loss_fn(model, 1)
-
-    model, rows = torch.nn.Linear(1, 1), []
-    state = fh.State(model, torch.optim.SGD(model.parameters(), lr=0))
-    log = logging_to(rows, reduce={"d/inner/x": "sum", "flat": "sum"})
-    for step, accumulate in [(fh.backprop(loss_fn), 2), (lambda s, _: loss_fn(s.model, 2), 1)]:
-        hook = fh.at_end(fh.evaluate(evaluation), log)
-        metrics = fh.fit(state, [1, 3], step, hook, accumulate=accumulate).metrics
-        assert metrics["d"] == {"inner": {"x": 3}, 0: "text"} and metrics["val/d/inner/x"] == 2
-        assert rows[-1]["d/inner/x"] == rows[-1]["flat"] == 6
+    metrics = run(fh.chain(), 1, step=step).metrics
+    assert (metrics["hardest"], metrics["d/loss"]) == ({"index": 3}, 1.5)
 
 
 def test_a_nested_picture_is_drawn():

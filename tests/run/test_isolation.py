@@ -231,7 +231,7 @@ def test_to_device_moves_a_dataclass_with_fields_that_it_does_not_store():
     assert fh.to_device(Batch(torch.ones(1), 2), "meta").x.is_meta
 
 
-def test_to_device_moves_what_a_dataclass_derives_also_if_that_refers_back_to_it():
+def test_to_device_moves_a_tensor_that_a_dataclass_derives_and_copies_no_other_attribute():
     @dataclasses.dataclass
     class Batch:
         x: torch.Tensor
@@ -239,11 +239,11 @@ def test_to_device_moves_what_a_dataclass_derives_also_if_that_refers_back_to_it
 
         def __post_init__(self, pad):
             self.mask = self.x != pad
-            self.parts = [self]
+            self.vocabulary = {"a": 0}
 
     batch = Batch(torch.ones(2), 0)
     moved = fh.to_device(batch, "meta")
-    assert moved.mask.is_meta and moved.parts[0] is moved and batch.mask.is_cpu
+    assert moved.mask.is_meta and moved.vocabulary is batch.vocabulary and batch.mask.is_cpu
 
 
 def test_evolve_refuses_what_the_constructor_refuses():
