@@ -279,10 +279,10 @@ def a_weight_that_fsdp_has_freed_is_refused_with_a_remedy():
 
 @scenario
 def one_rank_alone_cannot_record_a_number_that_is_spread_over_ranks():
-    norm = hybrid().model[0].weight.norm()
+    total = hybrid().model[0].weight.sum()
     alone = ranks.use_world(ranks.World(alone=True))  # As inside `main_process`.
     with alone, pytest.raises(RuntimeError, match="leave main_process out"):
-        fh.State().record({"norm": norm})
+        fh.State().record({"total": total})
 
 
 @scenario
