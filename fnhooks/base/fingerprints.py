@@ -11,7 +11,7 @@ In another job, the folder and the time differ, though the sample is the same. S
 holds a checksum for each leaf of the batch, together with how reliable that kind of leaf is. Here,
 `differ` goes by the pixels alone. It would use the file's name if there were nothing better.
 
-A batch may also be an object of any class. `of_batch` cannot read it, and `with_attributes` can.
+A batch may also be an object of any class, or a subclass of tensor. `with_attributes` reads those.
 An attribute may be no part of the sample, as a count of reads is not, so a difference that only
 `with_attributes` shows goes to the logger, and gives no Python warning.
 
@@ -67,12 +67,12 @@ def with_attributes(batch: Any) -> Fingerprint:
     fingerprint = []
     attributes: list[Any] = []  # It grows while the second loop reads it.
     for leaf in leaves(batch, _WIDTH):
-        fingerprint.append(_fingerprint_leaf(leaf))
+        fingerprint.append(_fingerprint_leaf(_without_subclass(leaf)))
         if fingerprint[-1] == _UNREADABLE and len(attributes) < _MAX_ATTRIBUTES:
             attributes += _attributes_to_read(leaf)
     for attribute in itertools.islice(attributes, _MAX_ATTRIBUTES):
         if _is_plain_data(attribute):
-            fingerprint.append(_fingerprint_leaf(attribute))
+            fingerprint.append(_fingerprint_leaf(_without_subclass(attribute)))
         elif len(attributes) < _MAX_ATTRIBUTES:
             attributes += _attributes_to_read(attribute)
     return fingerprint
@@ -192,7 +192,6 @@ def bytes_of(tensor: Any) -> Any:
 
 
 def _fingerprint_leaf(leaf: Any) -> tuple[int, int]:
-    leaf = _without_subclass(leaf)
     if isinstance(leaf, str | bytes | PurePath):
         return _fingerprint_text(leaf)
     if not is_on_host(leaf):

@@ -60,6 +60,7 @@ class Cursor:
         is_replayed_by_loading = not (
             loaders.is_in_memory(data) or self.is_stateful or loaders.can_skip_by_index(data, False)
         )
+        self._is_saved = is_saved
         self._fingerprints_batches = is_saved and is_replayed_by_loading
 
         self.epoch = epoch
@@ -161,7 +162,9 @@ class Cursor:
                 workers_started=self._workers_started(),
                 set_epoch_in_wrappers=set_epoch_in_wrappers,
                 sampler_state=self.sampler_watch.capture(),
-                extras=self.data_parts.copy_extras() if has_middle else {},
+                extras=self.data_parts.copy_extras(include_large=self._is_saved)
+                if has_middle
+                else {},
             )
             with self.around_set_epoch:
                 epochs.set_epoch(self.data, self.data_parts, self.epoch, set_epoch_in_wrappers)

@@ -18,11 +18,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 from toolz import unique, valfilter, valmap
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from fnhooks.base import extras, namespaces, nested, rng
@@ -38,6 +40,7 @@ _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
 # Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
 # data is seen to use is copied whatever its size.
 _MAX_EXTRA_BYTES = 2**21
+_MAX_LEAVES_CHECKED = 1024
 _NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
 
@@ -64,8 +67,10 @@ class DataParts:
         reached = _walk_deep(searched, graph, skipped_ids=model_ids)
         self._used = graph.neighbours()  # Held, so that no other object is given one of their ids.
         # A checkpoint need not hold those inside an iterator, since a replay brings them back.
-        may_draw_at_any_time = any(map(_is_thread_or_queue, self._used))
-        self._deep_generators = [] if may_draw_at_any_time else list(filter(is_generator, reached))
+        self._inner_generators = _generators_of_loaders(reached)
+        has_pool = any(issubclass(type(value), Executor) for value in self._used)
+        if has_pool or any(map(_is_thread_or_queue, self._used)):
+            self._inner_generators = []  # A thread may draw from them at any time.
         self._used_ids = {id(value) for value in self._used} - {id(data)}
         self.origins = namespaces.Origins()  # The run puts its own here.
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
@@ -74,8 +79,8 @@ class DataParts:
 
     @property
     def ids_in_use(self) -> set[int]:
-        """The ids of the data's parts and of all that they use, except for modules."""
-        used = [value for value in self._used if not issubclass(type(value), nn.Module)]
+        """The ids of the data's parts and of all that they use, except for what training moves."""
+        used = [value for value in self._used if not _is_moved_by_training(value)]
         return {id(value) for value in (*self.parts, *used)}
 
     def _is_seen_to_use(self, extra: Any) -> bool:
@@ -108,8 +113,8 @@ class DataParts:
 
     @property
     def all_generators(self) -> list[Any]:
-        """Every generator that the data may draw from, also inside a Python generator or `map`."""
-        return list(unique([*self.generators, *self._deep_generators], key=id))
+        """`generators`, and those of any `DataLoader` inside a Python generator or a `map`."""
+        return list(unique([*self.generators, *self._inner_generators], key=id))
 
     def capture_rng(self, global_states: dict[str, Any] | None = None) -> RngStates:
         """The states of the data's own generators, together with any that are passed in."""
@@ -140,13 +145,15 @@ class DataParts:
             paths = list(self._stock_generators)
         return dict(zip(paths, states, strict=True))
 
-    def copy_extras(self) -> dict[str, Any]:
+    def copy_extras(self, include_large: bool = True) -> dict[str, Any]:
         """A copy of the state of each extra that the data uses, or that is small and it may use."""
         states = valmap(extras.state_of, self._extras)
         copies = {}
         for name, state in states.items():
+            if any(map(nn.parameter.is_lazy, nested.leaves(state, _MAX_LEAVES_CHECKED))):
+                continue  # A lazy module has nothing to copy before its first forward pass.
             is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
-            if is_small or self._is_seen_to_use(self._extras[name]):
+            if is_small or (include_large and self._is_seen_to_use(self._extras[name])):
                 copies[name] = extras.deep_copy(state)
             else:
                 del self._extras[name]
@@ -218,6 +225,14 @@ def _walk_deep(data: Any, graph: ObjectGraph, skipped_ids: set[int]) -> list[Any
     return list(graph.walk(data, should_follow, deep=True).values())
 
 
+def _generators_of_loaders(values: list[Any]) -> list[Any]:
+    generators: list[Any] = []
+    for value in values:
+        if isinstance(value, DataLoader):
+            generators += _generators_of(_stock_parts(value)).values()
+    return generators
+
+
 def _stock_parts(data: Any) -> dict[str, Any]:
     """The data and what it holds under torch's own names, breadth first, by the path to each."""
     queue = [("", data)]  # It grows while the loop runs.
@@ -261,6 +276,18 @@ def _may_give_data(value: Any) -> bool:
 
 def _may_lead_to_generator(value: Any) -> bool:
     return callable(value) or _may_give_data(value) or is_generator(value)
+
+
+def _is_moved_by_training(value: Any) -> bool:
+    """A module, an optimizer, or an object around a module with weights, as a user's EMA is."""
+    kind = type(value)
+    if issubclass(kind, nn.Module | Optimizer):
+        return True
+    if not hasattr(kind, "state_dict"):
+        return False
+    parts = attributes_of(value).values()
+    modules = [part for part in parts if issubclass(type(part), nn.Module)]
+    return any(list(module.parameters()) for module in modules)
 
 
 def _is_thread_or_queue(value: Any) -> bool:

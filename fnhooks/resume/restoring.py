@@ -10,17 +10,20 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from fnhooks.base import extras, ranks, rng
 from fnhooks.base.kinds import by_name, is_generator
+from fnhooks.base.messages import logger
 from fnhooks.base.namespace_loading import NamespaceLoader
-from fnhooks.base.namespaces import Notes, Origins, is_namespace, walk_extras
+from fnhooks.base.namespaces import Notes, Origins, is_namespace, walk, walk_extras
 from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.context import RunContext
 from fnhooks.data import rebatching
 from fnhooks.resume import optimizer_settings, snapshots
 from fnhooks.state import Best, State, Timing
 from fnhooks.storage import optimizers, per_rank, shards, weights
-from fnhooks.wrappers import device_map, optim, parallel
+from fnhooks.wrappers import device_map, optim, parallel, tensors
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
@@ -178,6 +181,21 @@ def roll_back_objects(
     _load_extras(state, saved, extra_names, context.extra_origins, untouched_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
+    for name, extra in state.extras.items():
+        if id(extra) in untouched_ids and _holds_nan(extra):
+            logger.warning(
+                "fnhooks: roll_back has left extras[%r] as it is, since the data uses it, but it "
+                "holds NaN. Keep what training changes in another extra than what the data reads",
+                name,
+            )
+
+
+def _holds_nan(extra: Any) -> bool:
+    if not is_namespace(extra):  # Another extra's `state_dict` may need all ranks.
+        return False
+    values = [value for _, value in walk(extra, ()) if isinstance(value, torch.Tensor)]
+    dense = [tensors.local_shard(value) for value in values if value.layout == torch.strided]
+    return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in dense)
 
 
 def _match_optimizers(

@@ -6,6 +6,7 @@ import logging
 import time
 import uuid
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -103,6 +104,86 @@ def test_a_roll_back_leaves_the_datas_position_alone_behind_any_iterator(reader)
     )
     run(hook, 6, READERS[reader](corpus), state=fh.State(extras={"c": corpus}))
     assert seen == list(range(1, 7))
+
+
+class Average:
+    def __init__(self):
+        self.module = torch.nn.Linear(1, 1)
+
+    def state_dict(self):
+        return self.module.state_dict()
+
+    def load_state_dict(self, state):
+        self.module.load_state_dict(state)
+
+
+class Trainer:
+    """Its batches are reached through the same object as all that its step uses."""
+
+    def __init__(self):
+        self.average = Average()
+        self.kept = SimpleNamespace(size=1, hidden=torch.zeros(()))
+
+    def batches(self):
+        while True:
+            yield self.kept.size
+
+    def __call__(self, state, batch):
+        if state.step == 3:
+            self.average.module.bias.data.fill_(torch.nan)
+            self.kept.hidden += torch.nan
+
+
+def test_a_roll_back_restores_weights_near_the_data_and_tells_of_nan_that_it_leaves(caplog):
+    trainer = Trainer()
+    state = fh.State(extras={"average": trainer.average, "kept": trainer.kept})
+    hook = fh.chain(fh.at(2)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a")))
+    run(hook, 6, trainer.batches(), trainer, state)
+    assert trainer.average.module.bias.isfinite().all()
+    assert "has left extras['kept'] as it is" in caplog.text
+
+
+def test_a_run_that_saves_nothing_does_not_copy_a_large_extra_at_each_epoch():
+    class Uncopyable(list):
+        def __deepcopy__(self, memo):
+            pytest.fail("It was copied.")
+
+    corpus = Corpus(Uncopyable([torch.zeros(600_000)]))
+
+    class Data:
+        def __iter__(self):
+            return iter([corpus.position] * 2)
+
+    assert run(fh.chain(), 6, Data(), state=fh.State(extras={"c": corpus})).epoch >= 2
+
+
+def test_a_lazy_module_in_a_namespace_resumes():
+    def train(*hooks):
+        kept = SimpleNamespace(teacher=torch.nn.LazyLinear(1))
+        data = DataLoader(torch.ones(8, 3), 2)
+        state = fh.State(extras={"kept": kept})
+        hook = fh.chain(fh.checkpoint("a"), *hooks)
+        run(hook, 6, data, lambda state, batch: kept.teacher(batch).sum(), state, resume="a")
+        return kept.teacher.weight
+
+    assert train(pause_at(2)).equal(train())
+
+
+def test_an_evaluation_does_not_undo_what_the_datas_thread_pool_draws():
+    def prefetched(pool, generator):
+        while True:
+            drawn.append(pool.submit(generator.random))
+            yield 0
+
+    def evaluation(model):  # As if the pool had got round to a batch only now.
+        drawn.append(pool.submit(generator.random))
+        return drawn[-1].result()
+
+    drawn, generator = [], np.random.default_rng(0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        run(fh.evaluate(evaluation), 4, prefetched(pool, generator), state=new_state())
+    assert len({future.result() for future in drawn}) == len(drawn) == 8
 
 
 def endless(loader):
@@ -239,10 +320,11 @@ def test_a_replay_is_checked_whatever_form_the_batch_has(form, is_sound, caplog)
     assert len(caplog.messages) == (not is_sound)
 
 
+@pytest.mark.parametrize("form", ["a namespace", "a tensor subclass"])
 @pytest.mark.parametrize("shift", [0, 1])
-def test_other_attributes_in_the_first_batch_are_told_on_the_logger(shift, caplog):
+def test_other_attributes_in_the_first_batch_are_told_on_the_logger(shift, form, caplog):
     def data(start):
-        return DataLoader(range(start, start + 20), 4, collate_fn=FORMS["a namespace"])
+        return DataLoader(range(start, start + 20), 4, collate_fn=FORMS[form])
 
     run(fh.chain(fh.checkpoint("a"), pause_at(2)), 4, data(0))
     run(fh.chain(), 4, data(shift), resume="a")
