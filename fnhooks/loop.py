@@ -322,7 +322,10 @@ class Run(Generic[ModelT, OptimizerT]):
 
     def _fetching(self, batches: Iterator[Any]) -> Iterator[Any]:
         """A fetch may run the data's code and some hooks, which belong to this run."""
-        while (batch := call_within(self._scope, next, batches, NO_BATCH)) is not NO_BATCH:
+        while True:
+            batch = call_within(self._scope, next, batches, NO_BATCH)
+            if batch is NO_BATCH:
+                return
             yield batch
 
     @ranks.slow_work()  # In the user's own loop, another rank may still be building its data.

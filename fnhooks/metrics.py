@@ -265,15 +265,15 @@ class BackpropResult(NamedTuple):
         The step may nest the whole mapping, or rename a tensor. Both are matched with `is`.
         A Python number is not, since two equal ones may be one object.
         """
-        own = flattened(self.values)
-        own |= {name: total.mean for name, total in self.weights.totals.items()}
+        own_values = flattened(self.values)
+        own = own_values | {name: total.mean for name, total in self.weights.totals.items()}
         tensor_names = {id(value): name for name, value in own.items() if torch.is_tensor(value)}
         names = {}
         for name, value in flattened(returned).items():
             if id(value) in tensor_names:
                 names[name] = tensor_names[id(value)]
         for prefix in _prefixes_of(self.values, returned):
-            names |= {prefix + name: name for name in flattened(self.values)}
+            names |= {prefix + name: name for name in own_values}
         return names
 
 
@@ -327,7 +327,10 @@ class StepValues:
 
     def _emitted_means(self, result: Mapping[str, Any], batches: int) -> dict[str, Any]:
         """Average each emitted metric, and note its total over the batches in the weights."""
+        if not self.emitted:
+            return {}
         means = {}
+        returned = flattened(result)
         totals = self.weights.totals
         for name, values in self.emitted.items():
             mean = mean_or_last(values)
@@ -335,7 +338,7 @@ class StepValues:
             if name in totals:
                 # `accumulate_gradients` has noted the total and emitted the mean, which `emit` has
                 # copied. Pair the total with that copy, unless a returned value takes the name.
-                if name not in flattened(result):
+                if name not in returned:
                     totals[name] = BatchTotal(mean, totals[name].total)
             elif len(values) > 1 and batches > 1 and is_scalar(mean):
                 # Which batch a value came from is not known. With more values than batches, as

@@ -347,6 +347,13 @@ def replace(state: State, changes: dict[str, Any]) -> State:
     return new
 
 
+def with_run_token(state: State, token: object) -> State:
+    """The state as one of that run's. One that is built anew, as by `attrs.evolve`, is of none."""
+    if state._run_token is token:
+        return state
+    return replace(state, {"_run_token": token})
+
+
 def recording(state: State, frozen: Mapping[str, Any], step: int) -> dict[str, Any]:
     """The changes for `replace` that record these frozen metrics at a step."""
     return {

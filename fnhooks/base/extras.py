@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fnhooks.base import namespaces, nested, rng
-from fnhooks.base.kinds import has_state_dict, is_generator
+from fnhooks.base.kinds import has_state_dict, is_generator, is_optimizer
 from fnhooks.base.namespace_loading import NamespaceLoader, can_fill_tensor
 from fnhooks.base.namespaces import Notes, Origins, is_namespace
 from fnhooks.base.object_parts import KeyPath
@@ -157,7 +157,7 @@ def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
 
 def _state_that_a_pass_may_change(extra: Any) -> Any:
     """None for what only an update or a fetch changes. A module's parameters are left out too."""
-    if isinstance(extra, LoadsInPlace | DataLoader) or hasattr(extra, "param_groups"):
+    if isinstance(extra, LoadsInPlace | DataLoader) or is_optimizer(extra):
         return None
     if not isinstance(extra, nn.Module):
         return state_of(extra)

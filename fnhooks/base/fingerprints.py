@@ -151,7 +151,8 @@ def _changed_leaves(saved: Fingerprint, current: Fingerprint) -> set[int]:
     """The indices of the leaves that can be compared, and have another checksum."""
     changed = set()
     for index, (old, new) in enumerate(zip(saved, current, strict=True)):
-        (old_kind, old_checksum), (new_kind, new_checksum) = old, new
+        old_kind, old_checksum = old
+        new_kind, new_checksum = new
         if old_checksum != new_checksum and _IGNORED not in (old_kind, new_kind):
             changed.add(index)
     return changed

@@ -32,6 +32,11 @@ def has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def is_optimizer(value: Any) -> bool:
+    """True too for a wrapper around one, which need not be a `torch.optim.Optimizer`."""
+    return hasattr(value, "param_groups")
+
+
 def is_generator(value: Any) -> bool:
     """Whether `value` is a random number generator of torch, NumPy or `random`."""
     kind = type(value)  # `isinstance` would raise on a weak proxy whose object has died.

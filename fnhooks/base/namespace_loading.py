@@ -28,7 +28,7 @@ import torch
 from torch import nn
 
 from fnhooks.base import namespaces, nested, object_parts, rng
-from fnhooks.base.kinds import has_state_dict, is_generator
+from fnhooks.base.kinds import has_state_dict, is_generator, is_optimizer
 from fnhooks.base.namespaces import Address, Notes, Origins, is_array, is_numeric
 from fnhooks.base.object_parts import ATOMS, KeyPath, with_items
 
@@ -123,7 +123,7 @@ class NamespaceLoader:
         root, _, _ = self.notes.shared.get(path, ("", (), ()))
         if root != "state":
             return False
-        is_trained = isinstance(target, nn.Module | nn.Parameter) or _is_optimizer(target)
+        is_trained = isinstance(target, nn.Module | nn.Parameter) or is_optimizer(target)
         is_kept = path in self.notes.kept
         is_of_current_step = self.notes.step == self.origins.step()
         if is_of_current_step:  # Filling does no harm, but the state has loaded what it trains.
@@ -192,7 +192,7 @@ class NamespaceLoader:
 
     def _load_object(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
         if not has_state_dict(target):
-            target = self._stand_in(path, live)
+            target = self._instance_for_replaced(path, live)
         if target is None:  # The script no longer makes it.
             return live
         self._filled_by_id[id(target)] = target
@@ -200,7 +200,7 @@ class NamespaceLoader:
         self._state_dicts[path] = saved
         return target
 
-    def _stand_in(self, path: KeyPath, live: Any) -> Any:
+    def _instance_for_replaced(self, path: KeyPath, live: Any) -> Any:
         """The object into which to load one that the script had made in mid-run, or None."""
         if has_state_dict(live) and self._is_new(live) and id(live) not in self._filled_by_id:
             return live
@@ -209,7 +209,7 @@ class NamespaceLoader:
             return None
         if self._is_needed_elsewhere(template):
             return self._copy(template, path)
-        if _is_optimizer(template) or hasattr(template, "optimizer"):
+        if is_optimizer(template) or hasattr(template, "optimizer"):
             return template  # A copy of an optimizer loses its hooks and a subclass's attributes.
         try:
             return self._copy(template, path)
@@ -259,10 +259,6 @@ class NamespaceLoader:
 
 def _is_mutable(value: Any) -> bool:
     return type(value) not in ATOMS and not isinstance(value, tuple)
-
-
-def _is_optimizer(value: Any) -> bool:
-    return hasattr(value, "param_groups")
 
 
 def _has_shape_of(live: Any, saved: Any) -> bool:

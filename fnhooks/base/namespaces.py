@@ -233,7 +233,11 @@ class Origins:
         addresses: dict[int, Address] = {}
         for path, value in self.state_objects().items():
             addresses.setdefault(id(value), ("state", path, ()))
-        kept = {origin: value for value in values.values() if (origin := self.path_of(value))}
+        kept = {}
+        for value in values.values():
+            origin = self.path_of(value)
+            if origin:
+                kept[origin] = value
         for root, by_path in (("kept", kept), ("saved", values)):
             for path, value in by_path.items():
                 if _has_identity(value):

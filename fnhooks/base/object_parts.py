@@ -16,6 +16,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import nn
 
+from fnhooks.base.kinds import is_optimizer
+
 KeyPath: TypeAlias = tuple[Any, ...]
 # For each submodule its `training`, and for each tensor its `requires_grad` and its dtype.
 Modes: TypeAlias = dict[KeyPath, Any]
@@ -34,7 +36,8 @@ def find(holder: Any, identify: Callable[[KeyPath, Any], _Found | None]) -> dict
     for parent_keys, parent in queue:
         for key, part in _direct_parts(parent):
             keys = (*parent_keys, key)
-            if (identity := identify(keys, part)) is not None:
+            identity = identify(keys, part)
+            if identity is not None:
                 found[keys] = identity
             elif id(part) not in opened_ids and len(queue) < _MAX_PARTS:
                 opened_ids.add(id(part))
@@ -158,7 +161,7 @@ def is_lazy(value: Any) -> bool:
 
 def can_load(first: Any, replacement: Any) -> bool:
     """Whether a module or an optimizer can load the state of another one of its class."""
-    if hasattr(first, "param_groups"):
+    if is_optimizer(first):
         return _group_sizes(first) == _group_sizes(replacement)
     if not isinstance(first, nn.Module) or _shapes(first) == _shapes(replacement):
         return True

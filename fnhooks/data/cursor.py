@@ -153,18 +153,20 @@ class Cursor:
         if fingerprints.has_unread_leaves(fingerprint) and not loaders.is_in_memory(self.data):
             self.recent_batches[1] = fingerprints.with_attributes(batch)
 
+    def _extras_for_replay(self) -> dict[str, Any]:
+        if self.length == 1:  # An epoch of one batch is never replayed.
+            return {}
+        return self.data_parts.copy_extras(include_large=self._is_saved)
+
     def begin_pass(self, set_epoch_in_wrappers: bool = True) -> Iterator[Any]:
         """Record how things stand, call `set_epoch`, and make the pass's iterator."""
         if not loaders.is_in_memory(self.data):
-            has_middle = self.length != 1  # Otherwise it is never replayed.
             self.epoch_start = EpochStart(
                 rng_states=self.data_parts.capture_rng(global_states=rng.capture()),
                 workers_started=self._workers_started(),
                 set_epoch_in_wrappers=set_epoch_in_wrappers,
                 sampler_state=self.sampler_watch.capture(),
-                extras=self.data_parts.copy_extras(include_large=self._is_saved)
-                if has_middle
-                else {},
+                extras=self._extras_for_replay(),
             )
             with self.around_set_epoch:
                 epochs.set_epoch(self.data, self.data_parts, self.epoch, set_epoch_in_wrappers)

@@ -40,7 +40,7 @@ _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
 # Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
 # data is seen to use is copied whatever its size.
 _MAX_EXTRA_BYTES = 2**21
-_MAX_LEAVES_CHECKED = 1024
+_WIDTH_OF_LAZY_CHECK = 1024  # So many items of each container are searched for a lazy tensor.
 _NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
 
@@ -66,11 +66,11 @@ class DataParts:
         model_ids = {id(model) for model in by_name(state.model).values()}
         reached = _walk_deep(searched, graph, skipped_ids=model_ids)
         self._used = graph.neighbours()  # Held, so that no other object is given one of their ids.
-        # A checkpoint need not hold those inside an iterator, since a replay brings them back.
-        self._inner_generators = _generators_of_loaders(reached)
+        # A checkpoint need not hold the generators inside an iterator, since a replay brings them
+        # back. An evaluation puts them back, unless a thread may draw from them at any time.
         has_pool = any(issubclass(type(value), Executor) for value in self._used)
-        if has_pool or any(map(_is_thread_or_queue, self._used)):
-            self._inner_generators = []  # A thread may draw from them at any time.
+        may_draw_at_any_time = has_pool or any(map(_is_thread_or_queue, self._used))
+        self._inner_generators = [] if may_draw_at_any_time else _generators_of_loaders(reached)
         self._used_ids = {id(value) for value in self._used} - {id(data)}
         self.origins = namespaces.Origins()  # The run puts its own here.
         self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
@@ -150,7 +150,7 @@ class DataParts:
         states = valmap(extras.state_of, self._extras)
         copies = {}
         for name, state in states.items():
-            if any(map(nn.parameter.is_lazy, nested.leaves(state, _MAX_LEAVES_CHECKED))):
+            if any(map(nn.parameter.is_lazy, nested.leaves(state, _WIDTH_OF_LAZY_CHECK))):
                 continue  # A lazy module has nothing to copy before its first forward pass.
             is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
             if is_small or (include_large and self._is_seen_to_use(self._extras[name])):

@@ -49,8 +49,10 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
         return
     data_parts = cursor.data_parts
     has_loader_state = cursor.is_stateful and target.loader_state is not None
-    if target.batches_taken and (message := _inexact_setting(cursor, has_loader_state)):
-        status.suspect(message)
+    if target.batches_taken:
+        message = _inexact_setting(cursor, has_loader_state)
+        if message:
+            status.suspect(message)
 
     with rng.preserved(), data_parts.extras_preserved():
         for loader in data_parts.loaders:

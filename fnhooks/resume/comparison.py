@@ -95,6 +95,11 @@ class Comparison:
                 removed.append(name)
         return removed
 
+    def excuse_other_rates(self) -> None:
+        """A branch's own rates differ from those in the parent's resume trace. That is no fault."""
+        status = context_of(self.scope).resume_status
+        status.reason_for_other_rates = "the branch has a schedule of its own"
+
     def groups_of_dropped_functions(self) -> list[optim.ParamGroup]:
         """The groups that are still scaled by a rate function which the script no longer has."""
         groups = []

@@ -20,7 +20,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fnhooks.base import ranks
 from fnhooks.base.messages import logger
-from fnhooks.context import context_of
 from fnhooks.resume import optimizer_settings, scheduler_replay
 from fnhooks.resume.comparison import Comparison
 from fnhooks.state import State
@@ -51,8 +50,7 @@ def settle_in_branch(comparison: Comparison) -> None:
             if ranks.is_main():
                 logger.info("fnhooks: %s has a new function, and counts from the branch", name)
         elif is_new:
-            status = context_of(comparison.scope).resume_status
-            status.reason_for_other_rates = "the branch has a schedule of its own"
+            comparison.excuse_other_rates()
             _advise_at_first_step(
                 comparison,
                 name,

@@ -23,9 +23,8 @@ def set_first_rates(scheduler: Any) -> None:
     """Set the first rates of a scheduler that has not been stepped, as its constructor did."""
     parts = optim.inner_schedulers(scheduler)
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        for group, rate in zip(
-            scheduler.optimizer.param_groups, _base_rates(scheduler), strict=False
-        ):
+        groups = scheduler.optimizer.param_groups
+        for group, rate in zip(groups, _base_rates(scheduler), strict=False):
             optim.set_group_value(group, "lr", optim.rate_value(rate))
         set_first_rates(parts[0])
     elif parts:

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.base import arguments
-from fnhooks.base.kinds import by_name
+from fnhooks.base.kinds import by_name, is_optimizer
 from fnhooks.state import State
 from fnhooks.wrappers import optim
 
@@ -62,7 +62,7 @@ def schedulers(state: State) -> dict[str, Any]:
 
 def is_scheduler(value: Any) -> bool:
     steps_an_optimizer = hasattr(value, "optimizer") and callable(getattr(value, "step", None))
-    return steps_an_optimizer and not hasattr(value, "param_groups")  # A wrapped optimizer has.
+    return steps_an_optimizer and not is_optimizer(value)  # A wrapped optimizer has both too.
 
 
 def settings_of(state: State) -> dict[str, Settings]:

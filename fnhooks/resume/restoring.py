@@ -181,6 +181,10 @@ def roll_back_objects(
     _load_extras(state, saved, extra_names, context.extra_origins, untouched_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
+    _advise_of_nan_left(state, untouched_ids)
+
+
+def _advise_of_nan_left(state: State, untouched_ids: Collection[int]) -> None:
     for name, extra in state.extras.items():
         if id(extra) in untouched_ids and _holds_nan(extra):
             logger.warning(

@@ -57,8 +57,8 @@ def settle(comparison: Comparison, retune: bool) -> dict[str, Settings]:
     if comparison.is_branch and not retune:
         lambda_schedules.settle_in_branch(comparison)
     _hand_over_starts(comparison)
-    if comparison.is_branch:
-        _excuse_other_rates(comparison)
+    if comparison.is_branch and _may_have_own_schedule(comparison):
+        comparison.excuse_other_rates()
 
     if retune:
         retuning.apply(comparison, changes)
@@ -103,13 +103,12 @@ def _hand_over_starts(comparison: Comparison) -> None:
                 starts[name] = inherited[0]
 
 
-def _excuse_other_rates(comparison: Comparison) -> None:
-    """A branch's own rates differ from those in the parent's resume trace, and that is no fault."""
-    context = context_of(comparison.scope)
+def _may_have_own_schedule(comparison: Comparison) -> bool:
+    if comparison.replaced:
+        return True
     # A run that only saves nothing may well be the same script, so its function is still checked.
-    may_have_new_code = context.history.is_branch and _has_schedule_in_code(comparison)
-    if comparison.replaced or may_have_new_code:
-        context.resume_status.reason_for_other_rates = "the branch has a schedule of its own"
+    saves_elsewhere = context_of(comparison.scope).history.is_branch
+    return saves_elsewhere and _has_schedule_in_code(comparison)
 
 
 def _has_schedule_in_code(comparison: Comparison) -> bool:

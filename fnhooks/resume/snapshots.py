@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from fnhooks.base import arguments, namespaces, notes, ranks, rng
-from fnhooks.base.kinds import by_name, modules_by_name
+from fnhooks.base.kinds import by_name, is_optimizer, modules_by_name
 from fnhooks.base.object_parts import KeyPath, of_module
 from fnhooks.context import RunContext
 from fnhooks.resume import bookmarks, unsaved_state
@@ -149,7 +149,7 @@ def objects_by_path(state: State) -> dict[KeyPath, Any]:
 def _parts(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, torch.nn.Module):
         return {naming.plain_name(holder, ".".join(keys)): part for keys, part in of_module(holder)}
-    if hasattr(holder, "param_groups"):
+    if is_optimizer(holder):
         return dict(enumerate(optimizers.parameters(holder)))
     attributes = getattr(holder, "__dict__", {})
     return {name: value for name, value in attributes.items() if namespaces.is_numeric(value)}

@@ -20,7 +20,7 @@ from fnhooks.base import ranks
 from fnhooks.base.kinds import are_equal
 from fnhooks.base.messages import describe
 from fnhooks.run.clock import Clock
-from fnhooks.state import Hook, State, Stop, count_total, replace
+from fnhooks.state import Hook, State, Stop, count_total, with_run_token
 from fnhooks.tree.events import Event
 from fnhooks.tree.plan import GroupNode, HookPass
 from fnhooks.tree.triggers import HookPath
@@ -199,9 +199,7 @@ class Runtime:
 
     def marked(self, state: State) -> State:
         """The state as one of this run's."""
-        if state._run_token is self.token:
-            return state
-        return replace(state, {"_run_token": self.token})
+        return with_run_token(state, self.token)
 
     def enter(self, resource: AbstractContextManager[object]) -> None:
         """Enter `resource` now, and leave it when the run closes."""

@@ -8,7 +8,7 @@ from typing import Any
 from fnhooks.base import arguments
 from fnhooks.base.kinds import is_scalar
 from fnhooks.base.messages import describe, warn
-from fnhooks.state import State, replace
+from fnhooks.state import State, with_run_token
 
 # The loop owns these fields. A hook that changes one gets a warning with this advice.
 _FIELDS_OF_THE_LOOP = {
@@ -38,27 +38,20 @@ def of_hook(result: Any, before: State, name: object) -> tuple[State, bool]:
             "second value, as in `return state.pause(reason), True`"
         )
     _check_counters(state, before, name)
-    return _in_same_run(state, before), stop
+    return with_run_token(state, before._run_token), stop
 
 
 def of_callback(result: Any, before: State, name: object) -> State:
     """The state after a callback of the hook `name`, which has returned something but None."""
     if isinstance(result, State):
         _check_counters(result, before, name)
-        return _in_same_run(result, before)
+        return with_run_token(result, before._run_token)
     fault = f"a callback of {name} must return a State or None, got {describe(result)}"
     is_falsy = type(result) in (bool, int, str, list, tuple, dict) and not result
     if not is_falsy:
         raise TypeError(fault)
     warn(f"{fault}; it counts as None")
     return before
-
-
-def _in_same_run(state: State, before: State) -> State:
-    """A state that is built anew, as by `attrs.evolve`, has lost the token of its run."""
-    if state._run_token is before._run_token:
-        return state
-    return replace(state, {"_run_token": before._run_token})
 
 
 def _check_counters(state: State, before: State, name: object) -> None:
