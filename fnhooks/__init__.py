@@ -1,6 +1,5 @@
 """Functional hooks for everything that happens around a PyTorch training step."""
 
-from fnhooks import legacy as _legacy
 from fnhooks.base.ranks import gather
 from fnhooks.base.resume_status import InexactResume
 from fnhooks.base.version import __version__ as __version__
@@ -59,8 +58,6 @@ from fnhooks.training.rates import lr_schedule
 from fnhooks.training.spikes import on_spike
 from fnhooks.training.step import backprop
 from fnhooks.tree.triggers import Trigger
-
-_legacy.install()
 
 __all__ = [
     "At",

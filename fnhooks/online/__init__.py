@@ -4,7 +4,6 @@ After HAMLET (Colomer et al., "To Adapt or Not to Adapt?", ICCV 2023). These are
 and all that they remember is in `state.memory`.
 """
 
-from fnhooks import legacy as _legacy
 from fnhooks.data.live import live
 from fnhooks.online.adapting import (
     Adaptation,
@@ -16,8 +15,6 @@ from fnhooks.online.adapting import (
 )
 from fnhooks.online.frames import frame_rate
 from fnhooks.online.streams import paired
-
-_legacy.install(online=True)
 
 __all__ = [
     "Adaptation",
