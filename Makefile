@@ -38,7 +38,7 @@ test-oldest test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST)
 
 test-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
-	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python -m pytest -q tests/storage/test_stores.py
+	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python -m pytest -q tests/checkpoints/storage/test_stores.py
 
 bench-seaweedfs: $(VENV)/.dev .venv-seaweedfs/bin/weed
 	S3_SERVER=$(CURDIR)/.venv-seaweedfs/bin/weed $(BIN)/python benchmarks/uploads.py

@@ -1,9 +1,9 @@
 """Functional hooks for everything that happens around a PyTorch training step."""
 
-from fnhooks.base.ranks import gather
-from fnhooks.base.resume_status import InexactResume
-from fnhooks.base.version import __version__ as __version__
-from fnhooks.checkpoints import checkpoint, restore_best, save_best
+from fnhooks.checkpoints.hooks import checkpoint, restore_best, save_best
+from fnhooks.checkpoints.loading import load_weights
+from fnhooks.checkpoints.rolling_back import roll_back
+from fnhooks.checkpoints.storage.files import DamagedFile
 from fnhooks.combinators import (
     at,
     at_end,
@@ -31,33 +31,33 @@ from fnhooks.control.stops import (
     stop_on_file,
 )
 from fnhooks.control.watchdog import watchdog
-from fnhooks.current import emit
 from fnhooks.data.feed import Group
 from fnhooks.data.live import live
+from fnhooks.data.resume_status import InexactResume
+from fnhooks.engine.previews import preview
+from fnhooks.engine.ranks import gather
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.triggers import Trigger
 from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
+from fnhooks.logs.pace import eta, throughput
+from fnhooks.logs.profiling import profile, time_report
+from fnhooks.logs.progress import progress_bar
+from fnhooks.logs.rows import log
+from fnhooks.logs.sinks import console, jsonl, tensorboard, wandb, wandb_upload
 from fnhooks.loop import Run, fit, running
-from fnhooks.previews import preview
-from fnhooks.recovery import roll_back
-from fnhooks.reports.logs import log
-from fnhooks.reports.means import mean
-from fnhooks.reports.pace import eta, throughput
-from fnhooks.reports.profiling import profile, time_report
-from fnhooks.reports.progress import progress_bar
-from fnhooks.reports.record import run_record
-from fnhooks.reports.sinks import console, jsonl, tensorboard, wandb, wandb_upload
-from fnhooks.run.scope import Scope, managed
+from fnhooks.runs.record import run_record
 from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
 from fnhooks.state import Best, Hook, State, Timing
-from fnhooks.storage.files import DamagedFile
-from fnhooks.storage.loading import load_weights
 from fnhooks.training.averaging import ema
 from fnhooks.training.counting import count
 from fnhooks.training.devices import to_device
+from fnhooks.training.emitting import emit
 from fnhooks.training.evaluation import average
+from fnhooks.training.means import mean
 from fnhooks.training.rates import lr_schedule
 from fnhooks.training.spikes import on_spike
 from fnhooks.training.step import backprop
-from fnhooks.tree.triggers import Trigger
+from fnhooks.version import __version__ as __version__
 
 __all__ = [
     "At",

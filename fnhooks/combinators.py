@@ -18,8 +18,11 @@ from typing import Any, SupportsInt
 
 import attrs
 
-from fnhooks.base import arguments
-from fnhooks.base.messages import describe
+from fnhooks.engine import arguments, conditions, fractions
+from fnhooks.engine.events import EVERY_EVENT, NO_EVENT, START, Event
+from fnhooks.engine.messages import describe
+from fnhooks.engine.spec import factory, spec_of
+from fnhooks.engine.triggers import HookGroup, Trigger, check_is_hook, flatten_chains
 from fnhooks.schedules import (
     MAX_LISTED_STEPS,
     At,
@@ -31,10 +34,6 @@ from fnhooks.schedules import (
     ordered_steps,
 )
 from fnhooks.state import Hook, Predicate, State
-from fnhooks.tree import conditions, fractions
-from fnhooks.tree.events import EVERY_EVENT, NO_EVENT, START, Event
-from fnhooks.tree.spec import factory, spec_of
-from fnhooks.tree.triggers import HookGroup, Trigger, check_is_hook, flatten_chains
 
 
 def chain(*hooks: Hook) -> Hook:

@@ -13,16 +13,16 @@ from typing import Any, Protocol
 import attrs
 import torch
 
-from fnhooks.base.namespaces import Origins
-from fnhooks.base.resume_status import ResumeStatus
+from fnhooks.checkpoints.resume.history import History
+from fnhooks.checkpoints.storage.folders import RunFolders
+from fnhooks.checkpoints.storage.frozen_parameters import Checksums
 from fnhooks.data.feed import BatchRecorder, Feed
-from fnhooks.metrics import StepValues
-from fnhooks.run.scope import Scope
+from fnhooks.data.resume_status import ResumeStatus
+from fnhooks.engine.scope import Scope
+from fnhooks.engine.triggers import Trigger
+from fnhooks.extras.namespaces import Origins
 from fnhooks.state import State
-from fnhooks.storage.folders import RunFolders
-from fnhooks.storage.frozen_parameters import Checksums
-from fnhooks.storage.history import History
-from fnhooks.tree.triggers import Trigger
+from fnhooks.training.metrics import StepValues
 
 
 class OpenLog(Protocol):

@@ -9,21 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks import metrics
-from fnhooks.base import arguments, ranks
-from fnhooks.base.kinds import are_equal
-from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
-from fnhooks.current import collecting, current_context, warn_once
-from fnhooks.metrics import Mode
-from fnhooks.reports import logs
-from fnhooks.run.scope import Scope
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import are_equal
+from fnhooks.engine.messages import warn
+from fnhooks.engine.scope import Scope
+from fnhooks.engine.spec import HookSpec, factory
+from fnhooks.logs import rows
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
-from fnhooks.training import eval_results
+from fnhooks.training import eval_results, metrics
 from fnhooks.training.deciding import last_step_was_skipped, read_to_decide
+from fnhooks.training.emitting import collecting, current_context, warn_once
 from fnhooks.training.evaluation import eval_context, eval_weights, seeded
-from fnhooks.tree.spec import HookSpec, factory
+from fnhooks.training.metrics import Mode
 from fnhooks.wrappers import parallel, workers
 
 
@@ -103,12 +102,12 @@ class _Evaluator:
         if scope is not None and context.logs and values:
             # A log may stand later in the chain, so only its end shows whether these got a row.
             check = functools.partial(
-                logs.advise_if_not_logged, context, list(values), scope.triggers
+                rows.advise_if_not_logged, context, list(values), scope.triggers
             )
             scope.defer(check, last=True)
         # An array that a log draws as an image or a histogram is not split into its elements.
         not_drawn = {
-            name: value for name, value in values.items() if not logs.is_drawn(context, name)
+            name: value for name, value in values.items() if not rows.is_drawn(context, name)
         }
         per_class = eval_results.by_class(not_drawn)
         return state.record(metrics.to_host(per_class | values)), False

@@ -14,23 +14,21 @@ from typing import Any, Generic, Literal, Self, SupportsFloat, SupportsInt, Type
 
 import attrs
 
-from fnhooks import current
-from fnhooks.base import arguments, ranks
-from fnhooks.base.kinds import by_name, modules_by_name
-from fnhooks.base.messages import noting, warn
+from fnhooks.checkpoints.resume.resuming import Resumption
+from fnhooks.checkpoints.storage import optimizers, stores
 from fnhooks.combinators import chain
 from fnhooks.context import context_of
 from fnhooks.data import loaders
 from fnhooks.data.feed import BatchT, Data, Feed
-from fnhooks.resume.resuming import Resumption
-from fnhooks.run import opening, phases
-from fnhooks.run.clock import Clock
-from fnhooks.run.runtime import NO_BATCH, Limits, Phase, Runtime
-from fnhooks.run.scope import Scope, call_within, note_if_training
+from fnhooks.engine import arguments, opening, phases, ranks, results
+from fnhooks.engine.clock import Clock
+from fnhooks.engine.kinds import by_name, modules_by_name
+from fnhooks.engine.messages import noting, warn
+from fnhooks.engine.plan import open_scopes
+from fnhooks.engine.runtime import NO_BATCH, Limits, Phase, Runtime
+from fnhooks.engine.scope import Scope, call_within, note_if_training
 from fnhooks.state import Hook, ModelT, OptimizerT, State, checked_budgets, frozen_metrics
-from fnhooks.storage import optimizers, stores
-from fnhooks.tree import results
-from fnhooks.tree.plan import open_scopes
+from fnhooks.training import emitting
 from fnhooks.wrappers import distributed, optim
 
 Resume: TypeAlias = arguments.PathLike | Sequence[arguments.PathLike] | None
@@ -365,7 +363,7 @@ class Run(Generic[ModelT, OptimizerT]):
         """
         if self._run.phase != Phase.TRAINING or self._needs_data:
             raise RuntimeError(self._why_no_step())
-        current.assign_emitted(self._scope)
+        emitting.assign_emitted(self._scope)
         try:
             return call_within(self._scope, self._finish_step, result)
         except BaseException as error:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, SupportsInt, TypeAlias
 
 import attrs
 
-from fnhooks.base import arguments, ranges
+from fnhooks.engine import arguments, ranges
 
 Steps: TypeAlias = SupportsInt | Iterable[SupportsInt]
 

@@ -29,10 +29,10 @@ import attrs
 from torch import nn
 from typing_extensions import TypeVar
 
-from fnhooks.base import arguments
-from fnhooks.base.frozen import FrozenDict, freeze, with_item
-from fnhooks.base.kinds import has_state_dict, is_generator
-from fnhooks.base.messages import describe, warn
+from fnhooks.engine import arguments
+from fnhooks.engine.frozen import FrozenDict, freeze, with_item
+from fnhooks.engine.kinds import has_state_dict, is_generator
+from fnhooks.engine.messages import describe, warn
 
 ModelT = TypeVar("ModelT", covariant=True, default=Any)
 OptimizerT = TypeVar("OptimizerT", covariant=True, default=Any)

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.serialization import config
 
 import fnhooks as fh
-from fnhooks.base import ranks
+from fnhooks.engine import ranks
 
 SCENARIOS = {}
 MESH = None  # 2 x 2, from the start of the job on.

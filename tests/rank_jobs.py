@@ -52,7 +52,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
 from fnhooks import online
-from fnhooks.base import ranks
+from fnhooks.engine import ranks
 from fnhooks.testing import check_resume
 from fnhooks.wrappers import distributed
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import Clock, NoLength, end_at, fired, noting, passing_on, pause_at, run
 
 import fnhooks as fh
+from fnhooks.engine import conditions
+from fnhooks.engine import triggers as tree
 from fnhooks.testing import schedules, triggers
-from fnhooks.tree import conditions
-from fnhooks.tree import triggers as tree
 
 EPOCH = 4
 

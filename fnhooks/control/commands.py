@@ -11,12 +11,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fnhooks import metrics
-from fnhooks.base import arguments, ranks
-from fnhooks.base.messages import logger
 from fnhooks.combinators import declare
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.messages import logger
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import factory
+from fnhooks.training import metrics
 
 # What filling in the arguments, or running the program, may raise. None of it ends the training.
 _FAILURES = (OSError, LookupError, ValueError, TypeError, subprocess.SubprocessError)

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.messages import describe, warn
 from fnhooks.control.stops import take_flag_file
-from fnhooks.run.scope import Scope, managed
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import factory
+from fnhooks.wrappers import rng
 
 
 @factory

@@ -18,13 +18,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.base.messages import warn
 from fnhooks.context import context_of
 from fnhooks.control.stops import warn_if_nothing_saves
-from fnhooks.run.phases import LOOP_WAS_LEFT
-from fnhooks.run.scope import Scope, managed
+from fnhooks.engine.messages import warn
+from fnhooks.engine.phases import LOOP_WAS_LEFT
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory, no_op
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import factory, no_op
 
 # For each signal, the outermost open run that pauses on it. A run inside another run's evaluation
 # must finish, or the outer run would save a cut-short result. So the signal stays with the outer

@@ -10,13 +10,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from fnhooks.base import arguments
-from fnhooks.base.messages import warn
 from fnhooks.combinators import declare
 from fnhooks.context import context_of
-from fnhooks.run.scope import Scope, managed
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import warn
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
-from fnhooks.tree.spec import factory
 
 
 @factory

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fnhooks.base import alarm, arguments
 from fnhooks.combinators import chain, declare
-from fnhooks.run.scope import Scope, managed
+from fnhooks.engine import alarm, arguments
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook
-from fnhooks.tree.spec import factory
 
 
 @factory

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.base import fingerprints
-from fnhooks.base.fingerprints import Fingerprint
-from fnhooks.base.resume_status import EXTRAS_REMEDY, ResumeStatus
+from fnhooks.data import fingerprints
+from fnhooks.data.fingerprints import Fingerprint
 from fnhooks.data.positions import EpochStart, Position
+from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 
 _ANOTHER_FIRST_BATCH = (
     "the epoch begins with another batch than it did. Either the data has changed, or it draws on "

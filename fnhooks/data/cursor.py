@@ -24,13 +24,13 @@ from typing import Any
 
 import attrs
 
-from fnhooks.base import fingerprints, nested, rng
-from fnhooks.data import epochs, loaders
+from fnhooks.data import epochs, fingerprints, loaders
 from fnhooks.data.discovery import DataParts
 from fnhooks.data.positions import EpochStart, Position, Prefetch, RngStates, Sharding
 from fnhooks.data.sampler_state import SamplerWatch
+from fnhooks.engine import nested
 from fnhooks.state import State
-from fnhooks.wrappers import workers
+from fnhooks.wrappers import rng, workers
 
 END: Any = object()  # What a fetch gives at the end of a pass. None may be a batch.
 

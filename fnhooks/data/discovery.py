@@ -27,13 +27,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from fnhooks.base import extras, namespaces, nested, rng
-from fnhooks.base.kinds import by_name, is_generator
-from fnhooks.base.namespace_loading import NamespaceLoader
 from fnhooks.data import loaders
 from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
 from fnhooks.data.positions import RngStates
+from fnhooks.engine import nested
+from fnhooks.engine.kinds import by_name, is_generator
+from fnhooks.extras import namespaces, stateful
+from fnhooks.extras.namespace_loading import NamespaceLoader
 from fnhooks.state import State
+from fnhooks.wrappers import rng
 
 _STOCK_ATTRIBUTES = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
@@ -91,7 +93,7 @@ class DataParts:
         if id(extra) in self._used_ids and not isinstance(extra, nn.Module | DataLoader):
             return True
         # The search may miss a use, so an extra that is a generator or a namespace always counts.
-        return extras.is_generator_or_namespace(extra)
+        return stateful.is_generator_or_namespace(extra)
 
     def search_again(self) -> None:
         """Look for generators that have been made or replaced since the last search."""
@@ -147,14 +149,14 @@ class DataParts:
 
     def copy_extras(self, include_large: bool = True) -> dict[str, Any]:
         """A copy of the state of each extra that the data uses, or that is small and it may use."""
-        states = valmap(extras.state_of, self._extras)
+        states = valmap(stateful.state_of, self._extras)
         copies = {}
         for name, state in states.items():
             if any(map(nn.parameter.is_lazy, nested.leaves(state, _WIDTH_OF_LAZY_CHECK))):
                 continue  # A lazy module has nothing to copy before its first forward pass.
             is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
             if is_small or (include_large and self._is_seen_to_use(self._extras[name])):
-                copies[name] = extras.deep_copy(state)
+                copies[name] = stateful.deep_copy(state)
             else:
                 del self._extras[name]
         notes = self.origins.notes_on(self._extras)
@@ -178,11 +180,11 @@ class DataParts:
         for name, extra in self._extras.items():
             if name not in states:
                 continue
-            state = extras.deep_copy(states[name])
+            state = stateful.deep_copy(states[name])
             if namespaces.is_namespace(extra) and (name,) in notes.kinds:
                 loader.load(name, extra, state)
             else:
-                extras.load(extra, state)
+                stateful.load(extra, state)
 
 
 class SearchResult(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from fnhooks.base import arguments
-from fnhooks.base.messages import warn
 from fnhooks.data import discovery, loaders
 from fnhooks.data.discovery import DataParts
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import warn
 
 
 def set_epoch(data: Any, data_parts: DataParts, epoch: int, in_wrappers: bool) -> None:

@@ -18,14 +18,15 @@ from typing import Any, Protocol, TypeAlias
 import attrs
 from typing_extensions import TypeVar
 
-from fnhooks.base import fingerprints, nested, ranks, rng
-from fnhooks.base.messages import warn
-from fnhooks.data import loaders
+from fnhooks.data import fingerprints, loaders
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Prefetch
-from fnhooks.run.runtime import EpochBoundary
-from fnhooks.run.scope import Scope
+from fnhooks.engine import nested, ranks
+from fnhooks.engine.messages import warn
+from fnhooks.engine.runtime import EpochBoundary
+from fnhooks.engine.scope import Scope
 from fnhooks.state import State, Stop
+from fnhooks.wrappers import rng
 
 _RAN_OUT = Stop(False, "the data ran out: it is a one-shot iterator")
 

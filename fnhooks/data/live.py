@@ -6,8 +6,8 @@ import queue
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from fnhooks.base.messages import describe
 from fnhooks.data.loaders import Stream
+from fnhooks.engine.messages import describe
 
 
 class _Live(Stream):

@@ -23,10 +23,10 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fnhooks.base import ranks
-from fnhooks.base.kinds import has_state_dict
-from fnhooks.base.messages import describe, warn
 from fnhooks.data.positions import Sharding
+from fnhooks.engine import ranks
+from fnhooks.engine.kinds import has_state_dict
+from fnhooks.engine.messages import describe, warn
 
 
 class Stream:

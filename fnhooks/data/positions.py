@@ -29,7 +29,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
-from fnhooks.base.fingerprints import Fingerprint
+from fnhooks.data.fingerprints import Fingerprint
 
 # The key in a checkpoint of each field that is not stored under its own name.
 _STORED_KEYS = {

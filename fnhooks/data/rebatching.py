@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import attrs
 
-from fnhooks.base import ranks
-from fnhooks.base.resume_status import ResumeStatus
 from fnhooks.data import loaders
 from fnhooks.data.cursor import Cursor
 from fnhooks.data.positions import Position, Sharding
+from fnhooks.data.resume_status import ResumeStatus
+from fnhooks.engine import ranks
 
 _RANKS_CHANGED = "the number of ranks has changed"
 

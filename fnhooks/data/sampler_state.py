@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 from toolz import valmap
 from torch.utils.data import IterableDataset, Subset
 
-from fnhooks.base.fingerprints import digest, is_on_host
-from fnhooks.base.kinds import has_state_dict
-from fnhooks.base.resume_status import EXTRAS_REMEDY
+from fnhooks.data.fingerprints import digest, is_on_host
 from fnhooks.data.positions import SamplerState
+from fnhooks.data.resume_status import EXTRAS_REMEDY
+from fnhooks.engine.kinds import has_state_dict
 
 # Checkpoints store both of these.
 _LONG_LIVED_ITERATOR = "an iterator that outlasts a pass"  # The summary of such an attribute.

@@ -25,14 +25,14 @@ from typing import Any
 import attrs
 from torch.utils.data import DataLoader
 
-from fnhooks.base import alarm, ranks, rng
-from fnhooks.base.bars import best_effort_stderr, tqdm_class
-from fnhooks.base.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.data import batch_indices, loaders
 from fnhooks.data.batch_checks import check_first_batch, checking_recent_batches
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Position, Prefetch, SamplerState
-from fnhooks.wrappers import workers
+from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
+from fnhooks.engine import alarm, ranks
+from fnhooks.engine.bars import best_effort_stderr, tqdm_class
+from fnhooks.wrappers import rng, workers
 
 _LONG_REPLAY_SECONDS = 60
 _REPLAY_FAILED = (

@@ -37,11 +37,11 @@ from fnhooks import (
     to_device,
     when,
 )
-from fnhooks.base import arguments, ranks
-from fnhooks.base.kinds import by_name, is_scalar
-from fnhooks.metrics import MissingMetric, as_double, to_host
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import by_name, is_scalar
+from fnhooks.engine.spec import factory
+from fnhooks.training.metrics import MissingMetric, as_double, to_host
 from fnhooks.training.rates import chosen_optimizers
-from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim
 
 # Keys in `state.memory`. Checkpoints store them, and the keys of the three dicts below too.

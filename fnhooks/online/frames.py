@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fnhooks.base import arguments
+from fnhooks.checkpoints.storage import folders
 from fnhooks.combinators import declare
-from fnhooks.run.scope import Scope, managed
+from fnhooks.engine import arguments
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory, no_op
 from fnhooks.state import Hook, State
-from fnhooks.storage import folders
-from fnhooks.tree.spec import factory, no_op
 
 FPS = "fps"
 FPS_STD = "fps_std"

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fnhooks.base.messages import describe
-from fnhooks.current import current_context
 from fnhooks.data import loaders, rebatching, seeking
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Position
+from fnhooks.engine.messages import describe
+from fnhooks.training.emitting import current_context
 
 
 def paired(target: Iterable[Any], source: Iterable[Any]) -> Iterable[tuple[Any, Any]]:

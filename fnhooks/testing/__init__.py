@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fnhooks.base import arguments
+from fnhooks.engine import arguments
 from fnhooks.testing.replays import replay
 from fnhooks.testing.resumes import check_resume
 

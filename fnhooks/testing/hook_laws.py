@@ -22,14 +22,15 @@ from hypothesis import strategies as st
 from toolz import valmap
 
 import fnhooks as fh
-from fnhooks.base import arguments, rng
-from fnhooks.base.messages import describe
-from fnhooks.storage import folders, stores
-from fnhooks.storage.encoding import Encoder
+from fnhooks.checkpoints.storage import folders, stores
+from fnhooks.checkpoints.storage.encoding import Encoder
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import describe
+from fnhooks.engine.spec import no_op
 from fnhooks.testing import traces
 from fnhooks.testing.replays import Rows, rows_by_step, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves
-from fnhooks.tree.spec import no_op
+from fnhooks.wrappers import rng
 
 _STEPS_PER_EPOCH = 7
 

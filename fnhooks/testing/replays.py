@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fnhooks as fh
-from fnhooks.base import arguments
-from fnhooks.base.messages import warn
-from fnhooks.metrics import MissingMetric
-from fnhooks.reports import jsonlines
-from fnhooks.tree.spec import no_op
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import warn
+from fnhooks.engine.spec import no_op
+from fnhooks.logs import jsonlines
+from fnhooks.training.metrics import MissingMetric
 
 Rows = Mapping[int, Mapping[str, Any]]  # By step, the metrics of that step.
 

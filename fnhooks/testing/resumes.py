@@ -23,15 +23,15 @@ from typing import Any, NamedTuple, SupportsInt
 import attrs
 
 import fnhooks as fh
-from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.kinds import by_name
-from fnhooks.base.messages import logger, warn
+from fnhooks.checkpoints.storage import files, folders, stores
 from fnhooks.context import context_of
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import by_name
+from fnhooks.engine.messages import logger, warn
 from fnhooks.online.frames import FPS, FPS_STD
 from fnhooks.state import has_ended
-from fnhooks.storage import files, folders, stores
 from fnhooks.testing import traces
-from fnhooks.wrappers import distributed
+from fnhooks.wrappers import distributed, rng
 
 Train = Callable[[fh.Hook, Path], object]
 

@@ -25,8 +25,8 @@ from typing import NoReturn
 from hypothesis import strategies as st
 
 import fnhooks as fh
-from fnhooks.base import arguments
-from fnhooks.base.messages import describe
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import describe
 from fnhooks.testing.strategies import for_all, near_round_numbers
 
 _FARTHEST_STEP = 10**10

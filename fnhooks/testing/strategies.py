@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
 import fnhooks as fh
-from fnhooks.base import arguments
+from fnhooks.engine import arguments
 
 T = TypeVar("T")
 

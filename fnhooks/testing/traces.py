@@ -24,9 +24,10 @@ import torch
 from toolz import valmap
 
 import fnhooks as fh
-from fnhooks.base import fingerprints, notes
-from fnhooks.base.kinds import by_name
-from fnhooks.storage import weights
+from fnhooks.checkpoints.storage import weights
+from fnhooks.data import fingerprints
+from fnhooks.engine import notes
+from fnhooks.engine.kinds import by_name
 from fnhooks.wrappers import optim, tensors
 
 Values: TypeAlias = Mapping[str, Mapping[Any, Any]]  # By kind, and then by name.

@@ -19,12 +19,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
-from fnhooks import metrics
-from fnhooks.base import arguments, ranks
-from fnhooks.base.frozen import freeze
-from fnhooks.base.kinds import is_scalar
-from fnhooks.current import collecting, emit
-from fnhooks.metrics import BatchTotal, MetricWeights
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.frozen import freeze
+from fnhooks.engine.kinds import is_scalar
+from fnhooks.training import metrics
+from fnhooks.training.emitting import collecting, emit
+from fnhooks.training.metrics import BatchTotal, MetricWeights
 from fnhooks.wrappers import distributed, parallel
 
 # `backward(batch, number of batches, loss factor or None)` runs the forward and the backward pass

@@ -27,15 +27,15 @@ from toolz import valfilter, valmap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from fnhooks import metrics
-from fnhooks.base import arguments
-from fnhooks.base.extras import LoadsInPlace, OptionalExtra, can_copy_into
-from fnhooks.base.kinds import by_name
-from fnhooks.base.messages import describe
-from fnhooks.run.scope import Scope, managed
+from fnhooks.checkpoints.storage import weights
+from fnhooks.engine import arguments
+from fnhooks.engine.kinds import by_name
+from fnhooks.engine.messages import describe
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
+from fnhooks.extras.stateful import LoadsInPlace, OptionalExtra, can_copy_into
 from fnhooks.state import Hook, State
-from fnhooks.storage import weights
-from fnhooks.tree.spec import factory
+from fnhooks.training import metrics
 from fnhooks.wrappers import naming, nesting, parallel, tensors
 
 _NOT_STARTED = -1  # As `n_averaged`. A checkpoint that holds the average overwrites it.

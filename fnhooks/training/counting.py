@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from toolz import isdistinct
 
-from fnhooks.base import arguments, fingerprints, ranks
-from fnhooks.base.messages import warn
 from fnhooks.combinators import chain, declare
-from fnhooks.current import warn_once
+from fnhooks.data import fingerprints
 from fnhooks.data.feed import Group
-from fnhooks.run.scope import Scope, managed
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.messages import warn
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, count_key, count_start_key
-from fnhooks.tree.spec import factory
+from fnhooks.training.emitting import warn_once
 
 
 @factory

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from fnhooks import metrics
-from fnhooks.current import advise_once, current_context
-from fnhooks.metrics import MetricValue
 from fnhooks.state import State
+from fnhooks.training import metrics
+from fnhooks.training.emitting import advise_once, current_context
+from fnhooks.training.metrics import MetricValue
 
 
 def last_step_was_skipped() -> bool:

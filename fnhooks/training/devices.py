@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from fnhooks.base import arguments
-from fnhooks.base.frozen import FrozenDict
+from fnhooks.engine import arguments
+from fnhooks.engine.frozen import FrozenDict
 
 T = TypeVar("T")
 Device = torch.device | str | int

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.base.kinds import modules_by_name
+from fnhooks.engine.kinds import modules_by_name
 from fnhooks.state import State
 
 

@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from fnhooks import metrics
-from fnhooks.base import ranks
-from fnhooks.base.kinds import is_scalar
-from fnhooks.base.messages import describe
+from fnhooks.engine import ranks
+from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.messages import describe
+from fnhooks.training import metrics
 from fnhooks.wrappers import tensors
 
 # Larger arrays are not split into a metric for each element.

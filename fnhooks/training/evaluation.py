@@ -17,19 +17,19 @@ import torch
 from toolz import unique
 from torch import nn
 
-from fnhooks import metrics
-from fnhooks.base import arguments, ranks, rng
-from fnhooks.base.kinds import by_name, is_scalar, modules_by_name
-from fnhooks.base.messages import describe
-from fnhooks.current import advise_once, collecting, current_context
+from fnhooks.checkpoints.storage import optimizers, weights
 from fnhooks.data import loaders
 from fnhooks.data.discovery import DataParts
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import by_name, is_scalar, modules_by_name
+from fnhooks.engine.messages import describe
+from fnhooks.engine.spec import factory
 from fnhooks.state import State
-from fnhooks.storage import optimizers, weights
+from fnhooks.training import metrics
 from fnhooks.training.devices import Device, to_device_async
+from fnhooks.training.emitting import advise_once, collecting, current_context
 from fnhooks.training.eval_results import flattened
-from fnhooks.tree.spec import factory
-from fnhooks.wrappers import optim, parallel, tensors, workers
+from fnhooks.wrappers import optim, parallel, rng, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
 _seed: ContextVar[int | None] = ContextVar("fnhooks.evaluation_seed", default=None)

@@ -23,15 +23,15 @@ from typing import Any, TypeAlias
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnhooks.base import arguments, notes
-from fnhooks.base.fingerprints import is_on_host
-from fnhooks.base.kinds import by_name, has_state_dict
-from fnhooks.base.messages import describe
 from fnhooks.context import context_of
-from fnhooks.run.scope import Scope, managed
+from fnhooks.data.fingerprints import is_on_host
+from fnhooks.engine import arguments, notes
+from fnhooks.engine.kinds import by_name, has_state_dict
+from fnhooks.engine.messages import describe
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.training.deciding import read_to_decide
-from fnhooks.tree.spec import factory
 from fnhooks.wrappers import optim
 
 RateFunction: TypeAlias = Callable[[State, int], float]

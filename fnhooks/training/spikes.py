@@ -20,14 +20,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
-from fnhooks import metrics
-from fnhooks.base import arguments
-from fnhooks.base.frozen import FrozenDict, FrozenList
-from fnhooks.current import warn_once
+from fnhooks.engine import arguments
+from fnhooks.engine.frozen import FrozenDict, FrozenList
+from fnhooks.engine.plan import TriggerCheck
+from fnhooks.engine.triggers import Trigger, TriggerWithMemory
 from fnhooks.state import State, expected_steps
+from fnhooks.training import metrics
 from fnhooks.training.deciding import read_metric
-from fnhooks.tree.plan import TriggerCheck
-from fnhooks.tree.triggers import Trigger, TriggerWithMemory
+from fnhooks.training.emitting import warn_once
 
 _DEFAULT_WINDOW = 128
 _DEFAULT_FACTOR = 6

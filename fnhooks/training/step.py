@@ -17,24 +17,23 @@ from typing import Any
 import attrs
 import torch
 
-from fnhooks import metrics
-from fnhooks.base import arguments, extras, ranks, rng
-from fnhooks.base.kinds import by_name, modules_by_name
-from fnhooks.base.messages import describe, warn
+from fnhooks.checkpoints.resume.snapshots import SCALER_EXTRA
+from fnhooks.checkpoints.storage import optimizers as optimizer_storage
 from fnhooks.context import context_of
-from fnhooks.current import advise_once, collecting, step_values, warn_once
 from fnhooks.data.feed import Group
-from fnhooks.metrics import MetricWeights, StepValues
-from fnhooks.resume import finiteness
-from fnhooks.resume.snapshots import SCALER_EXTRA
-from fnhooks.run.scope import Scope, call_within, note_if_training, scope_of
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import by_name, modules_by_name
+from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.scope import Scope, call_within, note_if_training, scope_of
+from fnhooks.engine.spec import HookSpec, factory
+from fnhooks.extras import stateful
 from fnhooks.state import State
-from fnhooks.storage import optimizers as optimizer_storage
-from fnhooks.training import buffers, eval_mode
+from fnhooks.training import buffers, eval_mode, finiteness, metrics
 from fnhooks.training.accumulation import accumulate_gradients
 from fnhooks.training.devices import Device, to_device_async
-from fnhooks.tree.spec import HookSpec, factory
-from fnhooks.wrappers import parallel
+from fnhooks.training.emitting import advise_once, collecting, step_values, warn_once
+from fnhooks.training.metrics import MetricWeights, StepValues
+from fnhooks.wrappers import parallel, rng
 from fnhooks.wrappers.tensors import all_finite
 
 # So many skipped steps in a row are not due to a bad batch, but to weights that have diverged.
@@ -263,7 +262,7 @@ class _Backprop:
         passes_before_resume = state.step * len(batches)
         for _ in range(min(passes_needed, passes_before_resume)):
             saved_buffers = buffers.save(state)
-            with rng.preserved(), extras.preserved(state.extras), collecting():
+            with rng.preserved(), stateful.preserved(state.extras), collecting():
                 self._forward_backward(state, batches[0])
             buffers.restore(saved_buffers)
 

@@ -26,8 +26,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fnhooks.base import ranks
-from fnhooks.base.kinds import modules_by_name
+from fnhooks.engine import ranks
+from fnhooks.engine.kinds import modules_by_name
 from fnhooks.wrappers import nesting, serialization, tensors
 from fnhooks.wrappers.links import LONG_WAIT, Link
 

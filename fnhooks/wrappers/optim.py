@@ -23,8 +23,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from fnhooks.base import arguments, extras
-from fnhooks.base.fingerprints import is_on_host
+from fnhooks.data.fingerprints import is_on_host
+from fnhooks.engine import arguments
+from fnhooks.extras import stateful
 
 ParamGroup: TypeAlias = dict[str, Any]
 
@@ -61,7 +62,7 @@ def state_of(value: Any) -> Any:
         if is_zero_redundancy(optimizer):
             optimizer.consolidate_state_dict()  # This gathers all the shards on rank 0.
             return value.state_dict() if optimizer.rank == 0 else {}
-    state = extras.state_of(value)
+    state = stateful.state_of(value)
     if isinstance(bare_scheduler(value), LRScheduler):
         return _without_functions(state)
     return state

@@ -12,8 +12,8 @@ from toolz import groupby
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fnhooks.base import ranks
-from fnhooks.base.kinds import modules_by_name
+from fnhooks.engine import ranks
+from fnhooks.engine.kinds import modules_by_name
 from fnhooks.wrappers import nesting, tensors
 
 

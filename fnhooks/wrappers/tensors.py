@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fnhooks.base.fingerprints import bytes_of
+from fnhooks.data.fingerprints import bytes_of
 
 _MAX_CHUNK_WORDS = 2**20  # How many 32-bit words a checksum on a device handles at a time.
 # Two arbitrary odd numbers, which scramble a word's position into its weight in a checksum.

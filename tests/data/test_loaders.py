@@ -9,8 +9,8 @@ from support import Plain, Wrapped, idle, noting, pause_at, run
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset
 
 import fnhooks as fh
-from fnhooks.base import rng
 from fnhooks.data import discovery, object_graph
+from fnhooks.wrappers import rng
 
 
 class Restarts:

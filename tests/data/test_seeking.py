@@ -16,7 +16,7 @@ from support import idle, mse, new_state, noting, pause_at, run, shuffled
 from torch.utils.data import DataLoader
 
 import fnhooks as fh
-from fnhooks.base import fingerprints
+from fnhooks.data import fingerprints
 
 
 @pytest.fixture(autouse=True)

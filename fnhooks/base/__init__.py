@@ -1,1 +1,0 @@
-"""Small helpers for the whole package. They import nothing from outside this folder."""

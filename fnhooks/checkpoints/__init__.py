@@ -1,0 +1,1 @@
+"""Saving a run and its best models, and going on from them."""

@@ -1,0 +1,356 @@
+"""The hooks that write to a run's folder and read from it: checkpoints, and the best model.
+
+`checkpoint` saves all that a resume needs; its work is done in `resume/saving.py`. `save_best` and
+`restore_best` deal in weights alone; `resume/best_files.py` keeps track of their files.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from fnhooks.checkpoints import best_files, loading, saving
+from fnhooks.checkpoints.best_files import BestFiles, FilesToRestore
+from fnhooks.checkpoints.resume import snapshots
+from fnhooks.checkpoints.saving import OnSaved
+from fnhooks.checkpoints.storage import files, folders, frozen_parameters, per_rank, stores, weights
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.combinators import declare
+from fnhooks.context import context_of
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import by_name, modules_by_name
+from fnhooks.engine.messages import logger
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
+from fnhooks.schedules import Schedule
+from fnhooks.state import Best, Hook, State, has_ended
+from fnhooks.training import metrics
+from fnhooks.training.deciding import read_to_decide
+from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
+from fnhooks.training.metrics import MetricValue, Mode
+
+
+@factory
+def checkpoint(
+    folder: arguments.PathLike,
+    *,
+    keep: int | None = 3,
+    final: bool = True,
+    background: bool = False,
+    on_saved: OnSaved = None,
+    milestones: Schedule | None = None,
+    trainable_only: bool = False,
+) -> Hook:
+    """Save all that a resume needs. The save comes after the whole chain, wherever this hook is.
+
+    The hook waits for the device at each save. It waits once more four steps later, to note the
+    losses that a resume checks itself against.
+
+    Args:
+        folder: A path, or a URL such as `s3://bucket/run`. It must hold no other run's checkpoints.
+        keep: How many checkpoints stay; `None` keeps all. A checkpoint whose weights or statistics
+            are not finite never pushes out a finite one.
+        final: Also save when the run ends or pauses, whatever the trigger.
+        background: Let training go on while the file is written. Training waits only for a copy of
+            the tensors on the CPU, whose memory is set aside from the first step on. If the write
+            fails, the error is raised at a later step.
+        on_saved: `on_saved(path)` is called on rank 0 once the file is whole, on the saving thread.
+            For a URL, `path` is text.
+        milestones: A checkpoint that is written at a step of this `Schedule` is never pruned, and
+            does not count toward `keep`. The trigger alone still decides when to save.
+        trainable_only: Leave out frozen parameters that have not changed since the run began, such
+            as the base model under LoRA. The file then loads only onto that same base model.
+
+    Examples:
+        >>> hook = fh.every(2)(checkpoint("run", keep=2))
+        >>> _ = fh.fit(fh.State(), range(9), lambda state, batch: None, hook, max_steps=7)
+        >>> sorted(os.listdir("run"))
+        ['checkpoint-000000006.pt', 'checkpoint-000000007.pt']
+        >>> fh.fit(fh.State(), range(9), lambda state, batch: print(batch), hook, resume="run").step
+        7
+        8
+        9
+    """
+    path = stores.location("folder", folder)
+    if keep is not None:
+        keep = arguments.integer("keep", keep)
+    arguments.function("on_saved", on_saved, "path", optional=True)
+    if not isinstance(milestones, Schedule | None):
+        raise TypeError(f"milestones must be a Schedule such as Every(10_000), got {milestones!r}")
+    options = saving.SaveOptions(keep, final, background, on_saved, milestones, trainable_only)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        if ranks.world().alone:
+            raise ValueError("checkpoint needs every rank's part; take it out of main_process")
+        with (
+            context_of(scope).folders.locked(path) as run_folder,
+            saving.Saver(scope, run_folder, options) as saver,
+        ):
+            saver.register()
+            yield saver.hook
+
+    return managed(open, key=f"checkpoint:{stores.identity(path)}", together=True)
+
+
+@factory
+def save_best(
+    folder: arguments.PathLike,
+    metric: str,
+    *,
+    mode: Mode,
+    model: str | None = None,
+    on_saved: OnSaved = None,
+    keep: int = 1,
+    trainable_only: bool = False,
+) -> Hook:
+    """Track a metric's best value in `state.best`, and write the weights that reached it.
+
+    The hook writes at once, so put it after `evaluate`, under the same trigger. The file is
+    `best-<metric>.pt`, with `_` for characters such as `/`. NaN and infinity never count as the
+    best value. The hook says what it did on the `fnhooks` logger, at INFO, and waits for the device
+    whenever it runs.
+
+    Args:
+        folder: A path or a URL. Another run's best file there is renamed, never overwritten.
+        metric: The name of the value to judge by.
+        mode: `"min"` or `"max"`.
+        model: Which model to save, if the state has several, or the name of an `ema`.
+        on_saved: `on_saved(path)` is called on rank 0 for each file that is written.
+        keep: How many sets of weights to keep. The runners-up are in
+            `best-<metric>.step-<step>.pt`.
+        trainable_only: Leave out frozen parameters that have not changed, as `checkpoint` can.
+
+    Examples:
+        >>> hook = fh.chain(fh.evaluate(lambda _: 0.5), save_best("run", "val/loss", mode="min"))
+        >>> _ = fh.fit(fh.State(torch.nn.Linear(1, 1)), "ab", lambda state, batch: None, hook)
+        >>> saved = torch.load("run/best-val_loss.pt", weights_only=True)
+        >>> saved["value"], saved["step"], list(saved["model"])
+        (0.5, 1, ['weight', 'bias'])
+    """
+    path = _best_path(folder, metric)
+    keep = arguments.integer("keep", keep)
+    arguments.one_of("mode", mode, ("min", "max"))
+    arguments.function("on_saved", on_saved, "path", optional=True)
+    if model is not None:
+        arguments.text("model", model)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        scope.claim(f"best:{metric}", (metric, mode))
+        kept = BestFiles(scope, path, metric, mode, keep)
+        saver = _BestSaver(scope, kept, model, on_saved, trainable_only)
+        with context_of(scope).folders.locked(path.parent) as run_folder:
+            run_folder.best_files.add(path.name)
+            scope.on_start(functools.partial(saver.start, run_folder))
+            yield saver.hook
+            if has_ended(scope.state) and scope.is_main:
+                kept.tell_if_ahead(scope.state)
+
+    key = f"save_best:{stores.identity(path.parent)}/{path.name}"
+    return managed(open, key=key, together=True)
+
+
+def _best_path(folder: arguments.PathLike, metric: str) -> Location:
+    return folders.best_path(stores.location("folder", folder), arguments.text("metric", metric))
+
+
+class _BestSaver:
+    """One `save_best` hook in one run."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        kept: BestFiles,
+        model_name: str | None,
+        on_saved: OnSaved,
+        trainable_only: bool,
+    ) -> None:
+        self.scope = scope
+        self.kept = kept
+        self.metric = kept.metric
+        self.mode = kept.mode
+        self.model_name = model_name
+        self.on_saved = on_saved
+        self.frozen_checksums = saving.frozen_checksums_at_start(scope) if trainable_only else {}
+        self.first_step: int | None = None  # None until the run has started.
+
+    def start(self, run_folder: folders.CheckpointFolder, state: State) -> State:
+        weights.pick_model(state, self.model_name)  # It refuses a wrong name before any step.
+        self.first_step = state.step
+        return self.kept.start(state, is_checkpoint_folder=run_folder.is_saved_to)
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
+            return state, False
+        metric = self.metric
+        latest = read_to_decide(state, metric, "save_best")
+        if best_files.is_of_replaced_weights(context_of(self.scope), state, metric, latest):
+            _log_info(
+                "%s=%.6g is of weights that have been replaced, as by roll_back, so save_best "
+                "ignores it",
+                metric,
+                latest.value,
+            )
+            return best_files.passed_over(state, metric, latest), False
+
+        is_of_live_weights = latest.step == state.step
+        if not is_of_live_weights and best_files.is_from_before_the_branch(latest.step, self.scope):
+            return state, False  # The parent's value counts only if its weights were inherited.
+
+        state = metrics.with_best(state, metric, latest, self.mode)
+        path = self._path_for(state, latest)
+        judged_by_earlier_call = 0 < latest.step <= self.first_step
+        if is_of_live_weights and path:
+            self._write(state, latest, path)
+        elif is_of_live_weights:
+            self._log_not_better(state, latest)
+        elif path and not judged_by_earlier_call:
+            raise ValueError(
+                f"{metric!r} was recorded at step {latest.step}, but the weights are those of "
+                f"step {state.step}. Put save_best after evaluate, under the same trigger"
+            )
+        return state, False
+
+    def _path_for(self, state: State, latest: MetricValue) -> Location | None:
+        best_on_disk = self.kept.best
+        if has_ended(state) and best_on_disk and latest.value == best_on_disk.value:
+            return None  # These are the best weights, judged again after `restore_best`.
+        is_best_of_run = state.best.get(self.metric) == Best(latest.value, latest.step)
+        return self.kept.path_for(latest, is_best_of_run)
+
+    def _write(self, state: State, latest: MetricValue, path: Location) -> None:
+        saving.run_before_save_callbacks(self.scope, state)
+        with eval_weights(state, self.model_name) as model:
+            content = self._content(state, latest, model)
+            self.kept.add(latest, files.prepare(path, content))
+        _log_info("saved %s, with %s=%.6g of step %d", path, self.metric, latest.value, latest.step)
+        if self.on_saved and self.scope.is_main:
+            self.on_saved(stores.path_or_url_text(path))
+        ranks.barrier("a best file")
+
+    def _content(self, state: State, latest: MetricValue, model: Any) -> dict[str, Any]:
+        """What a best file holds."""
+        content = {
+            "kind": "best",
+            "metric": self.metric,
+            "mode": self.mode,
+            "source": self.model_name,
+            "value": latest.value,
+            "step": latest.step,
+            "run_id": self.scope.run_id,
+            "at_end": has_ended(state),
+            "kept": self.kept.count_with(latest),
+            **snapshots.config_entry(self.scope.notes),
+            "model": weights.state_dict_of(model),
+            "model_names": weights.names_of(model),
+        }
+        per_rank.add_rank_weights(content, modules_by_name(model))
+        if self.frozen_checksums:
+            live = {"model": by_name(model)}
+            frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
+        return content
+
+    def _log_not_better(self, state: State, latest: MetricValue) -> None:
+        best = self.kept.best or state.best.get(self.metric)
+        about_best = "there is no best"
+        if best:
+            about_best = f"the best is {best.value:.6g}, of step {best.step}"
+        _log_info("%s=%.6g is not better; %s", self.metric, latest.value, about_best)
+
+
+def _log_info(message: str, *values: object) -> None:
+    if ranks.is_main():
+        logger.info(f"fnhooks: {message}", *values)
+
+
+@factory
+def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = False) -> Hook:
+    """Load the weights that `save_best` wrote, into the model that they came from.
+
+    The weights of an `ema` go back into that average, not into the trained model. If the run has a
+    `save_best` for the same file, the hook refuses a file from another run. It waits for the
+    device.
+
+    Args:
+        folder: As given to `save_best`.
+        metric: As given to `save_best`.
+        average: Load the mean of all the sets of weights that `save_best(keep=...)` has kept.
+
+    Examples:
+        >>> fh.at_end(restore_best("run", "val/loss"))
+        at_end(restore_best('run', 'val/loss'))
+    """
+    path = _best_path(folder, metric)
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        _restore_best(state, path, metric, average)
+        return state, False
+
+    return declare(hook, together=True)
+
+
+def _restore_best(state: State, path: Location, metric: str, average: bool) -> None:
+    scope = Scope.current()  # None if the hook is called by hand, outside a run.
+    saved = _read_best_file(state, path, metric)
+    source, runners_up = _files_to_restore(scope, state, path, saved, average)
+    if source != path:
+        saved = files.read_on_all_ranks(source)
+    saved = per_rank.with_rank_weights(saved, source)
+    if average:
+        best_files.warn_if_some_were_deleted(path, scope)
+        model = weights.pick_model(state, saved["source"])
+        not_read_yet = [(runner_up, None) for runner_up in runners_up]
+        saved |= loading.mean_weights([(source, saved), *not_read_yet], model)
+    _load_best_weights(state, saved, source)
+    best_files.note_weights_replaced(context_of(scope), state)
+
+
+def _read_best_file(state: State, path: Location, metric: str) -> dict[str, Any]:
+    exists_for_rank_0 = ranks.broadcast(path.exists(), "a best file")
+    if not exists_for_rank_0:
+        raise FileNotFoundError(
+            f"there is no {path}; save_best writes it at the first finite value of "
+            f"{metric!r}. Metrics with a best value: {list(state.best)}"
+        )
+    saved = files.read_on_all_ranks(path)
+    if saved["metric"] != metric:
+        raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
+    return saved
+
+
+def _files_to_restore(
+    scope: Scope | None, state: State, path: Location, saved: dict[str, Any], average: bool
+) -> FilesToRestore:
+    """Which files to load, given whose the best file at `path` is."""
+    context = context_of(scope)
+    run_id = ranks.broadcast(scope.run_id if scope else None, "a run's id")  # Files have rank 0's.
+    if scope and saved["run_id"] == run_id:
+        return best_files.files_of_this_attempt(path, saved, state, average, context.resume_status)
+
+    is_foreign = scope is not None and not best_files.is_inherited(saved, state, scope.first_step)
+    if is_foreign and path.name in context.folders.get(path.parent).best_files:
+        raise FileNotFoundError(
+            f"{path} is from another run, and this run has not saved a best {saved['metric']!r} "
+            "there. To load that one on purpose, use load_weights"
+        )
+    if not average:
+        return FilesToRestore(path, [])
+    # A branch may have added runners-up of its own to the best file that it has inherited.
+    runners_up = best_files.sound_runners_up(path, saved, None if is_foreign else run_id)
+    return FilesToRestore(path, list(runners_up))
+
+
+def _load_best_weights(state: State, saved: dict[str, Any], path: Location) -> None:
+    extra = state.extras.get(saved["source"])
+    if isinstance(extra, weights.AverageWithoutCopy):
+        averaged = {f"module.{key}": value for key, value in saved["model"].items()}
+        weights.load(extra, averaged | {"n_averaged": extra.n_averaged})
+        return
+    # A schedule-free optimizer gives the model other weights in eval mode. The file has those.
+    switched = optimizers_in_train_mode(state) if extra is None else []
+    for optimizer in switched:
+        optimizer.eval()
+    weights.load_saved(saved, weights.pick_model(state, saved["source"]), path)
+    if not has_ended(state):
+        for optimizer in switched:
+            optimizer.train()

@@ -1,0 +1,265 @@
+"""`load_weights`: loading the weights of one file, or the mean of several, into any model."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, overload
+
+import attrs
+import torch
+from toolz import dissoc
+from torch.optim.swa_utils import AveragedModel
+
+from fnhooks.checkpoints.selection import Match, Selection
+from fnhooks.checkpoints.storage import (
+    files,
+    folders,
+    frozen_parameters,
+    per_rank,
+    shards,
+    stores,
+    weights,
+)
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import warn
+from fnhooks.wrappers import tensors
+
+
+class LeftOut(NamedTuple):
+    """The keys that `load_weights(strict=False)` did not load."""
+
+    missing_keys: list[str]  # These are in the model, and not in the file.
+    unexpected_keys: list[str]  # These are in the file, and not in the model.
+
+
+@overload
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
+    strict: Literal[True] = True,
+) -> None: ...
+
+
+@overload
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
+    strict: Literal[False],
+) -> LeftOut: ...
+
+
+@overload
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
+    strict: bool,
+) -> LeftOut | None: ...
+
+
+def load_weights(
+    path: arguments.PathLike | Iterable[arguments.PathLike],
+    model: Any,
+    *,
+    name: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    prefix: str | None = None,
+    strict: bool = True,
+) -> LeftOut | None:
+    """Load the weights in a checkpoint or best file into a model.
+
+    Args:
+        path: A file, as a path or a URL. If it is a folder, its newest undamaged checkpoint is
+            used. If it is a list, the mean of the files' weights is loaded, and integer buffers
+            come from the first file.
+        model: A module, or a mapping of names to modules. It need not be wrapped, compiled or
+            sharded in the same way as the model that was saved.
+        name: The model to load if the file has several, or the name of an `ema`.
+        skip: A glob such as `"head.*"`, or several. Keys that match are left out of both the file
+            and the model, which keeps its own values for them. In a mapping, `"critic.head.*"`
+            means one model's head, and `"head.*"` that of each, unless a model is called `head`.
+        prefix: Load only this submodule of the saved model, such as `"body."`, with the prefix
+            taken off its keys. For a mapping, it applies to each model.
+        strict: Pass `False` to allow missing and extra layers.
+
+    Returns:
+        With `strict=False`, the keys that were not loaded, as `missing_keys` and
+        `unexpected_keys`. Those that `skip` or `prefix` left out are not listed.
+
+    Raises:
+        ValueError: If the weights do not fit, or a glob or the prefix matches nothing. The model
+            is then unchanged.
+
+    Examples:
+        >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        >>> _ = fh.fit(fh.State(trained), [0], lambda state, batch: None, fh.checkpoint("run"))
+        >>> load_weights("run/checkpoint-000000001.pt", fresh)
+        >>> fresh.weight.equal(trained.weight)
+        True
+    """
+    strict = arguments.flag("strict", strict)
+    selection = Selection.from_arguments(skip, prefix)
+    paths = _files_to_load(path)
+    matches_by_file = (
+        selection.matches(_read_weights(file, model, name), model, file, strict) for file in paths
+    )
+    matches = next(matches_by_file) if len(paths) == 1 else _mean_over_files(matches_by_file)
+    for match in matches:
+        match.load(strict)
+    if strict:
+        return None
+    return _keys_left_out(matches, paths[0])
+
+
+def _files_to_load(path: Any) -> list[Location]:
+    is_list = isinstance(path, Iterable) and not isinstance(path, str | os.PathLike)
+    given = list(path) if is_list else [path]
+    if not given:
+        raise ValueError(f"path must be a file or a list of at least one, got {given}")
+    locations = [stores.location("path", entry) for entry in given]
+    return [entry if entry.is_file() else _newest_checkpoint_in(entry) for entry in locations]
+
+
+def _newest_checkpoint_in(folder: Location) -> Location:
+    def is_finite(saved: dict[str, Any]) -> bool:
+        return not saved.get("non_finite")
+
+    steps_and_paths = list(folders.checkpoints(folder).items())
+    if steps_and_paths:
+        return folders.read_newest_usable(steps_and_paths, is_finite, folders.RunFolders()).path
+
+    message = (
+        f"path must be a checkpoint or best file, or a folder with checkpoints, got {str(folder)!r}"
+    )
+    other_files = [name for name in stores.list_names(folder) if name.endswith(".pt")]
+    if other_files:
+        message += f", which holds {other_files}"
+    raise FileNotFoundError(message)
+
+
+def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any]:
+    """Read the file, so that the weights that `name` picks are under "model" in the result."""
+    saved = per_rank.with_rank_weights(files.read_on_all_ranks(path), path)
+    if name is None or name == saved.get("source"):  # A best file names the model that it holds.
+        return saved
+
+    state_dicts = dict(saved.get("extras", {}))
+    if saved["model_names"]:
+        state_dicts.update(saved["model"])
+    if name not in state_dicts:
+        raise ValueError(f"name must be one of {list(state_dicts)} in {path}, got {name!r}")
+
+    state_dict = state_dicts[name]
+    if "n_averaged" in state_dict and not isinstance(model, AveragedModel):
+        # An EMA goes into a plain model: "module.fc.bias" becomes "fc.bias", and the EMA's own
+        # keys, such as "n_averaged", have no dot and are dropped.
+        state_dict = {
+            key.removeprefix("module."): value for key, value in state_dict.items() if "." in key
+        }
+    return {"model": state_dict, "model_names": None}
+
+
+def _keys_left_out(matches: list[Match], path: Location) -> LeftOut:
+    left_out = LeftOut(missing_keys=[], unexpected_keys=[])
+    for name, module, stored, skipped in matches:
+        live = dissoc(weights.state_dict_of(module), *skipped)
+        for key in live:
+            if key not in stored:
+                left_out.missing_keys.append(weights.qualified_name(name, key))
+        for key in stored:
+            if key not in live:
+                left_out.unexpected_keys.append(weights.qualified_name(name, key))
+        if live and live.keys().isdisjoint(stored):
+            warn(
+                f"no key of {path} matches the model, so nothing was loaded: it has "
+                f"{list(stored)[:2]}, and the model {list(live)[:2]}. Load into the module that "
+                "was saved"
+            )
+    return left_out
+
+
+def mean_weights(sources: Sequence[tuple[Location, Any]], model: Any) -> dict[str, Any]:
+    """The mean of several files' weights, in the form of a file's content.
+
+    Each source is a path with that file's content, or with None if it has not been read. Such
+    files are read one at a time, to save memory.
+    """
+    if model is None:  # A state may have none, as in a test of hooks.
+        return {}
+    matches = _mean_over_files(
+        _all_matches(saved or _read_weights(path, model, None), model, path)
+        for path, saved in sources
+    )
+    names = weights.names_of(model)
+    if names:
+        return {"model": {match.name: match.stored for match in matches}, "model_names": names}
+    return {"model": matches[0].stored, "model_names": names}
+
+
+def _all_matches(saved: dict[str, Any], model: Any, path: Location) -> list[Match]:
+    names = weights.names_of(model) or [""]
+    pairs = weights.checked_pairs(saved, model, path)
+    return [Match(name, *pair) for name, pair in zip(names, pairs, strict=True)]
+
+
+def _mean_over_files(matches_by_file: Iterable[list[Match]]) -> list[Match]:
+    """The same models, each with the mean of what the files hold for it."""
+    means: dict[str, dict[str, _RunningMean]] = defaultdict(lambda: defaultdict(_RunningMean))
+    matches: list[Match] = []
+    for matches in matches_by_file:
+        for match in matches:
+            for key, value in shards.read_and_place(dict(match.stored)).items():
+                means[match.name][key].add(value)
+
+    averaged = []
+    for match in matches:
+        live = weights.state_dict_of(match.model)
+        stored = {key: mean.result(live.get(key)) for key, mean in means[match.name].items()}
+        averaged.append(match._replace(stored=stored))
+    return averaged
+
+
+@attrs.define
+class _RunningMean:
+    """The mean over files of one entry of a `state_dict`, summed in double precision."""
+
+    total: Any = None  # For a value that cannot be averaged, this is the first file's value.
+    count: int = 0
+    # One placeholder for each file that left the parameter out, because it was frozen.
+    omitted: list[frozen_parameters.Unchanged] = attrs.Factory(list)
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, frozen_parameters.Unchanged):
+            self.omitted.append(value)
+        elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
+            double = value.to(torch.complex128 if value.is_complex() else torch.float64)
+            self.total = double if self.total is None else self.total + double
+            self.count += 1
+        elif self.total is None:
+            self.total = value
+
+    def result(self, live: Any) -> Any:
+        """The mean, in the dtype of `live`, which is the model's tensor or None."""
+        if self.count == 0:
+            return self.omitted[0] if self.omitted else self.total
+        total = self.total
+        count = self.count
+        if self.omitted and live is not None:
+            # The parameter was still frozen in some of the files. There it had the live value.
+            total = total + tensors.gather_full(live).to(total) * len(self.omitted)
+            count += len(self.omitted)
+        return (total / count).to(getattr(live, "dtype", total.dtype))

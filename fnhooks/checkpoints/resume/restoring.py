@@ -1,0 +1,297 @@
+"""Putting what a checkpoint holds back into a state. `snapshots.py` shows what that is.
+
+A resume calls `for_this_rank`, `with_plain_data` and `load_objects`, in that order. A roll-back
+calls `roll_back_objects`, which loads less. Both use `_load` and `_load_extras`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fnhooks.checkpoints.resume import snapshots
+from fnhooks.checkpoints.storage import optimizers, per_rank, shards, weights
+from fnhooks.context import RunContext
+from fnhooks.data import rebatching
+from fnhooks.data.resume_status import ResumeStatus
+from fnhooks.engine import ranks
+from fnhooks.engine.kinds import by_name, is_generator
+from fnhooks.engine.messages import logger
+from fnhooks.extras import stateful
+from fnhooks.extras.namespace_loading import NamespaceLoader
+from fnhooks.extras.namespaces import Notes, Origins, is_namespace, walk, walk_extras
+from fnhooks.state import Best, State, Timing
+from fnhooks.training import optimizer_settings
+from fnhooks.wrappers import device_map, optim, parallel, rng, tensors
+
+# Plain data: counters, metrics, memory, the RNG state and the position in the data.
+
+
+def for_this_rank(
+    state: State, saved: dict[str, Any], path: object, context: RunContext
+) -> dict[str, Any]:
+    """The checkpoint with this rank's metrics, memory, RNG state and position at its top level.
+
+    What this rank's models, optimizers and extras held of their own is put into `saved` itself.
+    """
+    world = ranks.world()
+    entries = saved["ranks"]
+    devices = snapshots.devices(state)
+    if world.rank < len(entries):
+        rng.remap_devices(entries[world.rank], entries[world.rank].get("devices", {}), devices)
+    if len(entries) == world.size:
+        per_rank.apply_differences(saved, world.rank)
+        _warn_of_values_left_out(entries, context.resume_status)
+        rank_entry = entries[world.rank]
+    else:
+        rank_entry = _entry_for_another_world_size(saved, path, context)
+    merged: dict[str, Any] = saved | rank_entry
+    _move_to_devices(state, merged, rank_entry.get("on_device", []), context.extra_origins)
+    return merged
+
+
+def with_plain_data(state: State, saved: dict[str, Any], rank_values: dict[str, Any]) -> State:
+    """The state with the checkpoint's plain data. `rank_values` is what `for_this_rank` gave."""
+    return state.evolve(
+        **{name: saved[name] for name in snapshots.COUNTERS},
+        **{name: rank_values[name] for name in snapshots.PER_RANK},
+        best={metric: Best(**best) for metric, best in saved["best"].items()},
+        timing=Timing(**saved["timing"]),
+        max_counts=saved.get("max_counts", {}),
+    )
+
+
+def _entry_for_another_world_size(
+    saved: dict[str, Any], path: object, context: RunContext
+) -> dict[str, Any]:
+    """Every rank goes on from rank 0's entry, but with an RNG state of its own."""
+    world = ranks.world()
+    entries = saved["ranks"]
+    if per_rank.has_rank_weights(saved):
+        raise ValueError(
+            f"{path} holds other weights for each of {len(entries)} ranks, as in a pipeline, so a "
+            f"resume needs that many ranks, got {world.size}"
+        )
+    context.former_memories.extend((saved | entry)["memory"] for entry in entries)
+    position = entries[0]["data"]
+    if position is None:
+        rebatching.warn_of_other_ranks(context.resume_status, len(entries), world.size)
+    else:
+        position = position | {"ranks": len(entries)}  # The data may yet keep its order.
+    is_new_rank = world.rank >= len(entries)
+    rng_state = rng.capture() if is_new_rank else entries[world.rank]["rng"]
+    return dict(entries[0]) | {"rng": rng_state, "block_rng": None, "data": position}
+
+
+def _warn_of_values_left_out(entries: list[dict[str, Any]], status: ResumeStatus) -> None:
+    """The second release left out a rank's own values if they were too large for the file."""
+    names = [entry["too_large"] for entry in entries if "too_large" in entry]
+    if names:
+        status.inexact(
+            f"the ranks differed in more than 256 MB, most of all in {names[0]}, so they go on "
+            "with rank 0's models, optimizers and extras. An earlier release wrote this "
+            "checkpoint, and left out the other ranks' values"
+        )
+
+
+def _rank_entry(saved: dict[str, Any]) -> Any:
+    """The entry of the rank whose models and extras this one goes on with."""
+    world = ranks.world()
+    return saved["ranks"][world.rank if len(saved["ranks"]) == world.size else 0]
+
+
+def _namespace_notes(saved: dict[str, Any]) -> Notes:
+    stored = _rank_entry(saved).get("namespaces")
+    return Notes(**stored) if stored else Notes({}, {}, {}, {})
+
+
+def _move_to_devices(
+    state: State, saved: dict[str, Any], placements: device_map.DeviceMap, origins: Origins
+) -> None:
+    """Move the listed tensors of `saved` to the devices that they were saved from."""
+    # What an extra copies into a tensor of its own stays on the CPU, to need no more memory.
+    notes = _namespace_notes(saved)
+    paths = list(stateful.paths_loaded_in_place(origins, notes, saved["extras"]))
+    for name, extra in state.extras.items():
+        if (name,) not in notes.kinds:
+            keys = stateful.keys_loaded_in_place(extra, saved["extras"].get(name))
+            paths += [(name, key) for key in keys]
+    copied_in_place = {("extras", *path) for path in paths}
+    to_move = [(keys, device) for keys, device in placements if keys not in copied_in_place]
+    saved_devices = _rank_entry(saved).get("devices", {})
+    device_map.restore(saved, to_move, saved_devices, snapshots.devices(state))
+
+
+# Objects: models, optimizers and extras.
+
+
+class _OptimizerMatch(NamedTuple):
+    """A live optimizer, with what is to be loaded into it."""
+
+    optimizer: Any
+    state_dict: Any  # Already adapted to the live parameters.
+    saved_parameters: list[Any] | None  # Their names, or their values. Older files have None.
+    order: list[int | None]  # For each live parameter, its index among the saved ones.
+
+
+def load_objects(
+    state: State, saved: dict[str, Any], path: object, context: RunContext
+) -> dict[str, Any]:
+    """For a resume, check that all objects fit, and only then load them.
+
+    Returns the saved extras that the state lacks.
+    """
+    extra_names = [name for name in state.extras if name in saved["extras"]]
+    with _naming_the_file(path):
+        _check_optimizer_kinds(state, saved)
+        matches = _match_optimizers(state, saved, adapt=optimizers.reordered)
+    models = weights.checked_pairs(saved, state.model, path)
+    with _naming_the_file(path):
+        for match in matches:
+            optimizers.check_shapes(match.optimizer, match.state_dict)
+        for name in extra_names:
+            weights.check_fit(state.extras[name], saved["extras"][name])
+    dtype_changes = _dtype_changes(state, saved)
+    if dtype_changes:
+        context.resume_status.inexact(f"the parameter {min(dtype_changes.values())}")
+    _load(models, matches, dtype_changes)
+    _load_extras(state, saved, extra_names, context.extra_origins)
+    return {name: value for name, value in saved["extras"].items() if name not in state.extras}
+
+
+def roll_back_objects(
+    state: State, saved: dict[str, Any], path: object, context: RunContext
+) -> None:
+    """For a roll-back, load what training has changed.
+
+    The learning rates go on. So do schedulers and generators, also within a namespace, and
+    whatever the data uses of the extras.
+    """
+    _prepare_for_this_rank(state, saved, context.extra_origins)
+    models = weights.checked_pairs(saved, state.model, path)
+    matches = _match_optimizers(state, saved, adapt=optimizers.with_live_settings)
+    untouched_ids = _ids_that_go_on(state, context)
+    extra_names = [
+        name
+        for name, extra in state.extras.items()
+        if name in saved["extras"] and id(extra) not in untouched_ids
+    ]
+    _load(models, matches, _dtype_changes(state, saved))
+    _load_extras(state, saved, extra_names, context.extra_origins, untouched_ids)
+    for match in matches:
+        optimizers.add_missing_moments(match.optimizer)
+    _advise_of_nan_left(state, untouched_ids)
+
+
+def _advise_of_nan_left(state: State, untouched_ids: Collection[int]) -> None:
+    for name, extra in state.extras.items():
+        if id(extra) in untouched_ids and _holds_nan(extra):
+            logger.warning(
+                "fnhooks: roll_back has left extras[%r] as it is, since the data uses it, but it "
+                "holds NaN. Keep what training changes in another extra than what the data reads",
+                name,
+            )
+
+
+def _holds_nan(extra: Any) -> bool:
+    if not is_namespace(extra):  # Another extra's `state_dict` may need all ranks.
+        return False
+    values = [value for _, value in walk(extra, ()) if isinstance(value, torch.Tensor)]
+    dense = [tensors.local_shard(value) for value in values if value.layout == torch.strided]
+    return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in dense)
+
+
+def _match_optimizers(
+    state: State, saved: dict[str, Any], adapt: Callable[[Any, Any, list[int | None]], Any]
+) -> list[_OptimizerMatch]:
+    """`adapt(optimizer, saved state_dict, order)` gives the `state_dict` that is to be loaded."""
+    pairs = weights.pair_with_saved(state.optimizer, saved, "optimizer")
+    matches = []
+    for name, (optimizer, state_dict) in zip(by_name(state.optimizer), pairs, strict=True):
+        saved_parameters = saved.get("parameters", {}).get(name)
+        order = optimizers.match_parameters(optimizer, state, saved_parameters)
+        adapted = adapt(optimizer, state_dict, order)
+        matches.append(_OptimizerMatch(optimizer, adapted, saved_parameters, order))
+    return matches
+
+
+def _load(
+    model_pairs: Iterable[tuple[Any, Any]],
+    matches: Iterable[_OptimizerMatch],
+    dtype_changes: dict[int, str],
+) -> None:
+    """Each pair is a live object and its saved `state_dict`."""
+    for model, state_dict in model_pairs:
+        weights.load(model, state_dict)
+    for match in matches:
+        optimizers.load(match.optimizer, match.state_dict, dtype_changes)
+        optimizers.load_loose_parameters(match.optimizer, match.order, match.saved_parameters)
+
+
+def _load_extras(
+    state: State,
+    saved: dict[str, Any],
+    names: list[str],
+    origins: Origins,
+    untouched_ids: Collection[int] = (),
+) -> None:
+    notes = _namespace_notes(saved)
+    loader = NamespaceLoader(origins, notes, untouched_ids)
+    noted = [name for name in names if is_namespace(state.extras[name]) and (name,) in notes.kinds]
+    for name in names:
+        if name not in noted:
+            weights.load(state.extras[name], saved["extras"][name])
+    for name in noted:  # These come last, since they may hold parts of the others.
+        loader.load(name, state.extras[name], shards.read_and_place(saved["extras"][name]))
+
+
+def _dtype_changes(state: State, saved: dict[str, Any]) -> dict[int, str]:
+    """By their ids, the parameters that have another dtype than in the file, each described."""
+    model_pairs = weights.pair_with_saved(state.model, saved, "model")
+    extra_pairs = [(extra, saved["extras"].get(name, {})) for name, extra in state.extras.items()]
+    return weights.dtype_changes(model_pairs + extra_pairs)
+
+
+@contextlib.contextmanager
+def _naming_the_file(path: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path} is sound but does not fit this run: {error}") from None
+
+
+def _check_optimizer_kinds(state: State, saved: dict[str, Any]) -> None:
+    """Raise unless the file holds whole optimizers, with the live ones' names and classes."""
+    weights.pair_with_saved(state.optimizer, saved, "optimizer")  # It raises if the names differ.
+    if len(saved["ranks"]) > 1 and state.optimizer is not None:
+        models = by_name(state.model).values()
+        if any(parallel.uses_fsdp1(model) for model in models):
+            raise ValueError(snapshots.FLAT_FSDP_MESSAGE)
+    for name, optimizer in by_name(state.optimizer).items():
+        saved_type = saved["optimizer_types"][name]
+        live_type = optimizers.type_of(optimizer)
+        if saved_type != live_type:
+            raise ValueError(f"its optimizer is {saved_type}, not {live_type}")
+
+
+def _prepare_for_this_rank(state: State, saved: dict[str, Any], origins: Origins) -> None:
+    """Give the models and extras in `saved` this rank's own values and devices."""
+    world = ranks.world()
+    if len(saved["ranks"]) == world.size:
+        per_rank.apply_differences(saved, world.rank)
+    placements = _rank_entry(saved).get("on_device", [])
+    of_objects = [(keys, device) for keys, device in placements if keys[0] in ("model", "extras")]
+    _move_to_devices(state, saved, of_objects, origins)
+
+
+def _ids_that_go_on(state: State, context: RunContext) -> set[int]:
+    """The ids of the objects that a roll-back leaves as they are."""
+    ids = context.feed.cursor.data_parts.ids_in_use if context.feed else set()
+    in_namespaces = [value for _, value in walk_extras(state.extras)]
+    for value in (*state.extras.values(), *in_namespaces):
+        if is_generator(value) or optimizer_settings.is_scheduler(optim.bare_scheduler(value)):
+            ids.add(id(value))
+    return ids

@@ -1,0 +1,259 @@
+"""Loading a checkpoint into a run, and letting the run's hooks take snapshots for new ones.
+
+Every run has a `Resumption`, also one that starts afresh. `loop.py` calls it in this order:
+
+    choose_source()     before the hooks open: which entry of `resume=` names this run
+    load()              after they have opened: load the newest sound checkpoint, if there is one
+    enter_block()       under `running` only, as the user's `with` block begins
+    take_data(feed)     when the data arrives: where in it the run goes on
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from fnhooks.checkpoints.resume import (
+    renumbering,
+    restoring,
+    settling,
+    snapshots,
+    trace,
+    unsaved_state,
+)
+from fnhooks.checkpoints.resume.comparison import Comparison
+from fnhooks.checkpoints.storage import stores, weights
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.context import RunContext
+from fnhooks.data import bookmarks, rebatching
+from fnhooks.data.feed import Feed
+from fnhooks.data.positions import Position
+from fnhooks.engine import notes, ranks
+from fnhooks.engine.conditions import OnceReached
+from fnhooks.engine.events import Event
+from fnhooks.engine.kinds import by_name
+from fnhooks.engine.messages import warn
+from fnhooks.engine.plan import GroupNode
+from fnhooks.engine.runtime import Runtime, new_run_id
+from fnhooks.engine.scope import Scope
+from fnhooks.extras.stateful import OptionalExtra
+from fnhooks.state import Hook, State, Stop, has_ended
+from fnhooks.training import finiteness, optimizer_settings, reused_optimizers
+from fnhooks.wrappers import parallel, rng
+
+
+class Resumption:
+    def __init__(
+        self, run: Runtime, context: RunContext, sources: list[Location], reopen: bool, retune: bool
+    ) -> None:
+        self.run = run
+        self.context = context
+        self.sources = sources
+        self.reopen = reopen
+        self.retune = retune
+        # Extras from the checkpoint that the state does not have so far, such as a `GradScaler`.
+        self.unclaimed: dict[str, Any] = {}
+        self.saved_rng: dict[str, Any] | None = None
+        self.block_rng: dict[str, Any] | None = None  # As the user's `with` block first began.
+
+    def choose_source(self) -> None:
+        """Set `scope.resume`, which hooks may read while they open."""
+        history = self.context.history
+        history.entries = self.sources
+        if first := history.first_source():
+            self.run.origin.resume = stores.path_or_url_text(first)
+        callbacks = self.run.callbacks
+        # An unbroken run would not have fired `at_start` here, so its draws must not count.
+        callbacks.after_at_start.append(self._restore_rng)
+        callbacks.on_new_extra.append(self._load_if_unclaimed)
+        callbacks.before_at_end.append(self._update_bookmark)
+
+    def load(self) -> None:
+        """Note how the script has set the run up, and load any checkpoint over that."""
+        run = self.run
+        first_digests = unsaved_state.digests(run.state)
+        run.callbacks.take_snapshot = functools.partial(self._snapshot, first_digests)
+        snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
+        self._note_origins()
+        if run.state.step == 0:
+            run.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(run.state)
+        self._note_settings()
+        self._note_settings_after_once_reached()
+        if not (self.sources or self.context.folders.saved_to()):
+            return
+        finiteness.note_finite_buffers(run.notes, run.state)
+        history = self.context.history
+        is_finite = finiteness.checkpoint_test(run.notes, run.state)
+        saved = history.load(Scope(run), self.context.folders, is_finite)
+        if saved and history.loaded_file:
+            self._load_checkpoint(history.loaded_file, saved)
+        if run.state.step == 0:
+            run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
+
+    def _note_origins(self) -> None:
+        run = self.run
+        origins = self.context.extra_origins
+        origins.add(run.state.extras)
+        origins.state_objects = lambda: snapshots.objects_by_path(run.state)
+        origins.step = lambda: run.state.step
+
+    def _snapshot(self, first_digests: dict[str, int]) -> dict[str, Any]:
+        return snapshots.take(self.run, self.context, self.unclaimed, first_digests)
+
+    def _update_bookmark(self) -> None:
+        bookmarks.update_bookmark(self.run, self.context.feed)
+
+    def _note_settings(self) -> None:
+        """Note the settings of each parameter group and scheduler that is not noted yet."""
+        known = self.run.notes.get(notes.SCRIPT_SETTINGS, {})
+        given = optimizer_settings.settings_of(self.run.state)
+        self.run.notes[notes.SCRIPT_SETTINGS] = given | known
+
+    def _note_settings_after_once_reached(self) -> None:
+        """A hook under `once_reached` may add a parameter group, which a later hook may change."""
+
+        def call_and_note(hook: Hook, state: State, step: int) -> tuple[State, bool]:
+            with self.context.extra_origins.adding_new_objects(state.extras):
+                result = hook(state, step)
+            self._note_settings()
+            return result
+
+        groups = [group for group, _ in _once_reached(self.run)]
+        for node in {node for group in groups for node in group.hook_nodes()}:
+            node.call = functools.partial(call_and_note, node.call)
+
+    def _load_checkpoint(self, path: Location, saved: dict[str, Any]) -> None:
+        if saved["kind"] != "checkpoint":
+            raise ValueError(
+                f"resume needs a checkpoint, got the best file {path}; use load_weights"
+            )
+        run = self.run
+        run_id = saved["run_id"]
+        if self.context.history.is_branch:
+            run_id = ranks.broadcast(new_run_id(), "a branch's id")
+        renumbering.renumber(saved, run.key_owners)
+        rank_values = restoring.for_this_rank(run.state, saved, path, self.context)
+        self.saved_rng = rank_values["rng"]
+        self.block_rng = rank_values.get("block_rng") or rng.capture()
+        run.bookmark = run.bookmark._replace(run_id=run_id, position=rank_values["data"])
+        run.origin.step = saved["step"]
+
+        first_owners = set(run.notes[notes.SCRIPT_SETTINGS])
+        # The plain data is loaded twice: first for the `once_reached` hooks to read, and then to
+        # undo what repeating them has changed, such as the step and the metrics.
+        run.state = restoring.with_plain_data(run.state, saved, rank_values)
+        self._repeat_once_reached(saved["step"])
+        run.state = restoring.with_plain_data(run.state, saved, rank_values)
+
+        reused_optimizers.correct_older_file(saved, run.notes)
+        comparison = Comparison(Scope(run), saved, first_owners)
+        settling.drop_replaced_schedulers(comparison, saved, self.retune)
+        self.unclaimed = restoring.load_objects(run.state, saved, path, self.context)
+        self._load_notes(saved, settling.settle(comparison, self.retune))
+        run.notes[notes.SCHEDULER_STARTS] = {
+            name: tuple(start) for name, start in comparison.scheduler_starts.items()
+        }
+        self._check_extras(saved, path, comparison.replaced)
+        self._set_origin(path, saved)
+        self._restore_rng()
+        if saved["step"] and ranks.world().size > 2:
+            run.on_next_step(self._check_ddp_buckets)
+        trace.TraceChecker(run, self.context, path, saved).start()
+
+    def _repeat_once_reached(self, last_step: int) -> None:
+        """Run the hooks of each `once_reached` that has passed, for what they do to the model."""
+        run = self.run
+        for step in sorted({step for _, step in _once_reached(run) if step <= last_step}):
+            run.state = run.state.evolve(step=step, stop_reason=None, paused=False)
+            run.run_hooks(Event.BEFORE_LOAD)
+        run.callbacks.deferred.clear()
+        run.callbacks.deferred_last.clear()
+        for node in run.tree.hook_nodes():
+            node.last_step = -1  # As if the hook had not run yet.
+
+    def _load_notes(self, saved: dict[str, Any], settings_in_force: dict[str, Any]) -> None:
+        run_notes = self.run.notes
+        run_notes.update(saved.get("notes", {}))
+        run_notes[notes.SCRIPT_SETTINGS] = settings_in_force
+        if "config" in saved:
+            run_notes[notes.CONFIG] = saved["config"]
+        if self.context.history.is_branch:
+            run_notes[notes.BRANCH_STEP] = saved["step"]
+            run_notes[notes.PARENT_RUN] = saved["run_id"]
+            run_notes[notes.SAVES] = {}
+
+    def _set_origin(self, path: Location, saved: dict[str, Any]) -> None:
+        origin = self.run.origin
+        origin.file = stores.path_or_url_text(path)
+        source = path if path in self.sources else path.parent
+        if source in self.sources:
+            origin.resume = stores.path_or_url_text(source)
+        ended_by_a_hook = saved["stop_reason"] and not saved["paused"] and not saved["at_limit"]
+        if ended_by_a_hook and not self.reopen:
+            origin.earlier_end = Stop(paused=False, reason=saved["stop_reason"])
+
+    def _check_extras(self, saved: dict[str, Any], path: Location, told: set[str]) -> None:
+        """Warn of extras that start afresh, except new schedulers that the user was `told` of."""
+        extras = self.run.state.extras
+        for name in sorted(extras.keys() - saved["extras"].keys() - told):
+            if not isinstance(extras[name], OptionalExtra):
+                warn(
+                    f"{path} does not hold {name!r}; it starts afresh. That entry of "
+                    "State(extras=...) keeps the value that the script gave it. If you have "
+                    "renamed it, give it its old name"
+                )
+        if saved.get("unsaved"):
+            self.context.resume_status.inexact(
+                f"the state_dict of {', '.join(saved['unsaved'])} is empty, so what it has "
+                "counted starts again. For torchmetrics, call metric.persistent(True)"
+            )
+
+    def _check_ddp_buckets(self, state: State, metrics: Mapping[str, Any]) -> None:
+        models = by_name(state.model).values()
+        if any(parallel.passes_to_rebuild_buckets(model) for model in models):
+            self.context.resume_status.suspect(
+                "on three or more ranks, a new DDP sums its first gradients in another order, "
+                "which changes the last bits. backprop() makes up for that, so use it as the "
+                "training step"
+            )
+
+    def _restore_rng(self) -> None:
+        if self.saved_rng:
+            rng.restore(self.saved_rng)
+
+    def _load_if_unclaimed(self, name: str, extra: Any) -> None:
+        self.context.extra_origins.add({name: extra})
+        if name in self.unclaimed:
+            weights.load(extra, self.unclaimed.pop(name))
+
+    def enter_block(self) -> None:
+        """Let code before `run.batches`, such as a random split, draw what it drew at first."""
+        if self.run.bookmark.position and self.block_rng:
+            rng.restore(self.block_rng)
+        self.run.notes[notes.BLOCK_RNG] = rng.capture()
+
+    def take_data(self, feed: Feed, skip_by_index: bool) -> None:
+        run = self.run
+        feed.cursor.data_parts.origins = self.context.extra_origins
+        bookmarks.set_target(run, feed, self.context.resume_status, skip_by_index)
+        used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
+        if used_block_rng and run.state.step == run.origin.step:
+            self._restore_rng()  # `enter_block` has put an earlier RNG state in its place.
+
+    def check_data_of_ended_run(self, feed: Feed) -> None:
+        """A run that had ended trains nothing, so other data would otherwise go unnoticed."""
+        run = self.run
+        if run.bookmark.position and run.origin.file and has_ended(run.state):
+            position = Position.from_stored(run.bookmark.position)
+            rebatching.warn_if_ended_run_had_other_length(
+                position, feed.cursor, self.context.resume_status
+            )
+
+
+def _once_reached(run: Runtime) -> list[tuple[GroupNode, int]]:
+    """Each group whose trigger has a `once_reached(k)`, with that k."""
+    found = []
+    for group in run.tree.group_nodes():
+        found += [(group, atom.k) for atom in group.atoms if isinstance(atom, OnceReached)]
+    return found

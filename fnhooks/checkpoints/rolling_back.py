@@ -1,0 +1,187 @@
+"""`roll_back`: going back to an earlier checkpoint in mid-run, as after a spike in the loss.
+
+Only what training has changed goes back, while the step and the data go on. A roll-back at step 35
+to the checkpoint of step 10 is remembered as the stretch `(10, 35)`. The checkpoints inside that
+stretch, of steps 20 and 30, are abandoned: no later roll-back goes to them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from fnhooks.checkpoints import best_files
+from fnhooks.checkpoints.resume import restoring
+from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.context import context_of
+from fnhooks.engine import arguments, notes, ranks
+from fnhooks.engine.kinds import modules_by_name
+from fnhooks.engine.messages import describe, logger, warn
+from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.spec import factory
+from fnhooks.state import Hook, State
+from fnhooks.training import finiteness, optimizer_settings
+
+_MEMORY_KEY = "roll_back"  # In `state.memory`, the list of abandoned stretches.
+
+
+@factory
+def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) -> Hook:
+    """Put the models, optimizer state and extras back to an earlier checkpoint of this run.
+
+    The step, the data, the generators, the learning rate, the best value and the logs go on, so
+    the batches in between are skipped. The extras that the data uses go on too. The hook reports
+    each roll-back on the `fnhooks` logger, and records their number as the metric `roll_backs`. It
+    waits for the device.
+
+    If the folder has no checkpoint to use, a branch goes back to where it began, and a run whose
+    weights are not finite goes back to where it was resumed. Failing that, the hook warns if the
+    weights are finite, and raises `FloatingPointError` if they are not.
+
+    Args:
+        folder: Where `checkpoint` saves. Only checkpoints that its trigger asked for are used: none
+            that a pause wrote, and none from a stretch that an earlier roll-back abandoned.
+        margin: The hook takes the newest finite checkpoint that is at least so many steps old,
+            since trouble starts before it shows. If none is that old, it takes the oldest.
+        limit: One more roll-back than this raises `RuntimeError`.
+
+    Examples:
+        >>> state = fh.State(model := torch.nn.Linear(1, 1))
+        >>> step = lambda state, n: {"bias": model.bias.data.fill_(n).item()}
+        >>> hook = fh.chain(fh.every(10)(fh.checkpoint("run")), fh.at(35)(roll_back("run")))
+        >>> fh.fit(state, range(1, 36), step, hook).metrics, model.bias.item()
+        ({'bias': 35.0, 'roll_backs': 1}, 10.0)
+    """
+    path = stores.location("folder", folder)
+    margin = arguments.integer("margin", margin, 0)
+    limit = arguments.integer("limit", limit, 0)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        if ranks.world().alone:
+            raise ValueError("roll_back needs every rank; take it out of main_process")
+        run_folder = context_of(scope).folders.get(path)
+        rollback = _RollBack(scope, run_folder, folder, path, margin, limit)
+        scope.on_start(rollback.start)
+        yield rollback.hook
+
+    return managed(open, together=True)
+
+
+@attrs.define(eq=False)
+class _RollBack:
+    """One `roll_back` hook in one run."""
+
+    scope: Scope
+    folder: folders.CheckpointFolder
+    folder_as_given: arguments.PathLike  # For messages.
+    path: Location
+    margin: int
+    limit: int
+
+    def start(self, state: State) -> None:
+        self.folder.abandoned = state.memory.get(_MEMORY_KEY, [])
+        if self.folder.is_saved_to or self.scope.resumed_from or folders.checkpoints(self.path):
+            return
+        warn(
+            f"roll_back has nothing to go back to: add checkpoint({describe(self.folder_as_given)})"
+        )
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        stretches = state.memory.get(_MEMORY_KEY, [])
+        earlier_steps = [from_step for _, from_step in stretches]
+        # `start` sets `abandoned`. Under `once_reached`, a resume calls this hook before that.
+        has_started = self.folder.abandoned is not None
+        another_trigger_came_first = bool(earlier_steps) and earlier_steps[-1] == step
+        if not has_started or another_trigger_came_first:
+            return state, False
+        if len(stretches) >= self.limit:
+            raise RuntimeError(
+                f"roll_back has gone back limit={self.limit} times, at steps {earlier_steps}, and "
+                "its trigger has fired again. Check the data and the learning rate, or raise the "
+                "limit"
+            )
+        to_step = self._load_first_usable(state)
+        if to_step is None:
+            self._report_no_checkpoint(state, step)
+            return state, False
+        if self.scope.is_main:
+            message = "fnhooks: rolled back from step %d to the weights of step %d"
+            logger.warning(message, step, to_step)
+        stretches = [*stretches, (to_step, step)]
+        self.folder.abandoned = stretches
+        state = state.remember(_MEMORY_KEY, stretches)
+        return state.record({"roll_backs": len(stretches)}), False
+
+    def _report_no_checkpoint(self, state: State, step: int) -> None:
+        if not finiteness.is_finite(state):
+            raise FloatingPointError(
+                f"the weights are not finite at step {step}, and {self.path} has no checkpoint "
+                "to go back to. Save one early, with (at(0) | every(n))(checkpoint(...))"
+            )
+        warn(f"roll_back has no checkpoint to use at step {step}; training goes on")
+
+    def _load_first_usable(self, state: State) -> int | None:
+        """Load the first candidate that is whole and finite, and return its step."""
+        is_finite = finiteness.checkpoint_test(self.scope.notes, state)
+        for path in self._candidates(state):
+            try:
+                saved = files.read_on_all_ranks(path)
+            except files.DamagedFile as error:
+                warn(f"{error}; trying another checkpoint")
+                continue
+            if unfrozen := frozen_parameters.changed_since(saved, modules_by_name(state.model)):
+                warn(f"{path} left out {unfrozen}, which is trained now; trying another checkpoint")
+            elif is_finite(saved):
+                self._load(state, saved, path)
+                return int(saved["step"])
+        return None
+
+    def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:
+        context = context_of(self.scope)
+        with optimizer_settings.preserved(state, self.scope.notes[notes.SCRIPT_SETTINGS]):
+            restoring.roll_back_objects(state, saved, path, context)
+        best_files.note_weights_replaced(context, state)
+
+    def _candidates(self, state: State) -> Iterator[Location]:
+        """The checkpoints to try, in order. All ranks get the same ones."""
+        context = context_of(self.scope)
+        steps_here = self._steps_in_folder(state) if self.scope.is_main else []
+        topic = "the checkpoints to go back to"
+        steps, last_lost = ranks.broadcast((steps_here, self.folder.last_lost_step), topic)
+        if last_lost is not None:  # The run was resumed from elsewhere, and this folder has a gap.
+            steps = [step for step in steps if step > last_lost]
+        old_enough = [step for step in steps if step <= state.step - self.margin]
+        too_recent = [step for step in steps if step > state.step - self.margin]
+
+        # If the folder has `keep` checkpoints, an unbroken run would have pruned the lost ones too.
+        folder_is_full = bool(self.folder.keep and len(steps) >= self.folder.keep)
+        needs_a_lost_one = last_lost is not None and not old_enough and not folder_is_full
+        if needs_a_lost_one:
+            context.resume_status.inexact(
+                f"{self.folder.folder} has lost its checkpoints up to step {last_lost}, so "
+                "roll_back cannot go back as far as the unbroken run would"
+            )
+        for step in [*reversed(old_enough), *too_recent]:
+            yield folders.checkpoint_path(self.folder.folder, step)
+        if branch_point := context.history.branch_point(self.scope):
+            yield branch_point
+
+        # An unbroken run would not have the checkpoint that this one was resumed from. So that is
+        # used only if the run is inexact anyway, saves no checkpoints, or could not go on without.
+        resumed_from = context.history.loaded_file
+        if not resumed_from:
+            return
+        if needs_a_lost_one or not context.folders.saved_to() or not finiteness.is_finite(state):
+            yield resumed_from
+
+    def _steps_in_folder(self, state: State) -> list[int]:
+        """The steps of this run's checkpoints that a roll-back may go to, oldest first."""
+        self.folder.wait_for_save()
+        entries = self.folder.entries(state.step - 1)
+        of_run = {
+            step: entry for step, entry in entries.items() if entry.run_id == self.scope.run_id
+        }
+        return folders.roll_back_candidates(of_run, self.folder.keep, self.folder.abandoned or ())

@@ -1,0 +1,321 @@
+"""Writing one run's checkpoints to one folder: the work behind the `checkpoint` hook.
+
+The hook itself only asks for a save. The save comes after the whole chain of hooks, so that the
+checkpoint has what all of them have recorded at that step. It has two parts:
+
+    Saver._save      on all ranks, while training waits: take the snapshot and prepare the write
+    Saver._finish    on rank 0, perhaps on a thread: write the file, prune, and call `on_saved`
+
+A run may save to several folders, such as a local disk and a bucket, and resume from any of them.
+So each checkpoint also notes what the other folders should hold; see `_FolderNote`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import operator
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeAlias, TypedDict
+
+from fnhooks.checkpoints import forks
+from fnhooks.checkpoints.resume import renumbering, snapshots
+from fnhooks.checkpoints.resume.trace import TraceWriter
+from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
+from fnhooks.checkpoints.storage.encoding import Encoder
+from fnhooks.context import context_of
+from fnhooks.engine import notes, ranks
+from fnhooks.engine.kinds import by_name
+from fnhooks.engine.messages import warn
+from fnhooks.engine.scope import Scope
+from fnhooks.schedules import Schedule
+from fnhooks.state import State
+from fnhooks.training import finiteness
+from fnhooks.wrappers import parallel
+
+OnSaved: TypeAlias = Callable[[Any], object] | None
+
+
+class SaveOptions(NamedTuple):
+    """The arguments of `checkpoint`, which describes them."""
+
+    keep: int | None
+    final: bool
+    background: bool
+    on_saved: OnSaved
+    milestones: Schedule | None
+    trainable_only: bool
+
+
+class _FolderNote(TypedDict):
+    """What the checkpoints in all of a run's folders store about one folder."""
+
+    due: int | None  # The last step at which a save was due, for any reason.
+    asked: list[int]  # The last two steps at which the trigger asked for one.
+    lost: int | None  # The last step whose checkpoint the folder should have had, but lacked.
+
+
+class Saver(contextlib.AbstractContextManager["Saver"]):
+    """One `checkpoint` hook in one run. Leaving it waits for a save that is under way."""
+
+    def __init__(
+        self, scope: Scope, folder: folders.CheckpointFolder, options: SaveOptions
+    ) -> None:
+        self.scope = scope
+        self.folder = folder
+        self.options = options
+        self.frozen_checksums = frozen_checksums_at_start(scope) if options.trainable_only else {}
+        self.note_key = str(folder.folder)
+        # Earlier releases noted a folder under its number among the run's folders.
+        self.folder_number = len(context_of(scope).folders.saved_to())
+        self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
+        self.has_tried_saving = False
+        self.has_warned_of_non_finite = False
+        _warn_if_flat_fsdp(scope.state)
+
+        # For saving in the background.
+        self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if options.background else None
+        self.in_flight: Future[None] | None = None
+        self.buffers: dict[str, Any] = {}  # CPU memory that the tensors are copied to.
+
+        submit = self.pool.submit if self.pool else operator.call
+        self.trace = TraceWriter(scope, folder.folder, submit)
+
+    def register(self) -> None:
+        """Tell the other hooks that the folder gets checkpoints, and add the run's callbacks."""
+        self.folder.is_saved_to = True
+        self.folder.keep = self.options.keep
+        self.folder.wait_for_save = self.wait
+        if self.options.milestones is not None:
+            self.folder.milestones = self.options.milestones
+        self.scope.on_start(self._on_start)
+        self.scope.on_step(self._after_first_step, once=True)
+        if self.options.background:
+            self.scope.on_step(self._raise_if_save_failed)
+        self.scope.on_stop(self._on_stop)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self.pool:
+            self.pool.shutdown()
+        # Break the cycle between the folder and this saver, which would keep the model in memory.
+        self.folder.wait_for_save = lambda: None
+        self.wait()
+        self.trace.close(self.scope.state, failed=error_type is not None)
+
+    # Asking for a save.
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        if state.stop_reason is None:  # What `at_end` does must not be resumed from.
+            self._request_save(step, by_trigger=True)
+        return state, False
+
+    def _on_stop(self, state: State) -> None:
+        if self.options.final or (self.scope.under_at_end and not state.paused):
+            self._request_save(state.step, by_trigger=False)
+
+    def _request_save(self, step: int, *, by_trigger: bool) -> None:
+        note = self._note()
+        note["due"] = step
+        if by_trigger and step not in note["asked"]:
+            note["asked"] = [*note["asked"][-1:], step]
+        self.scope.defer(self._save, last=True)
+
+    def _note(self) -> _FolderNote:
+        by_folder: dict[str, _FolderNote] = self.scope.notes.setdefault(notes.SAVES, {})
+        return by_folder.setdefault(self.note_key, {"due": None, "asked": [], "lost": None})
+
+    # Saving.
+
+    def _save(self, state: State) -> None:
+        if state.step == self.loaded_step:
+            return
+        self.has_tried_saving = True
+        self.trace.cancel()
+        self.wait()
+        run_before_save_callbacks(self.scope, state)
+        ranks.gather(None, "an earlier save")  # Not `barrier`: a rank may be stuck in the step.
+
+        self.scope.notes[notes.SAVED_IN] = self.note_key
+        content = self._snapshot(state) | self._retention_flags(state.step)
+        trained = list(finiteness.trained_parameters(state))
+        content["non_finite"] = finiteness.non_finite_on_ranks(content, trained)
+        path = folders.checkpoint_path(self.folder.folder, state.step)
+        write = files.prepare(path, content, self.buffers if self.pool else None)
+        if self.scope.is_main:
+            if self.pool:
+                self.in_flight = self.pool.submit(
+                    self._finish, write, trained, self.folder.abandoned
+                )
+            else:
+                self._finish(write, trained, self.folder.abandoned)
+        ranks.barrier("a save")
+        self.trace.begin(content)
+
+    def _snapshot(self, state: State, *, trial: bool = False) -> dict[str, Any]:
+        content = self.scope.snapshot(trial=trial)
+        if self.frozen_checksums:
+            live = {"model": by_name(state.model), "extras": state.extras}
+            frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
+        return content
+
+    def _retention_flags(self, step: int) -> dict[str, bool]:
+        """The keys of a checkpoint by which pruning and `roll_back` judge it."""
+        return {
+            "scheduled": step in self._note()["asked"],
+            "milestone": step in self.folder.milestones,
+        }
+
+    def _finish(
+        self,
+        write: files.PendingWrite,
+        trained: list[finiteness.TensorName],
+        abandoned: folders.AbandonedRanges | None,
+    ) -> None:
+        """The part of a save that need not hold training up.
+
+        `abandoned` is an argument, since a roll-back may change the folder's in the meantime.
+        """
+        content = write.content
+        with forks.no_fork:
+            non_finite = finiteness.non_finite(content, trained)
+            content["non_finite"] = non_finite
+        write()
+        # A parameter that is not finite shows in the loss, but a statistic or a moment may not.
+        may_go_unnoticed = bool(non_finite) and set(non_finite).isdisjoint(trained)
+        if may_go_unnoticed and not self.has_warned_of_non_finite:
+            self.has_warned_of_non_finite = True
+            tensor_name = " ".join(non_finite[0]).strip()
+            warn(
+                f"{tensor_name} is no longer finite at step {content['step']}, so "
+                "a resume will go back to the last checkpoint in which it was"
+            )
+        self.folder.info_by_step[content["step"]] = folders.CheckpointInfo.from_header(content)
+        self.folder.prune(content["step"], abandoned)
+        if self.options.on_saved:
+            self.options.on_saved(stores.path_or_url_text(write.path))
+
+    def wait(self) -> None:
+        """Wait for the save in the background, if there is one, and raise its error."""
+        save = self.in_flight
+        if save is None:
+            return
+        self.in_flight = None
+        if save.exception():
+            self.trace.cancel()
+        save.result()
+
+    def _raise_if_save_failed(self, state: State, metrics: object) -> None:
+        if self.in_flight and self.in_flight.done():
+            self.wait()
+
+    # A trial after the first step.
+
+    def _after_first_step(self, state: State, metrics: object) -> None:
+        self.scope.defer(self._try_saving, last=True)
+
+    def _try_saving(self, state: State) -> None:
+        """Encode a snapshot, to find what cannot be saved now and not hours from now."""
+        if self.has_tried_saving:
+            return
+        self.has_tried_saving = True
+        encoder = Encoder()
+        files.encode_content(self._snapshot(state, trial=True), encoder)
+        if self.pool and self.scope.is_main:
+            self.buffers = encoder.new_buffers()
+            self.in_flight = self.pool.submit(_touch_pages, list(self.buffers.values()))
+
+    # After a resume.
+
+    def _on_start(self, state: State) -> None:
+        self._find_notes()
+        history = context_of(self.scope).history
+        if history.loaded_file:
+            if history.loaded_file.parent.resolve() == self.folder.folder.resolve():
+                self.loaded_step = state.step
+            elif not history.is_branch:
+                self._catch_up(history.loaded_file, state)
+        self.folder.last_lost_step = self._note()["lost"]
+
+    def _find_notes(self) -> None:
+        """Put each folder's note under the path that the folder has now, which may be another."""
+        context = context_of(self.scope)
+        stored = self.scope.notes.get(notes.SAVES, {})
+        if self.folder_number in stored:
+            stored[self.note_key] = stored.pop(self.folder_number)
+        folders_now = {str(folder): folder for folder in context.folders.saved_to()}
+        old = {key: key for key in stored if isinstance(key, str) and key not in folders_now}
+        new = {key: key for key in folders_now if key not in stored}
+
+        loaded = context.history.loaded_file
+        saved_in = self.scope.notes.get(notes.SAVED_IN)
+        for key, folder in folders_now.items():
+            holds_loaded = loaded is not None and loaded.parent.resolve() == folder.resolve()
+            if holds_loaded and key in new and saved_in in old:
+                stored[new.pop(key)] = stored.pop(old.pop(saved_in))
+        for old_key, new_key in renumbering.best_matches(old, new).items():
+            stored[new_key] = stored.pop(old_key)
+
+    def _catch_up(self, loaded: stores.Location, state: State) -> None:
+        """The run was resumed from another of its folders, so this one may have fallen behind."""
+        newest_step = -1
+        if ranks.is_main():
+            header = folders.newest_header(self.folder.folder) or {}
+            newest_step = header.get("step", -1)
+        note = self._note()
+        missing = [step for step in note["asked"] if newest_step < step < state.step]
+        if missing:
+            note["lost"] = max(missing)
+        if note["due"] == state.step:
+            self.loaded_step = state.step
+            self.scope.defer(functools.partial(self._copy_if_missing, loaded))
+
+    def _copy_if_missing(self, loaded: stores.Location, state: State) -> None:
+        """Copy the checkpoint that was loaded, if a kill came before this folder got its own."""
+        path = folders.checkpoint_path(self.folder.folder, state.step)
+        # If this folder has a file of that step, the resume has read it and found it unsound.
+        was_passed_over = state.step in self.folder.info_by_step
+        if ranks.is_main() and (was_passed_over or not path.exists()):
+            write = files.prepare_copy(loaded, path)
+            write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
+            write.content["notes"][notes.SAVED_IN] = self.note_key
+            write.content.update(self._retention_flags(state.step))
+            trained = list(finiteness.trained_parameters(state))
+            self._finish(write, trained, self.folder.abandoned)
+        ranks.barrier("a save")
+
+
+def _warn_if_flat_fsdp(state: State) -> None:
+    models = by_name(state.model).values()
+    if ranks.world().size > 1 and any(parallel.uses_fsdp1(model) for model in models):
+        warn(snapshots.FLAT_FSDP_MESSAGE)
+
+
+def _touch_pages(buffers: list[Any]) -> None:
+    """Have the system hand their memory out now, which takes longer than a copy into it."""
+    for buffer in buffers:
+        ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
+
+
+# `save_best` uses these too.
+
+
+def run_before_save_callbacks(scope: Scope, state: State) -> None:
+    """Call it before each checkpoint and each best file."""
+    for callback in context_of(scope).before_save:
+        callback(state)
+
+
+def frozen_checksums_at_start(scope: Scope) -> frozen_parameters.Checksums:
+    """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
+    context = context_of(scope)
+    if context.frozen_at_start is None:
+        if scope.state.step:
+            # An earlier `fit` has trained this state, and perhaps also what is frozen now. So only
+            # the checksums that it noted will do.
+            context.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
+        else:
+            context.frozen_at_start = frozen_parameters.checksums_of(scope.state)
+        scope.notes[notes.FROZEN_CHECKSUMS] = context.frozen_at_start
+    return context.frozen_at_start

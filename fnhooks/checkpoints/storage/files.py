@@ -1,0 +1,286 @@
+"""The format of checkpoints and best files: written whole or not at all, and checked when read.
+
+A file is one dict, written by `torch.save`, with a checksum at its end. Beside the caller's
+content, the dict has these keys:
+
+    "format"    The oldest version of the format that can hold this content.
+    "shards"    Only if a folder of shards belongs to the file: its name and its checksums.
+
+A save has two parts. `prepare` needs the live tensors and all ranks. The `PendingWrite` that it
+returns needs only rank 0, and can run in the background.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import pickle
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import torch
+
+from fnhooks.checkpoints.storage import (
+    archives,
+    frozen_parameters,
+    shard_files,
+    shards,
+    stores,
+    trailer,
+)
+from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
+from fnhooks.checkpoints.storage.shard_files import shard_folders
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.engine import ranks
+from fnhooks.wrappers import serialization, tensors
+
+FORMAT = 2  # The newest version of the format that this release reads.
+
+# In the content to be saved, the values that go into a separate file for this rank.
+RANK_VALUES = "own"
+# In what `read` returns, the file's `ShardFolder`. This key is not stored.
+_SHARD_FOLDER = "shard_folder"
+
+_HEADER_BUFFER_BYTES = 256 * 2**10
+
+
+class DamagedFile(Exception):
+    """A checkpoint or best file is cut short, or does not match its checksum.
+
+    Examples:
+        >>> open("empty.pt", "w").close()
+        >>> try:
+        ...     fh.load_weights("empty.pt", torch.nn.Linear(1, 1))
+        ... except DamagedFile as error:
+        ...     print(error)
+        /...empty.pt is damaged: it is cut short or does not match its checksum
+    """
+
+
+# Writing
+
+
+class PendingWrite(NamedTuple):
+    """A file that is ready to be written. Call it to write it."""
+
+    path: Location
+    content: dict[str, Any]  # It is encoded already.
+
+    def __call__(self) -> None:
+        stores.write_atomically(self.path, functools.partial(trailer.save, self.content))
+        # The shards of the file that was replaced are not needed any more.
+        current_token = self.content.get("shards", {}).get("token")
+        for token, folder in shard_folders(self.path).items():
+            if token != current_token:
+                stores.remove_tree(folder)
+
+
+def prepare(
+    path: Location, content: dict[str, Any], buffers: dict[str, torch.Tensor] | None = None
+) -> PendingWrite:
+    """Do the part of a save that needs the live tensors and all ranks, and return the rest.
+
+    Only rank 0 calls the result. Given `buffers` to copy the tensors into, it may do so while
+    training goes on.
+    """
+    encoder = Encoder(buffers if ranks.is_main() else None)
+    encoded_content = encode_content(content, encoder)
+
+    rank_encoder = Encoder()
+    rank_values = [
+        (keys, rank_encoder.encode(value, format_path(keys)))
+        for keys, value in content.get(RANK_VALUES, ())
+    ]
+
+    # A tensor of which rank 0 has no shard either equals rank 0's, or is among `rank_values`.
+    sharded = {
+        key: tensor for key, tensor in encoder.sharded.items() if 0 in tensors.mesh_ranks(tensor)
+    }
+    sharded.update(rank_encoder.sharded)
+
+    listing = shard_files.write_if_needed(path, sharded, rank_values)
+    if listing is not None:
+        encoded_content["shards"] = listing
+    return PendingWrite(path, encoded_content)
+
+
+def encode_content(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+    """The dict that goes into the file itself. Raises `TypeError` for what cannot be saved."""
+    fields = {
+        key: encoder.encode(value, key) for key, value in content.items() if key != RANK_VALUES
+    }
+    # Version 1 could not leave frozen parameters out.
+    version = 2 if frozen_parameters.OMITTED in fields else encoder.version
+    return {"format": version} | fields
+
+
+def copy(source: Location, target: Location) -> None:
+    """Copy a file with its shards."""
+    shard_files.copy(source, target)
+    stores.copy(source, target)
+
+
+def prepare_copy(source: Location, target: Location) -> PendingWrite:
+    """Begin a copy whose plain data the caller changes before writing it. One rank calls this."""
+    shard_files.copy(source, target)
+    return PendingWrite(target, _load(source))
+
+
+# Reading
+
+
+def read(path: Location) -> dict[str, Any]:
+    """Load the file onto the CPU, and check it and this rank's part of its shards.
+
+    Sharded tensors and omitted frozen parameters come back as placeholders.
+    """
+    saved = _load(path)
+    if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
+        raise ValueError(f"{path} was not written by fnhooks; open it with torch.load")
+    if saved["format"] > FORMAT:
+        raise ValueError(
+            f"{path} has format version {saved['format']}, which is newer than this fnhooks "
+            f"reads (up to {FORMAT}); upgrade fnhooks"
+        )
+    shard_folder = _checked_shard_folder(path, saved)
+    content: dict[str, Any] = decode(saved, functools.partial(shards.Shard, shard_folder))
+    frozen_parameters.add_placeholders(content)
+    return content | {_SHARD_FOLDER: shard_folder}
+
+
+def read_on_all_ranks(path: Location) -> dict[str, Any]:
+    """Call `read` on all ranks of a run. Damage that one rank finds is raised on all of them."""
+    saved = {}
+    local_damage = None
+    try:
+        saved = read(path)
+    except DamagedFile as error:
+        local_damage = str(error)
+    for damage in ranks.gather(local_damage, "a file's soundness"):
+        if damage:
+            raise DamagedFile(damage)
+    return saved
+
+
+def read_rank_values(saved: dict[str, Any], rank: int) -> Any:
+    """Load the values that a rank saved in a separate file. `saved` is the result of `read`."""
+    shard_folder = saved[_SHARD_FOLDER]
+    path = shard_folder.fetch(shard_files.rank_file_name(rank))
+    values = serialization.load(path)
+    return decode(values, functools.partial(shards.Shard, shard_folder))
+
+
+def is_damaged(path: Location) -> bool:
+    """Whether the file fails its checksum. This reads all of it, but none of its shards."""
+    with path.open("rb") as file:
+        return not trailer.ChecksumReader(file).is_intact()
+
+
+def _load(path: Location) -> Any:
+    # The checksum is known only after the load. But torch must not run a damaged pickle, which
+    # could ask for any amount of memory.
+    if path.is_file() and _read_pickle(path) is None and is_damaged(path):
+        raise _checksum_error(path)
+    with _open_checked(path) as file:
+        return serialization.load(file)
+
+
+@contextlib.contextmanager
+def _open_checked(path: Location) -> Iterator[BinaryIO]:
+    """Open the file for the block, and verify its checksum afterwards.
+
+    For a damaged file this raises `DamagedFile`, whether the block returned or raised.
+    """
+    if not path.is_file():
+        raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
+    with path.open("rb") as file:
+        reader = trailer.ChecksumReader(file)
+        try:
+            yield cast(BinaryIO, reader)
+        except Exception:
+            if not reader.is_intact():
+                raise _checksum_error(path) from None
+            if reader.failure:
+                raise reader.failure from None
+            raise
+        if not reader.is_intact():
+            raise _checksum_error(path)
+
+
+def _checksum_error(path: Location) -> DamagedFile:
+    return DamagedFile(f"{path} is damaged: it is cut short or does not match its checksum")
+
+
+def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.ShardFolder:
+    listing = saved.get("shards", shard_files.EMPTY_LISTING)
+    shard_folder = shard_files.locate(path, listing)
+    damaged = shard_files.first_damaged(shard_folder, listing)
+    if damaged is not None:
+        raise DamagedFile(f"{path} is damaged: its shard {damaged} is missing or has changed")
+    return shard_folder
+
+
+# Reading only the header: the plain data, such as the step and the run's id.
+
+
+def read_header(path: Location) -> dict[str, Any] | None:
+    """Return a file's plain data without reading its tensors, or None if even that is damaged.
+
+    The plain data has a checksum of its own, so what is returned is what was saved.
+    """
+    pickled = _read_pickle(path)
+    if pickled is None:
+        return None
+    try:
+        saved = _HeaderUnpickler(io.BytesIO(pickled)).load()
+    except (pickle.UnpicklingError, ValueError, EOFError):
+        return None
+    if isinstance(saved, dict) and "run_id" in saved:
+        return saved
+    return None
+
+
+def read_checked_header(path: Location) -> dict[str, Any]:
+    """Return the header, after checking the whole file and all its shards on this rank alone."""
+    with _open_checked(path):
+        saved = read_header(path) or {}
+    with ranks.alone():
+        _checked_shard_folder(path, saved)
+    return saved
+
+
+def _read_pickle(path: Location) -> bytes | None:
+    try:
+        with path.open("rb", _HEADER_BUFFER_BYTES) as file:
+            pickled = archives.read_pickle(file)
+            if pickled is not None or not archives.lacks_checksums(file):
+                return pickled
+            # It was saved with `compute_crc32` off, so only the whole file can be checked.
+            is_intact = trailer.ChecksumReader(file).is_intact()
+            return archives.read_unchecked_pickle(file) if is_intact else None
+    except (FileNotFoundError, IsADirectoryError):
+        return None
+
+
+class _HeaderUnpickler(pickle.Unpickler):
+    """Builds only plain data, and so can run no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Ignored
+
+    def persistent_load(self, key: Any) -> None:
+        return None  # This is where torch would read a tensor's storage.
+
+
+class _Ignored:
+    """Replaces every class and function that a pickle names, and ignores what it is given."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass

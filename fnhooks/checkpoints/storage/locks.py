@@ -1,0 +1,114 @@
+"""Keeping a second live run out of a local folder.
+
+The locks are `flock`s. The system releases them when a process dies, and unlike a POSIX lock, one
+is not dropped when the process merely copies the locked file. Nothing is locked on Windows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from fnhooks.engine.messages import warn
+
+_LOCK_FILE = ".fnhooks-lock"
+_open_descriptors: set[int] = set()  # Those through which this process holds or seeks a lock.
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lock the folder for the block. Raises `RuntimeError` if another run has locked it."""
+    if sys.platform == "win32":
+        yield
+        return
+    lock_file = folder / _LOCK_FILE
+    # There are two locks. The one on the folder still holds if someone deletes the lock file, and
+    # the one on the file is seen by other machines.
+    with _flocked(folder, os.O_RDONLY, folder):
+        while True:
+            with _flocked(lock_file, os.O_RDWR | os.O_CREAT, folder) as descriptor:
+                if os.fstat(descriptor).st_nlink == 0:
+                    continue  # The file's last owner has just removed it, so make a new one.
+                try:
+                    yield
+                finally:
+                    lock_file.unlink(missing_ok=True)
+                return
+
+
+def is_locked(folder: Path) -> bool | None:
+    """Whether a live run is using the folder, or None if its file system cannot tell."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    lock_file = folder / _LOCK_FILE
+    descriptor = None
+    try:
+        path = lock_file if lock_file.exists() else folder
+        descriptor = os.open(path, os.O_RDONLY)
+        return not _try_lock(descriptor, fcntl.LOCK_SH)
+    except OSError:
+        return None
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _flocked(path: Path, open_flags: int, folder: Path) -> Iterator[int]:
+    """Open and lock `path`, which is the folder or its lock file, and give its descriptor."""
+    import fcntl
+
+    descriptor = os.open(path, open_flags, 0o666)
+    _open_descriptors.add(descriptor)
+    try:
+        try:
+            _lock_or_raise(descriptor, folder)
+        except OSError as error:  # The file system has no locks.
+            if path != folder:
+                warn(
+                    f"cannot lock {folder}: {error}. Training goes on, but nothing keeps a second "
+                    "run out of this folder, so make sure that only one uses it"
+                )
+        yield descriptor
+    finally:
+        if descriptor in _open_descriptors:  # A forked child has closed it already.
+            _open_descriptors.remove(descriptor)
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child may not have closed its copy yet.
+            os.close(descriptor)
+
+
+def _lock_or_raise(descriptor: int, folder: Path) -> None:
+    import fcntl
+
+    if _try_lock(descriptor, fcntl.LOCK_EX):
+        return
+    time.sleep(0.1)  # `is_locked` in another process takes the lock for a moment.
+    if not _try_lock(descriptor, fcntl.LOCK_EX):
+        raise RuntimeError(f"another live run is using {folder}; stop it, or choose another folder")
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _close_inherited_descriptors() -> None:
+    """A `DataLoader`'s workers can outlive a killed run, and must not keep its lock."""
+    while _open_descriptors:
+        os.close(_open_descriptors.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_inherited_descriptors)

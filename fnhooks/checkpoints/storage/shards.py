@@ -1,0 +1,170 @@
+"""Saving and loading sharded tensors (DTensors), through `torch.distributed.checkpoint`.
+
+No rank should need the memory for a whole sharded tensor. So reading a file gives only a `Shard`
+placeholder for each. Once the live tensor is known, `read_and_place` reads just the part that this
+rank needs, even if the model is now sharded in another way, or not at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fnhooks.checkpoints.storage import stores
+from fnhooks.engine import ranks
+from fnhooks.extras import stateful
+from fnhooks.wrappers import distributed, serialization
+from fnhooks.wrappers.tensors import is_sharded
+
+
+class ShardFolder:
+    """A folder of shards to read. From an object store, a rank downloads what it needs once."""
+
+    def __init__(self, location: stores.Location) -> None:
+        self.location = location
+
+    def fetch(self, name: str) -> Path:
+        """Return a local path to one of the folder's files."""
+        path = self._local_folder / Path(name).name
+        if not path.exists():
+            stores.copy(self.location / path.name, path)
+        return path
+
+    @functools.cached_property
+    def _local_folder(self) -> Path:
+        if isinstance(self.location, Path):
+            return self.location
+        downloads = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, downloads, ignore_errors=True)
+        return Path(downloads)
+
+
+class Shard(NamedTuple):
+    """The placeholder for a sharded tensor that has not been read yet."""
+
+    folder: ShardFolder
+    key: str
+    shape: list[int]
+    dtype: torch.dtype
+
+
+def save(tensors: dict[str, Any], folder: Path) -> None:
+    """Write this rank's shards of the tensors. All ranks must call this."""
+    if ranks.world().alone:
+        raise RuntimeError("a sharded model is saved by all ranks; take this out of main_process")
+    with _distributed_checkpoint() as dcp:
+        detached = {key: tensor.detach() for key, tensor in tensors.items()}
+        dcp.save(detached, checkpoint_id=folder, process_group=distributed.group_for_saves())
+
+
+def read_and_place(
+    saved: Any, like: dict[Any, Any] | None = None, into: dict[Any, Any] | None = None
+) -> Any:
+    """Return `saved` with its placeholders read, and its tensors sharded as the live ones are.
+
+    Args:
+        saved: Nested dicts, such as a `state_dict`. They are changed in place.
+        like: The live tensors, under the same keys. A tensor in the place of a dict serves for
+            all tensors in that dict, as a parameter does for its moments.
+        into: Tensors to reuse, under the same keys. One that fits is filled with the saved
+            values, and takes the saved tensor's place in the result.
+    """
+    placer = _Placer()
+    placed = placer.place(saved, like, into)
+    for folder, targets in placer.to_read.items():
+        _read(folder, targets)
+    return placed
+
+
+class _Placer:
+    """One walk over a saved value. It collects the shards, so that all are read in one call."""
+
+    def __init__(self) -> None:
+        self.to_read: dict[ShardFolder, dict[str, Any]] = {}  # The tensors to fill, by their keys.
+        self._seen_destinations: set[int] = set()
+
+    def place(self, value: Any, like: Any, into: Any) -> Any:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                item_like = like.get(key) if isinstance(like, dict) else like
+                item_into = into.get(key) if isinstance(into, dict) else None
+                value[key] = self.place(item, item_like, item_into)
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(self.place(item, like, None) for item in value)
+        if isinstance(value, Shard):
+            return self._place_shard(value, like, into)
+        if isinstance(value, torch.Tensor) and not is_sharded(value):
+            return self._place_whole_tensor(value, like, into)
+        return value
+
+    def _place_shard(self, shard: Shard, like: Any, into: Any) -> Any:
+        if self._claim(into, shard):
+            target = into.detach()
+        elif _gives_sharding(like, shard):
+            target = torch.empty_like(like, dtype=shard.dtype)
+        else:
+            target = torch.empty(shard.shape, dtype=shard.dtype, device="cpu")
+        targets = self.to_read.setdefault(shard.folder, {})
+        return targets.setdefault(shard.key, target)
+
+    def _place_whole_tensor(self, tensor: torch.Tensor, like: Any, into: Any) -> Any:
+        if self._claim(into, tensor):
+            into.detach().copy_(_sharded_like(into, tensor))
+            return into
+        return _sharded_like(like, tensor)
+
+    def _claim(self, destination: Any, saved: Any) -> bool:
+        """Whether `destination` may be filled with `saved`.
+
+        Each is filled only once, since two entries may begin as one tensor and differ later.
+        """
+        is_free = id(destination) not in self._seen_destinations
+        self._seen_destinations.add(id(destination))
+        return is_free and stateful.can_copy_into(destination, saved)
+
+
+def _gives_sharding(live: Any, saved: Shard | torch.Tensor) -> bool:
+    """Whether `saved` is to be sharded as `live` is."""
+    return is_sharded(live) and list(live.shape) == list(saved.shape)
+
+
+def _sharded_like(live: Any, tensor: torch.Tensor) -> torch.Tensor:
+    if not _gives_sharding(live, tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    # Each rank has the whole tensor already, so there is no source rank.
+    return distribute_tensor(tensor, live.device_mesh, live.placements, src_data_rank=None)
+
+
+def _read(folder: ShardFolder, targets: dict[str, Any]) -> None:
+    """Fill this rank's part of the target tensors. The ranks do not communicate."""
+    from fnhooks.wrappers.shard_reader import ShardReader
+
+    with _distributed_checkpoint() as dcp:
+        dcp.load(targets, storage_reader=ShardReader(folder.fetch), no_dist=True)
+
+
+@contextlib.contextmanager
+def _distributed_checkpoint() -> Iterator[Any]:
+    """Give the block `torch.distributed.checkpoint`, and unwrap the errors that it raises."""
+    import torch.distributed.checkpoint as dcp  # It is slow to import, and most runs never need it.
+
+    try:
+        with warnings.catch_warnings(), serialization.without_skip_data():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield dcp
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        # This is no `Exception`, and it hides the cause, such as a full disk.
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from None

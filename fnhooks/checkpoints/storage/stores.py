@@ -1,0 +1,190 @@
+"""File operations that work alike on a local disk and in an object store.
+
+A `Location` is a `Path` or a `Url`. What both can do, such as `/`, `open` and `exists`, is called
+on them directly. The functions here cover what differs between the two.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias, cast
+
+from fnhooks.checkpoints.storage import locks, urls
+from fnhooks.checkpoints.storage.urls import TEMPORARY_SUFFIX, Url
+from fnhooks.engine import arguments
+
+Location: TypeAlias = Path | Url
+
+_WRITEBACK_BYTES = 4 * 2**20  # A whole number of pages, so that no page is sent twice.
+
+
+def location(name: str, value: Any) -> Location:
+    """Check a user's path or URL. `name` is the argument's name, for the error."""
+    url = arguments.as_url(value)
+    if url is None:
+        return arguments.path(name, value)
+    return urls.parse(name, url)
+
+
+def identity(place: Location) -> str:
+    """Text that is equal for two names of one place, and holds no secret."""
+    if isinstance(place, Url):
+        return place.identity
+    return str(place.resolve())
+
+
+def path_or_url_text(place: Location) -> Any:
+    """The form that users are handed: a `Path`, or the text of a URL."""
+    if isinstance(place, Url):
+        return place.text
+    return place
+
+
+def list_names(folder: Location) -> list[str]:
+    """The names of what is in the folder now. A folder that does not exist is empty."""
+    if isinstance(folder, Url):
+        return folder.names()
+    return os.listdir(folder) if folder.is_dir() else []
+
+
+def write_atomically(path: Location, write: Callable[[BinaryIO], object]) -> None:
+    """Write a file with `write(file)`, so that `path` is never seen half written.
+
+    On a disk, this writes a temporary file beside the target, syncs it and renames it.
+    """
+    if isinstance(path, Url):
+        path.replace(write)
+        return
+    temporary = path.with_name(f".{path.name}{TEMPORARY_SUFFIX}")
+    path.parent.mkdir(parents=True, exist_ok=True)  # Someone may have moved the folder away.
+    try:
+        with temporary.open("wb") as file:
+            writer = _EarlyWriteback(file) if sys.platform == "linux" else file
+            write(cast(BinaryIO, writer))
+            file.flush()
+            _sync_file(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def copy(source: Location, target: Location) -> None:
+    """Copy a file, without moving its bytes through this process where that is possible."""
+    if isinstance(source, Url) and isinstance(target, Url) and source.is_in_same_bucket(target):
+        source.copy_to(target)
+        return
+    if isinstance(source, Path) and isinstance(target, Path) and not source.is_symlink():
+        # Our files never change in place, so a hard link is as good as a copy.
+        with contextlib.suppress(OSError):
+            target.parent.mkdir(exist_ok=True)
+            os.link(source, target)
+            return
+    with source.open("rb") as source_file:
+        write_atomically(target, functools.partial(shutil.copyfileobj, source_file))
+
+
+def remove_tree(folder: Location) -> None:
+    """Remove a folder of files, if it exists."""
+    if isinstance(folder, Url):
+        folder.remove_tree()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def staged(folder: Location) -> Iterator[Path]:
+    """Give the block a local folder to write into. After it, the files are durable in `folder`."""
+    if isinstance(folder, Path):
+        yield folder
+        _sync_folder(folder)
+        return
+    with tempfile.TemporaryDirectory() as local_folder:
+        yield Path(local_folder)
+        for name in os.listdir(local_folder):
+            copy(Path(local_folder, name), folder / name)
+
+
+@contextlib.contextmanager
+def locked(folder: Location) -> Iterator[None]:
+    """Make the folder and prove that it is writable. On a disk, keep other runs out of it too."""
+    if isinstance(folder, Url):
+        _check_url_is_writable(folder)
+        yield
+    else:
+        _make_writable_folder(folder)
+        with locks.locked(folder):
+            yield
+
+
+def _check_url_is_writable(folder: Url) -> None:
+    folder.names()  # This raises if the bucket is missing or out of reach.
+    probe = folder / f".probe{TEMPORARY_SUFFIX}"
+    probe.replace(lambda file: file.write(b"0"))
+    is_listed = probe.name in folder.names()
+    probe.unlink()
+    if not is_listed:
+        raise ValueError(
+            f"folder must list what is written to it, but {folder} does not: a test file that was "
+            "written there is missing from its listing, so a resume could not find the checkpoints"
+        )
+
+
+def _make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = f"folder must be a writable directory ({error.strerror})"
+        raise OSError(error.errno, reason, str(folder)) from None
+
+
+class _EarlyWriteback(io.RawIOBase):
+    """A file whose bytes start for the disk as they are written, so that fsync waits for few."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._bytes_written = 0
+        self._bytes_sent = 0
+
+    def write(self, chunk: Any) -> int:
+        self._file.write(chunk)
+        self._bytes_written += len(chunk)
+        unsent = self._bytes_written - self._bytes_sent
+        size = unsent - unsent % _WRITEBACK_BYTES
+        if size:
+            # Told that pages are not needed, Linux starts to write them out. It is only advice.
+            with contextlib.suppress(OSError):
+                descriptor = self._file.fileno()
+                os.posix_fadvise(descriptor, self._bytes_sent, size, os.POSIX_FADV_DONTNEED)
+            self._bytes_sent += size
+        return len(chunk)
+
+
+def _sync_file(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        mount_has_no_fsync = error.errno in (errno.EINVAL, errno.ENOTSUP)
+        if not mount_has_no_fsync:
+            raise
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

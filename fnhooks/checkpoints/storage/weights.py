@@ -1,0 +1,254 @@
+"""Getting, checking and loading a model's weights, however the model is wrapped.
+
+`torch.compile`, DDP and DataParallel add `_orig_mod.` or `module.` to the keys of a `state_dict`.
+Files store the plain names, so that weights saved with one set of wrappers load with any other.
+
+A state has one model or a mapping of them. In a file, "model_names" is None for one model, and
+"model" is then its `state_dict`. Otherwise "model" maps each name to a `state_dict`. Optimizers are
+stored in the same way.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from toolz import keymap, valfilter
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from fnhooks.checkpoints.storage import frozen_parameters, shards
+from fnhooks.engine.kinds import by_name
+from fnhooks.extras import stateful
+from fnhooks.state import State
+from fnhooks.wrappers import naming, optim, parallel
+from fnhooks.wrappers.tensors import is_sharded
+
+_MAX_MISMATCHES_SHOWN = 5
+
+
+class AverageWithoutCopy(abc.ABC):
+    """The `ema` of a model that cannot be copied, such as a sharded one. It holds only weights."""
+
+    model: nn.Module  # The model that is trained.
+    n_averaged: torch.Tensor
+
+    @abc.abstractmethod
+    def swapped_in(self) -> contextlib.AbstractContextManager[nn.Module]:
+        """In the block, `model` has the averaged weights. After it, it has its own again."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """The averaged weights, under the keys that an `AveragedModel` would use."""
+
+
+# Getting weights
+
+
+def pick_model(state: State, name: str | None) -> Any:
+    """The state's model, or the one that a hook's `model=` names among its models and extras.
+
+    For an `AverageWithoutCopy` this is the trained model, which has the averaged weights only
+    inside `swapped_in`.
+    """
+    if name is None:
+        return state.model
+    models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
+    for key, model in by_name(state.model).items():
+        if key:  # A single model has no name.
+            models[key] = model
+    for key, extra in state.extras.items():
+        if isinstance(extra, AverageWithoutCopy):
+            models[key] = extra.model
+    if name not in models:
+        raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
+    picked = models[name]
+    return picked.module if isinstance(picked, AveragedModel) else picked
+
+
+def state_dict_of(model: Any) -> Any:
+    """The `state_dict` of any object, or of each in a mapping. A module's has the plain names."""
+    if model is None:
+        return None
+    if isinstance(model, Mapping):
+        return {name: state_dict_of(member) for name, member in model.items()}
+    if not isinstance(model, nn.Module):
+        return optim.state_of(model)
+    state_dict = model.state_dict()
+    plain_name = functools.partial(naming.plain_name, model)
+    versions = keymap(plain_name, naming.module_versions(state_dict))
+    return naming.with_module_versions(keymap(plain_name, state_dict), versions)
+
+
+def names_of(one_or_many: Any) -> list[str] | None:
+    """The names in a mapping of models or optimizers, or None for a single one."""
+    return list(one_or_many) if isinstance(one_or_many, Mapping) else None
+
+
+def qualified_name(model_name: str, key: str) -> str:
+    """A key's name among several models, such as `critic.fc.bias`. A single model's name is ""."""
+    return f"{model_name}.{key}".lstrip(".")
+
+
+# Checking that saved weights fit
+
+
+def pair_with_saved(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
+    """Pair each live model or optimizer with its saved `state_dict`.
+
+    `field` is "model" or "optimizer". Raises `ValueError` if the file has other names.
+    """
+    if isinstance(live, Mapping):
+        live = dict(live)
+    live_by_name = by_name(live)
+    is_single = saved[f"{field}_names"] is None
+    stored = {"": saved[field]} if is_single else saved[field]
+    stored = {name: value for name, value in stored.items() if value is not None}
+    check_same_names(stored, live_by_name, field)
+    return [(member, stored[name]) for name, member in live_by_name.items()]
+
+
+def check_same_names(stored: Collection[str], live: Collection[str], field: str) -> None:
+    if set(stored) != set(live):
+        saved_names = [name or f"one {field}" for name in stored]
+        live_names = [name or f"one {field}" for name in live]
+        raise ValueError(f"it holds {saved_names} for the {field}, but was given {live_names}")
+
+
+def checked_pairs(
+    saved: dict[str, Any], model: Any, path: object, strict: bool = True
+) -> list[Any]:
+    """Pair each model with its saved `state_dict`, after checking that all the weights fit."""
+    try:
+        matched = pair_with_saved(model, saved, "model")
+        for module, weights in matched:
+            check_fit(module, weights, strict)
+    except ValueError as error:
+        raise misfit_error(path, error) from None
+    return matched
+
+
+def misfit_error(path: object, reason: object) -> ValueError:
+    return ValueError(f"{path} is sound but does not fit the model: {reason}")
+
+
+def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection[str] = ()) -> None:
+    """Raise `ValueError` if the weights do not fit the model.
+
+    Call this before anything is loaded, since torch would load the part that fits.
+    """
+    if not isinstance(model, nn.Module):
+        return
+    live = dict.fromkeys(key for key in state_dict_of(model) if key not in skipped)
+    mismatches = []
+    if strict:
+        mismatches += [f"{key} is missing from the file" for key in live if key not in weights]
+        mismatches += [f"{key} is not in the model" for key in weights if key not in live]
+    mismatches.extend(_tensor_mismatches(model, weights))
+    if len(mismatches) > _MAX_MISMATCHES_SHOWN:
+        mismatches = [*mismatches[:_MAX_MISMATCHES_SHOWN], "..."]
+    if mismatches:
+        raise ValueError("; ".join(mismatches))
+
+
+def keys_of_another_shape(model: Any, weights: Any) -> list[str]:
+    if not isinstance(model, nn.Module):
+        return []
+    tensors = _tensors_of_fixed_shape(model, weights)
+    return [name for name, tensor, saved in tensors if list(saved.shape) != list(tensor.shape)]
+
+
+def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
+    """Describe each tensor of another shape, and each omitted frozen one of another value."""
+    for name, tensor, saved in _tensors_of_fixed_shape(model, weights):
+        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
+        if list(saved.shape) != list(tensor.shape):
+            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
+        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
+            yield f"it was saved on another base model: the frozen {name} differs"
+
+
+def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield `(name, live tensor, saved tensor)` wherever the two must have the same shape."""
+    # A module with custom loading code may accept a buffer of another shape, so skip its buffers.
+    fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if not naming.has_custom_loading(module):
+            fixed_shape.update(module.named_buffers(prefix, recurse=False))
+
+    plain_names = naming.plain_names_by_path(model)
+    for path, tensor in fixed_shape.items():
+        name = plain_names.get(path, path)
+        saved = weights.get(name)
+        if saved is not None and not nn.parameter.is_lazy(tensor):
+            yield name, tensor, saved
+
+
+def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
+    """Describe each parameter that has another dtype than in the file, by its id."""
+    changes = {}
+    for model, weights in matched:
+        if not isinstance(model, nn.Module):
+            continue
+        for name, parameter in naming.named_parameters(model):
+            saved_dtype = getattr(weights.get(name), "dtype", None)
+            if saved_dtype is not None and saved_dtype != parameter.dtype:
+                changes[id(parameter)] = f"{name} was {saved_dtype} and is now {parameter.dtype}"
+    return changes
+
+
+# Loading weights
+
+
+def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
+    """Load a file's weights into a model or a mapping of models, once all are known to fit."""
+    for module, weights in checked_pairs(saved, model, path, strict):
+        load(module, weights, strict)
+
+
+def load(model: Any, weights: Any, strict: bool = True) -> None:
+    """Load the result of `state_dict_of` into one module, or into any other extra."""
+    if isinstance(model, nn.Module):
+        _load_module(model, weights, strict)
+    elif isinstance(model, AverageWithoutCopy):
+        _load_average(model, weights)
+    else:
+        stateful.load(model, shards.read_and_place(weights))
+
+
+def _load_module(model: nn.Module, weights: Any, strict: bool) -> None:
+    live: Any = model.state_dict()
+    by_live_key = {}
+    for key in live:
+        name = naming.plain_name(model, key)
+        if name in weights:
+            # A frozen parameter that the file left out keeps its live value.
+            is_omitted = isinstance(weights[name], frozen_parameters.Unchanged)
+            by_live_key[key] = live[key] if is_omitted else weights[name]
+
+    saved_versions = naming.module_versions(weights)
+    versions = {
+        key: saved_versions.get(naming.plain_name(model, key), live_version)
+        for key, live_version in naming.module_versions(live).items()
+    }
+    state_dict = naming.with_module_versions(by_live_key, versions)
+    with parallel.loading_in_place(model):
+        model.load_state_dict(_placed_like(live, state_dict), strict=strict)
+
+
+def _load_average(average: AverageWithoutCopy, weights: Any) -> None:
+    renames = {  # Earlier releases gave some tensors other names.
+        f"module.{former}": f"module.{current}"
+        for former, current in naming.legacy_names(average.model).items()
+    }
+    renamed = {renames.get(key, key): value for key, value in weights.items()}
+    stateful.load(average, _placed_like(average.state_dict(), renamed))
+
+
+def _placed_like(live: dict[str, Any], weights: Any) -> Any:
+    """Shard the weights as the live ones are. Live shards are filled in place, to save memory."""
+    return shards.read_and_place(weights, like=live, into=valfilter(is_sharded, live))

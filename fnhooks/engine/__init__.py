@@ -1,0 +1,1 @@
+"""What runs hooks: their tree, the `Scope` through which they reach a run, and the ranks."""

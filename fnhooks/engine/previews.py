@@ -1,0 +1,280 @@
+"""`preview`: a table of when each hook will run, worked out from the triggers alone.
+
+A run evaluates a trigger to a bool at each step. Here the same trigger is evaluated once, to the
+`Schedule` of all steps at which it fires, and those are counted by arithmetic.
+
+Some triggers depend on what only a run can tell, such as the clock. So each trigger is evaluated
+twice: to the steps at which it is certain to fire, and to those at which it possibly does. For
+`every(100) | when(f)`, the first are the multiples of 100, and the second are all steps. Where the
+two differ, the table shows a question mark.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple, SupportsInt
+
+import attrs
+
+from fnhooks import schedules
+from fnhooks.combinators import chain
+from fnhooks.engine import arguments, ranges
+from fnhooks.engine.conditions import When
+from fnhooks.engine.events import START, Event
+from fnhooks.engine.formatting import clipped, format_table
+from fnhooks.engine.messages import describe
+from fnhooks.engine.spec import spec_of
+from fnhooks.engine.triggers import RunLengths, Trigger, hook_paths
+from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
+from fnhooks.state import Hook, State, count_key
+
+_TIMELINE_WIDTH = 24
+_NAME_WIDTH = 36
+_NEVER = At([])
+_ALWAYS = Between(1)
+
+
+class Row(NamedTuple):
+    """One hook at one place in the tree. Its numbers are None where they cannot be known."""
+
+    hook: str
+    trigger: str
+    count: int | None  # type: ignore[assignment]  # How often the hook runs.
+    first: int | None  # The first step at which it runs. The start of the run is step 0.
+    last: int | None
+    depends_on: str  # Why the count is not known, such as "the clock".
+    timeline: str  # For each slice of the run: "|" if the hook runs, "?" if it may, or ".".
+
+
+@attrs.frozen(repr=False)
+class Preview:
+    """The result of `preview`. It prints as a table."""
+
+    rows: tuple[Row, ...]
+    max_steps: int
+
+    def __repr__(self) -> str:
+        header = ["hook", "trigger", "fires", "first", "last", f"0 to {self.max_steps:,}", ""]
+        body = [_cells(row) for row in self.rows]
+        return format_table([header, *body], align="<<>>><<")
+
+
+def _cells(row: Row) -> list[str]:
+    if row.count is None:
+        fires = "?"
+    elif row.count == 0:
+        fires = "NEVER"
+    else:
+        fires = f"{row.count:,}"
+    return [
+        clipped(row.hook, _NAME_WIDTH),
+        clipped(row.trigger, _NAME_WIDTH),
+        fires,
+        "" if row.first is None else f"{row.first:,}",
+        "" if row.last is None else f"{row.last:,}",
+        row.timeline,
+        f"depends on {row.depends_on}" if row.depends_on else "",
+    ]
+
+
+def preview(
+    hook: Hook, max_steps: SupportsInt, *, steps_per_epoch: SupportsInt | None = None
+) -> Preview:
+    """Show when each hook would run in a fresh run. No hook is called and no file is touched.
+
+    Args:
+        hook: The hook that you would pass to `fit`.
+        max_steps: The number of steps in the run.
+        steps_per_epoch: The number of steps in an epoch, which `every_epoch` needs.
+
+    Returns:
+        A table to print. Its attribute `rows` holds the same information as data.
+
+    Examples:
+        >>> hook = fh.chain((fh.every(400) | fh.at_end)(fh.checkpoint("a")), fh.at(5000)(fh.eta()))
+        >>> preview(hook, 1000)
+        hook             trigger              fires  first   last  0 to 1,000
+        checkpoint('a')  every(400) | at_end      3    400  1,000  .........|.........|...|
+        eta()            at(5000)             NEVER                ........................
+    """
+    max_steps = arguments.integer("max_steps", max_steps)
+    if steps_per_epoch is not None:
+        steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch)
+    paths = list(hook_paths(chain(hook)))
+    counts_run = any(spec_of(path.hook).key == count_key("run") for path in paths)
+    lengths = RunLengths(max_steps, steps_per_epoch, counts_run)
+    rows = tuple(_make_row(path.hook, path.trigger, lengths) for path in paths)
+    return Preview(rows, max_steps)
+
+
+def steps_so_far(trigger: Trigger, state: State) -> Schedule | None:
+    """The schedule that the trigger has followed in the run that has reached `state`.
+
+    Returns None if the trigger alone does not tell, or if it also fires at the start of a run.
+    """
+    epoch_length = state.steps_per_epoch
+    if epoch_length and state.step != state.epoch * epoch_length + state.epoch_step:
+        epoch_length = None  # The epochs have not all had this length.
+    counts_run = count_key("run") in state.memory
+    run_length = 0 if state.max_counts else state.max_steps  # With a budget, steps do not tell.
+    lengths = RunLengths(run_length or 0, epoch_length, counts_run)
+    if trigger.named_events & START or _unknowns(trigger, lengths):
+        return None
+    return trigger.holds(_ScheduleLogic(Event.STEP, lengths, unknown_fires=False))
+
+
+def _unknowns(trigger: Trigger, lengths: RunLengths) -> list[str]:
+    """What the trigger depends on that only a run can tell, in words and without repeats."""
+    unknowns = []
+    for atom in trigger.atoms():
+        planned = atom.planned_steps(lengths)
+        if isinstance(planned, str) and planned not in unknowns:
+            unknowns.append(planned)
+    return unknowns
+
+
+def _make_row(hook: Hook, trigger: Trigger, lengths: RunLengths) -> Row:
+    max_steps = lengths.run
+    unknowns = _unknowns(trigger, lengths)
+    certain = _Firings(trigger, lengths, unknown_fires=False)
+    possible = _Firings(trigger, lengths, unknown_fires=True) if unknowns else certain
+
+    horizon = min(certain.steps.horizon, possible.steps.horizon)
+    if horizon < max_steps:
+        unknowns.append(f"steps after {horizon:,}, which were not asked")
+    count = certain.count_up_to(max_steps)
+    all_known = horizon >= max_steps and count == possible.count_up_to(max_steps)
+    first_is_known = all_known or certain.first() == possible.first()
+    return Row(
+        hook=describe(hook),
+        trigger=repr(trigger) or "every step",
+        count=count if all_known else None,
+        first=certain.first() if first_is_known else None,
+        last=certain.last() if all_known else None,
+        depends_on="" if all_known else " and ".join(unknowns),
+        timeline=_timeline(certain, possible, max_steps),
+    )
+
+
+def _timeline(certain: _Firings, possible: _Firings, max_steps: int) -> str:
+    timeline = ""
+    after = -1  # The first slice includes the start, which is step 0.
+    for column in range(1, _TIMELINE_WIDTH + 1):
+        until = max_steps * column // _TIMELINE_WIDTH
+        if certain.any_between(after, until):
+            timeline += "|"
+        elif until > possible.steps.horizon or possible.any_between(after, until):
+            timeline += "?"
+        else:
+            timeline += "."
+        after = until
+    return timeline
+
+
+class _Firings:
+    """When a trigger fires in a whole run. The start counts as step 0, the end as the last step.
+
+    With `unknown_fires`, these are the steps at which it possibly fires, and else the certain ones.
+    """
+
+    def __init__(self, trigger: Trigger, lengths: RunLengths, unknown_fires: bool) -> None:
+        def logic(event: Event) -> _ScheduleLogic:
+            return _ScheduleLogic(event, lengths, unknown_fires)
+
+        self.max_steps = lengths.run
+        schedule = trigger.holds(logic(Event.STEP))
+        fires_at_end = self.max_steps in trigger.holds_by_event(logic(Event.END))
+        if fires_at_end:
+            schedule = Union((schedule, At(self.max_steps)))
+        # A schedule cannot hold step 0. For the start it has all steps or none, so ask about any.
+        self.fires_at_start = 1 in trigger.holds_by_event(logic(Event.FRESH_START))
+        self.steps = index_steps(schedule, self.max_steps)
+
+    def count_up_to(self, step: int) -> int:
+        if step < 0:
+            return 0
+        count = self.steps.count_up_to(step)
+        return count + 1 if self.fires_at_start else count
+
+    def any_between(self, after: int, until: int) -> bool:
+        return self.count_up_to(until) > self.count_up_to(after)
+
+    def first(self) -> int | None:
+        if self.fires_at_start:
+            return 0
+        if self.steps.count_up_to(self.max_steps) == 0:
+            return None
+        return self.steps.nth(1)
+
+    def last(self) -> int | None:
+        count = self.steps.count_up_to(self.max_steps)
+        if count > 0:
+            return self.steps.nth(count)
+        return 0 if self.fires_at_start else None
+
+
+class _ScheduleLogic(NamedTuple):
+    """The `Logic` that evaluates a trigger to the steps at which it is true, for one event."""
+
+    event: Event
+    lengths: RunLengths
+    unknown_fires: bool  # What to assume of an atom that only a run can evaluate.
+
+    def atom(self, trigger: Trigger) -> Schedule:
+        if trigger.named_events & self.event:
+            return _ALWAYS
+        if self.event is Event.FRESH_START and not isinstance(trigger, When):
+            return _NEVER  # Before the first step, only a predicate can be true.
+        planned = trigger.planned_steps(self.lengths)
+        if isinstance(planned, Schedule):
+            return planned
+        return _ALWAYS if self.unknown_fires else _NEVER
+
+    def negated(self, trigger: Trigger) -> Schedule:
+        # `~a` is certain where `a` is not even possible, and possible where `a` is not certain.
+        opposite = self._replace(unknown_fires=not self.unknown_fires)
+        return Complement(trigger.holds(opposite))
+
+    def any(self, values: Iterable[Schedule]) -> Schedule:
+        return Union(tuple(values))
+
+    def all(self, values: Iterable[Schedule]) -> Schedule:
+        return Intersection((_ALWAYS, *values))  # With no values, the result is every step.
+
+
+class StepIndex(NamedTuple):
+    """A schedule's steps, in a form that is quick to count. Only one of the two forms is filled."""
+
+    terms: ranges.Terms  # The steps as ranges that are added and subtracted.
+    listed: list[int]  # The steps one by one, for a schedule that is too irregular for that.
+    horizon: int  # Nothing is known about the steps after this one.
+
+    def count_up_to(self, step: int) -> int:
+        """How many of the steps are at most `step`."""
+        return ranges.count_up_to(self.terms, step) + bisect.bisect_right(self.listed, step)
+
+    def nth(self, n: int) -> int:
+        """The n-th of the steps, counting from 1."""
+        return ranges.first_true(lambda step: self.count_up_to(step) >= n, 0, self.horizon)
+
+
+def index_steps(schedule: Schedule, until: int) -> StepIndex:
+    """Index the steps up to `until`, or fewer if too many would have to be tested one by one."""
+    try:
+        return StepIndex(schedules.as_ranges(schedule, 0, until), listed=[], horizon=until)
+    except ranges.TooIrregular:
+        return _index_one_by_one(schedule, until)
+
+
+def _index_one_by_one(schedule: Schedule, until: int) -> StepIndex:
+    limit = schedules.MAX_CHECKS
+    candidates = list(itertools.islice(schedules.candidates(schedule, 0, until), limit + 1))
+    horizon = until
+    if len(candidates) > limit:
+        first_untested = candidates.pop()
+        horizon = first_untested - 1
+    listed = [step for step in candidates if step in schedule]
+    return StepIndex(Counter(), listed, horizon)

@@ -1,0 +1,343 @@
+"""Hooks that need more than a call after each step: a file to close, or work after the chain.
+
+`managed` makes such a hook of a generator function. The run opens it with a `Scope`, through which
+it registers callbacks. `checkpoint` and `log` are built this way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from fnhooks.combinators import declare
+from fnhooks.engine import alarm, arguments, ranks, results
+from fnhooks.engine.events import Event
+from fnhooks.engine.messages import add_note, describe
+from fnhooks.engine.plan import open_scopes
+from fnhooks.engine.runtime import Effect, Phase, Runtime, StepCallback, Wrapper
+from fnhooks.engine.spec import HookSpec, identity, spec_of
+from fnhooks.engine.triggers import Trigger
+from fnhooks.state import Hook, State, Stop
+
+T = TypeVar("T")
+
+
+def managed(
+    open: Callable[[Scope], Iterator[Hook] | contextlib.AbstractContextManager[Hook]],
+    *,
+    key: str | None = None,
+    together: bool = False,
+) -> Hook:
+    """Make a hook that owns a resource, such as a file, for as long as a run lasts.
+
+    Args:
+        open: A generator function of a `Scope`, or a function that returns a context manager. It
+            is opened once for each run, before the checkpoint is loaded, and yields any hook,
+            built-in and combined ones included. An error in the run is raised at the `yield`.
+        key: The memory key that the hook uses; see `declare`.
+        together: Whether all ranks must run it at the same steps; see `declare`.
+
+    Examples:
+        >>> @managed
+        ... def announce(scope):
+        ...     try:
+        ...         yield fh.tap(lambda state, step: print("step", step))
+        ...     finally:
+        ...         print("closed at", scope.state.step)
+        >>> _ = fh.fit(fh.State(), "abc", lambda state, batch: None, fh.every(2)(announce))
+        step 2
+        closed at 3
+    """
+    arguments.function("open", open, "scope")
+    return declare(HookSpec(open, open=open), key=key, together=together)
+
+
+class Scope:
+    """A managed hook's view of its run. A callback takes the state, and may return a new one.
+
+    Examples:
+        >>> @fh.managed
+        ... def report(scope):
+        ...     scope.on_stop(lambda state: print(state.stop_reason))
+        ...     yield fh.tap(lambda state, step: scope.defer(lambda state: print(state.metrics)))
+        >>> later = lambda state, step: (state.record({"late": step}), False)
+        >>> _ = fh.fit(fh.State(), "ab", lambda s, b: None, fh.chain(fh.at(1)(report), later))
+        {'late': 1}
+        reached max_epochs=1
+    """
+
+    def __init__(self, run: Runtime, hook: Hook | None = None, main_only: bool = False) -> None:
+        self._run = run
+        self._hook = hook  # None in the scope that `current()` gives.
+        self._main_only = main_only
+
+    @staticmethod
+    def current() -> Scope | None:
+        """The scope of the run that is open on this thread, for a step or a plain hook.
+
+        In your own loop over several runs, outside their hooks, it is that of the last one opened.
+        """
+        scopes: tuple[Scope, ...] = open_scopes.get()
+        return scopes[-1] if scopes else None
+
+    def shared(self, kind: type[T]) -> T:
+        """The one object of the class `kind` that all hooks of this run get. It is not saved.
+
+        The first to ask makes it, as `kind()`.
+        """
+        if kind not in self._run.shared:
+            self._run.shared[kind] = kind()
+        found: T = self._run.shared[kind]
+        return found
+
+    @property
+    def state(self) -> State:
+        """The state outside the chain. While closing, set it to change what the run returns."""
+        return self._run.state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._run.state = self._run.marked(arguments.instance("scope.state", state, State))
+
+    @property
+    def run_id(self) -> str:
+        """Names this run, from `on_start` on. A resume keeps it, but a branch gets its own."""
+        return self._run.bookmark.run_id
+
+    @property
+    def resume(self) -> Any:
+        """The `Path` or URL that was given as `resume=`, or None.
+
+        Of a list, it is the first entry that has a checkpoint, and from `on_start` on the one that
+        was loaded from.
+        """
+        return self._run.origin.resume
+
+    @property
+    def resumed_from(self) -> Any:
+        """The `Path` or URL of the checkpoint that was loaded, or None, from `on_start` on."""
+        return self._run.origin.file
+
+    @property
+    def first_step(self) -> int:
+        """The step at which this call began, from `on_start` on."""
+        return self._run.origin.step
+
+    @property
+    def training(self) -> bool:
+        """Whether the user's step is under way, and not a hook or a fetch."""
+        return self._run.phase == Phase.TRAINING
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """A dict for plain data about things outside the state, such as a file's length.
+
+        Rank 0's is saved in checkpoints, and is back from `on_start` on.
+        """
+        return self._run.notes
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, or the only process."""
+        return ranks.is_main()
+
+    @property
+    def triggers(self) -> list[Trigger]:
+        """For each place where this hook stands, the triggers above it, joined with `&`.
+
+        In `Scope.current()`, they are those of the hook that is running.
+        """
+        hook = self._hook
+        hook_pass = self._run.hook_pass
+        running = hook_pass.running_hook() if hook_pass else None
+        if hook is None and running is not None:
+            hook = running.hook
+        own = identity(hook)
+        return [path.trigger for path in self._run.hook_paths if identity(path.hook) == own]
+
+    @property
+    def under_at_end(self) -> bool:
+        """Whether `at_end` is among the triggers above this hook."""
+        if self._hook is None:
+            return False
+        return any(Event.END in trigger.named_events for trigger in self.triggers)
+
+    def clock(self) -> float:
+        """A reading of the run's clock, in seconds."""
+        return self._run.clock.read()
+
+    def set_clock(self, read: Callable[[], float]) -> None:
+        """While opening, give the run another clock to `read`, as `clock=` does."""
+        arguments.function("read", read, "")
+        self._run.clock.read = read
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Leave the time of a `with` block out of `timing.elapsed`, with `watchdog` off.
+
+        Other ranks wait for the block as for a slow hook, if they next meet this rank in one of
+        fnhooks's exchanges, such as `gather`. A backward pass keeps the training group's time-out.
+        """
+        with self._run.clock.stopped(), alarm.armed(None), ranks.slow_work():
+            yield
+
+    def claim(self, key: str, owner: object = None) -> None:
+        """Refuse to start if another hook, or an unequal `owner`, has this `key`."""
+        hook = self._hook or "the run"
+        self._run.claim(key, hook if owner is None else owner, hook)
+
+    def claim_numbered(self, key: str, description: str | None = None) -> str:
+        """The first of `key`, `key#2`, ... that no other hook has.
+
+        With a `description` of the hook, its memory and notes follow it if its number changes.
+        """
+        return self._run.claim_numbered(key, description)
+
+    def keep(self, name: str, stateful: Any) -> None:
+        """While opening, add `stateful` to `state.extras` under a free `name`, to be saved."""
+        self._run.add_extra(name, stateful)
+
+    def on_start(self, callback: Effect) -> None:
+        """Call `callback(state)` after the checkpoint is loaded; its `stop_reason` is still set."""
+        self._run.callbacks.on_start.append(self._guarded(callback, results.of_callback))
+
+    def on_step(self, callback: StepCallback, *, once: bool = False) -> None:
+        """Call `callback(state, the step's metrics)` before the chain, whatever the trigger.
+
+        With `once`, only at the next step.
+        """
+        self._run.callbacks.on_step.append((self._guarded(callback, results.of_callback), once))
+
+    def on_stop(self, callback: Effect) -> None:
+        """Call `callback(state)` at an end or a pause, before deferred effects and `at_end`."""
+        self._run.callbacks.on_stop.append(self._guarded(callback, results.of_callback))
+
+    def on_snapshot(self, callback: Effect) -> None:
+        """Call `callback(state)` before each snapshot, to remember what is too costly each step."""
+        self._run.callbacks.on_snapshot.append(self._guarded(callback, results.of_callback))
+
+    def on_data_error(self, hook: Hook) -> None:
+        """Ask `hook` when a loader's workers fail. If it stops, the run stops at its last step."""
+        self._run.callbacks.on_data_error.append(self._guarded(hook, results.of_hook))
+
+    def pending_stop(self) -> Stop | None:
+        """Ask the hooks of `on_data_error` now. Returns `(paused, reason)` if one would stop."""
+        for hook in self._run.callbacks.on_data_error:
+            state, stop = hook(self.state, self.state.step)
+            if stop:
+                return Stop(state.paused, state.stop_reason or "the data failed")
+        return None
+
+    def defer(self, effect: Effect, *, last: bool = False) -> None:
+        """Call `effect(state)` once, after the whole chain; with `last`, after other effects."""
+        callbacks = self._run.callbacks
+        key = effect if inspect.isroutine(effect) else id(effect)  # It may have no hash.
+        if key in callbacks.deferred or key in callbacks.deferred_last:
+            return
+        queue = callbacks.deferred_last if arguments.flag("last", last) else callbacks.deferred
+        queue[key] = self._guarded(effect, results.of_callback)
+
+    def close_last(self, resource: contextlib.AbstractContextManager[object]) -> None:
+        """Enter `resource` now, and leave it when all else is closed and the ranks have met."""
+        resource.__enter__()
+        self._run.callbacks.last_exits.append(resource.__exit__)
+
+    def wrap_hooks(self, wrap: Wrapper, *, callbacks: bool = False) -> None:
+        """Call `wrap(name, hook)` in place of each hook of the run; also of their `callbacks`."""
+        if arguments.flag("callbacks", callbacks):
+            self._run.callbacks.callback_wrappers.append(wrap)
+        self._run.callbacks.hook_wrappers.append(wrap)
+
+    def snapshot(self, *, trial: bool = False) -> dict[str, Any]:
+        """What a checkpoint of this moment holds. All ranks must call it.
+
+        A `trial` is not going to be saved, and calls no `on_snapshot` callback.
+        """
+        if not trial:
+            self._run.apply(self._run.callbacks.on_snapshot)
+        return self._run.callbacks.take_snapshot()
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return describe(self._hook or "the run")
+
+    def _guarded(
+        self, function: Callable[..., Any], check_result: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """`function` as the run calls it: its errors name this hook, and its result is checked."""
+        arguments.function("callback", function, "state", exact=False)
+        run = self._run
+        name = self._name
+        if self._main_only:
+            function = ranks.alone()(function)
+
+        def guarded(*args: Any) -> Any:
+            call = function
+            for wrap in run.callbacks.callback_wrappers:
+                call = wrap(name, call)
+            try:
+                result = call(*args)
+                if result is None or check_result is None:
+                    return result
+                return check_result(result, args[0], name)
+            except BaseException as error:
+                add_note(error, name, run.state.step)
+                raise
+
+        return guarded
+
+    def _open(self) -> Hook:
+        """Open this scope's managed hook until the run closes, and return what it yields."""
+        open_hook = spec_of(self._hook).open
+        assert open_hook is not None
+        if inspect.isgeneratorfunction(open_hook):
+            open_hook = contextlib.contextmanager(open_hook)
+        resource = self._guarded(open_hook)(self)
+        if not isinstance(resource, contextlib.AbstractContextManager):
+            raise TypeError(f"{self._name} must yield its hook, but returned {describe(resource)}")
+        hook: Hook = self._guarded(resource.__enter__)()
+        self._run.callbacks.exits.append(self._guarded(resource.__exit__))
+        if not callable(hook):
+            raise TypeError(f"{self._name} must yield a hook, got {describe(hook)}")
+        return hook
+
+
+def training_scopes() -> list[Scope]:
+    """The runs whose training step may be under way. Only a user's own loop can have several."""
+    return [scope for scope in open_scopes.get() if scope.training]
+
+
+def scope_of(state: State) -> Scope | None:
+    """The open run that this state comes from, or else the current one."""
+    scopes: tuple[Scope, ...] = open_scopes.get()
+    for scope in scopes:
+        if scope._run.token is state._run_token:
+            return scope
+    return Scope.current()
+
+
+def is_wrapped(scope: Scope) -> bool:
+    """Whether a user's wrapper calls this scope's hook, and so may skip it."""
+    own = identity(scope._hook)
+    return any(path.is_wrapped for path in scope._run.hook_paths if identity(path.hook) == own)
+
+
+def note_if_training(scope: Scope, error: BaseException) -> None:
+    """Blame the error on the run's training step, if that is under way."""
+    if scope.training:
+        add_note(error, "the training step", scope.state.step + 1)
+
+
+def call_within(scope: Scope, function: Callable[..., T], *args: Any) -> T:
+    """Call `function(*args)` with this run as the only current one, though others may be open."""
+    if open_scopes.get() == (scope,):
+        return function(*args)
+    token = open_scopes.set((scope,))
+    try:
+        with ranks.use_world(scope._run.world):
+            return function(*args)
+    finally:
+        open_scopes.reset(token)

@@ -1,0 +1,337 @@
+"""Saving a `SimpleNamespace` among the extras, and noting how it is to come back.
+
+One rule serves every depth. An object that the script has kept since the run began is filled in
+place, since the script may have another name for it. One that the script has replaced is replaced,
+since it may still need the first. `Origins` remembers the objects that the run began with, and a
+save stores `Notes` beside the plain values. `namespace_loading.py` reads them.
+
+Objects that were one at the save are one again after the load. So the notes also give an `Address`
+for each value that is a part of a model or the like, and for each such part of a value.
+
+A path begins with the extra's name: `("tracker", "stats", "mean")` is `tracker.stats["mean"]`.
+
+To support another class of value, give it a plain form in `plain_values` and a kind in `_kind_of`,
+and rebuild it in `NamespaceLoader._load_by_kind`. What has no plain form is refused at the save, by
+`storage/encoding.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from toolz import valfilter
+from torch import nn
+
+from fnhooks.engine.kinds import has_state_dict, is_generator
+from fnhooks.extras import object_parts
+from fnhooks.extras.object_parts import ATOMS, KeyPath, Modes, with_items
+from fnhooks.wrappers import rng
+
+# `(root, path, keys)` is the part at `keys` of the object at `path`. With the root "state", that is
+# a path in `Origins.state_objects`; with "kept", in `Origins`; and with "saved", in the namespaces.
+Address: TypeAlias = tuple[str, KeyPath, KeyPath]
+
+# The first key in the path of an object that `once_reached` has made. No extra can have this name.
+_ONCE_REACHED_ROOT = None
+_REBUILDABLE_TYPES = {list, deque, dict, OrderedDict, Counter, defaultdict, set, bytearray}
+
+
+class Notes(NamedTuple):
+    """What the plain values do not tell, by path. A file stores it as a dict of these fields.
+
+    The kinds are:
+
+        ("parameter", "trained" or "frozen")    ("trained",), for a tensor that requires grad
+        ("generator", library, ...)             ("scalar", NumPy's dtype)
+        ("object",), which has a state_dict     ("subclass",) of a container
+        ("namespace",)                          ("namespace", "subclass")
+    """
+
+    kept: dict[KeyPath, KeyPath]  # Where the object was as the run began.
+    aliases: dict[KeyPath, KeyPath]  # The first path that leads to the same new object.
+    kinds: dict[KeyPath, tuple[str, ...]]  # What the value was, where its plain form hides that.
+    deleted: dict[KeyPath, list[str]]  # The attributes that a namespace has lost since it began.
+    shared: Mapping[KeyPath, Address] = {}  # For a value that the state or a kept module holds too.
+    links: Mapping[KeyPath, dict[KeyPath, Address]] = {}  # The parts of an object that others hold.
+    modes: Mapping[KeyPath, Modes] = {}  # Of a new module.
+    step: int | None = None
+
+
+def is_namespace(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace) and not has_state_dict(value)
+
+
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def is_numeric(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or is_array(value)
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.generic)
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and items of a namespace or a container, except for plain numbers and text."""
+    if has_state_dict(value):
+        return ()
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(value, SimpleNamespace):
+        items = vars(value).items()
+    elif isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list | tuple | deque) and not ATOMS.issuperset(map(type, value)):
+        items = enumerate(value)
+    else:
+        return ()
+    return [(key, item) for key, item in items if type(item) not in ATOMS]
+
+
+def walk(value: Any, path: KeyPath, parents: tuple[int, ...] = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield `value` and each object in it, with its path."""
+    yield path, value
+    if id(value) not in parents:
+        for key, child in children(value):
+            yield from walk(child, (*path, key), (*parents, id(value)))
+
+
+def walk_extras(extras: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    for name, extra in extras.items():
+        if is_namespace(extra):
+            yield from walk(extra, (name,))
+
+
+def plain_values(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """`value` with each namespace in it as a dict, and each generator or object as its state."""
+    if is_generator(value):
+        return rng.get_state(value)
+    if has_state_dict(value):
+        return value.state_dict()
+    if id(value) in parents:  # It holds itself, which the save is going to refuse.
+        return value
+    changed = {}
+    for key, child in children(value):
+        plain = plain_values(child, (*parents, id(value)))
+        if plain is not child:
+            changed[key] = plain
+    if isinstance(value, SimpleNamespace):
+        return vars(value) | changed
+    return with_items(value, changed)
+
+
+class Origins:
+    """The objects that a resumed script has too, before anything is loaded into the namespaces."""
+
+    def __init__(self) -> None:
+        # The run sets these two. The objects are its models and so on, with their parts.
+        self.state_objects: Callable[[], dict[KeyPath, Any]] = dict
+        self.step: Callable[[], int | None] = lambda: None
+        self._references: dict[KeyPath, Any] = {}
+        self._paths_by_id: dict[int, KeyPath] = {}
+        self._attribute_names: dict[KeyPath, list[str]] = {}  # Of each namespace.
+        self._was_lazy: dict[KeyPath, bool] = {}
+
+    def add(self, extras: Mapping[str, Any]) -> None:
+        for path, value in walk_extras(extras):
+            self._add(path, value)
+
+    @contextlib.contextmanager
+    def adding_new_objects(self, extras: Mapping[str, Any]) -> Iterator[None]:
+        """Add what the block puts in the namespaces. It is for code that a resume repeats."""
+        # These are held, so that no new object is given one of their ids.
+        from_training = {
+            id(value): value for _, value in walk_extras(extras) if not self.path_of(value)
+        }
+        yield
+        # Adding an object at a path drops the one that an earlier block had put there. If that one
+        # has only moved, the second pass adds it at its new path.
+        for _ in range(2):
+            for path, value in walk_extras(extras):
+                if id(value) not in from_training and not self.path_of(value):
+                    self._add((_ONCE_REACHED_ROOT, *path), value)
+
+    def _add(self, path: KeyPath, value: Any) -> None:
+        if not _has_identity(value):
+            return
+        # A tensor that the script lets go of must not stay in memory for our sake.
+        self._references[path] = weakref.ref(value) if is_numeric(value) else value
+        if self.path_of(value) is None:
+            self._paths_by_id[id(value)] = path
+        self._attribute_names[path] = list(vars(value)) if is_namespace(value) else []
+        self._was_lazy[path] = object_parts.is_lazy(value)
+
+    def at(self, path: KeyPath | None) -> Any:
+        """The object that was at this path, or None."""
+        reference = self._references.get(path or ())
+        return reference() if isinstance(reference, weakref.ref) else reference
+
+    def path_of(self, value: Any) -> KeyPath | None:
+        path = self._paths_by_id.get(id(value))
+        return path if self.at(path) is value else None
+
+    def template_path(self, path: KeyPath) -> KeyPath:
+        """Where `at` has the object from which a resume makes a new one for this path."""
+        later_path = (_ONCE_REACHED_ROOT, *path)
+        return later_path if later_path in self._references else path
+
+    def template_for(self, path: KeyPath) -> Any:
+        return self.at(self.template_path(path))
+
+    def attribute_names(self, namespace: Any) -> list[str]:
+        return self._attribute_names.get(self.path_of(namespace) or (), [])
+
+    def notes_on(self, extras: Mapping[str, Any]) -> Notes:
+        values = dict(walk_extras(extras))
+        notes = Notes({}, {}, {}, {}, step=self.step())
+        first_paths: dict[int, KeyPath] = {}
+        for path, value in values.items():
+            if kind := _kind_of(value):
+                notes.kinds[path] = kind
+            if origin := self.path_of(value):
+                notes.kept[path] = origin
+            elif _has_identity(value):
+                first_path = first_paths.setdefault(id(value), path)
+                if first_path != path:
+                    notes.aliases[path] = first_path
+            lost = [name for name in self.attribute_names(value) if name not in vars(value)]
+            if lost:
+                notes.deleted[path] = lost
+        return self._with_addresses(notes, values)
+
+    def _with_addresses(self, notes: Notes, values: dict[KeyPath, Any]) -> Notes:
+        if not any(is_numeric(value) or _has_state(value) for value in values.values()):
+            return notes  # This spares a look at the whole model.
+        addresses = self._addresses(values)
+        shared = {}
+        links = {}
+        modes = {}
+        for path, value in values.items():
+            if id(value) not in addresses or path in notes.aliases:
+                continue
+            root, _, keys = addresses[id(value)]
+            is_owned_elsewhere = root == "state" or bool(keys)
+            if is_owned_elsewhere:
+                shared[path] = addresses[id(value)]
+            elif has_state_dict(value):
+                links[path] = self._links(value, path, addresses)
+                if root == "saved" and isinstance(value, nn.Module):
+                    modes[path] = object_parts.modes_of(value, skipped=links[path])
+        return notes._replace(shared=shared, links=links, modes=modes)
+
+    def _addresses(self, values: dict[KeyPath, Any]) -> dict[int, Address]:
+        """By id, where a resume finds each object: in the state, else kept, else saved."""
+        addresses: dict[int, Address] = {}
+        for path, value in self.state_objects().items():
+            addresses.setdefault(id(value), ("state", path, ()))
+        kept = {}
+        for value in values.values():
+            origin = self.path_of(value)
+            if origin:
+                kept[origin] = value
+        for root, by_path in (("kept", kept), ("saved", values)):
+            for path, value in by_path.items():
+                if _has_identity(value):
+                    addresses.setdefault(id(value), (root, path, ()))
+            for path, module in valfilter(_is_module, by_path).items():
+                for keys, part in object_parts.of_module(module):
+                    addresses.setdefault(id(part), (root, path, keys))
+        return addresses
+
+    def _links(
+        self, holder: Any, path: KeyPath, addresses: dict[int, Address]
+    ) -> dict[KeyPath, Address]:
+        """By their keys, the addresses of the holder's parts that are not its own."""
+        own_root, own_path, _ = addresses[id(holder)]
+        template = self.template_for(path) if own_root == "saved" else None
+
+        def address_of(keys: KeyPath, part: Any) -> Address | None:
+            address = addresses.get(id(part))
+            if address and address[:2] != (own_root, own_path):
+                return address
+            if origin := self.path_of(part):
+                return ("kept", origin, ())
+            if _has_identity(part) and part is object_parts.get(template, keys):
+                return ("kept", self.template_path(path), keys)
+            return None
+
+        return object_parts.find(holder, address_of)
+
+    def check_can_come_back(self, extras: Mapping[str, Any], notes: Notes) -> None:
+        """Raise `TypeError` for a new object that a resume could not make."""
+        for path, value in walk_extras(extras):
+            is_found = path in notes.kept or path in notes.shared or path in notes.aliases
+            if is_found or not _needs_existing_instance(value):
+                continue
+            where = "extras" + "".join(f"[{key!r}]" for key in path)
+            name = type(value).__name__
+            template = self.template_for(path)
+            if type(template) is not type(value):
+                raise TypeError(
+                    f"cannot save {where}: a resume could not make a {name}, and there was none to "
+                    "load into when the run began. Put one there before fit, or use plain data"
+                )
+            takes_any_shape = self._was_lazy[self.template_path(path)]
+            if not takes_any_shape and not object_parts.can_load(template, value):
+                raise TypeError(
+                    f"cannot save {where}: a resume could not load this {name} into the one that "
+                    "was there when the run began, whose tensors differ in number or shape. Make "
+                    "it under once_reached, which a resume repeats, or use plain tensors"
+                )
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def _has_state(value: Any) -> bool:
+    return has_state_dict(value) or is_generator(value)
+
+
+def _has_identity(value: Any) -> bool:
+    return not isinstance(value, tuple) and not _is_numpy_scalar(value)
+
+
+def _needs_existing_instance(value: Any) -> bool:
+    """Whether the value is saved as plain data, from which its class cannot be built again."""
+    if has_state_dict(value):
+        return True
+    if type(value) in _REBUILDABLE_TYPES or type(value) is SimpleNamespace:
+        return False
+    if is_array(value):
+        return type(value) is not sys.modules["numpy"].ndarray
+    return isinstance(value, SimpleNamespace | Mapping | MutableSequence | set)
+
+
+def _kind_of(value: Any) -> tuple[str, ...]:
+    if isinstance(value, torch.Tensor):
+        if isinstance(value, nn.Parameter):
+            return ("parameter", "trained" if value.requires_grad else "frozen")
+        return ("trained",) if value.requires_grad and value.is_leaf else ()
+    if is_generator(value):
+        return ("generator", *_generator_kind(value))
+    if has_state_dict(value):
+        return ("object",)
+    if isinstance(value, SimpleNamespace):
+        return ("namespace",) if type(value) is SimpleNamespace else ("namespace", "subclass")
+    if _is_numpy_scalar(value):
+        return ("scalar", value.dtype.str)
+    return ("subclass",) if _needs_existing_instance(value) else ()
+
+
+def _generator_kind(generator: Any) -> tuple[str, ...]:
+    if isinstance(generator, torch.Generator):
+        return ("torch", generator.device.type)
+    if hasattr(generator, "getstate"):
+        return ("random",)
+    return ("Generator",) if hasattr(generator, "bit_generator") else ("RandomState",)

@@ -1,0 +1,176 @@
+"""Save and load the objects in `State(extras=...)`.
+
+An extra is one of three things:
+
+- an object with `state_dict` and `load_state_dict`, such as a scheduler or a `GradScaler`;
+- a random number generator of torch, NumPy or `random`;
+- a `SimpleNamespace`, whose attributes are plain data or further extras.
+
+`namespaces.py` has the rule by which the objects in a namespace come back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from toolz import get_in, unique, valfilter, valmap
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fnhooks.engine import nested
+from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
+from fnhooks.extras import namespaces
+from fnhooks.extras.namespace_loading import NamespaceLoader, can_fill_tensor
+from fnhooks.extras.namespaces import Notes, Origins, is_namespace
+from fnhooks.extras.object_parts import KeyPath
+from fnhooks.wrappers import rng
+
+
+class LoadsInPlace:
+    """Marks an extra of ours whose `load_state_dict` copies into its existing tensors."""
+
+
+class OptionalExtra:
+    """Marks an extra of ours that older checkpoints lack. It may start afresh with no warning."""
+
+
+def is_generator_or_namespace(value: Any) -> bool:
+    """Whether `value` is one of the two kinds of extra that need no `state_dict`."""
+    return is_generator(value) or is_namespace(value)
+
+
+def _is_extra(value: Any) -> bool:
+    return is_generator_or_namespace(value) or has_state_dict(value)
+
+
+def state_of(extra: Any) -> Any:
+    """What to save for an extra. Like a `state_dict`, the result may share memory with it."""
+    if is_generator_or_namespace(extra):
+        return namespaces.plain_values(extra)
+    return extra.state_dict()
+
+
+def load(extra: Any, saved: Any) -> None:
+    """Load what `state_of` has returned. A namespace that has notes needs a `NamespaceLoader`."""
+    if is_generator(extra):
+        rng.set_state(extra, saved)
+    elif is_namespace(extra):
+        _load_namespace(extra, saved)
+    else:
+        extra.load_state_dict(saved)
+
+
+def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
+    """Without notes, as in older files, each attribute is filled in place if it can be."""
+    attributes = vars(namespace)
+    loaded_ids = set()
+    for name, saved_value in saved.items():
+        live = attributes.get(name)
+        if _is_extra(live):
+            load(live, saved_value)
+        elif id(live) in loaded_ids:
+            # Two attributes began as one object, and may have parted since. The first keeps it.
+            attributes[name] = saved_value
+        elif not _try_load_in_place(live, saved_value):
+            attributes[name] = saved_value
+        loaded_ids.add(id(live))
+
+
+def _try_load_in_place(live: Any, saved: Any) -> bool:
+    """Copy the contents of `saved` into `live`. Returns False if they do not fit."""
+    if isinstance(live, torch.Tensor):
+        can_copy = can_copy_into(live, saved) and (saved.is_cpu or saved.device == live.device)
+        if can_copy:
+            live.detach().copy_(saved)
+        return can_copy
+    if type(live) is not type(saved):
+        return False
+    if isinstance(live, list | deque):
+        live.clear()
+        live.extend(saved)
+        return True
+    if isinstance(live, dict | set):
+        live.clear()
+        live.update(saved)
+        return True
+    is_array = getattr(live, "ndim", 0) > 0
+    if is_array and live.shape == saved.shape and live.dtype == saved.dtype:
+        live[...] = saved
+        return True
+    return False
+
+
+def can_copy_into(live: Any, saved: Any) -> bool:
+    """Whether `live` is a dense, contiguous tensor with the dtype and the shape of `saved`."""
+    if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
+        return False
+    saved_layout = getattr(saved, "layout", torch.strided)
+    if live.layout != torch.strided or saved_layout != torch.strided:
+        return False
+    return list(live.shape) == list(saved.shape) and live.is_contiguous()
+
+
+def keys_loaded_in_place(extra: Any, saved: Any) -> list[str]:
+    """The keys of `saved` that `load` will copy into the extra's existing tensors on a device."""
+    loads_in_place = is_namespace(extra) or isinstance(extra, LoadsInPlace)
+    if not loads_in_place or not saved:
+        return []
+    # A tensor that has two keys is filled through the first one only.
+    items = unique(state_of(extra).items(), key=lambda item: id(item[1]))
+    return [key for key, live in items if can_copy_into(live, saved.get(key)) and not live.is_cpu]
+
+
+def paths_loaded_in_place(origins: Origins, notes: Notes, saved: Any) -> Iterator[KeyPath]:
+    """The paths in the saved extras of the tensors that a `NamespaceLoader` copies into others."""
+    for path, origin_path in notes.kept.items():
+        origin = origins.at(origin_path)
+        if can_fill_tensor(origin, get_in(path, saved)) and not origin.is_cpu:
+            yield path
+
+
+@contextlib.contextmanager
+def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
+    """Undo what forward and backward passes in the block do to the extras."""
+    spaces = valfilter(is_namespace, extras)
+    origins = Origins()
+    origins.add(spaces)
+    loader = NamespaceLoader(origins, origins.notes_on(spaces))
+    # Hold the objects, so that the very same ones come back.
+    held = [list(namespaces.walk(space, ())) for space in spaces.values()]
+    before = deep_copy(valmap(_state_that_a_pass_may_change, extras))
+    yield
+    for name, extra in extras.items():
+        if name in spaces:
+            loader.load(name, extra, before[name])
+        elif nested.are_same(before[name], _state_that_a_pass_may_change(extra)):
+            continue
+        elif isinstance(extra, nn.Module):
+            extra.load_state_dict(before[name], strict=False)
+        else:
+            load(extra, before[name])
+    held.clear()
+
+
+def _state_that_a_pass_may_change(extra: Any) -> Any:
+    """None for what only an update or a fetch changes. A module's parameters are left out too."""
+    if isinstance(extra, LoadsInPlace | DataLoader) or is_optimizer(extra):
+        return None
+    if not isinstance(extra, nn.Module):
+        return state_of(extra)
+    state = extra.state_dict()
+    for name, _ in extra.named_parameters(remove_duplicate=False):
+        state.pop(name, None)
+    return state
+
+
+def deep_copy(state: Any) -> Any:
+    """Like `copy.deepcopy`, but it also copies tensors with an autograd graph, detached."""
+    tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
+    memo = {id(tensor): tensor.detach().clone() for tensor in tensors}
+    return copy.deepcopy(state, memo)

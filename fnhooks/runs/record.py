@@ -1,0 +1,361 @@
+"""The `run_record` hook, which keeps a `run.json` that tells how a run was set up and how it went.
+
+The record holds the latest figures of the run and a list of its attempts. An attempt is one call
+of `fit`, so a job that was preempted once has these:
+
+    {"status": "ended", "step": 1000, "config": {...}, "best": {...}, "attempts": [
+        {"status": "killed", "first_step": 0, "last_step": 400, ...},
+        {"status": "ended", "first_step": 400, "last_step": 1000, "verdict": "verified", ...}]}
+
+A killed process cannot write, so its attempt stays "running" until the next attempt corrects that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import platform
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fnhooks.training import metrics
+from fnhooks.engine import arguments
+from fnhooks.engine import notes
+from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.messages import describe
+from fnhooks.version import __version__
+from fnhooks.combinators import chain, declare
+from fnhooks.context import context_of
+from fnhooks.training.emitting import advise_once
+from fnhooks.training.emitting import warn_once
+from fnhooks.runs import commits
+from fnhooks.runs import configs
+from fnhooks.engine.scope import Scope
+from fnhooks.engine.scope import managed
+from fnhooks.state import Hook, State, expected_steps
+from fnhooks.checkpoints.storage import folders
+from fnhooks.checkpoints.storage import stores
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.engine.spec import factory
+
+RECORD_NAME = "run.json"
+
+# The keys without which a file is no record, with their types.
+_REQUIRED_KEYS = {"status": str, "step": int, "best": dict, "config": dict | None, "attempts": list}
+_MAX_ERROR_LENGTH = 2000
+
+
+@factory
+def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
+    """Keep the run's config, status, best values and attempts in `run.json`.
+
+    Rank 0 writes the file at the start, at each save and however the run stops, whatever the
+    trigger. A failure to write it only warns. `python -m fnhooks FOLDER...` prints a table of
+    such runs.
+
+    Args:
+        folder: A path or a URL, usually that of the checkpoints.
+        config: A mapping, a `Namespace`, or an instance of a dataclass or an attrs class. What JSON
+            cannot hold becomes text. It also goes into checkpoints and best files, as `config`. A
+            resume warns of the keys that differ, unless it starts a branch, and this config is
+            recorded once a step is taken.
+
+    Examples:
+        >>> import json, pathlib
+        >>> _ = fh.fit(fh.State(), [0.5], lambda state, loss: loss, run_record("a", {"lr": 0.1}))
+        >>> record = json.loads(pathlib.Path("a/run.json").read_text())
+        >>> record["status"], record["config"], record["metrics"]
+        ('ended', {'lr': 0.1}, {'loss': 0.5})
+    """
+    path = stores.location("folder", folder)
+    configs.check(config)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        with contextlib.ExitStack() as stack:
+            if scope.is_main:
+                context = context_of(scope)
+                recorder = _Recorder(scope, path / RECORD_NAME, configs.to_json_value(config))
+                with recorder.warn_instead_of(OSError):
+                    stack.enter_context(context.folders.locked(path))
+                # The outcome is written when this hook closes, before a signal takes its course.
+                # It is written again if closing another hook fails after that.
+                stack.push(lambda error_type, error, trace: recorder.write_outcome(error))
+                scope.close_last(recorder.recording_late_failure())
+                scope.on_start(recorder.start)
+                context.before_save.append(recorder.write)
+            yield chain()
+
+    return declare(managed(open, key=f"run_record:{stores.identity(path)}"), stops=False)
+
+
+def read_record(path: Location) -> dict[str, Any]:
+    """Read a `run.json`. Raises `ValueError` for a file that is no record."""
+    with path.open("rb") as file:
+        content = json.loads(file.read())
+    record: dict[str, Any] = content if isinstance(content, dict) else {}
+    for key, expected_type in _REQUIRED_KEYS.items():
+        if key not in record or not isinstance(record[key], expected_type):
+            raise ValueError(f"its {key!r} is missing, or has the wrong type")
+    entries = [*record["attempts"], *record["best"].values()]
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("its 'attempts' and 'best' must hold objects")
+    return record
+
+
+class _Recorder:
+    """Writes the record during one attempt, on rank 0."""
+
+    def __init__(self, scope: Scope, path: Location, config: dict[str, Any] | None) -> None:
+        self._scope = scope
+        self._path = path
+        self._config = config  # The script's.
+        self._config_made_results = False
+        self._resume_status = context_of(scope).resume_status
+        self._cached_earlier_record: dict[str, Any] | None = None
+        self._first_step: int | None = None  # None until the run has started.
+        self._attempt: dict[str, Any] = {
+            "started": _now(),
+            "status": "running",
+            "error": None,
+            "versions": _versions(),
+            "git": commits.current_commit(),
+        }
+
+    @contextlib.contextmanager
+    def warn_instead_of(self, error_type: type[Exception]) -> Iterator[None]:
+        """Turn such an error into a warning, since the record is not worth ending a run for."""
+        try:
+            yield
+        except error_type as error:
+            warn_once(self, f"cannot write the record {self._path}: {error}; training goes on")
+
+    def start(self, state: State) -> None:
+        """Compare the config with the one before the resume, and write the record."""
+        self._first_step = state.step
+        old_config = self._scope.notes.get(notes.CONFIG)
+        if self._config is not None:
+            self._compare_configs(old_config, self._config)
+            is_fresh = state.step == 0 and not self._scope.resumed_from
+            if is_fresh or old_config in (None, self._config):
+                self._adopt_config()
+            else:
+                self._scope.on_step(self._after_first_step, once=True)
+        elif old_config is None:
+            recorded = self._config_of_later_steps()
+            if recorded is not None:
+                self._scope.notes[notes.CONFIG] = recorded
+        self.write(state.evolve(stop_reason=None))
+
+    def _after_first_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
+        self._adopt_config()
+        self.write(state)
+
+    def _adopt_config(self) -> None:
+        """From here on, the record, checkpoints and best files have the script's config."""
+        self._config_made_results = True
+        self._scope.notes[notes.CONFIG] = self._config
+
+    def _config_of_results(self) -> Any:
+        if self._config_made_results:
+            return self._config
+        return self._scope.notes.get(notes.CONFIG, self._config)
+
+    def _config_of_later_steps(self) -> dict[str, Any] | None:
+        """The record's config, which is newer than the checkpoint's if an attempt never saved."""
+        with self.warn_instead_of(Exception):
+            earlier = self._earlier_record()
+            if earlier and earlier["step"] >= self._first_step:
+                return earlier["config"] or None
+        return None
+
+    def _compare_configs(self, saved: dict[str, Any] | None, config: dict[str, Any]) -> None:
+        if saved not in (None, config):
+            self._resume_status.possible_cause = "the config has changed"
+        old_config = self._config_of_later_steps() or saved
+        if old_config is None or not self._scope.resumed_from:
+            return
+        changes = configs.differences([old_config, config])
+        if not changes:
+            return
+        self._attempt["config_changes"] = changes
+        if self._starts_a_branch():
+            return
+        listed = "; ".join(
+            f"{key}: was {describe(old)}, is {describe(new)}" for key, (old, new) in changes.items()
+        )
+        warn_once(
+            notes.CONFIG,
+            f"the config differs from that of the run which is resumed: {listed}. The script's "
+            "config and its results are recorded once a step is taken. If this is a new run, give "
+            "it a new folder, in resume= too",
+        )
+
+    def _starts_a_branch(self) -> bool:
+        """Whether all the steps so far are another run's."""
+        if self._scope.notes.get(notes.BRANCH_STEP) == self._first_step:
+            return True
+        # A run that saves no checkpoints keeps its parent's id, so only its folder tells.
+        context = context_of(self._scope)
+        loaded_file = context.history.loaded_file
+        if loaded_file is None or context.folders.saved_to():
+            return False
+        has_own_folder = loaded_file.parent.resolve() != self._path.parent.resolve()
+        return has_own_folder and not self._cached_earlier_record
+
+    def _earlier_record(self) -> dict[str, Any]:
+        """What this run's earlier attempts have recorded, or an empty dict. It is read once."""
+        if self._cached_earlier_record is None:
+            record = self._read_or_set_aside()
+            for attempt in record.get("attempts", ()):
+                if attempt.get("status") == "running":
+                    attempt["status"] = "killed"
+            self._cached_earlier_record = record
+        return self._cached_earlier_record
+
+    def _read_or_set_aside(self) -> dict[str, Any]:
+        """A file that is not this run's record is renamed, so that it is not overwritten."""
+        if not self._path.exists():
+            return {}
+        try:
+            record = read_record(self._path)
+        except ValueError:
+            record = None
+        if record is None or not self._is_of_this_run(record):
+            folders.set_aside(self._path)
+            return {}
+        if self._begins_again_with_other_config(record):
+            kept = folders.rename_to_numbered(self._path)
+            advise_once(
+                self,
+                f"the run begins again with another config, so {self._path} is now {kept.name}",
+            )
+            return {}
+        return record
+
+    def _begins_again_with_other_config(self, record: dict[str, Any]) -> bool:
+        """Whether the record is of attempts that left no checkpoint, and had another config."""
+        if self._first_step is None or record.get("run_id") == self._scope.run_id:
+            return False
+        # A branch shows its parent's config until it has taken a step.
+        inherited = self._scope.notes.get(notes.CONFIG)
+        return record["config"] not in (None, self._config, inherited)
+
+    def _is_of_this_run(self, record: dict[str, Any]) -> bool:
+        if record.get("run_id") == self._scope.run_id:
+            return True
+        if not self._scope.resume:
+            return False
+        if self._first_step is None:  # The attempt has failed before it could learn its run's id.
+            return True
+        # A job that is killed before its first checkpoint begins again, under a new id.
+        first_steps = [attempt.get("first_step") for attempt in record["attempts"]]
+        all_began_here = all(step in (None, self._first_step) for step in first_steps)
+        return all_began_here and record["status"] != "ended"
+
+    def write_outcome(self, error: BaseException | None) -> None:
+        """Write the record with the way in which this attempt has stopped."""
+        state = self._scope.state
+        if self._first_step is None and isinstance(error, FileExistsError):
+            return  # The folder is another run's.
+        if error is not None or not state.stop_reason:
+            self._attempt["status"] = "failed"
+        elif state.paused:
+            self._attempt["status"] = "paused"
+        else:
+            self._attempt["status"] = "ended"
+        self._attempt["error"] = None if error is None else _describe_error(error)
+        self.write(state)
+
+    @contextlib.contextmanager
+    def recording_late_failure(self) -> Iterator[None]:
+        """Correct a good outcome if an error comes after it was written."""
+        try:
+            yield
+        except Exception as error:
+            if self._attempt["status"] in ("paused", "ended"):
+                self.write_outcome(error)
+            raise
+
+    def write(self, state: State) -> None:
+        with self.warn_instead_of(Exception):
+            earlier = self._earlier_record()
+            attempt = self._attempt_entry(state)
+            # These two keys are named here so that they come first in the file.
+            record: dict[str, Any] = {"format": 1, "status": None, **earlier}
+            # An attempt that fails before its start knows less than the earlier record does.
+            failed_before_start = self._first_step is None
+            keeps_earlier_results = failed_before_start or self._repeats_end_with_other_config()
+            if not (earlier and keeps_earlier_results):
+                record.update(self._run_entries(state))
+            record["status"] = attempt["status"]
+            record["attempts"] = [*earlier.get("attempts", ()), attempt]
+            content = json.dumps(record, indent=2).encode() + b"\n"
+            stores.write_atomically(self._path, lambda file: file.write(content))
+
+    def _repeats_end_with_other_config(self) -> bool:
+        """Whether the run had ended at this step, so that `at_end` would overwrite its results."""
+        if self._config_of_results() == self._config or self._config is None:
+            return False
+        for attempt in self._earlier_record().get("attempts", ()):
+            if attempt.get("status") == "ended" and attempt.get("last_step") == self._first_step:
+                return True
+        return False
+
+    def _run_entries(self, state: State) -> dict[str, Any]:
+        scalars = {name: value for name, value in state.metrics.items() if is_scalar(value)}
+        with contextlib.suppress(RuntimeError):  # The error to record may be that of the device.
+            scalars = metrics.to_host(scalars)
+        numbers = {name: value for name, value in scalars.items() if not hasattr(value, "dtype")}
+        best_values = {name: best._asdict() for name, best in state.best.items()}
+        return {
+            "run_id": self._scope.run_id,
+            "step": state.step,
+            "max_steps": state.max_steps,
+            "expected_steps": expected_steps(state),
+            "stop_reason": state.stop_reason,
+            "seconds": round(state.timing.elapsed, 3),
+            "best": configs.to_json_value(best_values),
+            "metrics": configs.to_json_value(numbers),
+            "config": self._config_of_results(),
+        }
+
+    def _attempt_entry(self, state: State) -> dict[str, Any]:
+        has_started = self._first_step is not None
+        return {
+            **self._attempt,
+            "updated": _now(),
+            "first_step": self._first_step,
+            "last_step": state.step if has_started else None,
+            "stop_reason": state.stop_reason if has_started else None,
+            "verdict": self._resume_outcome(),
+        }
+
+    def _resume_outcome(self) -> str | None:
+        """What is known so far of whether the resume is exact. None if there was no resume."""
+        if not self._scope.resumed_from:
+            return None
+        if self._resume_status.outcome:
+            return self._resume_status.outcome
+        return "inexact" if self._resume_status.warned else "not verified"
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def _describe_error(error: BaseException) -> str:
+    """The error's type, message and notes. A traceback would show lines of the user's script."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return configs.to_text(text[:_MAX_ERROR_LENGTH])
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "fnhooks": __version__,
+    }

@@ -1,0 +1,354 @@
+"""Metrics that may be tensors: summing them, reading them from their device, and comparing them.
+
+Reading a tensor waits for its device, so sums and means stay on the device until a number is
+needed. Only `to_host` and `read` wait, and `StepValues.merged_with` after a skipped step.
+
+A step records one value for each metric, even if it has taken several batches. `MetricWeights`
+tells a log how that value counts in a row. With `backprop(..., batch_size=len)` and `accumulate`:
+
+    step   batch sizes   batch losses   recorded loss              weight   total
+    1      2 and 6       4.0 and 2.0    (2*4.0 + 6*2.0) / 8 = 2.5  8        4.0 + 2.0 = 6.0
+    2      1 and 1       7.0 and 3.0    (1*7.0 + 1*3.0) / 2 = 5.0  2        7.0 + 3.0 = 10.0
+
+A row for both steps has the mean (8*2.5 + 2*5.0) / 10 = 3.0, which is the mean over all ten
+samples. Its sum is 6.0 + 10.0, the sum over all four batches, as a count of tokens needs.
+Without `batch_size`, the batches of a step weigh alike, and each step has the weight 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+import torch
+
+from fnhooks.engine import arguments, ranks
+from fnhooks.engine.frozen import with_item
+from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.messages import describe
+from fnhooks.state import Best, State, frozen_metrics, replace
+
+Mode: TypeAlias = Literal["min", "max"]
+
+
+# Reading a metric from the state, and keeping its best value.
+
+
+class MetricValue(NamedTuple):
+    value: float
+    step: int  # The step at which the value was recorded.
+
+
+class MissingMetric(KeyError):
+    def __init__(self, name: str, recorded: list[str]) -> None:
+        super().__init__(name, recorded)
+
+    def __str__(self) -> str:
+        name, recorded = self.args
+        return (
+            f"the metric {name!r} has not been recorded; the recorded names are "
+            f"{recorded}. Check the name, and put this hook after evaluate(...) under the "
+            "same trigger"
+        )
+
+
+def read(state: State, name: str) -> MetricValue:
+    """A metric's latest value, averaged over the ranks that recorded it at that step.
+
+    All ranks must call this together.
+    """
+    local = _read_on_this_rank(state, name)
+    if local is not None and ranks.world().size == 1:
+        return local
+    recorded = [entry for entry in ranks.gather(local, name) if entry is not None]
+    if not recorded:
+        raise MissingMetric(name, sorted(state.metrics))
+    latest_step = max(entry.step for entry in recorded)
+    values = [entry.value for entry in recorded if entry.step == latest_step]
+    if len(set(values)) == 1:  # Summing and dividing equal values could round them.
+        return MetricValue(values[0], latest_step)
+    return MetricValue(sum(values) / len(values), latest_step)
+
+
+def _read_on_this_rank(state: State, name: str) -> MetricValue | None:
+    if name not in state.metrics:
+        return None
+    number = arguments.as_scalar(state.metrics[name])
+    if number is None:
+        raise TypeError(f"{name!r} must be one number, got {describe(state.metrics[name])}")
+    return MetricValue(float(number), state.recorded_at.get(name, state.step))
+
+
+def improves(value: float, best: float | None, mode: str, margin: float = 0.0) -> bool:
+    """Whether `value` beats `best` by more than `margin`. NaN and infinity never do."""
+    if not math.isfinite(value):
+        return False
+    if best is None:
+        return True
+    if mode == "min":
+        return value < best - margin
+    return value > best + margin
+
+
+def with_best(state: State, key: str, latest: MetricValue, mode: Mode) -> State:
+    """The state with `latest` as `state.best[key]`, if it beats the value that is there."""
+    best = state.best.get(key)
+    best_value = best.value if best else None
+    if not improves(latest.value, best_value, mode):
+        return state
+    return replace(state, {"best": with_item(state.best, key, Best(latest.value, latest.step))})
+
+
+# Arithmetic on values that may be Python numbers, NumPy scalars or tensors.
+
+
+def is_number_or_text(value: Any) -> bool:
+    return isinstance(value, str) or is_scalar(value)
+
+
+def is_half(value: Any) -> bool:
+    """Whether the value is a float tensor of less than 32 bits, such as bfloat16."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize < 4
+
+
+def widened(value: Any) -> Any:
+    """The value in a type of at least 32 bits, which can hold a sum of such values."""
+    is_narrow = getattr(value, "itemsize", 4) < 4
+    if not is_narrow:
+        return value
+    if not isinstance(value, torch.Tensor):  # A NumPy scalar.
+        return value.item()
+    return value.float() if value.is_floating_point() else value.long()
+
+
+def as_double(value: Any, shape: tuple[int, ...] = ()) -> Any:
+    """A scalar in the highest precision that its device has. A tensor is not read."""
+    if not isinstance(value, torch.Tensor):
+        return arguments.as_scalar(value)
+    dtype = torch.float32 if value.is_mps else torch.float64
+    return value.reshape(shape).to(dtype)
+
+
+def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The values with each scalar as a Python number. It waits only once for each device."""
+    result = dict(values)
+    names_by_device = defaultdict(list)
+    for name, value in values.items():
+        if not is_scalar(value):
+            continue
+        if isinstance(value, torch.Tensor):
+            names_by_device[value.device].append(name)
+        else:
+            result[name] = arguments.as_scalar(value)
+    for names in names_by_device.values():
+        stacked = torch.stack([as_double(values[name]) for name in names])
+        result.update(zip(names, stacked.tolist(), strict=True))
+    return result
+
+
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The values of nested mappings by their paths: `{"d": {"loss": 1}}` is `{"d/loss": 1}`."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flattened(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def append_value(values: list[Any], value: Any) -> None:
+    """Add to the values that one metric has had within a step or an evaluation.
+
+    Only scalars are averaged. Of anything else, such as logits, the last one is recorded, so an
+    earlier one is replaced with None to free its memory.
+    """
+    if values and not is_scalar(values[-1]):
+        values[-1] = None
+    values.append(value)
+
+
+def mean_or_last(values: list[Any]) -> Any:
+    """The mean of the values if they are all scalars, and otherwise the last one."""
+    if len(values) > 1 and all(map(is_scalar, values)):
+        return sum(map(widened, values)) / len(values)
+    return values[-1]
+
+
+# How a step's metrics count in a log's row. The module's docstring has an example.
+
+
+class BatchTotal(NamedTuple):
+    """One metric over the batches of a step.
+
+    `total` counts only if the step records the very object `mean`. A step that wraps `backprop` and
+    returns `2 * loss` has made the total stale, so the row's sum gets `2 * loss` instead.
+    """
+
+    mean: Any
+    total: Any
+
+
+class Contribution(NamedTuple):
+    """What one step's value adds to a log's row."""
+
+    weight: Any  # The value's weight in the row's mean.
+    total: Any  # What is added to the row's sum.
+
+
+@attrs.define
+class MetricWeights:
+    """How a step's values count in a log's row. By default, each counts once."""
+
+    # The sum of the step's batch sizes. It is the weight of the metrics in `totals`.
+    step_size: float = 1
+    # The metrics that come from the step's batches. `grad_norm`, for example, is not among them.
+    totals: dict[str, BatchTotal] = attrs.Factory(dict)
+    # A step may call several `backprop`. These metrics have the `step_size` of their own call.
+    sizes: dict[str, float] = attrs.Factory(dict)
+    # The metrics that are left out of a row when they are NaN or infinite.
+    finite_only: set[str] = attrs.Factory(set)
+    # After a skipped step, NaN and infinity are left out of the row. They are not recorded in the
+    # state either, except under the names in `recorded_if_nonfinite`.
+    skipped: bool = False
+    recorded_if_nonfinite: Container[str] = ()
+
+    def copy_from(self, other: MetricWeights, names: Mapping[str, str]) -> None:
+        """Count each metric in `names` as `other` counts the metric that it maps to."""
+        for name, other_name in names.items():
+            if other_name in other.totals:
+                self.totals[name] = other.totals[other_name]
+                self.sizes[name] = other.step_size
+            if other_name in other.finite_only:
+                self.finite_only.add(name)
+
+    def contribution(self, name: str, value: Any) -> Contribution:
+        """How the step's `value` of the metric `name` counts in a row."""
+        weight: float = 1
+        total = value
+        if name in self.totals:
+            weight = self.sizes.get(name, self.step_size)
+            if self.totals[name].mean is value:
+                total = self.totals[name].total
+        must_be_finite = self.skipped or name in self.finite_only
+        if not must_be_finite:
+            return Contribution(weight, total)
+        if isinstance(value, torch.Tensor):
+            is_finite = value.isfinite().reshape(())  # A mask, since an `if` would wait for it.
+            return Contribution(is_finite * weight, torch.where(is_finite, total, 0))
+        return Contribution(weight, total) if math.isfinite(value) else Contribution(0, 0)
+
+
+class WeightedMetrics(dict[str, Any]):
+    """A step's metrics, together with how they count in a log's row."""
+
+    weights: MetricWeights
+
+
+def is_of_skipped_step(step_metrics: Mapping[str, Any]) -> bool:
+    """Whether `backprop` has skipped the step. A user's own metric `skipped` does not say so."""
+    return isinstance(step_metrics, WeightedMetrics) and step_metrics.weights.skipped
+
+
+class BackpropResult(NamedTuple):
+    """What one call of a `backprop` has returned, and how that counts in a row."""
+
+    values: Mapping[str, Any]
+    weights: MetricWeights
+
+    def names_in(self, returned: Mapping[str, Any]) -> dict[str, str]:
+        """For each metric of the step that is one of these values, the name that it has here.
+
+        The step may nest the whole mapping, or rename a tensor. Both are matched with `is`.
+        A Python number is not, since two equal ones may be one object.
+        """
+        own_values = flattened(self.values)
+        own = own_values | {name: total.mean for name, total in self.weights.totals.items()}
+        tensor_names = {id(value): name for name, value in own.items() if torch.is_tensor(value)}
+        names = {}
+        for name, value in flattened(returned).items():
+            if id(value) in tensor_names:
+                names[name] = tensor_names[id(value)]
+        for prefix in _prefixes_of(self.values, returned):
+            names |= {prefix + name: name for name in own_values}
+        return names
+
+
+def _prefixes_of(inner: object, values: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
+    """Each prefix, such as `d/`, under which the very mapping `inner` stands in `values`."""
+    if values is inner:
+        yield prefix
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _prefixes_of(inner, value, f"{prefix}{key}/")
+
+
+@attrs.define
+class StepValues:
+    """What `emit` and `backprop` have noted during a step, besides the result that it returns."""
+
+    emitted: dict[str, list[Any]] = attrs.Factory(dict)
+    weights: MetricWeights = attrs.Factory(MetricWeights)
+    backprop_results: list[BackpropResult] = attrs.Factory(list)
+
+    def add_backprop_result(self, values: Mapping[str, Any], weights: MetricWeights) -> None:
+        """Its names keep their weights, even if the step goes on to compute with their values."""
+        self.backprop_results.append(BackpropResult(values, weights))
+        names = weights.totals.keys() | weights.finite_only
+        self.weights.copy_from(weights, {name: name for name in names})
+        if weights.totals:
+            self.weights.step_size = weights.step_size
+
+    def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
+        """The step's frozen metrics, given what it has returned and how many batches it took."""
+        values = self._emitted_means(result, batches) | dict(result)
+        for backprop_result in self.backprop_results:
+            self.weights.copy_from(backprop_result.weights, backprop_result.names_in(result))
+        if self.weights.skipped:
+            values = {
+                name: value
+                for name, value in values.items()
+                if name in self.weights.recorded_if_nonfinite or not _is_nonfinite_scalar(value)
+            }
+        merged = WeightedMetrics(frozen_metrics(values))
+        # Freezing has copied the means. `contribution` compares with `is`, so it needs the copies.
+        totals = self.weights.totals
+        if totals:
+            originals = flattened(values)
+            copies = flattened(merged)
+            for name, (mean, total) in totals.items():
+                if name in originals and originals[name] is mean:
+                    totals[name] = BatchTotal(copies[name], total)
+        merged.weights = self.weights
+        return merged
+
+    def _emitted_means(self, result: Mapping[str, Any], batches: int) -> dict[str, Any]:
+        """Average each emitted metric, and note its total over the batches in the weights."""
+        if not self.emitted:
+            return {}
+        means = {}
+        returned = flattened(result)
+        totals = self.weights.totals
+        for name, values in self.emitted.items():
+            mean = mean_or_last(values)
+            means[name] = mean
+            if name in totals:
+                # `accumulate_gradients` has noted the total and emitted the mean, which `emit` has
+                # copied. Pair the total with that copy, unless a returned value takes the name.
+                if name not in returned:
+                    totals[name] = BatchTotal(mean, totals[name].total)
+            elif len(values) > 1 and batches > 1 and is_scalar(mean):
+                # Which batch a value came from is not known. With more values than batches, as
+                # from several layers, each batch counts as their mean.
+                at_most_one_per_batch = len(values) <= batches
+                total = sum(map(widened, values)) if at_most_one_per_batch else mean * batches
+                totals[name] = BatchTotal(mean, total)
+        return means
+
+
+def _is_nonfinite_scalar(value: Any) -> bool:
+    number = arguments.as_scalar(value) if is_scalar(value) else None
+    return number is not None and not math.isfinite(number)

@@ -1,1 +1,0 @@
-"""Executing a tree of hooks."""
