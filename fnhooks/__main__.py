@@ -18,13 +18,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from fnhooks import __version__
 from fnhooks.checkpoints.storage import stores
 from fnhooks.engine import arguments
 from fnhooks.engine.formatting import clipped, format_duration, format_number, format_table
 from fnhooks.engine.messages import redacted
 from fnhooks.runs import configs, sweeps
 from fnhooks.runs.record import RECORD_NAME
-from fnhooks.version import __version__
 
 Run: TypeAlias = dict[str, Any]
 Table: TypeAlias = list[list[Any]]  # The first row is the header, and None is an empty cell.

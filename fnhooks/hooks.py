@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,14 +12,13 @@ from fnhooks.combinators import declare
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import are_equal
 from fnhooks.engine.messages import warn
-from fnhooks.engine.scope import Scope
+from fnhooks.engine.scope import Scope, shared, warn_once
 from fnhooks.engine.spec import HookSpec, factory
-from fnhooks.logs import rows
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
 from fnhooks.training import eval_results, metrics
-from fnhooks.training.deciding import last_step_was_skipped, read_to_decide
-from fnhooks.training.emitting import collecting, current_context, warn_once
+from fnhooks.training.deciding import last_step_was_skipped, read_metric
+from fnhooks.training.emitting import collecting
 from fnhooks.training.evaluation import eval_context, eval_weights, seeded
 from fnhooks.training.metrics import Mode
 from fnhooks.wrappers import parallel, workers
@@ -69,6 +67,10 @@ def evaluate(
     return declare(_Evaluator(fn, prefix, model, seed).hook, together=True)
 
 
+class _Evaluations(dict[str, tuple[int, tuple[object, str | None]]]):
+    """For each metric that an `evaluate` has recorded: the step, and that one's `(fn, model)`."""
+
+
 class _Outputs(NamedTuple):
     returned: Any
     emitted: dict[str, list[Any]]
@@ -97,18 +99,9 @@ class _Evaluator:
         values |= eval_results.flattened(outputs.returned, self.prefix)
         self._warn_of_name_clash(values, step)
 
-        context = current_context()
-        scope = Scope.current()
-        if scope is not None and context.logs and values:
-            # A log may stand later in the chain, so only its end shows whether these got a row.
-            check = functools.partial(
-                rows.advise_if_not_logged, context, list(values), scope.triggers
-            )
-            scope.defer(check, last=True)
         # An array that a log draws as an image or a histogram is not split into its elements.
-        not_drawn = {
-            name: value for name, value in values.items() if not rows.is_drawn(context, name)
-        }
+        drawn = shared(metrics.Drawn).names
+        not_drawn = {name: value for name, value in values.items() if name not in drawn}
         per_class = eval_results.by_class(not_drawn)
         return state.record(metrics.to_host(per_class | values)), False
 
@@ -150,7 +143,7 @@ class _Evaluator:
 
     def _warn_of_name_clash(self, names: Iterable[str], step: int) -> None:
         """Warn if a different evaluation has recorded one of these names at the same step."""
-        recorded_by = current_context().evaluations
+        recorded_by = shared(_Evaluations)
         this_evaluation = (self.fn, self.model_name)
         for name in names:
             last_step, last_evaluation = recorded_by.get(name, (None, None))
@@ -182,7 +175,7 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     key = metric if name is None else arguments.text("name", name)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        latest = read_to_decide(state, metric, "track_best")
+        latest = read_metric(state, metric)
         return metrics.with_best(state, key, latest, mode), False
 
     return HookSpec(hook, call=hook, key=f"best:{key}", key_content=(metric, mode), together=True)
@@ -224,7 +217,7 @@ def early_stop(
     key = f"early_stop:{label}"
 
     def hook(state: State, step: int) -> tuple[State, bool]:
-        latest = read_to_decide(state, metric, "early_stop")
+        latest = read_metric(state, metric)
         memory = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
         if latest.step <= memory["step"]:  # This value has been counted already.
             return state, False

@@ -15,11 +15,11 @@ from typing import Any, Generic, Literal, Self, SupportsFloat, SupportsInt, Type
 import attrs
 
 from fnhooks.checkpoints.resume.resuming import Resumption
-from fnhooks.checkpoints.storage import optimizers, stores
+from fnhooks.checkpoints.storage import stores
+from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.combinators import chain
-from fnhooks.context import context_of
 from fnhooks.data import loaders
-from fnhooks.data.feed import BatchT, Data, Feed
+from fnhooks.data.feed import BatchRecorder, BatchT, Data, Feed
 from fnhooks.engine import arguments, opening, phases, ranks, results
 from fnhooks.engine.clock import Clock
 from fnhooks.engine.kinds import by_name, modules_by_name
@@ -247,8 +247,8 @@ class Run(Generic[ModelT, OptimizerT]):
         limits = Limits(_limit("max_steps", max_steps), _limit("max_epochs", max_epochs), budgets)
         self._run = Runtime(state, limits, Clock(clock or time.perf_counter))
         self._scope = Scope(self._run)
-        self._context = context_of(self._scope)
-        self._resumption = Resumption(self._run, self._context, sources, reopen, retune)
+        self._steps = self._scope.shared(emitting.Steps)
+        self._resumption = Resumption(self._run, self._scope, sources, reopen, retune)
         self._hook = chain(hook)
         self._first_epoch = state.epoch
         self._in_fit = in_fit
@@ -342,14 +342,13 @@ class Run(Generic[ModelT, OptimizerT]):
         feed = Feed(
             data,
             self._scope,
-            self._context.batch_recorder,
+            self._scope.shared(BatchRecorder),
             accumulate=group_size,
             look_ahead=phases.needs_epoch_ends(run),
             may_leave=not self._in_fit,
             may_be_interrupted=bool(run.callbacks.on_data_error),
-            is_saved=bool(self._context.folders.saved_to()),
+            is_saved=bool(self._scope.shared(RunFolders).saved_to()),
         )
-        self._context.feed = feed
         run.callbacks.exits.append(self._close_feed)
         self._resumption.take_data(feed, arguments.flag("skip_by_index", skip_by_index))
         phases.take_data(run, feed)
@@ -371,19 +370,16 @@ class Run(Generic[ModelT, OptimizerT]):
             raise
 
     def _finish_step(self, result: Any) -> bool:
-        context = self._context
-        context.recorded_before_step = self._run.state.recorded_at
-        context.step_metrics = self._metrics_of_step(result)
-        return phases.step(self._run, context.step_metrics)
+        self._steps.latest = self._metrics_of_step(result)
+        return phases.step(self._run, self._steps.latest)
 
     def _metrics_of_step(self, result: Any) -> Mapping[str, Any]:
         """What the step has returned and what it has emitted, frozen."""
-        context = self._context
-        step_values = context.step_values
+        step_values = self._steps.values
         if step_values is None:
             return {} if result is None else frozen_metrics(results.of_step(result))
-        context.step_values = None
-        batches = context.feed.accumulate if context.feed else 1
+        self._steps.values = None
+        batches = self._run.feed.accumulate if self._run.feed else 1
         return step_values.merged_with(results.of_step(result), batches)
 
     def _train(
@@ -411,16 +407,16 @@ class Run(Generic[ModelT, OptimizerT]):
         self._close(error)
 
     def _close_feed(self, *error: object) -> None:
-        if self._context.feed:
-            self._context.feed.close()
-        self._context.feed = None
+        if self._run.feed:
+            self._run.feed.close()
+        self._run.feed = None
 
     def _close(self, error: BaseException | None) -> None:
         try:
             call_within(self._scope, phases.close, self._run, error)
         finally:
             open_scopes.set(tuple(scope for scope in open_scopes.get() if scope is not self._scope))
-            self._context.clear()
+            self._steps = emitting.Steps()
 
 
 def _check_that_it_trains(run: Runtime, state: State) -> None:
@@ -434,12 +430,12 @@ def _check_that_it_trains(run: Runtime, state: State) -> None:
         parameters += extra.parameters()
     known = {id(parameter) for parameter in parameters}
     for optimizer in by_name(state.optimizer).values():
-        if not any(id(parameter) in known for parameter in optimizers.parameters(optimizer)):
+        if not any(id(parameter) in known for parameter in optim.parameters(optimizer)):
             run.on_next_step(functools.partial(_warn_if_unused, optimizer))
 
 
 def _warn_if_unused(optimizer: Any, state: State, metrics: object) -> None:
-    parameters = optimizers.parameters(optimizer)
+    parameters = optim.parameters(optimizer)
     has_gradients = any(parameter.grad is not None for parameter in parameters)
     if parameters and not has_gradients and not optim.parameter_states(optimizer):
         warn(
@@ -451,6 +447,6 @@ def _warn_if_unused(optimizer: Any, state: State, metrics: object) -> None:
 def _warn_if_all_frozen(state: State, metrics: object) -> None:
     parameters = []
     for optimizer in by_name(state.optimizer).values():
-        parameters += optimizers.parameters(optimizer)
+        parameters += optim.parameters(optimizer)
     if parameters and not any(p.requires_grad or p.grad is not None for p in parameters):
         warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")

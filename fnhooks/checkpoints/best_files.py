@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 
 from toolz import dissoc
 
+from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import files, folders, stores
 from fnhooks.checkpoints.storage.stores import Location
-from fnhooks.context import RunContext, context_of
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.messages import logger, warn
-from fnhooks.engine.scope import Scope
+from fnhooks.engine.scope import Scope, shared
 from fnhooks.state import State
 from fnhooks.training import metrics
 from fnhooks.training.metrics import MetricValue, Mode
@@ -92,14 +92,14 @@ class BestFiles:
         found = (self.best, self.runners_up, self.count_in_headers, keeps_best)
         found = ranks.broadcast(found, "the best files")
         self.best, self.runners_up, self.count_in_headers, keeps_best = found
-        if context_of(self.scope).history.is_branch:
+        if self.scope.shared(History).is_branch:
             self.scope.notes.pop(_count_key(self.path), None)
         self._note_count()
         return state if keeps_best else state.evolve(best=dissoc(state.best, self.metric))
 
     def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> bool:
         """Returns whether the state may keep its best value."""
-        history = context_of(self.scope).history
+        history = self.scope.shared(History)
         if history.is_branch and is_checkpoint_folder:
             self._set_earlier_attempt_aside(state)
         if history.loaded_file and self.metric in state.best and not self.path.exists():
@@ -113,7 +113,7 @@ class BestFiles:
 
     def _classify_files(self, state: State, is_checkpoint_folder: bool) -> list[Location]:
         """Set `best`, `runners_up` and `foreign`. Returns the files that are inherited."""
-        is_new_run = not context_of(self.scope).history.loaded_file and not state.step
+        is_new_run = not self.scope.shared(History).loaded_file and not state.step
         inherited_paths = []
         for path in _list_files(self.path):
             header = None if is_new_run else self._header(path)
@@ -276,15 +276,19 @@ class BestFiles:
 _PASSED_OVER = "save_best passed over:"
 
 
-def note_weights_replaced(context: RunContext, state: State) -> None:
-    context.weights_replaced = (state.step, state.metrics)
+class _Replacement:
+    """The step at which a hook last loaded other weights into the model, with the metrics then."""
+
+    latest: tuple[int, Mapping[str, Any]] | None = None
 
 
-def is_of_replaced_weights(
-    context: RunContext, state: State, metric: str, latest: MetricValue
-) -> bool:
+def note_weights_replaced(state: State) -> None:
+    shared(_Replacement).latest = (state.step, state.metrics)
+
+
+def is_of_replaced_weights(scope: Scope, state: State, metric: str, latest: MetricValue) -> bool:
     """Whether the model has been given other weights since this value was recorded."""
-    replaced_at, metrics_before = context.weights_replaced or (None, {})
+    replaced_at, metrics_before = scope.shared(_Replacement).latest or (None, {})
     if replaced_at != state.step:
         return latest.step == state.memory.get(_PASSED_OVER + metric)
     if latest.step != state.step:

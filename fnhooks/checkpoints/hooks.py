@@ -15,18 +15,20 @@ from fnhooks.checkpoints.best_files import BestFiles, FilesToRestore
 from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.saving import OnSaved
 from fnhooks.checkpoints.storage import files, folders, frozen_parameters, per_rank, stores, weights
+from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.combinators import declare
-from fnhooks.context import context_of
+from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import logger
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import Scope, managed, shared
 from fnhooks.engine.spec import factory
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.training import metrics
-from fnhooks.training.deciding import read_to_decide
+from fnhooks.training.averaging import SwappedAverage, pick_model
+from fnhooks.training.deciding import read_metric
 from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
 from fnhooks.training.metrics import MetricValue, Mode
 
@@ -84,7 +86,7 @@ def checkpoint(
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
         with (
-            context_of(scope).folders.locked(path) as run_folder,
+            scope.shared(RunFolders).locked(path) as run_folder,
             saving.Saver(scope, run_folder, options) as saver,
         ):
             saver.register()
@@ -139,7 +141,7 @@ def save_best(
         scope.claim(f"best:{metric}", (metric, mode))
         kept = BestFiles(scope, path, metric, mode, keep)
         saver = _BestSaver(scope, kept, model, on_saved, trainable_only)
-        with context_of(scope).folders.locked(path.parent) as run_folder:
+        with scope.shared(RunFolders).locked(path.parent) as run_folder:
             run_folder.best_files.add(path.name)
             scope.on_start(functools.partial(saver.start, run_folder))
             yield saver.hook
@@ -175,7 +177,7 @@ class _BestSaver:
         self.first_step: int | None = None  # None until the run has started.
 
     def start(self, run_folder: folders.CheckpointFolder, state: State) -> State:
-        weights.pick_model(state, self.model_name)  # It refuses a wrong name before any step.
+        pick_model(state, self.model_name)  # It refuses a wrong name before any step.
         self.first_step = state.step
         return self.kept.start(state, is_checkpoint_folder=run_folder.is_saved_to)
 
@@ -183,8 +185,8 @@ class _BestSaver:
         if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
             return state, False
         metric = self.metric
-        latest = read_to_decide(state, metric, "save_best")
-        if best_files.is_of_replaced_weights(context_of(self.scope), state, metric, latest):
+        latest = read_metric(state, metric)
+        if best_files.is_of_replaced_weights(self.scope, state, metric, latest):
             _log_info(
                 "%s=%.6g is of weights that have been replaced, as by roll_back, so save_best "
                 "ignores it",
@@ -298,11 +300,11 @@ def _restore_best(state: State, path: Location, metric: str, average: bool) -> N
     saved = per_rank.with_rank_weights(saved, source)
     if average:
         best_files.warn_if_some_were_deleted(path, scope)
-        model = weights.pick_model(state, saved["source"])
+        model = pick_model(state, saved["source"])
         not_read_yet = [(runner_up, None) for runner_up in runners_up]
         saved |= loading.mean_weights([(source, saved), *not_read_yet], model)
     _load_best_weights(state, saved, source)
-    best_files.note_weights_replaced(context_of(scope), state)
+    best_files.note_weights_replaced(state)
 
 
 def _read_best_file(state: State, path: Location, metric: str) -> dict[str, Any]:
@@ -322,13 +324,14 @@ def _files_to_restore(
     scope: Scope | None, state: State, path: Location, saved: dict[str, Any], average: bool
 ) -> FilesToRestore:
     """Which files to load, given whose the best file at `path` is."""
-    context = context_of(scope)
     run_id = ranks.broadcast(scope.run_id if scope else None, "a run's id")  # Files have rank 0's.
     if scope and saved["run_id"] == run_id:
-        return best_files.files_of_this_attempt(path, saved, state, average, context.resume_status)
+        return best_files.files_of_this_attempt(
+            path, saved, state, average, scope.shared(ResumeStatus)
+        )
 
     is_foreign = scope is not None and not best_files.is_inherited(saved, state, scope.first_step)
-    if is_foreign and path.name in context.folders.get(path.parent).best_files:
+    if is_foreign and path.name in shared(RunFolders).get(path.parent).best_files:
         raise FileNotFoundError(
             f"{path} is from another run, and this run has not saved a best {saved['metric']!r} "
             "there. To load that one on purpose, use load_weights"
@@ -342,7 +345,7 @@ def _files_to_restore(
 
 def _load_best_weights(state: State, saved: dict[str, Any], path: Location) -> None:
     extra = state.extras.get(saved["source"])
-    if isinstance(extra, weights.AverageWithoutCopy):
+    if isinstance(extra, SwappedAverage):
         averaged = {f"module.{key}": value for key, value in saved["model"].items()}
         weights.load(extra, averaged | {"n_averaged": extra.n_averaged})
         return
@@ -350,7 +353,7 @@ def _load_best_weights(state: State, saved: dict[str, Any], path: Location) -> N
     switched = optimizers_in_train_mode(state) if extra is None else []
     for optimizer in switched:
         optimizer.eval()
-    weights.load_saved(saved, weights.pick_model(state, saved["source"]), path)
+    weights.load_saved(saved, pick_model(state, saved["source"]), path)
     if not has_ended(state):
         for optimizer in switched:
             optimizer.train()

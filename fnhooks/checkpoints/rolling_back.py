@@ -14,9 +14,11 @@ import attrs
 
 from fnhooks.checkpoints import best_files
 from fnhooks.checkpoints.resume import restoring
+from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
+from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
-from fnhooks.context import context_of
+from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import modules_by_name
 from fnhooks.engine.messages import describe, logger, warn
@@ -62,7 +64,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("roll_back needs every rank; take it out of main_process")
-        run_folder = context_of(scope).folders.get(path)
+        run_folder = scope.shared(RunFolders).get(path)
         rollback = _RollBack(scope, run_folder, folder, path, margin, limit)
         scope.on_start(rollback.start)
         yield rollback.hook
@@ -140,14 +142,12 @@ class _RollBack:
         return None
 
     def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:
-        context = context_of(self.scope)
         with optimizer_settings.preserved(state, self.scope.notes[notes.SCRIPT_SETTINGS]):
-            restoring.roll_back_objects(state, saved, path, context)
-        best_files.note_weights_replaced(context, state)
+            restoring.roll_back_objects(state, saved, path, self.scope)
+        best_files.note_weights_replaced(state)
 
     def _candidates(self, state: State) -> Iterator[Location]:
         """The checkpoints to try, in order. All ranks get the same ones."""
-        context = context_of(self.scope)
         steps_here = self._steps_in_folder(state) if self.scope.is_main else []
         topic = "the checkpoints to go back to"
         steps, last_lost = ranks.broadcast((steps_here, self.folder.last_lost_step), topic)
@@ -160,21 +160,25 @@ class _RollBack:
         folder_is_full = bool(self.folder.keep and len(steps) >= self.folder.keep)
         needs_a_lost_one = last_lost is not None and not old_enough and not folder_is_full
         if needs_a_lost_one:
-            context.resume_status.inexact(
+            self.scope.shared(ResumeStatus).inexact(
                 f"{self.folder.folder} has lost its checkpoints up to step {last_lost}, so "
                 "roll_back cannot go back as far as the unbroken run would"
             )
         for step in [*reversed(old_enough), *too_recent]:
             yield folders.checkpoint_path(self.folder.folder, step)
-        if branch_point := context.history.branch_point(self.scope):
+        if branch_point := self.scope.shared(History).branch_point(self.scope):
             yield branch_point
 
         # An unbroken run would not have the checkpoint that this one was resumed from. So that is
         # used only if the run is inexact anyway, saves no checkpoints, or could not go on without.
-        resumed_from = context.history.loaded_file
+        resumed_from = self.scope.shared(History).loaded_file
         if not resumed_from:
             return
-        if needs_a_lost_one or not context.folders.saved_to() or not finiteness.is_finite(state):
+        if (
+            needs_a_lost_one
+            or not self.scope.shared(RunFolders).saved_to()
+            or not finiteness.is_finite(state)
+        ):
             yield resumed_from
 
     def _steps_in_folder(self, state: State) -> list[int]:

@@ -20,12 +20,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
+import attrs
+
 from fnhooks.checkpoints import forks
 from fnhooks.checkpoints.resume import renumbering, snapshots
+from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter
 from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
 from fnhooks.checkpoints.storage.encoding import Encoder
-from fnhooks.context import context_of
+from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import warn
@@ -69,7 +72,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.frozen_checksums = frozen_checksums_at_start(scope) if options.trainable_only else {}
         self.note_key = str(folder.folder)
         # Earlier releases noted a folder under its number among the run's folders.
-        self.folder_number = len(context_of(scope).folders.saved_to())
+        self.folder_number = len(scope.shared(RunFolders).saved_to())
         self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
         self.has_tried_saving = False
         self.has_warned_of_non_finite = False
@@ -230,7 +233,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def _on_start(self, state: State) -> None:
         self._find_notes()
-        history = context_of(self.scope).history
+        history = self.scope.shared(History)
         if history.loaded_file:
             if history.loaded_file.parent.resolve() == self.folder.folder.resolve():
                 self.loaded_step = state.step
@@ -240,15 +243,14 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def _find_notes(self) -> None:
         """Put each folder's note under the path that the folder has now, which may be another."""
-        context = context_of(self.scope)
         stored = self.scope.notes.get(notes.SAVES, {})
         if self.folder_number in stored:
             stored[self.note_key] = stored.pop(self.folder_number)
-        folders_now = {str(folder): folder for folder in context.folders.saved_to()}
+        folders_now = {str(folder): folder for folder in self.scope.shared(RunFolders).saved_to()}
         old = {key: key for key in stored if isinstance(key, str) and key not in folders_now}
         new = {key: key for key in folders_now if key not in stored}
 
-        loaded = context.history.loaded_file
+        loaded = self.scope.shared(History).loaded_file
         saved_in = self.scope.notes.get(notes.SAVED_IN)
         for key, folder in folders_now.items():
             holds_loaded = loaded is not None and loaded.parent.resolve() == folder.resolve()
@@ -303,19 +305,27 @@ def _touch_pages(buffers: list[Any]) -> None:
 
 def run_before_save_callbacks(scope: Scope, state: State) -> None:
     """Call it before each checkpoint and each best file."""
-    for callback in context_of(scope).before_save:
+    for callback in scope.shared(Saves).before_save:
         callback(state)
 
 
 def frozen_checksums_at_start(scope: Scope) -> frozen_parameters.Checksums:
     """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
-    context = context_of(scope)
-    if context.frozen_at_start is None:
+    saves = scope.shared(Saves)
+    if saves.frozen_at_start is None:
         if scope.state.step:
             # An earlier `fit` has trained this state, and perhaps also what is frozen now. So only
             # the checksums that it noted will do.
-            context.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
+            saves.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
         else:
-            context.frozen_at_start = frozen_parameters.checksums_of(scope.state)
-        scope.notes[notes.FROZEN_CHECKSUMS] = context.frozen_at_start
-    return context.frozen_at_start
+            saves.frozen_at_start = frozen_parameters.checksums_of(scope.state)
+        scope.notes[notes.FROZEN_CHECKSUMS] = saves.frozen_at_start
+    return saves.frozen_at_start
+
+
+@attrs.define
+class Saves:
+    """What all hooks that save in one run have in common."""
+
+    before_save: list[Callable[[State], None]] = attrs.Factory(list)  # Also of a best file.
+    frozen_at_start: frozen_parameters.Checksums | None = None  # For `trainable_only`.

@@ -18,8 +18,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.context import context_of
 from fnhooks.control.stops import warn_if_nothing_saves
+from fnhooks.data.feed import BatchRecorder
 from fnhooks.engine.messages import warn
 from fnhooks.engine.phases import LOOP_WAS_LEFT
 from fnhooks.engine.scope import Scope, managed
@@ -114,7 +114,7 @@ class _SignalPause:
         is_fatal = any(state.stop_reason == _stop_reason(number) for number in self.fatal)
         if is_fatal and self.reraise:
             # The process is about to die, so the feed may fetch one more batch to fingerprint.
-            context_of(self.scope).batch_recorder.is_dying = True
+            self.scope.shared(BatchRecorder).is_dying = True
         reason = self._reason_of_owner()
         if reason is not None and state.stop_reason == LOOP_WAS_LEFT:
             return state.pause(reason)  # The loop was left because the other run has paused.

@@ -10,8 +10,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.combinators import declare
-from fnhooks.context import context_of
 from fnhooks.engine import arguments
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope, managed
@@ -145,7 +145,7 @@ def warn_if_nothing_saves(scope: Scope, hook_name: str) -> None:
     """
 
     def on_start(state: State) -> None:
-        if scope.resume and scope.is_main and not context_of(scope).folders.saved_to():
+        if scope.resume and scope.is_main and not scope.shared(RunFolders).saved_to():
             warn(f"{hook_name} saves nothing for resume= to go on from; add checkpoint(folder) too")
 
     scope.on_start(on_start)

@@ -13,6 +13,7 @@ from fnhooks.data import fingerprints
 from fnhooks.data.fingerprints import Fingerprint
 from fnhooks.data.positions import EpochStart, Position
 from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
+from fnhooks.wrappers import tensors
 
 _ANOTHER_FIRST_BATCH = (
     "the epoch begins with another batch than it did. Either the data has changed, or it draws on "
@@ -94,4 +95,4 @@ def _first_batch_differs(epoch_start: EpochStart | None, batch: Any) -> bool | N
 
 def _is_in_older_digest(leaf: Any) -> bool:
     """Older checkpoints have one integer for the first batch, which covers only these leaves."""
-    return fingerprints.is_on_host(leaf) and not isinstance(leaf, str | float)
+    return tensors.is_on_host(leaf) and not isinstance(leaf, str | float)

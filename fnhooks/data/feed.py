@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import attrs
 from typing_extensions import TypeVar
@@ -313,3 +313,8 @@ class Feed:
                 group.append(batch)
             return fingerprints.of_batch(group if self.accumulate > 1 else group[0])
         return None
+
+
+def feed_of(scope: Scope | None) -> Feed | None:
+    """The feed of the scope's run. Hooks open before there is one, and a loop may have none."""
+    return None if scope is None else cast(Feed | None, scope._run.feed)

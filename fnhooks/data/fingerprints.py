@@ -20,7 +20,6 @@ Checkpoints store these checksums and the codes of the kinds, so neither may cha
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import re
@@ -35,6 +34,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fnhooks.engine.nested import attribute_leaves, leaves
+from fnhooks.wrappers.tensors import bytes_of, is_on_host
 
 # The kind and the checksum of each leaf. The pairs are plain tuples because they are stored.
 Fingerprint: TypeAlias = list[tuple[int, int]]
@@ -176,20 +176,6 @@ def digest(value: Any, include: Callable[[Any], bool] | None = None, width: int 
         if include is None or include(leaf):
             checksum = zlib.crc32(_sample_bytes(leaf), checksum)
     return checksum
-
-
-def is_on_host(leaf: Any) -> bool:
-    """Whether `leaf` can be read without waiting for a device."""
-    return not isinstance(leaf, torch.Tensor) or leaf.is_cpu
-
-
-def bytes_of(tensor: Any) -> Any:
-    """A dense tensor's bytes on the CPU, as a buffer. This works without NumPy."""
-    on_cpu = tensor if tensor.is_cpu else tensor.cpu()
-    contiguous = on_cpu.detach().resolve_conj().contiguous()
-    buffer = (ctypes.c_char * contiguous.nbytes).from_address(contiguous.data_ptr())
-    buffer.owner = contiguous  # Keep the memory alive for as long as the buffer.
-    return buffer
 
 
 def _fingerprint_leaf(leaf: Any) -> tuple[int, int]:

@@ -26,6 +26,7 @@ from fnhooks.data.fingerprints import digest, is_on_host
 from fnhooks.data.positions import SamplerState
 from fnhooks.data.resume_status import EXTRAS_REMEDY
 from fnhooks.engine.kinds import has_state_dict
+from fnhooks.wrappers.tensors import is_on_host
 
 # Checkpoints store both of these.
 _LONG_LIVED_ITERATOR = "an iterator that outlasts a pass"  # The summary of such an attribute.

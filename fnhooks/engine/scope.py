@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from fnhooks.combinators import declare
 from fnhooks.engine import alarm, arguments, ranks, results
 from fnhooks.engine.events import Event
-from fnhooks.engine.messages import add_note, describe
+from fnhooks.engine.messages import add_note, describe, logger, warn
 from fnhooks.engine.plan import open_scopes
 from fnhooks.engine.runtime import Effect, Phase, Runtime, StepCallback, Wrapper
 from fnhooks.engine.spec import HookSpec, identity, spec_of
@@ -341,3 +341,35 @@ def call_within(scope: Scope, function: Callable[..., T], *args: Any) -> T:
             return function(*args)
     finally:
         open_scopes.reset(token)
+
+
+def shared(kind: type[T]) -> T:
+    """`Scope.shared` of the run that is open on this thread. Outside a run, a new object."""
+    scope = Scope.current()
+    return kind() if scope is None else scope.shared(kind)
+
+
+class _Told(set[object]):
+    """The topics of the warnings that a run has given."""
+
+
+def warn_once(topic: object, message: str) -> None:
+    """Warn of a result that is wrong or lost, once a run for each topic."""
+    if _is_new(topic):
+        warn(message)
+
+
+def advise_once(topic: object, message: str) -> None:
+    """Give advice on a script that may be sound, once a run for each topic.
+
+    It goes to the logger, since users may have made our warnings errors.
+    """
+    if _is_new(topic) and ranks.is_main():
+        logger.warning("fnhooks: %s", message)
+
+
+def _is_new(topic: object) -> bool:
+    told = shared(_Told)
+    is_new = topic not in told
+    told.add(topic)
+    return is_new

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fnhooks.engine.messages import describe
-from fnhooks.training.emitting import advise_once
+from fnhooks.engine.scope import advise_once
 from fnhooks.wrappers.tensors import is_sharded, local_shard
 
 MEDIA_KINDS = ("image", "histogram")

@@ -15,25 +15,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import attrs
 from toolz import dissoc
 
-from fnhooks.context import RunContext, context_of
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import describe, warn
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
-from fnhooks.engine.triggers import Trigger
 from fnhooks.logs.media import MEDIA_KINDS, Media, local_part
 from fnhooks.logs.sinks import Row, Sink, Writer, as_sink
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.training import metrics
-from fnhooks.training.emitting import advise_once, warn_once
-from fnhooks.training.sums import Totals, Window, reduce_over_ranks
+from fnhooks.training.metrics import Drawn
+from fnhooks.training.sums import FormerRanks, Totals, Window, reduce_over_ranks
 
 _REDUCTIONS = ("mean", "sum", "rate", "last")
 _RESERVED_COLUMNS = ("step", "epoch", "epoch_fraction")
@@ -87,7 +85,8 @@ def log(
             description = repr([scope.triggers, all_sinks, options.reductions])
             key = scope.claim_numbered(_memory_key(all_sinks), description)
             open_log = _Log(scope, key, options, open_sinks)
-            context_of(scope).logs[key] = open_log
+            scope.shared(_Logs).by_key[key] = open_log
+            scope.shared(Drawn).names.update(options.media_kinds)
             try:
                 yield open_log.hook
             except BaseException:
@@ -160,20 +159,6 @@ class _Log:
         scope.on_snapshot(self._before_snapshot)
         scope.on_stop(self._on_stop)
 
-    # What other hooks may ask; see `OpenLog` in context.py.
-
-    @property
-    def triggers(self) -> list[Trigger]:
-        return self._scope.triggers
-
-    def draws(self, name: str) -> bool:
-        return name in self._options.media_kinds
-
-    def has_written(self, name: str, state: State) -> bool:
-        if name in self._options.reductions:  # It is being summed, so the next row will have it.
-            return True
-        return self._metrics_at_last_row.get(name) is state.metrics.get(name)
-
     # Starting and resuming.
 
     def _start(self, state: State) -> State:
@@ -212,7 +197,7 @@ class _Log:
 
     def _orphan_keys(self, state: State) -> list[str]:
         """The keys of the stored windows that belong to no log of this run."""
-        open_logs = context_of(self._scope).logs
+        open_logs = self._scope.shared(_Logs).by_key
         log_keys = [key for key in state.memory if key.startswith(notes.LOG_PREFIX)]
         return [key for key in log_keys if key not in open_logs]
 
@@ -225,7 +210,7 @@ class _Log:
 
     def _first_window(self, state: State, stored_key: str | None) -> Window:
         if stored_key is not None:
-            return Window.restore(state, stored_key, context_of(self._scope).former_memories)
+            return Window.restore(state, stored_key, self._scope.shared(FormerRanks).memories)
         if state.step == 0 and not self._scope.resumed_from:
             # A fresh run may write a row for step 0, such as that of a first evaluation.
             return Window(start_step=-1, counted_step=0)
@@ -243,7 +228,7 @@ class _Log:
             return
         # Earlier releases kept the times in the stored window.
         stored: Any = {}
-        if stored_key is not None and not context_of(self._scope).former_memories:
+        if stored_key is not None and not self._scope.shared(FormerRanks).memories:
             stored = state.memory[stored_key]
         self._start_seconds = stored.get("since", state.timing.elapsed)
         self._end_seconds = stored.get("until", state.timing.elapsed)
@@ -366,7 +351,7 @@ class _Log:
         for name, value, is_new in self._columns(state, window):
             reduction = self._options.reductions.get(name)
             sums = window.sums.get(name)
-            if self.draws(name):
+            if name in self._options.media_kinds:
                 if is_new:
                     local[name] = None  # Only the name is sent, since rank 0 draws its own value.
             elif sums is not None and reduction == "last" and is_scalar(value):
@@ -402,7 +387,7 @@ class _Log:
 
     def _warn_left_out(self, name: str, state: State) -> None:
         is_logged_in_parts = f"{name}/0" in state.metrics or f"{name}/0/0" in state.metrics
-        if not self._scope.is_main or is_logged_in_parts or is_drawn(context_of(self._scope), name):
+        if not self._scope.is_main or is_logged_in_parts or name in self._scope.shared(Drawn).names:
             return
         warn_once(
             name,
@@ -441,41 +426,8 @@ def _open_tolerantly(sink: Sink, scope: Scope) -> Iterator[Writer]:
         call_or_warn(stack.close)
 
 
-# What `evaluate` asks of the run's logs.
+class _Logs:
+    """A run's open logs, by their keys in `state.memory`."""
 
-
-def is_drawn(context: RunContext, name: str) -> bool:
-    """Whether any log of the run draws this metric as an image or a histogram."""
-    return any(open_log.draws(name) for open_log in context.logs.values())
-
-
-def advise_if_not_logged(
-    context: RunContext, names: Collection[str], triggers: list[Trigger], state: State
-) -> None:
-    """Tell the user if no log has written the metrics that an evaluation has just recorded.
-
-    `triggers` are those of the evaluation. The run must have at least one log.
-    """
-    if state.stop_reason:
-        return
-    open_logs = list(context.logs.values())
-    for open_log in open_logs:
-        if any(open_log.has_written(name, state) for name in names):
-            return
-    log_trigger = _triggers_as_text(open_logs[0].triggers)
-    evaluation_trigger = _triggers_as_text(triggers)
-    if log_trigger and evaluation_trigger:
-        remedy = f"({log_trigger} | {evaluation_trigger})(log(...))"
-    else:
-        remedy = "log(...) as often"
-    advise_once(
-        "an evaluation with no row",
-        f"no log row holds the evaluation of step {state.step}, so it is shown at a later "
-        f"step, or never. To log each at its own step, write {remedy}",
-    )
-
-
-def _triggers_as_text(triggers: list[Trigger]) -> str:
-    """The triggers as the user would type them. It is empty for a hook that runs at every step."""
-    texts = [repr(trigger) for trigger in triggers]
-    return " | ".join(text for text in texts if text)
+    def __init__(self) -> None:
+        self.by_key: dict[str, _Log] = {}

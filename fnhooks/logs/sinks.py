@@ -37,8 +37,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import shard_files
-from fnhooks.context import context_of
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.formatting import format_metric
@@ -194,7 +194,7 @@ def _who_wrote(
         return WrittenBy.UNRELATED_RUN
     if not checkpoint:
         return WrittenBy.PARENT_RUN
-    if context_of(scope).history.is_branch:
+    if scope.shared(History).is_branch:
         return WrittenBy.PARENT_THAT_MAY_GO_ON
     if note is None or note["path"] == str(file) or file.is_relative_to(Path(checkpoint).parent):
         return WrittenBy.THIS_RUN

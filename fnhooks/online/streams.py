@@ -13,8 +13,9 @@ from typing import Any
 from fnhooks.data import loaders, rebatching, seeking
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Position
+from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine.messages import describe
-from fnhooks.training.emitting import current_context
+from fnhooks.engine.scope import shared
 
 
 def paired(target: Iterable[Any], source: Iterable[Any]) -> Iterable[tuple[Any, Any]]:
@@ -80,7 +81,7 @@ class _Paired(loaders.Stream):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        status = current_context().resume_status
+        status = shared(ResumeStatus)
         for name, cursor in (("target", self._target), ("source", self._source)):
             saved = Position.from_stored(state[name])
             cursor.set_target(rebatching.rebatched(saved, cursor, status))

@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from fnhooks.engine.scope import advise_once
 
-from fnhooks.training.emitting import advise_once
 
 _TIMEOUT_SECONDS = 10
 _COMMIT_ID = re.compile(r"[0-9a-f]{40,64}")

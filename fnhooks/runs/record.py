@@ -27,11 +27,8 @@ from fnhooks.engine import arguments
 from fnhooks.engine import notes
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import describe
-from fnhooks.version import __version__
+from fnhooks import __version__
 from fnhooks.combinators import chain, declare
-from fnhooks.context import context_of
-from fnhooks.training.emitting import advise_once
-from fnhooks.training.emitting import warn_once
 from fnhooks.runs import commits
 from fnhooks.runs import configs
 from fnhooks.engine.scope import Scope
@@ -41,6 +38,12 @@ from fnhooks.checkpoints.storage import folders
 from fnhooks.checkpoints.storage import stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine.spec import factory
+from fnhooks.checkpoints.storage.folders import RunFolders
+from fnhooks.checkpoints.resume.history import History
+from fnhooks.checkpoints.saving import Saves
+from fnhooks.engine.scope import warn_once
+from fnhooks.engine.scope import advise_once
+from fnhooks.data.resume_status import ResumeStatus
 
 RECORD_NAME = "run.json"
 
@@ -77,16 +80,15 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
             if scope.is_main:
-                context = context_of(scope)
                 recorder = _Recorder(scope, path / RECORD_NAME, configs.to_json_value(config))
                 with recorder.warn_instead_of(OSError):
-                    stack.enter_context(context.folders.locked(path))
+                    stack.enter_context(scope.shared(RunFolders).locked(path))
                 # The outcome is written when this hook closes, before a signal takes its course.
                 # It is written again if closing another hook fails after that.
                 stack.push(lambda error_type, error, trace: recorder.write_outcome(error))
                 scope.close_last(recorder.recording_late_failure())
                 scope.on_start(recorder.start)
-                context.before_save.append(recorder.write)
+                scope.shared(Saves).before_save.append(recorder.write)
             yield chain()
 
     return declare(managed(open, key=f"run_record:{stores.identity(path)}"), stops=False)
@@ -114,7 +116,7 @@ class _Recorder:
         self._path = path
         self._config = config  # The script's.
         self._config_made_results = False
-        self._resume_status = context_of(scope).resume_status
+        self._resume_status = scope.shared(ResumeStatus)
         self._cached_earlier_record: dict[str, Any] | None = None
         self._first_step: int | None = None  # None until the run has started.
         self._attempt: dict[str, Any] = {
@@ -199,9 +201,8 @@ class _Recorder:
         if self._scope.notes.get(notes.BRANCH_STEP) == self._first_step:
             return True
         # A run that saves no checkpoints keeps its parent's id, so only its folder tells.
-        context = context_of(self._scope)
-        loaded_file = context.history.loaded_file
-        if loaded_file is None or context.folders.saved_to():
+        loaded_file = self._scope.shared(History).loaded_file
+        if loaded_file is None or self._scope.shared(RunFolders).saved_to():
             return False
         has_own_folder = loaded_file.parent.resolve() != self._path.parent.resolve()
         return has_own_folder and not self._cached_earlier_record

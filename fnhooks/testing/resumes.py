@@ -24,7 +24,7 @@ import attrs
 
 import fnhooks as fh
 from fnhooks.checkpoints.storage import files, folders, stores
-from fnhooks.context import context_of
+from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import logger, warn
@@ -289,7 +289,7 @@ class _Watcher:
             return state.pause("check_resume"), True
         if step < (self.max_steps or _DEFAULT_STEPS):
             return state, False
-        feed = context_of(self.scope).feed
+        feed = feed_of(self.scope)
         has_epochs = feed is not None and not feed.is_one_shot
         if self.max_steps is None and has_epochs and _should_reach_third_epoch(state):
             return state, False
@@ -320,7 +320,7 @@ class _Watcher:
     def generator_hashes(self) -> dict[Any, int]:
         """A hash of each RNG state: the global generators by name, and the data's by number."""
         rng_states: dict[Any, Any] = dict(rng.capture())
-        feed = context_of(self.scope).feed
+        feed = feed_of(self.scope)
         if feed:
             for number, generator in enumerate(feed.cursor.data_parts.generators):
                 rng_states[number] = rng.get_state(generator)

@@ -25,7 +25,6 @@ from toolz import valmap
 
 import fnhooks as fh
 from fnhooks.checkpoints.storage import weights
-from fnhooks.data import fingerprints
 from fnhooks.engine import notes
 from fnhooks.engine.kinds import by_name
 from fnhooks.wrappers import optim, tensors
@@ -142,7 +141,7 @@ def _tensor_fingerprint(tensor: torch.Tensor) -> str:
     tensor = tensor.detach().to_dense().cpu()
     if tensor.numel() <= _MAX_TENSOR_ELEMENTS:
         return repr(tensor.tolist())
-    checksum = zlib.crc32(fingerprints.bytes_of(tensor))
+    checksum = zlib.crc32(tensors.bytes_of(tensor))
     return f"<{list(tensor.shape)} with checksum {checksum:08x}>"
 
 

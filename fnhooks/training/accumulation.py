@@ -7,7 +7,7 @@ loss is multiplied by a factor that gives the gradient of one large batch over a
     DDP averages the ranks' gradients, so each rank divides by their mean size, (8 + 4) / 2 = 6
     the factors are 2/6 and 6/6 on rank 0, and 1/6 and 3/6 on rank 1
 
-The metrics of the batches are averaged likewise. `fnhooks.metrics` shows how a log counts them.
+The metrics of the batches are averaged likewise. `metrics.py` shows how a log counts them.
 """
 
 from __future__ import annotations

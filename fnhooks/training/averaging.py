@@ -27,7 +27,6 @@ from toolz import valfilter, valmap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from fnhooks.checkpoints.storage import weights
 from fnhooks.engine import arguments
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import describe
@@ -86,7 +85,7 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bo
 
 
 def _followed_model(state: State, model_name: str | None) -> Any:
-    return nesting.unwrapped(weights.pick_model(state, model_name))
+    return nesting.unwrapped(pick_model(state, model_name))
 
 
 def _keep_average(scope: Scope, name: str, model: nn.Module) -> AveragedModel | SwappedAverage:
@@ -222,7 +221,7 @@ class Float32Average(LoadsInPlace, OptionalExtra):
         self.averages = loaded
 
 
-class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
+class SwappedAverage(LoadsInPlace):
     """The average of a model that cannot be copied. It is swapped into the model to be used."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -235,7 +234,7 @@ class SwappedAverage(weights.AverageWithoutCopy, LoadsInPlace):
 
     def state_dict(self) -> dict[str, Any]:
         """The same keys as an `AveragedModel` has. The buffers are the model's."""
-        module_state = weights.state_dict_of(self.model) | self.averages
+        module_state = naming.plain_state_dict(self.model) | self.averages
         state = {"n_averaged": self.n_averaged}
         for name, value in module_state.items():
             state[f"module.{name}"] = value
@@ -372,3 +371,24 @@ def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()
 
 def _can_overwrite(old: torch.Tensor, new: torch.Tensor) -> bool:
     return old.shape == new.shape and old.dtype == new.dtype and old.is_contiguous()
+
+
+def pick_model(state: State, name: str | None) -> Any:
+    """The state's model, or the one that a hook's `model=` names among its models and extras.
+
+    For an `SwappedAverage` this is the trained model, which has the averaged weights only
+    inside `swapped_in`.
+    """
+    if name is None:
+        return state.model
+    models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
+    for key, model in by_name(state.model).items():
+        if key:  # A single model has no name.
+            models[key] = model
+    for key, extra in state.extras.items():
+        if isinstance(extra, SwappedAverage):
+            models[key] = extra.model
+    if name not in models:
+        raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
+    picked = models[name]
+    return picked.module if isinstance(picked, AveragedModel) else picked

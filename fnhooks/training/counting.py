@@ -18,10 +18,9 @@ from fnhooks.data import fingerprints
 from fnhooks.data.feed import Group
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.messages import warn
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, count_key, count_start_key
-from fnhooks.training.emitting import warn_once
 
 
 @factory

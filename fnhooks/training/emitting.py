@@ -1,57 +1,40 @@
-"""Reaching the open run from code that gets no `Scope`: a layer's `forward`, or a plain hook."""
+"""`emit`, which records a metric from anywhere inside a training step or an evaluation."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 
-from fnhooks.context import RunContext, context_of
-from fnhooks.engine import arguments, ranks
+from fnhooks.engine import arguments
 from fnhooks.engine.frozen import freeze
-from fnhooks.engine.messages import logger, warn
 from fnhooks.engine.scope import Scope, training_scopes
 from fnhooks.schedules import Schedule
 from fnhooks.training.metrics import StepValues, append_value
 from fnhooks.wrappers import parallel
 
 
-def current_context() -> RunContext:
-    """The context of the run that is open on this thread. Outside a run, an empty one."""
-    return context_of(Scope.current())
+@attrs.define
+class Steps:
+    """What a run's training steps have noted, besides the results that they return."""
 
-
-def warn_once(topic: object, message: str) -> None:
-    """Warn of a result that is wrong or lost, once a run for each topic."""
-    if _is_new(topic):
-        warn(message)
-
-
-def advise_once(topic: object, message: str) -> None:
-    """Give advice on a script that may be sound, once a run for each topic.
-
-    It goes to the logger, since users may have made our warnings errors.
-    """
-    if _is_new(topic) and ranks.is_main():
-        logger.warning("fnhooks: %s", message)
-
-
-def _is_new(topic: object) -> bool:
-    told = current_context().topics_told
-    is_new = topic not in told
-    told.add(topic)
-    return is_new
+    values: StepValues | None = None  # Of the step that is under way.
+    # What was emitted while several runs were open. It belongs to the one that steps next.
+    unassigned: dict[str, list[Any]] = attrs.Factory(dict)
+    latest: Mapping[str, Any] = attrs.Factory(dict)  # The metrics of the step that was taken last.
+    compute_dtypes: set[torch.dtype] = attrs.Factory(set)  # Those that the step is known to use.
 
 
 def step_values(scope: Scope) -> StepValues:
     """What the training step that is under way has emitted. The loop takes it after the step."""
-    context = context_of(scope)
-    if context.step_values is None:
-        context.step_values = StepValues()
-    return context.step_values
+    steps = scope.shared(Steps)
+    if steps.values is None:
+        steps.values = StepValues()
+    return steps.values
 
 
 class _Collector(NamedTuple):
@@ -130,15 +113,15 @@ def _destinations() -> list[_Collector]:
     if len(scopes) == 1:
         return [_Collector(scopes[0], step_values(scopes[0]).emitted)]
     # Each run gets the value for now, and `assign_emitted` leaves it with one of them.
-    return [_Collector(scope, context_of(scope).unassigned_values) for scope in scopes]
+    return [_Collector(scope, scope.shared(Steps).unassigned) for scope in scopes]
 
 
 def assign_emitted(stepping: Scope) -> None:
     """Give the run that has taken a step what was emitted while it was not clear whose that was."""
-    for name, values in context_of(stepping).unassigned_values.items():
+    for name, values in stepping.shared(Steps).unassigned.items():
         step_values(stepping).emitted.setdefault(name, []).extend(values)
     for scope in training_scopes():
-        context_of(scope).unassigned_values.clear()
+        scope.shared(Steps).unassigned.clear()
 
 
 def _is_due(schedule: Schedule | None, scope: Scope | None) -> bool:

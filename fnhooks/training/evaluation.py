@@ -17,17 +17,19 @@ import torch
 from toolz import unique
 from torch import nn
 
-from fnhooks.checkpoints.storage import optimizers, weights
 from fnhooks.data import loaders
 from fnhooks.data.discovery import DataParts
+from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, is_scalar, modules_by_name
 from fnhooks.engine.messages import describe
+from fnhooks.engine.scope import Scope, advise_once
 from fnhooks.engine.spec import factory
 from fnhooks.state import State
 from fnhooks.training import metrics
+from fnhooks.training.averaging import SwappedAverage, pick_model
 from fnhooks.training.devices import Device, to_device_async
-from fnhooks.training.emitting import advise_once, collecting, current_context
+from fnhooks.training.emitting import collecting
 from fnhooks.training.eval_results import flattened
 from fnhooks.wrappers import optim, parallel, rng, tensors, workers
 
@@ -197,7 +199,7 @@ def _seed_if_asked(generators: Iterable[Any]) -> None:
 
 def _data_for_one_pass(data: Any) -> Any:
     """The data, or a form of it with an iterator of its own where the one it keeps will not do."""
-    feed = current_context().feed
+    feed = feed_of(Scope.current())
     if feed and feed.cursor.data is data:  # The training's pass must be left alone.
         return workers.with_own_iterator(data)
     if _seed.get() is not None and getattr(data, "persistent_workers", False):
@@ -266,7 +268,7 @@ def seeded(seed: int | None) -> Iterator[None]:
     if seed is None:
         yield
         return
-    feed = current_context().feed
+    feed = feed_of(Scope.current())
     if feed and feed.cursor.data_parts.has_threads:
         advise_once(
             "seed with threads",
@@ -299,7 +301,7 @@ def _restore_modes(modes: Mapping[nn.Module, bool]) -> None:
 
 def _training_rng_preserved() -> contextlib.AbstractContextManager[None]:
     """A block after which the global generators, and those of the training data, are put back."""
-    feed = current_context().feed
+    feed = feed_of(Scope.current())
     if not feed:
         return rng.preserved([])
     data_parts = feed.cursor.data_parts
@@ -317,10 +319,10 @@ def eval_weights(state: State, name: str | None) -> Iterator[Any]:
     These differ from the training weights for an `ema` that has no copy of the model, and under a
     schedule-free optimizer. After the block, the model has its training weights again.
     """
-    model = weights.pick_model(state, name)
+    model = pick_model(state, name)
     extra = state.extras.get(name or "")
     with contextlib.ExitStack() as undo:
-        if isinstance(extra, weights.AverageWithoutCopy):
+        if isinstance(extra, SwappedAverage):
             undo.enter_context(extra.swapped_in())
         elif extra is None:  # The model is the state's own, and not a copy such as an `ema`'s.
             for optimizer in optimizers_in_train_mode(state):
@@ -331,7 +333,7 @@ def eval_weights(state: State, name: str | None) -> Iterator[Any]:
 def _switch_to_eval(optimizer: Any, undo: contextlib.ExitStack) -> None:
     # The optimizer's `train()` brings the weights back only up to rounding. `undo` runs in reverse
     # order, so it calls `train()` and then overwrites the weights with exact copies.
-    for parameter in optimizers.parameters(optimizer):
+    for parameter in optim.parameters(optimizer):
         local_shard = tensors.local_shard(parameter.detach())
         undo.callback(local_shard.copy_, tensors.cpu_copy(parameter))
     undo.callback(optimizer.train)

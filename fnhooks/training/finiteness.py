@@ -14,11 +14,10 @@ import torch
 from toolz import get_in
 from torch import nn
 
-from fnhooks.checkpoints.storage import optimizers
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.state import State
-from fnhooks.wrappers import naming, tensors
+from fnhooks.wrappers import naming, optim, tensors
 
 # The owner and the key, such as ("encoder", "fc.weight") or ("optimizer", "3.exp_avg"). The owner
 # of a single model's tensors is "". Checkpoints store these, so they are plain tuples.
@@ -45,7 +44,7 @@ def trained_parameters(state: State) -> dict[TensorName, Any]:
     optimized_ids = {
         id(parameter)
         for optimizer in by_name(state.optimizer).values()
-        for parameter in optimizers.parameters(optimizer)
+        for parameter in optim.parameters(optimizer)
     }
     optimized = {name: value for name, value in trainable.items() if id(value) in optimized_ids}
     return optimized or trainable  # The step may use an optimizer that is not in the state.

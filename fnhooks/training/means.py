@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fnhooks.context import context_of
 from fnhooks.engine import arguments, notes
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import Scope, advise_once, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
 from fnhooks.training import metrics
-from fnhooks.training.emitting import advise_once
-from fnhooks.training.sums import Window
+from fnhooks.training.emitting import Steps
+from fnhooks.training.sums import FormerRanks, Window
 
 
 @factory
@@ -55,7 +54,7 @@ def mean(*names: str, prefix: str = "train") -> Hook:
 
 def _claim_names(scope: Scope, names: tuple[str, ...], prefix: str) -> None:
     """Two hooks that record one name would overwrite each other's mean."""
-    claimed = context_of(scope).mean_names.setdefault(prefix, [])
+    claimed = scope.shared(_Means).names.setdefault(prefix, [])
     for others in claimed:
         one_takes_all = not names or not others
         if one_takes_all or set(names) & set(others):
@@ -95,7 +94,7 @@ class _Mean:
             self._window = Window.empty(state.step)
             return
         # After a resume on another number of ranks, these hold each old rank's sums.
-        former_memories = context_of(self._scope).former_memories
+        former_memories = self._scope.shared(FormerRanks).memories
         self._window = Window.restore(state, stored_key, former_memories)
 
     def _find_stored_key(self, state: State) -> str | None:
@@ -114,7 +113,7 @@ class _Mean:
     def _open_keys(self) -> set[str]:
         """The memory keys of all the means of this run."""
         keys: set[str] = set()
-        for prefix, all_names in context_of(self._scope).mean_names.items():
+        for prefix, all_names in self._scope.shared(_Means).names.items():
             keys.update(_memory_key(prefix, names) for names in all_names)
         return keys
 
@@ -132,7 +131,7 @@ class _Mean:
             return state
         # `_add_step` has missed this step if an earlier hook's callback has raised at it.
         if self._last_step == state.step - 1:
-            self._add_step(state, context_of(self._scope).step_metrics)
+            self._add_step(state, self._scope.shared(Steps).latest)
         stored = self._window.to_memory()
         stored.update(last_step=self._last_step, prefix=self._prefix, names=self._names)
         return state.remember(self._key, stored)
@@ -154,7 +153,7 @@ class _Mean:
 
     def _advise_if_never_given(self, name: str, state: State) -> None:
         """The name may be mistyped, or the step may give that metric only after a warm-up."""
-        step_metrics = context_of(self._scope).step_metrics
+        step_metrics = self._scope.shared(Steps).latest
         if f"{self._prefix}/{name}" in state.metrics or metrics.is_of_skipped_step(step_metrics):
             return
         advise_once(
@@ -163,3 +162,10 @@ class _Mean:
             "the training step returns or emits such a number. The last step gave "
             f"{sorted(metrics.flattened(step_metrics))}",
         )
+
+
+class _Means:
+    """The names that each `mean` of a run records, by its prefix."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, list[tuple[str, ...]]] = {}

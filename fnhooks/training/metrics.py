@@ -352,3 +352,10 @@ class StepValues:
 def _is_nonfinite_scalar(value: Any) -> bool:
     number = arguments.as_scalar(value) if is_scalar(value) else None
     return number is not None and not math.isfinite(number)
+
+
+class Drawn:
+    """The metrics that a run's logs draw as images or histograms."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()

@@ -23,18 +23,28 @@ from typing import Any, TypeAlias
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnhooks.context import context_of
-from fnhooks.data.fingerprints import is_on_host
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.kinds import by_name, has_state_dict
 from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, has_ended
-from fnhooks.training.deciding import read_to_decide
+from fnhooks.training.deciding import read_metric
 from fnhooks.wrappers import optim
+from fnhooks.wrappers.tensors import is_on_host
 
 RateFunction: TypeAlias = Callable[[State, int], float]
+
+
+@attrs.define
+class RateHooks:
+    """What the `lr_schedule` hooks of one run know of each other."""
+
+    # By a scheduler's id, the scope of its hook, whose triggers tell when it has stepped.
+    scheduler_scopes: dict[int, Scope] = attrs.Factory(dict)
+    scheduled_optimizers: set[str] = attrs.Factory(set)  # The names of those with a scheduler.
+    # By an optimizer's name, the `name=` of each hook that sets its rate with a function.
+    rate_functions: dict[str, list[str]] = attrs.Factory(dict)
 
 
 @factory
@@ -128,15 +138,14 @@ def _from_scheduler(
     label = name or metric or type(bare_scheduler).__name__
 
     def open(scope: Scope) -> Iterator[Hook]:
-        context = context_of(scope)
         # Accelerate's wrapper steps its scheduler as often as it sees fit, so the hook's triggers
         # would not tell `retune` when that was.
         if bare_scheduler is scheduler:
-            context.scheduler_scopes[id(scheduler)] = scope
+            scope.shared(RateHooks).scheduler_scopes[id(scheduler)] = scope
         stepper = _SchedulerStepper(scope, scheduler, optimizer_name, metric, label)
         scope.claim(stepper.key)
         scope.keep(stepper.key, scheduler)
-        context.scheduled_optimizers.add(stepper.optimizer_name)
+        scope.shared(RateHooks).scheduled_optimizers.add(stepper.optimizer_name)
         optim.unshare_rates(stepper.bare_optimizer)
         scope.on_start(stepper.start)
         try:
@@ -182,7 +191,7 @@ class _SchedulerStepper:
         if optim.is_plateau(self.scheduler) and not self.scheduler.last_epoch:
             # Its reductions are noted only if that can be done from its first step on.
             self.scope.notes.setdefault(notes.PLATEAU_REDUCTIONS, {})[self.key] = []
-        if not context_of(self.scope).rate_functions.get(self.optimizer_name):
+        if not self.scope.shared(RateHooks).rate_functions.get(self.optimizer_name):
             self._remove_old_factors()
 
     def _remove_old_factors(self) -> None:
@@ -200,7 +209,7 @@ class _SchedulerStepper:
         if self.metric is None:
             self._step_scheduler()
             return state, False
-        latest = read_to_decide(state, self.metric, "lr_schedule")
+        latest = read_metric(state, self.metric)
         is_new = latest.step > state.memory.get(self.key, -1)
         if is_new:
             self._step_with_metric(latest.value, step)
@@ -260,7 +269,7 @@ def _from_function(function: RateFunction, optimizer_name: str | None, name: str
     label = name or ""
 
     def open(scope: Scope) -> Iterator[Hook]:
-        labels_by_optimizer = context_of(scope).rate_functions
+        labels_by_optimizer = scope.shared(RateHooks).rate_functions
         is_first_function = True
         optimizers = chosen_optimizers(scope.state, optimizer_name)
         for chosen_name, optimizer in optimizers.items():
@@ -301,7 +310,7 @@ class _RateScaler:
     def start(self, state: State) -> None:
         is_new = self.key not in state.memory
         for name, optimizer in chosen_optimizers(state, self.optimizer_name).items():
-            has_scheduler = name in context_of(self.scope).scheduled_optimizers
+            has_scheduler = name in self.scope.shared(RateHooks).scheduled_optimizers
             if is_new and has_scheduler:  # Scale the rate that the scheduler has reached.
                 for group in optimizer.param_groups:
                     group.setdefault("scheduled_lr", float(group["lr"]))
@@ -322,7 +331,7 @@ class _RateScaler:
         result = self.function(state, state.step)
         factor = arguments.number("the factor from source", result, minimum=0)
         for name, optimizer in chosen_optimizers(state, self.optimizer_name).items():
-            labels = context_of(self.scope).rate_functions[name]
+            labels = self.scope.shared(RateHooks).rate_functions[name]
             for group in optimizer.param_groups:
                 self._apply(factor, group, labels)
         return state.remember(self.key, state.step)

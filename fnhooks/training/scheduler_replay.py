@@ -25,13 +25,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch.optim import lr_scheduler
 
-from fnhooks.context import context_of
 from fnhooks.engine import ranks
 from fnhooks.engine.messages import logger
 from fnhooks.engine.previews import steps_so_far
 from fnhooks.engine.scope import Scope, is_wrapped
 from fnhooks.schedules import Every, Schedule
 from fnhooks.training import new_schedulers
+from fnhooks.training.rates import RateHooks
 from fnhooks.wrappers import optim
 
 _ONLY_MULTIPLY = (
@@ -187,7 +187,7 @@ def _steps_of_its_hook(scope: Scope, scheduler: Any) -> list[Schedule] | None:
 
     None if there is no such hook, or if a trigger above it depends on more than the step.
     """
-    hook_scope = context_of(scope).scheduler_scopes.get(id(scheduler))
+    hook_scope = scope.shared(RateHooks).scheduler_scopes.get(id(scheduler))
     if hook_scope is None:
         return None
     schedules = []
@@ -203,7 +203,7 @@ def _advise_if_wrapper_skips(
     scope: Scope, replayed: ReplayedScheduler, schedules: list[Schedule]
 ) -> None:
     """The two counts also differ if the user has changed the trigger, so this is only advice."""
-    hook_scope = context_of(scope).scheduler_scopes.get(id(replayed.live))
+    hook_scope = scope.shared(RateHooks).scheduler_scopes.get(id(replayed.live))
     if hook_scope is None or not is_wrapped(hook_scope) or replayed.step_count is None:
         return
     count = 0

@@ -23,11 +23,11 @@ import attrs
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import FrozenDict, FrozenList
 from fnhooks.engine.plan import TriggerCheck
+from fnhooks.engine.scope import warn_once
 from fnhooks.engine.triggers import Trigger, TriggerWithMemory
 from fnhooks.state import State, expected_steps
 from fnhooks.training import metrics
 from fnhooks.training.deciding import read_metric
-from fnhooks.training.emitting import warn_once
 
 _DEFAULT_WINDOW = 128
 _DEFAULT_FACTOR = 6

@@ -17,25 +17,32 @@ from typing import Any
 import attrs
 import torch
 
-from fnhooks.checkpoints.resume.snapshots import SCALER_EXTRA
-from fnhooks.checkpoints.storage import optimizers as optimizer_storage
-from fnhooks.context import context_of
 from fnhooks.data.feed import Group
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import describe, warn
-from fnhooks.engine.scope import Scope, call_within, note_if_training, scope_of
+from fnhooks.engine.scope import (
+    Scope,
+    advise_once,
+    call_within,
+    note_if_training,
+    scope_of,
+    shared,
+    warn_once,
+)
 from fnhooks.engine.spec import HookSpec, factory
 from fnhooks.extras import stateful
 from fnhooks.state import State
 from fnhooks.training import buffers, eval_mode, finiteness, metrics
 from fnhooks.training.accumulation import accumulate_gradients
 from fnhooks.training.devices import Device, to_device_async
-from fnhooks.training.emitting import advise_once, collecting, step_values, warn_once
+from fnhooks.training.emitting import Steps, collecting, step_values
 from fnhooks.training.metrics import MetricWeights, StepValues
-from fnhooks.wrappers import parallel, rng
+from fnhooks.wrappers import optim, parallel, rng
 from fnhooks.wrappers.tensors import all_finite
 
+# The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
+SCALER_EXTRA = "backprop:scaler"
 # So many skipped steps in a row are not due to a bad batch, but to weights that have diverged.
 _MAX_SKIPPED_IN_A_ROW = 10
 
@@ -225,7 +232,7 @@ class _Backprop:
         if not self.warned_of_eval_mode:
             self._warn_of_eval_mode(state, check_parts=is_first_step)
         if self.autocast is not None:
-            context_of(scope).compute_dtypes.add(self.autocast)
+            shared(Steps).compute_dtypes.add(self.autocast)
         if scope is not None and self.scaler is not None:
             is_saved = self.scaler in scope.state.extras.values()
             if not is_saved:  # A resume needs its scale.
@@ -397,11 +404,11 @@ def _as_batches(batch: Any) -> list[Any]:
 
 def _parameters(optimizers: Iterable[Any]) -> Iterator[torch.Tensor]:
     for optimizer in optimizers:
-        yield from optimizer_storage.parameters(optimizer)
+        yield from optim.parameters(optimizer)
 
 
 def _has_gradients(optimizer: Any) -> bool:
-    return any(parameter.grad is not None for parameter in optimizer_storage.parameters(optimizer))
+    return any(parameter.grad is not None for parameter in optim.parameters(optimizer))
 
 
 def _parameters_in_model_order(state: State, optimizers: Iterable[Any]) -> list[torch.Tensor]:

@@ -326,3 +326,10 @@ class _RunningSum:
             self._sum = values.cumsum(0)[-1].clone()
         else:
             self._sum = values.sum()
+
+
+class FormerRanks:
+    """After a change in the number of ranks, the `state.memory` of each rank that there was."""
+
+    def __init__(self) -> None:
+        self.memories: list[Mapping[str, Any]] = []

@@ -12,12 +12,14 @@ This module also holds the few other uses of the private attributes of `nn.Modul
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from toolz import keymap
 from torch import nn
 
 from fnhooks.wrappers import nesting, parallel
@@ -100,6 +102,14 @@ def _with_plain_names(model: nn.Module, tensors: list[tuple[str, Any]]) -> list[
     if any(path not in plain_names for path, _ in tensors):
         plain_names = plain_names_by_path(model)
     return [(plain_names[path], tensor) for path, tensor in tensors]
+
+
+def plain_state_dict(model: nn.Module) -> Any:
+    """The model's `state_dict`, with plain names."""
+    state_dict = model.state_dict()
+    rename = functools.partial(plain_name, model)
+    versions = keymap(rename, module_versions(state_dict))
+    return with_module_versions(keymap(rename, state_dict), versions)
 
 
 def module_versions(state_dict: Any) -> dict[str, Any]:

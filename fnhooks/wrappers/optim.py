@@ -23,9 +23,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from fnhooks.data.fingerprints import is_on_host
 from fnhooks.engine import arguments
 from fnhooks.extras import stateful
+from fnhooks.wrappers.tensors import is_on_host
 
 ParamGroup: TypeAlias = dict[str, Any]
 
@@ -40,6 +40,12 @@ SCHEDULER_PROGRESS_KEYS = ("_last_lr", "_step_count", "_get_lr_called_within_ste
 def bare_optimizer(optimizer: Any) -> Any:
     """The optimizer inside Accelerate's wrapper, or `optimizer` itself if it is not wrapped."""
     return getattr(optimizer, "optimizer", optimizer)
+
+
+def parameters(optimizer: Any) -> list[Any]:
+    """The parameters of all the optimizer's groups, in order."""
+    groups = getattr(optimizer, "param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def is_zero_redundancy(optimizer: Any) -> bool:

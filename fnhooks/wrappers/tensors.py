@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import cmath
+import ctypes
 import sys
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-
-from fnhooks.data.fingerprints import bytes_of
 
 _MAX_CHUNK_WORDS = 2**20  # How many 32-bit words a checksum on a device handles at a time.
 # Two arbitrary odd numbers, which scramble a word's position into its weight in a checksum.
@@ -148,3 +147,17 @@ def _weighted_sums(tensor: Any) -> list[int]:
     weights.mul_(_SECOND_MULTIPLIER)
     sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(chunk_size)]
     return torch.stack(sums).tolist()
+
+
+def is_on_host(leaf: Any) -> bool:
+    """Whether `leaf` can be read without waiting for a device."""
+    return not isinstance(leaf, torch.Tensor) or leaf.is_cpu
+
+
+def bytes_of(tensor: Any) -> Any:
+    """A dense tensor's bytes on the CPU, as a buffer. This works without NumPy."""
+    on_cpu = tensor if tensor.is_cpu else tensor.cpu()
+    contiguous = on_cpu.detach().resolve_conj().contiguous()
+    buffer = (ctypes.c_char * contiguous.nbytes).from_address(contiguous.data_ptr())
+    buffer.owner = contiguous  # Keep the memory alive for as long as the buffer.
+    return buffer

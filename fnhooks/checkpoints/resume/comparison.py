@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks.context import context_of
+from fnhooks.checkpoints.resume.history import History
+from fnhooks.checkpoints.storage.folders import RunFolders
+from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State
 from fnhooks.training import optimizer_settings, scheduler_replay
 from fnhooks.training.optimizer_settings import Change, Settings
+from fnhooks.training.rates import RateHooks
 from fnhooks.training.scheduler_replay import SchedulerStart
 from fnhooks.wrappers import optim
 
@@ -38,9 +41,8 @@ class Comparison:
     def __init__(self, scope: Scope, saved: dict[str, Any], first_owners: set[str]) -> None:
         """`first_owners` names the groups and schedulers that were there before any hook ran."""
         self.scope = scope
-        context = context_of(scope)
         # A run that saves no checkpoints leaves its source as it is, just as a branch does.
-        self.is_branch = context.history.is_branch or not context.folders.saved_to()
+        self.is_branch = scope.shared(History).is_branch or not scope.shared(RunFolders).saved_to()
         self.replaced: set[str] = set()  # The schedulers that are new or gone.
 
         # What the checkpoint says. An older file does not say what its script gave.
@@ -75,7 +77,7 @@ class Comparison:
 
     def setups(self) -> list[OptimizerSetup]:
         state = self.scope.state
-        functions = context_of(self.scope).rate_functions
+        functions = self.scope.shared(RateHooks).rate_functions
         return [
             _setup_of(name, optim.bare_optimizer(optimizer), state, bool(functions.get(name)))
             for name, optimizer in by_name(state.optimizer).items()
@@ -97,7 +99,7 @@ class Comparison:
 
     def excuse_other_rates(self) -> None:
         """A branch's own rates differ from those in the parent's resume trace. That is no fault."""
-        status = context_of(self.scope).resume_status
+        status = self.scope.shared(ResumeStatus)
         status.reason_for_other_rates = "the branch has a schedule of its own"
 
     def groups_of_dropped_functions(self) -> list[optim.ParamGroup]:

@@ -1,7 +1,7 @@
 """In which precision a resumed step computes, and so how far its loss may be from the trace's.
 
 The loss alone does not show that, since it is float32 under autocast. So `backprop` notes its
-`autocast` in `RunContext.compute_dtypes`, and for any other step, `Precision` watches the models.
+`autocast` in `Steps.compute_dtypes`, and for any other step, `Precision` watches the models.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fnhooks.context import context_of
 from fnhooks.engine.kinds import modules_by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State
 from fnhooks.training import metrics
+from fnhooks.training.emitting import Steps
 from fnhooks.wrappers import rng
 
 _HALF_DTYPES = {torch.float16, torch.bfloat16}
@@ -59,7 +59,7 @@ def _note_dtypes(model: nn.Module, inputs: Any) -> None:
     scope = Scope.current()
     if scope is None or not scope.training:
         return
-    dtypes = context_of(scope).compute_dtypes
+    dtypes = scope.shared(Steps).compute_dtypes
     # By now FSDP2 has gathered the weights, in the dtype of its mixed precision.
     dtypes.update(parameter.dtype for parameter in model.parameters())
     for device_type in ("cpu", *rng.accelerators()):

@@ -14,24 +14,26 @@ import torch
 
 from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.storage import optimizers, per_rank, shards, weights
-from fnhooks.context import RunContext
 from fnhooks.data import rebatching
+from fnhooks.data.feed import feed_of
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import by_name, is_generator
 from fnhooks.engine.messages import logger
+from fnhooks.engine.scope import Scope
 from fnhooks.extras import stateful
 from fnhooks.extras.namespace_loading import NamespaceLoader
 from fnhooks.extras.namespaces import Notes, Origins, is_namespace, walk, walk_extras
 from fnhooks.state import Best, State, Timing
 from fnhooks.training import optimizer_settings
+from fnhooks.training.sums import FormerRanks
 from fnhooks.wrappers import device_map, optim, parallel, rng, tensors
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
 
 def for_this_rank(
-    state: State, saved: dict[str, Any], path: object, context: RunContext
+    state: State, saved: dict[str, Any], path: object, scope: Scope
 ) -> dict[str, Any]:
     """The checkpoint with this rank's metrics, memory, RNG state and position at its top level.
 
@@ -44,12 +46,12 @@ def for_this_rank(
         rng.remap_devices(entries[world.rank], entries[world.rank].get("devices", {}), devices)
     if len(entries) == world.size:
         per_rank.apply_differences(saved, world.rank)
-        _warn_of_values_left_out(entries, context.resume_status)
+        _warn_of_values_left_out(entries, scope.shared(ResumeStatus))
         rank_entry = entries[world.rank]
     else:
-        rank_entry = _entry_for_another_world_size(saved, path, context)
+        rank_entry = _entry_for_another_world_size(saved, path, scope)
     merged: dict[str, Any] = saved | rank_entry
-    _move_to_devices(state, merged, rank_entry.get("on_device", []), context.extra_origins)
+    _move_to_devices(state, merged, rank_entry.get("on_device", []), scope.shared(Origins))
     return merged
 
 
@@ -65,7 +67,7 @@ def with_plain_data(state: State, saved: dict[str, Any], rank_values: dict[str, 
 
 
 def _entry_for_another_world_size(
-    saved: dict[str, Any], path: object, context: RunContext
+    saved: dict[str, Any], path: object, scope: Scope
 ) -> dict[str, Any]:
     """Every rank goes on from rank 0's entry, but with an RNG state of its own."""
     world = ranks.world()
@@ -75,10 +77,10 @@ def _entry_for_another_world_size(
             f"{path} holds other weights for each of {len(entries)} ranks, as in a pipeline, so a "
             f"resume needs that many ranks, got {world.size}"
         )
-    context.former_memories.extend((saved | entry)["memory"] for entry in entries)
+    scope.shared(FormerRanks).memories.extend((saved | entry)["memory"] for entry in entries)
     position = entries[0]["data"]
     if position is None:
-        rebatching.warn_of_other_ranks(context.resume_status, len(entries), world.size)
+        rebatching.warn_of_other_ranks(scope.shared(ResumeStatus), len(entries), world.size)
     else:
         position = position | {"ranks": len(entries)}  # The data may yet keep its order.
     is_new_rank = world.rank >= len(entries)
@@ -137,9 +139,7 @@ class _OptimizerMatch(NamedTuple):
     order: list[int | None]  # For each live parameter, its index among the saved ones.
 
 
-def load_objects(
-    state: State, saved: dict[str, Any], path: object, context: RunContext
-) -> dict[str, Any]:
+def load_objects(state: State, saved: dict[str, Any], path: object, scope: Scope) -> dict[str, Any]:
     """For a resume, check that all objects fit, and only then load them.
 
     Returns the saved extras that the state lacks.
@@ -156,31 +156,29 @@ def load_objects(
             weights.check_fit(state.extras[name], saved["extras"][name])
     dtype_changes = _dtype_changes(state, saved)
     if dtype_changes:
-        context.resume_status.inexact(f"the parameter {min(dtype_changes.values())}")
+        scope.shared(ResumeStatus).inexact(f"the parameter {min(dtype_changes.values())}")
     _load(models, matches, dtype_changes)
-    _load_extras(state, saved, extra_names, context.extra_origins)
+    _load_extras(state, saved, extra_names, scope.shared(Origins))
     return {name: value for name, value in saved["extras"].items() if name not in state.extras}
 
 
-def roll_back_objects(
-    state: State, saved: dict[str, Any], path: object, context: RunContext
-) -> None:
+def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: Scope) -> None:
     """For a roll-back, load what training has changed.
 
     The learning rates go on. So do schedulers and generators, also within a namespace, and
     whatever the data uses of the extras.
     """
-    _prepare_for_this_rank(state, saved, context.extra_origins)
+    _prepare_for_this_rank(state, saved, scope.shared(Origins))
     models = weights.checked_pairs(saved, state.model, path)
     matches = _match_optimizers(state, saved, adapt=optimizers.with_live_settings)
-    untouched_ids = _ids_that_go_on(state, context)
+    untouched_ids = _ids_that_go_on(state, scope)
     extra_names = [
         name
         for name, extra in state.extras.items()
         if name in saved["extras"] and id(extra) not in untouched_ids
     ]
     _load(models, matches, _dtype_changes(state, saved))
-    _load_extras(state, saved, extra_names, context.extra_origins, untouched_ids)
+    _load_extras(state, saved, extra_names, scope.shared(Origins), untouched_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
     _advise_of_nan_left(state, untouched_ids)
@@ -287,9 +285,10 @@ def _prepare_for_this_rank(state: State, saved: dict[str, Any], origins: Origins
     _move_to_devices(state, saved, of_objects, origins)
 
 
-def _ids_that_go_on(state: State, context: RunContext) -> set[int]:
+def _ids_that_go_on(state: State, scope: Scope) -> set[int]:
     """The ids of the objects that a roll-back leaves as they are."""
-    ids = context.feed.cursor.data_parts.ids_in_use if context.feed else set()
+    feed = feed_of(scope)
+    ids = feed.cursor.data_parts.ids_in_use if feed else set()
     in_namespaces = [value for _, value in walk_extras(state.extras)]
     for value in (*state.extras.values(), *in_namespaces):
         if is_generator(value) or optimizer_settings.is_scheduler(optim.bare_scheduler(value)):

@@ -23,12 +23,14 @@ from fnhooks.checkpoints.resume import (
     unsaved_state,
 )
 from fnhooks.checkpoints.resume.comparison import Comparison
+from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import stores, weights
+from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
-from fnhooks.context import RunContext
 from fnhooks.data import bookmarks, rebatching
-from fnhooks.data.feed import Feed
+from fnhooks.data.feed import Feed, feed_of
 from fnhooks.data.positions import Position
+from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.conditions import OnceReached
 from fnhooks.engine.events import Event
@@ -37,6 +39,7 @@ from fnhooks.engine.messages import warn
 from fnhooks.engine.plan import GroupNode
 from fnhooks.engine.runtime import Runtime, new_run_id
 from fnhooks.engine.scope import Scope
+from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.stateful import OptionalExtra
 from fnhooks.state import Hook, State, Stop, has_ended
 from fnhooks.training import finiteness, optimizer_settings, reused_optimizers
@@ -45,10 +48,10 @@ from fnhooks.wrappers import parallel, rng
 
 class Resumption:
     def __init__(
-        self, run: Runtime, context: RunContext, sources: list[Location], reopen: bool, retune: bool
+        self, run: Runtime, scope: Scope, sources: list[Location], reopen: bool, retune: bool
     ) -> None:
         self.run = run
-        self.context = context
+        self.scope = scope
         self.sources = sources
         self.reopen = reopen
         self.retune = retune
@@ -59,7 +62,7 @@ class Resumption:
 
     def choose_source(self) -> None:
         """Set `scope.resume`, which hooks may read while they open."""
-        history = self.context.history
+        history = self.scope.shared(History)
         history.entries = self.sources
         if first := history.first_source():
             self.run.origin.resume = stores.path_or_url_text(first)
@@ -80,12 +83,12 @@ class Resumption:
             run.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(run.state)
         self._note_settings()
         self._note_settings_after_once_reached()
-        if not (self.sources or self.context.folders.saved_to()):
+        if not (self.sources or self.scope.shared(RunFolders).saved_to()):
             return
         finiteness.note_finite_buffers(run.notes, run.state)
-        history = self.context.history
+        history = self.scope.shared(History)
         is_finite = finiteness.checkpoint_test(run.notes, run.state)
-        saved = history.load(Scope(run), self.context.folders, is_finite)
+        saved = history.load(Scope(run), self.scope.shared(RunFolders), is_finite)
         if saved and history.loaded_file:
             self._load_checkpoint(history.loaded_file, saved)
         if run.state.step == 0:
@@ -93,16 +96,16 @@ class Resumption:
 
     def _note_origins(self) -> None:
         run = self.run
-        origins = self.context.extra_origins
+        origins = self.scope.shared(Origins)
         origins.add(run.state.extras)
         origins.state_objects = lambda: snapshots.objects_by_path(run.state)
         origins.step = lambda: run.state.step
 
     def _snapshot(self, first_digests: dict[str, int]) -> dict[str, Any]:
-        return snapshots.take(self.run, self.context, self.unclaimed, first_digests)
+        return snapshots.take(self.run, self.scope, self.unclaimed, first_digests)
 
     def _update_bookmark(self) -> None:
-        bookmarks.update_bookmark(self.run, self.context.feed)
+        bookmarks.update_bookmark(self.run, feed_of(self.scope))
 
     def _note_settings(self) -> None:
         """Note the settings of each parameter group and scheduler that is not noted yet."""
@@ -114,7 +117,7 @@ class Resumption:
         """A hook under `once_reached` may add a parameter group, which a later hook may change."""
 
         def call_and_note(hook: Hook, state: State, step: int) -> tuple[State, bool]:
-            with self.context.extra_origins.adding_new_objects(state.extras):
+            with self.scope.shared(Origins).adding_new_objects(state.extras):
                 result = hook(state, step)
             self._note_settings()
             return result
@@ -130,10 +133,10 @@ class Resumption:
             )
         run = self.run
         run_id = saved["run_id"]
-        if self.context.history.is_branch:
+        if self.scope.shared(History).is_branch:
             run_id = ranks.broadcast(new_run_id(), "a branch's id")
         renumbering.renumber(saved, run.key_owners)
-        rank_values = restoring.for_this_rank(run.state, saved, path, self.context)
+        rank_values = restoring.for_this_rank(run.state, saved, path, self.scope)
         self.saved_rng = rank_values["rng"]
         self.block_rng = rank_values.get("block_rng") or rng.capture()
         run.bookmark = run.bookmark._replace(run_id=run_id, position=rank_values["data"])
@@ -149,7 +152,7 @@ class Resumption:
         reused_optimizers.correct_older_file(saved, run.notes)
         comparison = Comparison(Scope(run), saved, first_owners)
         settling.drop_replaced_schedulers(comparison, saved, self.retune)
-        self.unclaimed = restoring.load_objects(run.state, saved, path, self.context)
+        self.unclaimed = restoring.load_objects(run.state, saved, path, self.scope)
         self._load_notes(saved, settling.settle(comparison, self.retune))
         run.notes[notes.SCHEDULER_STARTS] = {
             name: tuple(start) for name, start in comparison.scheduler_starts.items()
@@ -159,7 +162,7 @@ class Resumption:
         self._restore_rng()
         if saved["step"] and ranks.world().size > 2:
             run.on_next_step(self._check_ddp_buckets)
-        trace.TraceChecker(run, self.context, path, saved).start()
+        trace.TraceChecker(run, self.scope, path, saved).start()
 
     def _repeat_once_reached(self, last_step: int) -> None:
         """Run the hooks of each `once_reached` that has passed, for what they do to the model."""
@@ -178,7 +181,7 @@ class Resumption:
         run_notes[notes.SCRIPT_SETTINGS] = settings_in_force
         if "config" in saved:
             run_notes[notes.CONFIG] = saved["config"]
-        if self.context.history.is_branch:
+        if self.scope.shared(History).is_branch:
             run_notes[notes.BRANCH_STEP] = saved["step"]
             run_notes[notes.PARENT_RUN] = saved["run_id"]
             run_notes[notes.SAVES] = {}
@@ -204,7 +207,7 @@ class Resumption:
                     "renamed it, give it its old name"
                 )
         if saved.get("unsaved"):
-            self.context.resume_status.inexact(
+            self.scope.shared(ResumeStatus).inexact(
                 f"the state_dict of {', '.join(saved['unsaved'])} is empty, so what it has "
                 "counted starts again. For torchmetrics, call metric.persistent(True)"
             )
@@ -212,7 +215,7 @@ class Resumption:
     def _check_ddp_buckets(self, state: State, metrics: Mapping[str, Any]) -> None:
         models = by_name(state.model).values()
         if any(parallel.passes_to_rebuild_buckets(model) for model in models):
-            self.context.resume_status.suspect(
+            self.scope.shared(ResumeStatus).suspect(
                 "on three or more ranks, a new DDP sums its first gradients in another order, "
                 "which changes the last bits. backprop() makes up for that, so use it as the "
                 "training step"
@@ -223,7 +226,7 @@ class Resumption:
             rng.restore(self.saved_rng)
 
     def _load_if_unclaimed(self, name: str, extra: Any) -> None:
-        self.context.extra_origins.add({name: extra})
+        self.scope.shared(Origins).add({name: extra})
         if name in self.unclaimed:
             weights.load(extra, self.unclaimed.pop(name))
 
@@ -235,8 +238,8 @@ class Resumption:
 
     def take_data(self, feed: Feed, skip_by_index: bool) -> None:
         run = self.run
-        feed.cursor.data_parts.origins = self.context.extra_origins
-        bookmarks.set_target(run, feed, self.context.resume_status, skip_by_index)
+        feed.cursor.data_parts.origins = self.scope.shared(Origins)
+        bookmarks.set_target(run, feed, self.scope.shared(ResumeStatus), skip_by_index)
         used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
         if used_block_rng and run.state.step == run.origin.step:
             self._restore_rng()  # `enter_block` has put an earlier RNG state in its place.
@@ -247,7 +250,7 @@ class Resumption:
         if run.bookmark.position and run.origin.file and has_ended(run.state):
             position = Position.from_stored(run.bookmark.position)
             rebatching.warn_if_ended_run_had_other_length(
-                position, feed.cursor, self.context.resume_status
+                position, feed.cursor, self.scope.shared(ResumeStatus)
             )
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fnhooks.checkpoints.resume import lambda_schedules
 from fnhooks.checkpoints.resume.comparison import Comparison, OptimizerSetup, has_no_rate
 from fnhooks.checkpoints.storage import optimizers
-from fnhooks.context import context_of
+from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine.messages import warn
 from fnhooks.state import State
 from fnhooks.training import new_schedulers, optimizer_settings, scheduler_replay
@@ -42,7 +42,7 @@ def apply(comparison: Comparison, changes: list[Change]) -> None:
 
 
 def _apply_changes(comparison: Comparison, changes: list[Change]) -> None:
-    context_of(comparison.scope).resume_status.intended_change = _RETUNED
+    comparison.scope.shared(ResumeStatus).intended_change = _RETUNED
     for setup in comparison.setups():
         rate_changes = _set_plain_settings(comparison, setup, changes)
         optimizers.add_missing_moments(setup.optimizer)
@@ -56,7 +56,7 @@ def _undo_dropped_functions(comparison: Comparison) -> None:
     for group in comparison.groups_of_dropped_functions():
         optim.set_lr_factor(group, 1.0)
         optim.drop_factors(group)
-        context_of(comparison.scope).resume_status.intended_change = _RETUNED
+        comparison.scope.shared(ResumeStatus).intended_change = _RETUNED
 
 
 def _warn_if_run_out(comparison: Comparison, setup: OptimizerSetup, changed: set[str]) -> None:

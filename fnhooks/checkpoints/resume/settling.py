@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
 
 from fnhooks.checkpoints.resume import branch_schedules, lambda_schedules, retuning
 from fnhooks.checkpoints.resume.comparison import Comparison, scaled_groups
-from fnhooks.context import context_of
+from fnhooks.checkpoints.resume.history import History
 from fnhooks.engine import ranks
 from fnhooks.engine.messages import describe, logger, warn
 from fnhooks.training import new_schedulers, optimizer_settings
@@ -102,7 +102,7 @@ def _may_have_own_schedule(comparison: Comparison) -> bool:
     if comparison.replaced:
         return True
     # A run that only saves nothing may well be the same script, so its function is still checked.
-    saves_elsewhere = context_of(comparison.scope).history.is_branch
+    saves_elsewhere = comparison.scope.shared(History).is_branch
     return saves_elsewhere and _has_schedule_in_code(comparison)
 
 

@@ -23,22 +23,23 @@ import torch
 
 from fnhooks.checkpoints.resume import unsaved_state
 from fnhooks.checkpoints.storage import optimizers, per_rank, weights
-from fnhooks.context import RunContext
 from fnhooks.data import bookmarks
+from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
 from fnhooks.engine.runtime import Runtime
+from fnhooks.engine.scope import Scope
 from fnhooks.extras import namespaces
+from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
-from fnhooks.wrappers import device_map, naming, rng
+from fnhooks.training.step import SCALER_EXTRA
+from fnhooks.wrappers import device_map, naming, optim, rng
 
 # The fields of `State` that are stored as they are, under their own names.
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 # The fields of `State` in which the ranks differ. They are the keys of `_recorded_values`.
 PER_RANK = ("metrics", "recorded_at", "memory")
-# The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
-SCALER_EXTRA = "backprop:scaler"
 
 FLAT_FSDP_MESSAGE = (
     "with FullyShardedDataParallel, a checkpoint holds only rank 0's part of the optimizer, so it "
@@ -47,7 +48,7 @@ FLAT_FSDP_MESSAGE = (
 
 
 def take(
-    run: Runtime, context: RunContext, unclaimed: dict[str, Any], first_digests: dict[str, int]
+    run: Runtime, scope: Scope, unclaimed: dict[str, Any], first_digests: dict[str, int]
 ) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it. Its tensors are the live ones.
 
@@ -56,11 +57,11 @@ def take(
         first_digests: `unsaved_state.digests` as the run began.
     """
     state = run.state
-    position = bookmarks.stored_position(run, context.feed)
+    position = bookmarks.stored_position(run, feed_of(scope))
     unsaved = unsaved_state.changed_since(first_digests, state)
     recorded = _recorded_values(state)
-    namespace_notes = context.extra_origins.notes_on(state.extras)
-    context.extra_origins.check_can_come_back(state.extras, namespace_notes)
+    namespace_notes = scope.shared(Origins).notes_on(state.extras)
+    scope.shared(Origins).check_can_come_back(state.extras, namespace_notes)
     rank_entry = _rank_entry(run, position)
     rank_entry["namespaces"] = namespace_notes._asdict()
     run.notes[notes.KEY_OWNERS] = dict(run.key_owners)
@@ -152,7 +153,7 @@ def _parts(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, torch.nn.Module):
         return {naming.plain_name(holder, ".".join(keys)): part for keys, part in of_module(holder)}
     if is_optimizer(holder):
-        return dict(enumerate(optimizers.parameters(holder)))
+        return dict(enumerate(optim.parameters(holder)))
     attributes = getattr(holder, "__dict__", {})
     return {name: value for name, value in attributes.items() if namespaces.is_numeric(value)}
 

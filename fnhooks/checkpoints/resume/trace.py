@@ -37,10 +37,9 @@ from typing import Any, NamedTuple
 from fnhooks.checkpoints.resume.precision import Precision
 from fnhooks.checkpoints.storage import stores
 from fnhooks.checkpoints.storage.stores import Location
-from fnhooks.context import RunContext, context_of
 from fnhooks.data import fingerprints
 from fnhooks.data.feed import BatchRecorder
-from fnhooks.data.resume_status import EXTRAS_REMEDY
+from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import logger
@@ -48,6 +47,7 @@ from fnhooks.engine.runtime import Runtime
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.training import metrics, optimizer_settings
+from fnhooks.training.emitting import Steps
 from fnhooks.wrappers import optim
 
 FILE_NAME = ".fnhooks-witness"  # The trace's former name, which existing folders have.
@@ -95,7 +95,7 @@ class TraceWriter:
         self.scope = scope
         self.path = folder / FILE_NAME
         self.submit = submit
-        self.recorder = context_of(scope).batch_recorder
+        self.recorder = scope.shared(BatchRecorder)
         self.checkpoint_id: list[Any] | None = None  # None unless a trace is under way.
         self.steps: list[StepRecord] = []
 
@@ -199,12 +199,12 @@ class TraceChecker:
     """Compares the first steps of a resumed run with the trace, and sets the resume's outcome."""
 
     def __init__(
-        self, run: Runtime, context: RunContext, checkpoint: Location, saved: Mapping[str, Any]
+        self, run: Runtime, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]
     ) -> None:
         """All ranks must call it."""
         self.run = run
-        self.status = context.resume_status
-        self.recorder = context.batch_recorder
+        self.status = scope.shared(ResumeStatus)
+        self.recorder = scope.shared(BatchRecorder)
         read_here = _read_file(checkpoint.parent, saved) if ranks.is_main() else []
         steps_by_rank = ranks.broadcast(read_here, _GATHER_TOPIC)
         rank = ranks.world().rank
@@ -216,7 +216,7 @@ class TraceChecker:
         self.steps_verified = 0  # Those that had the same loss on all ranks.
         self.has_compared_anything = False  # A batch or a loss, on this rank.
         self.saw_rounding = False
-        self.precision = Precision(context.compute_dtypes)
+        self.precision = Precision(scope.shared(Steps).compute_dtypes)
 
     def start(self) -> None:
         self.status.has_trace = bool(self.expected)

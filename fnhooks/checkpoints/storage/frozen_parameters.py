@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fnhooks.data import fingerprints
 from fnhooks.engine.kinds import by_name
 from fnhooks.state import State
 from fnhooks.wrappers import naming, tensors
@@ -64,7 +63,7 @@ def checksum(parameter: Any) -> int:
     cached = _checksum_cache.get(parameter)
     has_changed = cached is None or cached.quick != quick
     if tensors.any_across_mesh(has_changed, parameter):
-        stored = zlib.crc32(fingerprints.bytes_of(tensors.gather_full(parameter)))
+        stored = zlib.crc32(tensors.bytes_of(tensors.gather_full(parameter)))
         cached = _CachedChecksum(quick, stored)
         _checksum_cache[parameter] = cached
     return int(cached.stored)

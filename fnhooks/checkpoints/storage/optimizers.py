@@ -71,11 +71,6 @@ _OPTIONAL_MOMENTS = (
 # Describing an optimizer
 
 
-def parameters(optimizer: Any) -> list[Any]:
-    """The parameters of all the optimizer's groups, in order."""
-    return [parameter for group in _groups(optimizer) for parameter in group["params"]]
-
-
 def type_of(optimizer: Any) -> str:
     """The name of the optimizer's class, without any wrapper."""
     return type(optim.bare_optimizer(optimizer)).__name__
@@ -94,7 +89,7 @@ def parameter_names(state: State) -> dict[int, str]:
 
 def describe_parameters(optimizer: Any, names: dict[int, str]) -> list[Any]:
     """The listing to save: each parameter's name, or its value if it is loose."""
-    return [names.get(id(parameter), parameter) for parameter in parameters(optimizer)]
+    return [names.get(id(parameter), parameter) for parameter in optim.parameters(optimizer)]
 
 
 def _groups(optimizer: Any) -> Any:
@@ -114,7 +109,7 @@ def _has_torch_layout(stored: Any) -> bool:
 
 def match_parameters(optimizer: Any, state: State, listing: list[Any] | None) -> list[int | None]:
     """The order: for each live parameter, its index in the file, or None if it is not there."""
-    live = parameters(optimizer)
+    live = optim.parameters(optimizer)
     if listing is None:  # The file has no names, so only the positions can be used.
         return list(range(len(live)))
     names = parameter_names(state)
@@ -302,7 +297,7 @@ def check_shapes(optimizer: Any, stored: dict[str, Any]) -> None:
     """
     if not _is_from_torch(optimizer) or not _has_torch_layout(stored):
         return
-    for index, parameter in enumerate(parameters(optimizer)):
+    for index, parameter in enumerate(optim.parameters(optimizer)):
         if nn.parameter.is_lazy(parameter):
             continue
         moments = stored["state"].get(index) or {}
@@ -326,7 +321,7 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
     `recast` has the ids of the parameters whose dtype has changed since the save. Their moments
     take the new dtype.
     """
-    live = parameters(optimizer)
+    live = optim.parameters(optimizer)
     if not live or not isinstance(stored, dict):
         optimizer.load_state_dict(shards.read_and_place(stored))
         return
@@ -390,7 +385,7 @@ def load_loose_parameters(
     """Load the values of the parameters that only the optimizer holds."""
     if not listing:
         return
-    for parameter, index in zip(parameters(optimizer), order, strict=True):
+    for parameter, index in zip(optim.parameters(optimizer), order, strict=True):
         if index is None or isinstance(listing[index], str):
             continue
         placed = shards.read_and_place({"value": listing[index]}, like={"value": parameter})

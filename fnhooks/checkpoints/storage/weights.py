@@ -10,64 +10,23 @@ stored in the same way.
 
 from __future__ import annotations
 
-import abc
-import contextlib
-import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import torch
-from toolz import keymap, valfilter
+from toolz import valfilter
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.checkpoints.storage import frozen_parameters, shards
 from fnhooks.engine.kinds import by_name
 from fnhooks.extras import stateful
-from fnhooks.state import State
+from fnhooks.training.averaging import SwappedAverage
 from fnhooks.wrappers import naming, optim, parallel
 from fnhooks.wrappers.tensors import is_sharded
 
 _MAX_MISMATCHES_SHOWN = 5
 
 
-class AverageWithoutCopy(abc.ABC):
-    """The `ema` of a model that cannot be copied, such as a sharded one. It holds only weights."""
-
-    model: nn.Module  # The model that is trained.
-    n_averaged: torch.Tensor
-
-    @abc.abstractmethod
-    def swapped_in(self) -> contextlib.AbstractContextManager[nn.Module]:
-        """In the block, `model` has the averaged weights. After it, it has its own again."""
-
-    @abc.abstractmethod
-    def state_dict(self) -> dict[str, Any]:
-        """The averaged weights, under the keys that an `AveragedModel` would use."""
-
-
 # Getting weights
-
-
-def pick_model(state: State, name: str | None) -> Any:
-    """The state's model, or the one that a hook's `model=` names among its models and extras.
-
-    For an `AverageWithoutCopy` this is the trained model, which has the averaged weights only
-    inside `swapped_in`.
-    """
-    if name is None:
-        return state.model
-    models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
-    for key, model in by_name(state.model).items():
-        if key:  # A single model has no name.
-            models[key] = model
-    for key, extra in state.extras.items():
-        if isinstance(extra, AverageWithoutCopy):
-            models[key] = extra.model
-    if name not in models:
-        raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
-    picked = models[name]
-    return picked.module if isinstance(picked, AveragedModel) else picked
 
 
 def state_dict_of(model: Any) -> Any:
@@ -78,10 +37,7 @@ def state_dict_of(model: Any) -> Any:
         return {name: state_dict_of(member) for name, member in model.items()}
     if not isinstance(model, nn.Module):
         return optim.state_of(model)
-    state_dict = model.state_dict()
-    plain_name = functools.partial(naming.plain_name, model)
-    versions = keymap(plain_name, naming.module_versions(state_dict))
-    return naming.with_module_versions(keymap(plain_name, state_dict), versions)
+    return naming.plain_state_dict(model)
 
 
 def names_of(one_or_many: Any) -> list[str] | None:
@@ -214,7 +170,7 @@ def load(model: Any, weights: Any, strict: bool = True) -> None:
     """Load the result of `state_dict_of` into one module, or into any other extra."""
     if isinstance(model, nn.Module):
         _load_module(model, weights, strict)
-    elif isinstance(model, AverageWithoutCopy):
+    elif isinstance(model, SwappedAverage):
         _load_average(model, weights)
     else:
         stateful.load(model, shards.read_and_place(weights))
@@ -240,7 +196,7 @@ def _load_module(model: nn.Module, weights: Any, strict: bool) -> None:
         model.load_state_dict(_placed_like(live, state_dict), strict=strict)
 
 
-def _load_average(average: AverageWithoutCopy, weights: Any) -> None:
+def _load_average(average: SwappedAverage, weights: Any) -> None:
     renames = {  # Earlier releases gave some tensors other names.
         f"module.{former}": f"module.{current}"
         for former, current in naming.legacy_names(average.model).items()
