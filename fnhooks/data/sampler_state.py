@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from toolz import valmap
 from torch.utils.data import IterableDataset, Subset
 
-from fnhooks.data.fingerprints import digest, is_on_host
+from fnhooks.data.fingerprints import digest
 from fnhooks.data.positions import SamplerState
 from fnhooks.data.resume_status import EXTRAS_REMEDY
 from fnhooks.engine.kinds import has_state_dict
