@@ -5,21 +5,21 @@ To pin a release, list its runs below and run this file with its code, alone and
     python tests/released_runs.py tests/fixtures/NAME
     torchrun --nproc-per-node 2 tests/released_runs.py tests/fixtures/NAME
 
-`version-1` and `version-2` are of the first two releases. The third kept format 2, and added keys.
+A run is a function of its folder. It gives the state, the data, a hook and any options of `fit`.
+Once it is pinned, it must not change. Use only public names here.
 """
 
 import collections
 import contextlib
-import importlib
-import io
+import functools
 import json
-import operator
 import os
 import pickle
 import random
 import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,9 +27,27 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import Clock, NoLength, Wrapped, mse, network, pause_at, rows_in, samples, seed
+from support import (
+    Clock,
+    NoLength,
+    Wrapped,
+    crash_at,
+    mse,
+    network,
+    pause_at,
+    rows_in,
+    samples,
+    seed,
+)
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
+from torch.optim import lr_scheduler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+)
 
 import fnhooks as fh
 from fnhooks import online
@@ -66,7 +84,7 @@ def looking_ahead(folder):
 
 def with_memory(folder):
     state = state_of(network())
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=1, factor=0.5)
+    plateau = lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=1, factor=0.5)
     scores = dict(zip(range(2, 17, 2), [5, 3, 4, 4, 2.5, 6, 7, 8], strict=True))
     hook = fh.chain(
         fh.every(2)(
@@ -186,7 +204,7 @@ def declared_extras(folder):
 
 def recorded(folder):
     state = state_of(network())
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=0, factor=0.5)
+    plateau = lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=0, factor=0.5)
     hook = fh.chain(
         fh.run_record(folder, {"width": 8}),
         fh.ema(0.9, debias=True),
@@ -212,29 +230,254 @@ def own_weights(folder):
     return state_of(network()), split(), fh.chain()
 
 
+def numbered(**options):
+    return DataLoader(Numbered(), 4, shuffle=True, **options)
+
+
+def plain_items():
+    return [(*samples()[index], index) for index in range(20)]
+
+
+def for_ever(loader):
+    while True:
+        yield from loader
+
+
+def endless_loop(folder):
+    order = torch.Generator().manual_seed(3)
+    loader = DataLoader(plain_items(), 4, shuffle=True, generator=order)
+    return state_of(network()), for_ever(loader), fh.chain()
+
+
+def endless_loop_on_the_global_generator(folder):
+    return state_of(network()), for_ever(numbered()), fh.chain()
+
+
+class Infinite(IterableDataset):
+    def __iter__(self):
+        items, picks = plain_items(), random.Random(6)
+        while True:
+            yield picks.choice(items)
+
+
+def endless_dataset(folder):
+    return state_of(network()), DataLoader(Infinite(), 4), fh.chain()
+
+
+def workers(folder):
+    return state_of(network()), numbered(num_workers=2), fh.chain()
+
+
+def persistent_workers(folder):
+    loader = DataLoader(plain_items(), 4, shuffle=True, num_workers=2, persistent_workers=True)
+    return state_of(network()), loader, fh.chain()
+
+
+def persistent_workers_that_draw(folder):
+    return state_of(network()), numbered(num_workers=2, persistent_workers=True), fh.chain()
+
+
+def namespaces(folder):
+    model, total = network(), torch.zeros(2)
+    kept = SimpleNamespace(total=total, same=total, weight=model[0].weight, hidden=None)
+    kept.noise, kept.recent = torch.Generator().manual_seed(5), collections.deque(maxlen=3)
+    other = SimpleNamespace(total=total, counts=np.zeros(2), by_name={"steps": (0,)})
+
+    def use(state, step):
+        kept.total += torch.rand(2, generator=kept.noise)
+        kept.recent.append(step)
+        kept.hidden = torch.ones(1) if kept.hidden is None else kept.hidden / 2 + step
+        other.counts[step % 2] += step
+        other.by_name["steps"] += (step,)
+        values = {
+            "total": total.sum(),
+            "same": kept.same.sum(),
+            "others_total": other.total.sum(),
+            "weight": kept.weight.sum(),
+            "hidden": kept.hidden,
+            "recent": sum(kept.recent),
+            "counts": other.counts[0],
+            "steps": sum(other.by_name["steps"]),
+        }
+        return state.record(values), False
+
+    return state_of(model).evolve(extras={"kept": kept, "other": other}), numbered(), use
+
+
+class ReadsANamespace:
+    def __init__(self, place):
+        self.place = place
+
+    def __iter__(self):
+        place, items = self.place, plain_items()
+        place.order = place.order[torch.randperm(20, generator=place.shuffling)]
+        for indices in place.order.split(4):
+            place.served += 1
+            x, y, index = default_collate([items[index] for index in indices])
+            yield x, y, index + 100 * place.served
+
+
+def namespace_of_the_data(folder):
+    shuffling = torch.Generator().manual_seed(3)
+    place = SimpleNamespace(order=torch.arange(20), shuffling=shuffling, served=0)
+    return state_of(network()).evolve(extras={"place": place}), ReadsANamespace(place), fh.chain()
+
+
+def scoring(*scores):
+    """A hook that records these scores at steps 2, 4, 6 and so on."""
+    return lambda state, step: (state.record({"score": scores[step // 2 - 1]}), False)
+
+
+def branch(folder):
+    """It left its parent at step 4, and has the parent's best weights until step 12."""
+    parent = f"{folder}/parent"
+
+    def judged(folder, config):
+        best = fh.save_best(folder, "score", mode="min")
+        scores = scoring(3, 2, 4, 5, 6, 1, 7, 8)
+        return fh.chain(fh.run_record(folder, config), fh.every(2)(scores, best))
+
+    if not os.path.exists(parent):
+        state = state_of(network())
+        warm_up = fh.lr_schedule(lr_scheduler.LinearLR(state.optimizer, 0.1, total_iters=8))
+        saving = fh.at(4)(fh.checkpoint(parent))
+        hook = fh.chain(warm_up, judged(parent, {"stage": "base"}), saving)
+        fh.fit(state, numbered(), scaled_update(), hook, max_steps=4)
+    state = state_of(network())
+    hook = fh.chain(
+        fh.lr_schedule(lr_scheduler.CosineAnnealingLR(state.optimizer, 12)),
+        judged(folder, {"stage": "cool-down"}),
+        fh.at(9)(fh.restore_best(folder, "score")),
+    )
+    return state, numbered(), hook, {"resume": [folder, parent]}
+
+
+def schedulers(folder):
+    state = state_of(network())
+    warm_up = lr_scheduler.LambdaLR(state.optimizer, lambda count: (count + 1) / 5)
+    decay = lr_scheduler.CosineAnnealingLR(state.optimizer, 12)
+    both = lr_scheduler.SequentialLR(state.optimizer, [warm_up, decay], [4])
+    return state, numbered(), fh.lr_schedule(both)
+
+
+def past_cut(folder):
+    """The plateau cut the rate at step 6, and cuts it again at step 12."""
+    state = state_of(network())
+    decay = lr_scheduler.ExponentialLR(state.optimizer, 0.9)
+    plateau = lr_scheduler.ReduceLROnPlateau(state.optimizer, patience=1, factor=0.5)
+    hook = fh.chain(
+        fh.lr_schedule(decay),
+        fh.every(2)(scoring(3, 4, 4, 2, 5, 5, 1, 1), fh.lr_schedule(plateau, metric="score")),
+    )
+    return state, numbered(), hook
+
+
+def past_cut_retuned(folder):
+    """The script's rate has changed at the resume, so the stored cut must be applied to it."""
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02 if os.path.exists(folder) else 0.05)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, factor=0.5)
+    hook = fh.every(2)(scoring(3, 4, 4, 2, 5, 5, 1, 1), fh.lr_schedule(plateau, metric="score"))
+    return fh.State(model, optimizer), numbered(), hook, {"retune": True}
+
+
+def budget(folder):
+    """The budget ends the run at step 14, and a rate function follows it."""
+    hook = fh.chain(
+        fh.count("samples", lambda batch: len(batch[0])),
+        fh.lr_schedule(lambda state, step: 1 - state.progress),
+        fh.every(10, of="samples")(lambda state, step: (state.record({"at": step}), False)),
+    )
+    return state_of(network()), numbered(), hook, {"max_counts": {"samples": 54}}
+
+
+def open_windows(folder):
+    """At the cut, the mean holds three steps and the log holds two."""
+    sums = fh.log(fh.jsonl(f"{folder}/log.jsonl"), reduce={"n": "sum", "r": "rate"})
+    return fh.chain(fh.every(4)(fh.mean("loss")), fh.every(5)(sums))
+
+
+def sums(folder):
+    return state_of(network()), numbered(), open_windows(folder)
+
+
+def sums_after_a_crash(folder):
+    return sums(folder)
+
+
+def record_and_best(folder):
+    """Step 11 goes on from the best weights, which were saved before the cut."""
+    best = fh.save_best(folder, "score", mode="min", keep=2)
+    hook = fh.chain(
+        fh.run_record(folder, {"lr": 0.05, "model": {"widths": [3, 8, 1]}}),
+        fh.every(2)(scoring(5, 3, 4, 4, 6, 2, 7, 8), best),
+        fh.at(10)(fh.restore_best(folder, "score")),
+    )
+    return state_of(network()), numbered(), hook
+
+
+def sums_and_namespaces_of_ranks(folder):
+    kept = SimpleNamespace(total=torch.zeros(()))
+
+    def add_up(state, step):
+        kept.total += state.batch[2].sum()
+        return state.record({"total": kept.total}), False
+
+    state = state_of(nn.parallel.DistributedDataParallel(network())).evolve(extras={"kept": kept})
+    return state, split(), fh.chain(add_up, open_windows(folder))
+
+
 # By release: the runs of one process, and those of two ranks.
 ALONE = {
     "version-1": [mid_epoch, looking_ahead, with_memory, adapting, rate_function],
     "version-2": [other_generators, carried, healing],
     "release-3": [declared_extras, recorded, two_folders],
+    "release-4": [
+        endless_loop,
+        endless_loop_on_the_global_generator,
+        endless_dataset,
+        workers,
+        persistent_workers,
+        persistent_workers_that_draw,
+        namespaces,
+        namespace_of_the_data,
+        branch,
+        schedulers,
+        past_cut,
+        past_cut_retuned,
+        budget,
+        sums,
+        sums_after_a_crash,
+        record_and_best,
+    ],
 }
 ON_RANKS = {
     "version-1": [two_ranks, sharded],
     "version-2": [own_state],
     "release-3": [own_weights],
+    "release-4": [sums_and_namespaces_of_ranks],
 }
+# A pause closes the window of a log, so these crash in the step after their checkpoint.
+CRASHED = [sums_after_a_crash, sums_and_namespaces_of_ranks]
+# Their files lack what an exact resume needs. They go on as they did then, and may warn.
+INEXACT = [endless_loop_on_the_global_generator, persistent_workers_that_draw]
 
 
 def draw(state, step):
     return [torch.randint(9999, ()).item(), random.randrange(9999), int(np.random.randint(9999))]
 
 
+def scaled_update():
+    return fh.backprop(mse, scaler=torch.amp.GradScaler("cpu", 4, growth_interval=3))
+
+
 def trace(build, folder, value, *hooks):
     """The samples, draws, metrics and decisions of each step."""
     seed(value + RANK)
-    state, data, hook = build(folder)
+    state, data, hook, *own_options = build(folder)
+    options = {"max_steps": STEPS, "resume": folder} | dict(*own_options)
     steps, clock = [], Clock()
-    update = fh.backprop(mse, scaler=torch.amp.GradScaler("cpu", 4, growth_interval=3))
+    update = scaled_update()
 
     def step(state, batch):
         clock.now += 1
@@ -248,10 +491,25 @@ def trace(build, folder, value, *hooks):
         steps.append((seen, {name: float(value) for name, value in state.metrics.items()}))
 
     hook = fh.chain(hook, fh.tap(note), fh.at(CUT)(fh.checkpoint(folder, final=False)), *hooks)
-    state = fh.fit(state, data, step, hook, max_steps=STEPS, resume=folder, clock=clock)
+    with warnings.catch_warnings():
+        if build in INEXACT:
+            warnings.simplefilter("ignore")
+        state = fh.fit(state, data, step, hook, clock=clock, **options)
     log = Path(folder, "log.jsonl")
     rows = rows_in(log) if log.exists() else []
     return {"steps": steps, "reason": state.stop_reason, "rows": rows}
+
+
+@functools.cache
+def rounding():
+    """Weights after plain training. Where these are the same, torch and the CPU round alike."""
+    seed(0)
+    state = state_of(network())
+    for batch in numbered():
+        state.optimizer.zero_grad()
+        mse(state.model, batch).backward()
+        state.optimizer.step()
+    return nn.utils.parameters_to_vector(state.model.parameters()).tolist()
 
 
 def check(build, version, copy):
@@ -270,129 +528,58 @@ def check(build, version, copy):
         close = metrics == pytest.approx(old, rel=1e-3)
         assert seen == then and (apart or close), (metrics, old)
     assert found["rows"] == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]
+    rounded_then = version / "rounding.json"
+    if rounded_then.exists() and json.loads(rounded_then.read_text()) == rounding():
+        assert json.loads(json.dumps(found)) == expected
 
 
 def returned_state():
-    hook = fh.chain(fh.ema(0.5), lambda state, step: (state.remember("k", [{"a": step}]), False))
+    def remember(state, step):
+        recent = collections.deque([step - 1, step], maxlen=2)
+        return state.remember("k", [{"a": step}]).remember("recent", recent), False
+
+    hook = fh.chain(
+        fh.ema(0.5),
+        remember,
+        fh.count("samples", lambda batch: len(batch[0])),
+        fh.every(2)(scoring(1, 2), fh.track_best("score", mode="min")),
+    )
     seed(0)
     state, data, _ = mid_epoch(None)
-    return fh.fit(state, data, fh.backprop(mse), hook, max_steps=4, accumulate=2)
+    limits = {"max_steps": 4, "max_counts": {"samples": 99}}
+    return fh.fit(state, data, fh.backprop(mse), hook, accumulate=2, **limits)
 
 
-def every_kind_of_hook():
-    """All that a pickle can name. Its functions are Python's own, so that it names no test."""
-    steps = fh.Every(2) & ~fh.At([4]) | fh.Between(8, 9) | fh.Logarithmic(16, 32)
-    trigger = fh.on(steps) | fh.every_epoch(2) & ~fh.when(operator.is_) | fh.at(0) | fh.at_end
-    rare = fh.every_seconds(1e6) | fh.once_reached(99) | fh.on_spike() | fh.between(999, of="n")
-    return fh.chain(
-        fh.count("n", abs),
-        trigger(fh.evaluate(bool), fh.save_best("a", "val/loss", mode="min"), fh.eta()),
-        fh.every(6, of="n")(fh.log(fh.jsonl("log"), fh.console()), fh.checkpoint("a")),
-        fh.main_process(fh.progress_bar(), fh.throughput(), fh.time_report()),
-        fh.declare(fh.tap(operator.is_), key="mine"),
-        fh.lr_schedule(operator.length_hint),
-        fh.ema(0.5),
-        fh.track_best("loss", mode="min"),
-        fh.early_stop("loss", mode="max", patience=9),
-        fh.stop_if(operator.is_),
-        fh.fail_on_nan(),
-        rare(fh.roll_back("a"), fh.restore_best("a", "val/loss"), fh.run_command("true")),
-        rare(fh.debug_shell("SHELL", shell="pdb"), fh.profile("traces", steps=99)),
-        fh.stop_on_file("STOP"),
-        fh.stop_on_cancel(fh.CancelToken()),
-        fh.pause_after(1e6),
-        fh.pause_on_signal(),
-        fh.watchdog(1e6),
-        online.detect_shift("loss", window=2, threshold=99),
-        online.on_shift(online.adapt(source_level=0, far_level=4, base_steps=4, lr=0.01)),
-        online.frame_rate(),
-    )
-
-
-def hooks_of_the_first_release():
-    steps = fh.Every(2) & ~fh.At([4]) | fh.Between(8, 9) | fh.Logarithmic(16, 32)
-    trigger = fh.on(steps) | fh.every_epoch(2) & ~fh.when(operator.is_) | fh.at(0) | fh.at_end
-    return fh.chain(
-        trigger(fh.evaluate(bool), fh.save_best("a", "val/loss", mode="min"), fh.eta()),
-        fh.every(3)(fh.log(fh.jsonl("log"), fh.console()), fh.checkpoint("a")),
-        (fh.every_seconds(1e6) | fh.once_reached(99))(fh.restore_best("a", "val/loss")),
-        (fh.at_start | fh.between(99))(fh.main_process(fh.throughput())),
-        fh.once_reached(2)(fh.tap(operator.is_)),
-        fh.at(99)(fh.declare(operator.is_, key="mine")),
-        fh.lr_schedule(operator.length_hint),
-        fh.pause_on_signal(),
-    )
-
-
-def values_of_the_third_release():
-    """What it can pickle and the second could not."""
-    parts = fh.every(0.5, of="run") | fh.at([0, 1], of="run") | fh.every_epoch(0.5)
-    hook = fh.chain(
-        fh.run_record("a", {"lr": 1}),
-        (parts | fh.between(0.7, 0.8, of="run"))(fh.log(fh.jsonl("log"), media={"x": "image"})),
-        fh.at(99)(fh.declare(operator.is_, key="mine", stops=False)),
-    )
-    half = fh.State(nn.Linear(1, 1).bfloat16())
-    averaged = fh.fit(half, "ab", lambda state, batch: None, fh.ema(0.5))
-    remembered = averaged.remember("recent", collections.deque([1, 2], 2))
-    return hook, remembered, fh.live([1, 2]), fh.preview(hook, 10)
-
-
-def newest_values():
-    """What can be pickled today and could not in the third release."""
-    return []
-
-
-def names_in(data):
-    """Our classes and functions that a pickle names, each as `module name`."""
-    names = set()
-
-    class Noting(pickle.Unpickler):
-        def find_class(self, module, name):
-            if module.startswith("fnhooks"):
-                names.add(f"{module} {name}")
-            return super().find_class(module, name)
-
-    Noting(io.BytesIO(data)).load()
-    return names
-
-
-def pickled_names(*values):
-    """The names in the pickles of these values, and of every public one."""
-    modules = map(importlib.import_module, ("fnhooks", "fnhooks.online", "fnhooks.testing"))
-    public = [getattr(module, name) for module in modules for name in module.__all__]
-    names = set()
-    for value in public:
-        with contextlib.suppress(AttributeError):  # Hypothesis makes some strategies in a closure.
-            names |= names_in(pickle.dumps(value))
-    return names | names_in(pickle.dumps(values))
+def wait_for_all_ranks():
+    if dist.is_initialized():
+        dist.barrier()
 
 
 def store(version):
+    """A run is paused in one place and resumed in another, as it is in the tests."""
+    version.mkdir(exist_ok=True)
+    scratch = Path(tempfile.gettempdir(), version.name)
     for build in (ON_RANKS if dist.is_initialized() else ALONE)[version.name]:
-        folder, copy = version / build.__name__, Path(tempfile.gettempdir(), build.__name__)
-        trace(build, folder, 0, pause_at(CUT))
+        paused, copy = scratch / "paused" / build.__name__, scratch / build.__name__
+        with contextlib.suppress(ZeroDivisionError):
+            trace(build, paused, 0, crash_at(CUT + 1) if build in CRASHED else pause_at(CUT))
+        wait_for_all_ranks()
         if RANK == 0:
-            shutil.rmtree(copy, ignore_errors=True)
-            shutil.copytree(folder, copy)
-        if dist.is_initialized():
-            dist.barrier()
+            shutil.copytree(paused, version / build.__name__)
+            paused.rename(copy)
+        wait_for_all_ranks()
         found = trace(build, copy, 1)
         (version / f"{build.__name__}.rank-{RANK}.json").write_text(json.dumps(found) + "\n")
+    wait_for_all_ranks()
+    if RANK == 0:
+        shutil.rmtree(scratch)
     if not dist.is_initialized():
         (version / "state.pickle").write_bytes(pickle.dumps(returned_state()))
-        with contextlib.chdir("/"):  # A hook's key holds its folder's whole path.
-            parts = every_kind_of_hook(), fh.backprop(operator.call), fh.average(operator.call, [1])
-        (version / "hook.pickle").write_bytes(pickle.dumps(parts))
-        with contextlib.chdir("/"):
-            newer = values_of_the_third_release()
-        (version / "values.pickle").write_bytes(pickle.dumps(newer))
-        listing = version.parent / "pickled-names.txt"
-        names = {*listing.read_text().splitlines()} | pickled_names(returned_state(), parts, newer)
-        listing.write_text("".join(f"{name}\n" for name in sorted(names)))
+        (version / "rounding.json").write_text(json.dumps(rounding()) + "\n")
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     store(Path(sys.argv[1]))

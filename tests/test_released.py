@@ -1,15 +1,16 @@
-"""What users have stored and imported stays theirs."""
+"""What users have stored stays theirs."""
 
-import importlib
 import json
-import pickle
+import pickletools
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import released_runs
 import torch
-from support import ROOT, echo, load, mse, new_state, noting, rows_in, run, saved_steps
+from support import ROOT, load, mse
 
 import fnhooks as fh
 
@@ -35,35 +36,16 @@ def test_the_fixtures_hold_what_they_are_meant_to_pin():
     assert memory["on_spike:level"]["values"] == [1, 1.1]
 
 
-@pytest.mark.parametrize("release", ["version-2", "release-3"])
-def test_a_hook_that_a_release_pickled_runs_as_one_built_today(release):
-    hook, step, mean = pickle.loads((FIXTURES / release / "hook.pickle").read_bytes())
-    assert repr(hook) == repr(released_runs.every_kind_of_hook())
-    assert (repr(step), mean(float)) == ("backprop(call)", 1)
-    state = run(hook, 9, [1, 2, 3], echo, new_state())
-    assert (state.step, state.metrics["n"], state.best["val/loss"]) == (9, 18, (1, 0))
-    assert [row["step"] for row in rows_in("log")] == [3, 6, 9] == saved_steps("a")
+def test_the_fourth_release_was_cut_with_sums_and_rates_under_way():
+    def saved(name):
+        return load(FIXTURES / "release-4" / name / "checkpoint-000000007.pt")
 
-
-def test_a_hook_that_the_first_release_pickled_runs_as_one_built_today():
-    hook, step, mean = pickle.loads((FIXTURES / "version-1" / "hook.pickle").read_bytes())
-    assert hook == released_runs.hooks_of_the_first_release()
-    assert (repr(step), mean(float)) == ("backprop(call)", 1)
-    state = run(hook, 9, [1, 2, 3], echo, new_state())
-    assert [row["step"] for row in rows_in("log")] == [3, 6, 9] == saved_steps("a")
-    assert state.best["val/loss"] == (1, 0)
-    schedule = hook.hooks[0].trigger.parts[0].schedule
-    assert list((schedule | fh.At(3)).steps(6)) == [2, 3, 6]
-
-
-def test_what_only_the_third_release_could_pickle_loads():
-    hook, state, live, table = pickle.loads((FIXTURES / "release-3" / "values.pickle").read_bytes())
-    today = released_runs.values_of_the_third_release()
-    assert (repr(hook), repr(table)) == (repr(today[0]), repr(today[3]))
-    run(hook, 10, [1, 2, 3, 4, 5, 6], echo)
-    assert [row["step"] for row in rows_in("log")] == [0, 3, 5, 6, 7, 8, 9, 10]
-    assert (list(state.memory["recent"]), list(live)) == ([1, 2], [1, 2])
-    assert run(fh.ema(0.5), 3, state=state).extras["ema"].n_averaged == 3
+    windows = saved("sums_after_a_crash")["memory"]
+    assert windows["log:log.jsonl"]["totals"]["n"] == 2
+    assert windows["mean:train:loss"]["totals"]["n"] == 3
+    assert saved("past_cut")["notes"]["cuts"] == {"lr_schedule:score": [(6, 0.5)]}
+    assert saved("branch")["notes"]["branched_at"] == 4
+    assert "place" in saved("namespace_of_the_data")["ranks"][0]["data"]["start"]["extras"]
 
 
 def test_the_trace_that_the_third_release_wrote_verifies_a_resume(caplog):
@@ -85,45 +67,61 @@ def test_the_record_that_the_third_release_wrote_goes_on():
     ]
 
 
+def test_the_record_and_the_best_file_of_the_fourth_release_go_on():
+    copy = shutil.copytree(FIXTURES / "release-4" / "record_and_best", "a")
+    before = json.loads(Path("a/run.json").read_text())
+    released_runs.trace(released_runs.record_and_best, copy, 0)
+    record = json.loads(Path("a/run.json").read_text())
+    assert (record["run_id"], record["config"]) == (before["run_id"], before["config"])
+    assert [attempt["last_step"] for attempt in record["attempts"]] == [7, 16]
+    assert record["best"] == {"score": {"value": 2, "step": 12}}
+    kept = {load(path)["step"] for path in Path("a").glob("best-score*.pt")}
+    assert kept == {4, 12}
+
+
+def state_by_the_recipe(version):
+    shutil.copy(FIXTURES / version / "state.pickle", ".")
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    section = changelog.partition("### Reading an old pickled State")[2]
+    recipe = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    exec(recipe, names := {})
+    return names["state"]
+
+
 @pytest.mark.parametrize("version", released_runs.ALONE)
-def test_a_state_that_a_release_pickled_goes_on(version):
-    state = pickle.loads((FIXTURES / version / "state.pickle").read_bytes())
-    assert (state.step, state.memory, type(state.batch)) == (4, {"k": [{"a": 4}]}, fh.Group)
-    with pytest.raises(TypeError, match="immutable"):
-        state.memory["k"].append(1)
-    seen = [index for batch in state.batch for index in batch[2].tolist()]
-    note = noting(groups := [], lambda state: state.batch)
-    data, hook = released_runs.mid_epoch(None)[1], fh.chain(fh.ema(0.5), note)
-    state = fh.fit(state, data, fh.backprop(mse), hook, max_epochs=2, accumulate=2)
-    seen += [index for group in groups for batch in group for index in batch[2].tolist()]
-    assert sorted(seen) == list(range(20)) and state.extras["ema"].n_averaged == 6
+def test_the_recipe_in_the_changelog_reads_a_state_that_a_release_pickled(version):
+    state = state_by_the_recipe(version)
+    assert (state.step, state.epoch, state.epoch_step, state.steps_per_epoch) == (4, 1, 1, 3)
+    assert (state.stop_reason, state.paused) == ("reached max_steps=4", False)
+    assert (state.memory["k"], state.recorded_at["loss"]) == ([{"a": 4}], 4)
+    assert state.metrics["loss"].item() == pytest.approx(0.6386, abs=1e-4)
+    assert state.timing.elapsed > state.timing.step_seconds > 0
+    assert [batch[2].tolist() for batch in state.batch] == [[18, 14, 9, 6], [12, 8, 2, 11]]
+    weight = state.model[0].weight
+    assert weight.sum().item() == pytest.approx(-0.71638, abs=1e-5)
+    assert state.optimizer.state[weight]["step"] == 4 == state.extras["ema"].n_averaged
 
 
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [
-        ("hooks", "Best Hook State declare early_stop evaluate fail_on_nan track_best"),
-        ("schedules", "At Between Every Logarithmic Schedule"),
-        (
-            "combinators",
-            "At Between Every Hook Schedule State Trigger at at_end at_start between chain declare "
-            "every every_epoch every_seconds main_process on once_reached stop_if tap when",
-        ),
-    ],
-)
-def test_public_names_stay_in_their_modules(module, names):
-    found = importlib.import_module(f"fnhooks.{module}")
-    assert all(getattr(found, name) is getattr(fh, name) for name in names.split())
+def test_the_recipe_reads_best_values_budgets_and_deques():
+    state = state_by_the_recipe("release-4")
+    assert (state.best, state.max_counts) == ({"score": fh.Best(1, step=2)}, {"samples": 99})
+    assert (list(state.memory["recent"]), state.memory["recent"].maxlen) == ([3, 4], 2)
 
 
-def test_every_name_that_a_pickle_can_hold_is_still_there():
-    for line in (FIXTURES / "pickled-names.txt").read_text().splitlines():
-        module, name = line.split()
-        assert hasattr(importlib.import_module(module), name), line
+@pytest.mark.parametrize("version", released_runs.ALONE)
+def test_a_state_from_the_recipe_trains_on(version):
+    state, data = state_by_the_recipe(version), released_runs.numbered()
+    state = fh.fit(state, data, fh.backprop(mse), fh.ema(0.5), max_steps=6, accumulate=2)
+    assert (state.step, state.epoch, state.extras["ema"].n_averaged) == (6, 2, 6)
 
 
-def test_every_name_that_is_pickled_today_is_listed():
-    values = [released_runs.returned_state(), released_runs.every_kind_of_hook()]
-    values += [released_runs.values_of_the_third_release(), released_runs.newest_values()]
-    listed = set((FIXTURES / "pickled-names.txt").read_text().splitlines())
-    assert released_runs.pickled_names(*values) <= listed
+@pytest.mark.parametrize("version", released_runs.ALONE)
+def test_the_recipe_imports_no_module_of_ours_that_the_pickle_names(version, monkeypatch):
+    pickled = (FIXTURES / version / "state.pickle").read_bytes()
+    texts = {str(argument) for _, argument, _ in pickletools.genops(pickled)}
+    modules = {text for text in texts if text.startswith("fnhooks.")}
+    assert "fnhooks.state" in modules
+    state_class = fh.State  # This loads its module.
+    for module in modules:
+        monkeypatch.setitem(sys.modules, module, None)  # Importing it now fails.
+    assert isinstance(state_by_the_recipe(version), state_class)
