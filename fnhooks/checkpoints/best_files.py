@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from toolz import dissoc
 
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.storage import files, folders, stores
+from fnhooks.checkpoints.storage import archives, files, folders, stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
@@ -354,7 +354,7 @@ def warn_if_some_were_deleted(best_path: Location, scope: Scope | None) -> None:
 
 def _count_in_newest_header(paths: list[Location]) -> int:
     """For a run that has not written the files. Those of earlier releases have no count."""
-    headers = [files.read_header(path) or {} for path in paths]
+    headers = [archives.read_header(path) or {} for path in paths]
     newest = max(headers, key=lambda header: header.get("step", 0), default={})
     return int(newest.get("kept", 0))
 

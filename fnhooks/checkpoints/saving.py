@@ -16,13 +16,14 @@ import contextlib
 import ctypes
 import functools
 import operator
+import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import attrs
 
-from fnhooks.checkpoints import forks
 from fnhooks.checkpoints.resume import renumbering, snapshots
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter
@@ -181,7 +182,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         `abandoned` is an argument, since a roll-back may change the folder's in the meantime.
         """
         content = write.content
-        with forks.no_fork:
+        with _no_fork:
             non_finite = finiteness.non_finite(content, trained)
             content["non_finite"] = non_finite
         write()
@@ -329,3 +330,14 @@ class Saves:
 
     before_save: list[Callable[[State], None]] = attrs.Factory(list)  # Also of a best file.
     frozen_at_start: frozen_parameters.Checksums | None = None  # For `trainable_only`.
+
+
+# torch sets each kernel up at its first use, under a lock of its own. A `DataLoader`'s worker that
+# is forked at that moment inherits the held lock, and hangs when it needs the same kernel. So a
+# background save holds this lock while it works on tensors, and a fork waits for it.
+_no_fork = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
+    )

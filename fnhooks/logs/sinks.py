@@ -38,7 +38,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.storage import shard_files
+from fnhooks.checkpoints.storage import folders
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.formatting import format_metric
@@ -307,7 +307,7 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
         try:
             artifact = arguments.import_optional("wandb", "wandb").Artifact(name, type="model")
             artifact.add_file(str(path))
-            for folder in shard_files.shard_folders(path).values():
+            for folder in folders.shard_folders(path).values():
                 artifact.add_dir(str(folder), folder.name)
             run.log_artifact(artifact)
         except Exception as error:

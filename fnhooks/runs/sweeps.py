@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 from fnhooks.runs.record import RECORD_NAME
 from fnhooks.runs.summaries import summary
 from fnhooks.checkpoints.storage import folders
-from fnhooks.checkpoints.storage import shard_files
 from fnhooks.checkpoints.storage import stores
 from fnhooks.checkpoints.storage.stores import Location
 
@@ -75,7 +74,7 @@ def _subfolder_names(folder: Location) -> list[str]:
     else:
         names = folder.folder_names()
     visible = [name for name in names if not name.startswith(".")]
-    return sorted(name for name in visible if shard_files.owner_of(name) is None)
+    return sorted(name for name in visible if folders.owner_of(name) is None)
 
 
 def _holds_a_run(folder: Location) -> bool:

@@ -13,13 +13,13 @@ A "place" here is a folder or a single file. Rank 0's view of the places decides
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 from toolz import unique
 
-from fnhooks.checkpoints.storage import files, folders
+from fnhooks.checkpoints.storage import archives, files, folders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.messages import warn
@@ -221,7 +221,7 @@ def _contents_of(place: Location) -> _Contents:
     paths = {folders.step_in_name(place) or 0: place} if is_file else folders.checkpoints(place)
     header = folders.newest_header_among(paths)
     if header is None:
-        is_damaged = all(files.is_damaged(path) for path in paths.values() if path.is_file())
+        is_damaged = all(archives.is_damaged(path) for path in paths.values() if path.is_file())
         return _Contents(None, list(paths), is_file, is_damaged)
     steps = [header.get("step", 0)] if is_file else list(paths)
     return _Contents(header["run_id"], steps, is_file)
@@ -231,7 +231,7 @@ def _read_newest(
     sources: dict[Location, _Contents],
     is_finite: Callable[[dict[str, Any]], bool],
     run_folders: folders.RunFolders,
-) -> folders.LoadedCheckpoint:
+) -> LoadedCheckpoint:
     steps_and_paths = []
     for place, contents in sources.items():
         for step in contents.steps:
@@ -240,12 +240,12 @@ def _read_newest(
     if len(steps_and_paths) == 1:
         _, path = steps_and_paths[0]
         if path in sources:  # `resume=` names just this file, so there is none to fall back on.
-            return folders.LoadedCheckpoint(path, files.read_on_all_ranks(path))
-    return folders.read_newest_usable(steps_and_paths, is_finite, run_folders)
+            return LoadedCheckpoint(path, files.read_on_all_ranks(path))
+    return read_newest_usable(steps_and_paths, is_finite, run_folders)
 
 
 def _starts_a_branch(
-    loaded: folders.LoadedCheckpoint,
+    loaded: LoadedCheckpoint,
     sources: dict[Location, _Contents],
     save_folders: list[Location],
 ) -> bool:
@@ -261,7 +261,7 @@ def _starts_a_branch(
 
 
 def _is_branch_point(path: Location, step: int, scope: Scope) -> bool:
-    header = files.read_header(path) if path.is_file() else None
+    header = archives.read_header(path) if path.is_file() else None
     if header is None:
         return False
     parent_id = scope.notes.get(notes.PARENT_RUN, header["run_id"])
@@ -282,3 +282,46 @@ def _names_a_file(entry: Location) -> bool:
     if entry.is_symlink() and not entry.exists():
         raise FileNotFoundError(f"resume must not be a link that leads nowhere, got {str(entry)!r}")
     return False
+
+
+class LoadedCheckpoint(NamedTuple):
+    path: Location
+    saved: dict[str, Any]
+
+
+def read_newest_usable(
+    steps_and_paths: Sequence[tuple[int, Location]],
+    is_finite: Callable[[dict[str, Any]], bool],
+    run_folders: folders.RunFolders,
+) -> LoadedCheckpoint:
+    """Read the newest checkpoint that is intact and finite, or else the newest that is intact.
+
+    Those that were skipped are marked as unusable in `run_folders`. All ranks must call this.
+    """
+    non_finite: list[Location] = []
+    for step, path in sorted(steps_and_paths, key=lambda pair: pair[0], reverse=True):
+        try:
+            saved = files.read_on_all_ranks(path)
+        except files.DamagedFile as error:
+            warn(f"{error}; trying the checkpoint before it")
+        else:
+            if is_finite(saved):
+                if non_finite:
+                    names = ", ".join(skipped.name for skipped in non_finite)
+                    warn(f"weights or statistics are not finite in {names}; resuming from {path}")
+                return LoadedCheckpoint(path, saved)
+            non_finite.append(path)
+            del saved  # Free its memory before the next one is read.
+        run_folders.get(path.parent).info_by_step[step] = folders.UNUSABLE
+
+    paths = [path for _, path in steps_and_paths]
+    where = " and ".join(unique(str(path.parent) for path in paths))
+    if not non_finite:
+        names = ", ".join(path.name for path in paths)
+        raise files.DamagedFile(
+            f"every checkpoint in {where} is damaged: {names}. "
+            "Restore one from a backup, or move them away to start afresh"
+        )
+    newest = non_finite[0]
+    warn(f"no checkpoint in {where} is finite; resuming from the newest, {newest.name}")
+    return LoadedCheckpoint(newest, files.read_on_all_ranks(newest))

@@ -1,9 +1,10 @@
 """Writing and reading checkpoints, on a disk or in an object store. From the top down:
 
-- `history` and `folders` choose which checkpoint to load, and which ones to remove.
-- `loading`, `weights`, `optimizers`, `per_rank` and `frozen_parameters` convert between live
-  objects and a file's content.
-- `files`, `encoding` and `trailer` define the format of one file. `shard_files` and `shards` add
-  the folder of sharded tensors beside it.
+- `weights`, `optimizers`, `per_rank` and `frozen_parameters` convert between live objects and a
+  file's content.
+- `files` and `encoding` define the format of one file. `shards` adds the folder beside it.
+- `folders` names and prunes a run's files, and `archives` checks one and reads its header.
 - `stores`, `urls` and `locks` move the bytes.
+
+The last five import no torch, so that the command line starts without it.
 """

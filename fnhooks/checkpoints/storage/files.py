@@ -14,23 +14,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
-import pickle
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
-from fnhooks.checkpoints.storage import (
-    archives,
-    frozen_parameters,
-    shard_files,
-    shards,
-    stores,
-    trailer,
-)
+from fnhooks.checkpoints.storage import archives, folders, frozen_parameters, shards, stores
 from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
-from fnhooks.checkpoints.storage.shard_files import shard_folders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import ranks
 from fnhooks.wrappers import serialization, tensors
@@ -41,8 +31,6 @@ FORMAT = 2  # The newest version of the format that this release reads.
 RANK_VALUES = "own"
 # In what `read` returns, the file's `ShardFolder`. This key is not stored.
 _SHARD_FOLDER = "shard_folder"
-
-_HEADER_BUFFER_BYTES = 256 * 2**10
 
 
 class DamagedFile(Exception):
@@ -68,10 +56,10 @@ class PendingWrite(NamedTuple):
     content: dict[str, Any]  # It is encoded already.
 
     def __call__(self) -> None:
-        stores.write_atomically(self.path, functools.partial(trailer.save, self.content))
+        stores.write_atomically(self.path, functools.partial(archives.save, self.content))
         # The shards of the file that was replaced are not needed any more.
         current_token = self.content.get("shards", {}).get("token")
-        for token, folder in shard_folders(self.path).items():
+        for token, folder in folders.shard_folders(self.path).items():
             if token != current_token:
                 stores.remove_tree(folder)
 
@@ -99,7 +87,7 @@ def prepare(
     }
     sharded.update(rank_encoder.sharded)
 
-    listing = shard_files.write_if_needed(path, sharded, rank_values)
+    listing = shards.write_if_needed(path, sharded, rank_values)
     if listing is not None:
         encoded_content["shards"] = listing
     return PendingWrite(path, encoded_content)
@@ -117,13 +105,13 @@ def encode_content(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
 
 def copy(source: Location, target: Location) -> None:
     """Copy a file with its shards."""
-    shard_files.copy(source, target)
+    shards.copy_folders(source, target)
     stores.copy(source, target)
 
 
 def prepare_copy(source: Location, target: Location) -> PendingWrite:
     """Begin a copy whose plain data the caller changes before writing it. One rank calls this."""
-    shard_files.copy(source, target)
+    shards.copy_folders(source, target)
     return PendingWrite(target, _load(source))
 
 
@@ -166,21 +154,15 @@ def read_on_all_ranks(path: Location) -> dict[str, Any]:
 def read_rank_values(saved: dict[str, Any], rank: int) -> Any:
     """Load the values that a rank saved in a separate file. `saved` is the result of `read`."""
     shard_folder = saved[_SHARD_FOLDER]
-    path = shard_folder.fetch(shard_files.rank_file_name(rank))
+    path = shard_folder.fetch(shards.rank_file_name(rank))
     values = serialization.load(path)
     return decode(values, functools.partial(shards.Shard, shard_folder))
-
-
-def is_damaged(path: Location) -> bool:
-    """Whether the file fails its checksum. This reads all of it, but none of its shards."""
-    with path.open("rb") as file:
-        return not trailer.ChecksumReader(file).is_intact()
 
 
 def _load(path: Location) -> Any:
     # The checksum is known only after the load. But torch must not run a damaged pickle, which
     # could ask for any amount of memory.
-    if path.is_file() and _read_pickle(path) is None and is_damaged(path):
+    if path.is_file() and archives.read_pickle(path) is None and archives.is_damaged(path):
         raise _checksum_error(path)
     with _open_checked(path) as file:
         return serialization.load(file)
@@ -195,7 +177,7 @@ def _open_checked(path: Location) -> Iterator[BinaryIO]:
     if not path.is_file():
         raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
     with path.open("rb") as file:
-        reader = trailer.ChecksumReader(file)
+        reader = archives.ChecksumReader(file)
         try:
             yield cast(BinaryIO, reader)
         except Exception:
@@ -213,74 +195,18 @@ def _checksum_error(path: Location) -> DamagedFile:
 
 
 def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.ShardFolder:
-    listing = saved.get("shards", shard_files.EMPTY_LISTING)
-    shard_folder = shard_files.locate(path, listing)
-    damaged = shard_files.first_damaged(shard_folder, listing)
+    listing = saved.get("shards", shards.EMPTY_LISTING)
+    shard_folder = shards.locate(path, listing)
+    damaged = shards.first_damaged(shard_folder, listing)
     if damaged is not None:
         raise DamagedFile(f"{path} is damaged: its shard {damaged} is missing or has changed")
     return shard_folder
 
 
-# Reading only the header: the plain data, such as the step and the run's id.
-
-
-def read_header(path: Location) -> dict[str, Any] | None:
-    """Return a file's plain data without reading its tensors, or None if even that is damaged.
-
-    The plain data has a checksum of its own, so what is returned is what was saved.
-    """
-    pickled = _read_pickle(path)
-    if pickled is None:
-        return None
-    try:
-        saved = _HeaderUnpickler(io.BytesIO(pickled)).load()
-    except (pickle.UnpicklingError, ValueError, EOFError):
-        return None
-    if isinstance(saved, dict) and "run_id" in saved:
-        return saved
-    return None
-
-
 def read_checked_header(path: Location) -> dict[str, Any]:
     """Return the header, after checking the whole file and all its shards on this rank alone."""
     with _open_checked(path):
-        saved = read_header(path) or {}
+        saved = archives.read_header(path) or {}
     with ranks.alone():
         _checked_shard_folder(path, saved)
     return saved
-
-
-def _read_pickle(path: Location) -> bytes | None:
-    try:
-        with path.open("rb", _HEADER_BUFFER_BYTES) as file:
-            pickled = archives.read_pickle(file)
-            if pickled is not None or not archives.lacks_checksums(file):
-                return pickled
-            # It was saved with `compute_crc32` off, so only the whole file can be checked.
-            is_intact = trailer.ChecksumReader(file).is_intact()
-            return archives.read_unchecked_pickle(file) if is_intact else None
-    except (FileNotFoundError, IsADirectoryError):
-        return None
-
-
-class _HeaderUnpickler(pickle.Unpickler):
-    """Builds only plain data, and so can run no code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return _Ignored
-
-    def persistent_load(self, key: Any) -> None:
-        return None  # This is where torch would read a tensor's storage.
-
-
-class _Ignored:
-    """Replaces every class and function that a pickle names, and ignores what it is given."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass

@@ -1,4 +1,4 @@
-"""A run's folder: the names of its files, which checkpoint to load, and which ones to keep.
+"""A run's folder: the names of its files, and which checkpoints to keep. It needs no torch.
 
     run/
         checkpoint-000000100.pt
@@ -17,9 +17,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import attrs
-from toolz import unique
 
-from fnhooks.checkpoints.storage import files, shard_files, stores
+from fnhooks.checkpoints.storage import archives, stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.checkpoints.storage.urls import TEMPORARY_SUFFIX
 from fnhooks.engine import ranks
@@ -33,6 +32,7 @@ L = TypeVar("L", bound=Location)
 AbandonedRanges: TypeAlias = Sequence[Sequence[int]]
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{9,})\.pt")
+_SHARD_FOLDER_NAME = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
 
 
 # The files in a folder
@@ -62,6 +62,26 @@ def step_in_name(path: Location) -> int | None:
     return int(match[1]) if match else None
 
 
+def shard_folder_path(path: Location, token: str) -> Location:
+    return path.with_name(f"{path.name}.{token}.shards")
+
+
+def owner_of(name: str) -> str | None:
+    """The name of the file that a folder of shards belongs to. For any other name, None."""
+    match = _SHARD_FOLDER_NAME.fullmatch(name)
+    return match["file"] if match else None
+
+
+def shard_folders(path: Location) -> dict[str, Location]:
+    """The folders of shards that are named after this file, by their token."""
+    folders = {}
+    for name in stores.list_names(path.parent):
+        match = _SHARD_FOLDER_NAME.fullmatch(name)
+        if match and match["file"] == path.name:
+            folders[match["token"]] = path.with_name(name)
+    return folders
+
+
 def remove(paths: list[Location]) -> None:
     """Remove these files, which are all in one folder, and their shards."""
     if not paths:
@@ -71,7 +91,7 @@ def remove(paths: list[Location]) -> None:
     folder = paths[0].parent
     removed_names = {path.name for path in paths}
     for name in stores.list_names(folder):
-        if shard_files.owner_of(name) in removed_names:
+        if owner_of(name) in removed_names:
             stores.remove_tree(folder / name)
 
 
@@ -86,9 +106,9 @@ def set_aside(path: L, *, quietly: bool = False) -> L:
 def rename_to_numbered(path: L) -> L:
     """Rename a file to the first free one of `name.1.ext`, `name.2.ext`, ..."""
     free = numbered_path(path, set_aside_count(path) + 1)
-    for token, folder in shard_files.shard_folders(path).items():
+    for token, folder in shard_folders(path).items():
         if stores.list_names(folder):  # Some stores go on listing a folder that has been emptied.
-            folder.rename(shard_files.folder_path(free, token))  # type: ignore[arg-type]
+            folder.rename(shard_folder_path(free, token))  # type: ignore[arg-type]
     path.rename(free)  # type: ignore[arg-type]
     return free
 
@@ -105,9 +125,6 @@ def numbered_path(path: L, number: int) -> L:
     return cast(L, path.with_name(f"{path.stem}.{number}{path.suffix}"))
 
 
-# Which checkpoint to load
-
-
 def newest_header(folder: Location) -> dict[str, Any] | None:
     """The header of the folder's newest checkpoint whose header can be read."""
     return newest_header_among(checkpoints(folder))
@@ -116,52 +133,9 @@ def newest_header(folder: Location) -> dict[str, Any] | None:
 def newest_header_among(paths: dict[int, Location]) -> dict[str, Any] | None:
     """`newest_header`, for a caller that has the result of `checkpoints` already."""
     for path in reversed(paths.values()):
-        if header := files.read_header(path):
+        if header := archives.read_header(path):
             return header
     return None
-
-
-class LoadedCheckpoint(NamedTuple):
-    path: Location
-    saved: dict[str, Any]
-
-
-def read_newest_usable(
-    steps_and_paths: Sequence[tuple[int, Location]],
-    is_finite: Callable[[dict[str, Any]], bool],
-    run_folders: RunFolders,
-) -> LoadedCheckpoint:
-    """Read the newest checkpoint that is intact and finite, or else the newest that is intact.
-
-    Those that were skipped are marked as unusable in `run_folders`. All ranks must call this.
-    """
-    non_finite: list[Location] = []
-    for step, path in sorted(steps_and_paths, key=lambda pair: pair[0], reverse=True):
-        try:
-            saved = files.read_on_all_ranks(path)
-        except files.DamagedFile as error:
-            warn(f"{error}; trying the checkpoint before it")
-        else:
-            if is_finite(saved):
-                if non_finite:
-                    names = ", ".join(skipped.name for skipped in non_finite)
-                    warn(f"weights or statistics are not finite in {names}; resuming from {path}")
-                return LoadedCheckpoint(path, saved)
-            non_finite.append(path)
-            del saved  # Free its memory before the next one is read.
-        run_folders.get(path.parent).info_by_step[step] = _UNUSABLE
-
-    paths = [path for _, path in steps_and_paths]
-    where = " and ".join(unique(str(path.parent) for path in paths))
-    if not non_finite:
-        names = ", ".join(path.name for path in paths)
-        raise files.DamagedFile(
-            f"every checkpoint in {where} is damaged: {names}. "
-            "Restore one from a backup, or move them away to start afresh"
-        )
-    newest = non_finite[0]
-    warn(f"no checkpoint in {where} is finite; resuming from the newest, {newest.name}")
-    return LoadedCheckpoint(newest, files.read_on_all_ranks(newest))
 
 
 # Which checkpoints to keep
@@ -186,7 +160,7 @@ class CheckpointInfo(NamedTuple):
         )
 
 
-_UNUSABLE = CheckpointInfo()
+UNUSABLE = CheckpointInfo()
 
 
 def roll_back_candidates(
@@ -266,10 +240,8 @@ class CheckpointFolder:
             if step > last:
                 break
             if step not in self.info_by_step:
-                header = files.read_header(path)
-                self.info_by_step[step] = (
-                    CheckpointInfo.from_header(header) if header else _UNUSABLE
-                )
+                header = archives.read_header(path)
+                self.info_by_step[step] = CheckpointInfo.from_header(header) if header else UNUSABLE
             entry = self.info_by_step[step]
             if step in self.milestones:
                 entry = entry._replace(milestone=True)
@@ -321,7 +293,7 @@ def _remove_leftovers(folder: Location) -> None:
     """Remove what a killed run has left: half-written files, and shards without their file."""
     names = set(stores.list_names(folder))
     for name in names:
-        owner = shard_files.owner_of(name)
+        owner = owner_of(name)
         if name.startswith(".") and name.endswith(TEMPORARY_SUFFIX):
             (folder / name).unlink(missing_ok=True)
         elif owner is not None and owner not in names:

@@ -13,6 +13,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from fnhooks.engine.messages import warn
 
 _LOCK_FILE = ".fnhooks-lock"
@@ -27,7 +29,7 @@ def locked(folder: Path) -> Iterator[None]:
         return
     lock_file = folder / _LOCK_FILE
     # There are two locks. The one on the folder still holds if someone deletes the lock file, and
-    # the one on the file is seen by other machines.
+    # the one on the file is seen by other machines. A `FileLock` could not lock the folder.
     with _flocked(folder, os.O_RDONLY, folder):
         while True:
             with _flocked(lock_file, os.O_RDWR | os.O_CREAT, folder) as descriptor:
@@ -47,23 +49,25 @@ def is_locked(folder: Path) -> bool | None:
     import fcntl
 
     lock_file = folder / _LOCK_FILE
-    descriptor = None
     try:
-        path = lock_file if lock_file.exists() else folder
-        descriptor = os.open(path, os.O_RDONLY)
-        return not _try_lock(descriptor, fcntl.LOCK_SH)
+        descriptor = os.open(lock_file if lock_file.exists() else folder, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        # filelock has only exclusive locks, for which NFS wants the right to write.
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
     except OSError:
         return None
     finally:
-        if descriptor is not None:
-            os.close(descriptor)
+        os.close(descriptor)
+    return False
 
 
 @contextlib.contextmanager
 def _flocked(path: Path, open_flags: int, folder: Path) -> Iterator[int]:
     """Open and lock `path`, which is the folder or its lock file, and give its descriptor."""
-    import fcntl
-
     descriptor = os.open(path, open_flags, 0o666)
     _open_descriptors.add(descriptor)
     try:
@@ -80,28 +84,16 @@ def _flocked(path: Path, open_flags: int, folder: Path) -> Iterator[int]:
         if descriptor in _open_descriptors:  # A forked child has closed it already.
             _open_descriptors.remove(descriptor)
             with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child may not have closed its copy yet.
+                filelock.unlock_descriptor(descriptor)  # A child may still have its copy.
             os.close(descriptor)
 
 
 def _lock_or_raise(descriptor: int, folder: Path) -> None:
-    import fcntl
-
-    if _try_lock(descriptor, fcntl.LOCK_EX):
+    if filelock.lock_descriptor(descriptor, blocking=False):
         return
     time.sleep(0.1)  # `is_locked` in another process takes the lock for a moment.
-    if not _try_lock(descriptor, fcntl.LOCK_EX):
+    if not filelock.lock_descriptor(descriptor, blocking=False):
         raise RuntimeError(f"another live run is using {folder}; stop it, or choose another folder")
-
-
-def _try_lock(descriptor: int, mode: int) -> bool:
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
 
 
 def _close_inherited_descriptors() -> None:

@@ -3,23 +3,38 @@
 No rank should need the memory for a whole sharded tensor. So reading a file gives only a `Shard`
 placeholder for each. Once the live tensor is known, `read_and_place` reads just the part that this
 rank needs, even if the model is now sharded in another way, or not at all.
+
+Rank 0 writes a checkpoint, but some values exist only on other ranks. All ranks write those into
+a folder beside the checkpoint first:
+
+    checkpoint-000000100.pt
+    checkpoint-000000100.pt.3fa85f64.shards/
+        .metadata, __0_0.distcp, __1_0.distcp    The sharded tensors.
+        own-1.pt                                 Large values in which rank 1 differs from rank 0.
+
+The checkpoint stores a listing of that folder: `{"token": "3fa85f64", "files": {name: checksum}}`.
+Each save draws a new token, so that a file that is being replaced keeps its shards until the end.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import re
 import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from toolz import merge
 
-from fnhooks.checkpoints.storage import stores
+from fnhooks.checkpoints.storage import archives, folders, stores
+from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import ranks
 from fnhooks.extras import stateful
 from fnhooks.wrappers import distributed, serialization
@@ -57,7 +72,7 @@ class Shard(NamedTuple):
     dtype: torch.dtype
 
 
-def save(tensors: dict[str, Any], folder: Path) -> None:
+def _save_tensors(tensors: dict[str, Any], folder: Path) -> None:
     """Write this rank's shards of the tensors. All ranks must call this."""
     if ranks.world().alone:
         raise RuntimeError("a sharded model is saved by all ranks; take this out of main_process")
@@ -168,3 +183,99 @@ def _distributed_checkpoint() -> Iterator[Any]:
         # This is no `Exception`, and it hides the cause, such as a full disk.
         cause, _ = next(iter(error.failures.values()))
         raise cause from None
+
+
+Listing: TypeAlias = dict[str, Any]
+
+EMPTY_LISTING: Listing = {"token": "", "files": {}}
+
+
+def rank_file_name(rank: int) -> str:
+    return f"own-{rank}.pt"
+
+
+class _ToWrite(NamedTuple):
+    """What one rank has for the folder."""
+
+    has_sharded: bool
+    has_rank_values: bool
+
+
+def write_if_needed(
+    path: Location, sharded: dict[str, Any], rank_values: list[Any]
+) -> Listing | None:
+    """Write the folder for the file at `path`, and return its listing. All ranks must call this.
+
+    If no rank has sharded tensors or values of its own, there is no folder and no listing.
+    """
+    by_rank = ranks.gather(_ToWrite(bool(sharded), bool(rank_values)), "what is sharded")
+    any_sharded = any(rank.has_sharded for rank in by_rank)
+    any_rank_values = any(rank.has_rank_values for rank in by_rank)
+    if not (any_sharded or any_rank_values):
+        return None
+
+    token = ranks.broadcast(os.urandom(4).hex(), "a name for the shards")
+    folder = folders.shard_folder_path(path, token)
+    try:
+        with stores.staged(folder) as local_folder:
+            local_folder.mkdir(parents=True, exist_ok=True)
+            if rank_values:
+                rank_file = local_folder / rank_file_name(ranks.world().rank)
+                stores.write_atomically(rank_file, functools.partial(archives.save, rank_values))
+            ranks.barrier("each rank's own values")
+            if any_sharded:  # A rank that has no sharded tensor must take part too.
+                _save_tensors(sharded, local_folder)
+            checksums = _checksums(local_folder, is_shared=local_folder == folder)
+        checksums_by_rank = ranks.gather(checksums, "checksums")
+    except BaseException:
+        with contextlib.suppress(OSError):
+            stores.remove_tree(folder)
+        raise
+    return {"token": token, "files": merge(*checksums_by_rank)}
+
+
+def _checksums(local_folder: Path, is_shared: bool) -> dict[str, int]:
+    """This rank's part of the checksums. For an object store, each rank has its own folder."""
+    names = sorted(os.listdir(local_folder))
+    if is_shared:
+        names = _assigned_to_this_rank(names)
+    return {name: archives.checksum(local_folder / name) for name in names}
+
+
+def copy_folders(source: Location, target: Location) -> None:
+    """Copy the shards of the file `source`, so that they belong to the file `target`."""
+    for token, folder in folders.shard_folders(source).items():
+        for name in stores.list_names(folder):
+            stores.copy(folder / name, folders.shard_folder_path(target, token) / name)
+
+
+def locate(path: Location, listing: Listing) -> ShardFolder:
+    """Find the folder that the listing in the file at `path` describes."""
+    folder = folders.shard_folder_path(path, listing["token"])
+    if listing["files"] and not folder.exists():
+        # `path` may be a link to a file that was moved together with its shards.
+        folder = folders.shard_folder_path(path.resolve(), listing["token"])
+    return ShardFolder(folder)
+
+
+def first_damaged(folder: ShardFolder, listing: Listing) -> Location | None:
+    """Check this rank's part of the files, and return the first that is missing or has changed."""
+    checksums = listing["files"]
+    for name in _assigned_to_this_rank(checksums):
+        file = folder.location / Path(name).name
+        if not file.is_file():
+            return file
+        if archives.checksum(folder.fetch(file.name)) != checksums[name]:
+            return file
+    return None
+
+
+def _assigned_to_this_rank(names: Iterable[str]) -> list[str]:
+    """Divide the files among the ranks. As far as possible, a rank gets those that it wrote."""
+    world = ranks.world()
+    return [name for name in names if _writer_rank(name) % world.size == world.rank]
+
+
+def _writer_rank(name: str) -> int:
+    number = re.search(r"\d+", name)
+    return int(number[0]) if number else 0

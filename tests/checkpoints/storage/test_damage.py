@@ -8,10 +8,10 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from support import count_up, counter_state, load, noting, run, saved_steps
+from support import count_up, counter_state, finish, load, noting, run, saved_steps, start
 
 import fnhooks as fh
-from fnhooks.checkpoints.storage import files, folders, stores
+from fnhooks.checkpoints.storage import archives, files, folders, stores
 
 
 def count(hook, steps, **options):
@@ -48,7 +48,7 @@ def test_a_damaged_file_is_never_loaded_and_its_header_is_right_or_absent(folder
     whole = path(1).read_bytes()
     location = stores.location("path", f"{folder}/copy.pt")
     request.addfinalizer(location.unlink)
-    header = files.read_header(path(1))
+    header = archives.read_header(path(1))
     directory = whole.index(b"PK\x01\x02")
     chance = random.Random(0)
     places = [
@@ -61,7 +61,7 @@ def test_a_damaged_file_is_never_loaded_and_its_header_is_right_or_absent(folder
         for damaged in damaged_at(whole, place, chance.randrange(8)):
             with fsspec.open(f"{folder}/copy.pt", "wb") as file:
                 file.write(damaged)
-            found = files.read_header(location)
+            found = archives.read_header(location)
             assert found is None or (found["run_id"], found["step"]) == (header["run_id"], 1)
             with pytest.raises(fh.DamagedFile):
                 files.read(location)
@@ -115,7 +115,7 @@ def test_a_file_that_was_saved_again_is_checked_too():
     count(fh.checkpoint("a"), 1)
     torch.save(load(path(1)), path(1))
     flip_directory_offset(path(1))
-    assert files.is_damaged(path(1))
+    assert archives.is_damaged(path(1))
 
 
 def test_torch_never_runs_a_damaged_pickle():
@@ -160,7 +160,7 @@ class FailingDisk:
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.EINVAL])
-@pytest.mark.parametrize("read", [files.read_header, files._load])
+@pytest.mark.parametrize("read", [archives.read_header, files._load])
 def test_a_failed_read_is_not_taken_for_damage(read, code):
     count(fh.checkpoint("a"), 1)
     for failing_read in range(1, 30):
@@ -171,3 +171,14 @@ def test_a_failed_read_is_not_taken_for_damage(read, code):
             assert error.errno == code
         else:
             assert saved["step"] == 1
+
+
+def test_a_folder_is_listed_and_its_headers_are_read_without_torch():
+    run(fh.checkpoint("a"), 2)
+    code = """
+import sys
+from fnhooks.checkpoints.storage import folders, locks, stores
+folder = stores.location("folder", "a")
+print(folders.newest_header(folder)["step"], locks.is_locked(folder), "torch" in sys.modules)
+"""
+    assert finish(start("-c", code))[0].split() == ["2", "False", "False"]

@@ -13,7 +13,7 @@ from torch.utils.serialization import config
 
 import fnhooks as fh
 from fnhooks.__main__ import main
-from fnhooks.checkpoints.storage import files, trailer
+from fnhooks.checkpoints.storage import archives, files
 from fnhooks.wrappers import serialization
 
 SETTINGS = [
@@ -82,11 +82,11 @@ def test_a_file_without_the_checksums_of_zip_is_read_and_its_trailer_finds_damag
     saved = load(path)
     with config.patch({"save.compute_crc32": False}):
         torch.save(saved, path)
-    assert files.read_header(path)["step"] == files.read(path)["step"] == 8
-    path.write_bytes(path.read_bytes()[:-2] + trailer._trailer(trailer.checksum(path)))
-    assert files.read_header(path)["step"] == files.read(path)["step"] == 8
+    assert archives.read_header(path)["step"] == files.read(path)["step"] == 8
+    path.write_bytes(path.read_bytes()[:-2] + archives._trailer(archives.checksum(path)))
+    assert archives.read_header(path)["step"] == files.read(path)["step"] == 8
     path.write_bytes(path.read_bytes().replace(b"max_steps", b"max_stepz"))
-    assert files.read_header(path) is None
+    assert archives.read_header(path) is None
     with pytest.raises(fh.DamagedFile):
         files.read(path)
 
