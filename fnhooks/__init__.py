@@ -16,10 +16,9 @@ _NAMES_BY_MODULE = {
         "main_process on once_reached stop_if tap when"
     ),
     "control.commands": ("run_command"),
-    "control.shell": ("debug_shell"),
+    "control.debugging": ("debug_shell watchdog"),
     "control.signals": ("pause_on_signal"),
     "control.stops": ("CancelToken pause_after stop_on_cancel stop_on_file"),
-    "control.watchdog": ("watchdog"),
     "data.feed": ("Group"),
     "data.live": ("live"),
     "data.resume_status": ("InexactResume"),
@@ -72,10 +71,9 @@ if TYPE_CHECKING:
         when,
     )
     from fnhooks.control.commands import run_command
-    from fnhooks.control.shell import debug_shell
+    from fnhooks.control.debugging import debug_shell, watchdog
     from fnhooks.control.signals import pause_on_signal
     from fnhooks.control.stops import CancelToken, pause_after, stop_on_cancel, stop_on_file
-    from fnhooks.control.watchdog import watchdog
     from fnhooks.data.feed import Group
     from fnhooks.data.live import live
     from fnhooks.data.resume_status import InexactResume

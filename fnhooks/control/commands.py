@@ -8,12 +8,12 @@ import signal
 import string
 import subprocess
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fnhooks.combinators import declare
 from fnhooks.engine import arguments, ranks
-from fnhooks.engine.messages import logger
+from fnhooks.engine.scope import warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
 from fnhooks.training import metrics
@@ -22,19 +22,11 @@ from fnhooks.training import metrics
 _FAILURES = (OSError, LookupError, ValueError, TypeError, subprocess.SubprocessError)
 
 
-class _Piece(NamedTuple):
-    """A part of one argument. "loss-{loss:.1f}" is one piece: `("loss-", "loss", ".1f")`."""
-
-    text: str
-    field_name: str | None  # None if no value follows the text.
-    format_spec: str
-
-
 @factory
 def run_command(
     command: str | Sequence[arguments.PathLike], *, timeout_seconds: float = 60.0
 ) -> Hook:
-    """Run a program on rank 0 and wait for it. A failure is logged, and training goes on.
+    """Run a program on rank 0 and wait for it. A failure warns, and training goes on.
 
     The program runs before that step's checkpoint is written; to act on the file, use `on_saved`.
     The hook waits for the device, to read the metrics.
@@ -52,17 +44,19 @@ def run_command(
         ['loss-0.5-at-1']
     """
     timeout_seconds = arguments.positive("timeout_seconds", timeout_seconds)
-    templates = _parse_command(command)
+    words = _checked_words(command)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
         if not ranks.is_main():
             return state, False
         values = {**state.metrics, "step": step, "epoch": state.epoch}
         try:
-            argv = [_fill_in(template, values) for template in templates]
+            argv = [_Filler().vformat(word, (), values) for word in words]
             _execute(argv, timeout_seconds)
         except _FAILURES as error:
-            logger.warning("fnhooks: the command %r failed at step %d: %s", command, step, error)
+            warn_once(
+                (hook, type(error)), f"the command {command!r} failed at step {step}: {error}"
+            )
         return state, False
 
     # We do not declare `stops=False`, so the ranks must agree on stopping after this hook. That
@@ -70,43 +64,32 @@ def run_command(
     return declare(hook)
 
 
-def _parse_command(command: str | Sequence[arguments.PathLike]) -> list[list[_Piece]]:
-    """A template for the program's name, and one for each of its arguments."""
+class _Filler(string.Formatter):
+    """Fills in whole names. `str.format` would read the dots and brackets in them as code."""
+
+    def get_field(self, name: str, args: object, values: Mapping[str, Any]) -> tuple[Any, str]:
+        if name not in values:
+            raise metrics.MissingMetric(name, sorted(values))
+        number = arguments.as_scalar(values[name])
+        return (values[name] if number is None else number), name
+
+
+def _checked_words(command: str | Sequence[arguments.PathLike]) -> list[str]:
+    """The program's name and its arguments, with their fields still to be filled in."""
     try:
-        if isinstance(command, str):
-            words = shlex.split(command)
-        else:
-            words = [os.fspath(word) for word in command]
-        templates = [_parse_word(word) for word in words]
+        words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
+        fields = [_field_names(word) for word in words]
     except TypeError:
         raise TypeError(f"command must be a string or a list of strings, got {command!r}") from None
     except ValueError as error:
         raise ValueError(f"command must be well formed ({error}), got {command!r}") from None
-    if not templates or any(piece.field_name is not None for piece in templates[0]):
+    if not words or fields[0]:
         raise ValueError(f"command must begin with a program's fixed name, got {command!r}")
-    return templates
+    return words
 
 
-def _parse_word(word: str) -> list[_Piece]:
-    return [
-        _Piece(text, field_name, format_spec or "")
-        for text, field_name, format_spec, _ in string.Formatter().parse(word)
-    ]
-
-
-def _fill_in(template: list[_Piece], values: dict[str, Any]) -> str:
-    # `str.format` would read the dots and brackets in a metric's name as code.
-    word = ""
-    for piece in template:
-        word += piece.text
-        if piece.field_name is None:
-            continue
-        if piece.field_name not in values:
-            raise metrics.MissingMetric(piece.field_name, sorted(values))
-        value = values[piece.field_name]
-        number = arguments.as_scalar(value)
-        word += format(value if number is None else number, piece.format_spec)
-    return word
+def _field_names(word: str) -> list[str]:
+    return [name for _, name, _, _ in _Filler().parse(word) if name is not None]
 
 
 def _execute(argv: list[str], timeout_seconds: float) -> None:

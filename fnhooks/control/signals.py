@@ -74,10 +74,9 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
 def _checked_signal(number: Any) -> signal.Signals:
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"each of signals must be a signal such as signal.SIGTERM, got {number!r}")
-    by_number = {int(member): member for member in signal.Signals}
-    if number not in by_number or by_number[number].name in ("SIGKILL", "SIGSTOP"):
+    if number not in list(signal.Signals) or signal.Signals(number).name in ("SIGKILL", "SIGSTOP"):
         raise ValueError(f"each of signals must be one that can be caught, got {number!r}")
-    return by_number[number]
+    return signal.Signals(number)
 
 
 class _SignalPause:
@@ -123,8 +122,14 @@ class _SignalPause:
     @contextlib.contextmanager
     def handling_signals(self) -> Iterator[None]:
         """Note the signals during the block, and raise the first of them again after it."""
-        with _recording_signals(self.owned, self.received), _owning(self.owned, self.run):
-            yield
+        claimed = self.owned - _owners.keys()  # Another hook of this run may have claimed some.
+        _owners.update(dict.fromkeys(claimed, self.run))
+        try:
+            with _recording_signals(self.owned, self.received):
+                yield
+        finally:
+            for number in claimed:
+                del _owners[number]
         # A rank that has paused for another rank's signal must not look finished either.
         for number in self.owned:
             if self.scope.state.stop_reason == _stop_reason(number):
@@ -139,17 +144,6 @@ def _stop_reason(number: signal.Signals) -> str:
 
 def _has_default_handler(number: signal.Signals) -> bool:
     return signal.getsignal(number) == signal.SIG_DFL
-
-
-@contextlib.contextmanager
-def _owning(signals: set[signal.Signals], run: Scope | None) -> Iterator[None]:
-    unowned = signals - _owners.keys()  # Another hook of the same run may have claimed some.
-    _owners.update(dict.fromkeys(unowned, run))
-    try:
-        yield
-    finally:
-        for number in unowned:
-            del _owners[number]
 
 
 @contextlib.contextmanager

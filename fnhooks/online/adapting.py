@@ -106,14 +106,6 @@ def detect_shift(
     return declare(detector.hook, key=detector.key, together=True)
 
 
-class _WindowSums(NamedTuple):
-    """One rank's part of a window."""
-
-    total: float
-    finite_count: float
-    has_metric: bool
-
-
 @attrs.frozen
 class _Detector:
     """The settings of a `detect_shift`. Its methods change a copy of the memory in place."""
@@ -175,17 +167,14 @@ class _Detector:
     def _close_window(self, memory: _DetectorMemory, state: State) -> float | None:
         """Empty the window. Returns its mean over all ranks, or None if no value was finite."""
         on_host = to_host({"total": memory["total"], "finite": memory["finite"]})
-        sums = _WindowSums(on_host["total"], on_host["finite"], self.metric in state.metrics)
-        by_rank = gather(sums, self.key)
-        if not any(rank.has_metric for rank in by_rank):
+        own = (on_host["total"], on_host["finite"], self.metric in state.metrics)
+        totals, finite_counts, has_metric = zip(*gather(own, self.key), strict=True)
+        if not any(has_metric):
             raise MissingMetric(self.metric, sorted(state.metrics))
-        memory["steps"] = 0
-        memory["total"] = 0.0
-        memory["finite"] = 0
-        finite_count = sum(rank.finite_count for rank in by_rank)
-        if finite_count == 0:
+        memory.update({"steps": 0, "total": 0.0, "finite": 0})
+        if not any(finite_counts):
             return None
-        return sum(rank.total for rank in by_rank) / finite_count
+        return float(sum(totals) / sum(finite_counts))
 
     def _compare_with_baseline(
         self, memory: _DetectorMemory, level: float, step: int
@@ -408,18 +397,12 @@ def _set_rates(state: State, lr: float) -> None:
     groups = []
     for optimizer in chosen_optimizers(state, None).values():
         groups.extend(optimizer.param_groups)
-    reference_rate = _first_nonzero_base_rate(groups)
+    nonzero_rates = filter(None, map(optim.base_rate, groups))
+    reference_rate = next(nonzero_rates, 1.0)
     with optim.unscaled_rates(groups):
         for group in groups:
             proportion = optim.base_rate(group) / reference_rate
             optim.set_group_value(group, "lr", lr * proportion)
-
-
-def _first_nonzero_base_rate(groups: list[Any]) -> Any:
-    for group in groups:
-        if rate := optim.base_rate(group):
-            return rate
-    return 1.0
 
 
 def _checked_pair(name: str, value: Any, check: Callable[[str, Any], float]) -> tuple[float, float]:

@@ -6,7 +6,6 @@ resumes. It can write every step's time to a file too, for a plot of the latency
 
 from __future__ import annotations
 
-import contextlib
 import math
 import struct
 from collections.abc import Iterator
@@ -47,12 +46,42 @@ def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int =
     frames = arguments.integer("frames_per_step", frames_per_step)
 
     def open(scope: Scope) -> Iterator[Hook]:
-        meter = _FrameMeter(frames, file if scope.is_main else None)
-        scope.on_start(meter.on_start)
-        scope.on_step(meter.on_step)
-        scope.on_stop(meter.on_stop)
-        with contextlib.closing(meter):
+        times_file: _TimesFile | None = None
+        last_elapsed = 0.0  # `timing.elapsed` at the previous step.
+
+        def on_start(state: State) -> State:
+            nonlocal times_file, last_elapsed
+            last_elapsed = state.timing.elapsed
+            totals = _Totals(*state.memory.get(_MEMORY_KEY, ()))
+            if file and scope.is_main:
+                times_file = _TimesFile(file, steps_done=totals.steps)
+            return state.remember(_MEMORY_KEY, tuple(totals))
+
+        def on_step(state: State, metrics: object) -> State:
+            nonlocal last_elapsed
+            seconds = max(state.timing.elapsed - last_elapsed, 1e-9)  # We divide by it.
+            last_elapsed = state.timing.elapsed
+            if times_file:
+                times_file.append(seconds)
+            totals = _Totals(*state.memory[_MEMORY_KEY]).with_step(frames, seconds)
+            return state.remember(_MEMORY_KEY, tuple(totals))
+
+        def on_stop(state: State) -> State:
+            totals = _Totals(*state.memory[_MEMORY_KEY])
+            if totals.steps == 0:
+                return state
+            fps = totals.steps * frames / totals.seconds
+            fps_std = math.sqrt(totals.squared_deviations / totals.steps)
+            return state.record({FPS: fps, FPS_STD: fps_std})
+
+        scope.on_start(on_start)
+        scope.on_step(on_step)
+        scope.on_stop(on_stop)
+        try:
             yield no_op
+        finally:
+            if times_file:
+                times_file.close()
 
     return declare(managed(open), key=_MEMORY_KEY, stops=False)
 
@@ -72,43 +101,6 @@ class _Totals(NamedTuple):
         mean_rate = self.mean_rate + (rate - self.mean_rate) / steps
         squared_deviations = self.squared_deviations + (rate - self.mean_rate) * (rate - mean_rate)
         return _Totals(steps, self.seconds + seconds, mean_rate, squared_deviations)
-
-
-class _FrameMeter:
-    """The callbacks of `frame_rate` in one run."""
-
-    def __init__(self, frames_per_step: int, path: Path | None) -> None:
-        self.frames_per_step = frames_per_step
-        self.path = path
-        self.times_file: _TimesFile | None = None
-        self.last_elapsed = 0.0  # `timing.elapsed` at the previous step.
-
-    def on_start(self, state: State) -> State:
-        self.last_elapsed = state.timing.elapsed
-        totals = _Totals(*state.memory.get(_MEMORY_KEY, ()))
-        if self.path:
-            self.times_file = _TimesFile(self.path, steps_done=totals.steps)
-        return state.remember(_MEMORY_KEY, tuple(totals))
-
-    def on_step(self, state: State, metrics: object) -> State:
-        seconds = max(state.timing.elapsed - self.last_elapsed, 1e-9)  # We divide by it.
-        self.last_elapsed = state.timing.elapsed
-        if self.times_file:
-            self.times_file.append(seconds)
-        totals = _Totals(*state.memory[_MEMORY_KEY]).with_step(self.frames_per_step, seconds)
-        return state.remember(_MEMORY_KEY, tuple(totals))
-
-    def on_stop(self, state: State) -> State:
-        totals = _Totals(*state.memory[_MEMORY_KEY])
-        if totals.steps == 0:
-            return state
-        fps = totals.steps * self.frames_per_step / totals.seconds
-        fps_std = math.sqrt(totals.squared_deviations / totals.steps)
-        return state.record({FPS: fps, FPS_STD: fps_std})
-
-    def close(self) -> None:
-        if self.times_file:
-            self.times_file.close()
 
 
 class _TimesFile:

@@ -18,8 +18,7 @@ from typing import Any
 import attrs
 
 from fnhooks.engine import arguments
-from fnhooks.engine.messages import describe
-from fnhooks.engine.messages import redacted
+from fnhooks.engine.messages import describe, redacted
 
 _ABSENT = "(absent)"
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

@@ -16,40 +16,36 @@ import contextlib
 import datetime
 import json
 import platform
+import re
+import subprocess
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from fnhooks.training import metrics
-from fnhooks.engine import arguments
-from fnhooks.engine import notes
-from fnhooks.engine.kinds import is_scalar
-from fnhooks.engine.messages import describe
 from fnhooks import __version__
-from fnhooks.combinators import chain, declare
-from fnhooks.runs import commits
-from fnhooks.runs import configs
-from fnhooks.engine.scope import Scope
-from fnhooks.engine.scope import managed
-from fnhooks.state import Hook, State, expected_steps
-from fnhooks.checkpoints.storage import folders
-from fnhooks.checkpoints.storage import stores
-from fnhooks.checkpoints.storage.stores import Location
-from fnhooks.engine.spec import factory
-from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.saving import Saves
-from fnhooks.engine.scope import warn_once
-from fnhooks.engine.scope import advise_once
+from fnhooks.checkpoints.storage import folders, stores
+from fnhooks.checkpoints.storage.folders import RunFolders
+from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.combinators import chain, declare
 from fnhooks.data.resume_status import ResumeStatus
+from fnhooks.engine import arguments, notes
+from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.messages import describe, logger, warn
+from fnhooks.engine.scope import Scope, managed, warn_once
+from fnhooks.engine.spec import factory
+from fnhooks.runs import configs
+from fnhooks.runs.sweeps import RECORD_NAME, mark_as_killed, read_record
+from fnhooks.state import Hook, State, expected_steps
+from fnhooks.training import metrics
 
-RECORD_NAME = "run.json"
-
-# The keys without which a file is no record, with their types.
-_REQUIRED_KEYS = {"status": str, "step": int, "best": dict, "config": dict | None, "attempts": list}
 _MAX_ERROR_LENGTH = 2000
+_GIT_TIMEOUT_SECONDS = 10
 
 
 @factory
@@ -94,20 +90,6 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
     return declare(managed(open, key=f"run_record:{stores.identity(path)}"), stops=False)
 
 
-def read_record(path: Location) -> dict[str, Any]:
-    """Read a `run.json`. Raises `ValueError` for a file that is no record."""
-    with path.open("rb") as file:
-        content = json.loads(file.read())
-    record: dict[str, Any] = content if isinstance(content, dict) else {}
-    for key, expected_type in _REQUIRED_KEYS.items():
-        if key not in record or not isinstance(record[key], expected_type):
-            raise ValueError(f"its {key!r} is missing, or has the wrong type")
-    entries = [*record["attempts"], *record["best"].values()]
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise ValueError("its 'attempts' and 'best' must hold objects")
-    return record
-
-
 class _Recorder:
     """Writes the record during one attempt, on rank 0."""
 
@@ -124,7 +106,7 @@ class _Recorder:
             "status": "running",
             "error": None,
             "versions": _versions(),
-            "git": commits.current_commit(),
+            "git": _current_commit(),
         }
 
     @contextlib.contextmanager
@@ -211,9 +193,7 @@ class _Recorder:
         """What this run's earlier attempts have recorded, or an empty dict. It is read once."""
         if self._cached_earlier_record is None:
             record = self._read_or_set_aside()
-            for attempt in record.get("attempts", ()):
-                if attempt.get("status") == "running":
-                    attempt["status"] = "killed"
+            mark_as_killed(record.get("attempts", ()))
             self._cached_earlier_record = record
         return self._cached_earlier_record
 
@@ -223,17 +203,16 @@ class _Recorder:
             return {}
         try:
             record = read_record(self._path)
-        except ValueError:
-            record = None
+        except ValueError as error:
+            kept = folders.rename_to_numbered(self._path)
+            warn(f"{self._path} is no record of a run in UTF-8, and is now {kept.name}: {error}")
+            return {}
         if record is None or not self._is_of_this_run(record):
             folders.set_aside(self._path)
             return {}
         if self._begins_again_with_other_config(record):
             kept = folders.rename_to_numbered(self._path)
-            advise_once(
-                self,
-                f"the run begins again with another config, so {self._path} is now {kept.name}",
-            )
+            logger.info("fnhooks: the config is another, so the old record is now %s", kept)
             return {}
         return record
 
@@ -360,3 +339,25 @@ def _versions() -> dict[str, str]:
         "torch": str(torch.__version__),
         "fnhooks": __version__,
     }
+
+
+def _current_commit() -> dict[str, Any] | None:
+    """The script's `commit`, and whether tracked files are `dirty`. None if git gives no answer."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    # For an installed program, such as pytest, the user's code is in the current folder.
+    is_own_script = script.is_file() and not script.is_relative_to(sys.prefix)
+    try:
+        status = subprocess.check_output(
+            ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"],
+            cwd=script.resolve().parent if is_own_script else None,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_GIT_TIMEOUT_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    head = re.match(rb"# branch\.oid ([0-9a-f]+)", status)
+    if head is None:  # Nothing has been committed yet.
+        return None
+    is_dirty = any(not line.startswith(b"#") for line in status.splitlines())
+    return {"commit": head[1].decode(), "dirty": is_dirty}

@@ -1,38 +1,63 @@
-"""Finding the runs under a folder, for `python -m fnhooks`. Nothing here writes."""
+"""Reading the runs under a folder. Nothing here writes.
+
+A run is read from its `run.json`. Only if there is none, or a checkpoint is newer, is the header of
+that checkpoint read. No weights are loaded.
+"""
 
 from __future__ import annotations
 
 import collections
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fnhooks.runs.record import RECORD_NAME
-from fnhooks.runs.summaries import summary
-from fnhooks.checkpoints.storage import folders
-from fnhooks.checkpoints.storage import stores
+from fnhooks.checkpoints.storage import folders, locks, stores
 from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.runs import configs
 
-# The names that lead from the folder that is searched to a folder under it.
-Parts: TypeAlias = tuple[str, ...]
-OnError: TypeAlias = Callable[[Exception], None]
+RECORD_NAME = "run.json"
+
+Run: TypeAlias = dict[str, Any]  # In the form of a `run.json`.
+Parts: TypeAlias = tuple[str, ...]  # The names that lead from the searched folder to one under it.
+
+# The keys without which a file is no record, with their types.
+_REQUIRED_KEYS = {"status": str, "step": int, "best": dict, "config": dict | None, "attempts": list}
+# Every run that is found has these keys, if only with None.
+_FIELDS = ("run_id", "step", "max_steps", "expected_steps", "stop_reason", "seconds", "config")
+_MAY_BE_RUNNING = ("running", "unknown")
 
 
-def find_runs(root: Location, on_error: OnError) -> dict[Parts, dict[str, Any]]:
-    """The summary of `root` if it is a run, and else those of the runs under it, sorted by path.
+def read_record(path: Location) -> Run | None:
+    """Read a `run.json`. Gives None if it is another tool's, and `ValueError` if it is damaged."""
+    with path.open("rb") as file:
+        record = json.loads(file.read().decode("utf-8-sig"))
+    is_ours = isinstance(record, dict) and ("attempts" in record or "best" in record)
+    if not is_ours:
+        return None
+    for key, expected_type in _REQUIRED_KEYS.items():
+        if key not in record or not isinstance(record[key], expected_type):
+            raise ValueError(f"its {key!r} is missing, or has the wrong type")
+    entries = [*record["attempts"], *record["best"].values()]
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("its 'attempts' and 'best' must hold objects")
+    return dict(record)
 
-    What cannot be read goes to `on_error`, and the search goes on.
+
+def find_runs(root: Location, errors: list[Exception]) -> dict[Parts, Run]:
+    """The run in `root`, or else the runs under it, sorted by path. Each has the key `files` too.
+
+    What cannot be read is added to `errors`, and the search goes on.
     """
-    runs: dict[Parts, dict[str, Any]] = {}
-    for parts, folder in _walk(root, on_error):
+    runs: dict[Parts, Run] = {}
+    for parts, folder in _walk(root, errors):
         try:
-            if not _holds_a_run(folder):
-                continue
-            run = summary(folder)
+            run = _run_in(folder)
         except (OSError, ValueError) as error:
-            on_error(error)
+            errors.append(error)
+            continue
+        if run is None:
             continue
         if not parts:
             return {parts: run}
@@ -41,7 +66,7 @@ def find_runs(root: Location, on_error: OnError) -> dict[Parts, dict[str, Any]]:
     return dict(sorted(runs.items()))
 
 
-def _walk(root: Location, on_error: OnError) -> Iterator[tuple[Parts, Location]]:
+def _walk(root: Location, errors: list[Exception]) -> Iterator[tuple[Parts, Location]]:
     """Yield `root` and each folder under it once. Links come last, so real names are preferred."""
     pending: collections.deque[tuple[Parts, Location]] = collections.deque([((), root)])
     # A link to a folder above the root would lead out of the sweep.
@@ -55,7 +80,7 @@ def _walk(root: Location, on_error: OnError) -> Iterator[tuple[Parts, Location]]
         try:
             names = _subfolder_names(folder)
         except OSError as error:
-            on_error(error)
+            errors.append(error)
             continue
         yield parts, folder
         for name in reversed(names):
@@ -73,34 +98,75 @@ def _subfolder_names(folder: Location) -> list[str]:
         names = [name for name in stores.list_names(folder) if os.path.isdir(folder / name)]
     else:
         names = folder.folder_names()
-    visible = [name for name in names if not name.startswith(".")]
-    return sorted(name for name in visible if folders.owner_of(name) is None)
+    return sorted(
+        name for name in names if not name.startswith(".") and folders.owner_of(name) is None
+    )
 
 
-def _holds_a_run(folder: Location) -> bool:
-    names = stores.list_names(folder)
-    if any(folders.step_in_name(folder / name) is not None for name in names):
-        return True
-    return RECORD_NAME in names and not _is_of_another_tool(folder / RECORD_NAME)
-
-
-def _is_of_another_tool(path: Location) -> bool:
-    """Other tools write a `run.json` too. One that is no JSON at all may be a damaged record."""
-    with path.open("rb") as file:
-        try:
-            content = json.loads(file.read())
-        except ValueError:
-            return False
-    is_ours = isinstance(content, dict) and ("attempts" in content or "best" in content)
-    return not is_ours
-
-
-def _is_part_of_outer_run(
-    run: dict[str, Any], parts: Parts, runs: dict[Parts, dict[str, Any]]
-) -> bool:
+def _is_part_of_outer_run(run: Run, parts: Parts, runs: dict[Parts, Run]) -> bool:
     """Whether the folder only holds checkpoints of a run that was found in a folder around it."""
     if RECORD_NAME in run["files"]:
         return False
     outer_folders = [parts[:length] for length in range(len(parts))]
-    outer_run_ids = [runs[outer]["run_id"] for outer in outer_folders if outer in runs]
-    return run["run_id"] in outer_run_ids
+    return any(runs[outer]["run_id"] == run["run_id"] for outer in outer_folders if outer in runs)
+
+
+def _run_in(folder: Location) -> Run | None:
+    file_names = sorted(name for name in stores.list_names(folder) if not name.startswith("."))
+    run = _read_run(folder, file_names)
+    if run and run["status"] in _MAY_BE_RUNNING and isinstance(folder, Path):
+        # A killed run cannot say so, but a live one holds the folder's lock.
+        is_locked = locks.is_locked(folder)  # None if that cannot be told.
+        if is_locked:
+            run["status"] = "running"
+        elif is_locked is False:
+            run = _read_run(folder, file_names) or run  # It may have ended just now.
+            mark_as_killed([run, *run["attempts"]])
+    return run and {**dict.fromkeys(_FIELDS), **run, "files": file_names}
+
+
+def mark_as_killed(runs_or_attempts: Iterable[dict[str, Any]]) -> None:
+    """Correct the status of those that never said how they stopped."""
+    for entry in runs_or_attempts:
+        if entry.get("status") in _MAY_BE_RUNNING:
+            entry["status"] = "killed"
+
+
+def _read_run(folder: Location, file_names: list[str]) -> Run | None:
+    """None if the folder has neither a record nor a checkpoint."""
+    record = None
+    problem = None
+    if RECORD_NAME in file_names:
+        try:
+            record = read_record(folder / RECORD_NAME)
+        except ValueError as error:
+            problem = f"its {RECORD_NAME} is no record of a run in UTF-8: {error}"
+    steps = folders.checkpoints(folder)
+    if record and (record["status"] == "running" or record["step"] >= max(steps, default=0)):
+        return record
+    header = folders.newest_header(folder) if steps else None
+    if header and (record is None or header["step"] > record["step"]):
+        return _from_checkpoint(header, record["attempts"] if record else [])
+    if record is None and (problem or steps):
+        cause = problem or f"it has no {RECORD_NAME} and no checkpoint that can be read"
+        raise ValueError(f"there is no run in {folder}: {cause}")
+    return record
+
+
+def _from_checkpoint(header: Mapping[str, Any], attempts: list[Any]) -> Run:
+    if not header["stop_reason"]:
+        status = "unknown"
+    elif header["paused"]:
+        status = "paused"
+    else:
+        status = "ended"
+    numbers = {
+        name: value for name, value in header["metrics"].items() if isinstance(value, int | float)
+    }
+    return {key: header.get(key) for key in _FIELDS} | {
+        "status": status,
+        "seconds": header["timing"]["elapsed"],
+        "best": configs.to_json_value(header["best"]),
+        "metrics": configs.to_json_value(numbers),
+        "attempts": attempts,
+    }

@@ -13,8 +13,7 @@ from fnhooks.testing.replays import replay
 from fnhooks.testing.resumes import check_resume
 
 if TYPE_CHECKING:
-    from fnhooks.testing.hook_laws import check_hook
-    from fnhooks.testing.schedule_laws import check_schedule
+    from fnhooks.testing.laws import check_hook, check_schedule
     from fnhooks.testing.strategies import metric_curves, schedules, states, steps, triggers
 
 __all__ = [
@@ -29,22 +28,11 @@ __all__ = [
     "triggers",
 ]
 
-# These modules import Hypothesis, so each is imported only when one of its names is asked for.
-_LAZY_MODULES = {
-    "check_hook": "hook_laws",
-    "check_schedule": "schedule_laws",
-    "metric_curves": "strategies",
-    "schedules": "strategies",
-    "states": "strategies",
-    "steps": "strategies",
-    "triggers": "strategies",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY_MODULES:
+    """The other names need Hypothesis, so they are imported only when one is asked for."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # If Hypothesis is missing, this error names the extra to install.
-    arguments.import_optional("hypothesis", "hypothesis")
-    module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
-    return getattr(module, name)
+    arguments.import_optional("hypothesis", "hypothesis")  # Its error names the extra to install.
+    module = "laws" if name.startswith("check_") else "strategies"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

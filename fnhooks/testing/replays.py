@@ -159,29 +159,17 @@ def _read_log(path: arguments.PathLike) -> _Log:
 def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
     """The columns in which `null` means "no value at this step". Elsewhere it means NaN.
 
-    A log that has been through a dataframe has every column in every line, with `null` in the
-    gaps. Only in such a log can `null` be either, and we warn of what we take it for.
+    A log that has been through a dataframe has every column in every line, with `null` in the gaps.
     """
     if not lines or any(line.keys() != lines[0].keys() for line in lines):
         return set()
     sparse = set()
-    guesses = []
     for name in lines[0]:
         nulls = [_is_null(line[name]) for line in lines]
-        no_value_after_a_null = nulls == sorted(nulls)  # False sorts before True.
-        if no_value_after_a_null:  # If there are nulls, the metric has diverged and stayed so.
-            continue
-        is_mostly_null = 2 * sum(nulls) >= len(nulls)
-        if is_mostly_null:
+        has_gaps = nulls != sorted(nulls)  # Nulls only at the end are a metric that has diverged.
+        if has_gaps and 2 * sum(nulls) >= len(nulls):
             sparse.add(name)
-            guesses.append(f"{name!r} as no value")
-        else:
-            guesses.append(f"{name!r} as NaN")
-    if guesses:
-        warn(
-            f"every row of {path} has every column, so null may be NaN or no value. replay reads a "
-            f"null in {', '.join(guesses)}; to decide yourself, pass the rows as mappings"
-        )
+            warn(f"replay reads a null in {name!r} as no value, since {path} has gaps there")
     return sparse
 
 

@@ -18,7 +18,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsInt
+from typing import Any, SupportsInt
 
 import attrs
 
@@ -27,9 +27,7 @@ from fnhooks.checkpoints.storage import files, folders, stores
 from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import logger, warn
-from fnhooks.online.frames import FPS, FPS_STD
-from fnhooks.state import has_ended
+from fnhooks.engine.messages import warn
 from fnhooks.testing import traces
 from fnhooks.wrappers import distributed, rng
 
@@ -37,12 +35,8 @@ Train = Callable[[fh.Hook, Path], object]
 
 _DEFAULT_STEPS = 20
 _LONGEST_EPOCH = 100  # By default, a run is lengthened to cross epochs of at most so many steps.
-_NO_EPOCHS_END = (
-    "check_resume reached no epoch's end, so what happens there is not checked; "
-    "give it less data, or more steps"
-)
 _REMEMBER = "keep it with state.remember(key, value), or in State(extras=...), as a SimpleNamespace"
-# For each kind of value in `_Watcher.traced_values`, what to do if it is the first to differ.
+# For each kind of value in a trace, what to do if it is the first to differ.
 _REMEDIES = {
     "batch": "The data keeps something that a resume cannot see, such as a count of passes or a "
     "shuffle in place. Work its order out in set_epoch(epoch), or give it a state_dict",
@@ -98,11 +92,11 @@ def check_resume(
         given_cuts = _checked_cuts(cuts, max_steps)
 
     with rng.preserved():
-        unbroken = _run_script(train, max_steps, expects_epoch_end=given_cuts is None)
+        unbroken = _run_script(train, max_steps)
         last_step = max(unbroken.trace, default=0)
         if last_step <= max(given_cuts or [1]):
             raise ValueError(f"train must run beyond the cuts, but it ended at step {last_step}")
-        for cut in given_cuts or _default_cuts(last_step, unbroken.epoch_ends()):
+        for cut in given_cuts or _default_cuts(last_step, unbroken.first_epoch_steps or last_step):
             _check_cut(train, max_steps, cut, unbroken.trace)
 
 
@@ -115,8 +109,7 @@ def _checked_cuts(cuts: Iterable[SupportsInt] | SupportsInt, max_steps: int) -> 
     return steps
 
 
-def _default_cuts(last_step: int, epoch_ends: list[int]) -> list[int]:
-    epoch_length = epoch_ends[0] if epoch_ends else last_step
+def _default_cuts(last_step: int, epoch_length: int) -> list[int]:
     mid_epoch = (epoch_length + 1) // 2
     cuts = (1, mid_epoch, epoch_length, epoch_length + mid_epoch)
     return sorted({min(cut, last_step - 1) for cut in cuts})  # A step must follow each cut.
@@ -164,63 +157,24 @@ def _collecting_resume_warnings() -> Iterator[list[str]]:
         yield collected
 
 
-class _Mismatch(NamedTuple):
-    """Where two traces first differ. The step comes first, so that `min` gives the earliest."""
-
-    step: int
-    kind: str
-    text: str
-
-
-def _first_mismatch_on_any_rank(expected: traces.Trace, actual: traces.Trace) -> _Mismatch | None:
-    on_this_rank = _first_mismatch(expected, actual)
+def _first_mismatch_on_any_rank(
+    expected: traces.Trace, actual: traces.Trace
+) -> traces.Difference | None:
+    on_this_rank = traces.first_difference(expected, actual)
     with ranks.use_world(distributed.world_for_new_run()):
         by_rank = ranks.gather(on_this_rank, "a difference")
     return min((mismatch for mismatch in by_rank if mismatch is not None), default=None)
 
 
-def _first_mismatch(expected: traces.Trace, actual: traces.Trace) -> _Mismatch | None:
-    for step in sorted(expected.keys() | actual.keys()):
-        if step not in expected or step not in actual:
-            return _Mismatch(step, "stop", "stop: only one of them takes this step")
-        difference = traces.first_difference(expected[step], actual[step])
-        if difference:
-            label = f"{difference.kind} {difference.name!r}" if difference.name else difference.kind
-            text = f"{label}: {difference.actual[:120]}, not {difference.expected[:120]}"
-            return _Mismatch(step, difference.kind, text)
-    return None
-
-
-@attrs.define
-class _Recording:
-    """What one whole run has done. If the run is cut, both calls of `train` add to it."""
-
-    trace: traces.Trace = attrs.Factory(dict)
-    epochs: dict[int, int] = attrs.Factory(dict)  # By step, the epoch that its batch belongs to.
-
-    def epoch_ends(self) -> list[int]:
-        """The steps that are followed by a step of a later epoch."""
-        return [
-            step for step, epoch in self.epochs.items() if self.epochs.get(step + 1, epoch) > epoch
-        ]
-
-
-def _run_script(
-    train: Train, max_steps: int | None, *, cut: int | None = None, expects_epoch_end: bool = False
-) -> _Recording:
+def _run_script(train: Train, max_steps: int | None, *, cut: int | None = None) -> _Watcher:
     """Make one whole run: in one call of `train`, or in two with a pause at the step `cut`."""
-    recording = _Recording()
+    trace: traces.Trace = {}
     with _folder_of_all_ranks() as folder:
         if cut is not None:
-            _Watcher(recording, folder, max_steps, pause_at=cut).run(train)
-        watcher = _Watcher(recording, folder, max_steps, must_resume=cut is not None)
+            _Watcher(trace, folder, max_steps, pause_at=cut).run(train)
+        watcher = _Watcher(trace, folder, max_steps, must_resume=cut is not None)
         watcher.run(train)
-        if expects_epoch_end and watcher.ended_in_first_epoch:
-            if max_steps is None:
-                warn(_NO_EPOCHS_END)
-            else:  # The user has chosen the length, so this is only worth a note.
-                logger.warning(_NO_EPOCHS_END)
-    return recording
+    return watcher
 
 
 @contextlib.contextmanager
@@ -238,7 +192,7 @@ def _folder_of_all_ranks() -> Iterator[Path]:
 class _Watcher:
     """The hook for one call of `train`. It records each step, and pauses or ends the run."""
 
-    recording: _Recording
+    trace: traces.Trace
     folder: Path
     max_steps: int | None
     pause_at: int | None = None
@@ -246,7 +200,7 @@ class _Watcher:
 
     scope: fh.Scope = attrs.field(init=False, repr=False)  # It is set while the run is open.
     has_started: bool = False
-    ended_in_first_epoch: bool = False
+    first_epoch_steps: int = 0
     seconds: float = 0.0
     # The checkpoint of the pause, with its path, from the pause until the run has closed.
     unwritten: tuple[stores.Location, files.PendingWrite] | None = None
@@ -262,7 +216,7 @@ class _Watcher:
         scope.set_clock(self.clock)
         scope.on_start(self.on_start)
         scope.on_step(self.record_epoch)
-        traces.record(scope, self.recording.trace, self.traced_values)
+        traces.record(scope, self.trace, self.causes)
         scope.on_stop(self.on_stop)
         scope.close_last(self.writing_checkpoint())
         yield self.hook
@@ -281,8 +235,8 @@ class _Watcher:
             raise ValueError("train must pass resume=folder to fit or running")
 
     def record_epoch(self, state: fh.State, metrics: object) -> None:
-        has_ended_epoch = state.epoch_step == 0  # Then `state.epoch` is already the next one.
-        self.recording.epochs[state.step] = state.epoch - 1 if has_ended_epoch else state.epoch
+        if (state.epoch, state.epoch_step) <= (1, 0):  # An epoch's last step begins the next one.
+            self.first_epoch_steps = state.step
 
     def hook(self, state: fh.State, step: int) -> tuple[fh.State, bool]:
         if step == self.pause_at:
@@ -290,31 +244,22 @@ class _Watcher:
         if step < (self.max_steps or _DEFAULT_STEPS):
             return state, False
         feed = feed_of(self.scope)
-        has_epochs = feed is not None and not feed.is_one_shot
-        if self.max_steps is None and has_epochs and _should_reach_third_epoch(state):
+        goes_by_epochs = self.max_steps is None and feed is not None and not feed.is_one_shot
+        if goes_by_epochs and _should_reach_third_epoch(state):
             return state, False
-        self.ended_in_first_epoch = has_epochs and state.epoch == 0
+        if goes_by_epochs and state.epoch == 0 and not self.must_resume:
+            warn(
+                "check_resume reached no epoch's end, so what happens there is not checked; "
+                "give it less data, or more steps"
+            )
         return state.evolve(stop_reason="check_resume"), True
 
-    def traced_values(self, state: fh.State) -> traces.Values:
-        """What is compared at each step. Causes come before their effects, to be reported first."""
-        generators = self.generator_hashes()
-        contents = traces.contents_of(state)
-        # A pause records the frame rate by design, so a cut run has it at one more step.
-        metrics = {
-            name: value for name, value in contents.metrics.items() if name not in (FPS, FPS_STD)
-        }
-        best = {f"best {name}": best for name, best in state.best.items()}
+    def causes(self, state: fh.State) -> traces.Values:
+        """What goes into a step, and so may explain a difference in what comes out of it."""
         return {
             "batch": {traces.UNNAMED: state.batch},
             "learning rate": {traces.UNNAMED: _learning_rates(state)},
-            "generator": generators,
-            "weights": _weights_by_name(state.model, contents.weights),
-            "optimizer": contents.optimizers,
-            "extra": contents.extras,
-            "metric": metrics | best,
-            "memory": contents.memory,
-            "stop": {traces.UNNAMED: has_ended(state)},
+            "generator": self.generator_hashes(),
         }
 
     def generator_hashes(self) -> dict[Any, int]:
@@ -363,15 +308,3 @@ def _learning_rates(state: fh.State) -> list[Any]:
         for group in getattr(optimizer, "param_groups", ()):
             rates.append(group.get("lr"))
     return rates
-
-
-def _weights_by_name(model: Any, weights: Any) -> dict[str, Any]:
-    """One flat `state_dict`. Of several models, each one's name goes before its keys."""
-    if model is None:
-        return {}
-    by_model = weights if isinstance(model, dict) else {"": weights}
-    flat = {}
-    for model_name, state_dict in by_model.items():
-        for key, value in state_dict.items():
-            flat[f"{model_name}.{key}".lstrip(".")] = value
-    return flat

@@ -8,8 +8,6 @@ of each, which is text that is equal for equal values:
         "metric": {"loss": "0.25"},
         "weights": {"weight": "<[4, 4] with checksum 9ae1c2f0>", "bias": "[0.5, 0.0, 0.0, 1.0]"},
     }
-
-Each check chooses its own kinds ("metric", "weights") and names, since they appear in its messages.
 """
 
 from __future__ import annotations
@@ -27,11 +25,12 @@ import fnhooks as fh
 from fnhooks.checkpoints.storage import weights
 from fnhooks.engine import notes
 from fnhooks.engine.kinds import by_name
+from fnhooks.online.frames import FPS, FPS_STD
+from fnhooks.state import has_ended
 from fnhooks.wrappers import optim, tensors
 
-Values: TypeAlias = Mapping[str, Mapping[Any, Any]]  # By kind, and then by name.
-StepRecord: TypeAlias = dict[str, dict[Any, str]]  # The fingerprints of one step's `Values`.
-Trace: TypeAlias = dict[int, StepRecord]  # By step.
+Values: TypeAlias = dict[str, Mapping[Any, Any]]  # By kind, and then by name.
+Trace: TypeAlias = dict[int, dict[str, dict[Any, str]]]  # By step, the fingerprints of `Values`.
 
 UNNAMED = ""  # The name of a value that is the only one of its kind.
 
@@ -40,63 +39,76 @@ _MAX_TENSOR_ELEMENTS = 8
 _MAX_ARRAY_CHARACTERS = 199
 
 
-def record(scope: fh.Scope, trace: Trace, values_of: Callable[[fh.State], Values]) -> None:
-    """Add `values_of(state)` to the trace after each step, once all hooks have done their work."""
+def record(
+    scope: fh.Scope, trace: Trace, causes: Callable[[fh.State], Values] | None = None
+) -> None:
+    """Add to the trace after each step, once all hooks have done their work.
+
+    `causes(state)` gives more values to compare. They come first, and so are reported first.
+    """
 
     def add_step(state: fh.State) -> None:
-        by_kind = values_of(state)
+        by_kind = (causes(state) if causes else {}) | _contents_of(state)
         trace[state.step] = {kind: valmap(fingerprint, by_kind[kind]) for kind in by_kind}
 
     scope.on_step(lambda state, metrics: scope.defer(add_step, last=True))
 
 
 class Difference(NamedTuple):
+    """Where two traces first differ. The step comes first, so that `min` gives the earliest."""
+
+    step: int
     kind: str
-    name: Any
-    expected: str  # A fingerprint, or "absent".
-    actual: str
+    text: str
 
 
-def first_difference(expected: StepRecord, actual: StepRecord) -> Difference | None:
-    """The first value in which two runs differ at one step, in the order of recording."""
-    for kind in expected:
-        for name in expected[kind] | actual[kind]:
-            expected_text = expected[kind].get(name, "absent")
-            actual_text = actual[kind].get(name, "absent")
-            if expected_text != actual_text:
-                return Difference(kind, name, expected_text, actual_text)
+def first_difference(expected: Trace, actual: Trace) -> Difference | None:
+    for step in sorted(expected.keys() | actual.keys()):
+        if step not in expected or step not in actual:
+            return Difference(step, "stop", "stop: only one of them takes this step")
+        for kind, values in expected[step].items():
+            for name in values | actual[step][kind]:
+                was = values.get(name, "absent")
+                now = actual[step][kind].get(name, "absent")
+                if now != was:
+                    label = f"{kind} {name!r}" if name else kind
+                    return Difference(step, kind, f"{label}: {now[:120]}, not {was[:120]}")
     return None
 
 
-class StateContents(NamedTuple):
+def _contents_of(state: fh.State) -> Values:
     """The parts of a state that a resume must not change."""
-
-    metrics: dict[str, Any]  # Only those that were recorded at this step.
-    memory: dict[str, Any]
-    weights: Any  # The model's `state_dict`, one for each name if there are several, or None.
-    optimizers: dict[str, Any]
-    extras: dict[str, Any]
-
-
-def contents_of(state: fh.State) -> StateContents:
+    # A pause records the frame rate and writes a log's row, so those differ after it by design.
     metrics = {
         name: value
         for name, value in state.metrics.items()
-        if state.recorded_at.get(name) == state.step
+        if state.recorded_at.get(name) == state.step and name not in (FPS, FPS_STD)
     }
-    # A log writes a row when the run pauses, so its sums differ after a resume by design.
     memory = {
         key: value
         for key, value in state.memory.items()
         if not key.startswith((notes.LOG_PREFIX, notes.MEAN_PREFIX))
     }
-    return StateContents(
-        metrics=metrics,
-        memory=memory,
-        weights=weights.state_dict_of(state.model),
-        optimizers=valmap(_optimizer_state, by_name(state.optimizer)),
-        extras=weights.state_dict_of(state.extras),
-    )
+    best = {f"best {name}": best for name, best in state.best.items()}
+    return {
+        "weights": _weights_by_name(state.model),
+        "optimizer": valmap(_optimizer_state, by_name(state.optimizer)),
+        "extra": weights.state_dict_of(state.extras),
+        "metric": metrics | best,
+        "memory": memory,
+        "stop": {UNNAMED: has_ended(state)},
+    }
+
+
+def _weights_by_name(model: Any) -> dict[str, Any]:
+    """One flat `state_dict`. Of several models, each one's name goes before its keys."""
+    if not isinstance(model, dict):
+        return weights.state_dict_of(model) or {}
+    flat = {}
+    for model_name, state_dict in weights.state_dict_of(model).items():
+        for key, value in state_dict.items():
+            flat[f"{model_name}.{key}"] = value
+    return flat
 
 
 def _optimizer_state(optimizer: Any) -> list[dict[str, Any]]:
@@ -127,7 +139,9 @@ def fingerprint(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return _tensor_fingerprint(value)
     if hasattr(value, "tolist"):
-        return _array_fingerprint(value)
+        text = repr(value.tolist())
+        is_short = len(text) <= _MAX_ARRAY_CHARACTERS
+        return text if is_short else f"<array with checksum {zlib.crc32(text.encode()):08x}>"
     text = repr(value)
     if " at 0x" in text:  # An address differs from run to run.
         return type(value).__name__
@@ -143,10 +157,3 @@ def _tensor_fingerprint(tensor: torch.Tensor) -> str:
         return repr(tensor.tolist())
     checksum = zlib.crc32(tensors.bytes_of(tensor))
     return f"<{list(tensor.shape)} with checksum {checksum:08x}>"
-
-
-def _array_fingerprint(array: Any) -> str:
-    text = repr(array.tolist())
-    if len(text) <= _MAX_ARRAY_CHARACTERS:
-        return text
-    return f"<array with checksum {zlib.crc32(text.encode()):08x}>"

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import threading
 import time
@@ -62,11 +63,23 @@ def test_a_value_in_a_command_is_only_ever_text(command):
         ("sh -c '(sleep 0.6; touch late) & wait'", "timed out"),
     ],
 )
-def test_a_failed_command_is_logged_and_training_goes_on(command, logged, caplog):
+def test_a_failed_command_warns_and_training_goes_on(command, logged):
     hook = fh.at(1)(scripted("loss", [1]), fh.run_command(command, timeout_seconds=0.3))
-    assert run(hook, 2).step == 2 and logged in caplog.text
+    with pytest.warns(UserWarning, match=re.escape(logged)):
+        assert run(hook, 2).step == 2
     time.sleep(0.6 * (logged == "timed out"))
     assert not Path("late").exists()
+
+
+def test_a_command_that_keeps_failing_warns_once():
+    with pytest.warns(UserWarning, match="exit status 1") as warned:
+        run(fh.run_command("false"), 3)
+    assert len(warned) == 1
+
+
+def test_dots_and_brackets_in_a_field_are_part_of_a_metrics_name():
+    run(fh.run_command("touch {step.real}-{a[0]}"), 1, [{"step.real": 7, "a[0]": 8}], echo)
+    assert Path("7-8").exists()
 
 
 @pytest.mark.parametrize("command", ["", [], "echo 'open", "echo {step", "{text} a", 5, ["a", 5]])

@@ -1,4 +1,4 @@
-"""The commit in `run.json`, where git gives no answer."""
+"""The commit in `run.json`."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from support import run
 
 import fnhooks as fh
 from fnhooks.__main__ import main
-from fnhooks.runs import commits
+from fnhooks.runs import record
 
 
 def git(*words):
@@ -20,8 +20,7 @@ def git(*words):
 
 def recorded():
     run(fh.run_record("a"), 1)
-    record = Path("a/run.json")
-    return json.loads(record.read_text())["attempts"][-1]["git"]
+    return json.loads(Path("a/run.json").read_text())["attempts"][-1]["git"]
 
 
 @pytest.fixture(autouse=True)
@@ -38,37 +37,44 @@ def commit():
     return git("rev-parse", "HEAD")
 
 
-@pytest.mark.parametrize("layout", ["loose", "packed", "detached", "worktree"])
-def test_another_owners_checkout_keeps_its_commit_and_runs_nothing(
-    layout, commit, monkeypatch, caplog
-):
-    if layout == "packed":
-        git("pack-refs", "--all")
-    elif layout == "detached":
+@pytest.mark.parametrize("layout", ["branch", "detached", "worktree"])
+def test_only_a_change_to_a_tracked_file_makes_a_commit_dirty(layout, commit, monkeypatch):
+    if layout == "detached":
         git("checkout", "-q", "--detach")
     elif layout == "worktree":
         git("worktree", "add", "-q", "linked")
         monkeypatch.chdir("linked")
+    Path("untracked").touch()
+    assert record._current_commit() == {"commit": commit, "dirty": False}
+    Path("train.py").write_text("# Edited.")
+    assert recorded() == {"commit": commit, "dirty": True}
+
+
+def test_another_owners_checkout_has_no_commit_and_runs_nothing(commit, monkeypatch):
     git("config", "core.fsmonitor", "touch ran; false")
     monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")  # The machine may trust every checkout.
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", "none")
-    assert recorded() == {"commit": commit, "dirty": None}
-    assert "safe.directory" in caplog.text and not Path("ran").exists()
+    assert recorded() is None and not Path("ran").exists()
 
 
-def test_a_slow_status_keeps_the_commit(commit, monkeypatch, caplog, capsys):
+def test_a_slow_git_does_not_hold_up_the_run(commit, monkeypatch):
     git("config", "core.fsmonitor", "sleep 2; false")
-    monkeypatch.setattr(commits, "_TIMEOUT_SECONDS", 0.5)
-    assert recorded() == {"commit": commit, "dirty": None}
-    assert "took over" in caplog.text
-    assert main(["a"]) == 0 and f"{commit[:8]}+?" in capsys.readouterr().out
+    monkeypatch.setattr(record, "_GIT_TIMEOUT_SECONDS", 0.2)
+    assert recorded() is None
 
 
-def test_the_commit_is_kept_without_git(commit, monkeypatch, caplog):
+def test_without_git_the_commit_is_unknown(commit, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    assert recorded() == {"commit": commit, "dirty": None}
-    assert "Install it" in caplog.text
+    assert recorded() is None
+
+
+def test_a_stored_commit_that_may_be_dirty_is_shown_so(capsys):
+    recorded()
+    path = Path("a/run.json")
+    unsure = '"git": {"commit": "0123456789", "dirty": null}'
+    path.write_text(path.read_text().replace('"git": null', unsure))
+    assert main(["a"]) == 0 and "01234567+?" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("is_checkout", [False, True])

@@ -163,23 +163,35 @@ def test_a_second_fold_in_a_finished_folder_is_told():
     assert attempts("config_changes")[-1] == ({"fold": [0, 1]},)
 
 
-@pytest.mark.parametrize("content", [None, "{", '{"mine": 1}'])
-def test_another_runs_file_is_never_destroyed(content):
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "another run"), ("{", "no record"), ('{"a": 1}', "another run")]
+)
+def test_another_runs_file_is_never_destroyed(content, cause):
     run(fh.run_record("a"), 1)
     if content:
         Path("a/run.json").write_text(content)
     before = Path("a/run.json").read_text()
-    with pytest.warns(UserWarning, match="another run"):
+    with pytest.warns(UserWarning, match=cause):
         train()
     with pytest.raises(FileExistsError):
         train(resume=None)
     assert Path("a/run.1.json").read_text() == before and attempts("status") == [("ended",)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_edited_record_goes_on(encoding):
+def test_a_record_that_is_not_utf_8_is_named_so_and_kept(capsys):
+    run(fh.run_record("a"), 1)
+    edited = json.dumps(record()).encode("utf-16")
+    Path("a/run.json").write_bytes(edited)
+    assert "UTF-8" in table(capsys, "a", code=1)[1]
+    with pytest.warns(UserWarning, match="UTF-8"):
+        train()
+    assert Path("a/run.1.json").read_bytes() == edited
+
+
+def test_a_record_that_was_edited_on_windows_goes_on():
     train(pause_at(7))
-    Path("a/run.json").write_text(json.dumps(record() | {"note": "é"}), encoding)
+    edited = json.dumps(record() | {"note": "é"}, indent=2, ensure_ascii=False)
+    Path("a/run.json").write_text(edited, "utf-8-sig", newline="\r\n")
     train()
     assert record()["note"] == "é" and len(attempts()) == 2
 

@@ -117,7 +117,10 @@ def in_place(state, step):
 @pytest.mark.parametrize(
     ("make_hook", "message"),
     [
-        (closure_counter, r"cut after step 1, its decision at step 20.*state\.remember"),
+        (
+            closure_counter,
+            r"cut after step 1, it differs at step 20, first in its stop.*state\.remember",
+        ),
         (BestOnSelf, "resumed run decides the same.*lowest"),
         (lambda: writes, r"old state is left alone.*state\.remember"),
         (lambda: in_place, "changed a value in place"),

@@ -1,4 +1,4 @@
-"""`debug_shell`, which lets you look into a running job from its terminal, and change its state."""
+"""Looking into a running job: a shell at a step, and every thread's stack when it hangs."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from fnhooks.combinators import chain, declare
 from fnhooks.control.stops import take_flag_file
-from fnhooks.engine import arguments, ranks
+from fnhooks.engine import alarm, arguments, ranks
 from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
@@ -57,16 +58,13 @@ def debug_shell(
 
 
 def _choose_shell(shell: str | None) -> str:
-    if not shell:
-        return "ipython" if _has_ipython() else "pdb"
+    has_ipython = importlib.util.find_spec("IPython") is not None  # An import would be slow.
+    if shell is None:
+        return "ipython" if has_ipython else "pdb"
     arguments.one_of("shell", shell, ("ipython", "pdb"))
-    if shell == "ipython" and not _has_ipython():
+    if shell == "ipython" and not has_ipython:
         arguments.import_optional("IPython", "ipython")  # Its error says what to install.
     return shell
-
-
-def _has_ipython() -> bool:
-    return importlib.util.find_spec("IPython") is not None  # An import would be slow.
 
 
 def _edit_in_shell(state: State, shell: str) -> State:
@@ -112,3 +110,33 @@ def _interact(shell: str, variables: dict[str, Any]) -> None:
         import pdb
 
         pdb.Pdb(nosigint=True).run("None", variables)
+
+
+@factory
+def watchdog(seconds: float, *, exit: bool = True) -> Hook:
+    """Print every thread's stack to stderr when no step has finished for so long, and exit.
+
+    The watchdog sees every step, under any trigger. It also works when the main thread is stuck in
+    C code. It is off during `debug_shell` and after the run.
+
+    Args:
+        seconds: How long to wait for a step. Make it longer than anything that may come between two
+            steps: an evaluation, a save, a compilation, loading at the start, and `at_end`. The
+            watchdog may wait up to a second more.
+        exit: Whether the process then exits with status 1, so that the job is started again.
+
+    Examples:
+        >>> fh.fit(fh.State(), "abc", lambda state, batch: None, watchdog(600)).step
+        3
+    """
+    seconds = arguments.positive("seconds", seconds)
+    seconds = arguments.number("seconds", seconds, 0, 1e9)  # More would overflow the timer.
+    exit = arguments.flag("exit", exit)
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        scope.close_last(alarm.armed((seconds, exit)))
+        scope.on_start(alarm.progress)
+        scope.on_step(alarm.progress)
+        yield chain()  # The callbacks do all the work.
+
+    return declare(managed(open), stops=False)
