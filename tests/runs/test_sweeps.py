@@ -8,7 +8,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from support import echo, run
+from support import echo, finish, run, start
 
 import fnhooks as fh
 from fnhooks.__main__ import main
@@ -117,3 +117,23 @@ def test_the_work_for_a_table_is_in_proportion_to_its_runs(capsys):
         calls.append(pstats.Stats(profile).total_calls)
         assert len(capsys.readouterr().out.splitlines()) == count + 1
     assert calls[1] < 11 * calls[0]
+
+
+@pytest.mark.parametrize(
+    ("word", "shown"),
+    [("--version", fh.__version__), ("--help", "FOLDER"), ("s", "s/b"), ("s/a", "attempt")],
+)
+def test_the_command_starts_without_torch(word, shown):
+    run(fh.chain(fh.run_record("s/a", {"lr": 1}), fh.checkpoint("s/a")), 2, step=echo)
+    write_record("s/b", {"lr": 2}, status="running")
+    out, imports = finish(start("-X", "importtime", "-m", "fnhooks", word))
+    assert shown in out
+    assert "fnhooks.runs.table" in imports and not re.search(r"\| +torch\b", imports)
+
+
+def test_a_checkpoint_that_is_newer_than_the_record_gives_the_row(capsys):
+    run(fh.chain(fh.run_record("a"), fh.checkpoint("a")), 2)
+    run(fh.checkpoint("a"), 5, resume="a")
+    assert main(["a", "--json"]) == 0
+    (found,) = json.loads(capsys.readouterr().out)
+    assert (found["step"], len(found["attempts"])) == (5, 1)
