@@ -27,8 +27,7 @@ _NAMES_BY_MODULE = {
     "engine.scope": ("Scope managed"),
     "engine.triggers": ("Trigger"),
     "hooks": ("early_stop evaluate fail_on_nan track_best"),
-    "logs.pace": ("eta throughput"),
-    "logs.profiling": ("profile time_report"),
+    "logs.pace": ("eta profile throughput time_report"),
     "logs.progress": ("progress_bar"),
     "logs.rows": ("log"),
     "logs.sinks": ("console jsonl tensorboard wandb wandb_upload"),
@@ -41,7 +40,7 @@ _NAMES_BY_MODULE = {
     "training.devices": ("to_device"),
     "training.emitting": ("emit"),
     "training.evaluation": ("average"),
-    "training.means": ("mean"),
+    "training.sums": ("mean"),
     "training.rates": ("lr_schedule"),
     "training.spikes": ("on_spike"),
     "training.step": ("backprop"),
@@ -82,8 +81,7 @@ if TYPE_CHECKING:
     from fnhooks.engine.scope import Scope, managed
     from fnhooks.engine.triggers import Trigger
     from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
-    from fnhooks.logs.pace import eta, throughput
-    from fnhooks.logs.profiling import profile, time_report
+    from fnhooks.logs.pace import eta, profile, throughput, time_report
     from fnhooks.logs.progress import progress_bar
     from fnhooks.logs.rows import log
     from fnhooks.logs.sinks import console, jsonl, tensorboard, wandb, wandb_upload
@@ -96,10 +94,10 @@ if TYPE_CHECKING:
     from fnhooks.training.devices import to_device
     from fnhooks.training.emitting import emit
     from fnhooks.training.evaluation import average
-    from fnhooks.training.means import mean
     from fnhooks.training.rates import lr_schedule
     from fnhooks.training.spikes import on_spike
     from fnhooks.training.step import backprop
+    from fnhooks.training.sums import mean
 else:
 
     def __getattr__(name: str) -> object:

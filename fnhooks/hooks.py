@@ -16,11 +16,10 @@ from fnhooks.engine.scope import Scope, shared, warn_once
 from fnhooks.engine.spec import HookSpec, factory
 from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
-from fnhooks.training import eval_results, metrics
-from fnhooks.training.deciding import last_step_was_skipped, read_metric
+from fnhooks.training import evaluation, metrics
 from fnhooks.training.emitting import collecting
-from fnhooks.training.evaluation import eval_context, eval_weights, seeded
 from fnhooks.training.metrics import Mode
+from fnhooks.training.sums import last_step_was_skipped, read_metric
 from fnhooks.wrappers import parallel, workers
 
 
@@ -94,15 +93,15 @@ class _Evaluator:
         # Wait for a rank that is still in a slow hook, before the model uses the training group.
         ranks.gather(None, "an evaluation")
         outputs = self._evaluate_with_retry(state, step)
-        emitted_means = eval_results.means_over_ranks(outputs.emitted)
-        values = eval_results.flattened(emitted_means, self.prefix)
-        values |= eval_results.flattened(outputs.returned, self.prefix)
+        emitted_means = evaluation.emitted_means(outputs.emitted)
+        values = evaluation.named_metrics(emitted_means, self.prefix)
+        values |= evaluation.named_metrics(outputs.returned, self.prefix)
         self._warn_of_name_clash(values, step)
 
         # An array that a log draws as an image or a histogram is not split into its elements.
         drawn = shared(metrics.Drawn).names
         not_drawn = {name: value for name, value in values.items() if name not in drawn}
-        per_class = eval_results.by_class(not_drawn)
+        per_class = evaluation.by_class(not_drawn)
         return state.record(metrics.to_host(per_class | values)), False
 
     def _evaluate_with_retry(self, state: State, step: int) -> _Outputs:
@@ -127,9 +126,9 @@ class _Evaluator:
 
     def _evaluate(self, state: State, step: int) -> _Outputs:
         with (
-            eval_weights(state, self.model_name) as model,
-            eval_context(state.model, model),
-            seeded(self.seed),
+            evaluation.eval_weights(state, self.model_name) as model,
+            evaluation.eval_context(state.model, model),
+            evaluation.seeded(self.seed),
             collecting() as emitted,
         ):
             if self.step_is_keyword:

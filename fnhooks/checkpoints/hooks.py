@@ -28,9 +28,9 @@ from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.training import metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
-from fnhooks.training.deciding import read_metric
 from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
 from fnhooks.training.metrics import MetricValue, Mode
+from fnhooks.training.sums import read_metric
 
 
 @factory

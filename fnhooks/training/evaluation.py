@@ -9,6 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -30,7 +33,6 @@ from fnhooks.training import metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import collecting
-from fnhooks.training.eval_results import flattened
 from fnhooks.wrappers import optim, parallel, rng, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
@@ -104,7 +106,7 @@ class _WeightedSums:
         if not size:
             return
         values = _without_outputs(result, size) if self.result_is_mapping else {"loss": result}
-        for name, value in flattened(values).items():
+        for name, value in named_metrics(values).items():
             batch_sum = metrics.as_double(_batch_mean(name, value, size)) * size
             self.totals[name, "sum"] = self.totals.get((name, "sum"), 0.0) + batch_sum
             self.totals[name, "size"] = self.totals.get((name, "size"), 0) + size
@@ -350,4 +352,73 @@ def optimizers_in_train_mode(state: State) -> list[Any]:
             continue
         if all(group.get("train_mode", True) for group in optimizer.param_groups):
             result.append(optimizer)
+    return result
+
+
+# Larger arrays are not split into a metric for each element.
+_MAX_VECTOR_ELEMENTS = 1000
+_MAX_MATRIX_ELEMENTS = 100
+
+
+def named_metrics(result: Any, prefix: str = "") -> dict[str, Any]:
+    """A nested mapping with its keys joined by `/`, under `prefix`. A scalar is named `loss`."""
+    if result is None:
+        return {}
+    if not isinstance(result, Mapping):
+        if not is_scalar(result):
+            raise TypeError(f"fn must return a scalar, a mapping or None, got {describe(result)}")
+        result = {"loss": result}
+    flat = metrics.flattened(result, f"{prefix}/" if prefix else "")
+    return {name: tensors.gather_full(value) for name, value in flat.items()}
+
+
+def by_class(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers in small arrays, such as a score for each class, as `name/0`, `name/1`, ..."""
+    numbers = {}
+    for name, value in values.items():
+        for index, number in _elements(value).items():
+            suffix = "/".join(map(str, index))
+            numbers[f"{name}/{suffix}"] = number
+    return numbers
+
+
+def _elements(value: Any) -> dict[tuple[int, ...], Any]:
+    """The numbers of a small vector or matrix, by their index. Anything else has none."""
+    if isinstance(value, list | tuple) and all(map(is_scalar, value)):
+        if len(value) > _MAX_VECTOR_ELEMENTS:
+            return {}
+        return {(index,): number for index, number in enumerate(value)}
+
+    is_vector_or_matrix = hasattr(value, "tolist") and getattr(value, "ndim", 0) in (1, 2)
+    if not is_vector_or_matrix or is_scalar(value):
+        return {}
+    limit = _MAX_VECTOR_ELEMENTS if value.ndim == 1 else _MAX_MATRIX_ELEMENTS
+    if math.prod(value.shape) > limit:
+        return {}
+    indices = itertools.product(*[range(length) for length in value.shape])
+    return dict(zip(indices, value.reshape(-1).tolist(), strict=True))
+
+
+def emitted_means(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Each scalar metric's mean over all that any rank has emitted.
+
+    Any other metric gets this rank's last value. All ranks must call this together.
+    """
+    local_sums = {}
+    for name, values in emitted.items():
+        if all(map(is_scalar, values)):
+            local_sums[name] = sum(map(metrics.as_double, values))
+    local_sums = metrics.to_host(local_sums)
+    sums_and_counts = {name: (total, len(emitted[name])) for name, total in local_sums.items()}
+
+    rank_sums = defaultdict(list)
+    counts: dict[str, int] = defaultdict(int)
+    for from_rank in ranks.gather(sums_and_counts, "what was emitted"):
+        for name, (total, count) in from_rank.items():
+            rank_sums[name].append(total)
+            counts[name] += count
+
+    result = {name: values[-1] for name, values in emitted.items()}
+    for name, sums in rank_sums.items():
+        result[name] = sum(sums) / counts[name]
     return result

@@ -29,7 +29,7 @@ from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, has_ended
-from fnhooks.training.deciding import read_metric
+from fnhooks.training.sums import read_metric
 from fnhooks.wrappers import optim
 from fnhooks.wrappers.tensors import is_on_host
 

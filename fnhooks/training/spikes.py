@@ -27,7 +27,7 @@ from fnhooks.engine.scope import warn_once
 from fnhooks.engine.triggers import Trigger, TriggerWithMemory
 from fnhooks.state import State, expected_steps
 from fnhooks.training import metrics
-from fnhooks.training.deciding import read_metric
+from fnhooks.training.sums import read_metric
 
 _DEFAULT_WINDOW = 128
 _DEFAULT_FACTOR = 6

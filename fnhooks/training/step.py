@@ -10,12 +10,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
+from torch import nn
 
 from fnhooks.data.feed import Group
 from fnhooks.engine import arguments, ranks
@@ -31,14 +33,13 @@ from fnhooks.engine.scope import (
     warn_once,
 )
 from fnhooks.engine.spec import HookSpec, factory
-from fnhooks.extras import stateful
 from fnhooks.state import State
-from fnhooks.training import buffers, eval_mode, finiteness, metrics
+from fnhooks.training import metrics
 from fnhooks.training.accumulation import accumulate_gradients
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import Steps, collecting, step_values
 from fnhooks.training.metrics import MetricWeights, StepValues
-from fnhooks.wrappers import optim, parallel, rng
+from fnhooks.wrappers import naming, optim, parallel, rng
 from fnhooks.wrappers.tensors import all_finite
 
 # The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
@@ -181,7 +182,7 @@ class _Backprop:
         self._prepare(state, batch)  # After a resume, this can leave gradients behind.
         for optimizer in optimizers:
             optimizer.zero_grad()  # First, so that hooks can read the gradients afterwards.
-        saved_buffers = buffers.save(state) if self.skip_nonfinite else []
+        saved_buffers = _save_buffers(state) if self.skip_nonfinite else []
 
         values = self._compute_gradients(state, batch)
 
@@ -244,7 +245,7 @@ class _Backprop:
 
     def _warn_of_eval_mode(self, state: State, check_parts: bool) -> None:
         models = by_name(state.model).values()
-        if models and all(map(eval_mode.is_wholly_in_eval_mode, models)):
+        if models and all(map(_is_wholly_in_eval_mode, models)):
             self.warned_of_eval_mode = True
             warn("the whole model is in eval mode; call model.train()")
             return
@@ -252,7 +253,7 @@ class _Backprop:
             return
         # Another optimizer's model may be in eval mode on purpose, as a generator is for a critic.
         updated = set(_parameters(self._optimizers(state))) if self.optimizer_name else None
-        part = eval_mode.part_trained_in_eval_mode(state, updated)
+        part = _part_trained_in_eval_mode(state, updated)
         if part is not None:
             self.warned_of_eval_mode = True
             warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
@@ -264,14 +265,16 @@ class _Backprop:
         sums over ranks. So those passes are run here, and buffers, extras and random generators are
         put back. The caller must zero the gradients that they leave.
         """
+        from fnhooks.extras import stateful
+
         models = by_name(state.model).values()
         passes_needed = max(map(parallel.passes_to_rebuild_buckets, models), default=0)
         passes_before_resume = state.step * len(batches)
         for _ in range(min(passes_needed, passes_before_resume)):
-            saved_buffers = buffers.save(state)
+            saved_buffers = _save_buffers(state)
             with rng.preserved(), stateful.preserved(state.extras), collecting():
                 self._forward_backward(state, batches[0])
-            buffers.restore(saved_buffers)
+            _restore_buffers(saved_buffers)
 
     def _compute_gradients(self, state: State, batch: Any) -> dict[str, Any]:
         """Run the forward and backward passes of the step, and return its metrics."""
@@ -348,7 +351,7 @@ class _Backprop:
         state: State,
         optimizers: Collection[Any],
         loss: torch.Tensor,
-        saved_buffers: list[buffers.SavedBuffer],
+        saved_buffers: list[_SavedBuffer],
     ) -> None:
         """Undo what the forward and backward passes have done, and mark the step's metrics."""
         is_scaling = self.scaler is not None and self.scaler.is_enabled()
@@ -364,7 +367,7 @@ class _Backprop:
             self.scaler.update()
         for optimizer in optimizers:
             optimizer.zero_grad()
-        buffers.restore(saved_buffers)
+        _restore_buffers(saved_buffers)
 
         weights = _step_values().weights
         weights.skipped = True
@@ -436,6 +439,70 @@ def _is_finite_on_all_ranks(loss: torch.Tensor, optimizers: Iterable[Any]) -> bo
 
 def _has_diverged(state: State) -> bool:
     """Whether a step was skipped because of the model, and not because of its batch."""
+    from fnhooks.training import finiteness
+
     # A skipped step records no NaN loss, so this counts from the last loss that was recorded.
     skipped_in_a_row = state.step + 1 - state.recorded_at.get("loss", 0)
     return not finiteness.is_finite(state) or skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW
+
+
+class _SavedBuffer(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: torch.Tensor
+    value: torch.Tensor  # A copy of what the buffer held.
+
+
+def _save_buffers(state: State) -> list[_SavedBuffer]:
+    """Copy the buffers of all the state's models."""
+    saved = []
+    for model in modules_by_name(state.model).values():
+        for module, name, buffer in naming.buffers_with_modules(model):
+            if buffer is not None and not nn.parameter.is_lazy(buffer):
+                saved.append(_SavedBuffer(module, name, buffer, buffer.detach().clone()))
+    return saved
+
+
+def _restore_buffers(saved_buffers: list[_SavedBuffer]) -> None:
+    for saved in saved_buffers:
+        # An expanded buffer refuses to be written to, so it cannot have changed either.
+        with contextlib.suppress(RuntimeError):
+            saved.buffer.detach().copy_(saved.value)
+        setattr(saved.module, saved.name, saved.buffer)  # The module may have replaced it.
+
+
+# Noticing a model that is trained although `model.eval()` has switched its dropout off.
+
+
+def _is_wholly_in_eval_mode(model: Any) -> bool:
+    if getattr(model, "training", True):
+        return False
+    return not any(module.training for module in model.modules())
+
+
+def _part_trained_in_eval_mode(state: State, updated: set[torch.Tensor] | None) -> str | None:
+    """The name of a part that is trained with its dropout off, as a wrapped pretrained model is.
+
+    Single layers and frozen backbones do not count, since users put them in eval mode on purpose.
+    If `updated` is given, only those parameters count as trained.
+    """
+    for model in modules_by_name(state.model).values():
+        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        if updated is not None:
+            trained &= updated
+        for name, part in model.named_modules():
+            is_single_layer = next(part.children(), None) is None
+            if part.training or is_single_layer:
+                continue
+            trained_in_part = trained.intersection(part.parameters())
+            if not trained_in_part:
+                continue
+            holds_all_trained = trained_in_part == trained
+            if holds_all_trained or any(map(_is_disabled_dropout, part.modules())):
+                return name or type(model).__name__
+    return None
+
+
+def _is_disabled_dropout(module: nn.Module) -> bool:
+    is_dropout = "Dropout" in type(module).__name__
+    return is_dropout and bool(getattr(module, "p", 0)) and not module.training
