@@ -127,7 +127,7 @@ class BestFiles:
             # What a run inherits stays its parent's file, unless it lies in the run's own folder.
             written_by_us = header["run_id"] == self.scope.run_id
             if written_by_us:
-                self.count_in_headers = max(self.count_in_headers, header.get("kept", 0))
+                self.count_in_headers = max(self.count_in_headers, header["kept"])
             is_ours = written_by_us or (is_parents and is_checkpoint_folder)
             if not is_ours:
                 self.foreign.append(path)
@@ -177,18 +177,6 @@ class BestFiles:
                 f"{self.path} does not hold this run's best weights, of step {best_of_run.step}. "
                 "Put that file back; a better value will write a new one"
             )
-
-    def tell_if_ahead(self, state: State) -> None:
-        """At the end, say so if the file has a value that this attempt has never reached."""
-        best_of_run = state.best.get(self.metric)
-        if best_of_run is None or self.best is None:
-            return
-        if self.best.step != best_of_run.step and self.best.step > self.scope.first_step:
-            message = (
-                "fnhooks: %s holds %s=%.6g of step %d, from an attempt that was cut. That attempt "
-                "was interrupted, and the resumed run has not saved a better value"
-            )
-            logger.warning(message, self.path, self.metric, self.best.value, self.best.step)
 
     def path_for(self, latest: MetricValue, is_best_of_run: bool) -> Location | None:
         """The file for the weights that gave this value, or None if they are not among the best."""
@@ -329,7 +317,7 @@ def sound_runners_up(
             warn(f"{error}; restore_best does without it, and uses the best files that remain")
             continue
         is_parents = is_from_before_the_branch(header["step"], Scope.current())
-        is_of_this_history = header.get("run_id") in run_ids or is_parents
+        is_of_this_history = header["run_id"] in run_ids or is_parents
         if is_of_this_history and header["step"] != best_header["step"]:
             step_by_name[path.name] = header["step"]
     step_by_name = ranks.broadcast(step_by_name, "the best files")
@@ -353,7 +341,7 @@ def warn_if_some_were_deleted(best_path: Location, scope: Scope | None) -> None:
 
 
 def _count_in_newest_header(paths: list[Location]) -> int:
-    """For a run that has not written the files. Those of earlier releases have no count."""
+    """For a run that has not written the files."""
     headers = [archives.read_header(path) or {} for path in paths]
     newest = max(headers, key=lambda header: header.get("step", 0), default={})
     return int(newest.get("kept", 0))
@@ -401,5 +389,4 @@ def _is_current(header: Mapping[str, Any], state: State) -> bool:
     if best_of_run is None or best_of_run.step == header["step"]:
         return True
     # What `at_end` judges is in no checkpoint, and so not in the `best` of an extended run.
-    # Older files do not say whether they were written at the end, and are trusted.
-    return bool(header.get("at_end", True))
+    return bool(header["at_end"])

@@ -1,7 +1,7 @@
 """The hooks that write to a run's folder and read from it: checkpoints, and the best model.
 
-`checkpoint` saves all that a resume needs; its work is done in `resume/saving.py`. `save_best` and
-`restore_best` deal in weights alone; `resume/best_files.py` keeps track of their files.
+`checkpoint` saves all that a resume needs; its work is done in `saving.py`. `save_best` and
+`restore_best` deal in weights alone; `best_files.py` keeps track of their files.
 """
 
 from __future__ import annotations
@@ -145,8 +145,6 @@ def save_best(
             run_folder.best_files.add(path.name)
             scope.on_start(functools.partial(saver.start, run_folder))
             yield saver.hook
-            if has_ended(scope.state) and scope.is_main:
-                kept.tell_if_ahead(scope.state)
 
     key = f"save_best:{stores.identity(path.parent)}/{path.name}"
     return managed(open, key=key, together=True)

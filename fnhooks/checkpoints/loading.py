@@ -142,9 +142,10 @@ def _newest_checkpoint_in(folder: Location) -> Location:
     def is_finite(saved: dict[str, Any]) -> bool:
         return not saved.get("non_finite")
 
-    steps_and_paths = list(folders.checkpoints(folder).items())
-    if steps_and_paths:
-        return history.read_newest_usable(steps_and_paths, is_finite, folders.RunFolders()).path
+    newest_first = list(reversed(folders.checkpoints(folder).values()))
+    if newest_first:
+        path, _ = history.read_first_usable(newest_first, is_finite)
+        return path
 
     message = (
         f"path must be a checkpoint or best file, or a folder with checkpoints, got {str(folder)!r}"

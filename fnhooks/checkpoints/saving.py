@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import attrs
 
+from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import renumbering, snapshots
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter
@@ -72,8 +73,6 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.options = options
         self.frozen_checksums = frozen_checksums_at_start(scope) if options.trainable_only else {}
         self.note_key = str(folder.folder)
-        # Earlier releases noted a folder under its number among the run's folders.
-        self.folder_number = len(scope.shared(RunFolders).saved_to())
         self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
         self.has_tried_saving = False
         self.has_warned_of_non_finite = False
@@ -90,6 +89,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def register(self) -> None:
         """Tell the other hooks that the folder gets checkpoints, and add the run's callbacks."""
         self.folder.is_saved_to = True
+        self.scope.shared(Saves).folders.append(self.note_key)
         self.folder.keep = self.options.keep
         self.folder.wait_for_save = self.wait
         if self.options.milestones is not None:
@@ -245,10 +245,9 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _find_notes(self) -> None:
         """Put each folder's note under the path that the folder has now, which may be another."""
         stored = self.scope.notes.get(notes.SAVES, {})
-        if self.folder_number in stored:
-            stored[self.note_key] = stored.pop(self.folder_number)
+        upgrades.name_folders(stored, self.scope.shared(Saves).folders)
         folders_now = {str(folder): folder for folder in self.scope.shared(RunFolders).saved_to()}
-        old = {key: key for key in stored if isinstance(key, str) and key not in folders_now}
+        old = {key: key for key in stored if key not in folders_now}
         new = {key: key for key in folders_now if key not in stored}
 
         loaded = self.scope.shared(History).loaded_file
@@ -329,6 +328,7 @@ class Saves:
     """What all hooks that save in one run have in common."""
 
     before_save: list[Callable[[State], None]] = attrs.Factory(list)  # Also of a best file.
+    folders: list[str] = attrs.Factory(list)  # Of the `checkpoint` hooks, in their order.
     frozen_at_start: frozen_parameters.Checksums | None = None  # For `trainable_only`.
 
 

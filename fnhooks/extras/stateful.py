@@ -67,7 +67,7 @@ def load(extra: Any, saved: Any) -> None:
 
 
 def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
-    """Without notes, as in older files, each attribute is filled in place if it can be."""
+    """Without notes, each attribute is filled in place if it can be."""
     attributes = vars(namespace)
     loaded_ids = set()
     for name, saved_value in saved.items():

@@ -243,7 +243,7 @@ def test_the_file_opens_without_fnhooks_and_has_plain_names():
     state = run(fh.checkpoint("a"), 1, state=fh.State(wrapped()))
     plain = Outer(lambda module: module)
     plain.load_state_dict(load(path(1))["model"])
-    assert b"fnhooks." not in path(1).read_bytes() and load(path(1))["format"] == 1
+    assert b"fnhooks." not in path(1).read_bytes() and load(path(1))["format"] == 2
     for other in (wrapped(), Outer(lambda module: module)):
         fh.load_weights(path(1), other)
         assert_same(list(other.parameters()), list(state.model.parameters()))

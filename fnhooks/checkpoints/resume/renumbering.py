@@ -37,7 +37,7 @@ def best_matches(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, st
 
 def renumber(saved: dict[str, Any], owners: Mapping[str, str]) -> None:
     """Change the keys of a checkpoint's memory and notes to those that their owners have now."""
-    saved_owners = saved.get("notes", {}).get(notes.KEY_OWNERS, {})
+    saved_owners = saved["notes"].get(notes.KEY_OWNERS, {})
     keys_now = groupby(_without_number, owners)
     renames: dict[str, str | None] = {}  # From an old key to the new one, or to None to drop it.
     for family, old_keys in groupby(_without_number, saved_owners).items():

@@ -10,8 +10,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
+from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.storage import optimizers, per_rank, shards, weights
 from fnhooks.data import rebatching
@@ -19,15 +18,14 @@ from fnhooks.data.feed import feed_of
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import by_name, is_generator
-from fnhooks.engine.messages import logger
 from fnhooks.engine.scope import Scope
 from fnhooks.extras import stateful
 from fnhooks.extras.namespace_loading import NamespaceLoader
-from fnhooks.extras.namespaces import Notes, Origins, is_namespace, walk, walk_extras
+from fnhooks.extras.namespaces import Notes, Origins, is_namespace, walk_extras
 from fnhooks.state import Best, State, Timing
 from fnhooks.training import optimizer_settings
 from fnhooks.training.sums import FormerRanks
-from fnhooks.wrappers import device_map, optim, parallel, rng, tensors
+from fnhooks.wrappers import device_map, optim, parallel, rng
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
@@ -43,15 +41,16 @@ def for_this_rank(
     entries = saved["ranks"]
     devices = snapshots.devices(state)
     if world.rank < len(entries):
-        rng.remap_devices(entries[world.rank], entries[world.rank].get("devices", {}), devices)
+        rng.remap_devices(entries[world.rank], entries[world.rank]["devices"], devices)
     if len(entries) == world.size:
         per_rank.apply_differences(saved, world.rank)
-        _warn_of_values_left_out(entries, scope.shared(ResumeStatus))
+        if loss := upgrades.what_is_lost(saved):
+            scope.shared(ResumeStatus).inexact(loss)
         rank_entry = entries[world.rank]
     else:
         rank_entry = _entry_for_another_world_size(saved, path, scope)
     merged: dict[str, Any] = saved | rank_entry
-    _move_to_devices(state, merged, rank_entry.get("on_device", []), scope.shared(Origins))
+    _move_to_devices(state, merged, rank_entry["on_device"], scope.shared(Origins))
     return merged
 
 
@@ -62,7 +61,7 @@ def with_plain_data(state: State, saved: dict[str, Any], rank_values: dict[str, 
         **{name: rank_values[name] for name in snapshots.PER_RANK},
         best={metric: Best(**best) for metric, best in saved["best"].items()},
         timing=Timing(**saved["timing"]),
-        max_counts=saved.get("max_counts", {}),
+        max_counts=saved["max_counts"],
     )
 
 
@@ -88,17 +87,6 @@ def _entry_for_another_world_size(
     return dict(entries[0]) | {"rng": rng_state, "block_rng": None, "data": position}
 
 
-def _warn_of_values_left_out(entries: list[dict[str, Any]], status: ResumeStatus) -> None:
-    """The second release left out a rank's own values if they were too large for the file."""
-    names = [entry["too_large"] for entry in entries if "too_large" in entry]
-    if names:
-        status.inexact(
-            f"the ranks differed in more than 256 MB, most of all in {names[0]}, so they go on "
-            "with rank 0's models, optimizers and extras. An earlier release wrote this "
-            "checkpoint, and left out the other ranks' values"
-        )
-
-
 def _rank_entry(saved: dict[str, Any]) -> Any:
     """The entry of the rank whose models and extras this one goes on with."""
     world = ranks.world()
@@ -106,8 +94,7 @@ def _rank_entry(saved: dict[str, Any]) -> Any:
 
 
 def _namespace_notes(saved: dict[str, Any]) -> Notes:
-    stored = _rank_entry(saved).get("namespaces")
-    return Notes(**stored) if stored else Notes({}, {}, {}, {})
+    return Notes(**_rank_entry(saved)["namespaces"])
 
 
 def _move_to_devices(
@@ -123,7 +110,7 @@ def _move_to_devices(
             paths += [(name, key) for key in keys]
     copied_in_place = {("extras", *path) for path in paths}
     to_move = [(keys, device) for keys, device in placements if keys not in copied_in_place]
-    saved_devices = _rank_entry(saved).get("devices", {})
+    saved_devices = _rank_entry(saved)["devices"]
     device_map.restore(saved, to_move, saved_devices, snapshots.devices(state))
 
 
@@ -135,7 +122,7 @@ class _OptimizerMatch(NamedTuple):
 
     optimizer: Any
     state_dict: Any  # Already adapted to the live parameters.
-    saved_parameters: list[Any] | None  # Their names, or their values. Older files have None.
+    saved_parameters: list[Any]  # Their names, or their values.
     order: list[int | None]  # For each live parameter, its index among the saved ones.
 
 
@@ -181,25 +168,6 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     _load_extras(state, saved, extra_names, scope.shared(Origins), untouched_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
-    _advise_of_nan_left(state, untouched_ids)
-
-
-def _advise_of_nan_left(state: State, untouched_ids: Collection[int]) -> None:
-    for name, extra in state.extras.items():
-        if id(extra) in untouched_ids and _holds_nan(extra):
-            logger.warning(
-                "fnhooks: roll_back has left extras[%r] as it is, since the data uses it, but it "
-                "holds NaN. Keep what training changes in another extra than what the data reads",
-                name,
-            )
-
-
-def _holds_nan(extra: Any) -> bool:
-    if not is_namespace(extra):  # Another extra's `state_dict` may need all ranks.
-        return False
-    values = [value for _, value in walk(extra, ()) if isinstance(value, torch.Tensor)]
-    dense = [tensors.local_shard(value) for value in values if value.layout == torch.strided]
-    return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in dense)
 
 
 def _match_optimizers(
@@ -207,9 +175,10 @@ def _match_optimizers(
 ) -> list[_OptimizerMatch]:
     """`adapt(optimizer, saved state_dict, order)` gives the `state_dict` that is to be loaded."""
     pairs = weights.pair_with_saved(state.optimizer, saved, "optimizer")
+    upgrades.name_parameters(saved, state)
     matches = []
     for name, (optimizer, state_dict) in zip(by_name(state.optimizer), pairs, strict=True):
-        saved_parameters = saved.get("parameters", {}).get(name)
+        saved_parameters = saved["parameters"][name]
         order = optimizers.match_parameters(optimizer, state, saved_parameters)
         adapted = adapt(optimizer, state_dict, order)
         matches.append(_OptimizerMatch(optimizer, adapted, saved_parameters, order))
@@ -280,7 +249,7 @@ def _prepare_for_this_rank(state: State, saved: dict[str, Any], origins: Origins
     world = ranks.world()
     if len(saved["ranks"]) == world.size:
         per_rank.apply_differences(saved, world.rank)
-    placements = _rank_entry(saved).get("on_device", [])
+    placements = _rank_entry(saved)["on_device"]
     of_objects = [(keys, device) for keys, device in placements if keys[0] in ("model", "extras")]
     _move_to_devices(state, saved, of_objects, origins)
 

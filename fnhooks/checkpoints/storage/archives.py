@@ -23,6 +23,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar, cast
 
+from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.storage.stores import Location
 
 T = TypeVar("T")
@@ -210,9 +211,11 @@ def read_header(path: Location) -> dict[str, Any] | None:
         saved = _HeaderUnpickler(io.BytesIO(pickled)).load()
     except (pickle.UnpicklingError, ValueError, EOFError):
         return None
-    if isinstance(saved, dict) and "run_id" in saved:
-        return saved
-    return None
+    is_ours = isinstance(saved, dict) and {"format", "kind", "run_id", "step"} <= saved.keys()
+    if not is_ours:
+        return None
+    upgrades.upgrade(saved)
+    return dict(saved)
 
 
 def read_pickle(path: Location) -> bytes | None:

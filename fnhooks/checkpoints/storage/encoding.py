@@ -29,7 +29,6 @@ TAG = "__fnhooks__"
 
 _MAX_INT_BITS = 2000  # torch cannot read a longer int.
 _MAX_DEPTH = 100  # The deepest nesting of containers that is saved.
-_TAGS_NEW_IN_VERSION_2 = {"dict", "int"}
 
 _PLAIN_TYPES = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
 _NUMPY_TYPES_SAVED_AS_PLAIN = ("float64", "int64", "bool", "str_")
@@ -56,7 +55,6 @@ class Encoder:
 
     def __init__(self, buffers: dict[str, torch.Tensor] | None = None) -> None:
         self.buffers = buffers
-        self.version = 1  # The oldest version of the format that can hold all that was encoded.
         self.sharded: dict[str, Any] = {}  # The sharded tensors that were set aside.
         # These two are keyed by `_memory_key`, so that tied weights have one entry.
         self._dense_tensors: dict[Hashable, _NamedTensor] = {}
@@ -78,10 +76,8 @@ class Encoder:
         if kind.__module__ == "numpy" and kind.__name__ in _NUMPY_TYPES_SAVED_AS_PLAIN:
             return value.item()
         if recipe := _recipe_for(value):
-            if recipe.tag in _TAGS_NEW_IN_VERSION_2:
-                self.version = 2
             tagged = {TAG: recipe.tag, "args": self.encode(recipe.args, where)}
-            if isinstance(value, bytearray):  # Earlier releases could not read a new tag.
+            if isinstance(value, bytearray):
                 tagged["mutable"] = True
             return tagged
         if _is_ordinary_mapping(value):

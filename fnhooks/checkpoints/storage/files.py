@@ -3,7 +3,7 @@
 A file is one dict, written by `torch.save`, with a checksum at its end. Beside the caller's
 content, the dict has these keys:
 
-    "format"    The oldest version of the format that can hold this content.
+    "format"    The version of the format. `upgrades` brings older content up to date.
     "shards"    Only if a folder of shards belongs to the file: its name and its checksums.
 
 A save has two parts. `prepare` needs the live tensors and all ranks. The `PendingWrite` that it
@@ -19,13 +19,13 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
+from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.storage import archives, folders, frozen_parameters, shards, stores
 from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
 from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.checkpoints.upgrades import FORMAT
 from fnhooks.engine import ranks
 from fnhooks.wrappers import serialization, tensors
-
-FORMAT = 2  # The newest version of the format that this release reads.
 
 # In the content to be saved, the values that go into a separate file for this rank.
 RANK_VALUES = "own"
@@ -98,9 +98,7 @@ def encode_content(content: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
     fields = {
         key: encoder.encode(value, key) for key, value in content.items() if key != RANK_VALUES
     }
-    # Version 1 could not leave frozen parameters out.
-    version = 2 if frozen_parameters.OMITTED in fields else encoder.version
-    return {"format": version} | fields
+    return {"format": FORMAT} | fields
 
 
 def copy(source: Location, target: Location) -> None:
@@ -133,6 +131,7 @@ def read(path: Location) -> dict[str, Any]:
         )
     shard_folder = _checked_shard_folder(path, saved)
     content: dict[str, Any] = decode(saved, functools.partial(shards.Shard, shard_folder))
+    upgrades.upgrade(content)
     frozen_parameters.add_placeholders(content)
     return content | {_SHARD_FOLDER: shard_folder}
 

@@ -154,13 +154,13 @@ class CheckpointInfo(NamedTuple):
         """The facts about a checkpoint with this content or header."""
         return cls(
             run_id=saved["run_id"],
-            finite=not saved.get("non_finite"),
-            scheduled=saved.get("scheduled", True),
-            milestone=saved.get("milestone", False),
+            finite=not saved["non_finite"],
+            scheduled=saved["scheduled"],
+            milestone=saved["milestone"],
         )
 
 
-UNUSABLE = CheckpointInfo()
+_UNUSABLE = CheckpointInfo()
 
 
 def roll_back_candidates(
@@ -241,7 +241,11 @@ class CheckpointFolder:
                 break
             if step not in self.info_by_step:
                 header = archives.read_header(path)
-                self.info_by_step[step] = CheckpointInfo.from_header(header) if header else UNUSABLE
+                self.info_by_step[step] = (
+                    CheckpointInfo.from_header(header)
+                    if header and header["kind"] == "checkpoint"
+                    else _UNUSABLE
+                )
             entry = self.info_by_step[step]
             if step in self.milestones:
                 entry = entry._replace(milestone=True)
@@ -270,6 +274,12 @@ class RunFolders:
 
     def get(self, folder: Location) -> CheckpointFolder:
         return self._by_resolved_path.setdefault(folder.resolve(), CheckpointFolder(folder))
+
+    def mark_unusable(self, path: Location) -> None:
+        """Note that a checkpoint is damaged or not finite, which its header may not show."""
+        step = step_in_name(path)
+        if step is not None:
+            self.get(path.parent).info_by_step[step] = _UNUSABLE
 
     def saved_to(self) -> list[Location]:
         """The folders that the run writes checkpoints to."""

@@ -107,13 +107,10 @@ def _has_torch_layout(stored: Any) -> bool:
 # Finding the order
 
 
-def match_parameters(optimizer: Any, state: State, listing: list[Any] | None) -> list[int | None]:
+def match_parameters(optimizer: Any, state: State, listing: list[Any]) -> list[int | None]:
     """The order: for each live parameter, its index in the file, or None if it is not there."""
     live = optim.parameters(optimizer)
-    if listing is None:  # The file has no names, so only the positions can be used.
-        return list(range(len(live)))
     names = parameter_names(state)
-    listing = _with_current_names(listing, state)
     order = _match_by_name(live, names, listing)
     if None in order and len(listing) == len(live):
         order = _match_renamed_by_position(order, listing, set(names.values()))
@@ -126,16 +123,6 @@ def match_parameters(optimizer: Any, state: State, listing: list[Any] | None) ->
         if saved_shape is not None and list(saved_shape) != list(live[position].shape):
             order[position] = None
     return order
-
-
-def _with_current_names(listing: list[Any], state: State) -> list[Any]:
-    """Replace the names that earlier releases gave to parameters with today's."""
-    owners = modules_by_name(state.extras) | modules_by_name(state.model)
-    renames = {}
-    for owner_name, module in owners.items():
-        for former, current in naming.legacy_names(module).items():
-            renames[qualified_name(owner_name, former)] = qualified_name(owner_name, current)
-    return [renames.get(entry, entry) if isinstance(entry, str) else entry for entry in listing]
 
 
 def _match_by_name(live: list[Any], names: dict[int, str], listing: list[Any]) -> list[int | None]:
@@ -293,7 +280,7 @@ def _positions_by_group(optimizer: Any) -> list[list[int]]:
 def check_shapes(optimizer: Any, stored: dict[str, Any]) -> None:
     """Raise if a moment in the result of `reordered` does not have its parameter's shape.
 
-    For a file that lacks the parameters' names, nothing else shows that their order has changed.
+    Where parameters were matched by position, nothing else shows that their order has changed.
     """
     if not _is_from_torch(optimizer) or not _has_torch_layout(stored):
         return
@@ -379,12 +366,8 @@ def _reuse_rate_tensors(optimizer: Any, previous_rates: list[Any]) -> None:
         group["lr"].fill_(rate)
 
 
-def load_loose_parameters(
-    optimizer: Any, order: list[int | None], listing: list[Any] | None
-) -> None:
+def load_loose_parameters(optimizer: Any, order: list[int | None], listing: list[Any]) -> None:
     """Load the values of the parameters that only the optimizer holds."""
-    if not listing:
-        return
     for parameter, index in zip(optim.parameters(optimizer), order, strict=True):
         if index is None or isinstance(listing[index], str):
             continue

@@ -27,9 +27,9 @@ from fnhooks.checkpoints.storage import files
 from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
 from fnhooks.engine import nested, ranks
 from fnhooks.engine.messages import warn
+from fnhooks.extras.object_parts import KeyPath
 from fnhooks.wrappers import distributed, naming, tensors
 
-KeyPath: TypeAlias = tuple[Any, ...]  # The keys that lead to a value in a file.
 Difference: TypeAlias = tuple[KeyPath, Any]  # It is stored, and so must be a plain tuple.
 
 # The limit on differences in the file itself. It is for all ranks together, since each rank

@@ -16,6 +16,7 @@ from typing import Any
 from toolz import valfilter
 from torch import nn
 
+from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.storage import frozen_parameters, shards
 from fnhooks.engine.kinds import by_name
 from fnhooks.extras import stateful
@@ -197,11 +198,7 @@ def _load_module(model: nn.Module, weights: Any, strict: bool) -> None:
 
 
 def _load_average(average: SwappedAverage, weights: Any) -> None:
-    renames = {  # Earlier releases gave some tensors other names.
-        f"module.{former}": f"module.{current}"
-        for former, current in naming.legacy_names(average.model).items()
-    }
-    renamed = {renames.get(key, key): value for key, value in weights.items()}
+    renamed = upgrades.renamed_average(weights, average.model)
     stateful.load(average, _placed_like(average.state_dict(), renamed))
 
 

@@ -59,10 +59,10 @@ def test_a_value_comes_back_as_it_was_or_is_refused_when_saving(value):
         assert repr(again(value)["value"]) == repr(value)
 
 
-@pytest.mark.parametrize(("value", "version"), [({"a": b""}, 1), ({TAG: 1}, 2), (2**3000, 2)])
-def test_a_file_has_version_2_only_where_version_1_would_misread_it(value, version):
+@pytest.mark.parametrize("value", [{"a": b""}, {TAG: 1}, 2**3000], ids=["plain", "tag", "long"])
+def test_every_file_has_the_current_version(value):
     saved = again(value)
-    assert (saved["format"], saved["value"]) == (version, value)
+    assert (saved["format"], saved["value"]) == (2, value)
 
 
 def test_a_value_that_holds_itself_is_refused():
