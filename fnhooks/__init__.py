@@ -12,7 +12,7 @@ _NAMES_BY_MODULE = {
     "checkpoints.rolling_back": ("roll_back"),
     "checkpoints.storage.files": ("DamagedFile"),
     "combinators": (
-        "at at_end at_start between chain declare every every_epoch every_seconds "
+        "Trigger at at_end at_start between chain declare every every_epoch every_seconds "
         "main_process on once_reached stop_if tap when"
     ),
     "control.commands": ("run_command"),
@@ -25,7 +25,6 @@ _NAMES_BY_MODULE = {
     "engine.previews": ("preview"),
     "engine.ranks": ("gather"),
     "engine.scope": ("Scope managed"),
-    "engine.triggers": ("Trigger"),
     "hooks": ("early_stop evaluate fail_on_nan track_best"),
     "logs.pace": ("eta profile throughput time_report"),
     "logs.progress": ("progress_bar"),
@@ -53,6 +52,7 @@ if TYPE_CHECKING:
     from fnhooks.checkpoints.rolling_back import roll_back
     from fnhooks.checkpoints.storage.files import DamagedFile
     from fnhooks.combinators import (
+        Trigger,
         at,
         at_end,
         at_start,
@@ -79,7 +79,6 @@ if TYPE_CHECKING:
     from fnhooks.engine.previews import preview
     from fnhooks.engine.ranks import gather
     from fnhooks.engine.scope import Scope, managed
-    from fnhooks.engine.triggers import Trigger
     from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
     from fnhooks.logs.pace import eta, profile, throughput, time_report
     from fnhooks.logs.progress import progress_bar

@@ -142,18 +142,23 @@ def ordered_steps(steps: Any, minimum: int) -> tuple[int, ...] | range:
         if ascending:
             arguments.integer("each of steps", ascending[0], minimum)
         return ascending
+    distinct = {arguments.integer("each of steps", step, minimum) for step in listed(steps)}
+    return tuple(sorted(distinct))
+
+
+def listed(steps: Any) -> list[Any]:
+    """One value or an iterable of them, as a list."""
     # Text and 0-d tensors pass for iterables, but each is one value.
     is_single = isinstance(steps, str | bytes) or getattr(steps, "ndim", None) == 0
     if is_single or not isinstance(steps, Iterable):
-        steps = [steps]
-    listed = list(itertools.islice(steps, MAX_LISTED_STEPS + 1))
-    if len(listed) > MAX_LISTED_STEPS:
+        return [steps]
+    values = list(itertools.islice(steps, MAX_LISTED_STEPS + 1))
+    if len(values) > MAX_LISTED_STEPS:
         raise ValueError(
             f"steps may list at most {MAX_LISTED_STEPS:,} steps, got a longer or endless "
             f"{type(steps).__name__}; use a range, every(n) or a Schedule of your own"
         )
-    distinct = {arguments.integer("each of steps", step, minimum) for step in listed}
-    return tuple(sorted(distinct))
+    return values
 
 
 def format_steps(steps: tuple[int, ...] | range) -> str:
@@ -323,8 +328,7 @@ def _join(kind: type[Union | Intersection], left: Schedule, right: Schedule) -> 
 
 def _depth_above(operands: list[Schedule], flat: type | None = None) -> int:
     """The depth of a schedule made of `operands`. Raises if that is too deep."""
-    # A schedule that the first release has pickled has no depth.
-    composed = [part for part in operands if isinstance(part, _Composed) and hasattr(part, "depth")]
+    composed = [part for part in operands if isinstance(part, _Composed)]
     return arguments.nesting_depth("schedules", composed, flat)
 
 

@@ -32,7 +32,7 @@ from typing_extensions import TypeVar
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import FrozenDict, freeze, with_item
 from fnhooks.engine.kinds import has_state_dict, is_generator
-from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.messages import describe
 
 ModelT = TypeVar("ModelT", covariant=True, default=Any)
 OptimizerT = TypeVar("OptimizerT", covariant=True, default=Any)
@@ -75,6 +75,9 @@ class Timing(NamedTuple):
     step_seconds: float = 0.0
     data_seconds: float = 0.0
     hook_seconds: float = 0.0
+
+
+LOOP_WAS_LEFT = "the loop was left"  # The reason for a stop by `break`.
 
 
 class Stop(NamedTuple):
@@ -268,10 +271,7 @@ class State(Generic[ModelT, OptimizerT]):
         object.__setattr__(self, "optimizer", _one_or_named(self.optimizer))
         model_is_an_optimizer = hasattr(self.model, "param_groups")
         if model_is_an_optimizer and isinstance(self.optimizer, nn.Module | None):
-            warn("State takes the model first and then the optimizer; these look swapped")
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        self.__dict__.update({"max_counts": FrozenDict()} | fields)  # Older pickles lack it.
+            raise TypeError("State takes the model first and then the optimizer; these are swapped")
 
     @property
     def progress(self) -> float:
@@ -375,6 +375,18 @@ def count_key(name: str) -> str:
 def count_start_key(name: str) -> str:
     """The key in `state.memory` of the step at which a `count` began, if that was not step 0."""
     return f"count began:{name}"
+
+
+def count_totals(state: State, name: str) -> tuple[int, int]:
+    """The total of `count(name, ...)` before the last step, and after it."""
+    if count_key(name) not in state.memory:
+        raise missing_count(name)
+    before, after = state.memory[count_key(name)]
+    return before, after
+
+
+def missing_count(name: str) -> ValueError:
+    return ValueError(f"nothing counts {name!r}; add count({name!r}, fn) to the hook")
 
 
 def count_total(state: State, name: str, *, before_step: bool = False) -> int:

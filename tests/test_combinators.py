@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from support import Clock, NoLength, end_at, fired, noting, passing_on, pause_at, run
 
 import fnhooks as fh
-from fnhooks.engine import conditions
-from fnhooks.engine import triggers as tree
+from fnhooks import combinators
 from fnhooks.testing import schedules, triggers
 
 EPOCH = 4
@@ -48,19 +47,19 @@ def leaves(tree, above=(), path=()):
 def level(trigger, step, moment):
     """The oracle. 0: false; 1: true; 2: true, and it names this moment."""
     match trigger:
-        case tree.AnyOf():
+        case combinators.AnyOf():
             return max(level(part, step, moment) for part in trigger.parts)
-        case tree.AllOf():
+        case combinators.AllOf():
             return all_of(trigger.parts, step, moment)
-        case tree.Negation():
+        case combinators.Negation():
             return int(not level(trigger.part, step, moment))
-        case conditions.AtEvent():
+        case combinators.AtEvent():
             return 2 * (repr(trigger) == f"at_{moment}")
-        case conditions.When():
+        case combinators.When():
             return int(trigger.predicate(None, step))
-        case conditions.EveryEpoch():
+        case combinators.EveryEpoch():
             return int(step > 0 and step % (EPOCH * trigger.n) == 0)
-        case conditions.OnceReached():
+        case combinators.OnceReached():
             return int(step == trigger.k)
     if step == 0:
         return 2 * (moment == "start" and repr(trigger).startswith(("at(0", "at([0")))

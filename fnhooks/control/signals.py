@@ -21,10 +21,9 @@ from typing import Any
 from fnhooks.control.stops import warn_if_nothing_saves
 from fnhooks.data.feed import BatchRecorder
 from fnhooks.engine.messages import warn
-from fnhooks.engine.phases import LOOP_WAS_LEFT
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory, no_op
-from fnhooks.state import Hook, State
+from fnhooks.state import LOOP_WAS_LEFT, Hook, State
 
 # For each signal, the outermost open run that pauses on it. A run inside another run's evaluation
 # must finish, or the outer run would save a cut-short result. So the signal stays with the outer

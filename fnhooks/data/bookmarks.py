@@ -6,19 +6,46 @@ The bookmark gets its position from a checkpoint, or from a state that an earlie
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fnhooks.data import rebatching, seeking
 from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position
 from fnhooks.data.resume_status import ResumeStatus
-from fnhooks.engine.runtime import Runtime
+
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
 
 
-def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bool) -> None:
+def new_run_id() -> str:
+    return os.urandom(8).hex()
+
+
+class Bookmark(NamedTuple):
+    """What a returned state carries in `_bookmark`, so that `fit` can go on from it."""
+
+    run_id: str
+    position: dict[str, Any] | None = None  # In the data, in the form that checkpoints store.
+    iterator: Any = None  # The data itself, if it is an iterator that is partly used up.
+    prefetched: tuple[Any, ...] = ()  # Batches that were taken from it, and not trained on.
+    hook_extras: tuple[str, ...] = ()  # The extras that hooks added.
+    notes: dict[str, Any] | None = None  # See `Scope.notes`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An iterator cannot be pickled, so a pickle only says that there was one.
+        had_iterator = None if self.iterator is None else True
+        return Bookmark, tuple(self._replace(iterator=had_iterator, prefetched=()))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def set_target(run: Run, feed: Feed, skip_by_index: bool) -> None:
     """Tell the feed where the run goes on. It goes there when the first batch is asked for."""
     state = run.state
+    status = run.scope.shared(ResumeStatus)
     cursor = feed.cursor
     resumed = bool(run.origin.file)
     position = _position_to_go_on_from(run, feed.accumulate)
@@ -41,7 +68,7 @@ def set_target(run: Runtime, feed: Feed, status: ResumeStatus, skip_by_index: bo
         run.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
 
 
-def _position_to_go_on_from(run: Runtime, accumulate: int) -> Position:
+def _position_to_go_on_from(run: Run, accumulate: int) -> Position:
     """The bookmark's, unless the state's counters have been moved since it was made."""
     state = run.state
     if run.bookmark.position:
@@ -52,12 +79,12 @@ def _position_to_go_on_from(run: Runtime, accumulate: int) -> Position:
     return Position(epoch=state.epoch, batches_taken=state.epoch_step * accumulate)
 
 
-def stored_position(run: Runtime, feed: Feed | None) -> dict[str, Any] | None:
+def stored_position(run: Run, feed: Feed | None) -> dict[str, Any] | None:
     """The run's position in the form that a checkpoint stores."""
     return feed.position(run.state) if feed else run.bookmark.position
 
 
-def update_bookmark(run: Runtime, feed: Feed | None) -> None:
+def update_bookmark(run: Run, feed: Feed | None) -> None:
     """Note the position, so that the state which the run returns can go on from it."""
     run.bookmark = run.bookmark._replace(position=stored_position(run, feed))
     if feed is None:

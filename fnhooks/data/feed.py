@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 from typing_extensions import TypeVar
@@ -23,7 +23,6 @@ from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Prefetch
 from fnhooks.engine import nested, ranks
 from fnhooks.engine.messages import warn
-from fnhooks.engine.runtime import EpochBoundary
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State, Stop
 from fnhooks.wrappers import rng
@@ -42,6 +41,14 @@ class _Indexable(Protocol[_Item]):
 
 
 Data: TypeAlias = Iterable[BatchT] | _Indexable[BatchT]
+
+
+class EpochBoundary(NamedTuple):
+    """The end of a pass over the data, or of all the data."""
+
+    epochs: int  # How many are finished.
+    stop: Stop | None = None  # Why the data cannot go on, if it cannot.
+    fires_hooks: bool = True  # Whether `every_epoch` may fire here. For live data it may not.
 
 
 class Group(list[BatchT]):
@@ -66,13 +73,12 @@ class BatchRecorder:
 
 
 class Feed:
-    """Makes the engine's `Batches` of any iterable. `run/runtime.py` describes that protocol."""
+    """The batches of a run, made of any iterable."""
 
     def __init__(
         self,
         data: Iterable[Any],
         scope: Scope,
-        recorder: BatchRecorder,
         *,
         accumulate: int,
         look_ahead: bool,  # Whether a hook must know at once that a step has ended an epoch.
@@ -84,9 +90,9 @@ class Feed:
         self.accumulate = accumulate
         self.is_one_shot = loaders.is_one_shot(data)
         self.is_live = loaders.is_live(data)
-        self.at_epoch_boundary = False
+        self.at_epoch_boundary = False  # Whether the batch just taken may be its epoch's last.
         self._scope = scope
-        self._recorder = recorder
+        self._recorder = scope.shared(BatchRecorder)
         self._pending_seek: Callable[[], None] | None = None
         self._stop: Stop | None = None  # The stop that takes the place of a failed fetch's error.
         self._warned_of_uneven_ranks = False
@@ -142,6 +148,7 @@ class Feed:
         self._pending_seek = seek
 
     def seek(self) -> None:
+        """Go to the position at which the run goes on, which may mean replaying batches."""
         seek = self._pending_seek
         self._pending_seek = None
         if seek is not None:
@@ -155,6 +162,7 @@ class Feed:
         return self._steps_for(max(0, batches_left))
 
     def steps_until(self, epochs: float) -> float:
+        """The steps that are left until so many epochs are finished. Infinite if not known."""
         if not self.steps_per_epoch:
             return math.inf
         epochs_left = epochs - self.cursor.epoch
@@ -170,6 +178,7 @@ class Feed:
     # Taking a step's batches.
 
     def take(self) -> Any:
+        """The next step's batch, or an `EpochBoundary` in its place."""
         cursor = self.cursor
         if self._records_fetches:
             self._before_last_batch = cursor.before_next_batch()
@@ -187,6 +196,7 @@ class Feed:
         return batch
 
     def put_back(self, batch: Any) -> None:
+        """Undo the taking of a batch that was not trained on."""
         self.cursor.put_back(self._as_list(batch), self._before_last_batch)
 
     def _as_list(self, batch: Any) -> list[Any]:
@@ -245,6 +255,7 @@ class Feed:
     # The end of an epoch.
 
     def ends_epoch(self) -> EpochBoundary | None:
+        """After a step that was `at_epoch_boundary`: the boundary, if the epoch has ended."""
         if self.cursor.batches_taken and not self._peek_on_all_ranks():
             return None
         return EpochBoundary(self.cursor.epoch, _RAN_OUT if self.is_one_shot else None)
@@ -317,4 +328,4 @@ class Feed:
 
 def feed_of(scope: Scope | None) -> Feed | None:
     """The feed of the scope's run. Hooks open before there is one, and a loop may have none."""
-    return None if scope is None else cast(Feed | None, scope._run.feed)
+    return None if scope is None else scope._run.feed

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias, TypeVar
 
-from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.messages import describe
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -88,16 +88,9 @@ def text(name: str, value: Any) -> str:
 
 
 def flag(name: str, value: Any) -> bool:
-    """Return `value` as a bool.
-
-    Text is refused, since even "False" is true in Python. Text that happens to do what it says,
-    such as "yes" or "", only gets a warning.
-    """
+    """Return `value` as a bool. Text is refused, since even "False" is true in Python."""
     if isinstance(value, str | bytes):
-        problem = f"{name} must be True or False, got the text {value!r}"
-        if value.lower() not in ("true", "yes", "on", "1", ""):
-            raise TypeError(problem)
-        warn(f"{problem}; it counts as {bool(value)}")
+        raise TypeError(f"{name} must be True or False, got the text {value!r}")
     return bool(value)
 
 

@@ -37,7 +37,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(f"fnhooks: {message}", category, stacklevel=2)
 
 
-def add_note(error: BaseException, name: str, step: int) -> None:
+def add_note(error: BaseException, name: object, step: int) -> None:
     """Note on an exception where it was raised. Only the first, innermost call adds its note."""
     notes = getattr(error, "__notes__", ())
     if any(note.startswith("fnhooks: raised") for note in notes):
@@ -108,7 +108,7 @@ def _secrets_in(url: str) -> list[str]:
 class noting:
     """`with noting(name, step):` adds that note to an exception that the block raises."""
 
-    def __init__(self, name: str, step: int) -> None:
+    def __init__(self, name: object, step: int) -> None:
         self._name = name
         self._step = step
 

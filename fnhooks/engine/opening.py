@@ -6,42 +6,33 @@ may be a group of hooks, with further managed ones in it.
 
 from __future__ import annotations
 
-from toolz import groupby
+from typing import TYPE_CHECKING
 
+from fnhooks.combinators import HookGroup, OnCount, tree_of, wrapped_hook
 from fnhooks.engine import ranks
-from fnhooks.engine.conditions import OnCount, missing_count
-from fnhooks.engine.events import Event
-from fnhooks.engine.messages import describe, logger, warn
-from fnhooks.engine.plan import GroupNode, HookNode, Node
-from fnhooks.engine.runtime import Runtime
 from fnhooks.engine.scope import Scope
 from fnhooks.engine.spec import identity, no_op, spec_of
-from fnhooks.engine.triggers import (
-    HookGroup,
-    HookPath,
-    as_group,
-    hook_paths,
-    paths_within,
-    wrapped_hook,
-)
-from fnhooks.engine.wrapping import WrapperNode, called_nodes
-from fnhooks.state import Hook, count_key
+from fnhooks.engine.tree import Event, Gate, Leaf, Node, Place
+from fnhooks.state import Hook, count_key, missing_count
+
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
 
 
-def open_hooks(run: Runtime, hook: Hook) -> None:
-    """Open the managed hooks within `hook`, and set `run.tree`."""
-    opener = _Opener(run)
-    opener.open(list(hook_paths(hook)))
-    run.tree = as_group(hook).to_node(opener.make_node)
-    _claim_wrapped_keys(run)
-    _claim_trigger_keys(run)
-    _check_counts(run)
-    for node in run.tree.hook_nodes():
-        if node.main_only:
-            node.call = _on_rank_0(node.call) if ranks.is_main() else no_op
-    for node in called_nodes(run.tree):
+def open_hooks(run: Run, hook: Hook) -> Gate:
+    """Open the managed hooks within `hook`, and return the tree to execute."""
+    tree = _Opener(run).tree_of(hook, Place())
+    _claim_trigger_keys(run, tree)
+    _check_counts(run, tree)
+    for leaf in tree.callers():
+        if leaf.place.is_skipped_on_this_rank():
+            # A wrapper passes the call on, for a `log` that also stands outside `main_process`.
+            leaf.call = wrapped_hook(leaf.hook) or no_op
+        elif leaf.place.main_only:
+            leaf.call = _on_rank_0(leaf.call)
         for wrap in run.callbacks.hook_wrappers:
-            node.call = wrap(str(node), node.call)
+            leaf.call = wrap(leaf.name, leaf.call)
+    return tree
 
 
 def _on_rank_0(hook: Hook) -> Hook:
@@ -52,137 +43,90 @@ def _on_rank_0(hook: Hook) -> Hook:
 class _Opener:
     """Opens each managed hook once, in however many places of the tree it stands."""
 
-    def __init__(self, run: Runtime) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        # Both go by a hook's `identity`.
-        self.yielded: dict[object, Hook] = {}
-        self.open_on_all_ranks: set[object] = set()
+        self.yielded: dict[object, Hook] = {}  # By a managed hook's `identity`.
 
-    def open(self, paths: list[HookPath]) -> None:
-        self.run.hook_paths.extend(paths)
-        paths = [path for path in paths if not _may_share_its_key(path)]
-        for path in paths:  # All keys first, so that a clash is refused before anything opens.
-            spec = spec_of(path.hook)
-            if spec.key:
-                self.run.claim(spec.key, spec.key_content or spec, spec)
-        for same_hook in groupby(lambda path: identity(path.hook), paths).values():
-            if spec_of(same_hook[0].hook).open:
-                self._open_managed(same_hook)
-            else:
-                _warn_if_triggers_differ(same_hook)
+    def tree_of(self, hook: Hook, place: Place) -> Gate:
+        # First note where each hook stands, so that a clash is refused before anything opens.
+        for leaf in tree_of(hook, place).callers():
+            self._register(leaf)
+        return tree_of(hook, place, self._open)
 
-    def _open_managed(self, paths: list[HookPath]) -> None:
-        hook = paths[0].hook
-        main_only = all(path.main_only for path in paths)
-        if spec_of(hook).together and not main_only:
-            self.open_on_all_ranks.add(identity(hook))
-        if identity(hook) in self.yielded or (main_only and not ranks.is_main()):
+    def _register(self, leaf: Leaf) -> None:
+        places = self.run.places.setdefault(identity(leaf.hook), [])
+        places.append(leaf.place)
+        spec = leaf.spec
+        if spec.key is None:
             return
-        inner = Scope(self.run, hook, main_only)._open()
-        self.yielded[identity(hook)] = inner
-        if _needs_own_nodes(inner):
-            inner_paths: list[HookPath] = []
-            for path in paths:
-                inner_paths += paths_within(path._replace(hook=inner))
-            self.open(inner_paths)
+        # A wrapper may skip its hook, or give it a memory of its own, so a shared key may be sound.
+        # That does not hold for a managed hook, which also works outside its calls.
+        if leaf.place.is_wrapped and not spec.open:
+            return
+        self.run.claims.claim(spec.key, spec.key_content or spec, spec)
+        counts_its_calls = not spec.open and not spec.key_content
+        if counts_its_calls and _have_different_triggers(places):
+            raise ValueError(
+                f"{leaf.name} stands under different triggers, and both uses would count in the "
+                f"memory {spec.key!r}. Give one a name= of its own, or join the triggers with |"
+            )
 
-    def make_node(self, hook: Hook, main_only: bool) -> Node:
+    def _open(self, hook: Hook, place: Place) -> Node:
         """The node for a single hook. For a managed one, it calls what that has yielded."""
-        if wrapped := wrapped_hook(hook):
-            nodes = as_group(wrapped).to_node(self.make_node, main_only)
-            return WrapperNode(hook, wrapped, nodes, main_only)
-        # One `log` that stands both inside and outside `main_process` needs all ranks in both.
-        main_only = main_only and identity(hook) not in self.open_on_all_ranks
-        node = HookNode(hook, main_only)
-        inner = self.yielded.get(identity(hook)) if node.spec.open else None
-        if inner is None:
-            return node
-        if not _needs_own_nodes(inner):
-            node.call = inner
-            return node
-        children: list[Node] = [as_group(inner).to_node(self.make_node, main_only)]
-        if node.needs_agreement or node.together:
-            # Keep a no-op here, so that its together= and stops= still make the ranks agree.
-            node.call = no_op
-            children.insert(0, node)
-        return GroupNode(None, children, main_only)
+        spec = spec_of(hook)
+        if not spec.open:
+            return Leaf(hook, place)
+        main_only = all(other.main_only for other in self.run.places[identity(hook)])
+        if spec.together:  # One `log` inside and outside `main_process` needs all ranks in both.
+            place = place._replace(main_only=main_only)
+        leaf = Leaf(hook, place)
+        if main_only and not ranks.is_main():
+            return leaf
+
+        if identity(hook) not in self.yielded:
+            self.yielded[identity(hook)] = Scope(self.run, hook, main_only)._open()
+        inner = self.yielded[identity(hook)]
+        if _is_plain_function(inner):
+            leaf.call = inner
+            return leaf
+        children: list[Node] = [self.tree_of(inner, place)]
+        if leaf.needs_agreement or leaf.together:
+            leaf.call = no_op  # It stays, so that its together= and stops= make the ranks agree.
+            children.insert(0, leaf)
+        return Gate(None, children, place)
 
 
-def _needs_own_nodes(hook: Hook) -> bool:
-    """Whether a hook that a managed one has yielded is more than a function to call."""
-    spec = spec_of(hook)
+def _is_plain_function(hook: Hook) -> bool:
     if isinstance(hook, HookGroup) or wrapped_hook(hook):
-        return True
-    return bool(spec.open or spec.key or spec.together)
-
-
-def _count_under_different_triggers(paths: list[HookPath]) -> bool:
-    """One `early_stop` under two triggers would count the evaluations of both in one memory."""
-    spec = spec_of(paths[0].hook)
-    if not spec.key or spec.key_content:
         return False
+    spec = spec_of(hook)
+    return not (spec.open or spec.key or spec.together)
+
+
+def _have_different_triggers(places: list[Place]) -> bool:
+    """Among the places that run after steps, and not only at the start or the end."""
     step_triggers = []
-    for path in paths:
-        if all(Event.STEP in trigger.possible_events for trigger in path.triggers):
-            step_triggers.append(path.triggers)
+    for place in places:
+        runs_after_steps = all(Event.STEP in trigger.possible_events for trigger in place.triggers)
+        if runs_after_steps and not place.is_wrapped:
+            step_triggers.append(place.triggers)
     return any(triggers != step_triggers[0] for triggers in step_triggers)
 
 
-def _warn_if_triggers_differ(paths: list[HookPath]) -> None:
-    if _count_under_different_triggers(paths):
-        spec = spec_of(paths[0].hook)
-        warn(
-            f"{describe(spec)} stands under different triggers, and both count in the memory "
-            f"{spec.key!r}. Both uses would advance one counter, such as the patience of "
-            "early_stop. Give one a name= of its own, or join the triggers with |"
-        )
+def _claim_trigger_keys(run: Run, tree: Gate) -> None:
+    for gate in tree.gates():
+        for atom in gate.keys:
+            specs = [leaf.spec for leaf in gate.leaves()]
+            key = atom.memory_key(specs[0].name if specs else "")
+            gate.keys[atom] = run.claims.claim_numbered(key, description=repr([atom, *specs]))
 
 
-def _may_share_its_key(path: HookPath) -> bool:
-    """A wrapper may skip its hook, or give it a memory of its own, so a shared key may be sound.
-
-    That does not hold for a managed hook, which also works outside its calls.
-    """
-    return path.is_wrapped and not spec_of(path.hook).open
-
-
-def _claim_wrapped_keys(run: Runtime) -> None:
-    """Claim the keys that may be shared, after all others, and tell of those that are."""
-    paths_by_key = groupby(lambda path: spec_of(path.hook).key, run.hook_paths)
-    for key, paths in paths_by_key.items():
-        specs = [spec_of(path.hook) for path in paths if _may_share_its_key(path)]
-        if not key or not specs:
-            continue
-        has_one_owner = all(run.try_claim(key, spec.key_content or spec, spec) for spec in specs)
-        is_shared = not has_one_owner or _count_under_different_triggers(paths)
-        if is_shared and ranks.is_main():
-            logger.warning(
-                "fnhooks: %s, inside a wrapper, shares the memory %r with another hook, or with "
-                "itself under another trigger. If each is to count by itself, give one a name= of "
-                "its own",
-                describe(specs[0]),
-                key,
-            )
-
-
-def _claim_trigger_keys(run: Runtime) -> None:
-    for group in run.tree.group_nodes():
-        for atom in group.memory_keys:
-            hooks = group.hook_nodes()
-            first_hook = hooks[0].spec.name if hooks else ""
-            description = repr([atom, *(hook.spec for hook in hooks)])
-            group.memory_keys[atom] = run.claim_numbered(atom.memory_key(first_hook), description)
-
-
-def _check_counts(run: Runtime) -> None:
+def _check_counts(run: Run, tree: Gate) -> None:
     """Raise if a budget or an `of=` names something that no `count` counts."""
-    for name in run.limits.counts:
-        if not run.is_claimed(count_key(name)):
-            raise missing_count(name, "max_counts")
-    names: list[str] = []
-    for group in run.tree.group_nodes():
-        names += [atom.of for atom in group.atoms if isinstance(atom, OnCount)]
-    names += [node.spec.needs_count for node in run.tree.hook_nodes() if node.spec.needs_count]
+    names = list(run.limits.counts)
+    for gate in tree.gates():
+        names += [atom.of for atom in gate.atoms if isinstance(atom, OnCount)]
+    names += [leaf.spec.needs_count for leaf in tree.leaves() if leaf.spec.needs_count]
     for name in names:
-        if not run.is_claimed(count_key(name)):
+        if count_key(name) not in run.places:
             raise missing_count(name)

@@ -13,28 +13,33 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable
+from fractions import Fraction
 from typing import NamedTuple, SupportsInt
 
 import attrs
 
-from fnhooks import schedules
-from fnhooks.combinators import chain
+from fnhooks import combinators, schedules
+from fnhooks.combinators import Trigger, all_of, chain, tree_of
 from fnhooks.engine import arguments, ranges
-from fnhooks.engine.conditions import When
-from fnhooks.engine.events import START, Event
 from fnhooks.engine.formatting import clipped, format_table
 from fnhooks.engine.messages import describe
-from fnhooks.engine.spec import spec_of
-from fnhooks.engine.triggers import RunLengths, Trigger, hook_paths
-from fnhooks.schedules import At, Between, Complement, Intersection, Schedule, Union
-from fnhooks.state import Hook, State, count_key
+from fnhooks.engine.tree import START, Event
+from fnhooks.schedules import At, Between, Complement, Every, Intersection, Schedule, Union
+from fnhooks.state import Hook, State
 
 _TIMELINE_WIDTH = 24
 _NAME_WIDTH = 36
 _NEVER = At([])
 _ALWAYS = Between(1)
+
+
+class RunLengths(NamedTuple):
+    """What is known of a run without running it."""
+
+    run: int  # Its steps.
+    epoch: int | None  # The steps of an epoch.
 
 
 class Row(NamedTuple):
@@ -103,10 +108,9 @@ def preview(
     max_steps = arguments.integer("max_steps", max_steps)
     if steps_per_epoch is not None:
         steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch)
-    paths = list(hook_paths(chain(hook)))
-    counts_run = any(spec_of(path.hook).key == count_key("run") for path in paths)
-    lengths = RunLengths(max_steps, steps_per_epoch, counts_run)
-    rows = tuple(_make_row(path.hook, path.trigger, lengths) for path in paths)
+    lengths = RunLengths(max_steps, steps_per_epoch)
+    leaves = tree_of(chain(hook)).leaves()
+    rows = tuple(_make_row(leaf.hook, all_of(leaf.place.triggers), lengths) for leaf in leaves)
     return Preview(rows, max_steps)
 
 
@@ -118,19 +122,18 @@ def steps_so_far(trigger: Trigger, state: State) -> Schedule | None:
     epoch_length = state.steps_per_epoch
     if epoch_length and state.step != state.epoch * epoch_length + state.epoch_step:
         epoch_length = None  # The epochs have not all had this length.
-    counts_run = count_key("run") in state.memory
     run_length = 0 if state.max_counts else state.max_steps  # With a budget, steps do not tell.
-    lengths = RunLengths(run_length or 0, epoch_length, counts_run)
+    lengths = RunLengths(run_length or 0, epoch_length)
     if trigger.named_events & START or _unknowns(trigger, lengths):
         return None
-    return trigger.holds(_ScheduleLogic(Event.STEP, lengths, unknown_fires=False))
+    return _Planner(Event.STEP, lengths, unknown_fires=False).holds(trigger)
 
 
 def _unknowns(trigger: Trigger, lengths: RunLengths) -> list[str]:
     """What the trigger depends on that only a run can tell, in words and without repeats."""
     unknowns = []
     for atom in trigger.atoms():
-        planned = atom.planned_steps(lengths)
+        planned = _planned_steps(atom, lengths)
         if isinstance(planned, str) and planned not in unknowns:
             unknowns.append(planned)
     return unknowns
@@ -181,16 +184,16 @@ class _Firings:
     """
 
     def __init__(self, trigger: Trigger, lengths: RunLengths, unknown_fires: bool) -> None:
-        def logic(event: Event) -> _ScheduleLogic:
-            return _ScheduleLogic(event, lengths, unknown_fires)
+        def planner(event: Event) -> _Planner:
+            return _Planner(event, lengths, unknown_fires)
 
         self.max_steps = lengths.run
-        schedule = trigger.holds(logic(Event.STEP))
-        fires_at_end = self.max_steps in trigger.holds_by_event(logic(Event.END))
+        schedule = planner(Event.STEP).holds(trigger)
+        fires_at_end = self.max_steps in planner(Event.END).wakes(trigger)
         if fires_at_end:
             schedule = Union((schedule, At(self.max_steps)))
         # A schedule cannot hold step 0. For the start it has all steps or none, so ask about any.
-        self.fires_at_start = 1 in trigger.holds_by_event(logic(Event.FRESH_START))
+        self.fires_at_start = 1 in planner(Event.FRESH_START).wakes(trigger)
         self.steps = index_steps(schedule, self.max_steps)
 
     def count_up_to(self, step: int) -> int:
@@ -216,33 +219,82 @@ class _Firings:
         return 0 if self.fires_at_start else None
 
 
-class _ScheduleLogic(NamedTuple):
-    """The `Logic` that evaluates a trigger to the steps at which it is true, for one event."""
+class _Planner(NamedTuple):
+    """A trigger's `holds` and `wakes` for one event, as the steps at which they are true."""
 
     event: Event
     lengths: RunLengths
     unknown_fires: bool  # What to assume of an atom that only a run can evaluate.
 
-    def atom(self, trigger: Trigger) -> Schedule:
-        if trigger.named_events & self.event:
+    def holds(self, trigger: Trigger) -> Schedule:
+        if isinstance(trigger, combinators.AnyOf):
+            return Union(tuple(map(self.holds, trigger.merged_parts)))
+        if isinstance(trigger, combinators.AllOf):
+            return Intersection((_ALWAYS, *map(self.holds, trigger.parts)))
+        if isinstance(trigger, combinators.Negation):
+            # `~a` is certain where `a` is not even possible, and possible where it is not certain.
+            opposite = self._replace(unknown_fires=not self.unknown_fires)
+            return Complement(opposite.holds(trigger.part))
+        if self.event in trigger.named_events:
             return _ALWAYS
-        if self.event is Event.FRESH_START and not isinstance(trigger, When):
+        if self.event is Event.FRESH_START and not isinstance(trigger, combinators.When):
             return _NEVER  # Before the first step, only a predicate can be true.
-        planned = trigger.planned_steps(self.lengths)
+        planned = _planned_steps(trigger, self.lengths)
         if isinstance(planned, Schedule):
             return planned
         return _ALWAYS if self.unknown_fires else _NEVER
 
-    def negated(self, trigger: Trigger) -> Schedule:
-        # `~a` is certain where `a` is not even possible, and possible where `a` is not certain.
-        opposite = self._replace(unknown_fires=not self.unknown_fires)
-        return Complement(trigger.holds(opposite))
+    def wakes(self, trigger: Trigger) -> Schedule:
+        if self.event not in trigger.named_events:
+            return _NEVER
+        if not isinstance(trigger, combinators.Junction):
+            return self.holds(trigger)
+        by_any_part = Union(tuple(map(self.wakes, trigger.parts)))
+        return Intersection((by_any_part, self.holds(trigger)))
 
-    def any(self, values: Iterable[Schedule]) -> Schedule:
-        return Union(tuple(values))
 
-    def all(self, values: Iterable[Schedule]) -> Schedule:
-        return Intersection((_ALWAYS, *values))  # With no values, the result is every step.
+def _planned_steps(atom: Trigger, lengths: RunLengths) -> Schedule | str:
+    """A single trigger's steps, or else in words what they depend on."""
+    match atom:
+        case combinators.OnSchedule():
+            return atom.schedule
+        case combinators.AtEvent():
+            return _NEVER
+        case combinators.EveryEpoch():
+            return Every(atom.n * lengths.epoch) if lengths.epoch else "steps_per_epoch"
+        case combinators.OnFraction():
+            length = lengths.run if atom.of == "run" else lengths.epoch
+            return _steps_of_fractions(atom, length) if length else "steps_per_epoch"
+        case combinators.OnCount():
+            return f"the count of {atom.of}"
+        case combinators.EverySeconds():
+            return "the clock"
+    return "the state"
+
+
+def _steps_of_fractions(atom: combinators.OnFraction, length: int) -> Schedule:
+    """The trigger's steps, where the whole run or epoch has `length` steps."""
+    steps = [math.ceil(fraction * length) for fraction in atom.fractions]
+    if atom.kind == "at" or steps[-1] == 0:
+        return At(step for step in steps if step > 0)
+    if atom.kind == "every":
+        return _Multiples(atom.fractions[0] * length)
+    first, last = steps
+    return Between(max(first, 1), last)
+
+
+@attrs.frozen
+class _Multiples(Schedule):
+    """The steps that reach or pass a multiple of `period`: for 5/2, these are 3, 5, 8, 10, ..."""
+
+    period: Fraction
+
+    def __contains__(self, step: int) -> bool:
+        return step >= 1 and self.next_check(step - 1) == step
+
+    def next_check(self, step: int) -> int:
+        periods_passed = max(step, 0) // self.period
+        return math.ceil((periods_passed + 1) * self.period)
 
 
 class StepIndex(NamedTuple):

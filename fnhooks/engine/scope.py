@@ -9,20 +9,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from fnhooks.combinators import declare
-from fnhooks.engine import alarm, arguments, ranks, results
-from fnhooks.engine.events import Event
+import attrs
+
+from fnhooks.combinators import Trigger, all_of, declare
+from fnhooks.engine import alarm, arguments, ranks
+from fnhooks.engine.kinds import are_equal
 from fnhooks.engine.messages import add_note, describe, logger, warn
-from fnhooks.engine.plan import open_scopes
-from fnhooks.engine.runtime import Effect, Phase, Runtime, StepCallback, Wrapper
 from fnhooks.engine.spec import HookSpec, identity, spec_of
-from fnhooks.engine.triggers import Trigger
+from fnhooks.engine.tree import Event, checked_result, checked_state, open_scopes
 from fnhooks.state import Hook, State, Stop
 
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
+
 T = TypeVar("T")
+Effect: TypeAlias = Callable[[State], State | None]
+StepCallback: TypeAlias = Callable[[State, Mapping[str, Any]], State | None]
+Wrap: TypeAlias = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
 def managed(
@@ -69,7 +76,7 @@ class Scope:
         reached max_epochs=1
     """
 
-    def __init__(self, run: Runtime, hook: Hook | None = None, main_only: bool = False) -> None:
+    def __init__(self, run: Run, hook: Hook | None = None, main_only: bool = False) -> None:
         self._run = run
         self._hook = hook  # None in the scope that `current()` gives.
         self._main_only = main_only
@@ -80,7 +87,7 @@ class Scope:
 
         In your own loop over several runs, outside their hooks, it is that of the last one opened.
         """
-        scopes: tuple[Scope, ...] = open_scopes.get()
+        scopes = open_scopes.get()
         return scopes[-1] if scopes else None
 
     def shared(self, kind: type[T]) -> T:
@@ -100,7 +107,7 @@ class Scope:
 
     @state.setter
     def state(self, state: State) -> None:
-        self._run.state = self._run.marked(arguments.instance("scope.state", state, State))
+        self._run.state = state
 
     @property
     def run_id(self) -> str:
@@ -129,7 +136,7 @@ class Scope:
     @property
     def training(self) -> bool:
         """Whether the user's step is under way, and not a hook or a fetch."""
-        return self._run.phase == Phase.TRAINING
+        return self._run.is_training
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -152,11 +159,9 @@ class Scope:
         """
         hook = self._hook
         hook_pass = self._run.hook_pass
-        running = hook_pass.running_hook() if hook_pass else None
-        if hook is None and running is not None:
-            hook = running.hook
-        own = identity(hook)
-        return [path.trigger for path in self._run.hook_paths if identity(path.hook) == own]
+        if hook is None and hook_pass and hook_pass.ran:
+            hook = hook_pass.ran[-1].hook
+        return [all_of(place.triggers) for place in self._run.places.get(identity(hook), [])]
 
     @property
     def under_at_end(self) -> bool:
@@ -187,41 +192,54 @@ class Scope:
     def claim(self, key: str, owner: object = None) -> None:
         """Refuse to start if another hook, or an unequal `owner`, has this `key`."""
         hook = self._hook or "the run"
-        self._run.claim(key, hook if owner is None else owner, hook)
+        self._run.claims.claim(key, hook if owner is None else owner, hook)
 
     def claim_numbered(self, key: str, description: str | None = None) -> str:
         """The first of `key`, `key#2`, ... that no other hook has.
 
         With a `description` of the hook, its memory and notes follow it if its number changes.
         """
-        return self._run.claim_numbered(key, description)
+        return self._run.claims.claim_numbered(key, description)
 
     def keep(self, name: str, stateful: Any) -> None:
         """While opening, add `stateful` to `state.extras` under a free `name`, to be saved."""
-        self._run.add_extra(name, stateful)
+        run = self._run
+        run.claims.claim(f"extras[{name!r}]", id(stateful), stateful)
+        extras = run.state.extras
+        kept_earlier = run.bookmark.hook_extras  # By the hooks of an earlier call of `fit`.
+        if name not in extras:
+            run.bookmark = run.bookmark._replace(hook_extras=(*kept_earlier, name))
+        elif name not in kept_earlier and extras[name] is not stateful:
+            raise ValueError(
+                f"a hook saves {describe(stateful)} as extras[{name!r}], but the state has "
+                f"{describe(extras[name])} under that name; rename one of them"
+            )
+        run.state = run.state.evolve(extras={**extras, name: stateful})
+        for callback in run.callbacks.on_new_extra:
+            callback(name, stateful)
 
     def on_start(self, callback: Effect) -> None:
         """Call `callback(state)` after the checkpoint is loaded; its `stop_reason` is still set."""
-        self._run.callbacks.on_start.append(self._guarded(callback, results.of_callback))
+        self._run.callbacks.on_start.append(self._guarded(callback, checked_state))
 
     def on_step(self, callback: StepCallback, *, once: bool = False) -> None:
         """Call `callback(state, the step's metrics)` before the chain, whatever the trigger.
 
         With `once`, only at the next step.
         """
-        self._run.callbacks.on_step.append((self._guarded(callback, results.of_callback), once))
+        self._run.callbacks.on_step.append((self._guarded(callback, checked_state), once))
 
     def on_stop(self, callback: Effect) -> None:
         """Call `callback(state)` at an end or a pause, before deferred effects and `at_end`."""
-        self._run.callbacks.on_stop.append(self._guarded(callback, results.of_callback))
+        self._run.callbacks.on_stop.append(self._guarded(callback, checked_state))
 
     def on_snapshot(self, callback: Effect) -> None:
         """Call `callback(state)` before each snapshot, to remember what is too costly each step."""
-        self._run.callbacks.on_snapshot.append(self._guarded(callback, results.of_callback))
+        self._run.callbacks.on_snapshot.append(self._guarded(callback, checked_state))
 
     def on_data_error(self, hook: Hook) -> None:
         """Ask `hook` when a loader's workers fail. If it stops, the run stops at its last step."""
-        self._run.callbacks.on_data_error.append(self._guarded(hook, results.of_hook))
+        self._run.callbacks.on_data_error.append(self._guarded(hook, checked_result))
 
     def pending_stop(self) -> Stop | None:
         """Ask the hooks of `on_data_error` now. Returns `(paused, reason)` if one would stop."""
@@ -238,14 +256,14 @@ class Scope:
         if key in callbacks.deferred or key in callbacks.deferred_last:
             return
         queue = callbacks.deferred_last if arguments.flag("last", last) else callbacks.deferred
-        queue[key] = self._guarded(effect, results.of_callback)
+        queue[key] = self._guarded(effect, checked_state)
 
     def close_last(self, resource: contextlib.AbstractContextManager[object]) -> None:
         """Enter `resource` now, and leave it when all else is closed and the ranks have met."""
         resource.__enter__()
         self._run.callbacks.last_exits.append(resource.__exit__)
 
-    def wrap_hooks(self, wrap: Wrapper, *, callbacks: bool = False) -> None:
+    def wrap_hooks(self, wrap: Wrap, *, callbacks: bool = False) -> None:
         """Call `wrap(name, hook)` in place of each hook of the run; also of their `callbacks`."""
         if arguments.flag("callbacks", callbacks):
             self._run.callbacks.callback_wrappers.append(wrap)
@@ -258,7 +276,7 @@ class Scope:
         """
         if not trial:
             self._run.apply(self._run.callbacks.on_snapshot)
-        return self._run.callbacks.take_snapshot()
+        return self._run.resumption.snapshot()
 
     @functools.cached_property
     def _name(self) -> str:
@@ -305,6 +323,64 @@ class Scope:
         return hook
 
 
+@attrs.define
+class Callbacks:
+    """What the run calls beside the tree of hooks."""
+
+    # Hooks add to these through the `Scope` method of the same name.
+    on_start: list[Effect] = attrs.Factory(list)
+    on_step: list[tuple[StepCallback, bool]] = attrs.Factory(list)  # Each with its `once`.
+    on_stop: list[Effect] = attrs.Factory(list)
+    on_snapshot: list[Effect] = attrs.Factory(list)
+    on_data_error: list[Hook] = attrs.Factory(list)
+    hook_wrappers: list[Wrap] = attrs.Factory(list)
+    callback_wrappers: list[Wrap] = attrs.Factory(list)
+    # From `Scope.defer`. The keys are the effects as they were given, so that each runs once.
+    deferred: dict[Any, Effect] = attrs.Factory(dict)
+    deferred_last: dict[Any, Effect] = attrs.Factory(dict)
+
+    # A resume sets these.
+    after_at_start: list[Callable[[], None]] = attrs.Factory(list)
+    on_new_extra: list[Callable[[str, Any], None]] = attrs.Factory(list)
+
+    # The `__exit__` methods to call, in reverse order. The last ones wait until all ranks have met.
+    exits: list[Callable[..., object]] = attrs.Factory(list)
+    last_exits: list[Callable[..., object]] = attrs.Factory(list)
+
+
+class Claims:
+    """The keys that a run's hooks have reserved, so that no two use one by accident."""
+
+    def __init__(self) -> None:
+        self.descriptions: dict[str, str] = {}  # See `claim_numbered`.
+        self._owners: dict[str, tuple[object, object]] = {}  # By key: its owner, and the hook.
+        self._numbers_used: Counter[str] = Counter()
+
+    def claim(self, key: str, owner: object, hook: object) -> None:
+        """Reserve a key for `owner`, or raise, naming `hook`, if an unequal owner has it."""
+        first_owner, first_hook = self._owners.setdefault(key, (owner, hook))
+        if first_owner is not owner and not are_equal(first_owner, owner):
+            raise ValueError(
+                f"{describe(first_hook)} and {describe(hook)} would both use {key!r}. Give one of "
+                "them a name= of its own (or its own folder, file or key=), or join their triggers "
+                "with |"
+            )
+
+    def claim_numbered(self, key: str, description: str | None = None) -> str:
+        """Reserve the first free one of `key`, `key#2`, `key#3`, ...
+
+        By the hook's `description`, a resume finds what it has stored under another number.
+        """
+        free = key
+        while free in self._owners:
+            self._numbers_used[key] += 1
+            free = f"{key}#{self._numbers_used[key] + 1}"
+        self._owners[free] = (object(), key)
+        if description is not None:
+            self.descriptions[free] = description
+        return free
+
+
 def training_scopes() -> list[Scope]:
     """The runs whose training step may be under way. Only a user's own loop can have several."""
     return [scope for scope in open_scopes.get() if scope.training]
@@ -312,7 +388,7 @@ def training_scopes() -> list[Scope]:
 
 def scope_of(state: State) -> Scope | None:
     """The open run that this state comes from, or else the current one."""
-    scopes: tuple[Scope, ...] = open_scopes.get()
+    scopes = open_scopes.get()
     for scope in scopes:
         if scope._run.token is state._run_token:
             return scope
@@ -321,8 +397,7 @@ def scope_of(state: State) -> Scope | None:
 
 def is_wrapped(scope: Scope) -> bool:
     """Whether a user's wrapper calls this scope's hook, and so may skip it."""
-    own = identity(scope._hook)
-    return any(path.is_wrapped for path in scope._run.hook_paths if identity(path.hook) == own)
+    return any(place.is_wrapped for place in scope._run.places[identity(scope._hook)])
 
 
 def note_if_training(scope: Scope, error: BaseException) -> None:

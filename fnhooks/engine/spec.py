@@ -31,7 +31,7 @@ _binding: ContextVar[tuple[object, Hook | None]] = ContextVar(
 
 @contextlib.contextmanager
 def bound_to(hook: object, call: Hook | None) -> Iterator[None]:
-    """In the block, calling `hook` calls `call` instead. `wrapping.py` explains why."""
+    """In the block, calling `hook` calls `call` instead. `tree.Wrapper` explains why."""
     token = _binding.set((hook, call))
     try:
         yield

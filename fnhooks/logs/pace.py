@@ -19,12 +19,11 @@ import torch
 
 from fnhooks.combinators import declare
 from fnhooks.engine import arguments, ranks
-from fnhooks.engine.conditions import count_totals
 from fnhooks.engine.formatting import format_duration
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import HookSpec, factory, no_op
 from fnhooks.schedules import At, Schedule, Steps
-from fnhooks.state import Hook, State, expected_steps
+from fnhooks.state import Hook, State, count_totals, expected_steps
 from fnhooks.wrappers import rng
 
 # A step, and the seconds spent outside hooks up to it. Checkpoints store these as plain tuples.

@@ -29,7 +29,7 @@ from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import warn
 from fnhooks.testing import traces
-from fnhooks.wrappers import distributed, rng
+from fnhooks.wrappers import parallel, rng
 
 Train = Callable[[fh.Hook, Path], object]
 
@@ -161,7 +161,7 @@ def _first_mismatch_on_any_rank(
     expected: traces.Trace, actual: traces.Trace
 ) -> traces.Difference | None:
     on_this_rank = traces.first_difference(expected, actual)
-    with ranks.use_world(distributed.world_for_new_run()):
+    with ranks.use_world(parallel.world_for_new_run()):
         by_rank = ranks.gather(on_this_rank, "a difference")
     return min((mismatch for mismatch in by_rank if mismatch is not None), default=None)
 
@@ -181,10 +181,10 @@ def _run_script(train: Train, max_steps: int | None, *, cut: int | None = None) 
 def _folder_of_all_ranks() -> Iterator[Path]:
     """Rank 0's temporary folder. Unless the block fails, it stays until all ranks have left it."""
     with tempfile.TemporaryDirectory() as temporary:
-        with ranks.use_world(distributed.world_for_new_run()):
+        with ranks.use_world(parallel.world_for_new_run()):
             folder = Path(ranks.broadcast(temporary, "a folder"))
         yield folder
-        with ranks.use_world(distributed.world_for_new_run()):
+        with ranks.use_world(parallel.world_for_new_run()):
             ranks.barrier("the folder's removal")
 
 

@@ -13,11 +13,14 @@ hook has touched them, so an unchanged script gives equal notes.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from fnhooks.engine import arguments
-from fnhooks.engine.kinds import by_name, is_optimizer
+from fnhooks.engine import arguments, notes
+from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
+from fnhooks.engine.messages import warn
+from fnhooks.engine.scope import Scope
 from fnhooks.state import State
 from fnhooks.wrappers import optim
 
@@ -180,3 +183,54 @@ def _unchanged_values(group: optim.ParamGroup, from_script: Settings) -> dict[st
         for key, given in from_script.items()
         if key in group and _comparable(group[key]) == given
     }
+
+
+def prepare_optimizers(scope: Scope) -> None:
+    """As a run opens, before any checkpoint is loaded: note how the script has set them up."""
+    state = scope.state
+    has_base_rates = any("initial_lr" in group for group in groups(state).values())
+    if state.step == 0 and has_base_rates:
+        from fnhooks.training import reused_optimizers
+
+        scope.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(state)
+    note_settings(scope)
+    scope.on_start(functools.partial(_check_that_it_trains, scope))
+
+
+def note_settings(scope: Scope) -> None:
+    """Note the settings of each parameter group and scheduler that is not noted yet."""
+    known = scope.notes.get(notes.SCRIPT_SETTINGS, {})
+    scope.notes[notes.SCRIPT_SETTINGS] = settings_of(scope.state) | known
+
+
+def _check_that_it_trains(scope: Scope, state: State) -> None:
+    """Sanity checks on the optimizers. Each warns only if the first step bears it out."""
+    parameters = [p for model in modules_by_name(state.model).values() for p in model.parameters()]
+    if not any(parameter.requires_grad for parameter in parameters):
+        if parameters:
+            scope.on_step(_warn_if_all_frozen, once=True)
+        return
+    for extra in modules_by_name(state.extras).values():
+        parameters += extra.parameters()
+    known = {id(parameter) for parameter in parameters}
+    for optimizer in by_name(state.optimizer).values():
+        if not any(id(parameter) in known for parameter in optim.parameters(optimizer)):
+            scope.on_step(functools.partial(_warn_if_unused, optimizer), once=True)
+
+
+def _warn_if_unused(optimizer: Any, state: State, metrics: object) -> None:
+    parameters = optim.parameters(optimizer)
+    has_gradients = any(parameter.grad is not None for parameter in parameters)
+    if parameters and not has_gradients and not optim.parameter_states(optimizer):
+        warn(
+            "the optimizer holds none of the model's parameters, so nothing trains. Build it "
+            "from model.parameters() after the model is copied, wrapped or sharded"
+        )
+
+
+def _warn_if_all_frozen(state: State, metrics: object) -> None:
+    parameters = []
+    for optimizer in by_name(state.optimizer).values():
+        parameters += optim.parameters(optimizer)
+    if parameters and not any(p.requires_grad or p.grad is not None for p in parameters):
+        warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")

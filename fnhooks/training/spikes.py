@@ -20,11 +20,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
+from fnhooks.combinators import Trigger, TriggerWithMemory
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import FrozenDict, FrozenList
-from fnhooks.engine.plan import TriggerCheck
 from fnhooks.engine.scope import warn_once
-from fnhooks.engine.triggers import Trigger, TriggerWithMemory
+from fnhooks.engine.tree import Now
 from fnhooks.state import State, expected_steps
 from fnhooks.training import metrics
 from fnhooks.training.sums import read_metric
@@ -95,12 +95,12 @@ class SpikeTrigger(TriggerWithMemory):
     def memory_key(self, first_hook: str) -> str:
         return f"on_spike:{self.metric}"
 
-    def fires(self, check: TriggerCheck) -> bool:
-        memory = check.memory(self)
-        return bool(memory) and memory["fired"] == check.step
+    def holds(self, now: Now) -> bool:
+        memory = now.memory(self)
+        return bool(memory) and memory["fired"] == now.step
 
     def observed(self, memory: Any, state: State) -> Any:
-        """The memory after this step. The run calls this at every step, before `fires`."""
+        """The memory after this step. The run calls this at every step, before `holds`."""
         try:
             latest = read_metric(state, self.metric)
         except metrics.MissingMetric:

@@ -30,6 +30,7 @@ from fnhooks.engine import ranks
 from fnhooks.engine.kinds import modules_by_name
 from fnhooks.wrappers import nesting, serialization, tensors
 from fnhooks.wrappers.links import LONG_WAIT, Link
+from fnhooks.wrappers.parallel import rank_and_size as rank_and_size
 
 _HEADER = struct.Struct("II")  # The checksum of the topic, and the length of the pickle.
 _PACKET_BYTES = 48
@@ -39,18 +40,9 @@ _INLINE_BYTES = _PACKET_BYTES - _HEADER.size
 _links: weakref.WeakKeyDictionary[Any, dict[datetime.timedelta, Link]] = weakref.WeakKeyDictionary()
 
 
-def rank_and_size() -> tuple[int, int]:
-    """The rank of this process and the number of ranks, also outside a run."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
-
-
-def world_for_new_run(model: Any = None) -> ranks.World:
-    """The ranks that take part in a run that begins now, with this model or dict of models."""
+def connected_world(model: Any) -> ranks.World:
+    """All the ranks of the job, for a run with this model or dict of models."""
     rank, size = rank_and_size()
-    if ranks.world().alone or size == 1:
-        return ranks.world()
     link = _link(_training_timeout(model))
     return ranks.World(
         rank,

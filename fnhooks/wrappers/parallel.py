@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from toolz import groupby
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +16,23 @@ from torch.nn.parallel import DistributedDataParallel
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import modules_by_name
 from fnhooks.wrappers import nesting, tensors
+
+
+def rank_and_size() -> tuple[int, int]:
+    """The rank of this process and the number of ranks, also outside a run."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def world_for_new_run(model: Any = None) -> ranks.World:
+    """The ranks that take part in a run that begins now, with this model or dict of models."""
+    _, size = rank_and_size()
+    if ranks.world().alone or size == 1:
+        return ranks.world()
+    from fnhooks.wrappers import distributed  # A single process never needs it.
+
+    return distributed.connected_world(model)
 
 
 def is_fsdp2(module: Any) -> bool:

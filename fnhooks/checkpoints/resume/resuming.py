@@ -1,18 +1,18 @@
 """Loading a checkpoint into a run, and letting the run's hooks take snapshots for new ones.
 
-Every run has a `Resumption`, also one that starts afresh. `loop.py` calls it in this order:
+A run that saves or resumes has a `Resumption`. `loop.py` calls it in this order:
 
     choose_source()     before the hooks open: which entry of `resume=` names this run
     load()              after they have opened: load the newest sound checkpoint, if there is one
     enter_block()       under `running` only, as the user's `with` block begins
-    take_data(feed)     when the data arrives: where in it the run goes on
+    take_data()         when the data has arrived
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fnhooks.checkpoints.resume import (
     renumbering,
@@ -27,34 +27,33 @@ from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.combinators import OnceReached
 from fnhooks.data import bookmarks, rebatching
-from fnhooks.data.feed import Feed, feed_of
+from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
-from fnhooks.engine.conditions import OnceReached
-from fnhooks.engine.events import Event
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import warn
-from fnhooks.engine.plan import GroupNode
-from fnhooks.engine.runtime import Runtime, new_run_id
-from fnhooks.engine.scope import Scope
+from fnhooks.engine.tree import Event, Gate
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.stateful import OptionalExtra
 from fnhooks.state import Hook, State, Stop, has_ended
 from fnhooks.training import finiteness, optimizer_settings, reused_optimizers
 from fnhooks.wrappers import parallel, rng
 
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
+
 
 class Resumption:
-    def __init__(
-        self, run: Runtime, scope: Scope, sources: list[Location], reopen: bool, retune: bool
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.scope = scope
-        self.sources = sources
-        self.reopen = reopen
-        self.retune = retune
+        self.scope = run.scope
+        self.sources = [stores.location("resume", entry) for entry in run.origin.sources]
+        self.reopen = run.origin.reopen
+        self.retune = run.origin.retune
+        self.first_digests: dict[str, int] | None = None
         # Extras from the checkpoint that the state does not have so far, such as a `GradScaler`.
         self.unclaimed: dict[str, Any] = {}
         self.saved_rng: dict[str, Any] | None = None
@@ -66,33 +65,34 @@ class Resumption:
         history.entries = self.sources
         if first := history.first_source():
             self.run.origin.resume = stores.path_or_url_text(first)
-        callbacks = self.run.callbacks
-        # An unbroken run would not have fired `at_start` here, so its draws must not count.
-        callbacks.after_at_start.append(self._restore_rng)
-        callbacks.on_new_extra.append(self._load_if_unclaimed)
-        callbacks.before_at_end.append(self._update_bookmark)
+
+    def _prepare_for_snapshots(self) -> dict[str, int]:
+        run = self.run
+        snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
+        self._note_origins()
+        run.callbacks.on_new_extra.append(self._load_if_unclaimed)
+        return unsaved_state.digests(run.state)
 
     def load(self) -> None:
         """Note how the script has set the run up, and load any checkpoint over that."""
         run = self.run
-        first_digests = unsaved_state.digests(run.state)
-        run.callbacks.take_snapshot = functools.partial(self._snapshot, first_digests)
-        snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
-        self._note_origins()
-        if run.state.step == 0:
-            run.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(run.state)
-        self._note_settings()
+        self.first_digests = self._prepare_for_snapshots()
+        # An unbroken run would not have fired `at_start` here, so its draws must not count.
+        run.callbacks.after_at_start.append(self._restore_rng)
         self._note_settings_after_once_reached()
+        run.saves = bool(self.scope.shared(RunFolders).saved_to())
         if not (self.sources or self.scope.shared(RunFolders).saved_to()):
             return
         finiteness.note_finite_buffers(run.notes, run.state)
         history = self.scope.shared(History)
         is_finite = finiteness.checkpoint_test(run.notes, run.state)
-        saved = history.load(Scope(run), self.scope.shared(RunFolders), is_finite)
+        saved = history.load(self.scope, self.scope.shared(RunFolders), is_finite)
         if saved and history.loaded_file:
             self._load_checkpoint(history.loaded_file, saved)
         if run.state.step == 0:
-            run.on_next_step(lambda state, _: finiteness.note_finite_buffers(run.notes, state))
+            self.scope.on_step(
+                lambda state, _: finiteness.note_finite_buffers(run.notes, state), once=True
+            )
 
     def _note_origins(self) -> None:
         run = self.run
@@ -101,17 +101,10 @@ class Resumption:
         origins.state_objects = lambda: snapshots.objects_by_path(run.state)
         origins.step = lambda: run.state.step
 
-    def _snapshot(self, first_digests: dict[str, int]) -> dict[str, Any]:
-        return snapshots.take(self.run, self.scope, self.unclaimed, first_digests)
-
-    def _update_bookmark(self) -> None:
-        bookmarks.update_bookmark(self.run, feed_of(self.scope))
-
-    def _note_settings(self) -> None:
-        """Note the settings of each parameter group and scheduler that is not noted yet."""
-        known = self.run.notes.get(notes.SCRIPT_SETTINGS, {})
-        given = optimizer_settings.settings_of(self.run.state)
-        self.run.notes[notes.SCRIPT_SETTINGS] = given | known
+    def snapshot(self) -> dict[str, Any]:
+        if self.first_digests is None:  # A hook of the user's asks, in a run that does not save.
+            self.first_digests = self._prepare_for_snapshots()
+        return snapshots.take(self.run, self.scope, self.unclaimed, self.first_digests)
 
     def _note_settings_after_once_reached(self) -> None:
         """A hook under `once_reached` may add a parameter group, which a later hook may change."""
@@ -119,11 +112,11 @@ class Resumption:
         def call_and_note(hook: Hook, state: State, step: int) -> tuple[State, bool]:
             with self.scope.shared(Origins).adding_new_objects(state.extras):
                 result = hook(state, step)
-            self._note_settings()
+            optimizer_settings.note_settings(self.scope)
             return result
 
         groups = [group for group, _ in _once_reached(self.run)]
-        for node in {node for group in groups for node in group.hook_nodes()}:
+        for node in {node for group in groups for node in group.leaves()}:
             node.call = functools.partial(call_and_note, node.call)
 
     def _load_checkpoint(self, path: Location, saved: dict[str, Any]) -> None:
@@ -134,8 +127,8 @@ class Resumption:
         run = self.run
         run_id = saved["run_id"]
         if self.scope.shared(History).is_branch:
-            run_id = ranks.broadcast(new_run_id(), "a branch's id")
-        renumbering.renumber(saved, run.key_owners)
+            run_id = ranks.broadcast(bookmarks.new_run_id(), "a branch's id")
+        renumbering.renumber(saved, run.claims.descriptions)
         rank_values = restoring.for_this_rank(run.state, saved, path, self.scope)
         self.saved_rng = rank_values["rng"]
         self.block_rng = rank_values.get("block_rng") or rng.capture()
@@ -150,7 +143,7 @@ class Resumption:
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
         reused_optimizers.correct_older_file(saved, run.notes)
-        comparison = Comparison(Scope(run), saved, first_owners)
+        comparison = Comparison(self.scope, saved, first_owners)
         settling.drop_replaced_schedulers(comparison, saved, self.retune)
         self.unclaimed = restoring.load_objects(run.state, saved, path, self.scope)
         self._load_notes(saved, settling.settle(comparison, self.retune))
@@ -161,7 +154,7 @@ class Resumption:
         self._set_origin(path, saved)
         self._restore_rng()
         if saved["step"] and ranks.world().size > 2:
-            run.on_next_step(self._check_ddp_buckets)
+            self.scope.on_step(self._check_ddp_buckets, once=True)
         trace.TraceChecker(run, self.scope, path, saved).start()
 
     def _repeat_once_reached(self, last_step: int) -> None:
@@ -172,7 +165,7 @@ class Resumption:
             run.run_hooks(Event.BEFORE_LOAD)
         run.callbacks.deferred.clear()
         run.callbacks.deferred_last.clear()
-        for node in run.tree.hook_nodes():
+        for node in run.tree.leaves():
             node.last_step = -1  # As if the hook had not run yet.
 
     def _load_notes(self, saved: dict[str, Any], settings_in_force: dict[str, Any]) -> None:
@@ -236,10 +229,10 @@ class Resumption:
             rng.restore(self.block_rng)
         self.run.notes[notes.BLOCK_RNG] = rng.capture()
 
-    def take_data(self, feed: Feed, skip_by_index: bool) -> None:
+    def take_data(self) -> None:
         run = self.run
-        feed.cursor.data_parts.origins = self.scope.shared(Origins)
-        bookmarks.set_target(run, feed, self.scope.shared(ResumeStatus), skip_by_index)
+        if run.feed:
+            run.feed.cursor.data_parts.origins = self.scope.shared(Origins)
         used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
         if used_block_rng and run.state.step == run.origin.step:
             self._restore_rng()  # `enter_block` has put an earlier RNG state in its place.
@@ -254,9 +247,9 @@ class Resumption:
             )
 
 
-def _once_reached(run: Runtime) -> list[tuple[GroupNode, int]]:
+def _once_reached(run: Run) -> list[tuple[Gate, int]]:
     """Each group whose trigger has a `once_reached(k)`, with that k."""
     found = []
-    for group in run.tree.group_nodes():
+    for group in run.tree.gates():
         found += [(group, atom.k) for atom in group.atoms if isinstance(atom, OnceReached)]
     return found

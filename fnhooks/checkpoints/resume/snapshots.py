@@ -17,7 +17,7 @@ on all ranks only needs its name in `COUNTERS`. Never rename a key: released fil
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -27,7 +27,6 @@ from fnhooks.data import bookmarks
 from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
-from fnhooks.engine.runtime import Runtime
 from fnhooks.engine.scope import Scope
 from fnhooks.extras import namespaces
 from fnhooks.extras.namespaces import Origins
@@ -35,6 +34,9 @@ from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
 from fnhooks.training.step import SCALER_EXTRA
 from fnhooks.wrappers import device_map, naming, optim, rng
+
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
 
 # The fields of `State` that are stored as they are, under their own names.
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
@@ -48,7 +50,7 @@ FLAT_FSDP_MESSAGE = (
 
 
 def take(
-    run: Runtime, scope: Scope, unclaimed: dict[str, Any], first_digests: dict[str, int]
+    run: Run, scope: Scope, unclaimed: dict[str, Any], first_digests: dict[str, int]
 ) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it. Its tensors are the live ones.
 
@@ -64,7 +66,7 @@ def take(
     scope.shared(Origins).check_can_come_back(state.extras, namespace_notes)
     rank_entry = _rank_entry(run, position)
     rank_entry["namespaces"] = namespace_notes._asdict()
-    run.notes[notes.KEY_OWNERS] = dict(run.key_owners)
+    run.notes[notes.KEY_OWNERS] = dict(run.claims.descriptions)
     content = {
         "kind": "checkpoint",
         "run_id": run.bookmark.run_id,
@@ -158,7 +160,7 @@ def _parts(holder: Any) -> dict[Any, Any]:
     return {name: value for name, value in attributes.items() if namespaces.is_numeric(value)}
 
 
-def _rank_entry(run: Runtime, position: dict[str, Any] | None) -> dict[str, Any]:
+def _rank_entry(run: Run, position: dict[str, Any] | None) -> dict[str, Any]:
     return {
         "devices": devices(run.state),
         "rng": rng.capture(),
@@ -188,7 +190,7 @@ def _storable_metric(value: Any) -> Any:
     return arguments.as_scalar(value)
 
 
-def _still_claimable(run: Runtime, unclaimed: dict[str, Any]) -> dict[str, Any]:
+def _still_claimable(run: Run, unclaimed: dict[str, Any]) -> dict[str, Any]:
     """Until the first step any hook may still ask for its extra. Later, only a scaler may come."""
     if run.state.step == run.origin.step:
         return unclaimed

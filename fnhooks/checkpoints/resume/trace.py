@@ -32,7 +32,7 @@ import math
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fnhooks.checkpoints.resume.precision import Precision
 from fnhooks.checkpoints.storage import stores
@@ -43,12 +43,14 @@ from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import logger
-from fnhooks.engine.runtime import Runtime
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.training import metrics, optimizer_settings
 from fnhooks.training.emitting import Steps
 from fnhooks.wrappers import optim
+
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
 
 FILE_NAME = ".fnhooks-witness"  # The trace's former name, which existing folders have.
 TRACED_STEPS = 4
@@ -199,7 +201,7 @@ class TraceChecker:
     """Compares the first steps of a resumed run with the trace, and sets the resume's outcome."""
 
     def __init__(
-        self, run: Runtime, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]
+        self, run: Run, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]
     ) -> None:
         """All ranks must call it."""
         self.run = run
@@ -225,7 +227,7 @@ class TraceChecker:
             self.run.enter(self.precision.forward_hooks)
             Scope(self.run).on_start(self.precision.watch)
         self.recorder.watchers.add(self)
-        self.run.on_next_step(self._after_step)
+        self.run.scope.on_step(self._after_step, once=True)
         self.run.callbacks.on_stop.append(self._conclude)
 
     def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
@@ -244,7 +246,7 @@ class TraceChecker:
         elif is_settled or index + 1 >= self.steps_to_check:
             self._conclude(state)
         else:
-            self.run.on_next_step(self._after_step)
+            self.run.scope.on_step(self._after_step, once=True)
 
     def _agree_with_ranks(self, comparison: _Comparison) -> _Comparison:
         """Give all ranks the same status, and return the first difference that any has found."""
