@@ -395,6 +395,11 @@ def scope_of(state: State) -> Scope | None:
     return Scope.current()
 
 
+def will_save(scope: Scope) -> None:
+    """While opening, have the run note from its start what a checkpoint needs."""
+    scope._run.saves = True
+
+
 def is_wrapped(scope: Scope) -> bool:
     """Whether a user's wrapper calls this scope's hook, and so may skip it."""
     return any(place.is_wrapped for place in scope._run.places[identity(scope._hook)])
