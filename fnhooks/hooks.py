@@ -14,7 +14,6 @@ from fnhooks.engine.kinds import are_equal
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope, shared, warn_once
 from fnhooks.engine.spec import HookSpec, factory
-from fnhooks.state import Best as Best  # It has been importable from here since the first release.
 from fnhooks.state import Hook, State
 from fnhooks.training import evaluation, metrics
 from fnhooks.training.emitting import collecting

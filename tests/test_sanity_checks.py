@@ -88,21 +88,6 @@ def test_what_a_row_cannot_hold_is_pointed_to_media_but_not_the_steps_own_output
     run(fh.every(2)(fh.log(print)), 4, step=lambda state, n: {"logits": value} if n == 0 else {})
 
 
-def test_an_evaluation_between_two_rows_is_shown_the_trigger_that_logs_it(caplog):
-    def train(trigger, **options):
-        log = trigger(fh.log(lambda step, row: "val/loss" in row and rows.append(step), **options))
-        return run(fh.chain(log, fh.every_epoch()(fh.evaluate(lambda model: 1))), 92, range(23))
-
-    rows = []
-    train(fh.every(50))
-    train(fh.every(50), reduce={"val/loss": "mean"})
-    rows.clear()
-    train(fh.every(50) | fh.every_epoch())
-    assert rows == [23, 46, 69, 92]
-    (advice,) = caplog.messages
-    assert "step 23" in advice and "(every(50) | every_epoch())(log" in advice
-
-
 @pytest.mark.parametrize("pause", [fh.pause_on_signal(), fh.pause_after(99)], ids=repr)
 def test_a_pause_that_would_save_nothing(pause):
     one_warning(r"saves nothing.*checkpoint", lambda: run(pause, 0, resume="a"))

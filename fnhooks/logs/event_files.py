@@ -50,7 +50,7 @@ class EventFileWriter:
             for path in our_files:
                 self._scan(path, truncate=True)
         elif has_logged and all_files:
-            # Earlier releases gave their files no suffix, so only a purge takes those events back.
+            # The run's files have no suffix, so only a purge takes those events back.
             for path in all_files:
                 self._scan(path, truncate=False)
             purge_step = last_kept_step + 1

@@ -9,12 +9,11 @@ Say run A saves at step 200, and then a new run B starts with the same path. B s
 When A is resumed, it sees that one more log has been set aside than its note says, and finds its
 last row in that one. So it sets B's log aside, copies its own back, and cuts that to step 200.
 
-People also edit logs, even during a run. Their comments and other encodings are tolerated.
+People also edit logs, even during a run. Their comments and line endings are tolerated.
 """
 
 from __future__ import annotations
 
-import codecs
 import enum
 import json
 import math
@@ -29,6 +28,7 @@ from fnhooks.engine import arguments
 from fnhooks.engine.messages import warn
 
 Row: TypeAlias = dict[str, Any]
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")  # As they read with "surrogateescape".
 
 
 class WrittenBy(enum.Enum):
@@ -81,9 +81,10 @@ class JsonLinesWriter:
             note: What `self.note()` returned before the run was saved or stopped, if anything.
         """
         is_fresh_run = written_by is WrittenBy.UNRELATED_RUN and step == 0
+        rows = {}
         if not is_fresh_run:  # A fresh run sets the file aside, whatever it holds.
             check_is_json_lines(self.path)
-        rows = _rows_by_step(self.path)
+            rows = _rows_by_step(self.path)
         parent_may_go_on = written_by is WrittenBy.PARENT_THAT_MAY_GO_ON
         if parent_may_go_on:
             written_by = WrittenBy.PARENT_RUN
@@ -166,7 +167,7 @@ class JsonLinesWriter:
         self._last_row_offset = 0
         self._end_offset = 0
         # Truncating is enough if the file begins with the kept lines, byte for byte. After an edit,
-        # such as a new encoding or a blank line, it may not, and is then written anew.
+        # such as new line endings or a blank line, it may not, and is then written anew.
         can_truncate = True
         with self.path.open("rb") as file:
             for line in self._kept_lines(last_kept_step):
@@ -239,12 +240,11 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Each line that is not blank, whether an editor has saved the file as UTF-8 or UTF-16."""
-    with path.open("rb") as binary_file:
-        is_utf16 = binary_file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if is_utf16 else "utf-8-sig"
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+    """Each line that is not blank. Bytes that are no UTF-8, as in a comment, are kept."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for text in file:
+            if text.startswith(_UTF16_MARKS):
+                raise ValueError(f"{path} must be UTF-8, but is UTF-16; save it as UTF-8 again")
             if text.strip():
                 yield Line(text, _parse_row(text))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fnhooks.engine.messages import describe
-from fnhooks.engine.scope import advise_once
+from fnhooks.engine.scope import warn_once
 from fnhooks.wrappers.tensors import is_sharded, local_shard
 
 MEDIA_KINDS = ("image", "histogram")
@@ -31,7 +31,7 @@ def local_part(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple) and any(map(is_sharded, value)):
         return [local_part(name, item) for item in value]
     if is_sharded(value) and any(placement.is_partial() for placement in value.placements):
-        advise_once(
+        warn_once(
             ("partial picture", name),
             f"{name!r} is drawn from rank 0's term of a sum over the ranks, since it is a Partial "
             "DTensor. Record its full_tensor() on all ranks",
@@ -49,7 +49,7 @@ def to_pil_image(name: str, value: Any) -> Any:
             return unwrapped.convert("RGBA" if "A" in unwrapped.mode else "RGB")
         value = unwrapped
     batch = _as_batch(name, _as_cpu_tensor(name, value))
-    grid = _as_grid(_as_bytes(name, batch))
+    grid = _as_grid(_as_bytes(batch))
     if len(grid) == 1:  # Grey.
         grid = grid.expand(3, -1, -1)
     return Image.fromarray(grid.permute(1, 2, 0).numpy())
@@ -71,7 +71,6 @@ def _as_cpu_tensor(name: str, value: Any) -> torch.Tensor:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.is_complex():
-        advise_once(("complex", name), f"{name!r} is complex, so only its real part is drawn")
         tensor = tensor.to_dense().real
     return tensor.to_dense()
 
@@ -87,18 +86,12 @@ def _check_not_freed(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _as_bytes(name: str, pixels: torch.Tensor) -> torch.Tensor:
+def _as_bytes(pixels: torch.Tensor) -> torch.Tensor:
     """Levels from 0 to 255. A range beyond the usual ones is scaled to fit, and never clipped."""
     if pixels.dtype == torch.uint8:
         return pixels
     values = pixels.double()
     finite = values[values.isfinite()]
-    if len(finite) < values.numel():
-        advise_once(
-            ("not finite", name),
-            f"the image {name!r} has pixels that are not finite; NaN and -inf are drawn black, "
-            "and inf white",
-        )
     black = 0.0
     white = 0.0
     if len(finite) > 0:
@@ -113,12 +106,6 @@ def _as_bytes(name: str, pixels: torch.Tensor) -> torch.Tensor:
         white = 1
     elif is_from_0_to_255:
         white = 255
-    else:
-        advise_once(
-            ("range", name),
-            f"the image {name!r} is scaled to fit, with {black:.4g} as black and {white:.4g} as "
-            "white. For the same scale at every step, record it with values from 0 to 1",
-        )
     brightness = ((values - black) / (white - black)).nan_to_num().clamp(0, 1)
     return (brightness * 255).round().byte()
 
@@ -152,15 +139,7 @@ def _as_grid(batch: torch.Tensor) -> torch.Tensor:
 def finite_values(name: str, value: Any) -> Any:
     """The finite elements of the metric `name` as a flat NumPy array, for a histogram."""
     values = _as_cpu_tensor(name, value).double()
-    finite = values[values.isfinite()]
-    left_out = values.numel() - len(finite)
-    if left_out:
-        advise_once(
-            ("not finite", name),
-            f"the histogram {name!r} leaves out values that are not finite: "
-            f"{left_out} of {values.numel()}",
-        )
-    return finite.numpy()
+    return values[values.isfinite()].numpy()
 
 
 def bin_edges(values: Any) -> Any:

@@ -239,7 +239,7 @@ def _make_profiler() -> Any:
 
 
 def _print_report(seconds: Mapping[str, float]) -> None:
-    """Print the largest share first. Pickled hooks refer to this function by its name."""
+    """Print the largest share first."""
     total = sum(seconds.values()) or 1.0
     for name in sorted(seconds, key=lambda name: seconds[name], reverse=True):
         with contextlib.suppress(OSError):  # A full disk or a closed pipe must not fail the run.

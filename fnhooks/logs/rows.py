@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -26,8 +26,9 @@ from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
+from fnhooks.logs.jsonlines import Row
 from fnhooks.logs.media import MEDIA_KINDS, Media, local_part
-from fnhooks.logs.sinks import Row, Sink, Writer, as_sink
+from fnhooks.logs.sinks import Sink, Writer, as_sink
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.training import metrics
 from fnhooks.training.metrics import Drawn
@@ -85,7 +86,7 @@ def log(
             description = repr([scope.triggers, all_sinks, options.reductions])
             key = scope.claim_numbered(_memory_key(all_sinks), description)
             open_log = _Log(scope, key, options, open_sinks)
-            scope.shared(_Logs).by_key[key] = open_log
+            scope.shared(_OpenLogs).add(key)
             scope.shared(Drawn).names.update(options.media_kinds)
             try:
                 yield open_log.hook
@@ -197,7 +198,7 @@ class _Log:
 
     def _orphan_keys(self, state: State) -> list[str]:
         """The keys of the stored windows that belong to no log of this run."""
-        open_logs = self._scope.shared(_Logs).by_key
+        open_logs = self._scope.shared(_OpenLogs)
         log_keys = [key for key in state.memory if key.startswith(notes.LOG_PREFIX)]
         return [key for key in log_keys if key not in open_logs]
 
@@ -210,7 +211,7 @@ class _Log:
 
     def _first_window(self, state: State, stored_key: str | None) -> Window:
         if stored_key is not None:
-            return Window.restore(state, stored_key, self._scope.shared(FormerRanks).memories)
+            return Window.restore(state, stored_key)
         if state.step == 0 and not self._scope.resumed_from:
             # A fresh run may write a row for step 0, such as that of a first evaluation.
             return Window(start_step=-1, counted_step=0)
@@ -226,7 +227,7 @@ class _Log:
         if stored_key is not None and stored_key in self._scope.notes:
             self._start_seconds, self._end_seconds = self._scope.notes[stored_key]
             return
-        # Earlier releases kept the times in the stored window.
+        # A checkpoint may have the times in the stored window instead.
         stored: Any = {}
         if stored_key is not None and not self._scope.shared(FormerRanks).memories:
             stored = state.memory[stored_key]
@@ -237,7 +238,8 @@ class _Log:
 
     def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
         assert self._window is not None
-        self._window.add_step(state, values)
+        self._window.add_step(state.step, values)
+        self._window.add_recorded(state)
         self._end_seconds = state.timing.elapsed
 
     def _before_snapshot(self, state: State) -> State:
@@ -292,7 +294,7 @@ class _Log:
         # 250, but so does the checkpoint's window, and the resume counts them again in row 300.
         is_in_checkpoint = self._checkpoint_step == state.step and self._checkpoint_window is window
         will_come_again = after_error and is_in_checkpoint and not has_ended(state)
-        media = self._media(state, values)
+        media = self._media(state, values) if self._sinks else {}
         for _, writer in self._sinks:
             sink_row = dissoc(row, *self._options.media_kinds)  # A copy, which the sink may change.
             if writer.takes_media:
@@ -348,23 +350,26 @@ class _Log:
     def _local_values(self, state: State, window: Window) -> dict[str, Any]:
         """This rank's part of the row: for each metric, its `Totals` or its latest value."""
         local: dict[str, Any] = {}
-        for name, value, is_new in self._columns(state, window):
+        summed = window.sums.totals()
+        for name, value, is_new in self._columns(state, window, summed):
             reduction = self._options.reductions.get(name)
-            sums = window.sums.get(name)
+            totals = summed.get(name)
             if name in self._options.media_kinds:
                 if is_new:
                     local[name] = None  # Only the name is sent, since rank 0 draws its own value.
-            elif sums is not None and reduction == "last" and is_scalar(value):
+            elif totals is not None and reduction == "last" and is_scalar(value):
                 local[name] = Totals(weighted_sum=value, weight=1, total=value)
-            elif sums is not None and (reduction is not None or not sums.from_hook):
-                local[name] = sums.totals()
+            elif totals is not None and (reduction is not None or name in window.from_step):
+                local[name] = totals
             elif is_new and metrics.is_number_or_text(value):
                 local[name] = value
             elif is_new and value is not None and name not in window.non_scalar_outputs:
                 self._warn_left_out(name, state)
         return local
 
-    def _columns(self, state: State, window: Window) -> Iterator[tuple[str, Any, bool]]:
+    def _columns(
+        self, state: State, window: Window, summed: Iterable[str]
+    ) -> Iterator[tuple[str, Any, bool]]:
         """Each metric's name, latest value and `_is_new`. A nested one is named `outer/inner`."""
         names = set()
         for outer, outer_value in state.metrics.items():
@@ -373,7 +378,7 @@ class _Log:
                 names.add(name)
                 yield name, value, is_new
         # A later step's mapping may lack a key, and a checkpoint saves no mapping at all.
-        for name in window.sums:
+        for name in summed:
             needs_latest = self._options.reductions.get(name) == "last"
             if "/" in name and name not in names and not needs_latest:
                 yield name, None, False
@@ -426,8 +431,5 @@ def _open_tolerantly(sink: Sink, scope: Scope) -> Iterator[Writer]:
         call_or_warn(stack.close)
 
 
-class _Logs:
-    """A run's open logs, by their keys in `state.memory`."""
-
-    def __init__(self) -> None:
-        self.by_key: dict[str, _Log] = {}
+class _OpenLogs(set[str]):
+    """The keys in `state.memory` of a run's open logs."""

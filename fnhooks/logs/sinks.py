@@ -46,10 +46,9 @@ from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope
 from fnhooks.engine.spec import HookSpec, factory, is_our_factory
 from fnhooks.logs.event_files import EventFileWriter
-from fnhooks.logs.jsonlines import JsonLinesWriter, WrittenBy
+from fnhooks.logs.jsonlines import JsonLinesWriter, Row, WrittenBy
 from fnhooks.logs.media import Media, bin_edges, errors_deferred, finite_values, to_pil_image
 
-Row: TypeAlias = dict[str, Any]
 Sink: TypeAlias = HookSpec
 
 

@@ -128,26 +128,13 @@ class _BatchValues:
         metrics.append_value(self.values, value)
         self.sizes.append(size)
 
-    def mean_and_total(self) -> BatchTotal:
-        """The values must all be scalars. The mean is weighted if the batches have sizes."""
-        if len(self.values) == 1:
-            return BatchTotal(mean=self.values[0], total=self.values[0])
-        values = [metrics.widened(value) for value in self.values]
-        total = sum(values)
-        if not all(self.sizes):
-            return BatchTotal(total / len(values), total)
-        step_size = sum(self.sizes)
-        pairs = zip(values, self.sizes, strict=True)
-        mean = sum(value * (size / step_size) for value, size in pairs)
-        return BatchTotal(mean, total)
-
 
 def _means(by_name: dict[str, _BatchValues], weights: MetricWeights) -> dict[str, Any]:
     """Each scalar metric's mean, and any other's last value. The totals go into `weights`."""
     means = {}
     for name, batch_values in by_name.items():
         if all(map(is_scalar, batch_values.values)):
-            weights.totals[name] = batch_values.mean_and_total()
+            weights.totals[name] = metrics.step_mean(batch_values.values, batch_values.sizes)
             means[name] = weights.totals[name].mean
         else:
             means[name] = batch_values.values[-1]

@@ -192,7 +192,7 @@ def _debiased_decay(decay: float, count: int) -> float:
 class Float32Average(LoadsInPlace, OptionalExtra):
     """The exact averages of half-precision weights, in which a small update would be rounded away.
 
-    They can start afresh from the rounded averages, which are all that older checkpoints have.
+    They can start afresh from the rounded averages, if a checkpoint has only those.
     """
 
     def __init__(self) -> None:
@@ -201,7 +201,7 @@ class Float32Average(LoadsInPlace, OptionalExtra):
     def cover(self, rounded_averages: Mapping[str, Any], model: nn.Module) -> None:
         """Make sure that each rounded average has an exact one, on the same device."""
         if rounded_averages.keys() != self.averages.keys():
-            # An earlier release stored the averages under the parameters' paths.
+            # A checkpoint may have the averages under the parameters' paths.
             names = naming.plain_names_by_path(model)
             self.averages = {names.get(path, path): value for path, value in self.averages.items()}
         for name, rounded in rounded_averages.items():

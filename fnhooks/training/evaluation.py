@@ -11,28 +11,28 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from toolz import unique
 from torch import nn
 
 from fnhooks.data import loaders
 from fnhooks.data.discovery import DataParts
 from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
+from fnhooks.engine.frozen import freeze
 from fnhooks.engine.kinds import by_name, is_scalar, modules_by_name
 from fnhooks.engine.messages import describe
-from fnhooks.engine.scope import Scope, advise_once
+from fnhooks.engine.scope import Scope, warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.state import State
 from fnhooks.training import metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import collecting
+from fnhooks.training.sums import Sums, added_up, on_host, reduce_over_ranks
 from fnhooks.wrappers import optim, parallel, rng, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
@@ -72,7 +72,8 @@ def average(
     size_of = batch_size or _default_batch_size
 
     def mean_over_data(model: Any) -> Any:
-        sums = _WeightedSums()
+        sums = Sums()
+        is_mapping = False
         # `evaluate` has set eval mode already. Setting it again would undo what the user's function
         # has done since, such as turning dropout on.
         outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
@@ -83,49 +84,26 @@ def average(
                 # What the model emits for a padding batch is collected, and thrown away.
                 with collecting() if is_padding else contextlib.nullcontext():
                     result = fn(model, to_device_async(batch, device))
-                sums.add(result, 0 if is_padding else size)
-        means = sums.means_over_ranks()
-        if means is None:
+                is_mapping = isinstance(result, Mapping)
+                if size and not is_padding:
+                    _add_batch(sums, result, size)
+        with ranks.long_wait():  # In the user's own loop, an evaluation looks like a step.
+            gathered = ranks.gather((on_host(sums.totals()), is_mapping))
+        by_rank, are_mappings = zip(*gathered, strict=True)
+        means = {name: totals.mean for name, totals in added_up(by_rank).items()}
+        if not means:
             raise ValueError(f"data must hold at least one sample, got an empty {describe(data)}")
-        return means
+        return means if any(are_mappings) else means["loss"]
 
     return mean_over_data
 
 
-class _WeightedSums:
-    """The running sums of `average`. They stay on the device until the data has ended."""
-
-    def __init__(self) -> None:
-        # The keys are `(name, "sum")` and `(name, "size")`. `to_host` reads them all with one wait.
-        self.totals: dict[tuple[str, str], Any] = {}
-        self.result_is_mapping = False
-
-    def add(self, result: Any, size: int) -> None:
-        """Add what the user's function has returned for a batch of `size` samples."""
-        self.result_is_mapping = isinstance(result, Mapping)
-        if not size:
-            return
-        values = _without_outputs(result, size) if self.result_is_mapping else {"loss": result}
-        for name, value in named_metrics(values).items():
-            batch_sum = metrics.as_double(_batch_mean(name, value, size)) * size
-            self.totals[name, "sum"] = self.totals.get((name, "sum"), 0.0) + batch_sum
-            self.totals[name, "size"] = self.totals.get((name, "size"), 0) + size
-
-    def means_over_ranks(self) -> Any:
-        """The means as a mapping or a number, as the results were. None if there was no sample."""
-        with ranks.long_wait():  # In the user's own loop, an evaluation looks like a step.
-            gathered = ranks.gather((metrics.to_host(self.totals), self.result_is_mapping))
-        rank_totals = [totals for totals, _ in gathered]
-        names = unique(name for totals in rank_totals for name, _ in totals)
-        means = {}
-        for name in names:
-            total = sum(totals.get((name, "sum"), 0) for totals in rank_totals)
-            size = sum(totals.get((name, "size"), 0) for totals in rank_totals)
-            means[name] = total / size
-        if not means:
-            return None
-        any_mapping = any(is_mapping for _, is_mapping in gathered)
-        return means if any_mapping else means["loss"]
+def _add_batch(sums: Sums, result: Any, size: int) -> None:
+    """Add what the user's function has returned for a batch of `size` samples."""
+    values = _without_outputs(result, size) if isinstance(result, Mapping) else {"loss": result}
+    for name, value in named_metrics(values).items():
+        # A copy, since the next batch may overwrite the tensor, as a CUDA graph does.
+        sums.add(name, freeze(_batch_mean(name, value, size)), size)
 
 
 def _without_outputs(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
@@ -147,9 +125,9 @@ def _without_outputs(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
 
 def _batch_mean(name: str, value: Any, size: int) -> Any:
     if is_scalar(value):
-        return value.detach() if isinstance(value, torch.Tensor) else value
+        return value
     if isinstance(value, torch.Tensor) and value.shape == (size,):
-        return value.detach().float().mean()
+        return value.float().mean()
     raise TypeError(
         f"fn must return the batch's mean or a value per sample, got {describe(value)} for {name!r}"
     )
@@ -210,15 +188,11 @@ def _data_for_one_pass(data: Any) -> Any:
     return data
 
 
-class _EvalBatch(NamedTuple):
-    batch: Any
-    is_padding: bool
+def _padded_batches(data: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
+    """Yield each batch, and whether it is only padding.
 
-
-def _padded_batches(data: Iterable[Any], model: Any) -> Iterator[_EvalBatch]:
-    """Yield the batches. With a sharded model, repeat the last one until all ranks have finished.
-
-    A sharded forward pass needs every rank to take part, but ranks may have unequal data.
+    A sharded forward pass needs every rank to take part, but ranks may have unequal data. So a rank
+    repeats its last batch until all have finished.
     """
     is_sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp2, _all_modules(model)))
     had_batch = False
@@ -227,9 +201,9 @@ def _padded_batches(data: Iterable[Any], model: Any) -> Iterator[_EvalBatch]:
         had_batch = True
         if is_sharded:
             _any_rank_has_more(has_more=True, had_batch=True)
-        yield _EvalBatch(batch, is_padding=False)
+        yield batch, False
     while is_sharded and _any_rank_has_more(has_more=False, had_batch=had_batch):
-        yield _EvalBatch(batch, is_padding=True)
+        yield batch, True
 
 
 def _any_rank_has_more(has_more: bool, had_batch: bool) -> bool:
@@ -272,7 +246,7 @@ def seeded(seed: int | None) -> Iterator[None]:
         return
     feed = feed_of(Scope.current())
     if feed and feed.cursor.data_parts.has_threads:
-        advise_once(
+        warn_once(
             "seed with threads",
             "evaluate seeds only torch's generators, since a thread of the training data may be "
             "drawing from those of random and NumPy. In the evaluation, draw from torch",
@@ -360,6 +334,9 @@ _MAX_VECTOR_ELEMENTS = 1000
 _MAX_MATRIX_ELEMENTS = 100
 
 
+# Turning what an evaluation returns or emits into flat, named metrics.
+
+
 def named_metrics(result: Any, prefix: str = "") -> dict[str, Any]:
     """A nested mapping with its keys joined by `/`, under `prefix`. A scalar is named `loss`."""
     if result is None:
@@ -404,21 +381,11 @@ def emitted_means(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
 
     Any other metric gets this rank's last value. All ranks must call this together.
     """
-    local_sums = {}
+    sums = Sums()
     for name, values in emitted.items():
         if all(map(is_scalar, values)):
-            local_sums[name] = sum(map(metrics.as_double, values))
-    local_sums = metrics.to_host(local_sums)
-    sums_and_counts = {name: (total, len(emitted[name])) for name, total in local_sums.items()}
-
-    rank_sums = defaultdict(list)
-    counts: dict[str, int] = defaultdict(int)
-    for from_rank in ranks.gather(sums_and_counts, "what was emitted"):
-        for name, (total, count) in from_rank.items():
-            rank_sums[name].append(total)
-            counts[name] += count
-
-    result = {name: values[-1] for name, values in emitted.items()}
-    for name, sums in rank_sums.items():
-        result[name] = sum(sums) / counts[name]
-    return result
+            for value in values:
+                sums.add(name, value)
+    reduced = reduce_over_ranks(sums.totals(), "what was emitted")
+    last_values = {name: values[-1] for name, values in emitted.items()}
+    return last_values | {name: totals.mean for name, totals in reduced.items()}

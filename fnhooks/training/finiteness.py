@@ -97,7 +97,7 @@ def non_finite(
     """The tensors of a checkpoint that are not finite.
 
     For shards and for other ranks' tensors, it goes by the checkpoint's own list "non_finite".
-    `default_buffers` are tested in an older checkpoint, which does not list its finite buffers.
+    `default_buffers` are tested in a checkpoint that does not list its finite buffers.
     """
     listed = [(owner, key) for owner, key in saved.get("non_finite", ())]
     paths = _paths(saved, [*parameters, *listed], default_buffers)
@@ -105,7 +105,7 @@ def non_finite(
     whole = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
     names = {name for name in listed if name not in whole}
     names.update(_non_finite_among(whole))
-    # The second release listed another rank's tensor without saying whose it was.
+    # A checkpoint may list another rank's tensor without saying whose it was.
     for rank_entry in saved.get("ranks", ()):
         by_path = dict(rank_entry.get("own", ()))
         of_rank = {name: by_path[paths[name]] for name in whole if paths[name] in by_path}

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -126,10 +126,20 @@ def widened(value: Any) -> Any:
 
 def as_double(value: Any, shape: tuple[int, ...] = ()) -> Any:
     """A scalar in the highest precision that its device has. A tensor is not read."""
+    if type(value) in (int, float):
+        return value
     if not isinstance(value, torch.Tensor):
         return arguments.as_scalar(value)
     dtype = torch.float32 if value.is_mps else torch.float64
     return value.reshape(shape).to(dtype)
+
+
+def stacked(scalars: list[torch.Tensor], device: torch.device) -> Any:
+    """One-element tensors as a new vector on `device`, in its highest precision."""
+    kinds = {(scalar.dtype, scalar.ndim, scalar.device) for scalar in scalars}
+    if len(kinds) > 1:  # They cannot be stacked as they are.
+        scalars = [as_double(scalar).to(device) for scalar in scalars]
+    return as_double(torch.stack(scalars), (-1,))
 
 
 def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -143,9 +153,9 @@ def to_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
             names_by_device[value.device].append(name)
         else:
             result[name] = arguments.as_scalar(value)
-    for names in names_by_device.values():
-        stacked = torch.stack([as_double(values[name]) for name in names])
-        result.update(zip(names, stacked.tolist(), strict=True))
+    for device, names in names_by_device.items():
+        vector = stacked([values[name] for name in names], device)
+        result.update(zip(names, vector.tolist(), strict=True))
     return result
 
 
@@ -153,7 +163,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """The values of nested mappings by their paths: `{"d": {"loss": 1}}` is `{"d/loss": 1}`."""
     flat = {}
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if type(value) is not torch.Tensor and isinstance(value, Mapping):  # The first is quicker.
             flat.update(flattened(value, f"{prefix}{key}/"))
         else:
             flat[f"{prefix}{key}"] = value
@@ -171,11 +181,25 @@ def append_value(values: list[Any], value: Any) -> None:
     values.append(value)
 
 
+def step_mean(values: list[Any], sizes: Sequence[Any] = ()) -> BatchTotal:
+    """The mean and the sum of a scalar's values within one step, weighted if they have `sizes`.
+
+    It is what the step records, so it keeps the values' own precision, unlike the sums over steps.
+    """
+    if len(values) == 1:
+        return BatchTotal(mean=values[0], total=values[0])
+    values = [widened(value) for value in values]
+    total = sum(values)
+    if not any(sizes):
+        return BatchTotal(total / len(values), total)
+    step_size = sum(sizes)
+    mean = sum(value * (size / step_size) for value, size in zip(values, sizes, strict=True))
+    return BatchTotal(mean, total)
+
+
 def mean_or_last(values: list[Any]) -> Any:
     """The mean of the values if they are all scalars, and otherwise the last one."""
-    if len(values) > 1 and all(map(is_scalar, values)):
-        return sum(map(widened, values)) / len(values)
-    return values[-1]
+    return step_mean(values).mean if all(map(is_scalar, values)) else values[-1]
 
 
 # How a step's metrics count in a log's row. The module's docstring has an example.
@@ -190,13 +214,6 @@ class BatchTotal(NamedTuple):
 
     mean: Any
     total: Any
-
-
-class Contribution(NamedTuple):
-    """What one step's value adds to a log's row."""
-
-    weight: Any  # The value's weight in the row's mean.
-    total: Any  # What is added to the row's sum.
 
 
 @attrs.define
@@ -225,8 +242,8 @@ class MetricWeights:
             if other_name in other.finite_only:
                 self.finite_only.add(name)
 
-    def contribution(self, name: str, value: Any) -> Contribution:
-        """How the step's `value` of the metric `name` counts in a row."""
+    def contribution(self, name: str, value: Any) -> tuple[Any, Any]:
+        """The weight of the step's `value` in a row's mean, and what it adds to the row's sum."""
         weight: float = 1
         total = value
         if name in self.totals:
@@ -235,22 +252,17 @@ class MetricWeights:
                 total = self.totals[name].total
         must_be_finite = self.skipped or name in self.finite_only
         if not must_be_finite:
-            return Contribution(weight, total)
+            return weight, total
         if isinstance(value, torch.Tensor):
             is_finite = value.isfinite().reshape(())  # A mask, since an `if` would wait for it.
-            return Contribution(is_finite * weight, torch.where(is_finite, total, 0))
-        return Contribution(weight, total) if math.isfinite(value) else Contribution(0, 0)
+            return is_finite * weight, torch.where(is_finite, total, 0)
+        return (weight, total) if math.isfinite(value) else (0, 0)
 
 
 class WeightedMetrics(dict[str, Any]):
     """A step's metrics, together with how they count in a log's row."""
 
     weights: MetricWeights
-
-
-def is_of_skipped_step(step_metrics: Mapping[str, Any]) -> bool:
-    """Whether `backprop` has skipped the step. A user's own metric `skipped` does not say so."""
-    return isinstance(step_metrics, WeightedMetrics) and step_metrics.weights.skipped
 
 
 class BackpropResult(NamedTuple):
@@ -344,7 +356,7 @@ class StepValues:
                 # Which batch a value came from is not known. With more values than batches, as
                 # from several layers, each batch counts as their mean.
                 at_most_one_per_batch = len(values) <= batches
-                total = sum(map(widened, values)) if at_most_one_per_batch else mean * batches
+                total = step_mean(values).total if at_most_one_per_batch else mean * batches
                 totals[name] = BatchTotal(mean, total)
         return means
 

@@ -25,7 +25,6 @@ from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import (
     Scope,
-    advise_once,
     call_within,
     note_if_training,
     scope_of,
@@ -163,7 +162,7 @@ class _Backprop:
     skip_nonfinite: bool
     sync_each_batch: bool
     warned_of_eval_mode: bool = False
-    skipped_in_a_row: int = 0  # It serves only for advice, so a resume need not restore it.
+    skipped_in_a_row: int = 0  # It serves only for a warning, so a resume need not restore it.
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
         scope = scope_of(state)  # The user's loop may have several runs open.
@@ -382,7 +381,7 @@ class _Backprop:
             return
         may_need_lower_scale = self.scaler is not None and self.scaler.get_scale() > 1
         if not may_need_lower_scale:
-            advise_once(
+            warn_once(
                 ("skipped in a row", self.optimizer_name),
                 f"skip_nonfinite has skipped {self.skipped_in_a_row} steps in a row, up to step "
                 f"{state.step + 1}, so the model is not being trained. If the loss is finite, "

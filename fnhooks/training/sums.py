@@ -1,19 +1,21 @@
-"""Running sums of the metrics over a window of steps, such as those between two log rows.
+"""Running sums of metrics, and `mean`, which makes of them a metric that a hook can decide by.
 
-Reading a tensor waits for its device, so the sums stay on the device until they are reduced. They
-can be put in `state.memory`, so that a resume in the middle of a window gives the same means.
+`Sums` holds weighted sums by name. Reading a tensor waits for its device, so they stay there until
+`reduce_over_ranks` reads them all at once.
 
-Here a window sees two steps, goes through a checkpoint, and sees a third:
+A `Window` is the `Sums` of some steps, such as those between two log rows. It can be put in
+`state.memory`, so that a resume in its middle gives the same means. Here one sees two steps, goes
+through a checkpoint, and sees a third:
 
     >>> window = Window.empty(step=0)
-    >>> window.add_step(State(step=1), {"loss": 4.0, "tokens": 10})
-    >>> window.add_step(State(step=2), {"loss": 2.0, "tokens": 30})
+    >>> window.add_step(1, {"loss": 4.0, "tokens": 10})
+    >>> window.add_step(2, {"loss": 2.0, "tokens": 30})
     >>> saved = State(step=2).remember("key", window.to_memory())
     >>> saved.memory["key"]["sums"]["loss"]  # The weighted sum, and the weight.
     (6.0, 2)
     >>> window = Window.restore(saved, "key")
-    >>> window.add_step(State(step=3), {"loss": 3.0, "tokens": 20})
-    >>> totals = window.reduce("an example")  # All ranks must call this.
+    >>> window.add_step(3, {"loss": 3.0, "tokens": 20})
+    >>> totals = reduce_over_ranks(window.sums.totals(), "an example")  # All ranks must call this.
     >>> totals["loss"].mean, totals["tokens"].total
     (3.0, 60)
 
@@ -21,7 +23,7 @@ The stored form of a window is a dict, whose keys never change:
 
     "step"      the step after which the window begins
     "sums"      for each metric of the training step, (weighted sum, weight)
-    "totals"    for those of them that came with weights, the plain total
+    "totals"    for those of them whose plain total is not their weighted sum, that total
     "recorded"  for each metric that a hook has recorded, (sum, count, step of the last value)
 """
 
@@ -32,11 +34,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from toolz import merge_with
+from toolz import concat, groupby, merge_with
 
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import is_scalar
-from fnhooks.engine.scope import Scope, advise_once, managed, shared
+from fnhooks.engine.scope import Scope, managed, shared
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
 from fnhooks.training import metrics
@@ -63,6 +65,129 @@ class Totals(NamedTuple):
         return self.weighted_sum / self.weight
 
 
+class Sums:
+    """Weighted sums of scalars by name, in double precision. Nothing here reads a device."""
+
+    def __init__(self, start: Mapping[str, Totals] | None = None) -> None:
+        self._weighted_sums = _Column()
+        self._weights = _Column()
+        self._totals = _Column()  # Only of the names for which it is not the weighted sum.
+        for name, (weighted_sum, weight, total) in (start or {}).items():
+            self._weighted_sums.sums[name] = weighted_sum
+            self._weights.sums[name] = weight
+            if total is not weighted_sum:
+                self._totals.sums[name] = total
+
+    def add(self, name: str, value: Any, weight: Any = 1, total: Any = None) -> None:
+        """Give `value` this `weight` in the mean. The plain sum gets `total`, or else the value."""
+        if total is None:
+            total = value
+        weighted = _times_weight(value, weight)
+        if total is not weighted and name not in self._totals.sums:
+            self._totals.sums[name] = self._weighted_sums.get(name)
+        if name in self._totals.sums:
+            self._totals.add(name, total)
+        self._weighted_sums.add(name, weighted)
+        self._weights.add(name, weight)
+
+    def totals(self) -> dict[str, Totals]:
+        weights = self._weights.settled()
+        totals = self._totals.settled()
+        return {
+            name: Totals(weighted_sum, weights[name], totals.get(name, weighted_sum))
+            for name, weighted_sum in self._weighted_sums.settled().items()
+        }
+
+
+def _times_weight(value: Any, weight: Any) -> Any:
+    """`value * weight`, except that a weight of zero also cancels NaN and infinity."""
+    if type(weight) is int and weight == 1:
+        return value
+    weighted = metrics.as_double(value) * weight
+    if isinstance(weight, torch.Tensor):
+        return torch.where(weight.bool(), weighted, 0)
+    return weighted if weight else 0
+
+
+class _Column:
+    """One of the fields of `Totals`, for all names.
+
+    A tensor is only held when it comes. Those of all names are later added up as one matrix, with a
+    row for each name, so the work on the device does not grow with the number of metrics.
+    """
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Any] = {}
+        self._pending: dict[str, list[torch.Tensor]] = {}
+
+    def add(self, name: str, value: Any) -> None:
+        if type(value) is int or not isinstance(value, torch.Tensor):
+            # Never `+=`, which would change in place a tensor that a saved state holds too.
+            self.sums[name] = self.get(name) + metrics.as_double(value)
+        elif name not in self._pending:
+            self._pending[name] = [value]
+            self.sums.setdefault(name, 0)
+        else:
+            self._pending[name].append(value)
+            if len(self._pending[name]) >= _MAX_PENDING_TENSORS:
+                self.settled()
+
+    def get(self, name: str) -> Any:
+        sums = self.settled() if name in self._pending else self.sums
+        return sums.get(name, 0)
+
+    def settled(self) -> dict[str, Any]:
+        """The sums, with the pending tensors added."""
+        pending = self._pending
+        self._pending = {}
+        names_by_length = groupby(
+            lambda name: (len(pending[name]), pending[name][-1].device), pending
+        )
+        for (length, device), names in names_by_length.items():
+            tensors = [tensor for name in names for tensor in pending[name]]
+            matrix = metrics.stacked(tensors, device).view(-1, length)
+            for row, name in enumerate(names):
+                if torch.is_tensor(self.sums[name]) or self.sums[name] != 0:
+                    matrix[row, 0] += self.sums[name]
+            # `cumsum` adds in order, so on the CPU the bits do not depend on when we settle.
+            vector = matrix.cumsum(1)[:, -1] if matrix.is_cpu else matrix.sum(1)
+            self.sums.update(zip(names, vector.unbind(), strict=True))
+        return self.sums
+
+
+def reduce_over_ranks(local: Mapping[str, Any], topic: str) -> dict[str, Any]:
+    """Add up each metric's `Totals` over the ranks, with one read of the device and one gather.
+
+    Other values, such as text, may come along. Of such a metric the result is the value of the
+    lowest rank that has one.
+    """
+    return added_up(ranks.gather(on_host(local), topic))
+
+
+def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`metrics.to_host`, which also reads the numbers inside each `Totals`."""
+    parts = concat(value if isinstance(value, Totals) else [value] for value in values.values())
+    read = iter(metrics.to_host(dict(enumerate(parts))).values())
+    return {
+        name: Totals(next(read), next(read), next(read))
+        if isinstance(value, Totals)
+        else next(read)
+        for name, value in values.items()
+    }
+
+
+def added_up(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    reduced: dict[str, Any] = merge_with(_add_totals, by_rank)
+    return reduced
+
+
+def _add_totals(values: list[Any]) -> Any:
+    totals = [value for value in values if isinstance(value, Totals)]
+    if not totals or len(values) == 1:
+        return values[0]
+    return Totals(*map(sum, zip(*totals, strict=True)))
+
+
 class Window:
     """One rank's sums of every scalar metric since `start_step`.
 
@@ -72,8 +197,10 @@ class Window:
 
     def __init__(self, start_step: int, counted_step: int) -> None:
         self.start_step = start_step  # The window holds the steps after this one.
-        self.sums: dict[str, MetricSums] = {}
-        self.non_scalar_outputs: set[str] = set()  # What the training step returns besides numbers.
+        self.sums = Sums()
+        self.from_step: set[str] = set()  # The metrics that the training step has given.
+        self.non_scalar_outputs: set[str] = set()  # What it returns besides numbers.
+        self._last_steps: dict[str, int] = {}  # The step of each metric's latest value.
         # For a metric with no sums yet, values that were recorded up to this step are left out.
         self._counted_step = counted_step
 
@@ -83,72 +210,62 @@ class Window:
         return Window(start_step=step, counted_step=step)
 
     @staticmethod
-    def restore(
-        state: State, key: str, former_memories: Sequence[Mapping[str, Any]] = ()
-    ) -> Window:
+    def restore(state: State, key: str) -> Window:
         """The window that is stored in `state.memory[key]`.
 
-        After a change in the number of ranks, pass the `state.memory` of each rank that there was.
-        Rank 0 then takes over all their sums and the others start empty, so that each counts once.
+        After a change in the number of ranks, rank 0 takes over the sums of all the ranks that
+        there were, and the others start empty, so that each counts once.
         """
-        stored: Any = state.memory[key]
-        if former_memories:
-            inherited = []
-            if ranks.is_main():
-                inherited = [memory[key] for memory in former_memories if key in memory]
-            stored = _join_stored(stored["step"], inherited)
-        return Window._from_stored(stored, state.step)
-
-    @staticmethod
-    def _from_stored(stored: Mapping[str, Any], current_step: int) -> Window:
-        start_step = stored["step"]
-        # Earlier releases did not sum what hooks record, so those sums can only begin now.
-        counted_step = max(start_step, 0) if "recorded" in stored else current_step
-        window = Window(start_step, counted_step)
-        totals = stored.get("totals", {})
-        for name, sums in stored["sums"].items():
-            window.sums[name] = MetricSums(
-                sums[0], sums[1], totals.get(name), last_step=current_step
-            )
-        for name, (total, count, step) in stored.get("recorded", {}).items():
-            window.sums[name] = MetricSums(total, count, last_step=step, from_hook=True)
+        own: Any = state.memory[key]
+        # A window that is stored without "recorded" has not summed that, and can only begin now.
+        window = Window(own["step"], max(own["step"], 0) if "recorded" in own else state.step)
+        inherited = [own]
+        if former_memories := shared(FormerRanks).memories:
+            memories = former_memories if ranks.is_main() else []
+            inherited = [memory[key] for memory in memories if key in memory]
+        window.sums = Sums(
+            added_up([window._take_over(stored, state.step) for stored in inherited])
+        )
         return window
+
+    def _take_over(self, stored: Mapping[str, Any], current_step: int) -> dict[str, Totals]:
+        """Note what a stored window has counted, and return its sums."""
+        totals = {}
+        for name, (weighted_sum, weight, *_) in stored["sums"].items():
+            total = stored.get("totals", {}).get(name, weighted_sum)
+            totals[name] = Totals(weighted_sum, weight, total)
+            self._last_steps[name] = current_step
+            self.from_step.add(name)
+        for name, (total, count, step) in stored.get("recorded", {}).items():
+            totals[name] = Totals(total, count, total)
+            self._last_steps.setdefault(name, step)
+        return totals
 
     def to_memory(self) -> dict[str, Any]:
         """The stored form, for `state.remember`. Call `add_recorded` first."""
         stored: dict[str, Any] = {"step": self.start_step, "sums": {}, "totals": {}, "recorded": {}}
-        for name, sums in self.sums.items():
-            weighted_sum, weight, total = sums.totals()
-            if sums.from_hook:
-                stored["recorded"][name] = (weighted_sum, weight, sums.last_step)
-            else:
-                stored["sums"][name] = (weighted_sum, weight)
-                if sums.has_separate_total:
-                    stored["totals"][name] = total
+        for name, (weighted_sum, weight, total) in self.sums.totals().items():
+            if name not in self.from_step:
+                stored["recorded"][name] = (weighted_sum, weight, self._last_steps[name])
+                continue
+            stored["sums"][name] = (weighted_sum, weight)
+            if total is not weighted_sum:
+                stored["totals"][name] = total
         return stored
 
-    def add_step(self, state: State, values: Mapping[str, Any]) -> None:
-        """Add a training step's values, and what hooks have recorded since the step before."""
-        self.add_step_values(state.step, values)
-        self.add_recorded(state)
-
-    def add_step_values(self, step: int, values: Mapping[str, Any]) -> None:
+    def add_step(self, step: int, values: Mapping[str, Any]) -> None:
         """Add a training step's values. Nested ones count as `outer/inner`."""
         weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
         for name, value in metrics.flattened(values).items():
             if not is_scalar(value):
                 self.non_scalar_outputs.add(name)
                 continue
-            if name not in self.sums:
-                self.sums[name] = MetricSums()
-            sums = self.sums[name]
             if weights is None:
-                sums.add(value)
+                self.sums.add(name, value)
             else:
-                weight, total = weights.contribution(name, value)
-                sums.add_weighted(value, weight, total)
-            sums.last_step = step
-            sums.from_hook = False
+                self.sums.add(name, value, *weights.contribution(name, value))
+            self._last_steps[name] = step
+            self.from_step.add(name)
 
     def add_recorded(self, state: State) -> None:
         """Add the scalars in `state.metrics` that are not counted yet. No step counts twice."""
@@ -156,181 +273,12 @@ class Window:
             if self._is_counted(name, step):
                 continue
             for column, value in metrics.flattened({name: state.metrics.get(name)}).items():
-                if self._is_counted(column, step) or not is_scalar(value):
-                    continue
-                if column not in self.sums:
-                    self.sums[column] = MetricSums(from_hook=True)
-                self.sums[column].add(value)
-                self.sums[column].last_step = step
+                if is_scalar(value) and not self._is_counted(column, step):
+                    self.sums.add(column, value)
+                    self._last_steps[column] = step
 
     def _is_counted(self, name: str, step: int) -> bool:
-        sums = self.sums.get(name)
-        return step <= (self._counted_step if sums is None else sums.last_step)
-
-    def reduce(self, topic: str) -> dict[str, Totals]:
-        """Each metric's totals over all ranks. All ranks must call it, with the same `topic`."""
-        local = {name: sums.totals() for name, sums in self.sums.items()}
-        return reduce_over_ranks(local, topic)
-
-
-def reduce_over_ranks(local: Mapping[str, Any], topic: str) -> dict[str, Any]:
-    """Add up each metric's `Totals` over the ranks, with one read of the device and one gather.
-
-    Other values, such as text, may come along. Of such a metric the result is the value of the
-    lowest rank that has one.
-    """
-    by_rank = ranks.gather(_to_host(local), topic)
-    reduced: dict[str, Any] = merge_with(_reduce_metric, by_rank)
-    return reduced
-
-
-def _reduce_metric(values: list[Any]) -> Any:
-    totals = [value for value in values if isinstance(value, Totals)]
-    if not totals:
-        return values[0]
-    return Totals(
-        weighted_sum=sum(part.weighted_sum for part in totals),
-        weight=sum(part.weight for part in totals),
-        total=sum(part.total for part in totals),
-    )
-
-
-def _to_host(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`metrics.to_host`, which also reads the numbers inside each `Totals`."""
-    flat: dict[tuple[str, str], Any] = {}
-    for name, value in values.items():
-        if isinstance(value, Totals):
-            for field, number in value._asdict().items():
-                flat[name, field] = number
-        else:
-            flat[name, "value"] = value
-    flat = metrics.to_host(flat)
-
-    on_host: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, Totals):
-            on_host[name] = Totals(*(flat[name, field] for field in Totals._fields))
-        else:
-            on_host[name] = flat[name, "value"]
-    return on_host
-
-
-def _join_stored(start_step: int, windows: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """The stored form of one window that holds the sums of all these stored windows."""
-    return {
-        "step": start_step,
-        "sums": merge_with(_join_entries, [stored.get("sums", {}) for stored in windows]),
-        "totals": merge_with(sum, [_stored_totals(stored) for stored in windows]),
-        "recorded": merge_with(_join_entries, [stored.get("recorded", {}) for stored in windows]),
-    }
-
-
-def _stored_totals(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Each metric's plain total, which is stored only where it differs from the weighted sum."""
-    weighted_sums = {name: sums[0] for name, sums in stored.get("sums", {}).items()}
-    return weighted_sums | dict(stored.get("totals", {}))
-
-
-def _join_entries(entries: list[Sequence[Any]]) -> tuple[Any, ...]:
-    """Add up the sums and the weights. A step that follows them is taken from the first entry."""
-    weighted_sum = sum(entry[0] for entry in entries)
-    weight = sum(entry[1] for entry in entries)
-    return (weighted_sum, weight, *entries[0][2:])
-
-
-class MetricSums:
-    """The running sums of one metric on one rank."""
-
-    def __init__(
-        self,
-        weighted_sum: Any = 0,
-        weight: Any = 0,
-        total: Any = None,
-        *,
-        last_step: int = 0,
-        from_hook: bool = False,
-    ) -> None:
-        self._weighted_sum = _RunningSum(weighted_sum)
-        self._weight = _RunningSum(weight)
-        # Until a value comes with a weight, the total equals the weighted sum and is not kept.
-        self._total = None if total is None else _RunningSum(total)
-        self.last_step = last_step  # The step of the latest value.
-        self.from_hook = from_hook  # False once the training step has given a value.
-
-    @property
-    def has_separate_total(self) -> bool:
-        return self._total is not None
-
-    def add(self, value: Any) -> None:
-        """Add a value that counts once."""
-        if self._total is not None:
-            self._total.add(value)
-        self._weighted_sum.add(value)
-        self._weight.add(1)
-
-    def add_weighted(self, value: Any, weight: Any, total: Any) -> None:
-        """Add a value that has this `weight` in the mean, and adds `total` to the plain sum."""
-        if self._total is None:
-            self._total = _RunningSum(self._weighted_sum.value())
-        self._total.add(total)
-        self._weighted_sum.add(_times_weight(value, weight))
-        self._weight.add(weight)
-
-    def totals(self) -> Totals:
-        weighted_sum = self._weighted_sum.value()
-        weight = self._weight.value()
-        total = weighted_sum if self._total is None else self._total.value()
-        return Totals(weighted_sum, weight, total)
-
-
-def _times_weight(value: Any, weight: Any) -> Any:
-    """`value * weight`, except that a weight of zero also cancels NaN and infinity."""
-    if isinstance(weight, torch.Tensor):
-        return torch.where(weight.bool(), metrics.as_double(value) * weight, 0)
-    if weight == 0:
-        return weight
-    if weight == 1:
-        return value
-    return metrics.as_double(value) * weight
-
-
-class _RunningSum:
-    """A sum in double precision. Tensors are collected, and added on their device many at once."""
-
-    def __init__(self, start: Any) -> None:
-        self._sum = start
-        self._pending: list[torch.Tensor] = []
-
-    def add(self, value: Any) -> None:
-        # Never `+=`, which would change in place a tensor that a saved state holds too.
-        if type(value) in (float, int) and not self._pending:
-            self._sum = self._sum + value
-        elif isinstance(value, torch.Tensor):
-            self._pending.append(value)
-            if len(self._pending) >= _MAX_PENDING_TENSORS:
-                self._add_pending()
-        else:
-            self._sum = self.value() + arguments.as_scalar(value)
-
-    def value(self) -> Any:
-        if self._pending:
-            self._add_pending()
-        return self._sum
-
-    def _add_pending(self) -> None:
-        tensors = self._pending
-        self._pending = []
-        kinds = {(tensor.dtype, tensor.shape, tensor.device) for tensor in tensors}
-        if len(kinds) > 1:  # They cannot be stacked as they are.
-            device = tensors[-1].device
-            tensors = [metrics.as_double(tensor).to(device) for tensor in tensors]
-        values = metrics.as_double(torch.stack(tensors), (-1,))
-        values[0] += self._sum
-        if values.is_cpu:
-            # `cumsum` adds in order, so the bits do not depend on when a checkpoint asked.
-            self._sum = values.cumsum(0)[-1].clone()
-        else:
-            self._sum = values.sum()
+        return step <= self._last_steps.get(name, self._counted_step)
 
 
 class FormerRanks:
@@ -352,8 +300,7 @@ def mean(*names: str, prefix: str = "train") -> Hook:
     after a stage without it, its first mean is of the steps since then.
 
     Args:
-        *names: The step's metrics to average. By default, all its numbers. If the step has not
-            given one yet, the `fnhooks` logger says so once, since the name may be mistyped.
+        *names: The step's metrics to average. By default, all its numbers.
         prefix: What the recorded names begin with. Give two means of one metric different ones.
 
     Examples:
@@ -380,7 +327,7 @@ def mean(*names: str, prefix: str = "train") -> Hook:
 
 def _claim_names(scope: Scope, names: tuple[str, ...], prefix: str) -> None:
     """Two hooks that record one name would overwrite each other's mean."""
-    claimed = scope.shared(_Means).names.setdefault(prefix, [])
+    claimed = scope.shared(_Means).setdefault(prefix, [])
     for others in claimed:
         one_takes_all = not names or not others
         if one_takes_all or set(names) & set(others):
@@ -419,9 +366,7 @@ class _Mean:
         if stored_key is None:
             self._window = Window.empty(state.step)
             return
-        # After a resume on another number of ranks, these hold each old rank's sums.
-        former_memories = self._scope.shared(FormerRanks).memories
-        self._window = Window.restore(state, stored_key, former_memories)
+        self._window = Window.restore(state, stored_key)
 
     def _find_stored_key(self, state: State) -> str | None:
         """The key of the window to go on with, also if the names, and so the key, have changed."""
@@ -439,7 +384,7 @@ class _Mean:
     def _open_keys(self) -> set[str]:
         """The memory keys of all the means of this run."""
         keys: set[str] = set()
-        for prefix, all_names in self._scope.shared(_Means).names.items():
+        for prefix, all_names in self._scope.shared(_Means).items():
             keys.update(_memory_key(prefix, names) for names in all_names)
         return keys
 
@@ -450,7 +395,7 @@ class _Mean:
     def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
         assert self._window is not None
         self._last_step = state.step
-        self._window.add_step_values(state.step, values)
+        self._window.add_step(state.step, values)
 
     def store_window(self, state: State) -> State:
         if self._window is None:
@@ -467,39 +412,25 @@ class _Mean:
         if window is None or window.start_step == state.step:
             return state, False
         means = {}
-        totals_by_name = window.reduce("a mean")
-        for name in self._names or totals_by_name:
-            totals = totals_by_name.get(name)
-            if totals is None:
-                self._advise_if_never_given(name, state)
-            elif totals.mean is not None:
+        for name, totals in reduce_over_ranks(window.sums.totals(), "a mean").items():
+            is_wanted = not self._names or name in self._names
+            if is_wanted and totals.mean is not None:
                 means[f"{self._prefix}/{name}"] = totals.mean
         self._window = Window.empty(state.step)
         return state.record(means), False
 
-    def _advise_if_never_given(self, name: str, state: State) -> None:
-        """The name may be mistyped, or the step may give that metric only after a warm-up."""
-        step_metrics = self._scope.shared(Steps).latest
-        if f"{self._prefix}/{name}" in state.metrics or metrics.is_of_skipped_step(step_metrics):
-            return
-        advise_once(
-            ("mean", name),
-            f"mean has had no value of {name!r} by step {state.step}, and records nothing until "
-            "the training step returns or emits such a number. The last step gave "
-            f"{sorted(metrics.flattened(step_metrics))}",
-        )
 
-
-class _Means:
+class _Means(dict[str, list[tuple[str, ...]]]):
     """The names that each `mean` of a run records, by its prefix."""
 
-    def __init__(self) -> None:
-        self.names: dict[str, list[tuple[str, ...]]] = {}
+
+# Reading the metric by which a hook decides: to keep a model, to stop, or to reduce the rate.
 
 
 def last_step_was_skipped() -> bool:
     """Whether `backprop` has skipped the latest step, and left its bad values out of the state."""
-    return metrics.is_of_skipped_step(shared(Steps).latest)
+    latest = shared(Steps).latest  # A user's own metric `skipped` does not say so.
+    return isinstance(latest, metrics.WeightedMetrics) and latest.weights.skipped
 
 
 def read_metric(state: State, name: str) -> MetricValue:

@@ -145,7 +145,6 @@ def test_resuming_a_finished_run_adds_no_row_but_mends_a_missing_one():
         lambda text: text.rstrip().encode(),
         lambda text: ("\n" + text.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode(),
-        lambda text: text.encode("utf-16"),
         lambda text: re.sub(r'("step": \d)', r"\1.0", text).encode(),
     ],
 )
@@ -154,6 +153,17 @@ def test_a_torn_or_resaved_file_resumes(edit):
     LOG.write_bytes(edit(LOG.read_text()))
     logged(resume="a")
     assert [row["step"] for row in rows_in(LOG)] == list(range(1, 9))
+
+
+def test_a_log_in_utf_16_is_refused_by_a_resume_and_set_aside_by_a_fresh_run():
+    logged(fh.checkpoint("a"), pause_at(4))
+    resaved = LOG.read_text().encode("utf-16")
+    LOG.write_bytes(resaved)
+    with pytest.raises(ValueError, match="UTF-8"):
+        logged(resume="a")
+    with pytest.warns(UserWarning, match="another run"):
+        logged()
+    assert LOG.with_suffix(".1.jsonl").read_bytes() == resaved
 
 
 def test_a_resume_keeps_lines_that_are_the_users():

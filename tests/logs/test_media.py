@@ -21,27 +21,26 @@ def drawn(kind, **values):
 
 
 @pytest.mark.parametrize(
-    ("image", "levels", "advice"),
+    ("image", "levels"),
     [
-        (torch.tensor([[-1.0, 0, 1]]), [0, 128, 255], "scaled to fit"),
-        (torch.tensor([[-1.0, 0, 1]]).bfloat16(), [0, 128, 255], "scaled to fit"),
-        (torch.tensor([[0.0, 100, 255]]), [0, 100, 255], "scaled to fit"),
-        (torch.tensor([[-1e-3, 0, 1e-3]]), [0, 128, 255], "scaled to fit"),
-        (torch.tensor([[-1e-4, 0.2]]), [0, 51], None),
-        (torch.tensor([[0, 100, 200]]), [0, 100, 200], None),
-        (torch.tensor([[0, 1]]), [0, 255], None),
-        (torch.tensor([[False, True]]), [0, 255], None),
-        (torch.tensor([[0.2, 1.0001]]), [51, 255], None),
-        (torch.tensor([[math.nan, 0.2, math.inf]]), [0, 51, 255], "not finite"),
-        (torch.tensor([[0.2 + 1j]]), [51], "real part"),
-        (np.array([[0, 0.2]])[:, ::-1], [51, 0], None),
-        (Image.fromarray(np.array([[0, 200, 1000]], "uint16")), [0, 51, 255], "scaled to fit"),
+        (torch.tensor([[-1.0, 0, 1]]), [0, 128, 255]),
+        (torch.tensor([[-1.0, 0, 1]]).bfloat16(), [0, 128, 255]),
+        (torch.tensor([[0.0, 100, 255]]), [0, 100, 255]),
+        (torch.tensor([[-1e-3, 0, 1e-3]]), [0, 128, 255]),
+        (torch.tensor([[-1e-4, 0.2]]), [0, 51]),
+        (torch.tensor([[0, 100, 200]]), [0, 100, 200]),
+        (torch.tensor([[0, 1]]), [0, 255]),
+        (torch.tensor([[False, True]]), [0, 255]),
+        (torch.tensor([[0.2, 1.0001]]), [51, 255]),
+        (torch.tensor([[math.nan, 0.2, math.inf]]), [0, 51, 255]),
+        (torch.tensor([[0.2 + 1j]]), [51]),
+        (np.array([[0, 0.2]])[:, ::-1], [51, 0]),
+        (Image.fromarray(np.array([[0, 200, 1000]], "uint16")), [0, 51, 255]),
     ],
 )
-def test_an_image_is_drawn_whole(image, levels, advice, caplog):
+def test_an_image_is_drawn_whole(image, levels):
     encoded = drawn("image", a=image).Images("a")[-1].encoded_image_string
     assert np.array(Image.open(io.BytesIO(encoded)))[0, :, 0].tolist() == levels
-    assert [advice in message for message in caplog.messages] == ([True] if advice else [])
 
 
 def test_an_image_with_its_channels_last_gets_a_remedy_and_costs_no_other_image():
@@ -61,7 +60,6 @@ def test_a_histogram_counts_every_value(values):
     assert np.histogram(array * 1.0, bin_edges(array * 1.0))[0].sum() == len(array)
 
 
-def test_a_histogram_says_what_it_leaves_out(caplog):
-    drawn("histogram", a=torch.tensor([1, math.nan, math.inf]))
-    (message,) = caplog.messages
-    assert "not finite: 2 of 3" in message
+def test_a_histogram_leaves_out_what_is_not_finite():
+    board = drawn("histogram", a=torch.tensor([1, math.nan, math.inf]))
+    assert board.Histograms("a")[0].histogram_value.num == 1

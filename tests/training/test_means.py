@@ -1,4 +1,4 @@
-"""`mean`, the advice that points to it, and a step's nested values."""
+"""`mean`, and a step's nested values."""
 
 import pytest
 import torch
@@ -19,29 +19,8 @@ def rate_after_plateau(*before, metric):
     return optimizer.param_groups[0]["lr"]
 
 
-def test_a_plateau_on_one_steps_loss_is_told_of_mean_and_with_it_cuts_nothing(caplog):
-    assert rate_after_plateau(metric="loss") == 0.125
-    (advice,) = caplog.messages
-    assert "mean('loss')" in advice and "'train/loss'" in advice
-    caplog.clear()
-    assert rate_after_plateau(fh.mean("loss"), metric="train/loss") == 1 and not caplog.messages
-
-
-@pytest.mark.parametrize(
-    "hook",
-    [
-        lambda: fh.save_best("a", "loss", mode="min"),
-        lambda: fh.track_best("loss", mode="min"),
-        lambda: fh.early_stop("loss", mode="min", patience=9),
-    ],
-)
-@pytest.mark.parametrize(("period", "given_every", "told"), [(3, 1, 1), (1, 1, 0), (3, 3, 0)])
-def test_only_a_hook_that_misses_values_is_told(hook, period, given_every, told, caplog):
-    def step(state, batch):
-        return batch if (state.step + 1) % given_every == 0 else None
-
-    run(fh.every(period)(hook()), 12, step=step)
-    assert len(caplog.messages) == told
+def test_a_plateau_on_the_mean_of_a_falling_loss_cuts_nothing():
+    assert rate_after_plateau(fh.mean("loss"), metric="train/loss") == 1
 
 
 def test_it_equals_the_row_of_a_log_for_batches_of_any_size():
@@ -136,13 +115,11 @@ def test_it_keeps_the_laws_of_a_hook():
     check_hook(lambda: fh.every(3)(fh.mean("loss")), metrics=["loss"])
 
 
-def test_a_metric_that_comes_after_a_warm_up_is_told_once_and_then_averaged(caplog):
+def test_a_metric_that_comes_after_a_warm_up_is_averaged_from_then_on():
     def step(state, batch):
         return {"d": batch, "g": batch} if batch > 3 else {"d": batch}
 
     assert run(fh.every(2)(fh.mean("g")), 8, step=step).metrics["train/g"] == 6.5
-    (advice,) = caplog.messages
-    assert "no value of 'g' by step 2" in advice and "['d']" in advice
 
 
 def test_two_means_of_one_metric_are_refused():

@@ -93,10 +93,10 @@ def test_a_new_state_from_inside_the_step_is_told_and_emit_works(name):
     ("batches", "scaled", "told"),
     [([0] * 12, False, 1), ([0, 0, 1] * 6, False, 0), ([0] * 12, True, 0), ([0] * 20, True, 1)],
 )
-def test_a_finite_loss_whose_steps_are_all_skipped_is_told(batches, scaled, told, caplog, recwarn):
+def test_a_finite_loss_whose_steps_are_all_skipped_is_told(batches, scaled, told, recwarn):
     def loss_fn(model, batch):
         return (model[0].bias.sum() * 0 + batch).sqrt()
 
     scaler = torch.amp.GradScaler("cpu") if scaled else None
     fh.fit(new_state(), batches, fh.backprop(loss_fn, skip_nonfinite=True, scaler=scaler))
-    assert caplog.text.count("steps in a row") == told
+    assert sum("steps in a row" in str(warning.message) for warning in recwarn) == told
