@@ -77,7 +77,8 @@ class _Filler(string.Formatter):
 def _checked_words(command: str | Sequence[arguments.PathLike]) -> list[str]:
     """The program's name and its arguments, with their fields still to be filled in."""
     try:
-        words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
+        parts = shlex.split(command) if isinstance(command, str) else command
+        words = [os.fspath(part) for part in parts]
         fields = [_field_names(word) for word in words]
     except TypeError:
         raise TypeError(f"command must be a string or a list of strings, got {command!r}") from None

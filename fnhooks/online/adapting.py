@@ -308,8 +308,8 @@ def adapt(
         far_lr=lr if far_lr is None else arguments.positive("far_lr", far_lr),
         max_lr=math.inf if max_lr is None else arguments.positive("max_lr", max_lr),
         max_budget=None if max_budget is None else arguments.integer("max_budget", max_budget),
-        return_scale=_checked_pair("return_scale", return_scale, _not_negative),
-        mix=_checked_pair("mix", mix, _fraction),
+        return_scale=_checked_pair("return_scale", return_scale, arguments.number, 0),
+        mix=_checked_pair("mix", mix, arguments.number, 0, 1),
         detector_key=_DETECTOR_PREFIX + arguments.text("detector", detector),
     )
 
@@ -394,9 +394,8 @@ def _apply_plan(state: State) -> State:
 
 def _set_rates(state: State, lr: float) -> None:
     """The first parameter group gets `lr`, and the others keep their proportion to it."""
-    groups = []
-    for optimizer in chosen_optimizers(state, None).values():
-        groups.extend(optimizer.param_groups)
+    optimizers = chosen_optimizers(state, None).values()
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     nonzero_rates = filter(None, map(optim.base_rate, groups))
     reference_rate = next(nonzero_rates, 1.0)
     with optim.unscaled_rates(groups):
@@ -405,18 +404,12 @@ def _set_rates(state: State, lr: float) -> None:
             optim.set_group_value(group, "lr", lr * proportion)
 
 
-def _checked_pair(name: str, value: Any, check: Callable[[str, Any], float]) -> tuple[float, float]:
+def _checked_pair(
+    name: str, value: Any, check: Callable[..., float], *bounds: float
+) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of numbers, got {value!r}")
-    return check(name, value[0]), check(name, value[1])
-
-
-def _not_negative(name: str, value: Any) -> float:
-    return arguments.number(name, value, 0)
-
-
-def _fraction(name: str, value: Any) -> float:
-    return arguments.number(name, value, 0, 1)
+    return check(name, value[0], *bounds), check(name, value[1], *bounds)
 
 
 @factory

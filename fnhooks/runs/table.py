@@ -36,7 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if any folder could not be read, and 2 for an unknown column."""
     options = _parser().parse_args(argv)
     errors: list[Exception] = []
-    runs = _read_folders(options.folders, errors)
+    runs = []
+    for folder in options.folders:
+        try:
+            runs += _read_folder(folder, errors)
+        except (OSError, ValueError, ImportError) as error:
+            errors.append(error)
+    names = [_shown_name(folder) for folder in options.folders]
+    if not runs and not errors:
+        errors.append(ValueError(f"FOLDER must be a folder, got the file {names[0]}"))
     for problem in errors:
         _print_error(problem)
     if runs and options.sort is not None:
@@ -50,8 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(json.dumps(runs, indent=2))
     elif runs:
         _print_table(_runs_table(runs))
-        names_one_run = [_shown_name(folder) for folder in options.folders] == [runs[0]["folder"]]
-        if names_one_run:
+        if names == [runs[0]["folder"]]:
             _print_details(runs[0])
     return 1 if errors else 0
 
@@ -67,21 +74,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read_folders(folders: list[str], errors: list[Exception]) -> list[Run]:
-    """The runs in these folders. What cannot be read is added to `errors`."""
-    runs = []
-    for folder in folders:
-        try:
-            runs += _read_folder(folder, errors)
-        except (OSError, ValueError, ImportError) as error:
-            errors.append(error)
-    if not runs and not errors:
-        name = _shown_name(folders[0])
-        errors.append(ValueError(f"FOLDER must be a folder, got the file {name}"))
-    return runs
-
-
 def _read_folder(folder: str, errors: list[Exception]) -> list[Run]:
+    """The runs in and under the folder. Those that cannot be read are added to `errors`."""
     place = stores.location("FOLDER", folder)
     if _is_other_file(place):  # A shell's `runs/*` names files too.
         return []

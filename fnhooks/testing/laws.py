@@ -94,10 +94,9 @@ def check_hook(
 
     def check(curves: Any) -> None:
         rows = _as_rows(curves)
-        if not rows:
-            return
         try:
-            _check_every_cut(make_hook, make_state, rows, has_run)
+            if rows:
+                _check_every_cut(make_hook, make_state, rows, has_run)
         except _BrokenLaw as law:
             raise AssertionError(f"{describe(hook)} breaks the law that {law}") from None
 
@@ -292,7 +291,9 @@ class _ScheduleCheck:
         self.answers: dict[int, bool] = {}  # Membership by step, as asked in rising order.
 
     def run(self, until: int) -> None:
-        self.check_steps_below_one()
+        for step in (0, -1, -2, -10, -1000):
+            if self.is_member(self.new_copy(), step):
+                self.fail("no step below 1 is a member", step, "begin with `step >= 1 and ...`")
         schedule = self.new_copy()
         self.record_answers(schedule, range(1, until + 1), 3 * self.seconds)
         last_consecutive_step = len(self.answers)
@@ -333,11 +334,6 @@ class _ScheduleCheck:
 
     def known_members(self) -> list[int]:
         return sorted(step for step, is_member in self.answers.items() if is_member)
-
-    def check_steps_below_one(self) -> None:
-        for step in (0, -1, -2, -10, -1000):
-            if self.is_member(self.new_copy(), step):
-                self.fail("no step below 1 is a member", step, "begin with `step >= 1 and ...`")
 
     def check_order_of_asking(self) -> None:
         steps = sorted(self.answers)

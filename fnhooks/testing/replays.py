@@ -53,9 +53,8 @@ def replay(
     if steps_per_epoch is not None:
         steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch)
     if isinstance(rows, str | os.PathLike):
-        log = _read_log(rows)
-        by_step = log.rows
-        steps_per_epoch = steps_per_epoch or log.steps_per_epoch
+        by_step, logged_epoch_length = _read_log(rows)
+        steps_per_epoch = steps_per_epoch or logged_epoch_length
     else:
         by_step = rows_by_step(rows)
     if max(by_step, default=0) == 0:
@@ -63,19 +62,11 @@ def replay(
 
     metric_names = {name for row in by_step.values() for name in row}
     ran: dict[str, list[int]] = {}
-    hooks = fh.chain(_recording_calls(ran, metric_names), hook)
-    step_seconds = arguments.positive("step_seconds", step_seconds)
-    state = run_rows(fh.State(), hooks, by_step, steps_per_epoch, step_seconds)
-    return Replay(state, ran)
 
-
-def _recording_calls(ran: dict[str, list[int]], metric_names: set[str]) -> fh.Hook:
-    """A hook that records in `ran` the steps at which each other hook of the run is called."""
-
-    def wrap(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    def recording_steps(name: str, call: Callable[..., Any]) -> fh.Hook:
         steps = [] if call is no_op else ran.setdefault(name, [])
 
-        def hook(state: fh.State, step: int) -> Any:
+        def recorded(state: fh.State, step: int) -> Any:
             try:
                 result = call(state, step)
             except MissingMetric as error:
@@ -86,13 +77,16 @@ def _recording_calls(ran: dict[str, list[int]], metric_names: set[str]) -> fh.Ho
             steps.append(step)
             return result
 
-        return hook
+        return recorded
 
+    @fh.managed
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
-        scope.wrap_hooks(wrap)
+        scope.wrap_hooks(recording_steps)
         yield no_op
 
-    return fh.managed(watch)
+    step_seconds = arguments.positive("step_seconds", step_seconds)
+    state = run_rows(fh.State(), fh.chain(watch, hook), by_step, steps_per_epoch, step_seconds)
+    return Replay(state, ran)
 
 
 def rows_by_step(rows: Iterable[Mapping[str, Any]]) -> Rows:
@@ -128,12 +122,8 @@ def run_rows(
     )
 
 
-class _Log(NamedTuple):
-    rows: Rows
-    steps_per_epoch: int | None  # None if the rows do not show it.
-
-
-def _read_log(path: arguments.PathLike) -> _Log:
+def _read_log(path: arguments.PathLike) -> tuple[Rows, int | None]:
+    """The log's rows, and the steps of an epoch if they show that."""
     file = arguments.path("rows", path)
     jsonlines.check_is_json_lines(file)
     lines = [row for _, row in jsonlines.read_lines(file) if row]
@@ -153,7 +143,7 @@ def _read_log(path: arguments.PathLike) -> _Log:
             if name in sparse_columns and _is_null(value):
                 continue
             row[name] = math.nan if value is None else value  # JSON has no NaN.
-    return _Log(rows, steps_per_epoch)
+    return rows, steps_per_epoch
 
 
 def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:

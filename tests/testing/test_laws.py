@@ -190,3 +190,14 @@ def test_replay_of_a_log_stops_where_the_run_would_have(encoding):
     assert epochs == [30, 60, 90]
     with pytest.raises(KeyError, match="val/los"):
         replay(fh.early_stop("val/los", mode="min", patience=3), "log")
+
+
+def test_a_hook_that_pauses_by_a_count_of_its_own_is_caught():
+    def make_hook():
+        calls = itertools.count(1)
+        return lambda state, step: (
+            (state.pause("why"), True) if next(calls) == 5 else (state, False)
+        )
+
+    with pytest.raises(AssertionError, match="step 5, first in its pause"):
+        check_hook(make_hook, steps=8)
