@@ -100,7 +100,7 @@ def test_a_run_with_a_rate_that_follows_its_budget_resumes_exactly(cut):
 @pytest.mark.parametrize(
     ("budget", "error", "words"),
     [
-        ({"token": 5}, ValueError, r"nothing counts 'token' for max_counts"),
+        ({"token": 5}, ValueError, r"nothing counts 'token'"),
         ({"tokens": -1}, ValueError, r"max_counts\['tokens'\] must be at least 0"),
         (5, TypeError, "max_counts must be a mapping"),
     ],

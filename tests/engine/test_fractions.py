@@ -59,15 +59,6 @@ def test_an_unknown_length_is_an_error_at_the_start(trigger):
     assert not data.fetched
 
 
-def test_a_count_named_run_keeps_its_meaning():
-    count = fh.count("run", lambda batch: batch % 2)
-    assert fired(fh.every(1, of="run"), 6, count) == [2, 4, 6]
-    assert fired(fh.every(2, of="run"), 6, count) == [4]
-    assert fired(fh.at(1, of="run"), 6, count) == [2] and fired(fh.at(1, of="run"), 6) == [6]
-    assert fired(fh.between(1, of="run"), 3, count) == [2, 3]
-    assert fh.preview(fh.chain(fh.at(1, of="run")(fh.eta()), count), 6).rows[0].count is None
-    with pytest.raises(ValueError, match="nothing counts 'run'"):
-        run(fh.every(2, of="run")(fh.eta()), 3)
 
 
 @pytest.mark.parametrize(

@@ -45,17 +45,16 @@ def test_a_callback_returns_a_state_or_none(name):
         return run(opening(lambda scope: REGISTER[name](scope, result)), 1)
 
     assert with_result(lambda state: state.remember("k", 1)).memory == {"k": 1}
-    for wrong in (lambda state: (state, False), lambda state: 5, lambda state: torch.ones(2)):
+    for wrong in (lambda state: (state, False), lambda state: False, lambda state: torch.ones(2)):
         with pytest.raises(TypeError, match="a callback of mine must return a State or None"):
             with_result(wrong)
     with pytest.raises(ValueError, match="only the loop counts steps"):
         with_result(lambda state: fh.State(step=9))
-    with pytest.warns(UserWarning, match="counts as None"):
-        assert with_result(lambda state: False).step == 1
+
 
 
 def test_the_state_can_be_set_to_a_state_only():
-    with pytest.raises(TypeError, match=r"scope\.state must be a State"):
+    with pytest.raises(TypeError, match=r"state must be a State"):
         run(opening(lambda scope: setattr(scope, "state", None)), 1)
 
 

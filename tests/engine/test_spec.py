@@ -25,12 +25,12 @@ def test_a_hook_may_have_any_attribute(attribute):
     assert run(mine, 5).step == run(fh.declare(mine, key="k"), 5).step == 1
 
 
-def test_one_memory_under_two_periods_warns():
+def test_one_memory_under_two_periods_is_refused():
     def run_with(hook, other):
         run(fh.chain(scripted("m", [1] * 6), fh.every(2)(hook), other(hook)), 6)
 
     for counting in (fh.early_stop("m", mode="min", patience=9), fh.throughput()):
-        with pytest.warns(UserWarning, match="different triggers.*name="):
+        with pytest.raises(ValueError, match="different triggers.*name="):
             run_with(counting, fh.every(3))
         run_with(counting, fh.at_end)
     run_with(fh.track_best("m", mode="min"), fh.every(3))
@@ -44,6 +44,6 @@ def test_one_memory_under_two_periods_warns():
         (lambda state: state.pause("why"), "with False"),
     ],
 )
-def test_a_change_that_does_not_steer_the_run_warns(change, words):
-    with pytest.warns(UserWarning, match=words):
-        assert run(fh.at(1)(lambda state, step: (change(state), False)), 4).step == 4
+def test_a_change_that_does_not_steer_the_run_is_refused(change, words):
+    with pytest.raises(ValueError, match=words):
+        run(fh.at(1)(lambda state, step: (change(state), False)), 4)

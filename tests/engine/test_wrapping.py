@@ -193,19 +193,18 @@ def patient(patience):
 
 
 @pytest.mark.parametrize(
-    ("hooks", "told"),
+    "hooks",
     [
-        ([passing_on(patient(5)), passing_on(patient(6))], 1),
-        ([passing_on(patient(5)), patient(6)], 1),
-        ([fh.between(1, 2)(passing_on(patient(5))), fh.between(3)(passing_on(patient(5)))], 1),
-        ([passing_on(fh.track_best("loss", mode="max"))], 1),
-        ([passing_on(patient(5)), passing_on(patient(5))], 0),
-        ([passing_on(fh.track_best("loss", mode="min"))], 0),
+        [passing_on(patient(5)), passing_on(patient(6))],
+        [passing_on(patient(5)), patient(6)],
+        [fh.between(1, 2)(passing_on(patient(5))), fh.between(3)(passing_on(patient(5)))],
+        [passing_on(fh.track_best("loss", mode="max"))],
+        [passing_on(patient(5)), passing_on(patient(5))],
+        [passing_on(fh.track_best("loss", mode="min"))],
     ],
 )
-def test_a_wrapped_hook_that_shares_a_key_runs_and_is_told_on_the_logger(hooks, told, caplog):
+def test_a_wrapped_hook_that_shares_a_key_runs(hooks):
     assert run(fh.chain(*hooks, fh.save_best("a", "loss", mode="min")), 4, step=echo).step == 4
-    assert caplog.text.count("inside a wrapper, shares the memory") == told
 
 
 def test_bare_and_managed_hooks_still_cannot_share_a_key():
