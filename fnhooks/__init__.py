@@ -20,7 +20,7 @@ _NAMES_BY_MODULE = {
     "control.signals": ("pause_on_signal"),
     "control.stops": ("CancelToken pause_after stop_on_cancel stop_on_file"),
     "data.feed": ("Group"),
-    "data.live": ("live"),
+    "data.loaders": ("live"),
     "data.resume_status": ("InexactResume"),
     "engine.previews": ("preview"),
     "engine.ranks": ("gather"),
@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from fnhooks.control.signals import pause_on_signal
     from fnhooks.control.stops import CancelToken, pause_after, stop_on_cancel, stop_on_file
     from fnhooks.data.feed import Group
-    from fnhooks.data.live import live
+    from fnhooks.data.loaders import live
     from fnhooks.data.resume_status import InexactResume
     from fnhooks.engine.previews import preview
     from fnhooks.engine.ranks import gather

@@ -4,7 +4,7 @@ After HAMLET (Colomer et al., "To Adapt or Not to Adapt?", ICCV 2023). These are
 and all that they remember is in `state.memory`.
 """
 
-from fnhooks.data.live import live
+from fnhooks.data.loaders import live
 from fnhooks.online.adapting import (
     Adaptation,
     adapt,

@@ -25,7 +25,7 @@ from fnhooks.engine.kinds import is_scalar
 from fnhooks.training import metrics
 from fnhooks.training.emitting import collecting, emit
 from fnhooks.training.metrics import BatchTotal, MetricWeights
-from fnhooks.wrappers import distributed, parallel
+from fnhooks.wrappers import parallel
 
 # `backward(batch, number of batches, loss factor or None)` runs the forward and the backward pass
 # on one batch, and returns that batch's metrics.
@@ -160,4 +160,4 @@ def _loss_over_ranks(local_loss: Any, sizes: _Sizes) -> Any:
     local_part = metrics.widened(local_loss).reshape(()) * fraction_of_samples
     if sum(sizes.per_batch) == 0:  # The loss may be NaN, which a fraction of 0 does not remove.
         local_part = local_part.new_zeros(())
-    return distributed.all_reduce_sum(local_part)
+    return parallel.all_reduce_sum(local_part)

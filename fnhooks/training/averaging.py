@@ -35,7 +35,7 @@ from fnhooks.engine.spec import factory
 from fnhooks.extras.stateful import LoadsInPlace, OptionalExtra, can_copy_into
 from fnhooks.state import Hook, State
 from fnhooks.training import metrics
-from fnhooks.wrappers import naming, nesting, parallel, tensors
+from fnhooks.wrappers import naming, parallel, tensors
 
 _NOT_STARTED = -1  # As `n_averaged`. A checkpoint that holds the average overwrites it.
 # Weights that must be cast are cast in pieces of about 1/64 of the model, to save memory.
@@ -85,7 +85,7 @@ def ema(decay: float, *, model: str | None = None, name: str = "ema", debias: bo
 
 
 def _followed_model(state: State, model_name: str | None) -> Any:
-    return nesting.unwrapped(pick_model(state, model_name))
+    return parallel.unwrapped(pick_model(state, model_name))
 
 
 def _keep_average(scope: Scope, name: str, model: nn.Module) -> AveragedModel | SwappedAverage:

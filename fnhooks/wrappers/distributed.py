@@ -28,9 +28,9 @@ import torch.distributed as dist
 
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import modules_by_name
-from fnhooks.wrappers import nesting, serialization, tensors
+from fnhooks.wrappers import parallel, serialization, tensors
 from fnhooks.wrappers.links import LONG_WAIT, Link
-from fnhooks.wrappers.parallel import rank_and_size as rank_and_size
+from fnhooks.wrappers.parallel import rank_and_size
 
 _HEADER = struct.Struct("II")  # The checksum of the topic, and the length of the pickle.
 _PACKET_BYTES = 48
@@ -58,7 +58,7 @@ def _training_timeout(model: Any) -> datetime.timedelta:
     """The time-out of the process group of the model's DDP or mesh, or else of the default."""
     groups: list[Any] = []
     for root in modules_by_name(model).values():
-        groups += [ddp.process_group for ddp in nesting.ddps_in(root)]
+        groups += [ddp.process_group for ddp in parallel.ddps_in(root)]
         sharded: list[Any] = list(filter(tensors.is_sharded, root.parameters()))
         for mesh in {parameter.device_mesh for parameter in sharded}:
             has_this_rank = mesh.get_coordinate() is not None
@@ -121,17 +121,6 @@ def _message_lengths() -> dict[int, int]:
         lengths[(rank - distance) % size] = min(distance, size - distance) * _PACKET_BYTES
         distance *= 2
     return lengths
-
-
-def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of `tensor` over the ranks, on its device. The host does not wait for the device."""
-    world = ranks.world()
-    if world.size == 1:
-        return tensor
-    total = tensor.clone()
-    group = world.group if total.is_cpu else None  # None is the training's default group.
-    dist.all_reduce(total, group=group)
-    return total
 
 
 def _gather(link: Link, value: Any, topic: str) -> list[Any]:

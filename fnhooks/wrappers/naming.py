@@ -22,7 +22,7 @@ from typing import Any
 from toolz import keymap
 from torch import nn
 
-from fnhooks.wrappers import nesting, parallel
+from fnhooks.wrappers import parallel
 
 # The results of `plain_names_by_path`, so that it calls a model's `state_dict` only when the
 # model's paths have changed.
@@ -35,7 +35,7 @@ def plain_name(model: Any, key: str) -> str:
     parent = model
     for part in key.split("."):
         # A user's own submodule may be called "module" too, so the parent's type decides.
-        added_by_ddp = part == "module" and isinstance(parent, nesting.DATA_PARALLEL)
+        added_by_ddp = part == "module" and isinstance(parent, parallel.DATA_PARALLEL)
         added_by_compile = part == "_orig_mod"
         if not (added_by_ddp or added_by_compile):
             kept.append(part)

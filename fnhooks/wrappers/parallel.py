@@ -1,4 +1,4 @@
-"""What DDP, FSDP and tensor parallelism need around a training step and an evaluation."""
+"""Finding a model inside DDP, FSDP and the like, and what those need around a step."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import modules_by_name
-from fnhooks.wrappers import nesting, tensors
+from fnhooks.wrappers import tensors
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -53,7 +53,7 @@ def uses_fsdp1(model: Any) -> bool:
 
 def _outermost_parallel(model: Any) -> Any:
     """The DDP, FSDP or the like that reduces the model's gradients, or None if there is none."""
-    for module in nesting.outside_in(model):
+    for module in outside_in(model):
         # `torch.compile` passes on the attributes of what it wraps, so the type must have this.
         if is_fsdp2(module) or hasattr(type(module), "no_sync"):
             return module
@@ -66,7 +66,7 @@ def passes_to_rebuild_buckets(model: Any) -> int:
     With three or more ranks, the buckets decide the order in which gradients are summed, and so
     the last bits of the result. Returns 0 if no regrouping is to come, or if it changes nothing.
     """
-    return max(map(_passes_of_ddp, nesting.ddps_in(model)), default=0)
+    return max(map(_passes_of_ddp, ddps_in(model)), default=0)
 
 
 def _passes_of_ddp(ddp: DistributedDataParallel) -> int:
@@ -104,7 +104,7 @@ def without_sync(model: Any) -> Iterator[None]:
 def loading_in_place(model: Any) -> Iterator[None]:
     """Users can have `load_state_dict` swap parameters. That fails while a DDP holds them."""
     swaps = torch.__future__.get_swap_module_params_on_conversion()
-    if not (swaps and nesting.ddps_in(model)):
+    if not (swaps and ddps_in(model)):
         yield
         return
     torch.__future__.set_swap_module_params_on_conversion(False)
@@ -187,3 +187,54 @@ def _gathered_addresses(model: Any) -> set[int | None]:
         if any(map(is_fsdp2, root.modules())):
             addresses.update(map(_address_of_array, root.parameters()))
     return addresses
+
+
+DATA_PARALLEL = (DistributedDataParallel, nn.DataParallel)
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside any DDP, `DataParallel` or `torch.compile` around the whole model."""
+    if isinstance(model, DATA_PARALLEL):
+        return unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):
+        return unwrapped(model._orig_mod)
+    return model
+
+
+def outside_in(model: Any) -> Iterator[Any]:
+    """Yield the model, what it wraps, what that wraps, and so on.
+
+    Any module counts as a wrapper if just one of its children is trained. That covers
+    `torch.compile`, DDP, activation checkpointing, and a user's module that adds a loss or a
+    frozen teacher.
+    """
+    yield model
+    if not isinstance(model, nn.Module):
+        return
+    trained = filter(_is_trained, model.children())
+    first = next(trained, None)
+    second = next(trained, None)
+    if first is not None and second is None:
+        yield from outside_in(first)
+
+
+def ddps_in(model: Any) -> list[DistributedDataParallel]:
+    """Every DDP that is the model or any part of it."""
+    if not isinstance(model, nn.Module):
+        return []
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of `tensor` over the ranks, on its device. The host does not wait for the device."""
+    world = ranks.world()
+    if world.size == 1:
+        return tensor
+    total = tensor.clone()
+    group = world.group if total.is_cpu else None  # None is the training's default group.
+    dist.all_reduce(total, group=group)
+    return total

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import NoLength, fired, idle, noting, pause_at, run
+from support import NoLength, fired, idle, noting, pause_at
 
 import fnhooks as fh
 
@@ -57,8 +57,6 @@ def test_an_unknown_length_is_an_error_at_the_start(trigger):
     with pytest.raises(ValueError, match=r"needs .* length"):
         fh.fit(fh.State(), data := NoLength(range(9)), idle, trigger(fh.eta()))
     assert not data.fetched
-
-
 
 
 @pytest.mark.parametrize(

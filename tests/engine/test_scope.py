@@ -52,7 +52,6 @@ def test_a_callback_returns_a_state_or_none(name):
         with_result(lambda state: fh.State(step=9))
 
 
-
 def test_the_state_can_be_set_to_a_state_only():
     with pytest.raises(TypeError, match=r"state must be a State"):
         run(opening(lambda scope: setattr(scope, "state", None)), 1)

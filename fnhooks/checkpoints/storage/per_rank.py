@@ -28,7 +28,7 @@ from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
 from fnhooks.engine import nested, ranks
 from fnhooks.engine.messages import warn
 from fnhooks.extras.object_parts import KeyPath
-from fnhooks.wrappers import distributed, naming, tensors
+from fnhooks.wrappers import naming, parallel, tensors
 
 Difference: TypeAlias = tuple[KeyPath, Any]  # It is stored, and so must be a plain tuple.
 
@@ -143,7 +143,7 @@ def with_rank_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
     """
     if not has_rank_weights(saved):
         return saved
-    rank, world_size = distributed.rank_and_size()
+    rank, world_size = parallel.rank_and_size()
     saved_world_size = len(saved["ranks"])
     if world_size == saved_world_size:
         apply_differences(saved, rank)
