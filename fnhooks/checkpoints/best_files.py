@@ -147,12 +147,8 @@ class BestFiles:
 
     def _header(self, path: Location) -> dict[str, Any] | None:
         """None for a file that is damaged, or that was judged by another metric or mode."""
-        try:
-            header = files.read_checked_header(path)
-        except files.DamagedFile as error:
-            warn(f"{error}; the next best value will replace it")
-            return None
-        if header.get("metric") == self.metric and header.get("mode") == self.mode:
+        header = files.unless_damaged(files.read_checked_header, path)
+        if header and header.get("metric") == self.metric and header["mode"] == self.mode:
             return header
         return None
 
@@ -311,10 +307,8 @@ def sound_runners_up(
     paths = _list_runners_up(best_path) if ranks.is_main() else []
     step_by_name = {}
     for path in paths:
-        try:
-            header = files.read_checked_header(path)
-        except files.DamagedFile as error:
-            warn(f"{error}; restore_best does without it, and uses the best files that remain")
+        header = files.unless_damaged(files.read_checked_header, path)
+        if not header:
             continue
         is_parents = is_from_before_the_branch(header["step"], Scope.current())
         is_of_this_history = header["run_id"] in run_ids or is_parents

@@ -298,10 +298,9 @@ def _restore_best(state: State, path: Location, metric: str, average: bool) -> N
     saved = per_rank.with_rank_weights(saved, source)
     if average:
         best_files.warn_if_some_were_deleted(path, scope)
-        model = pick_model(state, saved["source"])
-        not_read_yet = [(runner_up, None) for runner_up in runners_up]
-        saved |= loading.mean_weights([(source, saved), *not_read_yet], model)
-    _load_best_weights(state, saved, source)
+    model = pick_model(state, saved["source"])
+    matches = loading.mean_weights([source, *runners_up], saved, model)
+    _load_best_weights(state, state.extras.get(saved["source"]), matches)
     best_files.note_weights_replaced(state)
 
 
@@ -341,17 +340,18 @@ def _files_to_restore(
     return FilesToRestore(path, list(runners_up))
 
 
-def _load_best_weights(state: State, saved: dict[str, Any], path: Location) -> None:
-    extra = state.extras.get(saved["source"])
+def _load_best_weights(state: State, extra: Any, matches: list[loading.Match]) -> None:
+    """`extra` is the one that the weights were saved from, if they are not the model's."""
     if isinstance(extra, SwappedAverage):
-        averaged = {f"module.{key}": value for key, value in saved["model"].items()}
+        averaged = {f"module.{key}": value for key, value in matches[0].stored.items()}
         weights.load(extra, averaged | {"n_averaged": extra.n_averaged})
         return
     # A schedule-free optimizer gives the model other weights in eval mode. The file has those.
     switched = optimizers_in_train_mode(state) if extra is None else []
     for optimizer in switched:
         optimizer.eval()
-    weights.load_saved(saved, pick_model(state, saved["source"]), path)
+    for match in matches:
+        match.load(strict=True)
     if not has_ended(state):
         for optimizer in switched:
             optimizer.train()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-import glob
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -197,28 +197,17 @@ def _keys_left_out(matches: list[Match], path: Location) -> LeftOut:
     return left_out
 
 
-def mean_weights(sources: Sequence[tuple[Location, Any]], model: Any) -> dict[str, Any]:
-    """The mean of several files' weights, in the form of a file's content.
+def mean_weights(paths: Sequence[Location], saved: dict[str, Any], model: Any) -> list[Match]:
+    """Each model with its mean weights in these files. `saved` is the first file's content.
 
-    Each source is a path with that file's content, or with None if it has not been read. Such
-    files are read one at a time, to save memory.
+    The others are read one at a time, to save memory.
     """
-    if model is None:  # A state may have none, as in a test of hooks.
-        return {}
-    matches = _mean_over_files(
-        _all_matches(saved or _read_weights(path, model, None), model, path)
-        for path, saved in sources
+    contents = itertools.chain([saved], (_read_weights(path, model, None) for path in paths[1:]))
+    matches_by_file = (
+        Selection().matches(content, model, path, strict=True)
+        for path, content in zip(paths, contents, strict=True)
     )
-    names = weights.names_of(model)
-    if names:
-        return {"model": {match.name: match.stored for match in matches}, "model_names": names}
-    return {"model": matches[0].stored, "model_names": names}
-
-
-def _all_matches(saved: dict[str, Any], model: Any, path: Location) -> list[Match]:
-    names = weights.names_of(model) or [""]
-    pairs = weights.checked_pairs(saved, model, path)
-    return [Match(name, *pair) for name, pair in zip(names, pairs, strict=True)]
+    return next(matches_by_file) if len(paths) == 1 else _mean_over_files(matches_by_file)
 
 
 def _mean_over_files(matches_by_file: Iterable[list[Match]]) -> list[Match]:
@@ -312,21 +301,20 @@ class Selection:
     def matches(self, saved: dict[str, Any], model: Any, path: object, strict: bool) -> list[Match]:
         """Pair each model with its part of the file, after checking that all the weights fit."""
         models = by_name(dict(model) if isinstance(model, Mapping) else model)
-        stored = saved["model"] if saved["model_names"] else {"": saved["model"]}
-        stored = {name: value for name, value in stored.items() if value is not None}
+        stored = weights.stored_by_name(saved, "model")
         if self.prefix:
             stored = self._under_prefix(stored, models, path)
         skipped = self._skipped_keys(stored, models, path) if self.patterns else set()
 
         try:
             matches = _paired(stored, models, skipped)
-        except ValueError as error:
-            raise weights.misfit_error(path, error) from None
-        try:
             for match in matches:
                 weights.check_fit(match.model, match.stored, strict, match.skipped)
         except ValueError as error:
-            raise weights.misfit_error(path, f"{error}{self._remedy(matches)}") from None
+            raise ValueError(
+                f"{path} is sound but does not fit the model: {error}. "
+                "To leave keys out, give load_weights a glob such as skip='head.*'"
+            ) from None
         return matches
 
     def _under_prefix(
@@ -373,19 +361,6 @@ class Selection:
             if matching:
                 return matching
         return []
-
-    def _remedy(self, matches: list[Match]) -> str:
-        """How to leave out the tensors of another shape, if there are any."""
-        patterns = [
-            glob.escape(weights.qualified_name(match.name, key))
-            for match in matches
-            for key in weights.keys_of_another_shape(match.model, match.stored)
-        ]
-        if not patterns:
-            return ""
-        if len(patterns) > _MAX_KEYS_SHOWN:
-            return ". To leave out layers of another shape, give skip= a glob for their keys"
-        return f". To leave out what has another shape, pass skip={[*self.patterns, *patterns]}"
 
 
 def _paired(stored: dict[str, Any], models: Mapping[str, Any], skipped: set[_Key]) -> list[Match]:

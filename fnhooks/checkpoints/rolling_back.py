@@ -129,10 +129,8 @@ class _RollBack:
         """Load the first candidate that is whole and finite, and return its step."""
         is_finite = finiteness.checkpoint_test(self.scope.notes, state)
         for path in self._candidates(state):
-            try:
-                saved = files.read_on_all_ranks(path)
-            except files.DamagedFile as error:
-                warn(f"{error}; trying another checkpoint")
+            saved = files.unless_damaged(files.read_on_all_ranks, path)
+            if saved is None:
                 continue
             if unfrozen := frozen_parameters.changed_since(saved, modules_by_name(state.model)):
                 warn(f"{path} left out {unfrozen}, which is trained now; trying another checkpoint")

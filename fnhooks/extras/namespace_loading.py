@@ -160,7 +160,7 @@ class NamespaceLoader:
             self._load_namespace(namespace, saved, path, live)
             return namespace
         value = with_items(saved, self._restored_items(saved, path, live))
-        if target is not None and _try_fill(target, value):
+        if target is not None and try_fill(target, value):
             return target
         return _as_kind(value, kind, details)
 
@@ -308,7 +308,7 @@ def _was_given_other_data(live: Any, saved: Any) -> bool:
     return are_alike and live.shape != saved.shape
 
 
-def _try_fill(live: Any, saved: Any) -> bool:
+def try_fill(live: Any, saved: Any) -> bool:
     """Give `live` the contents of `saved`. Returns False if they do not fit."""
     if can_fill_tensor(live, saved):
         live.detach().copy_(saved)

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections import deque
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +25,7 @@ from torch.utils.data import DataLoader
 from fnhooks.engine import nested
 from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
 from fnhooks.extras import namespaces
-from fnhooks.extras.namespace_loading import NamespaceLoader, can_fill_tensor
+from fnhooks.extras.namespace_loading import NamespaceLoader, can_fill_tensor, try_fill
 from fnhooks.extras.namespaces import Notes, Origins, is_namespace
 from fnhooks.extras.object_parts import KeyPath
 from fnhooks.wrappers import rng
@@ -83,27 +82,9 @@ def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
 
 
 def _try_load_in_place(live: Any, saved: Any) -> bool:
-    """Copy the contents of `saved` into `live`. Returns False if they do not fit."""
-    if isinstance(live, torch.Tensor):
-        can_copy = can_copy_into(live, saved) and (saved.is_cpu or saved.device == live.device)
-        if can_copy:
-            live.detach().copy_(saved)
-        return can_copy
-    if type(live) is not type(saved):
-        return False
-    if isinstance(live, list | deque):
-        live.clear()
-        live.extend(saved)
-        return True
-    if isinstance(live, dict | set):
-        live.clear()
-        live.update(saved)
-        return True
-    is_array = getattr(live, "ndim", 0) > 0
-    if is_array and live.shape == saved.shape and live.dtype == saved.dtype:
-        live[...] = saved
-        return True
-    return False
+    is_tensor = isinstance(live, torch.Tensor)
+    are_alike = can_copy_into(live, saved) if is_tensor else type(live) is type(saved)
+    return are_alike and try_fill(live, saved)
 
 
 def can_copy_into(live: Any, saved: Any) -> bool:

@@ -41,7 +41,7 @@ def test_restore_best_does_not_silently_load_a_killed_attempts_later_weights(kee
 def test_a_mean_that_lacks_a_damaged_file_is_told():
     damage = fh.tap(lambda *_: os.truncate("a/best-val_loss.step-000000003.pt", 99))
     restore = fh.at_end(damage, fh.restore_best("a", "val/loss", average=True))
-    with pytest.warns(UserWarning, match="000003.pt is damaged.*restore_best does without it"):
+    with pytest.warns(UserWarning, match="000003.pt is damaged"):
         assert count(4, *judge(keep=3), restore).model.weight == 3
 
 

@@ -135,8 +135,7 @@ def load_objects(state: State, saved: dict[str, Any], path: object, scope: Scope
     with _naming_the_file(path):
         _check_optimizer_kinds(state, saved)
         matches = _match_optimizers(state, saved, adapt=optimizers.reordered)
-    models = weights.checked_pairs(saved, state.model, path)
-    with _naming_the_file(path):
+        models = _checked_models(state, saved)
         for match in matches:
             optimizers.check_shapes(match.optimizer, match.state_dict)
         for name in extra_names:
@@ -156,7 +155,8 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     whatever the data uses of the extras.
     """
     _prepare_for_this_rank(state, saved, scope.shared(Origins))
-    models = weights.checked_pairs(saved, state.model, path)
+    with _naming_the_file(path):
+        models = _checked_models(state, saved)
     matches = _match_optimizers(state, saved, adapt=optimizers.with_live_settings)
     untouched_ids = _ids_that_go_on(state, scope)
     extra_names = [
@@ -168,6 +168,13 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     _load_extras(state, saved, extra_names, scope.shared(Origins), untouched_ids)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
+
+
+def _checked_models(state: State, saved: dict[str, Any]) -> list[tuple[Any, Any]]:
+    pairs = weights.pair_with_saved(state.model, saved, "model")
+    for model, state_dict in pairs:
+        weights.check_fit(model, state_dict)
+    return pairs
 
 
 def _match_optimizers(

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
@@ -25,6 +25,7 @@ from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.checkpoints.upgrades import FORMAT
 from fnhooks.engine import ranks
+from fnhooks.engine.messages import warn
 from fnhooks.wrappers import serialization, tensors
 
 # In the content to be saved, the values that go into a separate file for this rank.
@@ -148,6 +149,17 @@ def read_on_all_ranks(path: Location) -> dict[str, Any]:
         if damage:
             raise DamagedFile(damage)
     return saved
+
+
+def unless_damaged(
+    read: Callable[[Location], dict[str, Any]], path: Location
+) -> dict[str, Any] | None:
+    """`read(path)`, for a caller that can do without the file. Damage gives a warning and None."""
+    try:
+        return read(path)
+    except DamagedFile as error:
+        warn(f"{error}; going on without it")
+        return None
 
 
 def read_rank_values(saved: dict[str, Any], rank: int) -> Any:

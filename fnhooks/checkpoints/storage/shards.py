@@ -194,13 +194,6 @@ def rank_file_name(rank: int) -> str:
     return f"own-{rank}.pt"
 
 
-class _ToWrite(NamedTuple):
-    """What one rank has for the folder."""
-
-    has_sharded: bool
-    has_rank_values: bool
-
-
 def write_if_needed(
     path: Location, sharded: dict[str, Any], rank_values: list[Any]
 ) -> Listing | None:
@@ -208,9 +201,8 @@ def write_if_needed(
 
     If no rank has sharded tensors or values of its own, there is no folder and no listing.
     """
-    by_rank = ranks.gather(_ToWrite(bool(sharded), bool(rank_values)), "what is sharded")
-    any_sharded = any(rank.has_sharded for rank in by_rank)
-    any_rank_values = any(rank.has_rank_values for rank in by_rank)
+    by_rank = ranks.gather((bool(sharded), bool(rank_values)), "what is sharded")
+    any_sharded, any_rank_values = map(any, zip(*by_rank, strict=True))
     if not (any_sharded or any_rank_values):
         return None
 

@@ -224,13 +224,7 @@ class Url:
         with self._connected() as store:
             file = store.open(self._path_in_store, mode, block_size=buffering)
         with file:
-            reader = _Reader(self, file)
-            try:
-                yield cast(BinaryIO, reader)
-            except Exception:
-                if reader.failure:  # torch reports a failed read as a `SystemError`.
-                    raise reader.failure from None
-                raise
+            yield cast(BinaryIO, _Reader(self, file))
 
     # Writing
 
@@ -323,7 +317,6 @@ class _Reader:
     """An open file whose failed reads all raise `OSError`, whatever the client raises."""
 
     def __init__(self, url: Url, file: Any) -> None:
-        self.failure: OSError | None = None  # The error of the latest read that failed.
         self._url = url
         self._file = file
         self.seek = file.seek
@@ -331,15 +324,9 @@ class _Reader:
         self.seekable = file.seekable
 
     def read(self, size: int = -1) -> Any:
-        return self._call(self._file.read, size)
+        with self._url._connected():
+            return self._file.read(size)
 
     def readinto(self, buffer: Any) -> Any:
-        return self._call(self._file.readinto, buffer)
-
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            with self._url._connected():
-                return method(*arguments)
-        except OSError as error:
-            self.failure = error
-            raise
+        with self._url._connected():
+            return self._file.readinto(buffer)

@@ -54,17 +54,20 @@ def qualified_name(model_name: str, key: str) -> str:
 # Checking that saved weights fit
 
 
+def stored_by_name(saved: dict[str, Any], field: str) -> dict[str, Any]:
+    """The file's `state_dict` of each model or optimizer. A single one's name is ""."""
+    is_single = saved[f"{field}_names"] is None
+    stored = {"": saved[field]} if is_single else saved[field]
+    return {name: value for name, value in stored.items() if value is not None}
+
+
 def pair_with_saved(live: Any, saved: dict[str, Any], field: str) -> list[tuple[Any, Any]]:
     """Pair each live model or optimizer with its saved `state_dict`.
 
     `field` is "model" or "optimizer". Raises `ValueError` if the file has other names.
     """
-    if isinstance(live, Mapping):
-        live = dict(live)
-    live_by_name = by_name(live)
-    is_single = saved[f"{field}_names"] is None
-    stored = {"": saved[field]} if is_single else saved[field]
-    stored = {name: value for name, value in stored.items() if value is not None}
+    live_by_name = by_name(dict(live) if isinstance(live, Mapping) else live)
+    stored = stored_by_name(saved, field)
     check_same_names(stored, live_by_name, field)
     return [(member, stored[name]) for name, member in live_by_name.items()]
 
@@ -74,23 +77,6 @@ def check_same_names(stored: Collection[str], live: Collection[str], field: str)
         saved_names = [name or f"one {field}" for name in stored]
         live_names = [name or f"one {field}" for name in live]
         raise ValueError(f"it holds {saved_names} for the {field}, but was given {live_names}")
-
-
-def checked_pairs(
-    saved: dict[str, Any], model: Any, path: object, strict: bool = True
-) -> list[Any]:
-    """Pair each model with its saved `state_dict`, after checking that all the weights fit."""
-    try:
-        matched = pair_with_saved(model, saved, "model")
-        for module, weights in matched:
-            check_fit(module, weights, strict)
-    except ValueError as error:
-        raise misfit_error(path, error) from None
-    return matched
-
-
-def misfit_error(path: object, reason: object) -> ValueError:
-    return ValueError(f"{path} is sound but does not fit the model: {reason}")
 
 
 def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection[str] = ()) -> None:
@@ -112,25 +98,8 @@ def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection
         raise ValueError("; ".join(mismatches))
 
 
-def keys_of_another_shape(model: Any, weights: Any) -> list[str]:
-    if not isinstance(model, nn.Module):
-        return []
-    tensors = _tensors_of_fixed_shape(model, weights)
-    return [name for name, tensor, saved in tensors if list(saved.shape) != list(tensor.shape)]
-
-
 def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     """Describe each tensor of another shape, and each omitted frozen one of another value."""
-    for name, tensor, saved in _tensors_of_fixed_shape(model, weights):
-        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
-        if list(saved.shape) != list(tensor.shape):
-            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
-        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
-            yield f"it was saved on another base model: the frozen {name} differs"
-
-
-def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Yield `(name, live tensor, saved tensor)` wherever the two must have the same shape."""
     # A module with custom loading code may accept a buffer of another shape, so skip its buffers.
     fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -141,8 +110,13 @@ def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[st
     for path, tensor in fixed_shape.items():
         name = plain_names.get(path, path)
         saved = weights.get(name)
-        if saved is not None and not nn.parameter.is_lazy(tensor):
-            yield name, tensor, saved
+        if saved is None or nn.parameter.is_lazy(tensor):
+            continue
+        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
+        if list(saved.shape) != list(tensor.shape):
+            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
+        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
+            yield f"it was saved on another base model: the frozen {name} differs"
 
 
 def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
@@ -159,12 +133,6 @@ def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
 
 
 # Loading weights
-
-
-def load_saved(saved: dict[str, Any], model: Any, path: object, strict: bool = True) -> None:
-    """Load a file's weights into a model or a mapping of models, once all are known to fit."""
-    for module, weights in checked_pairs(saved, model, path, strict):
-        load(module, weights, strict)
 
 
 def load(model: Any, weights: Any, strict: bool = True) -> None:

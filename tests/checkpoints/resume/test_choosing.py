@@ -2,7 +2,7 @@
 
 import pytest
 
-from fnhooks.checkpoints.resume.choosing import Contents, Plan, choose
+from fnhooks.checkpoints.resume.history import Contents, Plan, choose
 
 OURS, LONGER, OTHER = Contents("x", [1, 3]), Contents("x", [2, 4]), Contents("y", [9])
 DAMAGED = Contents(None, [5], is_damaged=True)

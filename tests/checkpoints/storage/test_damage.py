@@ -75,10 +75,10 @@ def test_a_flipped_directory_offset_leads_every_reader_to_the_checkpoint_before(
     assert folders.roll_back_candidates(entries, None, ()) == [2]
     assert folders.steps_to_remove(entries, 1, None) == []
     model = counter_state().model
-    with pytest.warns(UserWarning, match="trying the checkpoint before it"):
+    with pytest.warns(UserWarning, match="is damaged"):
         fh.load_weights("a", model)
     assert model.weight == 2
-    with pytest.warns(UserWarning, match="trying the checkpoint before it"):
+    with pytest.warns(UserWarning, match="is damaged"):
         count(fh.chain(noting(seen := []), fh.checkpoint("a")), 5, resume="a")
     assert seen == [3, 4, 5]
 
@@ -107,7 +107,7 @@ def test_a_named_file_with_a_damaged_header_is_reported_as_damaged():
     os.truncate(path(4), 100)
     with pytest.raises(fh.DamagedFile):
         count(fh.checkpoint("a"), 5, resume=path(4))
-    with pytest.warns(UserWarning, match="trying the checkpoint before it"):
+    with pytest.warns(UserWarning, match="is damaged"):
         count(fh.chain(), 5, resume=[path(4), "b"])
 
 
