@@ -22,7 +22,7 @@ from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import logger
-from fnhooks.engine.scope import Scope, managed, shared
+from fnhooks.engine.scope import Scope, managed, shared, will_save
 from fnhooks.engine.spec import factory
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
@@ -85,6 +85,7 @@ def checkpoint(
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("checkpoint needs every rank's part; take it out of main_process")
+        will_save(scope)
         with (
             scope.shared(RunFolders).locked(path) as run_folder,
             saving.Saver(scope, run_folder, options) as saver,

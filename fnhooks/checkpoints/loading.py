@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import itertools
 import os
 from collections import defaultdict
@@ -306,15 +307,14 @@ class Selection:
             stored = self._under_prefix(stored, models, path)
         skipped = self._skipped_keys(stored, models, path) if self.patterns else set()
 
+        matches = []
         try:
             matches = _paired(stored, models, skipped)
             for match in matches:
                 weights.check_fit(match.model, match.stored, strict, match.skipped)
         except ValueError as error:
-            raise ValueError(
-                f"{path} is sound but does not fit the model: {error}. "
-                "To leave keys out, give load_weights a glob such as skip='head.*'"
-            ) from None
+            reason = f"{error}{self._remedy(matches)}"
+            raise ValueError(f"{path} is sound but does not fit the model: {reason}") from None
         return matches
 
     def _under_prefix(
@@ -361,6 +361,19 @@ class Selection:
             if matching:
                 return matching
         return []
+
+    def _remedy(self, matches: list[Match]) -> str:
+        """How to leave out the tensors of another shape, if there are any."""
+        patterns = [
+            glob.escape(weights.qualified_name(match.name, key))
+            for match in matches
+            for key in weights.keys_of_another_shape(match.model, match.stored)
+        ]
+        if not patterns:
+            return ""
+        if len(patterns) > _MAX_KEYS_SHOWN:
+            return ". To leave out layers of another shape, give load_weights a glob as skip="
+        return f". To leave those out, give load_weights skip={[*self.patterns, *patterns]}"
 
 
 def _paired(stored: dict[str, Any], models: Mapping[str, Any], skipped: set[_Key]) -> list[Match]:

@@ -22,7 +22,7 @@ from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import modules_by_name
 from fnhooks.engine.messages import describe, logger, warn
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import Scope, managed, will_save
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
 from fnhooks.training import finiteness, optimizer_settings
@@ -64,6 +64,7 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     def open(scope: Scope) -> Iterator[Hook]:
         if ranks.world().alone:
             raise ValueError("roll_back needs every rank; take it out of main_process")
+        will_save(scope)
         run_folder = scope.shared(RunFolders).get(path)
         rollback = _RollBack(scope, run_folder, folder, path, margin, limit)
         scope.on_start(rollback.start)

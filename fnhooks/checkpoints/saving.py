@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 import attrs
 
 from fnhooks.checkpoints import upgrades
-from fnhooks.checkpoints.resume import renumbering, snapshots
+from fnhooks.checkpoints.resume import restoring, snapshots
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter
 from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
@@ -256,7 +256,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             holds_loaded = loaded is not None and loaded.parent.resolve() == folder.resolve()
             if holds_loaded and key in new and saved_in in old:
                 stored[new.pop(key)] = stored.pop(old.pop(saved_in))
-        for old_key, new_key in renumbering.best_matches(old, new).items():
+        for old_key, new_key in restoring.best_matches(old, new).items():
             stored[new_key] = stored.pop(old_key)
 
     def _catch_up(self, loaded: stores.Location, state: State) -> None:

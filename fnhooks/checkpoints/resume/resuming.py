@@ -14,14 +14,7 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fnhooks.checkpoints.resume import (
-    renumbering,
-    restoring,
-    settling,
-    snapshots,
-    trace,
-    unsaved_state,
-)
+from fnhooks.checkpoints.resume import restoring, settling, snapshots, trace
 from fnhooks.checkpoints.resume.comparison import Comparison
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import stores, weights
@@ -71,7 +64,7 @@ class Resumption:
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
         self._note_origins()
         run.callbacks.on_new_extra.append(self._load_if_unclaimed)
-        return unsaved_state.digests(run.state)
+        return snapshots.unsaved_digests(run.state)
 
     def load(self) -> None:
         """Note how the script has set the run up, and load any checkpoint over that."""
@@ -128,10 +121,10 @@ class Resumption:
         run_id = saved["run_id"]
         if self.scope.shared(History).is_branch:
             run_id = ranks.broadcast(bookmarks.new_run_id(), "a branch's id")
-        renumbering.renumber(saved, run.claims.descriptions)
+        restoring.renumber(saved, run.claims.descriptions)
         rank_values = restoring.for_this_rank(run.state, saved, path, self.scope)
         self.saved_rng = rank_values["rng"]
-        self.block_rng = rank_values.get("block_rng") or rng.capture()
+        self.block_rng = rank_values["block_rng"] or rng.capture()
         run.bookmark = run.bookmark._replace(run_id=run_id, position=rank_values["data"])
         run.origin.step = saved["step"]
 
@@ -170,7 +163,7 @@ class Resumption:
 
     def _load_notes(self, saved: dict[str, Any], settings_in_force: dict[str, Any]) -> None:
         run_notes = self.run.notes
-        run_notes.update(saved.get("notes", {}))
+        run_notes.update(saved["notes"])
         run_notes[notes.SCRIPT_SETTINGS] = settings_in_force
         if "config" in saved:
             run_notes[notes.CONFIG] = saved["config"]
@@ -199,7 +192,7 @@ class Resumption:
                     "State(extras=...) keeps the value that the script gave it. If you have "
                     "renamed it, give it its old name"
                 )
-        if saved.get("unsaved"):
+        if saved["unsaved"]:
             self.scope.shared(ResumeStatus).inexact(
                 f"the state_dict of {', '.join(saved['unsaved'])} is empty, so what it has "
                 "counted starts again. For torchmetrics, call metric.persistent(True)"

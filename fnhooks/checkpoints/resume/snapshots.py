@@ -10,25 +10,28 @@ The top level has rank 0's values. The entry of any other rank also has its own 
 whatever its objects hold that rank 0's do not. When it writes the file, `saving.Saver` adds the
 keys "scheduled", "milestone" and "non_finite", and with `trainable_only` the key "base".
 
-To add a field, put it in one of those functions, and read it back in `restoring.py` with
-`.get(key, default)`, since older files lack it. A field of `State` that is plain data and the same
-on all ranks only needs its name in `COUNTERS`. Never rename a key: released files must still load.
+To add a field, put it in one of those functions, read it back in `restoring.py`, and give stored
+files a value for it in `upgrades.py`. A field of `State` that is plain data and the same on all
+ranks is saved and read once its name is in `COUNTERS`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from toolz import dissoc
+from torch import nn
 
-from fnhooks.checkpoints.resume import unsaved_state
 from fnhooks.checkpoints.storage import optimizers, per_rank, weights
 from fnhooks.data import bookmarks
 from fnhooks.data.feed import feed_of
+from fnhooks.data.fingerprints import digest
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
 from fnhooks.engine.scope import Scope
-from fnhooks.extras import namespaces
+from fnhooks.extras import namespaces, stateful
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
@@ -56,11 +59,11 @@ def take(
 
     Args:
         unclaimed: The extras of the loaded checkpoint that no hook has asked for so far.
-        first_digests: `unsaved_state.digests` as the run began.
+        first_digests: `unsaved_digests` as the run began.
     """
     state = run.state
     position = bookmarks.stored_position(run, feed_of(scope))
-    unsaved = unsaved_state.changed_since(first_digests, state)
+    unsaved = _changed_unsaved(first_digests, state)
     recorded = _recorded_values(state)
     namespace_notes = scope.shared(Origins).notes_on(state.extras)
     scope.shared(Origins).check_can_come_back(state.extras, namespace_notes)
@@ -209,3 +212,66 @@ def _device_map(
         *device_map.find_device_tensors(plain_data),
         *device_map.not_moved_by_load_state_dict(content),
     ]
+
+
+# Finding objects that count something during training, but save none of it.
+#
+# A torchmetrics metric has an empty `state_dict` unless it is made persistent, so its counts would
+# silently start again after a resume. An empty `state_dict` alone proves nothing, since the object
+# may really have no state. So a run takes a digest of each such object's attributes as it starts,
+# and each checkpoint lists the objects whose digest has changed since. A resume warns of those.
+
+
+def unsaved_digests(state: State) -> dict[str, int]:
+    """By name, a digest of each object that saves nothing. It changes when the counts do."""
+    return {name: _digest(value) for name, value in _objects_that_save_nothing(state)}
+
+
+def _changed_unsaved(first_digests: dict[str, int], state: State) -> list[str]:
+    """The names of the objects that save nothing, and yet have changed."""
+    return sorted(
+        name
+        for name, current in unsaved_digests(state).items()
+        if name in first_digests and current != first_digests[name]
+    )
+
+
+def _digest(value: Any) -> int:
+    attributes = dissoc(getattr(value, "__dict__", {}), "training")
+    # `digest` reads only the first items of a container, so it would miss that a long one grows.
+    lengths = [len(item) for item in attributes.values() if isinstance(item, list | dict | set)]
+    return digest([lengths, attributes], width=256)
+
+
+def _objects_that_save_nothing(state: State) -> Iterator[tuple[str, Any]]:
+    for name, value in [*by_name(state.model).items(), *state.extras.items()]:
+        if isinstance(value, nn.Module):
+            # Of a model's many modules without weights, only torchmetrics' are known to count.
+            metrics = _torchmetrics_in(value, prefix=name or "model")
+            for path, metric in metrics.items():
+                if not metric.state_dict():
+                    yield path, metric
+            if metrics:
+                continue
+        if name in state.extras and _may_count(value) and _has_empty_state_dict(value):
+            yield name, value
+
+
+def _torchmetrics_in(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    submodules = module.named_modules(prefix=prefix)
+    return {path: submodule for path, submodule in submodules if hasattr(submodule, "metric_state")}
+
+
+def _may_count(extra: Any) -> bool:
+    """False for the kinds of extra that are saved in another way: weights, generators and data."""
+    if isinstance(extra, nn.Module) and next(extra.parameters(), None) is not None:
+        return False
+    return not (stateful.is_generator_or_namespace(extra) or hasattr(extra, "__iter__"))
+
+
+def _has_empty_state_dict(extra: Any) -> bool:
+    try:
+        state_dict = extra.state_dict()
+    except Exception:  # It may have none before its first step, which is for a save to report.
+        return False
+    return state_dict is None or (isinstance(state_dict, dict) and not state_dict)

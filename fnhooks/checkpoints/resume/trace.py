@@ -19,7 +19,7 @@ A folder has one trace file. Its first line is a CRC-32 of the rest, which is JS
 
 Each step is `[fingerprint, {"loss": 0.25}, {"optimizer.param_groups[0]": 0.001}]`.
 
-To trace another value, add a last field to `StepRecord`, with a default since older files lack it.
+To trace another value, add a last field to `StepRecord`, with a default: a trace has no version.
 Fill it in `_record_step`, make it fit for JSON in `_on_host`, and test it in `_find_difference`.
 Both runs call `_record_step` after the step function and before that step's hooks.
 """
@@ -34,25 +34,27 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fnhooks.checkpoints.resume.precision import Precision
+import torch
+from torch import nn
+
 from fnhooks.checkpoints.storage import stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data import fingerprints
 from fnhooks.data.feed import BatchRecorder
 from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import ranks
-from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.kinds import is_scalar, modules_by_name
 from fnhooks.engine.messages import logger
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State, has_ended
 from fnhooks.training import metrics, optimizer_settings
 from fnhooks.training.emitting import Steps
-from fnhooks.wrappers import optim
+from fnhooks.wrappers import optim, rng
 
 if TYPE_CHECKING:
     from fnhooks.loop import Run
 
-FILE_NAME = ".fnhooks-witness"  # The trace's former name, which existing folders have.
+FILE_NAME = ".fnhooks-witness"
 TRACED_STEPS = 4
 _GATHER_TOPIC = "the resume trace"
 _NEAR_ZERO = "its losses are so near 0 that their difference may be rounding"
@@ -63,7 +65,7 @@ class StepRecord(NamedTuple):
 
     batch: fingerprints.Fingerprint | None
     losses: dict[str, Any] | None  # None if the batch was fetched, but not trained on.
-    rates: dict[str, Any] | None = None  # By parameter group. The third release stored none.
+    rates: dict[str, Any] | None = None  # By parameter group.
 
 
 def _record_step(
@@ -214,7 +216,7 @@ class TraceChecker:
         # All ranks check equally many steps, also a rank that the trace has nothing for.
         self.steps_to_check = len(steps_by_rank[0]) if steps_by_rank else 0
         self.first_step: int = saved["step"] + 1
-        self.saved_limits = (saved["max_steps"], saved.get("max_counts", {}))
+        self.saved_limits = (saved["max_steps"], saved["max_counts"])
         self.steps_verified = 0  # Those that had the same loss on all ranks.
         self.has_compared_anything = False  # A batch or a loss, on this rank.
         self.saw_rounding = False
@@ -412,3 +414,57 @@ def _losses_never_vary(steps: list[StepRecord]) -> bool:
 
 def _first_text(texts: Iterable[str | None]) -> str | None:
     return next((text for text in texts if text), None)
+
+
+# In which precision a resumed step computes, and so how far its loss may be from the trace's.
+#
+# The loss alone does not show that, since it is float32 under autocast. So `backprop` notes its
+# `autocast` in `Steps.compute_dtypes`, and for any other step, `Precision` watches the models.
+
+
+_HALF_DTYPES = {torch.float16, torch.bfloat16}
+
+
+class Precision:
+    """The precision of one run's step."""
+
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        self.dtypes = dtypes
+        self.forward_hooks = contextlib.ExitStack()  # Closing it ends the watching.
+
+    def watch(self, state: State) -> None:
+        """Note the dtypes of the models' weights, and from now on those of their forward passes."""
+        if not rng.accelerators():
+            return
+        for model in modules_by_name(state.model).values():
+            self.dtypes.update(parameter.dtype for parameter in model.parameters())
+            if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
+                self.forward_hooks.enter_context(model.register_forward_pre_hook(_note_dtypes))
+
+    def tolerance(self, loss: Any = None) -> float:
+        """How far kernels that are not deterministic may move a loss within a few steps."""
+        tolerances = [2e-5]
+        if rng.accelerators():
+            tolerances.append(2e-3)
+            tolerances.extend(map(_half_tolerance, self.dtypes & _HALF_DTYPES))
+        if metrics.is_half(loss):
+            tolerances.append(_half_tolerance(loss.dtype))
+        return max(tolerances)
+
+
+def _half_tolerance(dtype: torch.dtype) -> float:
+    return 4 * torch.finfo(dtype).eps
+
+
+def _note_dtypes(model: nn.Module, inputs: Any) -> None:
+    if torch.compiler.is_compiling():  # The graph must be the one that the first run had.
+        return
+    scope = Scope.current()
+    if scope is None or not scope.training:
+        return
+    dtypes = scope.shared(Steps).compute_dtypes
+    # By now FSDP2 has gathered the weights, in the dtype of its mixed precision.
+    dtypes.update(parameter.dtype for parameter in model.parameters())
+    for device_type in ("cpu", *rng.accelerators()):
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            dtypes.add(torch.get_autocast_dtype(device_type))

@@ -98,8 +98,25 @@ def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection
         raise ValueError("; ".join(mismatches))
 
 
+def keys_of_another_shape(model: Any, weights: Any) -> list[str]:
+    if not isinstance(model, nn.Module):
+        return []
+    tensors = _tensors_of_fixed_shape(model, weights)
+    return [name for name, tensor, saved in tensors if list(saved.shape) != list(tensor.shape)]
+
+
 def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     """Describe each tensor of another shape, and each omitted frozen one of another value."""
+    for name, tensor, saved in _tensors_of_fixed_shape(model, weights):
+        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
+        if list(saved.shape) != list(tensor.shape):
+            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
+        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
+            yield f"it was saved on another base model: the frozen {name} differs"
+
+
+def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield `(name, live tensor, saved tensor)` wherever the two must have the same shape."""
     # A module with custom loading code may accept a buffer of another shape, so skip its buffers.
     fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -110,13 +127,8 @@ def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     for path, tensor in fixed_shape.items():
         name = plain_names.get(path, path)
         saved = weights.get(name)
-        if saved is None or nn.parameter.is_lazy(tensor):
-            continue
-        is_omitted = isinstance(saved, frozen_parameters.Unchanged)
-        if list(saved.shape) != list(tensor.shape):
-            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
-        elif is_omitted and frozen_parameters.checksum(tensor) != saved.checksum:
-            yield f"it was saved on another base model: the frozen {name} differs"
+        if saved is not None and not nn.parameter.is_lazy(tensor):
+            yield name, tensor, saved
 
 
 def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
