@@ -35,9 +35,9 @@ from typing import (
 import attrs
 
 from fnhooks.combinators import chain
-from fnhooks.data import bookmarks, loaders
-from fnhooks.data.bookmarks import Bookmark
+from fnhooks.data import loaders
 from fnhooks.data.feed import BatchT, Data, EpochBoundary, Feed
+from fnhooks.data.positions import Bookmark, new_run_id
 from fnhooks.engine import arguments, opening, ranks
 from fnhooks.engine.clock import Clock
 from fnhooks.engine.kinds import is_scalar
@@ -329,7 +329,7 @@ class Run(Generic[ModelT, OptimizerT]):
         self.phase = Phase.NEW
         self.world = ranks.World()
         self.saves = False  # Whether a hook writes checkpoints, or goes back to them.
-        bookmark: Bookmark = state._bookmark or Bookmark(bookmarks.new_run_id())
+        bookmark: Bookmark = state._bookmark or Bookmark(new_run_id())
         self.notes: dict[str, Any] = copy.deepcopy(bookmark.notes or {})
         self.bookmark = bookmark._replace(notes=self.notes)
         self.scope = Scope(self)
@@ -419,7 +419,8 @@ class Run(Generic[ModelT, OptimizerT]):
             self.resumption.choose_source()
         self.tree = opening.open_hooks(self, self._hook)
         optimizer_settings.prepare_optimizers(self.scope)
-        self.resumption.load()
+        if self.origin.sources or self.saves:
+            self.resumption.load()
         # Where data is sure to follow, the start waits for it, to know the run's length.
         if not self._needs_data:
             self._start()
@@ -518,7 +519,17 @@ class Run(Generic[ModelT, OptimizerT]):
         )
         self.feed = feed
         self.callbacks.exits.append(lambda *error: feed.close())
-        bookmarks.set_target(self, feed, skip_by_index)
+        state = self._state
+        if (
+            self.bookmark.position
+            or self.origin.file
+            or state.step
+            or state.epoch
+            or state.epoch_step
+        ):
+            from fnhooks.data import seeking  # A fresh run has no position to go to.
+
+            seeking.set_target(self, feed, skip_by_index)
         if self._resumption:
             self._resumption.take_data()
 
@@ -780,7 +791,8 @@ class Run(Generic[ModelT, OptimizerT]):
         if not self.stopped:  # A hook has raised, and the user has caught that.
             return
 
-        bookmarks.update_bookmark(self, self.feed)
+        if self.feed:
+            self.bookmark = self.feed.bookmark(self.bookmark, self._state)
         self._state = replace(self._state, {"_bookmark": self.bookmark})
         if not self._state.paused:
             self._run_deferred(self.run_hooks(Event.END))

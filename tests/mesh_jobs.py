@@ -1,14 +1,13 @@
 """What four ranks run under torchrun: each way to spread a model over a mesh."""
 
 import contextlib
-import logging
 import math
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from rank_jobs import RANK, agreeing, counting, run_each
+from rank_jobs import RANK, agreeing, run_each
 from support import assert_same, load, mse, noting, pause_at, rows_in, samples, saved_steps, seed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -253,11 +252,9 @@ def a_picture_that_is_one_term_of_a_sum_over_ranks_is_told():
         return {"output": DTensor.from_local(torch.ones(2, 2), MESH["inner"], [Partial()])}
 
     log = fh.log(lambda step, row: None, media={"output": "image"})
-    with counting(logging.getLogger("fnhooks"), "warning") as said:
-        fh.fit(fh.State(), [1], lambda *args: {"output": step(*args)["output"].full_tensor()}, log)
-        assert not said
+    fh.fit(fh.State(), [1], lambda *args: {"output": step(*args)["output"].full_tensor()}, log)
+    with pytest.warns(UserWarning, match="full_tensor") if RANK == 0 else contextlib.nullcontext():
         fh.fit(fh.State(), [1], step, log)
-    assert len(said) == (RANK == 0)
 
 
 @scenario

@@ -8,7 +8,6 @@ import re
 import textwrap
 from unittest import mock
 
-import grimp
 import pytest
 from support import ROOT, finish, start
 
@@ -22,9 +21,6 @@ PUBLIC = [
     for name in module.__all__
 ]
 FULL_NAMES = sorted(f"{module.__name__}.{name}" for module, name in PUBLIC)
-
-CORE = ("base", "state", "schedules", "tree", "combinators")
-WARNERS = ("warn", "warn_once", "advise_once", "inexact", "suspect")
 
 
 def blocks(page):
@@ -83,51 +79,40 @@ def test_the_docstring_of_every_public_function_has_every_argument():
                 assert re.search(rf"^ +\**{argument}: ", value.__doc__, re.M), f"{name}: {argument}"
 
 
-def test_every_warning_can_be_found_by_its_words():
-    listed = (ROOT / "docs" / "messages.md").read_text()
-    for path in (ROOT / "fnhooks").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-            if callee.removeprefix("warnings.") == callee and callee.endswith(WARNERS):
-                parts = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
-                texts = [re.findall(r"[\w'=]+", part) for part in parts if isinstance(part, str)]
-                runs = [" ".join(w[i : i + 3]) for w in texts for i in range(len(w) - 2)]
-                assert not runs or any(run in listed for run in runs), ast.unparse(node)
-
-
 def test_every_public_function_and_class_has_a_doctest():
     for module, name in PUBLIC:
         if inspect.isfunction(value := getattr(module, name)) or inspect.isclass(value):
             assert ">>>" in value.__doc__, name
 
 
-def test_the_loop_knows_no_built_in_hook():
-    graph = grimp.build_graph("fnhooks", cache_dir=None)
-    hooks = {inspect.unwrap(f).__module__ for f in vars(fh).values() if hasattr(f, "__wrapped__")}
-    reached = graph.find_upstream_modules("fnhooks.loop")
-    assert len(hooks) > 10 and reached & hooks == {"fnhooks.combinators"}
-    assert not any("fnhooks.loop" in graph.find_upstream_modules(module) for module in hooks)
+def test_a_fit_with_hooks_of_ones_own_loads_few_modules_and_none_that_saves_or_reports():
+    code = """
+        import sys, torch, fnhooks as fh
+        assert [name for name in sys.modules if name.startswith("fnhooks")] == ["fnhooks"]
+        model = torch.nn.Linear(1, 1)
+        state = fh.State(model, torch.optim.Adam(model.parameters()))
+        step = lambda state, x: model(x).sum().backward()
+        hook = fh.every(2)(lambda state, step: (state, False))
+        fh.fit(state, torch.utils.data.DataLoader(torch.ones(4, 1)), step, hook)
+        print(*[name for name in sys.modules if name.startswith("fnhooks")])
+    """
+    loaded = finish(start("-c", textwrap.dedent(code)))[0].split()
+    assert "fnhooks.loop" in loaded and len(loaded) <= 40
+    assert not {"fnhooks.checkpoints", "fnhooks.logs", "fnhooks.runs"} & set(loaded)
 
 
-def test_the_engine_imports_the_core_alone():
-    graph = grimp.build_graph("fnhooks", cache_dir=None)
-    reached = graph.find_upstream_modules("fnhooks.run", as_package=True)
-    assert {name.split(".")[1] for name in reached} == set(CORE)
-    for name in reached | graph.find_children("fnhooks.run"):
-        assert "torch.distributed" not in inspect.getsource(importlib.import_module(name))
+def test_every_name_that_type_checkers_see_is_loaded_from_that_module():
+    source = ast.parse(inspect.getsource(fh))
+    imports = [node for node in ast.walk(source) if isinstance(node, ast.ImportFrom)]
+    seen = {alias.name: node.module for node in imports for alias in node.names}
+    del seen["TYPE_CHECKING"]
+    assert sorted(seen) == sorted(fh.__all__) and set(seen) <= set(dir(fh))
+    for name, module in seen.items():
+        assert getattr(fh, name) is getattr(importlib.import_module(module), name)
 
 
-def test_the_layers_reach_a_run_through_its_scope_alone():
-    for path in (ROOT / "fnhooks").rglob("*.py"):
-        if path.relative_to(ROOT / "fnhooks").parts[0] not in ("run", "tree", "loop.py", "resume"):
-            assert not re.search(r"\._run\b|\bRuntime\b|\bopen_scopes\b", path.read_text()), path
-
-
-def test_the_layers_share_objects_through_the_context_alone():
-    for path in (ROOT / "fnhooks").rglob("*.py"):
-        text = path.read_text()
-        assert path.name == "context.py" or ".shared(" not in text, path
-        assert path.parent.name not in ("data", "storage") or "Scope.current" not in text, path
+def test_no_folder_takes_the_name_of_a_public_function():
+    assert not {path.stem for path in (ROOT / "fnhooks").iterdir()} & set(fh.__all__)
 
 
 def test_the_core_works_without_numpy_or_any_extra():

@@ -53,7 +53,7 @@ class Cursor:
         self.data: Any = data
         self.length = loaders.length(data)
         self.is_stateful = loaders.is_stateful(data)
-        self.data_parts = DataParts(data, _NO_STATE if self.is_stateful else state)
+        self.data_parts = DataParts(data, _NO_STATE if self.is_stateful else state, is_saved)
         self.sampler_watch = SamplerWatch(self.data_parts.parts)
         # Whether a fetch within a pass is sure to leave every generator as it is.
         self.fetch_keeps_rng = loaders.fetch_keeps_rng(data) and not self.data_parts.generators
@@ -154,9 +154,9 @@ class Cursor:
             self.recent_batches[1] = fingerprints.with_attributes(batch)
 
     def _extras_for_replay(self) -> dict[str, Any]:
-        if self.length == 1:  # An epoch of one batch is never replayed.
+        if self.length == 1 or not self.data_parts.extras:  # One batch is never replayed.
             return {}
-        return self.data_parts.copy_extras(include_large=self._is_saved)
+        return self.data_parts.extras.copy(include_large=self._is_saved)
 
     def begin_pass(self, set_epoch_in_wrappers: bool = True) -> Iterator[Any]:
         """Record how things stand, call `set_epoch`, and make the pass's iterator."""

@@ -15,14 +15,13 @@ the model. Nothing is stored by its order or its paths.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from types import FunctionType, GeneratorType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toolz import unique, valfilter, valmap
+from toolz import unique, valmap
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
@@ -30,26 +29,21 @@ from torch.utils.data import DataLoader, Dataset
 from fnhooks.data import loaders
 from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
 from fnhooks.data.positions import RngStates
-from fnhooks.engine import nested
 from fnhooks.engine.kinds import by_name, is_generator
-from fnhooks.extras import namespaces, stateful
-from fnhooks.extras.namespace_loading import NamespaceLoader
 from fnhooks.state import State
 from fnhooks.wrappers import rng
 
+if TYPE_CHECKING:
+    from fnhooks.data.used_extras import UsedExtras
+
 _STOCK_ATTRIBUTES = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
-# Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
-# data is seen to use is copied whatever its size.
-_MAX_EXTRA_BYTES = 2**21
-_WIDTH_OF_LAZY_CHECK = 1024  # So many items of each container are searched for a lazy tensor.
-_NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
 
 class DataParts:
     """What one piece of data is made of, with the means to save and restore its generators."""
 
-    def __init__(self, data: Any, state: State) -> None:
+    def __init__(self, data: Any, state: State, is_saved: bool = False) -> None:
         self._data = data
         is_in_memory = loaders.is_in_memory(data)
         searched = () if is_in_memory else data
@@ -73,27 +67,20 @@ class DataParts:
         has_pool = any(issubclass(type(value), Executor) for value in self._used)
         may_draw_at_any_time = has_pool or any(map(_is_thread_or_queue, self._used))
         self._inner_generators = [] if may_draw_at_any_time else _generators_of_loaders(reached)
-        self._used_ids = {id(value) for value in self._used} - {id(data)}
-        self.origins = namespaces.Origins()  # The run puts its own here.
-        self._extras = {} if is_in_memory else valfilter(self._may_use, state.extras)
+        self.used_ids = {id(value) for value in self._used} - {id(data)}
+        self.extras: UsedExtras | None = None
+        if state.extras and not is_in_memory:
+            from fnhooks.data import used_extras  # A run without extras never needs it.
+
+            self.extras = used_extras.UsedExtras(self, state.extras, is_saved)
         # If so, a replay may give other batches through no fault of the data.
-        self.uses_model = not model_ids.isdisjoint(self._used_ids)
+        self.uses_model = not model_ids.isdisjoint(self.used_ids)
 
     @property
     def ids_in_use(self) -> set[int]:
         """The ids of the data's parts and of all that they use, except for what training moves."""
         used = [value for value in self._used if not _is_moved_by_training(value)]
         return {id(value) for value in (*self.parts, *used)}
-
-    def _is_seen_to_use(self, extra: Any) -> bool:
-        ids = self.ids_in_use
-        return any(id(value) in ids for _, value in namespaces.walk(extra, ()))
-
-    def _may_use(self, extra: Any) -> bool:
-        if id(extra) in self._used_ids and not isinstance(extra, nn.Module | DataLoader):
-            return True
-        # The search may miss a use, so an extra that is a generator or a namespace always counts.
-        return stateful.is_generator_or_namespace(extra)
 
     def search_again(self) -> None:
         """Look for generators that have been made or replaced since the last search."""
@@ -110,7 +97,7 @@ class DataParts:
     @property
     def generators(self) -> list[Any]:
         """The data's generators that a checkpoint holds, including those among the extras."""
-        declared = [extra for extra in self._extras.values() if is_generator(extra)]
+        declared = self.extras.generators if self.extras else []
         return [*self.generators_by_path.values(), *declared]
 
     @property
@@ -146,45 +133,6 @@ class DataParts:
             # A generator has been renamed, or the file has no paths, so go by their order.
             paths = list(self._stock_generators)
         return dict(zip(paths, states, strict=True))
-
-    def copy_extras(self, include_large: bool = True) -> dict[str, Any]:
-        """A copy of the state of each extra that the data uses, or that is small and it may use."""
-        states = valmap(stateful.state_of, self._extras)
-        copies = {}
-        for name, state in states.items():
-            if any(map(nn.parameter.is_lazy, nested.leaves(state, _WIDTH_OF_LAZY_CHECK))):
-                continue  # A lazy module has nothing to copy before its first forward pass.
-            is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
-            if is_small or (include_large and self._is_seen_to_use(self._extras[name])):
-                copies[name] = stateful.deep_copy(state)
-            else:
-                del self._extras[name]
-        notes = self.origins.notes_on(self._extras)
-        if notes.kinds:
-            copies[_NOTES_KEY] = notes._asdict()
-        return copies
-
-    @contextlib.contextmanager
-    def extras_preserved(self) -> Iterator[None]:
-        """Undo what the block does to the data's extras, also if it fails: a save may follow."""
-        states = self.copy_extras()
-        try:
-            yield
-        finally:
-            self.load_extras(states)
-
-    def load_extras(self, states: dict[str, Any]) -> None:
-        stored = states.get(_NOTES_KEY)
-        notes = namespaces.Notes(**stored) if stored else namespaces.Notes({}, {}, {}, {})
-        loader = NamespaceLoader(self.origins, notes, fills_new_objects=True)
-        for name, extra in self._extras.items():
-            if name not in states:
-                continue
-            state = stateful.deep_copy(states[name])
-            if namespaces.is_namespace(extra) and (name,) in notes.kinds:
-                loader.load(name, extra, state)
-            else:
-                stateful.load(extra, state)
 
 
 class SearchResult(NamedTuple):

@@ -20,7 +20,7 @@ from typing_extensions import TypeVar
 
 from fnhooks.data import fingerprints, loaders
 from fnhooks.data.cursor import END, Cursor
-from fnhooks.data.positions import Prefetch
+from fnhooks.data.positions import Bookmark, Prefetch
 from fnhooks.engine import nested, ranks
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope
@@ -138,6 +138,15 @@ class Feed:
         position = self.cursor.position()
         position = attrs.evolve(position, epoch_step=state.epoch_step, accumulate=self.accumulate)
         return position.stored()
+
+    def bookmark(self, earlier: Bookmark, state: State) -> Bookmark:
+        """The bookmark with which the state that the run returns can go on from here."""
+        cursor = self.cursor
+        bookmark = earlier._replace(position=self.position(state), iterator=None, prefetched=())
+        is_partly_used = cursor.iterator is cursor.data or (self.is_one_shot and cursor.prefetched)
+        if is_partly_used:
+            return bookmark._replace(iterator=cursor.data, prefetched=tuple(cursor.prefetched))
+        return bookmark
 
     def plan_seek(self, seek: Callable[[], None]) -> None:
         """After the cursor has been given a target: `seek()` will take it there when asked to."""

@@ -24,8 +24,9 @@ Two offsets are zero unless the run was resumed in the middle of this epoch with
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import attrs
 
@@ -175,3 +176,26 @@ def _read_fields(cls: type[Any], stored: Mapping[str, Any]) -> dict[str, Any]:
         elif key in stored:
             fields[name] = stored[key]
     return fields
+
+
+def new_run_id() -> str:
+    return os.urandom(8).hex()
+
+
+class Bookmark(NamedTuple):
+    """What a returned state carries in `_bookmark`, so that `fit` can go on from it."""
+
+    run_id: str
+    position: dict[str, Any] | None = None  # In the data, in the form that checkpoints store.
+    iterator: Any = None  # The data itself, if it is an iterator that is partly used up.
+    prefetched: tuple[Any, ...] = ()  # Batches that were taken from it, and not trained on.
+    hook_extras: tuple[str, ...] = ()  # The extras that hooks added.
+    notes: dict[str, Any] | None = None  # See `Scope.notes`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An iterator cannot be pickled, so a pickle only says that there was one.
+        had_iterator = None if self.iterator is None else True
+        return Bookmark, tuple(self._replace(iterator=had_iterator, prefetched=()))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self

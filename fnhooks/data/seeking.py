@@ -17,22 +17,27 @@ sample. Data with a `state_dict` of its own loads that state in place of step 4.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 from torch.utils.data import DataLoader
 
-from fnhooks.data import batch_indices, loaders
+from fnhooks.data import batch_indices, loaders, rebatching
 from fnhooks.data.batch_checks import check_first_batch, checking_recent_batches
 from fnhooks.data.cursor import END, Cursor
+from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position, Prefetch, SamplerState
 from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import alarm, ranks
 from fnhooks.engine.bars import best_effort_stderr, tqdm_class
 from fnhooks.wrappers import rng, workers
+
+if TYPE_CHECKING:
+    from fnhooks.loop import Run
 
 _LONG_REPLAY_SECONDS = 60
 _REPLAY_FAILED = (
@@ -40,6 +45,43 @@ _REPLAY_FAILED = (
     "without the training step. If the data takes what the step makes, keep that in "
     "State(extras=...) and pass live(data), which is not replayed"
 )
+
+
+def set_target(run: Run, feed: Feed, skip_by_index: bool) -> None:
+    """Tell the feed where the run goes on. It goes there when the first batch is asked for."""
+    state = run.state
+    status = run.scope.shared(ResumeStatus)
+    cursor = feed.cursor
+    resumed = bool(run.origin.file)
+    position = _position_to_go_on_from(run, feed.accumulate)
+    if state.step or state.epoch or state.epoch_step or resumed or position.prefetch:
+        cursor.set_target(rebatching.rebatched(position, cursor, status))
+        feed.plan_seek(functools.partial(seek, cursor, status, skip_by_index))
+    is_used_iterator = run.bookmark.iterator is not None and isinstance(cursor.data, Iterator)
+    if not resumed and (feed.is_one_shot or is_used_iterator):
+        cursor.continue_without_seeking(run.bookmark.iterator, run.bookmark.prefetched)
+    if feed.is_live:
+        status.reason_for_other_batches = "the data is live"
+    same_accumulate = position.accumulate in (None, feed.accumulate)
+    if not same_accumulate:
+        status.intended_change = "accumulate has changed"
+    same_epoch_length = state.steps_per_epoch in (None, feed.steps_per_epoch)
+    same_batches_taken = position.batches_taken == cursor.batches_taken
+    same_steps = same_accumulate and same_epoch_length and same_batches_taken
+    # If the epoch is now cut into other steps, count `epoch_step` back from the steps that remain.
+    if cursor.batches_taken and feed.steps_per_epoch and not same_steps:
+        run.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
+
+
+def _position_to_go_on_from(run: Run, accumulate: int) -> Position:
+    """The bookmark's, unless the state's counters have been moved since it was made."""
+    state = run.state
+    if run.bookmark.position:
+        position = Position.from_stored(run.bookmark.position)
+        if position.epoch == state.epoch and position.epoch_step in (None, state.epoch_step):
+            # A returned state may go on with other data, which is no fault.
+            return position if run.origin.file else position.without_checks()
+    return Position(epoch=state.epoch, batches_taken=state.epoch_step * accumulate)
 
 
 def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> None:
@@ -54,7 +96,7 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
         if message:
             status.suspect(message)
 
-    with rng.preserved(), data_parts.extras_preserved():
+    with rng.preserved(), _extras_preserved(cursor):
         for loader in data_parts.loaders:
             workers.drop_workers(loader)
         if has_loader_state:
@@ -79,6 +121,18 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
         )
     elif missing_paths:
         status.suspect(_describe_missing_generators(missing_paths))
+
+
+@contextlib.contextmanager
+def _extras_preserved(cursor: Cursor) -> Iterator[None]:
+    """Undo what the block does to the data's extras, also if it fails: a save may follow."""
+    extras = cursor.data_parts.extras
+    states = extras.copy() if extras else {}
+    try:
+        yield
+    finally:
+        if extras:
+            extras.load(states)
 
 
 # The ways to the position.
@@ -182,7 +236,8 @@ def _begin_epoch_again(cursor: Cursor, target: Position) -> Iterator[Any]:
     epoch_start = target.epoch_start
     if epoch_start:
         cursor.data_parts.restore_rng(epoch_start.rng_states)
-        cursor.data_parts.load_extras(epoch_start.extras)
+        if cursor.data_parts.extras:
+            cursor.data_parts.extras.load(epoch_start.extras)
         iterator = cursor.begin_pass(epoch_start.set_epoch_in_wrappers)
     else:
         iterator = cursor.begin_pass()

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 from toolz import get_in, unique, valfilter, valmap
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from fnhooks.engine import nested
@@ -28,7 +30,7 @@ from fnhooks.extras import namespaces
 from fnhooks.extras.namespace_loading import NamespaceLoader, can_fill_tensor, try_fill
 from fnhooks.extras.namespaces import Notes, Origins, is_namespace
 from fnhooks.extras.object_parts import KeyPath
-from fnhooks.wrappers import rng
+from fnhooks.wrappers import optim, rng
 
 
 class LoadsInPlace:
@@ -155,3 +157,29 @@ def deep_copy(state: Any) -> Any:
     tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
     memo = {id(tensor): tensor.detach().clone() for tensor in tensors}
     return copy.deepcopy(state, memo)
+
+
+def state_to_save(value: Any) -> Any:
+    """What to save for an optimizer, a scheduler or another extra. All ranks must call it."""
+    if hasattr(value, "param_groups"):
+        optimizer = optim.bare_optimizer(value)
+        if optim.is_zero_redundancy(optimizer):
+            optimizer.consolidate_state_dict()  # This gathers all the shards on rank 0.
+            return value.state_dict() if optimizer.rank == 0 else {}
+    state = state_of(value)
+    if isinstance(optim.bare_scheduler(value), LRScheduler):
+        return _without_functions(state)
+    return state
+
+
+def _without_functions(state: Any) -> Any:
+    """In some versions of torch, a scheduler's state holds a method. The script makes that anew."""
+    if type(state) is dict:
+        return {
+            key: _without_functions(value)
+            for key, value in state.items()
+            if not inspect.isroutine(value)
+        }
+    if type(state) is list:
+        return [_without_functions(item) for item in state]
+    return state

@@ -15,16 +15,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fnhooks.engine import arguments
-from fnhooks.extras import stateful
 from fnhooks.wrappers.tensors import is_on_host
 
 ParamGroup: TypeAlias = dict[str, Any]
@@ -59,32 +57,6 @@ def parameter_states(optimizer: Any) -> Any:
     if is_zero_redundancy(optimizer):
         optimizer = optimizer.optim
     return getattr(optimizer, "state", {})
-
-
-def state_of(value: Any) -> Any:
-    """What to save for an optimizer, a scheduler or another extra. All ranks must call it."""
-    if hasattr(value, "param_groups"):
-        optimizer = bare_optimizer(value)
-        if is_zero_redundancy(optimizer):
-            optimizer.consolidate_state_dict()  # This gathers all the shards on rank 0.
-            return value.state_dict() if optimizer.rank == 0 else {}
-    state = stateful.state_of(value)
-    if isinstance(bare_scheduler(value), LRScheduler):
-        return _without_functions(state)
-    return state
-
-
-def _without_functions(state: Any) -> Any:
-    """In some versions of torch, a scheduler's state holds a method. The script makes that anew."""
-    if type(state) is dict:
-        return {
-            key: _without_functions(value)
-            for key, value in state.items()
-            if not inspect.isroutine(value)
-        }
-    if type(state) is list:
-        return [_without_functions(item) for item in state]
-    return state
 
 
 # Schedulers

@@ -30,7 +30,7 @@ def test_one_memory_under_two_periods_is_refused():
         run(fh.chain(scripted("m", [1] * 6), fh.every(2)(hook), other(hook)), 6)
 
     for counting in (fh.early_stop("m", mode="min", patience=9), fh.throughput()):
-        with pytest.raises(ValueError, match="different triggers.*name="):
+        with pytest.raises(ValueError, match=r"different triggers.*name="):
             run_with(counting, fh.every(3))
         run_with(counting, fh.at_end)
     run_with(fh.track_best("m", mode="min"), fh.every(3))

@@ -21,9 +21,9 @@ from fnhooks.checkpoints.storage import stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.combinators import OnceReached
-from fnhooks.data import bookmarks, rebatching
+from fnhooks.data import rebatching
 from fnhooks.data.feed import Feed
-from fnhooks.data.positions import Position
+from fnhooks.data.positions import Position, new_run_id
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
@@ -120,7 +120,7 @@ class Resumption:
         run = self.run
         run_id = saved["run_id"]
         if self.scope.shared(History).is_branch:
-            run_id = ranks.broadcast(bookmarks.new_run_id(), "a branch's id")
+            run_id = ranks.broadcast(new_run_id(), "a branch's id")
         restoring.renumber(saved, run.claims.descriptions)
         rank_values = restoring.for_this_rank(run.state, saved, path, self.scope)
         self.saved_rng = rank_values["rng"]
@@ -224,8 +224,8 @@ class Resumption:
 
     def take_data(self) -> None:
         run = self.run
-        if run.feed:
-            run.feed.cursor.data_parts.origins = self.scope.shared(Origins)
+        if run.feed and run.feed.cursor.data_parts.extras:
+            run.feed.cursor.data_parts.extras.origins = self.scope.shared(Origins)
         used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
         if used_block_rng and run.state.step == run.origin.step:
             self._restore_rng()  # `enter_block` has put an earlier RNG state in its place.

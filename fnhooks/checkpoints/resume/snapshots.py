@@ -25,8 +25,6 @@ from toolz import dissoc
 from torch import nn
 
 from fnhooks.checkpoints.storage import optimizers, per_rank, weights
-from fnhooks.data import bookmarks
-from fnhooks.data.feed import feed_of
 from fnhooks.data.fingerprints import digest
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
@@ -62,7 +60,7 @@ def take(
         first_digests: `unsaved_digests` as the run began.
     """
     state = run.state
-    position = bookmarks.stored_position(run, feed_of(scope))
+    position = run.feed.position(state) if run.feed else run.bookmark.position
     unsaved = _changed_unsaved(first_digests, state)
     recorded = _recorded_values(state)
     namespace_notes = scope.shared(Origins).notes_on(state.extras)

@@ -21,7 +21,7 @@ from fnhooks.checkpoints.storage import frozen_parameters, shards
 from fnhooks.engine.kinds import by_name
 from fnhooks.extras import stateful
 from fnhooks.training.averaging import SwappedAverage
-from fnhooks.wrappers import naming, optim, parallel
+from fnhooks.wrappers import naming, parallel
 from fnhooks.wrappers.tensors import is_sharded
 
 _MAX_MISMATCHES_SHOWN = 5
@@ -37,7 +37,7 @@ def state_dict_of(model: Any) -> Any:
     if isinstance(model, Mapping):
         return {name: state_dict_of(member) for name, member in model.items()}
     if not isinstance(model, nn.Module):
-        return optim.state_of(model)
+        return stateful.state_to_save(model)
     return naming.plain_state_dict(model)
 
 

@@ -1,0 +1,74 @@
+"""The extras that the data uses. A replay of an epoch begins with them as they were then."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from toolz import valfilter, valmap
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fnhooks.engine import nested
+from fnhooks.engine.kinds import is_generator
+from fnhooks.extras import namespaces, stateful
+from fnhooks.extras.namespace_loading import NamespaceLoader
+
+if TYPE_CHECKING:
+    from fnhooks.data.discovery import DataParts
+
+# Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
+# data is seen to use is copied whatever its size.
+_MAX_EXTRA_BYTES = 2**21
+_WIDTH_OF_LAZY_CHECK = 1024  # So many items of each container are searched for a lazy tensor.
+_NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
+
+
+class UsedExtras:
+    def __init__(self, data_parts: DataParts, extras: Mapping[str, Any], is_saved: bool) -> None:
+        self._ids_in_use = data_parts.ids_in_use
+
+        def may_use(extra: Any) -> bool:
+            if id(extra) in data_parts.used_ids and not isinstance(extra, nn.Module | DataLoader):
+                return True
+            # The search may miss a use, so an extra that is a generator or a namespace counts too.
+            return stateful.is_generator_or_namespace(extra)
+
+        self._extras: dict[str, Any] = valfilter(may_use, extras)
+        self.generators = [extra for extra in self._extras.values() if is_generator(extra)]
+        self.origins = namespaces.Origins()  # A run that saves puts its own here.
+        if not is_saved:
+            self.origins.add(self._extras)
+
+    def _is_seen_to_use(self, extra: Any) -> bool:
+        return any(id(value) in self._ids_in_use for _, value in namespaces.walk(extra, ()))
+
+    def copy(self, include_large: bool = True) -> dict[str, Any]:
+        """A copy of the state of each extra that the data uses, or that is small and it may use."""
+        states = valmap(stateful.state_of, self._extras)
+        copies = {}
+        for name, state in states.items():
+            if any(map(nn.parameter.is_lazy, nested.leaves(state, _WIDTH_OF_LAZY_CHECK))):
+                continue  # A lazy module has nothing to copy before its first forward pass.
+            is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
+            if is_small or (include_large and self._is_seen_to_use(self._extras[name])):
+                copies[name] = stateful.deep_copy(state)
+            else:
+                del self._extras[name]
+        notes = self.origins.notes_on(self._extras)
+        if notes.kinds:
+            copies[_NOTES_KEY] = notes._asdict()
+        return copies
+
+    def load(self, states: dict[str, Any]) -> None:
+        stored = states.get(_NOTES_KEY)
+        notes = namespaces.Notes(**stored) if stored else namespaces.Notes({}, {}, {}, {})
+        loader = NamespaceLoader(self.origins, notes, fills_new_objects=True)
+        for name, extra in self._extras.items():
+            if name not in states:
+                continue
+            state = stateful.deep_copy(states[name])
+            if namespaces.is_namespace(extra) and (name,) in notes.kinds:
+                loader.load(name, extra, state)
+            else:
+                stateful.load(extra, state)
