@@ -28,7 +28,7 @@ from fnhooks.data import epochs, fingerprints, loaders
 from fnhooks.data.discovery import DataParts
 from fnhooks.data.positions import EpochStart, Position, Prefetch, RngStates, Sharding
 from fnhooks.data.sampler_state import SamplerWatch
-from fnhooks.engine import nested
+from fnhooks.engine import kinds
 from fnhooks.state import State
 from fnhooks.wrappers import rng, workers
 
@@ -224,7 +224,7 @@ class Cursor:
         rng_states = RngStates()
         if self.epoch_start and self.batches_taken == 0:  # Fetching them again begins the pass.
             rng_states = self.epoch_start.rng_states
-        keep_batches = nested.survives_saving(batches) and not self.fetch_keeps_rng
+        keep_batches = kinds.survives_saving(batches) and not self.fetch_keeps_rng
         return Prefetch(rng_states=rng_states, batches=batches if keep_batches else [])
 
     # The position.

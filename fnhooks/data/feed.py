@@ -21,7 +21,7 @@ from typing_extensions import TypeVar
 from fnhooks.data import fingerprints, loaders
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Bookmark, Prefetch
-from fnhooks.engine import nested, ranks
+from fnhooks.engine import kinds, ranks
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State, Stop
@@ -197,7 +197,7 @@ class Feed:
         pass_has_ended = cursor.batches_taken == 0  # A short last group has met the end.
         self.at_epoch_boundary = pass_has_ended or cursor.batches_taken >= self._peek_from
         may_stop_recording = self._records_fetches and not cursor.is_stateful
-        if may_stop_recording and nested.survives_saving(self._as_list(batch)):
+        if may_stop_recording and kinds.survives_saving(self._as_list(batch)):
             self._records_fetches = False
             self._before_last_batch = None
         if self._recorder.watchers:

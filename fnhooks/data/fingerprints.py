@@ -33,7 +33,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fnhooks.engine.nested import attribute_leaves, leaves
+from fnhooks.engine.kinds import attribute_leaves, leaves
 from fnhooks.wrappers.tensors import bytes_of, is_on_host
 
 # The kind and the checksum of each leaf. The pairs are plain tuples because they are stored.

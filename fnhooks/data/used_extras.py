@@ -9,7 +9,7 @@ from toolz import valfilter, valmap
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fnhooks.engine import nested
+from fnhooks.engine import kinds
 from fnhooks.engine.kinds import is_generator
 from fnhooks.extras import namespaces, stateful
 from fnhooks.extras.namespace_loading import NamespaceLoader
@@ -48,9 +48,9 @@ class UsedExtras:
         states = valmap(stateful.state_of, self._extras)
         copies = {}
         for name, state in states.items():
-            if any(map(nn.parameter.is_lazy, nested.leaves(state, _WIDTH_OF_LAZY_CHECK))):
+            if any(map(nn.parameter.is_lazy, kinds.leaves(state, _WIDTH_OF_LAZY_CHECK))):
                 continue  # A lazy module has nothing to copy before its first forward pass.
-            is_small = nested.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
+            is_small = kinds.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
             if is_small or (include_large and self._is_seen_to_use(self._extras[name])):
                 copies[name] = stateful.deep_copy(state)
             else:

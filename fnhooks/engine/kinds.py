@@ -1,10 +1,20 @@
-"""Tell apart the kinds of object in a `State`, and treat one model like a dict of several."""
+"""Tell apart the kinds of value that users give us, and look inside nested ones such as batches.
+
+Only dataclasses, dicts, lists, tuples and deques are opened. Any other container counts as a leaf,
+since it might load its items from files when they are read.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import itertools
+import math
 import random
 import sys
-from collections.abc import Mapping
+from collections import UserDict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -63,3 +73,115 @@ def are_equal(left: object, right: object) -> bool:
         return bool(left == right)
     except (RuntimeError, ValueError):
         return False
+
+
+_DEFAULT_LEAF_BYTES = 32
+_SAVABLE_NUMPY_DTYPES = "?bhilqBHILQefd"  # Bool, the integers, and floats of up to 64 bits.
+
+
+def leaves(value: Any, width: int = 2**24) -> Iterator[Any]:
+    """Yield the leaves of `value`, breadth first, from the first `width` items of each container.
+
+    At most `8 * width` values are visited in all, so a container that holds itself ends too.
+    """
+    queue = [value]  # It grows while the loop reads it.
+    for item in itertools.islice(queue, 8 * width):
+        if dataclasses.is_dataclass(type(item)):
+            queue.extend(getattr(item, field.name, None) for field in dataclasses.fields(item))
+        elif isinstance(item, dict | UserDict):
+            queue.extend(itertools.islice(item.values(), width))
+        elif isinstance(item, list | tuple | deque):
+            queue.extend(itertools.islice(item, width))
+        else:
+            yield item
+
+
+def attribute_leaves(value: Any, width: int) -> list[Any]:
+    """The leaves of an object's attributes, with the same limits as in `leaves`.
+
+    It reads through the built-in types alone, so no property or method of a subclass is run.
+    A class, a module or a model has none, since it is no data.
+    """
+    if issubclass(type(value), (type, ModuleType, torch.nn.Module)):
+        return []
+    found = []
+    queue = _stored_attributes(value)[:width]  # It grows while the loop reads it.
+    for item in itertools.islice(queue, 8 * width):
+        items = _stored_items(item)
+        if items is None:
+            found.append(item)
+        else:
+            queue.extend(itertools.islice(items, width))
+    return found
+
+
+def _stored_attributes(value: Any) -> list[Any]:
+    """The values in an object's `__dict__` and slots, in the order of their names."""
+    attributes: dict[Any, Any] = {}
+    for cls in type(value).__mro__[:-1]:  # All but `object`.
+        members = vars(cls)
+        dict_descriptor: Any = members.get("__dict__")
+        if type(dict_descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+            with contextlib.suppress(Exception):  # A proxy in C may stand for nothing.
+                attributes.update(dict_descriptor.__get__(value))
+        if "__slots__" not in members:
+            continue
+        for name, member in members.items():
+            if type(member) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # The slot is empty.
+                    attributes[name] = member.__get__(value)
+    return [attributes[name] for name in sorted(attributes, key=str)]
+
+
+def _stored_items(value: Any) -> Iterable[Any] | None:
+    """The items of a dict, list, tuple or deque, whatever a subclass overrides. Otherwise None."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.values(value)
+    for base in (list, tuple, deque):
+        if issubclass(kind, base):
+            return base.__iter__(value)
+    return None
+
+
+def estimate_bytes(value: Any, limit: float = math.inf) -> int:
+    """Estimate how many bytes `value` holds. The count stops as soon as it is past `limit`."""
+    total = 0
+    for leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor):  # A sparse tensor has no `nbytes`.
+            total += leaf.numel() * leaf.element_size()
+        elif isinstance(leaf, str | bytes):
+            total += len(leaf)
+        else:
+            total += getattr(leaf, "nbytes", _DEFAULT_LEAF_BYTES)
+        if total > limit:
+            break
+    return total
+
+
+def are_same(left: Any, right: Any) -> bool:
+    """Whether two nested values have equal contents. If in doubt, as for a NaN, they have not."""
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        are_dense = left.layout == right.layout == torch.strided
+        return are_dense and left.dtype == right.dtype and left.equal(right.to(left.device))
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        return list(left) == list(right) and all(are_same(left[key], right[key]) for key in left)
+    if isinstance(left, list | tuple | deque) and isinstance(right, list | tuple | deque):
+        return len(left) == len(right) and all(map(are_same, left, right))
+    if hasattr(left, "shape") or hasattr(right, "shape"):
+        if type(left) is not type(right):
+            return False
+        return left.shape == right.shape and bool((left == right).all())
+    return bool(left == right)
+
+
+def survives_saving(value: Any) -> bool:
+    """Whether `value` would come back from a checkpoint with exactly the same types in it."""
+    if type(value) is dict:
+        return all(survives_saving(key) and survives_saving(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(survives_saving(item) for item in value)
+    numpy = sys.modules.get("numpy")
+    if numpy and type(value) is numpy.ndarray:
+        return value.dtype.char in _SAVABLE_NUMPY_DTYPES
+    return value is None or type(value) in (torch.Tensor, bool, int, float, str)

@@ -27,7 +27,7 @@ import attrs
 import torch
 from torch import nn
 
-from fnhooks.engine import nested
+from fnhooks.engine import kinds
 from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
 from fnhooks.extras import namespaces, object_parts
 from fnhooks.extras.namespaces import Address, Notes, Origins, is_array, is_numeric
@@ -108,7 +108,7 @@ class NamespaceLoader:
         if not (self.fills_new_objects and self._is_new(live)):
             return False
         # A tensor may be a constant of the script's, so it stays only if it is right already.
-        return not is_numeric(live) or nested.are_same(live, saved)
+        return not is_numeric(live) or kinds.are_same(live, saved)
 
     def _is_new(self, value: Any) -> bool:
         if not _is_mutable(value) or self.origins.path_of(value):
@@ -316,12 +316,12 @@ def try_fill(live: Any, saved: Any) -> bool:
         live.data = saved
     elif is_array(live) and is_array(saved):
         if not (live.flags.writeable and live.shape == saved.shape and live.dtype == saved.dtype):
-            return nested.are_same(live, saved)
+            return kinds.are_same(live, saved)
         live[...] = saved
     elif isinstance(live, dict | set | list | deque | bytearray):
         return _try_refill(live, saved)
     else:  # It may be read-only, as a config is.
-        return nested.are_same(live, saved) or _try_refill(live, saved)
+        return kinds.are_same(live, saved) or _try_refill(live, saved)
     return True
 
 

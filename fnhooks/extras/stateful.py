@@ -24,7 +24,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from fnhooks.engine import nested
+from fnhooks.engine import kinds
 from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
 from fnhooks.extras import namespaces
 from fnhooks.extras.namespace_loading import NamespaceLoader, can_fill_tensor, try_fill
@@ -131,7 +131,7 @@ def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
     for name, extra in extras.items():
         if name in spaces:
             loader.load(name, extra, before[name])
-        elif nested.are_same(before[name], _state_that_a_pass_may_change(extra)):
+        elif kinds.are_same(before[name], _state_that_a_pass_may_change(extra)):
             continue
         elif isinstance(extra, nn.Module):
             extra.load_state_dict(before[name], strict=False)
@@ -154,7 +154,7 @@ def _state_that_a_pass_may_change(extra: Any) -> Any:
 
 def deep_copy(state: Any) -> Any:
     """Like `copy.deepcopy`, but it also copies tensors with an autograd graph, detached."""
-    tensors = (leaf for leaf in nested.leaves(state) if isinstance(leaf, torch.Tensor))
+    tensors = (leaf for leaf in kinds.leaves(state) if isinstance(leaf, torch.Tensor))
     memo = {id(tensor): tensor.detach().clone() for tensor in tensors}
     return copy.deepcopy(state, memo)
 

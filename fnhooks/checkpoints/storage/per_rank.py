@@ -25,7 +25,7 @@ from toolz import get_in
 
 from fnhooks.checkpoints.storage import files
 from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
-from fnhooks.engine import nested, ranks
+from fnhooks.engine import kinds, ranks
 from fnhooks.engine.messages import warn
 from fnhooks.extras.object_parts import KeyPath
 from fnhooks.wrappers import naming, parallel, tensors
@@ -64,11 +64,11 @@ def find_differences(
         part["own_weights"] = True
 
     values = [value for _, value in differences]
-    has_sharded = any(tensors.is_sharded(leaf) for leaf in nested.leaves(values))
-    if has_sharded or nested.estimate_bytes(values) * ranks.world().size > _MAX_INLINE_BYTES:
+    has_sharded = any(tensors.is_sharded(leaf) for leaf in kinds.leaves(values))
+    if has_sharded or kinds.estimate_bytes(values) * ranks.world().size > _MAX_INLINE_BYTES:
         # Copy the containers, since frozen parameters may yet be taken out of those in `content`.
         # `deepcopy` takes what is in its memo as copied already, so the tensors are shared.
-        not_copied = {id(leaf): leaf for leaf in nested.leaves(values)}
+        not_copied = {id(leaf): leaf for leaf in kinds.leaves(values)}
         content[files.RANK_VALUES] = copy.deepcopy(differences, not_copied)
         part["own_file"] = True
     elif differences:
