@@ -351,7 +351,7 @@ class Run(Generic[ModelT, OptimizerT]):
         self.shared: dict[type, Any] = {}  # See `Scope.shared`.
         self.feed: Feed | None = None
         self._pending_batch = _NO_BATCH  # It has been fetched, and its step is not yet counted.
-        self._steps = self.scope.shared(emitting.Steps)
+        self._emitted = self.scope.shared(emitting.Steps)
         self._resumption: Resumption | None = None
 
     @property
@@ -434,7 +434,8 @@ class Run(Generic[ModelT, OptimizerT]):
 
     def _needs_epoch_ends(self) -> bool:
         """Whether there is an `every_epoch`, which must know at a step that it ends an epoch."""
-        return Event.LATE_EPOCH_END in self.tree.named_events
+        atoms = [atom for gate in self.tree.gates() for atom in gate.atoms]
+        return any(Event.LATE_EPOCH_END in atom.named_events for atom in atoms)
 
     def _start(self) -> None:
         """Call the `on_start` callbacks and the hooks under `at_start`. It may stop at once."""
@@ -449,7 +450,7 @@ class Run(Generic[ModelT, OptimizerT]):
         hook_pass = self.run_hooks(Event.FRESH_START if is_fresh else Event.RESUMED_START)
         for callback in self.callbacks.after_at_start:
             callback()
-        self._after_hooks(self.origin.earlier_end or hook_pass.stop, hook_pass)
+        self._stop_or_go_on(self.origin.earlier_end or hook_pass.stop, hook_pass)
         if self.stopped and not is_fresh and not self._state.paused and ranks.is_main():
             remedy = (
                 "raise the limit" if self.limits.have_ended(self._state) else "pass reopen=True"
@@ -539,7 +540,7 @@ class Run(Generic[ModelT, OptimizerT]):
             self.phase = Phase.HOOKS
             self._state = self.limits.with_lengths(self._state, feed)
             self._validate_triggers()
-            self._after_hooks(None)
+            self._stop_or_go_on(None)
         if self._resumption:
             self._resumption.check_data_of_ended_run(feed)
         return self._batches(feed)
@@ -575,9 +576,9 @@ class Run(Generic[ModelT, OptimizerT]):
         hook_pass = None
         if boundary.epochs > self._state.epoch:  # The last step did not count this epoch.
             self._state = self._state.evolve(epoch=boundary.epochs, epoch_step=0)
-            if boundary.fires_hooks and self._needs_epoch_ends():
+            if boundary.fires_hooks and Event.LATE_EPOCH_END in self.tree.named_events:
                 hook_pass = self.run_hooks(Event.LATE_EPOCH_END)
-        self._after_hooks(hook_pass.stop if hook_pass else None, hook_pass, boundary)
+        self._stop_or_go_on(hook_pass.stop if hook_pass else None, hook_pass, boundary)
 
     # A step
 
@@ -617,24 +618,24 @@ class Run(Generic[ModelT, OptimizerT]):
 
     def _finish_step(self, result: Any) -> None:
         metrics = self._metrics_of_step(result)
-        self._steps.latest = metrics
+        self._emitted.latest = metrics
         self.phase = Phase.HOOKS  # It stays so if a hook raises, since the step is then half done.
         boundary = self._count_step(metrics)
         if self.callbacks.on_step:
             self._call_on_step(metrics)
         if self._state.step >= self.tree.due:
             hook_pass = self.run_hooks(STEP)
-            self._after_hooks(hook_pass.stop, hook_pass, boundary)
+            self._stop_or_go_on(hook_pass.stop, hook_pass, boundary)
         else:
-            self._after_hooks(None, None, boundary)
+            self._stop_or_go_on(None, None, boundary)
         self.clock.end_hooks()
 
     def _metrics_of_step(self, result: Any) -> Mapping[str, Any]:
         """What the step has returned and what it has emitted, frozen."""
-        step_values = self._steps.values
+        step_values = self._emitted.values
         if step_values is None:
             return {} if result is None else frozen_metrics(_as_metrics(result))
-        self._steps.values = None
+        self._emitted.values = None
         return step_values.merged_with(
             _as_metrics(result), self.feed.accumulate if self.feed else 1
         )
@@ -695,7 +696,7 @@ class Run(Generic[ModelT, OptimizerT]):
                 hook_pass.request_stop(stop)
         return hook_pass
 
-    def _after_hooks(
+    def _stop_or_go_on(
         self,
         requested: Stop | None,
         hook_pass: Pass | None = None,
@@ -761,7 +762,8 @@ class Run(Generic[ModelT, OptimizerT]):
             if error is None:
                 error = failure
             elif failure is not None and failure is not error:
-                error.add_note(f"fnhooks: closing failed too, with {failure!r}")
+                with contextlib.suppress(AttributeError):  # A frozen exception takes no note.
+                    error.add_note(f"fnhooks: closing failed too, with {failure!r}")
 
         open_scopes.set(tuple(scope for scope in open_scopes.get() if scope is not self.scope))
         self._forget_hooks_and_data()
@@ -787,7 +789,7 @@ class Run(Generic[ModelT, OptimizerT]):
         if self.phase == Phase.TRAINING:
             if self.feed and self._pending_batch is not _NO_BATCH:
                 self.feed.put_back(self._pending_batch)
-            self._after_hooks(Stop(paused=False, reason=LOOP_WAS_LEFT))
+            self._stop_or_go_on(Stop(paused=False, reason=LOOP_WAS_LEFT))
         if not self.stopped:  # A hook has raised, and the user has caught that.
             return
 

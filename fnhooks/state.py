@@ -31,7 +31,7 @@ from typing_extensions import TypeVar
 
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import FrozenDict, freeze, with_item
-from fnhooks.engine.kinds import has_state_dict, is_generator
+from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
 from fnhooks.engine.messages import describe
 
 ModelT = TypeVar("ModelT", covariant=True, default=Any)
@@ -269,8 +269,7 @@ class State(Generic[ModelT, OptimizerT]):
     def __attrs_post_init__(self) -> None:
         object.__setattr__(self, "model", _one_or_named(self.model))
         object.__setattr__(self, "optimizer", _one_or_named(self.optimizer))
-        model_is_an_optimizer = hasattr(self.model, "param_groups")
-        if model_is_an_optimizer and isinstance(self.optimizer, nn.Module | None):
+        if is_optimizer(self.model) and isinstance(self.optimizer, nn.Module | None):
             raise TypeError("State takes the model first and then the optimizer; these are swapped")
 
     @property

@@ -115,7 +115,7 @@ def test_the_example_resumes_exactly(name, steps):
     check_resume(checked(name), steps=steps)
 
 
-@pytest.mark.filterwarnings("ignore:fnhooks.*was skipped")
+@pytest.mark.filterwarnings("ignore:fnhooks.*skipped")
 def test_the_healed_run_ends_near_the_clean_one_and_the_unprotected_one_does_not():
     import self_healing
 

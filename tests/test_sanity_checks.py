@@ -206,10 +206,10 @@ def test_check_hook_does_not_pass_what_never_ran():
         lambda text: fh.State(paused=text),
     ],
 )
-def test_text_for_a_flag_is_reported(build):
-    with pytest.raises(TypeError, match="must be True or False, got the text 'False'"):
-        build("False")
-    one_warning("counts as True", lambda: build("true"))
+def test_text_for_a_flag_is_refused(build):
+    for text in ("False", "true"):
+        with pytest.raises(TypeError, match="must be True or False"):
+            build(text)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,9 @@ def armed(timeout: tuple[float, bool] | None) -> Iterator[None]:
         yield
     finally:
         if entry in _timeouts:  # In a forked child, the list has been cleared.
+            _timeouts.reverse()  # Of equal ones, the innermost goes.
             _timeouts.remove(entry)
+            _timeouts.reverse()
             _restart_timer()
 
 

@@ -294,8 +294,9 @@ class Scope:
 
         def guarded(*args: Any) -> Any:
             call = function
-            for wrap in run.callbacks.callback_wrappers:
-                call = wrap(name, call)
+            if self._hook is not None:
+                for wrap in run.callbacks.callback_wrappers:
+                    call = wrap(name, call)
             try:
                 result = call(*args)
                 if result is None or check_result is None:

@@ -165,7 +165,7 @@ class Gate:
         self.trigger = trigger
         self.children = children
         self.place = place
-        self.due: float = 0  # No hook in it can run before this step.
+        self.due: float = 0  # No hook in it can run before this step. Each visit sets it.
         self.atoms = [] if trigger is None else list(trigger.atoms())
 
         # For each atom that remembers something, its key in `state.memory`. A run numbers them.
@@ -233,7 +233,10 @@ class Gate:
             hook_pass.timed.append((self, elapsed))
 
     def _check(self, trigger: Trigger, hook_pass: Pass, awake: bool) -> tuple[bool, bool]:
-        """Whether to go on to the children, and whether they are awake then."""
+        """Whether to go on to the children, and whether they are awake then.
+
+        After a step, it also notes when the trigger is next due.
+        """
         now = Now(hook_pass.state, hook_pass.step, hook_pass.event, hook_pass, self)
         try:
             if not awake and trigger.wakes(now):

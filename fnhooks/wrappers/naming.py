@@ -82,11 +82,6 @@ def _live_state_dict(model: nn.Module) -> Mapping[str, Any]:
     return nn.Module.state_dict(model, keep_vars=True)
 
 
-def legacy_names(model: nn.Module) -> dict[str, str]:
-    """Map the names that earlier releases stored, which came from the paths, to today's names."""
-    return {plain_name(model, path): name for path, name in plain_names_by_path(model).items()}
-
-
 def named_parameters(model: nn.Module, **options: Any) -> list[tuple[str, Any]]:
     """`model.named_parameters(**options)`, with plain names."""
     return _with_plain_names(model, list(model.named_parameters(**options)))

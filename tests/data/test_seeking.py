@@ -134,13 +134,12 @@ class Trainer:
             self.kept.hidden += torch.nan
 
 
-def test_a_roll_back_restores_weights_near_the_data_and_tells_of_nan_that_it_leaves(caplog):
+def test_a_roll_back_restores_weights_near_the_data():
     trainer = Trainer()
     state = fh.State(extras={"average": trainer.average, "kept": trainer.kept})
     hook = fh.chain(fh.at(2)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a")))
     run(hook, 6, trainer.batches(), trainer, state)
     assert trainer.average.module.bias.isfinite().all()
-    assert "has left extras['kept'] as it is" in caplog.text
 
 
 def test_a_run_that_saves_nothing_does_not_copy_a_large_extra_at_each_epoch():

@@ -1,9 +1,11 @@
 """Laws of one pass over the tree, and of the stop that follows it."""
 
+import dataclasses
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Clock, fired, noting, run
+from support import Clock, NoLength, fired, noting, run
 
 import fnhooks as fh
 
@@ -57,3 +59,38 @@ def test_a_count_that_crosses_a_long_gap_fires_just_if_it_reaches_a_member(gap, 
 def test_a_tuple_of_another_length_is_refused_by_its_field(fields):
     with pytest.raises(TypeError, match=f"{next(iter(fields))}.* must be a"):
         fh.State(**fields)
+
+
+def test_a_negated_epoch_trigger_knows_the_ends_of_data_without_a_length():
+    assert fired(~fh.every_epoch(), 6, data=NoLength("abc")) == [1, 2, 4, 5]
+
+
+def test_a_frozen_exception_rises_and_everything_is_closed():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def step(state, batch):
+        raise Frozen
+
+    with pytest.raises(Frozen):
+        run(fh.chain(), 1, step=step)
+    assert fh.Scope.current() is None
+
+
+@given(st.integers(2, 5))
+def test_a_trigger_that_observes_sees_every_step_under_one_that_skips_some(period):
+    losses = [1.0, 1.1] * 20 + [1e6] * period
+    seen = []
+    hook = fh.every(1)(fh.between(41)(fh.on_spike()(noting(seen))))
+    run(hook, len(losses), losses, lambda state, loss: loss)
+    assert seen == [41]
+
+
+def test_a_hook_with_a_key_that_a_managed_one_yields_claims_that_key():
+    @fh.managed
+    def outer(scope):
+        yield fh.declare(lambda state, step: (state, False), key="k")
+
+    with pytest.raises(ValueError, match="both use 'k'"):
+        run(fh.chain(outer, fh.declare(lambda state, step: (state, False), key="k")), 1)

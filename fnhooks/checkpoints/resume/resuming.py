@@ -73,7 +73,6 @@ class Resumption:
         # An unbroken run would not have fired `at_start` here, so its draws must not count.
         run.callbacks.after_at_start.append(self._restore_rng)
         self._note_settings_after_once_reached()
-        run.saves = bool(self.scope.shared(RunFolders).saved_to())
         if not (self.sources or self.scope.shared(RunFolders).saved_to()):
             return
         finiteness.note_finite_buffers(run.notes, run.state)
