@@ -147,8 +147,8 @@ def fit(
         retune: On a resume, let the script's optimizer and scheduler settings win over the
             checkpoint's. Moments are kept, and the rate is the one that the script would have
             reached by now.
-        skip_by_index: On a resume, let a loader with workers skip the finished batches without
-            loading them. That is exact unless the dataset draws random numbers.
+        skip_by_index: On a resume, skip a loader's finished batches even if loading them has
+            changed something in its dataset that no checkpoint holds, such as a cache.
         clock: Replaces `time.perf_counter`, for tests.
 
     Returns:
@@ -516,7 +516,8 @@ class Run(Generic[ModelT, OptimizerT]):
             look_ahead=self._needs_epoch_ends(),
             may_leave=not self._in_fit,
             may_be_interrupted=bool(self.callbacks.on_data_error),
-            is_saved=self.saves,
+            is_saved=self.saves or bool(self.origin.sources),
+            earlier=self.bookmark,
         )
         self.feed = feed
         self.callbacks.exits.append(lambda *error: feed.close())

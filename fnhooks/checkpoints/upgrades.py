@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from fnhooks.state import State
 
-FORMAT = 2  # The version that is written, and the newest that is read.
+FORMAT = 3  # The version that is written, and the newest that is read.
 
 
 def upgrade(saved: dict[str, Any]) -> None:

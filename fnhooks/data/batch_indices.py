@@ -12,55 +12,63 @@ With a `rank_offset`, the order that a `DistributedSampler` shares out begins so
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from torch.utils.data import BatchSampler
 
-
-@contextlib.contextmanager
-def standing_in(loader: Any) -> Iterator[BatchIndices]:
-    """Iterators that the loader makes inside the block read their indices from the stand-in."""
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    stand_in = BatchIndices(getattr(loader, name))
-    vars(loader)[name] = stand_in  # A `DataLoader` refuses a plain assignment.
-    try:
-        yield stand_in
-    finally:
-        vars(loader)[name] = stand_in.sampler
-        stand_in.clear_settings()  # The iterator of persistent workers keeps it for later passes.
+from fnhooks.data.journal import Journal
 
 
 class BatchIndices:
-    """A stand-in for a batch sampler. Its settings apply to each pass that begins afterwards."""
+    """A stand-in for a batch sampler, for one pass."""
 
-    def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
-        self.clear_settings()
-
-    def clear_settings(self) -> None:
+    def __init__(self, original: Any) -> None:
+        self.original = original
         self.skipped = range(0)  # The numbers of the batches to leave out.
         self.batch_offset = 0
         self.rank_offset = 0
+        self.journal: Journal | None = None  # Of what the sampler draws.
+        # Is given the number and the indices of each batch after the skipped ones.
+        self.after_skipping: Callable[[int, Any], Any] | None = None
+        self._number = 0  # Of the next batch.
 
-    def __iter__(self) -> Iterator[Any]:
-        # This is no generator function, so that the sampler draws its numbers when it would alone.
-        batches = self.sampler
+    def __iter__(self) -> Self:
+        # A loader with workers calls this twice, and the sampler may draw each time.
+        batches = self.original
         if self.batch_offset or self.rank_offset:
-            batches = _offset_batches(self.sampler, self.batch_offset, self.rank_offset)
-        self.current = iter(batches)  # Advancing this skips a batch, if there are no workers.
-        skipped = self.skipped
-        return (batch for number, batch in enumerate(self.current) if number not in skipped)
+            batches = _offset_batches(self.original, self.batch_offset, self.rank_offset)
+        self._batches = iter(batches)
+        return self
+
+    def __next__(self) -> Any:
+        self.skip()
+        number = self._number
+        indices = self._draw()
+        if self.after_skipping and number >= self.skipped.stop:
+            return self.after_skipping(number, indices)
+        return indices
+
+    def skip(self) -> None:
+        """Pass over the skipped batches, if they come next."""
+        while self._number in self.skipped:
+            self._draw()
+
+    def _draw(self) -> Any:
+        self._number += 1
+        if self.journal is None:
+            return next(self._batches)
+        return self.journal.fetch(self._batches.__next__)
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self.original)
 
     def __getattr__(self, name: str) -> Any:
-        # `self.sampler` would recurse in a copy that has no attributes yet.
-        return getattr(vars(self).get("sampler"), name)
+        if name in ("original", "state_dict", "load_state_dict", "update_state_dict"):
+            raise AttributeError(name)  # torchdata would take the sampler's state for the pass's.
+        return getattr(self.original, name)
 
 
 def _offset_batches(

@@ -20,48 +20,71 @@ import copy
 import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fnhooks.data import epochs, fingerprints, loaders
-from fnhooks.data.discovery import DataParts
+from fnhooks.data import fingerprints, loaders
+from fnhooks.data.attributes import Attributes
+from fnhooks.data.discovery import NO_STATE, DataParts
+from fnhooks.data.epochs import Epochs
 from fnhooks.data.positions import EpochStart, Position, Prefetch, RngStates, Sharding
-from fnhooks.data.sampler_state import SamplerWatch
-from fnhooks.engine import kinds
 from fnhooks.state import State
 from fnhooks.wrappers import rng, workers
+
+if TYPE_CHECKING:  # These are loaded only for data that needs them.
+    from fnhooks.data.batch_indices import BatchIndices
+    from fnhooks.data.journal import Journal
+    from fnhooks.data.worker_states import WorkerLink
 
 END: Any = object()  # What a fetch gives at the end of a pass. None may be a batch.
 
 # More generators than this are too slow to capture at each step. A replay brings them back.
 _MAX_GENERATORS_PER_STEP = 16
-# A fingerprint takes up to 0.2 ms, so after the first batches of a pass, only some get one.
-_ALL_FINGERPRINTED_UNTIL = 256
-_FINGERPRINT_PERIOD = 8
-_FINGERPRINTS_KEPT = 4  # From a small shuffle buffer, one batch may well be the same by chance.
-_NO_STATE = State()
 
 
 class Cursor:
-    """The iterator over the data, and the record of how it got where it is."""
+    """The iterator over the data, and the record of how it got where it is.
+
+    Args:
+        data: Any iterable.
+        state: That of the run, whose extras the data may use.
+        epoch: The one to begin with.
+        is_saved: Whether a checkpoint is going to hold a position.
+        earlier: What has watched the data's attributes in an earlier call of `fit`.
+    """
 
     def __init__(
-        self, data: Iterable[Any], state: State = _NO_STATE, epoch: int = 0, is_saved: bool = True
+        self,
+        data: Iterable[Any],
+        state: State = NO_STATE,
+        epoch: int = 0,
+        is_saved: bool = True,
+        earlier: Attributes | None = None,
     ) -> None:
-        """Without `is_saved`, no checkpoint is going to hold a position, so none is checked."""
         self.data: Any = data
         self.length = loaders.length(data)
-        self.is_stateful = loaders.is_stateful(data)
-        self.data_parts = DataParts(data, _NO_STATE if self.is_stateful else state, is_saved)
-        self.sampler_watch = SamplerWatch(self.data_parts.parts)
+        self._is_saved = is_saved
+
+        # A resume gets back to a batch in one of three ways: it loads the `state_dict` of
+        # `state_holder`, it skips the indices of `indexed`, or it replays the batches.
+        self.state_holder = loaders.state_holder(data)
+        self.data_parts = DataParts(
+            data, state if self.state_holder is None else NO_STATE, is_saved
+        )
+        if any(map(workers.is_hf_shuffle_buffer, self.data_parts.parts)):
+            self.state_holder = None  # Its state would lack the samples in that buffer.
+        self.indexed = loaders.indexed_loader(data) if self.state_holder is None else None
+        has_short_cut = self.state_holder is not None or self.indexed is not None
+        self.is_replayed = not has_short_cut and not loaders.is_in_memory(data)
         # Whether a fetch within a pass is sure to leave every generator as it is.
         self.fetch_keeps_rng = loaders.fetch_keeps_rng(data) and not self.data_parts.generators
-        is_replayed_by_loading = not (
-            loaders.is_in_memory(data) or self.is_stateful or loaders.can_skip_by_index(data, False)
-        )
-        self._is_saved = is_saved
-        self._fingerprints_batches = is_saved and is_replayed_by_loading
+        self.can_fetch_again = self.fetch_keeps_rng or self.is_replayed  # With no more notes.
+
+        self.epochs = Epochs(self.data_parts)
+        self.attributes = Attributes(self.data_parts.holders(), of_data=True, earlier=earlier)
+        self.split = self.data_parts.split() if is_saved else {}
+        self.links = [self._link(loader) for loader in self.data_parts.loaders]
 
         self.epoch = epoch
         self.batches_taken = 0  # In this epoch.
@@ -69,17 +92,47 @@ class Cursor:
         self.last_epoch_length = 0
         self.passes_begun = 0  # By this cursor, which may have started at any epoch.
         self.iterator: Iterator[Any] | None = None  # None between two passes.
-        self.epoch_start: EpochStart | None = None  # How the latest pass began.
-        self.recent_batches: dict[int, fingerprints.Fingerprint] = {}  # See `Position`.
+        self.first_batch: int | None = None  # The checksum of the latest pass's.
         self.prefetched: list[Any] = []  # Fetched but not taken. The last item may be END.
         self.prefetch: Prefetch | None = None  # How things stood before those were fetched.
 
+        # Where a replay would begin, and the passes since.
+        self.epoch_start: EpochStart | None = None
+        self.fetches_by_pass: list[int] = []
+        self.journals: list[Journal] = []
+        self.later_starts: list[Any] = []
+        self._journal: Journal | None = None  # That of this pass, if it watches whole fetches.
+        # From one pass to the next. Of one in an attribute, the first pass will tell.
+        in_attributes = set(map(id, self.attributes.iterators()))
+        self._keeps_an_iterator = self.state_holder is None and any(
+            id(iterator) not in in_attributes for iterator in self.data_parts.iterators()
+        )
+        self._has_new_iterator = False  # Which may turn out to be kept.
+        self._carried_at_pass_start = self.attributes.carried()
+        self._unsaved_at_pass_start: dict[Any, Any] = {}
+
         # The rest serves a resume; see `seeking.py`.
         self.target: Position | None = None  # Where to go before giving another batch.
-        # `begin_pass` calls `set_epoch` inside this block once, to see what that call remakes.
-        self.around_set_epoch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self.journals_to_replay: list[Any] = []
+        self.indices: BatchIndices | None = None  # The stand-in for the next pass.
+        self.set_epoch_in_wrappers = True
         # Whether the data has just loaded a `state_dict` that was saved between two passes.
         self.loaded_between_passes = False
+
+    def _link(self, loader: Any) -> WorkerLink | None:
+        """The link to the loader's workers, if a resume or `set_epoch` needs one."""
+        if not loader.num_workers or loaders.loads_without_rng(loader):
+            return None
+        may_skip = self._is_saved and loader is self.indexed and getattr(loader, "in_order", True)
+        needs_reports = may_skip or self._counts_batches_of(loader)
+        if not (loader.persistent_workers or needs_reports):
+            return None
+        from fnhooks.data.worker_states import WorkerLink
+
+        return WorkerLink(loader)
+
+    def _counts_batches_of(self, loader: Any) -> bool:
+        return loader is self.state_holder and workers.is_of_torchdata(loader)
 
     # Taking batches.
 
@@ -94,26 +147,14 @@ class Cursor:
             self.end_pass()
         else:
             self.batches_taken += 1
-            if self._fingerprints_batches:
-                self._note_recent_batch(batch)
         return batch
-
-    def _note_recent_batch(self, batch: Any) -> None:
-        """Take the fingerprint now, since the training step may change its batch."""
-        number = self.batches_taken
-        is_due = number <= _ALL_FINGERPRINTED_UNTIL or number % _FINGERPRINT_PERIOD == 0
-        if is_due:
-            self.recent_batches[number] = fingerprints.with_attributes(batch)
-            later_numbers = self.recent_batches.keys() - {1}  # The first is always kept.
-            if len(later_numbers) > _FINGERPRINTS_KEPT:
-                del self.recent_batches[min(later_numbers)]
 
     def peek(self) -> bool:
         """Whether the pass is over. If not, the batch that showed it waits for `take`."""
         if not self.prefetched:
             assert self.iterator is not None
-            self.prefetch = Prefetch() if self.fetch_keeps_rng else self.before_next_batch()
-            self.prefetched.append(next(self.iterator, END))
+            self.prefetch = Prefetch() if self.can_fetch_again else self.before_next_batch()
+            self.prefetched.append(self.fetch())
         is_over = self.prefetched[0] is END
         if is_over:
             self.end_pass()
@@ -123,58 +164,138 @@ class Cursor:
         """Get a batch or END from the data itself, without counting it. It may begin a pass."""
         if self.iterator is None:
             return self._fetch_first()
-        return next(self.iterator, END)
+        if self._journal is None:
+            batch = next(self.iterator, END)
+        else:
+            batch = self._journal.fetch(functools.partial(next, self.iterator, END))
+        self.fetches_by_pass[-1] += 1
+        if self.links and batch is not END:
+            self._count_batch()
+        return batch
+
+    def _count_batch(self) -> None:
+        link = self.links[0]
+        if link is not None and self._counts_batches_of(link.loader):
+            link.count_batch()
+
+    # Beginning and ending a pass.
 
     def _fetch_first(self) -> Any:
         may_retry = self.loaded_between_passes
         self.loaded_between_passes = False
         threads_before = set(threading.enumerate())
-        batch = next(self.begin_pass(), END)
+        batch = self.begin_pass(fetch=True)
         if batch is END and may_retry and self.epoch_start:
             # A state that was taken after a pass gives the empty rest of that pass first.
             self.data_parts.restore_rng(self.epoch_start.rng_states)
-            batch = next(self.begin_pass(), END)
+            batch = self.begin_pass(fetch=True)
 
         new_threads = set(threading.enumerate()) - threads_before
         if not all(workers.is_dataloader_thread(thread) for thread in new_threads):
             self.data_parts.has_threads = True
-        if self.length != 1 and not self.data_parts.uses_model:
-            # A resume in the middle of this epoch compares the first batch, to notice data that
-            # has changed. An epoch of one batch has no middle, and the model will have changed.
-            self._note_first_batch(batch)
-        if self.passes_begun == 2 and self.epoch and self.data_parts.loaders:
-            epochs.warn_if_epoch_is_stuck(self.data, self.data_parts)
+        if self.data_parts.has_threads:  # A thread draws at any time, and not within a fetch.
+            self._journal = None
+        # A resume in the middle of this epoch compares the first batch, to notice data that has
+        # changed. An epoch of one batch has no middle, and the model will have changed.
+        is_compared = self.length != 1 and not self.data_parts.uses_model
+        self.first_batch = fingerprints.of_batch(batch) if is_compared else None
+        if self.links and batch is not END:
+            self._count_batch()
         return batch
 
-    def _note_first_batch(self, batch: Any) -> None:
-        fingerprint = fingerprints.of_batch(batch)
-        self.epoch_start = attrs.evolve(self.epoch_start or EpochStart(), first_batch=fingerprint)
-        # The objects in a list are used again in each epoch, and the step may well change them.
-        if fingerprints.has_unread_leaves(fingerprint) and not loaders.is_in_memory(self.data):
-            self.recent_batches[1] = fingerprints.with_attributes(batch)
-
-    def _extras_for_replay(self) -> dict[str, Any]:
-        if self.length == 1 or not self.data_parts.extras:  # One batch is never replayed.
-            return {}
-        return self.data_parts.extras.copy(include_large=self._is_saved)
-
-    def begin_pass(self, set_epoch_in_wrappers: bool = True) -> Iterator[Any]:
-        """Record how things stand, call `set_epoch`, and make the pass's iterator."""
-        if not loaders.is_in_memory(self.data):
-            self.epoch_start = EpochStart(
-                rng_states=self.data_parts.capture_rng(global_states=rng.capture()),
-                workers_started=self._workers_started(),
-                set_epoch_in_wrappers=set_epoch_in_wrappers,
-                sampler_state=self.sampler_watch.capture(),
-                extras=self._extras_for_replay(),
-            )
-            with self.around_set_epoch:
-                epochs.set_epoch(self.data, self.data_parts, self.epoch, set_epoch_in_wrappers)
-            self.around_set_epoch = contextlib.nullcontext()
-        iterator: Iterator[Any] = iter(self.data)
-        self.iterator = iterator
+    def begin_pass(self, fetch: bool) -> Any:
+        """Note how things stand, call `set_epoch` and `iter`, and perhaps fetch the first batch."""
         self.passes_begun += 1
-        return iterator
+        if loaders.is_in_memory(self.data):
+            self.fetches_by_pass = [1]
+            self.iterator = iter(self.data)
+            return next(self.iterator, END) if fetch else None
+
+        start = self._start_here()
+        carries_more = self._carries_more()
+        self._carried_at_pass_start = self.attributes.carried()
+        self._unsaved_at_pass_start = self.attributes.unsaved()
+        iterators_before = self.attributes.iterators()
+        journal = self._new_journal()
+        self._journal = journal if self.is_replayed else None
+        begin = functools.partial(self._iterate, journal, fetch)
+        batch = begin() if self._journal is None else self._journal.fetch(begin)
+
+        self._note_iterators(iterators_before)
+        if self.epoch_start is None or not (carries_more or self._keeps_an_iterator):
+            at_pass_start = [link.at_pass_start if link else None for link in self.links]
+            self.epoch_start = attrs.evolve(start, workers=at_pass_start)
+            self.fetches_by_pass = []
+            self.journals = []
+            self.later_starts = []
+        elif not self.is_replayed:
+            self.later_starts.append(start.rng_states.global_states)
+        self.fetches_by_pass.append(1)
+        if journal is not None:
+            journal.limit = max(1, journal.limit - sum(map(len, self.journals)))
+            self.journals.append(journal)
+        return batch
+
+    def _start_here(self) -> EpochStart:
+        extras = self.data_parts.extras
+        is_never_replayed = self.length == 1 and self.passes_begun > 1
+        return EpochStart(
+            rng_states=self.data_parts.capture_rng(global_states=rng.capture()),
+            workers_started=self._workers_started(),
+            had_unused_iterator=any(map(workers.has_unused_iterator, self.data_parts.loaders)),
+            set_epoch_in_wrappers=self.set_epoch_in_wrappers,
+            extras=extras.copy(self._is_saved) if extras and not is_never_replayed else {},
+            attributes=self.attributes.changed(),
+            epoch_offset=self.epochs.offset(self.epoch),
+        )
+
+    def _new_journal(self) -> Journal | None:
+        """A journal of whole fetches, or of the draws of a sampler that is not torch's own."""
+        has_own_order = self.indexed is not None and not loaders.has_stock_order(self.indexed)
+        if not (self.is_replayed or has_own_order):
+            return None
+        from fnhooks.data.journal import Journal
+
+        generators = self.data_parts.generators
+        own = {} if len(generators) > _MAX_GENERATORS_PER_STEP else dict(enumerate(generators))
+        stored = self.journals_to_replay.pop(0) if self.journals_to_replay else None
+        return Journal(own, self._is_saved, stored)
+
+    def _iterate(self, journal: Journal | None, fetch: bool) -> Any:
+        self.epochs.set(self.epoch, self.set_epoch_in_wrappers)
+        indices, self.indices = self.indices, None
+        if self.indexed is not None and journal is not None:
+            from fnhooks.data.batch_indices import BatchIndices
+
+            if indices is None:
+                indices = BatchIndices(workers.index_sampler(self.indexed))
+            indices.journal = journal
+        # A wrapper may begin its loader's pass only at the first fetch, so that is in the block.
+        with contextlib.ExitStack() as stack:
+            if indices is not None:
+                stack.enter_context(workers.with_index_sampler(self.data_parts.loaders[0], indices))
+            for link in filter(None, self.links):
+                stack.enter_context(
+                    link.beginning_pass(self.epoch + self.epochs.offset(self.epoch))
+                )
+            self.iterator = iter(self.data)
+            return next(self.iterator, END) if fetch else None
+
+    def _note_iterators(self, before: list[Any]) -> None:
+        """After a pass has begun: does the data hold an iterator that it held before?"""
+        if self.state_holder is not None:
+            return
+        after = self.attributes.iterators()
+        is_kept = not set(map(id, before)).isdisjoint(map(id, after))
+        self._keeps_an_iterator |= is_kept
+        self._has_new_iterator = len(after) > len(before)
+
+    def _carries_more(self) -> bool:
+        """Whether the data takes something into its next pass that no checkpoint can hold."""
+        if self.state_holder is not None:
+            return False
+        in_workers = any(link.carries_more() for link in filter(None, self.links))
+        return in_workers or self.attributes.carried() != self._carried_at_pass_start
 
     def end_pass(self) -> None:
         """Leave the pass. One that gave no batch does not count as an epoch."""
@@ -183,8 +304,10 @@ class Cursor:
         self.last_epoch_length = self.batches_taken
         self.batches_taken = 0
         self.batch_offset = 0
-        self.recent_batches = {}
         self._drop_iterator()
+        for link in filter(None, self.links):
+            link.end_pass()
+        self.epochs.accept(self.epochs.offset(self.epoch))  # A part may count its passes itself.
 
     def _drop_iterator(self) -> None:
         self.iterator = None
@@ -200,13 +323,14 @@ class Cursor:
         return Prefetch(
             rng_states=self._capture_rng_quickly(global_states=rng.capture()),
             loader_state=copy.deepcopy(self._loader_state()),
+            workers=self._worker_states() if self.state_holder is not None else None,
         )
 
     def put_back(self, batches: list[Any], before: Prefetch | None) -> None:
         """Undo the taking of these batches.
 
-        `before` is what `before_next_batch` gave before they were taken. Without it, the position
-        holds the batches themselves, if a second fetch might give others.
+        `before` is what `before_next_batch` gave before they were taken. It is None if a second
+        fetch needs nothing of the kind, or if the journal has that.
         """
         ended_the_pass = self.batches_taken == 0
         if ended_the_pass:
@@ -217,15 +341,8 @@ class Cursor:
         self.batches_taken -= len(batches)
         self.prefetched[:0] = batches
         if before is None:
-            before = self._prefetch_holding(batches)
+            before = Prefetch()
         self.prefetch = attrs.evolve(before, count=len(self.prefetched))
-
-    def _prefetch_holding(self, batches: list[Any]) -> Prefetch:
-        rng_states = RngStates()
-        if self.epoch_start and self.batches_taken == 0:  # Fetching them again begins the pass.
-            rng_states = self.epoch_start.rng_states
-        keep_batches = kinds.survives_saving(batches) and not self.fetch_keeps_rng
-        return Prefetch(rng_states=rng_states, batches=batches if keep_batches else [])
 
     # The position.
 
@@ -236,25 +353,87 @@ class Cursor:
         if not quick:
             self.data_parts.search_again()
         is_in_a_pass = bool(self.batches_taken or self.prefetched)
-        rank_offset = 0
-        if self.epoch_start and self.batches_taken:
-            rank_offset = self.epoch_start.rank_offset
-        return Position(
+        needs_start = is_in_a_pass or not self._can_resume_between_passes()
+        epoch_start = self.epoch_start if needs_start else None
+        passes = self.fetches_by_pass if epoch_start else []
+        before_prefetch = self.prefetch or Prefetch(loader_state=self._loader_state())
+        position = Position(
             epoch=self.epoch,
             batches_taken=self.batches_taken,
             batch_offset=self.batch_offset,
-            rank_offset=rank_offset,
+            rank_offset=epoch_start.rank_offset if epoch_start and self.batches_taken else 0,
             sharding=self.sharding,
             length=self.length,
             batch_sizes=self.batch_sizes(),
+            split=self.split,
+            first_batch=self.first_batch if self.batches_taken else None,
             workers_started=self._workers_started(),
-            sampler_state={} if is_in_a_pass else self.sampler_watch.capture(),
+            workers=before_prefetch.workers or self._worker_states(),
             rng_states=self._capture_rng_quickly() if quick else self.data_parts.capture_rng(),
-            loader_state=self.prefetch.loader_state if self.prefetch else self._loader_state(),
-            epoch_start=self.epoch_start if is_in_a_pass else None,
-            recent_batches=dict(self.recent_batches),
+            loader_state=before_prefetch.loader_state,
+            dataset_has_ended=not self.prefetch and workers.has_met_the_end(self.iterator),
+            epoch_start=epoch_start,
+            earlier_passes=passes[:-1] if is_in_a_pass else list(passes),
+            later_starts=list(self.later_starts) if epoch_start else [],
+            journals=list(self.journals) if epoch_start else [],
             prefetch=self.prefetch,
         )
+        # Within a pass, workers do the loading, so what the rest says stays true if they die.
+        return position if quick and is_in_a_pass else self._with_attributes(position)
+
+    def _with_attributes(self, position: Position) -> Position:
+        is_in_a_pass = bool(position.batches_taken or position.prefetch)
+        attributes = self.attributes.changed()
+        has_loaded_ahead = bool(attributes and self.prefetched and self.prefetched[0] is not END)
+        has_changed_more = self.attributes.unsaved() != self._unsaved_at_pass_start
+        reports = [report for one in position.workers if one for report in one.values()]
+        workers_are_whole = all(report.is_whole for report in reports)
+        return attrs.evolve(
+            position,
+            attributes=attributes,
+            epoch_offset=self.epochs.offset(position.epoch + is_in_a_pass),
+            can_skip=workers_are_whole and not (has_changed_more or has_loaded_ahead),
+        )
+
+    def stored_position(self, **fields: Any) -> dict[str, Any]:
+        """The position, with these fields of a `Position`, as the plain data that is saved."""
+        position = self.position()
+        if position.attributes is None and self.passes_begun:  # It is a quick one.
+            position = self._with_attributes(position)
+        return attrs.evolve(position, **fields).stored()
+
+    def _can_resume_between_passes(self) -> bool:
+        """Whether a resume can begin with the next pass, and need not replay the last."""
+        if self.state_holder is not None:
+            return True
+        if self._holds_what_cannot_be_set():
+            return False
+        return all(link.knows_states_between_passes() for link in filter(None, self.links))
+
+    def _holds_what_cannot_be_set(self) -> bool:
+        return self._keeps_an_iterator or self._has_new_iterator or self._carries_more()
+
+    def cannot_go_back(self) -> bool:
+        """Whether only new objects, and not these, could be taken to the position by a replay."""
+        start = self.epoch_start
+        if start is None or self.state_holder is not None or self.target:
+            return False
+        is_of_earlier_pass = len(self.fetches_by_pass) > 1
+        return is_of_earlier_pass or start.had_unused_iterator or self._holds_what_cannot_be_set()
+
+    def _worker_states(self) -> list[Any]:
+        """For each loader, its workers' states after the batches that were taken, if known."""
+        states: list[Any] = []
+        for link in self.links:
+            if link is None:
+                states.append(None)
+            elif not (self.batches_taken or self.prefetched):
+                states.append(link.latest() if link.loader.persistent_workers else None)
+            elif link.loader is self.indexed:
+                states.append(link.after_batches(self.batches_taken))
+            else:
+                states.append(link.after_counted_batches())
+        return states
 
     def set_target(self, target: Position) -> None:
         """Note where to go. Going there may be slow, so it is left to `seeking.seek`."""
@@ -262,8 +441,34 @@ class Cursor:
         self.epoch = target.epoch
         self.batches_taken = target.batches_taken
         self.batch_offset = target.batch_offset
-        self.recent_batches = dict(target.recent_batches)
         self._drop_iterator()
+
+    def go_on(self, target: Position) -> None:
+        """A seek has arrived at its target."""
+        self.target = None
+        self.first_batch = (
+            target.first_batch if target.first_batch is not None else self.first_batch
+        )
+        if self.epoch_start:
+            self.epoch_start = attrs.evolve(
+                self.epoch_start, batch_offset=target.batch_offset, rank_offset=target.rank_offset
+            )
+        if self.iterator is None and not target.earlier_passes:
+            self._carried_at_pass_start = self.attributes.carried()
+
+    def go_on_between_passes(self) -> None:
+        """Drop the target, since an earlier call of `fit` has left this very data there."""
+        self.target = None
+
+    def start_workers(self, loader: Any) -> None:
+        """Call `iter(loader)` for what that does to the loader, and take no batch."""
+        with contextlib.ExitStack() as stack:
+            for link in self.links:
+                if link is not None and link.loader is loader:
+                    states = link.unsent
+                    stack.callback(setattr, link, "unsent", states)
+                    stack.enter_context(link.beginning_pass(epoch=None))
+            iter(loader)
 
     def continue_without_seeking(self, used_iterator: Any, prefetched: Sequence[Any]) -> None:
         """Drop the target, since the data is an iterator that stands there already.
@@ -284,6 +489,7 @@ class Cursor:
         else:
             self.iterator = iter(self.data)
         self.passes_begun = 1
+        self.fetches_by_pass = [self.batches_taken]
         self.epoch_start = target.epoch_start
         self.prefetch = target.prefetch
         self.prefetched = list(prefetched)
@@ -295,8 +501,8 @@ class Cursor:
 
     def _loader_state(self) -> Any:
         # Before its first pass, asking torchdata's loader for its state draws random numbers.
-        if self.is_stateful and self.passes_begun:
-            return self.data.state_dict()
+        if self.state_holder is not None and self.passes_begun:
+            return self.state_holder.state_dict()
         return None
 
     # Facts about the data.

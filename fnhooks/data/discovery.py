@@ -15,7 +15,9 @@ the model. Nothing is stored by its order or its paths.
 
 from __future__ import annotations
 
+import inspect
 import threading
+import zlib
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from types import FunctionType, GeneratorType
@@ -24,27 +26,42 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from toolz import unique, valmap
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from fnhooks.data import loaders
-from fnhooks.data.object_graph import OPAQUE_TYPES, ObjectGraph, attributes_of, is_dead_proxy
+from fnhooks.data.attributes import is_iterator
+from fnhooks.data.object_graph import (
+    OPAQUE_TYPES,
+    ObjectGraph,
+    attributes_of,
+    is_dead_proxy,
+    is_user_class,
+)
 from fnhooks.data.positions import RngStates
-from fnhooks.engine.kinds import by_name, is_generator
+from fnhooks.engine.kinds import by_name, has_state_dict, is_generator
 from fnhooks.state import State
-from fnhooks.wrappers import rng
+from fnhooks.wrappers import rng, workers
 
 if TYPE_CHECKING:
     from fnhooks.data.used_extras import UsedExtras
 
 _STOCK_ATTRIBUTES = ("base_dataloader", "batch_sampler", "sampler", "dataset")
+NO_STATE = State()
 _STOCK_LIST_ATTRIBUTES = ("loaders", "datasets")
 
 
 class DataParts:
     """What one piece of data is made of, with the means to save and restore its generators."""
 
-    def __init__(self, data: Any, state: State, is_saved: bool = False) -> None:
-        self._data = data
+    def __init__(self, data: Any, state: State = NO_STATE, is_saved: bool = False) -> None:
+        self.data = data
         is_in_memory = loaders.is_in_memory(data)
         searched = () if is_in_memory else data
         graph = ObjectGraph(skip_iterators=False)
@@ -52,7 +69,7 @@ class DataParts:
         self.stock_parts = result.stock_parts
         self.other_parts = result.other_parts
         self.parts = result.stock_parts + result.other_parts
-        self.loaders: list[Any] = [part for part in self.parts if isinstance(part, DataLoader)]
+        self.loaders: list[Any] = [part for part in self.parts if workers.is_loader(part)]
         self.has_workers = any(loader.num_workers > 0 for loader in self.loaders)
         # Whether a thread of the data may draw at any time, so that its draws must not be undone.
         self.has_threads = any(_is_thread_or_queue(value) for value in graph.neighbours())
@@ -61,6 +78,8 @@ class DataParts:
 
         model_ids = {id(model) for model in by_name(state.model).values()}
         reached = _walk_deep(searched, graph, skipped_ids=model_ids)
+        self._graph = graph
+        self._saved_elsewhere = [*by_name(state.model).values(), *state.extras.values()]
         self._used = graph.neighbours()  # Held, so that no other object is given one of their ids.
         # A checkpoint need not hold the generators inside an iterator, since a replay brings them
         # back. An evaluation puts them back, unless a thread may draw from them at any time.
@@ -82,10 +101,41 @@ class DataParts:
         used = [value for value in self._used if not _is_moved_by_training(value)]
         return {id(value) for value in (*self.parts, *used)}
 
+    def holders(self) -> dict[str, Any]:
+        """By path, the parts and transforms whose attributes a checkpoint holds."""
+        saved_ids = set(map(id, self._saved_elsewhere))
+        for module in self._saved_elsewhere:
+            if isinstance(module, nn.Module):
+                saved_ids.update(map(id, module.modules()))
+        searched = () if loaders.is_in_memory(self.data) else self.data
+        found = self._graph.walk(
+            searched, lambda one: _may_lead_to_generator(one) and id(one) not in saved_ids
+        )
+        if isinstance(self.data, loaders.Stream):  # It saves what it holds by itself.
+            return {}
+        return {path: value for path, value in found.items() if _has_own_attributes(value)}
+
+    def iterators(self) -> list[Any]:
+        """The iterators that the data holds or uses."""
+        # Persistent workers' iterator begins anew at each pass, and is no such one.
+        own_ids = {id(self.data), *(id(workers.iterator_of(loader)) for loader in self.loaders)}
+        return [value for value in self._used if is_iterator(value) and id(value) not in own_ids]
+
+    def variables(self) -> list[Any]:
+        """The values of the globals and closures that the user's code in the data names."""
+        return self._graph.variables()
+
+    def split(self) -> dict[str, int]:
+        """A checksum of the indices by which the data is cut from a larger set, by their counts."""
+        cuts = [part for part in self.parts if isinstance(part, Subset | SubsetRandomSampler)]
+        all_indices = [cut.indices for cut in cuts]
+        listed = [one.tolist() if hasattr(one, "tolist") else one for one in all_indices]
+        return {repr(list(map(len, listed))): zlib.crc32(repr(listed).encode())}
+
     def search_again(self) -> None:
         """Look for generators that have been made or replaced since the last search."""
-        if not loaders.is_in_memory(self._data):
-            result = search(self._data, ObjectGraph(skip_iterators=True))
+        if not loaders.is_in_memory(self.data):
+            result = search(self.data, ObjectGraph(skip_iterators=True))
             self._stock_generators = result.stock_generators
             self._other_generators |= result.other_generators
 
@@ -178,7 +228,7 @@ def _walk_deep(data: Any, graph: ObjectGraph, skipped_ids: set[int]) -> list[Any
 def _generators_of_loaders(values: list[Any]) -> list[Any]:
     generators: list[Any] = []
     for value in values:
-        if isinstance(value, DataLoader):
+        if workers.is_loader(value):
             generators += _generators_of(_stock_parts(value)).values()
     return generators
 
@@ -215,6 +265,21 @@ def _generators_of(parts: dict[str, Any]) -> dict[str, Any]:
                 seen_ids.add(id(value))
                 generators[f"{path}.{name}"] = value
     return generators
+
+
+def _has_own_attributes(value: Any) -> bool:
+    """Whether it is a sampler, a dataset or a user's object, and so may keep something."""
+    kind = type(value)
+    if not hasattr(value, "__dict__") or inspect.isroutine(value) or is_generator(value):
+        return False
+    if issubclass(kind, DataLoader):
+        return is_user_class(kind) and not has_state_dict(kind)
+    if has_state_dict(kind) and not issubclass(kind, nn.Module):
+        # An iterable's `state_dict` is its position, which a replay brings back.
+        return issubclass(kind, Sampler | Dataset) and not issubclass(kind, IterableDataset)
+    if issubclass(kind, Dataset):
+        return not kind.__module__.startswith("torch.")
+    return issubclass(kind, Sampler) or is_user_class(kind)
 
 
 def _may_give_data(value: Any) -> bool:

@@ -1,82 +1,92 @@
-"""Calling `set_epoch` on the data before each pass, and warning where the call has no effect.
+"""Calling `set_epoch` on the data before each pass.
 
 A `DistributedSampler` repeats one order until it is told the epoch. A plain loop has to remember
-that call; here it is made for every sampler and dataset that the data holds.
+that call; here it is made for every sampler and dataset that the data holds. If the script has set
+an epoch itself, as with `sampler.set_epoch(5)` before `fit`, the passes count on from there.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import weakref
+from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import DistributedSampler
-
-from fnhooks.data import discovery, loaders
+from fnhooks.data import loaders
 from fnhooks.data.discovery import DataParts
 from fnhooks.engine import arguments
-from fnhooks.engine.messages import warn
+
+_EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch", "iteration")  # The last is Accelerate's.
 
 
-def set_epoch(data: Any, data_parts: DataParts, epoch: int, in_wrappers: bool) -> None:
-    """Tell the data the epoch. With `in_wrappers`, also tell what a user's wrapper holds."""
-    if hasattr(data, "set_epoch"):  # Such data passes the epoch on itself.
-        data.set_epoch(epoch)
-        return
-    receivers = [part for part in data_parts.stock_parts if hasattr(part, "set_epoch")]
-    if in_wrappers and not loaders.is_one_shot(data):
-        receivers += [part for part in data_parts.other_parts if _takes_epoch(part)]
-    for part in receivers:
-        part.set_epoch(epoch)
+class _Told(NamedTuple):
+    epoch: int | None = 0  # As we have left it. Any other value is the script's.
+    offset: int = 0  # By how much its epochs are ahead of the run's.
+
+
+# By a part's id. It outlasts a run, so that a later one does not take our epoch for the script's.
+_told: dict[int, _Told] = {}
+
+
+class Epochs:
+    """The parts of one piece of data that take an epoch, the outermost first."""
+
+    def __init__(self, data_parts: DataParts) -> None:
+        data = data_parts.data
+        stock = [part for part in data_parts.stock_parts if _takes_epoch(part)]
+        self._stock_count = len(stock)
+        others = [part for part in data_parts.other_parts if _takes_epoch(part)]
+        self._parts = stock if loaders.is_one_shot(data) else stock + others
+        if isinstance(data, loaders.Stream):  # It has epochs of its own for what it holds.
+            self._parts = [part for part in stock if part is data]
+        elif _takes_epoch(data):
+            # It should pass the epoch on. We make up for that where we can see that it has not.
+            inner = [part for part in self._parts[1:] if _epoch_of(part) is not None]
+            self._parts = [data, *inner]
+
+    def set(self, epoch: int, in_wrappers: bool = True) -> None:
+        """Begin the run's pass number `epoch`."""
+        offset = self.offset(epoch)
+        parts = self._parts if in_wrappers else self._parts[: self._stock_count]
+        epochs_before = [_epoch_of(part) for part in parts]
+        for part, before in zip(parts, epochs_before, strict=True):
+            outer_part_has_set_it = _epoch_of(part) != before
+            if not outer_part_has_set_it:
+                part.set_epoch(epoch + offset)
+        self.accept(offset)
+
+    def offset(self, next_epoch: int) -> int:
+        """By how much the data's epoch is ahead of the run's in the next pass."""
+        offset = 0
+        for part in self._parts:
+            told = _told.get(id(part), _Told())
+            current = _epoch_of(part)
+            if current is not None and current != told.epoch:
+                return current - next_epoch
+            offset = offset or told.offset
+        return offset
+
+    def accept(self, offset: int) -> None:
+        """Go on with this offset, whatever epochs the parts have now."""
+        for part in self._parts:
+            with contextlib.suppress(TypeError):  # It takes no weak reference.
+                if id(part) not in _told:
+                    weakref.finalize(part, _told.pop, id(part))
+                _told[id(part)] = _Told(_epoch_of(part), offset)
 
 
 def _takes_epoch(part: Any) -> bool:
     # Ask the class, since a dataset may hold a config that answers to any attribute.
     has_method = callable(getattr(type(part), "set_epoch", None))
+    has_method = has_method or "set_epoch" in getattr(part, "__dict__", ())
     return has_method and arguments.accepts_arguments(part.set_epoch, 1)
 
 
-def warn_if_epoch_is_stuck(data: Any, data_parts: DataParts) -> None:
-    """In a later epoch, warn if the code that loads the samples still has the first epoch."""
-    stuck_part = _part_copied_to_persistent_workers(data_parts)
-    if stuck_part is not None:
-        warn(
-            f"set_epoch cannot reach the copies of {type(stuck_part).__name__} in persistent "
-            "workers, so every epoch is the first; use persistent_workers=False. Persistent "
-            "workers keep their own copy of the data, which never learns the new epoch"
-        )
-        return
-    samplers = [part for part in data_parts.parts if isinstance(part, DistributedSampler)]
-    if samplers and all(map(_shuffles_as_in_epoch_0, samplers)) and not loaders.is_stateful(data):
-        warn(
-            f"set_epoch cannot reach the DistributedSampler in {type(data).__name__}, so every "
-            "epoch has one order; pass the epoch on in your own set_epoch, by calling "
-            "sampler.set_epoch(epoch) there"
-        )
-
-
-def _part_copied_to_persistent_workers(data_parts: DataParts) -> Any:
-    """A part of a dataset that takes the epoch but cannot pass it to the workers, or None."""
-    for loader in data_parts.loaders:
-        if not loader.persistent_workers:
-            continue
-        in_dataset = discovery.search(loader.dataset)
-        for part in in_dataset.stock_parts + in_dataset.other_parts:
-            if _takes_epoch(part) and not _has_shared_memory(part):
-                return part
+def _epoch_of(part: Any) -> int | None:
+    """The epoch that a part has, if it keeps that under a usual name."""
+    attributes = getattr(part, "__dict__", {})
+    for name in _EPOCH_ATTRIBUTES:
+        value = attributes.get(name, getattr(type(part), name, None))
+        number = arguments.as_scalar(value)  # Hugging Face keeps it in a shared tensor.
+        if type(number) is int:
+            return max(number, 0)
     return None
-
-
-def _has_shared_memory(part: Any) -> bool:
-    """Whether one of its attributes is shared between processes, and so may carry the epoch."""
-    for value in getattr(part, "__dict__", {}).values():
-        if issubclass(type(value), torch.Tensor):
-            if value.is_shared():
-                return True
-        elif type(value).__module__.startswith("multiprocessing"):
-            return True
-    return False
-
-
-def _shuffles_as_in_epoch_0(sampler: Any) -> bool:
-    # A subclass may lack both attributes, as those of transformers lack `shuffle`.
-    return bool(getattr(sampler, "shuffle", True) and getattr(sampler, "epoch", None) == 0)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -21,7 +22,7 @@ from typing_extensions import TypeVar
 from fnhooks.data import fingerprints, loaders
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Bookmark, Prefetch
-from fnhooks.engine import kinds, ranks
+from fnhooks.engine import ranks
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State, Stop
@@ -66,7 +67,7 @@ class BatchRecorder:
     """Holds a fingerprint of each batch as it is fetched, while the resume trace wants one."""
 
     watchers: set[object] = attrs.Factory(set)  # The objects that want fingerprints.
-    fingerprint: fingerprints.Fingerprint | None = None  # Of the latest batch.
+    fingerprint: int | None = None  # Of the latest batch.
     # Whether a signal ends the process once the run is closed. One more fetch then does no harm,
     # and gives the resume trace a batch to compare.
     is_dying: bool = False
@@ -85,8 +86,14 @@ class Feed:
         may_leave: bool,  # Whether the user's own loop may `break` between a fetch and its step.
         may_be_interrupted: bool,  # Whether an `on_data_error` hook may turn an error into a stop.
         is_saved: bool,  # Whether the run writes checkpoints.
+        earlier: Bookmark,  # That of the state which the run has begun with.
     ) -> None:
-        self.cursor = Cursor(data, scope.state, is_saved=is_saved)
+        self.goes_on_live = any(cursor.data is data for cursor in earlier.cursors or ())
+        if earlier.cursors and self.goes_on_live:
+            self.cursor: Cursor = earlier.cursors.pop()
+        else:
+            self.cursor = Cursor(data, scope.state, is_saved=is_saved, earlier=earlier.attributes)
+        self._is_handed_on = False  # Whether a bookmark has the cursor.
         self.accumulate = accumulate
         self.is_one_shot = loaders.is_one_shot(data)
         self.is_live = loaders.is_live(data)
@@ -110,10 +117,8 @@ class Feed:
         elif self._looks_ahead:
             self._peek_from = 1
 
-        # After such a `break`, `put_back` needs a way to give the batch again. The cheap way is to
-        # store the batch in the position. Until `take` has seen a batch that a checkpoint can hold,
-        # it records the RNG states before each fetch instead, so that the fetch can be repeated.
-        self._records_fetches = may_leave and not self.is_live and not self.cursor.fetch_keeps_rng
+        # After such a `break`, `put_back` needs the generators as they were before the fetch.
+        self._records_fetches = may_leave and not self.is_live and not self.cursor.can_fetch_again
         self._before_last_batch: Prefetch | None = None
 
     def _compare_with_other_ranks(self, may_be_interrupted: bool) -> None:
@@ -135,14 +140,20 @@ class Feed:
 
     def position(self, state: State) -> dict[str, Any]:
         """The position in the form that a checkpoint stores."""
-        position = self.cursor.position()
-        position = attrs.evolve(position, epoch_step=state.epoch_step, accumulate=self.accumulate)
-        return position.stored()
+        return self.cursor.stored_position(epoch_step=state.epoch_step, accumulate=self.accumulate)
 
     def bookmark(self, earlier: Bookmark, state: State) -> Bookmark:
         """The bookmark with which the state that the run returns can go on from here."""
         cursor = self.cursor
-        bookmark = earlier._replace(position=self.position(state), iterator=None, prefetched=())
+        position = self.position(state)
+        attributes = cursor.attributes if position["attributes"] else None
+        bookmark = earlier._replace(
+            position=position, iterator=None, prefetched=(), data=None, attributes=attributes
+        )
+        with contextlib.suppress(TypeError):  # A list takes no weak reference, and needs none.
+            bookmark = bookmark._replace(data=weakref.ref(cursor.data))
+        self._is_handed_on = cursor.cannot_go_back() and not self.is_one_shot
+        bookmark = bookmark._replace(cursors=[cursor] if self._is_handed_on else None)
         is_partly_used = cursor.iterator is cursor.data or (self.is_one_shot and cursor.prefetched)
         if is_partly_used:
             return bookmark._replace(iterator=cursor.data, prefetched=tuple(cursor.prefetched))
@@ -196,10 +207,6 @@ class Feed:
             return self._boundary_in_place_of_a_batch()
         pass_has_ended = cursor.batches_taken == 0  # A short last group has met the end.
         self.at_epoch_boundary = pass_has_ended or cursor.batches_taken >= self._peek_from
-        may_stop_recording = self._records_fetches and not cursor.is_stateful
-        if may_stop_recording and kinds.survives_saving(self._as_list(batch)):
-            self._records_fetches = False
-            self._before_last_batch = None
         if self._recorder.watchers:
             self._recorder.fingerprint = fingerprints.of_batch(batch)
         return batch
@@ -319,12 +326,13 @@ class Feed:
         """End a loader's workers now. In the garbage collector, that takes seconds."""
         recorder = self._recorder
         recorder.fingerprint = self._fingerprint_next_step() if recorder.is_dying else None
-        self.cursor.iterator = None
+        if not self._is_handed_on:
+            self.cursor.iterator = None
 
-    def _fingerprint_next_step(self) -> fingerprints.Fingerprint | None:
+    def _fingerprint_next_step(self) -> int | None:
         """Fingerprint the next step's batches, if the data loses nothing by giving them."""
         cursor = self.cursor
-        can_be_read_again = loaders.is_in_memory(cursor.data) or loaders.is_indexed(cursor.data)
+        can_be_read_again = loaders.is_in_memory(cursor.data) or cursor.indexed is not None
         if not can_be_read_again or cursor.target or self._ranks_may_be_uneven or self._stop:
             return None
         with contextlib.suppress(Exception):  # The signal may have killed the workers.

@@ -28,6 +28,7 @@ from fnhooks.data.positions import Sharding
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import has_state_dict
 from fnhooks.engine.messages import describe, warn
+from fnhooks.wrappers import workers
 
 
 class Stream:
@@ -78,14 +79,24 @@ def is_in_memory(data: Any) -> bool:
     return type(data) in (list, tuple, range, str, torch.Tensor)
 
 
-def is_stateful(data: Any) -> bool:
-    """Whether a resume should use the data's own `state_dict`, in place of a replay."""
-    dataset = data.dataset if isinstance(data, DataLoader) else None
-    if isinstance(dataset, IterableDataset) and not has_state_dict(dataset):
-        # torchdata would replay it too, but counts those batches twice, which spoils the next save.
-        return False
-    # Accelerate's loaders have the two methods even where they do not work.
-    return has_state_dict(data) and getattr(data, "use_stateful_dataloader", True)
+def state_holder(data: Any) -> Any:
+    """What a resume loads a `state_dict` into, in place of a replay: the data or its dataset."""
+    loader = workers.bare_loader(data)
+    if not workers.is_loader(loader):
+        return data if has_state_dict(data) else None
+    is_iterable = isinstance(loader.dataset, IterableDataset)
+    dataset_has_state = has_state_dict(loader.dataset)
+    if not has_state_dict(loader):
+        # Accelerate's wrapper reads ahead, so the dataset's state would be ahead too.
+        is_read_directly = loader is data and _iterates_as_usual(loader) and not loader.num_workers
+        can_load = is_read_directly and is_iterable and dataset_has_state
+        return loader.dataset if can_load else None
+    if is_iterable:
+        # Without one, torchdata would replay too, but count those batches twice at the next save.
+        return data if dataset_has_state else None
+    # Skipping indices is as quick as torchdata's own way, and brings back Accelerate's shuffle.
+    is_plain = workers.is_of_torchdata(loader) and not dataset_has_state and has_stock_order(loader)
+    return None if is_plain or loader is not data else data
 
 
 def is_streamed(parts: list[Any]) -> bool:
@@ -96,18 +107,23 @@ def is_streamed(parts: list[Any]) -> bool:
 # Skipping batches.
 
 
-def is_indexed(data: Any) -> bool:
-    """Whether the data is an ordinary DataLoader, whose batches can be skipped by their indices."""
-    iterates_as_usual = getattr(type(data), "__iter__", None) is DataLoader.__iter__
-    return iterates_as_usual and not isinstance(data.dataset, IterableDataset)
+def indexed_loader(data: Any) -> Any:
+    """The loader whose batches the data's are, if those can be skipped by their indices."""
+    loader = workers.bare_loader(data)
+    if not _iterates_as_usual(loader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    if workers.has_unused_iterator(loader):  # It is too late to stand in for its sampler.
+        return None
+    if loader is data:
+        return loader
+    # Accelerate's wrapper loads a batch ahead. That must draw nothing in this process.
+    passes_on = type(data).__name__ == "DataLoaderShard" and not data.skip_batches
+    return loader if passes_on and (loader.num_workers or loads_without_rng(loader)) else None
 
 
-def can_skip_by_index(data: Any, user_asked: bool) -> bool:
-    """Whether a resume may pass over the finished batches without loading them."""
-    if not is_indexed(data):
-        return False
-    # The generators of workers move on only by loading, and cannot be restored.
-    return user_asked or not data.num_workers or _loads_without_rng(data)
+def _iterates_as_usual(loader: Any) -> bool:
+    iterate = getattr(type(loader), "__iter__", None)
+    return iterate is DataLoader.__iter__ or workers.is_of_torchdata(loader)
 
 
 def has_stock_order(data: Any) -> bool:
@@ -120,12 +136,13 @@ def has_stock_order(data: Any) -> bool:
 
 def fetch_keeps_rng(data: Any) -> bool:
     """Whether the data's type shows that a fetch within a pass changes no global generator."""
-    if not is_indexed(data):
+    loader = indexed_loader(data)
+    if loader is None:
         return is_in_memory(data)
-    return has_stock_order(data) and bool(data.num_workers or _loads_without_rng(data))
+    return has_stock_order(loader) and bool(loader.num_workers or loads_without_rng(loader))
 
 
-def _loads_without_rng(loader: Any) -> bool:
+def loads_without_rng(loader: Any) -> bool:
     """Whether types alone show that loading a batch draws no random number."""
     dataset = loader.dataset
     while type(dataset) is Subset:

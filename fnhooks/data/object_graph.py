@@ -50,6 +50,7 @@ class ObjectGraph:
         self._skip_iterators = skip_iterators
         self._edges_by_id: dict[int, list[Edge]] = {}
         self._deep_edges_by_id: dict[int, list[Edge]] = {}
+        self._functions: dict[FunctionType, None] = {}  # A set that keeps its order.
         self._used_by_lookalikes: dict[object, list[Edge]] = {}
 
     def walk(
@@ -85,18 +86,29 @@ class ObjectGraph:
         edge_lists = [*self._edges_by_id.values(), *self._deep_edges_by_id.values()]
         return [child for edges in edge_lists for _, child in edges]
 
+    def variables(self) -> list[Any]:
+        """What the globals and the closures hold now, in the user's functions that were reached."""
+        values: list[Any] = []
+        for function in self._functions:
+            values += [value for _, value in _look_up({}, function)]
+        return values
+
+    def _without_functions(self, edges: list[Edge]) -> list[Edge]:
+        self._functions.update((child, None) for _, child in edges if _is_user_function(child))
+        return [(name, child) for name, child in edges if type(child) is not FunctionType]
+
     def _edges(self, parent: Any) -> list[Edge]:
         if id(parent) not in self._edges_by_id:
             contents = list(_contents(parent))
             key = _lookalike_key(parent, contents)
             if key not in self._used_by_lookalikes:
-                self._used_by_lookalikes[key] = _used(parent)
+                self._used_by_lookalikes[key] = self._without_functions(_used(parent))
             self._edges_by_id[id(parent)] = contents + self._used_by_lookalikes[key]
         return self._edges_by_id[id(parent)]
 
     def _deep_edges(self, parent: Any) -> list[Edge]:
         if type(parent) is GeneratorType:
-            edges = _used_by_frame(parent)
+            edges = self._without_functions(_used_by_frame(parent))
         elif _is_c_iterator(parent):
             edges = list(enumerate(gc.get_referents(parent)))
         else:
@@ -189,7 +201,7 @@ def _used(part: Any) -> list[Edge]:
                     reached.setdefault(id(child), (name, child))
             except Exception:  # A proxy that stands for nothing yet, or for nothing any more.
                 reached[value_id] = ("", None)
-    return [(name, child) for name, child in reached.values() if type(child) is not FunctionType]
+    return list(reached.values())
 
 
 def _used_by_frame(generator: Any) -> list[Edge]:
@@ -237,6 +249,10 @@ def _runs_user_code(part: Any) -> bool:
         if any(_is_user_function(vars(cls).get(name)) for name in _ENTRY_POINTS):
             return True
     return False
+
+
+def is_user_class(kind: type) -> bool:
+    return any(_is_user_function(member) for cls in kind.__mro__ for member in vars(cls).values())
 
 
 def _is_user_function(value: Any) -> bool:

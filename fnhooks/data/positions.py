@@ -25,12 +25,15 @@ Two offsets are zero unless the run was resumed in the middle of this epoch with
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self, TypeAlias
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import attrs
+from toolz import valmap
 
-from fnhooks.data.fingerprints import Fingerprint
+from fnhooks.data import fingerprints
+from fnhooks.data.attributes import Attributes, Changes
 
 # The key in a checkpoint of each field that is not stored under its own name.
 _STORED_KEYS = {
@@ -43,16 +46,11 @@ _STORED_KEYS = {
     "rank_offset": "lag",
     "sharding": "sharing",
     "saved_world_size": "ranks",
-    "sampler_state": "carried",
     "loader_state": "loader",
     "epoch_start": "start",
     "prefetch": "peek",
     "set_epoch_in_wrappers": "wrapped_too",
-    "first_batch": "first",
 }
-
-# For each sampler or iterable, by attribute: the value of a number, or a digest of anything else.
-SamplerState: TypeAlias = dict[str, dict[str, Any]]
 
 
 class Sharding(NamedTuple):
@@ -81,16 +79,22 @@ class RngStates:
 
 @attrs.frozen(kw_only=True)
 class EpochStart:
-    """How things stood just before `set_epoch` and `iter(data)` began a pass over the data."""
+    """How things stood just before `set_epoch` and `iter(data)` began a pass over the data.
+
+    A resume goes back here. This is the current pass, unless the data has carried something into
+    that which no checkpoint can hold, such as an iterator. Then it is an earlier one.
+    """
 
     rng_states: RngStates = attrs.Factory(RngStates)
     workers_started: bool = False  # Whether persistent workers were running.
+    had_unused_iterator: bool = False  # Whether torchdata had made this pass beforehand.
     set_epoch_in_wrappers: bool = False  # The first release set no epoch inside a user's wrapper.
     batch_offset: int = 0
     rank_offset: int = 0
-    sampler_state: SamplerState = attrs.Factory(dict)
     extras: dict[str, Any] = attrs.Factory(dict)  # The states of the extras that the data may use.
-    first_batch: Fingerprint | int | None = None  # The second release stored an int, a `digest`.
+    attributes: Changes | None = None
+    epoch_offset: int = 0  # See `epochs.py`.
+    workers: list[Any] = attrs.Factory(list)  # For each loader, its persistent workers' states.
 
 
 @attrs.frozen(kw_only=True)
@@ -99,8 +103,9 @@ class Prefetch:
 
     rng_states: RngStates = attrs.Factory(RngStates)
     loader_state: Any = None  # The data's own `state_dict()`, if it has one.
+    workers: list[Any] | None = None  # The states that go with that.
     count: int = 1  # The number of fetches. One that found the end of the pass counts too.
-    batches: list[Any] = attrs.Factory(list)  # The batches themselves, if they were kept.
+    batches: list[Any] = attrs.Factory(list)  # Only an older file has the batches themselves.
 
 
 @attrs.frozen(kw_only=True)
@@ -120,11 +125,19 @@ class Position:
     length: int | None = None  # `len(data)`
     batch_sizes: list[int | None] | None = None  # One for each `DataLoader` in the data.
     workers_started: bool = False  # Whether persistent workers were running.
-    sampler_state: SamplerState = attrs.Factory(dict)  # Within an epoch, `epoch_start` has it.
+    split: dict[str, int] = attrs.Factory(dict)  # See `DataParts.split`.
+    attributes: Changes | None = None
+    epoch_offset: int = 0  # For the next pass.
+    workers: list[Any] = attrs.Factory(list)  # For each loader, its workers' states, if known.
+    can_skip: bool = True  # False if loading a batch has changed more than the position holds.
+    first_batch: int | None = None  # The checksum of this epoch's.
+    dataset_has_ended: bool = False  # Whether `loader_state` is from after the last sample.
     loader_state: Any = None  # The data's own `state_dict()`, if it has one.
-    epoch_start: EpochStart | None = None  # None between two epochs.
-    # Of the epoch's first batch and some of the latest, by their number from 1, `with_attributes`.
-    recent_batches: dict[int, Fingerprint] = attrs.Factory(dict)
+    epoch_start: EpochStart | None = None  # None if a resume has nothing to replay.
+    earlier_passes: list[int] = attrs.Factory(list)  # The fetches of each, since `epoch_start`.
+    # The global generators as each later pass began, for a loader that needs no journal.
+    later_starts: list[Any] = attrs.Factory(list)
+    journals: list[Any] = attrs.Factory(list)  # One for each pass since then; see `journal.py`.
     prefetch: Prefetch | None = None
 
     @classmethod
@@ -132,6 +145,7 @@ class Position:
         """Read the stored form. A field that an older release did not store gets its default."""
         fields = _read_fields(cls, stored)
         if epoch_start := fields.pop("epoch_start"):
+            fields.setdefault("first_batch", _checksum_in_format_2(epoch_start.get("first")))
             fields["epoch_start"] = EpochStart(**_read_fields(EpochStart, epoch_start))
         if prefetch := fields.pop("prefetch"):
             fields["prefetch"] = Prefetch(**_read_fields(Prefetch, prefetch))
@@ -147,10 +161,14 @@ class Position:
 
     def without_checks(self) -> Position:
         """The same position, less what a resume compares to notice that the data has changed."""
-        epoch_start = self.epoch_start
-        if epoch_start is not None:
-            epoch_start = attrs.evolve(epoch_start, first_batch=None, sampler_state={})
-        return attrs.evolve(self, epoch_start=epoch_start, sampler_state={}, recent_batches={})
+        return attrs.evolve(self, first_batch=None, split={})
+
+
+def _checksum_in_format_2(stored: Any) -> int | None:
+    """That has a kind and a checksum for each leaf. Kind 0 is a tensor or an integer."""
+    if not isinstance(stored, list) or any(kind == 3 for kind, _ in stored):  # 3 was left out.
+        return None
+    return fingerprints.combined([checksum for kind, checksum in stored if kind == 0])
 
 
 def _store_fields(record: Position | EpochStart | Prefetch | RngStates) -> dict[str, Any]:
@@ -161,9 +179,31 @@ def _store_fields(record: Position | EpochStart | Prefetch | RngStates) -> dict[
             stored |= _store_fields(value)
         elif isinstance(value, EpochStart | Prefetch):
             stored[key] = _store_fields(value)
+        elif name == "journals":
+            stored[key] = [one if isinstance(one, dict) else one.stored() for one in value]
+        elif name == "workers" and value:
+            stored[key] = [one and valmap(_plain_report, one) for one in value]
         else:
             stored[key] = value
     return stored
+
+
+class Report(NamedTuple):
+    """A loader's worker's state after some of its batches of a pass; see `worker_states.py`."""
+
+    batches: int
+    state: bytes  # Pickled by the worker, since most reports are never read.
+    is_whole: bool = True  # False if something has changed that the state does not hold.
+    carries_more: bool = False  # Whether a next pass may depend on that.
+
+
+def _plain_report(report: Report) -> tuple[int, Any]:
+    return report.batches, pickle.loads(report.state)
+
+
+def _report(stored: tuple[int, Any]) -> Report:
+    batches, state = stored
+    return Report(batches, pickle.dumps(state))
 
 
 def _read_fields(cls: type[Any], stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,6 +213,8 @@ def _read_fields(cls: type[Any], stored: Mapping[str, Any]) -> dict[str, Any]:
         key = _STORED_KEYS.get(name, name)
         if name == "rng_states":
             fields[name] = RngStates(**_read_fields(RngStates, stored))
+        elif name == "workers" and stored.get(key):
+            fields[name] = [one and valmap(_report, one) for one in stored[key]]
         elif key in stored:
             fields[name] = stored[key]
     return fields
@@ -191,11 +233,22 @@ class Bookmark(NamedTuple):
     prefetched: tuple[Any, ...] = ()  # Batches that were taken from it, and not trained on.
     hook_extras: tuple[str, ...] = ()  # The extras that hooks added.
     notes: dict[str, Any] | None = None  # See `Scope.notes`.
+    data: Callable[[], Any] | None = None  # A weak reference to the data.
+    # The cursor, if no new one could get to its place. The next run takes it out of the list.
+    cursors: list[Any] | None = None
+    attributes: Attributes | None = None  # If any have changed, what has watched them.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An iterator cannot be pickled, so a pickle only says that there was one.
         had_iterator = None if self.iterator is None else True
-        return Bookmark, tuple(self._replace(iterator=had_iterator, prefetched=()))
+        return Bookmark, (
+            self.run_id,
+            self.position,
+            had_iterator,
+            (),
+            self.hook_extras,
+            self.notes,
+        )
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -96,6 +96,8 @@ def _for_other_batch_size(
 
 def _with_todays_sizes(saved: Position, cursor: Cursor) -> Position:
     position = saved.without_checks()  # The first batch is bound to differ.
+    if saved.batches_taken:  # So is the state of each worker.
+        position = attrs.evolve(position, workers=[])
     return attrs.evolve(position, length=cursor.length, batch_sizes=cursor.batch_sizes())
 
 

@@ -1,45 +1,44 @@
 """Bringing the data back to a saved position, and noticing on the way if the data has changed.
 
-Most data cannot jump to a batch, so the epoch is replayed. For a shuffled `DataLoader` that was
-saved after 40 batches of epoch 2, `seek` does this:
+Most data cannot jump to a batch, so the epoch is replayed. For a shuffled stream that was saved
+after 40 batches of epoch 2, `seek` does this:
 
-    1. Restore the generators to how they stood when epoch 2 began.
-    2. Call `set_epoch(2)` and `iter(loader)`, which gives the same shuffle as then.
-    3. Fetch the first batch, and compare it with its saved fingerprint.
-    4. Fetch 39 more batches and discard them. The last few are compared with their fingerprints.
+    1. Restore the generators and the data's attributes to how they stood when epoch 2 began.
+    2. Call `set_epoch(2)` and `iter(data)`, which gives the same shuffle as then.
+    3. Fetch the first batch, and compare it with its saved checksum.
+    4. Fetch 39 more batches and discard them. Each draws what it drew then; see `journal.py`.
     5. Fetch again any batch that had been fetched but not trained on.
-    6. Put the global generators back, and give the data's own their states from the save.
+    6. Put the global generators back, and give the data's own, and its attributes, their saved
+       values.
 
-There are two faster ways. Where it is safe, step 4 passes over the sampler's indices and loads no
-sample. Data with a `state_dict` of its own loads that state in place of step 4.
+There are two short cuts. A `DataLoader` over a map-style dataset passes over its sampler's indices
+in step 4, and its workers are given their saved states. Data with a `state_dict` loads that.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-import time
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
-from torch.utils.data import DataLoader
 
-from fnhooks.data import batch_indices, loaders, rebatching
-from fnhooks.data.batch_checks import check_first_batch, checking_recent_batches
+from fnhooks.data import loaders, rebatching
+from fnhooks.data.batch_indices import BatchIndices
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.feed import Feed
-from fnhooks.data.positions import Position, Prefetch, SamplerState
+from fnhooks.data.positions import Bookmark, EpochStart, Position, Prefetch
 from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import alarm, ranks
 from fnhooks.engine.bars import best_effort_stderr, tqdm_class
+from fnhooks.engine.kinds import has_state_dict
 from fnhooks.wrappers import rng, workers
 
 if TYPE_CHECKING:
     from fnhooks.loop import Run
 
-_LONG_REPLAY_SECONDS = 60
 _REPLAY_FAILED = (
     "fnhooks: the data failed while this resume was replaying the epoch's finished batches, "
     "without the training step. If the data takes what the step makes, keep that in "
@@ -51,12 +50,21 @@ def set_target(run: Run, feed: Feed, skip_by_index: bool) -> None:
     """Tell the feed where the run goes on. It goes there when the first batch is asked for."""
     state = run.state
     status = run.scope.shared(ResumeStatus)
+    if feed.goes_on_live:
+        return
     cursor = feed.cursor
     resumed = bool(run.origin.file)
     position = _position_to_go_on_from(run, feed.accumulate)
+    _check_split(position, cursor)
+    if not resumed:
+        position = _for_live_objects(position, cursor, run.bookmark)
     if state.step or state.epoch or state.epoch_step or resumed or position.prefetch:
         cursor.set_target(rebatching.rebatched(position, cursor, status))
-        feed.plan_seek(functools.partial(seek, cursor, status, skip_by_index))
+        is_untouched = not resumed and _has_same_data(run.bookmark, cursor)
+        if is_untouched and not (position.batches_taken or position.prefetch):
+            cursor.go_on_between_passes()
+        else:
+            feed.plan_seek(functools.partial(seek, cursor, status, skip_by_index))
     is_used_iterator = run.bookmark.iterator is not None and isinstance(cursor.data, Iterator)
     if not resumed and (feed.is_one_shot or is_used_iterator):
         cursor.continue_without_seeking(run.bookmark.iterator, run.bookmark.prefetched)
@@ -71,6 +79,37 @@ def set_target(run: Run, feed: Feed, skip_by_index: bool) -> None:
     # If the epoch is now cut into other steps, count `epoch_step` back from the steps that remain.
     if cursor.batches_taken and feed.steps_per_epoch and not same_steps:
         run.state = state.evolve(epoch_step=max(0, feed.steps_per_epoch - feed.steps_left()))
+
+
+def _check_split(position: Position, cursor: Cursor) -> None:
+    for sizes, checksum in position.split.items():
+        if cursor.split.get(sizes, checksum) != checksum:
+            raise ValueError(
+                "the data is a Subset of other samples than the checkpoint was trained on, so the "
+                "run would train on samples that it had held out. Give random_split a generator, "
+                "as in generator=torch.Generator().manual_seed(0), and start the run afresh. To "
+                "train on another split on purpose, use load_weights in place of resume="
+            )
+
+
+def _has_same_data(bookmark: Bookmark, cursor: Cursor) -> bool:
+    return bookmark.data is not None and bookmark.data() is cursor.data
+
+
+def _for_live_objects(position: Position, cursor: Cursor, bookmark: Bookmark) -> Position:
+    """The position of a returned state. What the script has done to the data since then stands."""
+    is_in_a_pass = bool(position.batches_taken or position.prefetch)
+    start = position.epoch_start if is_in_a_pass and not position.earlier_passes else None
+    if start and not _has_same_data(bookmark, cursor) and not cursor.attributes.continues_earlier:
+        start = attrs.evolve(start, attributes=None, workers=[])
+    return attrs.evolve(
+        position,
+        attributes=cursor.attributes.changed(),
+        epoch_offset=cursor.epochs.offset(position.epoch + is_in_a_pass),
+        epoch_start=start,  # An iterator that the data keeps cannot go back to an earlier pass.
+        earlier_passes=[],
+        journals=position.journals[-1:] if start else [],
+    )
 
 
 def _position_to_go_on_from(run: Run, accumulate: int) -> Position:
@@ -90,37 +129,58 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
     if target is None:
         return
     data_parts = cursor.data_parts
-    has_loader_state = cursor.is_stateful and target.loader_state is not None
-    if target.batches_taken:
-        message = _inexact_setting(cursor, has_loader_state)
-        if message:
-            status.suspect(message)
+    holder = _holder_of_loader_state(cursor, target)
+    is_unordered = any(_is_unordered(loader) for loader in data_parts.loaders)
+    if target.batches_taken and is_unordered:
+        status.suspect("with in_order=False, samples may be lost or repeated; leave it out")
 
     with rng.preserved(), _extras_preserved(cursor):
-        for loader in data_parts.loaders:
-            workers.drop_workers(loader)
-        if has_loader_state:
-            _load_loader_state(cursor, target, status)
-        elif not target.batches_taken:
-            _start_persistent_workers(cursor, target)
+        _drop_iterators(cursor, target)
+        if holder is not None:
+            _load_loader_state(cursor, holder, target, status)
         elif loaders.is_live(cursor.data):  # It was not yet marked so when it was saved.
-            cursor.begin_pass()
-        elif loaders.can_skip_by_index(cursor.data, skip_by_index):
-            _skip_by_index(cursor, target, status)
+            cursor.begin_pass(fetch=False)
+        elif target.batches_taken or target.epoch_start:
+            _replay(cursor, target, status, skip_by_index)
         else:
-            _replay(cursor, target, status)
+            _start_persistent_workers(cursor, target.workers_started, target.workers)
         if target.prefetch:
             _prefetch_again(cursor, target.prefetch)
+    cursor.set_epoch_in_wrappers = True
 
+    if target.attributes is not None:
+        cursor.attributes.restore(target.attributes)
+    cursor.epochs.accept(target.epoch_offset)
     data_parts.search_again()  # The pass may have made a generator, or replaced one.
-    missing_paths = data_parts.restore_rng(target.rng_states)
-    cursor.target = None
-    if cursor.iterator is None:  # The next `set_epoch` may yet make what is missing.
-        cursor.around_set_epoch = _reporting_lost_state(
-            cursor, target.sampler_state, missing_paths, status.suspect
+    is_running_ahead = data_parts.has_threads and cursor.iterator is not None
+    # A thread's generator is where the replay has left it.
+    missing = [] if is_running_ahead else data_parts.restore_rng(target.rng_states)
+    if missing:
+        status.suspect(
+            f"the data has no generator for the saved state of data{missing[0]}. Make it before "
+            f"the run and keep its name, or {EXTRAS_REMEDY}"
         )
-    elif missing_paths:
-        status.suspect(_describe_missing_generators(missing_paths))
+    cursor.go_on(target)
+
+
+def _holder_of_loader_state(cursor: Cursor, target: Position) -> Any:
+    if target.loader_state is None:
+        return None
+    if cursor.state_holder is None and has_state_dict(cursor.data):
+        return cursor.data  # An older file has the state of each such loader.
+    return cursor.state_holder
+
+
+def _drop_iterators(cursor: Cursor, target: Position) -> None:
+    is_needed = target.epoch_start is not None and target.epoch_start.had_unused_iterator
+    for loader in cursor.data_parts.loaders:
+        keeps_one = workers.workers_started(loader) or workers.is_of_torchdata(loader)
+        if keeps_one and not (is_needed and workers.has_unused_iterator(loader)):
+            workers.drop_iterator(loader)
+
+
+def _is_unordered(loader: Any) -> bool:
+    return bool(loader.num_workers > 1 and not getattr(loader, "in_order", True))
 
 
 @contextlib.contextmanager
@@ -138,127 +198,167 @@ def _extras_preserved(cursor: Cursor) -> Iterator[None]:
 # The ways to the position.
 
 
-def _replay(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
-    """Begin the epoch again, and fetch and discard its finished batches."""
-    lost_state: list[str] = []
-    _watch_next_set_epoch(cursor, target, report=lost_state.append)
-    with contextlib.ExitStack() as stack:
-        if target.batch_offset or target.rank_offset:
-            stack.enter_context(_with_stand_in_sampler(cursor, target))
-        else:
-            _start_persistent_workers(cursor, target)
-        iterator = _begin_epoch_again(cursor, target)
-        batches = _noting_failure(_next_items(iterator, target.batches_taken))
-        first_batch = next(batches, END)
-        check_first_batch(status, target, first_batch, lost_state)
-        other_batches = checking_recent_batches(first_batch, batches, target, status)
-        if loaders.is_in_memory(cursor.data):
-            _discard(other_batches)
-        else:
-            _discard_showing_progress(other_batches, target.batches_taken)
+def _replay(cursor: Cursor, target: Position, status: ResumeStatus, skip_by_index: bool) -> None:
+    """Go back to `epoch_start`, and from there through the finished batches."""
+    _go_to_epoch_start(cursor, target)
+    cursor.epoch -= len(target.earlier_passes)
+    later_starts = list(target.later_starts)
+    for fetches in target.earlier_passes:
+        _discard_showing_progress(_noting_failure(_fetches(cursor, fetches)), fetches)
+        cursor.iterator = None
+        cursor.epoch += 1
+        if later_starts:
+            rng.restore(later_starts.pop(0))
+    if not target.batches_taken:
+        return
+
+    indices = None
+    skips = _can_skip(cursor, target, skip_by_index)
+    if skips or target.batch_offset or target.rank_offset:
+        indices = BatchIndices(workers.index_sampler(cursor.data_parts.loaders[0]))
+        indices.batch_offset = target.batch_offset
+        indices.rank_offset = target.rank_offset
+        cursor.indices = indices
+    to_load = target.batches_taken
+    if indices is not None and skips:
+        # At least one, to compare it. Whole rounds are skipped, so each worker keeps its turn.
+        to_load = (to_load - 1) % max(1, cursor.data_parts.loaders[0].num_workers) + 1
+        indices.skipped = range(to_load, target.batches_taken)
+        _plan_worker_states(cursor, target, indices)
+
+    batches = _noting_failure(_fetches(cursor, to_load))
+    next(batches, None)
+    _check_first_batch(cursor, target, status)
+    if skips or loaders.is_in_memory(cursor.data):
+        _discard(batches)
+    else:
+        _discard_showing_progress(batches, to_load)
+    if indices is not None:
+        with contextlib.suppress(StopIteration):  # The data may have become shorter.
+            indices.skip()
 
 
-def _skip_by_index(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
-    """Begin the epoch again, and load none of its finished batches but the first, to compare it."""
-    lost_state: list[str] = []
-    _watch_next_set_epoch(cursor, target, report=lost_state.append)
-    epoch_start = target.epoch_start
-    batches_to_load = 1 if epoch_start and epoch_start.first_batch else 0
-    has_workers = cursor.data.num_workers > 0
-    with _with_stand_in_sampler(cursor, target) as indices:
-        if has_workers:  # They are handed their indices within `iter`, so say it beforehand.
-            indices.skipped = range(batches_to_load, target.batches_taken)
-        iterator = _begin_epoch_again(cursor, target)
-        first_batch = next(iterator, END) if batches_to_load else None
-        check_first_batch(status, target, first_batch, lost_state)
-        if not has_workers:  # The indices are drawn as they are needed, so drop them now.
-            _discard(_next_items(indices.current, target.batches_taken - batches_to_load))
+def _can_skip(cursor: Cursor, target: Position, user_has_asked: bool) -> bool:
+    loader = cursor.indexed
+    if loader is None:
+        return False
+    if user_has_asked or loaders.loads_without_rng(loader):
+        return True
+    knows_workers = bool(target.workers and target.workers[0] and cursor.links[0])
+    return target.can_skip and (knows_workers or not loader.num_workers)
 
 
-def _load_loader_state(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
+def _plan_worker_states(cursor: Cursor, target: Position, indices: BatchIndices) -> None:
+    link = cursor.links[0]
+    if link is not None and target.workers and target.workers[0]:
+        indices.after_skipping = link.plan_skip(target.workers[0])
+
+
+def _load_loader_state(cursor: Cursor, holder: Any, target: Position, status: ResumeStatus) -> None:
     """Let data that has a `load_state_dict` find the position itself."""
     if target.batches_taken and loaders.has_stock_order(cursor.data):
         # With torch's own samplers one more pass changes nothing, so the first batch is checked.
-        _start_persistent_workers(cursor, target)
-        first_batch = next(_begin_epoch_again(cursor, target), END)
-        check_first_batch(status, target, first_batch, lost_state=[])
+        _go_to_epoch_start(cursor, target)
+        cursor.fetch()
+        _check_first_batch(cursor, target, status)
         workers.drop_iterator(cursor.data)
-    cursor.data.load_state_dict(target.loader_state)
+    if target.batches_taken and target.epoch_start:
+        _restore_epoch_start(cursor, target.epoch_start)
+    holder.load_state_dict(target.loader_state)
     cursor.passes_begun = max(cursor.passes_begun, 1)  # The data may now be asked for its state.
-    if target.batches_taken:
-        _begin_epoch_again(cursor, target)
-    elif isinstance(cursor.data, DataLoader):
-        iter(cursor.data)  # torchdata applies its state here, and draws more than at other times.
+    _give_to_workers(cursor, target.workers)
+    if target.dataset_has_ended and holder is not cursor.data:
+        cursor.fetches_by_pass = [target.batches_taken]
+        cursor.epoch_start = target.epoch_start
+        cursor.iterator = iter(())
+    elif target.batches_taken:
+        cursor.begin_pass(fetch=False)
+        if _begins_at_its_first_fetch(cursor, holder):  # So that has to see the epoch's generators.
+            cursor.prefetch = Prefetch(loader_state=target.loader_state)
+            cursor.prefetched.append(cursor.fetch())
+    elif workers.is_of_torchdata(workers.bare_loader(holder)):
+        cursor.start_workers(holder)  # torchdata applies its state here, and draws more than later.
     else:
         cursor.loaded_between_passes = True
+
+
+def _begins_at_its_first_fetch(cursor: Cursor, holder: Any) -> bool:
+    """Whether it is a subclass of `DataLoader` whose only draws are made within a generator."""
+    if not workers.is_loader(holder) or not inspect.isgenerator(cursor.iterator):
+        return False
+    return bool(holder.num_workers or loaders.loads_without_rng(holder))
 
 
 def _prefetch_again(cursor: Cursor, prefetch: Prefetch) -> None:
     """Repeat the fetches of the batches that were not trained on."""
     cursor.data_parts.restore_rng(prefetch.rng_states)
     cursor.prefetch = prefetch
-    for _ in range(prefetch.count):
+    for _ in range(prefetch.count - len(cursor.prefetched)):
         cursor.prefetched.append(cursor.fetch())
-    # A batch that the position holds replaces its second fetch, which may have drawn other numbers.
     cursor.prefetched[: len(prefetch.batches)] = prefetch.batches
+
+
+def _check_first_batch(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
+    if (
+        None not in (target.first_batch, cursor.first_batch)
+        and target.first_batch != cursor.first_batch
+    ):
+        status.suspect(
+            "the epoch begins with another batch than it did. Either the data has changed, or it "
+            f"draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
+        )
 
 
 # Beginning the epoch as it began.
 
 
-def _start_persistent_workers(cursor: Cursor, target: Position) -> None:
+def _go_to_epoch_start(cursor: Cursor, target: Position) -> None:
+    start = target.epoch_start
+    if start is None:
+        _start_persistent_workers(cursor, target.workers_started, [])
+        return
+    _start_persistent_workers(cursor, start.workers_started, start.workers)
+    _restore_epoch_start(cursor, start)
+    cursor.journals_to_replay = list(target.journals)
+
+
+def _restore_epoch_start(cursor: Cursor, start: EpochStart) -> None:
+    if start.attributes is not None:
+        cursor.attributes.restore(start.attributes)
+    cursor.epochs.accept(start.epoch_offset)
+    cursor.set_epoch_in_wrappers = start.set_epoch_in_wrappers
+    cursor.data_parts.search_again()
+    cursor.data_parts.restore_rng(start.rng_states)
+    if cursor.data_parts.extras:
+        cursor.data_parts.extras.load(start.extras)
+
+
+def _start_persistent_workers(cursor: Cursor, were_running: bool, states: list[Any]) -> None:
     """Start them if they were running, since a loader then draws less at the start of a pass."""
-    if target.epoch_start:
-        were_running = target.epoch_start.workers_started
-    else:
-        were_running = target.workers_started
     if not were_running:
         return
     for loader in cursor.data_parts.loaders:
-        if loader.persistent_workers:
-            iter(loader)
+        if loader.persistent_workers and not workers.workers_started(loader):
+            cursor.start_workers(loader)
+    _give_to_workers(cursor, states)
 
 
-@contextlib.contextmanager
-def _with_stand_in_sampler(
-    cursor: Cursor, target: Position
-) -> Iterator[batch_indices.BatchIndices]:
-    """Start the persistent workers, and give the target's offsets to a pass begun in the block."""
-    with batch_indices.standing_in(cursor.data_parts.loaders[0]) as indices:
-        # Their iterator keeps the sampler that it is made with, which must be the stand-in.
-        _start_persistent_workers(cursor, target)
-        indices.batch_offset = target.batch_offset
-        indices.rank_offset = target.rank_offset
-        yield indices
-
-
-def _begin_epoch_again(cursor: Cursor, target: Position) -> Iterator[Any]:
-    epoch_start = target.epoch_start
-    if epoch_start:
-        cursor.data_parts.restore_rng(epoch_start.rng_states)
-        if cursor.data_parts.extras:
-            cursor.data_parts.extras.load(epoch_start.extras)
-        iterator = cursor.begin_pass(epoch_start.set_epoch_in_wrappers)
-    else:
-        iterator = cursor.begin_pass()
-        epoch_start = cursor.epoch_start
-    if epoch_start:
-        cursor.epoch_start = attrs.evolve(
-            epoch_start, batch_offset=target.batch_offset, rank_offset=target.rank_offset
-        )
-    return iterator
+def _give_to_workers(cursor: Cursor, states: list[Any]) -> None:
+    """They get these states as their next pass begins."""
+    for link, reports in zip(cursor.links, states, strict=False):
+        if link is not None and reports:
+            link.unsent = dict(reports)
 
 
 # Discarding batches.
 
 
-def _next_items(iterator: Iterator[Any], count: int) -> Iterator[Any]:
-    # `islice` would call `iter` again, at which a hand-written iterator may start anew.
+def _fetches(cursor: Cursor, count: int) -> Iterator[Any]:
     for _ in range(count):
-        item = next(iterator, END)
-        if item is END:
+        batch = cursor.fetch()
+        if batch is END:
             return
-        yield item
+        yield batch
 
 
 def _noting_failure(batches: Iterator[Any]) -> Iterator[Any]:
@@ -277,74 +377,11 @@ def _discard(items: Iterable[Any]) -> None:
 
 
 def _discard_showing_progress(batches: Iterable[Any], total: int) -> None:
-    """On rank 0, draw a bar, and say once how to avoid a replay that is going to be long."""
-    started_at = time.monotonic()
-    may_advise = ranks.is_main()
+    """On rank 0, draw a bar if it takes more than a second."""
     if ranks.is_main():
         title = "fnhooks: replaying finished batches"
         batches = tqdm_class()(
-            batches, title, total, initial=1, mininterval=1, file=best_effort_stderr
+            batches, title, total, mininterval=1, delay=1, file=best_effort_stderr
         )
-    for done, _ in enumerate(batches, 1):
+    for _ in batches:
         alarm.progress()
-        seconds = time.monotonic() - started_at
-        expected_seconds = seconds / done * total
-        if may_advise and seconds > 1 and expected_seconds > _LONG_REPLAY_SECONDS:
-            may_advise = False
-            logging.getLogger("fnhooks").warning(
-                "fnhooks: replaying %d finished batches will take about %.0f minutes. If the data "
-                "is endless and keeps nothing, pass live(data); for a DataLoader whose dataset "
-                "draws no random numbers, pass skip_by_index=True",
-                total,
-                expected_seconds / 60,
-            )
-
-
-# Signs that the data is not as it was.
-
-
-def _inexact_setting(cursor: Cursor, has_loader_state: bool) -> str | None:
-    """Describe a setting with which no resume in the middle of an epoch can be exact."""
-    for loader in cursor.data_parts.loaders:
-        if loader.num_workers > 1 and not getattr(loader, "in_order", True):
-            return "with in_order=False, samples may be lost or repeated; leave it out"
-    if has_loader_state and any(map(workers.is_hf_shuffle_buffer, cursor.data_parts.parts)):
-        return (
-            "the stream's state omits the samples in its shuffle buffer, so they are lost. "
-            "A plain DataLoader replays the epoch and loses none"
-        )
-    return None
-
-
-def _watch_next_set_epoch(
-    cursor: Cursor, target: Position, report: Callable[[str], object]
-) -> None:
-    """Have the next `set_epoch` report any sampler state that the resume has lost."""
-    saved = target.epoch_start.sampler_state if target.epoch_start else {}
-    cursor.around_set_epoch = _reporting_lost_state(cursor, saved, [], report)
-
-
-@contextlib.contextmanager
-def _reporting_lost_state(
-    cursor: Cursor, saved: SamplerState, missing_paths: list[str], report: Callable[[str], object]
-) -> Iterator[None]:
-    """Report lost sampler state or generators, unless the `set_epoch` in the block remakes them."""
-    attributes_before = cursor.sampler_watch.attributes()
-    yield
-    if missing_paths:
-        cursor.data_parts.search_again()
-    if message := cursor.sampler_watch.describe_lost_state(saved, attributes_before):
-        report(message)
-        return
-    generators = cursor.data_parts.generators_by_path
-    still_missing = [path for path in missing_paths if path not in generators]
-    if still_missing:
-        report(_describe_missing_generators(still_missing))
-
-
-def _describe_missing_generators(paths: list[str]) -> str:
-    listed = ", ".join(f"data{path}" for path in paths[:3])
-    return (
-        f"the data has no generator for the saved state of {listed}. "
-        f"Make it before the run and keep its name, or {EXTRAS_REMEDY}"
-    )

@@ -6,15 +6,13 @@ since it might load its items from files when they are read.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
 import random
 import sys
 from collections import UserDict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -96,54 +94,6 @@ def leaves(value: Any, width: int = 2**24) -> Iterator[Any]:
             yield item
 
 
-def attribute_leaves(value: Any, width: int) -> list[Any]:
-    """The leaves of an object's attributes, with the same limits as in `leaves`.
-
-    It reads through the built-in types alone, so no property or method of a subclass is run.
-    A class, a module or a model has none, since it is no data.
-    """
-    if issubclass(type(value), (type, ModuleType, torch.nn.Module)):
-        return []
-    found = []
-    queue = _stored_attributes(value)[:width]  # It grows while the loop reads it.
-    for item in itertools.islice(queue, 8 * width):
-        items = _stored_items(item)
-        if items is None:
-            found.append(item)
-        else:
-            queue.extend(itertools.islice(items, width))
-    return found
-
-
-def _stored_attributes(value: Any) -> list[Any]:
-    """The values in an object's `__dict__` and slots, in the order of their names."""
-    attributes: dict[Any, Any] = {}
-    for cls in type(value).__mro__[:-1]:  # All but `object`.
-        members = vars(cls)
-        dict_descriptor: Any = members.get("__dict__")
-        if type(dict_descriptor) in (GetSetDescriptorType, MemberDescriptorType):
-            with contextlib.suppress(Exception):  # A proxy in C may stand for nothing.
-                attributes.update(dict_descriptor.__get__(value))
-        if "__slots__" not in members:
-            continue
-        for name, member in members.items():
-            if type(member) is MemberDescriptorType:
-                with contextlib.suppress(AttributeError):  # The slot is empty.
-                    attributes[name] = member.__get__(value)
-    return [attributes[name] for name in sorted(attributes, key=str)]
-
-
-def _stored_items(value: Any) -> Iterable[Any] | None:
-    """The items of a dict, list, tuple or deque, whatever a subclass overrides. Otherwise None."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return dict.values(value)
-    for base in (list, tuple, deque):
-        if issubclass(kind, base):
-            return base.__iter__(value)
-    return None
-
-
 def estimate_bytes(value: Any, limit: float = math.inf) -> int:
     """Estimate how many bytes `value` holds. The count stops as soon as it is past `limit`."""
     total = 0
@@ -185,3 +135,10 @@ def survives_saving(value: Any) -> bool:
     if numpy and type(value) is numpy.ndarray:
         return value.dtype.char in _SAVABLE_NUMPY_DTYPES
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a tensor or a NumPy array."""
+    kind = type(value)  # `isinstance` would ask a proxy for its `__class__`.
+    numpy = sys.modules.get("numpy")
+    return issubclass(kind, torch.Tensor) or (numpy is not None and issubclass(kind, numpy.ndarray))

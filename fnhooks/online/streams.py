@@ -76,8 +76,8 @@ class _Paired(loaders.Stream):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "target": self._target.position().stored(),
-            "source": self._source.position().stored(),
+            "target": self._target.stored_position(),
+            "source": self._source.stored_position(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from fnhooks.combinators import chain, declare
 from fnhooks.data import fingerprints
 from fnhooks.data.feed import Group
 from fnhooks.engine import arguments, ranks
+from fnhooks.engine.kinds import leaves
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
@@ -94,7 +95,9 @@ class _Counter:
 
 def _warn_if_ranks_share_a_batch(name: str, counted_batch: Any) -> None:
     """Tensor and pipeline parallelism give several ranks one batch, which should count once."""
-    digest = fingerprints.digest(counted_batch, torch.is_tensor)
+    digest = fingerprints.of_batch(
+        [leaf for leaf in leaves(counted_batch, 16) if torch.is_tensor(leaf)]
+    )
     rank_digests = ranks.gather(digest, "whose batches are counted")
     known_digests = [rank_digest for rank_digest in rank_digests if rank_digest]
     if ranks.is_main() and not isdistinct(known_digests):

@@ -11,7 +11,10 @@ Checkpoints store what `capture` returns, which looks like this:
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import importlib
 import random
+import struct
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,6 +22,7 @@ from typing import Any
 import torch
 from toolz import dissoc
 
+_MT19937 = struct.Struct("624Ii")  # How NumPy lays out its key and its position in the key.
 _HOST_GENERATORS = {"torch", "random", "numpy"}  # Every other key of a capture is a device type.
 
 # The device types on which a run has had parameters. MPS cannot say whether it is initialised, so
@@ -111,33 +115,88 @@ def seed(generator: Any, value: int) -> None:
     """Seed one generator of torch, `random` or NumPy."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(value % 2**64)
-    elif hasattr(generator, "bit_generator"):  # NumPy's `Generator` has no method for it.
-        generator.bit_generator.state = type(generator.bit_generator)(value).state
-    else:
+    elif hasattr(generator, "seed"):
         generator.seed(value % 2**32)
+    else:  # NumPy's `Generator` has no method for it.
+        generator.bit_generator.state = type(generator.bit_generator)(value).state
+
+
+def global_generators() -> dict[str, Any]:
+    """The host's global generators, in a form that the functions on one generator take."""
+    generators = {"torch": torch.default_generator, "random": random}
+    if numpy := sys.modules.get("numpy"):
+        generators["numpy"] = numpy.random
+    return generators
 
 
 def get_state(generator: Any) -> Any:
     """The state of one generator of torch, `random` or NumPy."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if isinstance(generator, random.Random):
+    if hasattr(generator, "getstate"):
         return generator.getstate()
-    if hasattr(generator, "bit_generator"):  # NumPy's `Generator`.
-        return _arrays_to_lists(generator.bit_generator.state)
-    return _arrays_to_lists(generator.get_state(legacy=False))  # NumPy's `RandomState`.
+    if hasattr(generator, "get_state"):  # NumPy's `RandomState`.
+        return _arrays_to_lists(generator.get_state(legacy=False))
+    return _arrays_to_lists(generator.bit_generator.state)
+
+
+def plain_state(generator: Any, quick: bool = False) -> Any:
+    """`get_state` with no tensor in it, so that `==` compares it.
+
+    `quick` is for NumPy's global generator. It takes a fiftieth of the time, and leaves out the
+    normal number that NumPy keeps in reserve.
+    """
+    if generator is random:
+        return generator.getstate()
+    if quick:
+        bit_generator = generator.get_bit_generator()
+        if type(bit_generator) is generator.MT19937:
+            return ctypes.string_at(bit_generator.ctypes.state_address, _MT19937.size)
+    state = get_state(generator)
+    if isinstance(state, torch.Tensor):
+        return ctypes.string_at(state.data_ptr(), state.numel())
+    return state
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    elif isinstance(generator, torch.Generator):
+    """Set what `get_state` or `plain_state` has returned."""
+    if isinstance(generator, torch.Generator):
+        if isinstance(state, bytes):
+            state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
         if not torch.equal(generator.get_state(), state):  # It may be a device's global one.
             generator.set_state(state)
-    else:
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif isinstance(state, bytes):
+        *key, position = _MT19937.unpack(state)
+        generator.set_state(("MT19937", key, position))
+    elif hasattr(generator, "set_state"):
         generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def kind_of(generator: Any) -> str:
+    """What `new_generator` needs to make another like this one."""
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device}"
+    if isinstance(generator, random.Random):
+        return "random"
+    if hasattr(generator, "bit_generator"):
+        return f"numpy {type(generator.bit_generator).__name__}"
+    return "RandomState"
+
+
+def new_generator(kind: str) -> Any:
+    library, _, detail = kind.partition(" ")
+    if library == "torch":
+        return torch.Generator(detail)
+    if library == "random":
+        return random.Random()
+    numpy_random = importlib.import_module("numpy.random")
+    if library == "numpy" and detail in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"):
+        return numpy_random.Generator(getattr(numpy_random, detail)())
+    return numpy_random.RandomState()
 
 
 def _arrays_to_lists(state: Any) -> Any:

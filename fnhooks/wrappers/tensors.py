@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import ctypes
+import math
 import sys
 import zlib
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+_SAMPLE_ELEMENTS = 4096  # So many elements go into a quick checksum.
 _MAX_CHUNK_WORDS = 2**20  # How many 32-bit words a checksum on a device handles at a time.
 # Two arbitrary odd numbers, which scramble a word's position into its weight in a checksum.
 _FIRST_MULTIPLIER = 0x2545F4914F6CDD1D
@@ -161,3 +163,41 @@ def bytes_of(tensor: Any) -> Any:
     buffer = (ctypes.c_char * contiguous.nbytes).from_address(contiguous.data_ptr())
     buffer.owner = contiguous  # Keep the memory alive for as long as the buffer.
     return buffer
+
+
+def quick_checksum(leaf: Any) -> int | None:
+    """A checksum of a number or a text, or of some elements of a tensor or array on the host.
+
+    It is the same in any process. Anything else has None.
+    """
+    numpy = sys.modules.get("numpy")
+    is_numpy = numpy is not None and issubclass(type(leaf), numpy.ndarray | numpy.generic)
+    if is_numpy and leaf.dtype.kind in "biufc":  # Bool, int, unsigned, float or complex.
+        return zlib.crc32(_subsample(leaf).tobytes())
+    if issubclass(type(leaf), int):
+        return zlib.crc32(hex(leaf).encode())
+    if issubclass(type(leaf), float | str | bytes):
+        return zlib.crc32(ascii(leaf).encode())
+    if issubclass(type(leaf), torch.Tensor):
+        return _quick_checksum_of_tensor(leaf)
+    return None
+
+
+def _quick_checksum_of_tensor(tensor: Any) -> int | None:
+    # Such a subclass, as `DTensor` is, computes every operation itself, even a view.
+    is_emulated = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    with torch._C.DisableTorchFunctionSubclass():  # So no code of a subclass runs.
+        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if is_emulated or not is_dense or not tensor.is_cpu or torch.nn.parameter.is_lazy(tensor):
+            return None
+        return zlib.crc32(bytes_of(_subsample(tensor.detach())))
+
+
+def _subsample(array: Any) -> Any:
+    """A view of at most `_SAMPLE_ELEMENTS` elements, spread over the whole tensor or array."""
+    while math.prod(array.shape) > _SAMPLE_ELEMENTS:
+        stride = math.ceil(math.prod(array.shape) / _SAMPLE_ELEMENTS)
+        longest_dim = array.shape.index(max(array.shape))
+        index = [slice(None)] * longest_dim + [slice(None, None, stride)]
+        array = array[tuple(index)]
+    return array

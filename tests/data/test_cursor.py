@@ -147,25 +147,6 @@ def test_the_epoch_reaches_a_wrapped_sampler():
     assert seen_by(EXACT["wrapped sampler"]) == seen_by(distributed, folder="plain")
 
 
-class ByEpoch(Counting):
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-
-class Deaf(Wrapped):
-    def set_epoch(self, epoch):
-        pass
-
-
-@pytest.mark.parametrize(
-    "data", [lambda: DataLoader(ByEpoch(8), 4, **PERSISTENT), lambda: Deaf(distributed())]
-)
-def test_an_epoch_that_cannot_reach_the_samples_warns_once(data):
-    with pytest.warns(UserWarning, match="set_epoch cannot reach") as warned:
-        seen_by(data, epochs=3)
-    assert sum("fnhooks" in str(warning.message) for warning in warned) == 1
-
-
 class SlowFirst(td.Dataset):
     def __len__(self):
         return 8
@@ -175,17 +156,21 @@ class SlowFirst(td.Dataset):
         return index
 
 
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [
-        (lambda: DataLoader(SlowFirst(), num_workers=2, in_order=False), "in_order=False"),
-        (lambda: StatefulDataLoader(buffered(), 4), "shuffle buffer"),
-    ],
-)
-def test_data_that_is_seen_to_lose_samples_warns(data, words):
+def test_data_that_is_out_of_order_warns():
+    def data():
+        return DataLoader(SlowFirst(), num_workers=2, in_order=False)
+
     seen_by(data, pause_at(3), epochs=1)
-    with pytest.warns(UserWarning, match=words):
+    with pytest.warns(UserWarning, match="in_order=False"):
         seen_by(data, epochs=1)
+
+
+def test_a_shuffle_buffer_that_a_state_omits_loses_no_sample():
+    def data():
+        return StatefulDataLoader(buffered(), 4)
+
+    seen = seen_by(data, pause_at(3), epochs=2) + seen_by(data, epochs=2)
+    assert seen == seen_by(data, folder="whole", epochs=2)
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 10}, {"max_epochs": 2}])

@@ -3,20 +3,16 @@
 import collections
 import itertools
 import logging
-import time
-import uuid
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import idle, mse, new_state, noting, pause_at, run, shuffled
+from support import mse, new_state, noting, pause_at, run, shuffled
 from torch.utils.data import DataLoader
 
 import fnhooks as fh
-from fnhooks.data import fingerprints
 
 
 @pytest.fixture(autouse=True)
@@ -234,14 +230,13 @@ def order(has_own_generator):
     return torch.Generator().manual_seed(0) if has_own_generator else None
 
 
-@pytest.mark.parametrize("is_sound", [False, True])
-def test_a_replay_is_checked_although_the_data_names_the_model(is_sound, caplog):
+@pytest.mark.parametrize("has_own_generator", [False, True])
+def test_data_that_names_the_model_resumes_exactly(has_own_generator):
     def on_device(model):
-        for batch in endless(shuffled(generator=order(is_sound))):
+        for batch in endless(shuffled(generator=order(has_own_generator))):
             yield [part.to(next(model.parameters()).device) for part in batch]
 
-    assert paused_and_resumed(on_device) == is_sound
-    assert ("gave another batch" in caplog.text) != is_sound
+    assert paused_and_resumed(on_device)
 
 
 def test_an_error_in_a_replay_says_so_and_live_then_resumes_from_the_same_checkpoint():
@@ -266,114 +261,3 @@ def test_an_error_in_a_replay_says_so_and_live_then_resumes_from_the_same_checkp
     train(fh.live, pause_at(5))
     train(fh.live)
     assert seen == [1, 2, 4, 8, 16, 32]
-
-
-class Image(torch.Tensor):
-    """As torchvision's and MONAI's are."""
-
-
-class Holder:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-
-class Slotted:
-    __slots__ = ("empty", "value")
-
-    def __init__(self, value):
-        self.value = value
-
-
-def texts(indices):
-    return [f"text {index}" for index in indices]
-
-
-FORMS = {
-    "a namespace": lambda indices: SimpleNamespace(x=torch.tensor(indices)),
-    "an object": lambda indices: Holder(x=torch.tensor(indices), seconds=time.process_time()),
-    "slots": Slotted,
-    "nested objects": lambda indices: Holder(size=4, store=Holder(x={"x": np.array(indices)})),
-    "a list of objects": lambda indices: [Holder(text=text) for text in texts(indices)],
-    "a tensor subclass": lambda indices: torch.tensor(indices).as_subclass(Image),
-    "an array subclass": lambda indices: np.array(indices).view(np.memmap),
-    "texts and a label": lambda indices: (texts(indices), torch.zeros(4)),
-    "files and a label": lambda indices: ([f"/data/{index}.png" for index in indices], 0),
-    "texts beside what never repeats": lambda indices: Holder(
-        texts=texts(indices), y=torch.zeros(4), id=uuid.uuid4().hex, seconds=time.process_time()
-    ),
-}
-
-
-@pytest.mark.parametrize("is_sound", [False, True])
-@pytest.mark.parametrize("form", FORMS)
-def test_a_replay_is_checked_whatever_form_the_batch_has(form, is_sound, caplog):
-    def train(*hooks):
-        torch.manual_seed(0)
-        loader = DataLoader(range(20), 4, True, collate_fn=FORMS[form], generator=order(is_sound))
-        hook = fh.chain(fh.checkpoint("a"), *hooks)
-        run(hook, 15, endless(loader), lambda state, batch: torch.rand(()), resume="a")
-
-    train(pause_at(13))
-    train()
-    assert ("gave another batch" in caplog.text) != is_sound
-    assert len(caplog.messages) == (not is_sound)
-
-
-@pytest.mark.parametrize("form", ["a namespace", "a tensor subclass"])
-@pytest.mark.parametrize("shift", [0, 1])
-def test_other_attributes_in_the_first_batch_are_told_on_the_logger(shift, form, caplog):
-    def data(start):
-        return DataLoader(range(start, start + 20), 4, collate_fn=FORMS[form])
-
-    run(fh.chain(fh.checkpoint("a"), pause_at(2)), 4, data(0))
-    run(fh.chain(), 4, data(shift), resume="a")
-    assert ("begins with another batch" in caplog.text) == bool(shift)
-
-
-def test_a_dataset_that_a_batch_points_to_is_no_part_of_it(caplog):
-    def data(dataset):
-        return (Holder(x=torch.tensor(index), dataset=dataset) for index in range(9))
-
-    run(fh.chain(fh.checkpoint("a"), pause_at(3)), 5, data(Holder(reads=1)), idle)
-    run(fh.chain(), 5, data(Holder(reads=2)), idle, resume="a")
-    assert not caplog.messages
-
-
-@pytest.mark.parametrize("form", list(FORMS)[:7])
-def test_a_batch_that_earlier_releases_could_not_read_does_not_differ_from_their_fingerprint(form):
-    stored = [(3, 0)] * (4 if form == "a list of objects" else 1)
-    current = fingerprints.of_batch(FORMS[form]([0, 1, 2, 3]))
-    assert fingerprints.differ(stored, current, in_detail=True) is None
-
-
-@pytest.mark.parametrize("make", [np.float64, lambda x: torch.tensor([x + 1j])])
-def test_numpys_floats_and_complex_numbers_are_compared(make):
-    first, second = (fingerprints.of_batch(make(number)) for number in (1.0, 2.0))
-    assert fingerprints.differ(first, second, in_detail=False)
-    assert fingerprints.differ(first, first, in_detail=False) is False
-
-
-def test_a_fingerprint_runs_no_code_of_the_batch():
-    def forbidden(*arguments, **options):
-        pytest.fail("The batch's own code has run.")
-
-    def subclass(base, *names):
-        return type("Guarded", (base,), dict.fromkeys(names, forbidden))
-
-    tensor = torch.ones(2).as_subclass(subclass(torch.Tensor))
-    type(tensor).__torch_function__ = classmethod(forbidden)
-    array = np.ones(2).view(subclass(np.ndarray))
-    type(array).__array_finalize__ = type(array).__getitem__ = forbidden
-    batch = type("Lazy", (Holder,), {"pixels": property(forbidden)})(
-        tensor=tensor,
-        array=array,
-        sparse=torch.ones(2).to_sparse(),
-        mapping=subclass(dict, "values", "__iter__", "__getitem__")(a=1),
-        items=subclass(list, "__iter__", "__getitem__")([2]),
-    )
-    inner = [subclass(object, "__getattribute__")(), weakref.proxy(Holder()), batch]
-    outer = Holder(inner=inner)
-    outer.itself = Holder()
-    outer.itself.itself = outer.itself
-    kinds = [kind for kind, _ in fingerprints.with_attributes(outer)]
-    assert sum(kind < 3 for kind in kinds) == 4

@@ -25,9 +25,8 @@ from toolz import dissoc
 from torch import nn
 
 from fnhooks.checkpoints.storage import optimizers, per_rank, weights
-from fnhooks.data.fingerprints import digest
 from fnhooks.engine import arguments, notes, ranks
-from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
+from fnhooks.engine.kinds import by_name, is_optimizer, leaves, modules_by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.extras import namespaces, stateful
 from fnhooks.extras.namespaces import Origins
@@ -35,6 +34,7 @@ from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
 from fnhooks.training.step import SCALER_EXTRA
 from fnhooks.wrappers import device_map, naming, optim, rng
+from fnhooks.wrappers.tensors import quick_checksum
 
 if TYPE_CHECKING:
     from fnhooks.loop import Run
@@ -238,7 +238,7 @@ def _digest(value: Any) -> int:
     attributes = dissoc(getattr(value, "__dict__", {}), "training")
     # `digest` reads only the first items of a container, so it would miss that a long one grows.
     lengths = [len(item) for item in attributes.values() if isinstance(item, list | dict | set)]
-    return digest([lengths, attributes], width=256)
+    return hash(tuple(map(quick_checksum, leaves([lengths, attributes], width=256))))
 
 
 def _objects_that_save_nothing(state: State) -> Iterator[tuple[str, Any]]:

@@ -39,7 +39,6 @@ from torch import nn
 
 from fnhooks.checkpoints.storage import stores
 from fnhooks.checkpoints.storage.stores import Location
-from fnhooks.data import fingerprints
 from fnhooks.data.feed import BatchRecorder
 from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import ranks
@@ -63,7 +62,7 @@ _NEAR_ZERO = "its losses are so near 0 that their difference may be rounding"
 class StepRecord(NamedTuple):
     """One step on one rank. The file stores it as a list, in this order."""
 
-    batch: fingerprints.Fingerprint | None
+    batch: int | None
     losses: dict[str, Any] | None  # None if the batch was fetched, but not trained on.
     rates: dict[str, Any] | None = None  # By parameter group.
 
@@ -267,7 +266,7 @@ class TraceChecker:
 
     def _compare(self, expected: StepRecord, actual: StepRecord) -> _Comparison:
         comparison = self._find_difference(expected, actual)
-        batch_may_be_another = not fingerprints.are_same(expected.batch, actual.batch)
+        batch_may_be_another = expected.batch is None or expected.batch != actual.batch
         if batch_may_be_another and self.status.reason_for_other_batches:
             return comparison._replace(excuse=self.status.reason_for_other_batches)
         return comparison
@@ -325,12 +324,9 @@ class TraceChecker:
 
     def _batches_differ(self, expected: StepRecord, actual: StepRecord) -> bool | None:
         """None if the fingerprints cannot tell."""
-        if expected.batch is None or actual.batch is None:
+        if type(expected.batch) is not int or actual.batch is None:  # An older trace has a list.
             return None
-        # A batch's text and floats may be file names and durations, which differ harmlessly. They
-        # count only if the losses never vary, and so could not show that a batch is another.
-        in_detail = expected.losses is not None and _losses_never_vary(self.expected)
-        return fingerprints.differ(expected.batch, actual.batch, in_detail=in_detail)
+        return expected.batch != actual.batch
 
     def _compare_losses(self, expected: dict[str, Any], actual: dict[str, Any]) -> _Comparison:
         actual_numbers = metrics.to_host(actual)
@@ -402,14 +398,6 @@ class TraceChecker:
         self.status.outcome = "not verified"
         if ranks.is_main():
             logger.info("fnhooks: this resume is not verified, since %s", reason)
-
-
-def _losses_never_vary(steps: list[StepRecord]) -> bool:
-    """Whether the steps have no loss, or all the same one. A single loss does not show that."""
-    first_losses = steps[0].losses
-    if first_losses and len(steps) == 1:
-        return False
-    return all(step.losses == first_losses for step in steps)
 
 
 def _first_text(texts: Iterable[str | None]) -> str | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import queue
 import random
 import time
 import warnings
@@ -112,30 +111,24 @@ def one_warning(words):
     assert sum("fnhooks" in str(one.message) for one in warned) == 1
 
 
+def assert_exact(data, cut):
+    assert batches(data, cut) + batches(data, 20) == batches(data, 20, "whole")
+
+
 CARRYING = {
-    "CountsAtTheEnd": (sampled(CountsAtTheEnd), "passes"),
-    "InPlace": (sampled(InPlace), "indices"),
-    "InPlaceByEpoch": (sampled(InPlaceByEpoch), "indices"),
-    "Stream": (lambda: DataLoader(Stream(), 4), "indices"),
-    "Buckets": (lambda: DataLoader(range(24), batch_sampler=Buckets()), "batches"),
-    "Tensors": (Tensors, "tensors"),
+    "CountsAtTheEnd": sampled(CountsAtTheEnd),
+    "InPlace": sampled(InPlace),
+    "InPlaceByEpoch": sampled(InPlaceByEpoch),
+    "Stream": lambda: DataLoader(Stream(), 4),
+    "Buckets": lambda: DataLoader(range(24), batch_sampler=Buckets()),
+    "Tensors": Tensors,
 }
 
 
 @pytest.mark.parametrize("name", CARRYING)
-@pytest.mark.parametrize("cut", [6, 8, 12])
-def test_an_order_that_depends_on_earlier_passes_is_named(name, cut):
-    data, attribute = CARRYING[name]
-    before = batches(data, cut)
-    with one_warning(f"order of {name} depends on its earlier passes, through '{attribute}'"):
-        after = batches(data, 20)
-    assert before + after != batches(data, 20, "whole")
-
-
-@pytest.mark.parametrize("name", CARRYING)
-def test_in_the_first_epoch_such_data_resumes_exactly(name):
-    data, _ = CARRYING[name]
-    assert batches(data, 2) + batches(data, 20) == batches(data, 20, "whole")
+@pytest.mark.parametrize("cut", [2, 6, 8, 12])
+def test_an_order_that_depends_on_earlier_passes_resumes_exactly(name, cut):
+    assert_exact(CARRYING[name], cut)
 
 
 class KeepsStatistics(Order):
@@ -198,12 +191,9 @@ def test_a_generator_that_each_pass_makes_anew_resumes_exactly(kind, cut):
     assert batches(data, cut) + batches(data, 20) == batches(data, 20, "whole")
 
 
-@pytest.mark.parametrize(("cut", "words"), [(6, "no generator for.*sampler.gen"), (8, "another")])
-def test_a_generator_that_is_made_at_its_first_use_warns(cut, words):
-    before = batches(sampled(LateGenerator), cut)
-    with one_warning(words):
-        after = batches(sampled(LateGenerator), 20)
-    assert before + after != batches(sampled(LateGenerator), 20, "whole")
+@pytest.mark.parametrize("cut", [6, 8])
+def test_a_generator_that_is_made_at_its_first_use_resumes_exactly(cut):
+    assert_exact(sampled(LateGenerator), cut)
 
 
 class ShuffledWhenTold(Order):
@@ -215,10 +205,8 @@ class ShuffledWhenTold(Order):
 
 
 @pytest.mark.parametrize("cut", [6, 8])
-def test_a_shuffle_in_place_in_set_epoch_warns(cut):
-    batches(sampled(ShuffledWhenTold), cut)
-    with one_warning("ShuffledWhenTold depends on its earlier passes, through 'indices'"):
-        batches(sampled(ShuffledWhenTold), 20)
+def test_a_shuffle_in_place_in_set_epoch_resumes_exactly(cut):
+    assert_exact(sampled(ShuffledWhenTold), cut)
 
 
 @pytest.mark.parametrize("cut", [2, 6, 8, 12])
@@ -253,14 +241,15 @@ SPLITS = {
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize(("name", "cut"), [*((name, 2) for name in SPLITS), ("in order", 6)])
-def test_a_split_that_is_not_seeded_warns(name, cut):
+def test_a_split_that_is_not_seeded_is_noticed(name, cut):
     def data():
         part, _ = random_split(range(48), [24, 24], torch.Generator().manual_seed(next(seeds)))
         return SPLITS[name](part)
 
     seeds = itertools.count()
     batches(data, cut)
-    with one_warning("other samples than it did|begins with another batch"):
+    refused = pytest.raises(ValueError, match="random_split")
+    with one_warning("another batch") if name == "a list" else refused:
         batches(data, 20)
 
 
@@ -271,31 +260,6 @@ def test_a_count_that_the_script_brings_back_itself_gives_no_warning():
         return batches(sampled(lambda: sampler), steps, folder, fh.at_start(told))
 
     assert train(8) + train(12) + train(20) == train(20, "whole")
-
-
-@pytest.mark.parametrize("holder", [iter, lambda items: filled(queue.Queue(), items)])
-def test_no_check_takes_items_from_a_source_that_gives_them_once(holder):
-    class Chunks(Order):
-        def __len__(self):
-            return 2
-
-        def __iter__(self):
-            self.passes += 1
-            take = getattr(self.source, "get_nowait", None) or self.source.__next__
-            return (take() for _ in range(2))
-
-    def data():
-        (chunks := Chunks()).source = holder(range(99))
-        return chunks
-
-    batches(data, 2)
-    assert batches(data, 4) == [0, 1]
-
-
-def filled(box, items):
-    for item in items:
-        box.put(item)
-    return box
 
 
 class WithASecondTask(Wrapped):
@@ -321,8 +285,10 @@ def counting_in_a_closure():
     return Rolled()
 
 
-@pytest.mark.parametrize("data", [lambda: DataLoader(Unseeded(), 4), counting_in_a_closure])
-def test_a_replay_that_begins_with_another_batch_warns(data):
+def test_a_replay_that_begins_with_another_batch_warns():
+    def data():
+        return DataLoader(Unseeded(), 4)
+
     batches(data, 8)
     with one_warning("the epoch begins with another batch"):
         batches(data, 20)
@@ -344,12 +310,11 @@ class Endless(DataLoader):
 
 
 @pytest.mark.parametrize(
-    ("data", "cut"), [(WithASecondTask, 6), (WithASecondTask, 8), (Endless, 6)]
+    ("data", "cut"),
+    [(WithASecondTask, 6), (WithASecondTask, 8), (Endless, 6), (counting_in_a_closure, 8)],
 )
-def test_an_iterator_that_outlasts_its_pass_is_named(data, cut):
-    before = batches(data, cut)
-    with one_warning("depends on its earlier passes, through 'other'"):
-        assert before + batches(data, 20) != batches(data, 20, "whole")
+def test_an_iterator_that_outlasts_its_pass_resumes_exactly(data, cut):
+    assert_exact(data, cut)
 
 
 @pytest.mark.parametrize("cut", [6, 8])
