@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 from support import (
     ROOT,
+    Augmented,
     Clock,
     NoLength,
     Plain,
@@ -931,6 +932,23 @@ def paused_runs_of_each_release_go_on_as_they_did_then():
                 shutil.copytree(version / build.__name__, build.__name__)
             dist.barrier()
             released_runs.check(build, version, build.__name__)
+
+
+@scenario
+def each_ranks_data_resumes_exactly_whatever_it_carries():
+    def endless():
+        batches = loader(Augmented(12 * SIZE))
+        while True:
+            yield from batches
+
+    persistent = {"num_workers": 1, "persistent_workers": True}
+    for number, data in enumerate([endless, lambda: loader(Augmented(20 * SIZE), **persistent)]):
+        folder = f"a{number}"
+        for cut in (3, 5, 0):
+            resumed = train(
+                ddp_state(), fh.checkpoint(folder), pause_at(cut), data=data(), resume=folder
+            )
+        assert_same_run(resumed, train(ddp_state(), data=data()))
 
 
 def scenarios(*names):

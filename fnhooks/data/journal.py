@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from toolz import valmap
+
 from fnhooks.wrappers import rng
 
 T = TypeVar("T")
@@ -56,9 +58,7 @@ class Journal:
             if self.fetches in by_fetch and name in self._generators:
                 rng.set_state(self._generators[name], by_fetch[self.fetches])
 
-        # NumPy's whole state is slow to read, so that waits until the data is seen to use it.
-        is_quick = self.fetches > 1 and "numpy" not in self._entries
-        before = self._states(is_quick)
+        before = self._states()
         seeds = dict(self._seeds)
         for name, seed in seeds.items():
             rng.seed(self._generators[name], seed + self.fetches)
@@ -68,17 +68,14 @@ class Journal:
             for name in seeds:
                 rng.set_state(self._generators[name], before[name])
 
-        after = self._states(is_quick)
+        after = self._states()
         for name, state in before.items():
             if after[name] != state:
                 self._note_draw(name, state, after[name])
         return result
 
-    def _states(self, is_quick: bool) -> dict[str, Any]:
-        states = {}
-        for name, generator in self._generators.items():
-            states[name] = rng.plain_state(generator, quick=is_quick and name == "numpy")
-        return states
+    def _states(self) -> dict[str, Any]:
+        return valmap(rng.plain_state, self._generators)
 
     def _note_draw(self, name: str, before: Any, after: Any) -> None:
         entries = self._entries.setdefault(name, {})

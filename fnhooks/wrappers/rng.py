@@ -14,7 +14,6 @@ import contextlib
 import ctypes
 import importlib
 import random
-import struct
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,7 +21,8 @@ from typing import Any
 import torch
 from toolz import dissoc
 
-_MT19937 = struct.Struct("624Ii")  # How NumPy lays out its key and its position in the key.
+_MT19937_BYTES = 625 * 4  # Its key, and its position in the key.
+_last_numpy_state: dict[bytes, Any] = {}  # By the memory of the generator.
 _HOST_GENERATORS = {"torch", "random", "numpy"}  # Every other key of a capture is a device type.
 
 # The device types on which a run has had parameters. MPS cannot say whether it is initialised, so
@@ -36,7 +36,7 @@ def capture() -> dict[str, Any]:
     for device_type, backend in accelerators().items():
         states[device_type] = _device_states(backend)
     if numpy := sys.modules.get("numpy"):
-        states["numpy"] = _arrays_to_lists(numpy.random.get_state(legacy=False))
+        states["numpy"] = _global_numpy_state(numpy.random)
     return states
 
 
@@ -49,7 +49,7 @@ def restore(states: dict[str, Any]) -> None:
         _restore_devices(device_type, states[device_type])
     numpy = sys.modules.get("numpy")
     if numpy and "numpy" in states:
-        numpy.random.set_state(states["numpy"])
+        set_state(numpy.random, states["numpy"])
 
 
 def _device_states(backend: Any) -> Any:
@@ -135,26 +135,32 @@ def get_state(generator: Any) -> Any:
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
+    if generator is sys.modules["numpy.random"]:
+        return _global_numpy_state(generator)
     if hasattr(generator, "get_state"):  # NumPy's `RandomState`.
         return _arrays_to_lists(generator.get_state(legacy=False))
     return _arrays_to_lists(generator.bit_generator.state)
 
 
-def plain_state(generator: Any, quick: bool = False) -> Any:
-    """`get_state` with no tensor in it, so that `==` compares it.
-
-    `quick` is for NumPy's global generator. It takes a fiftieth of the time, and leaves out the
-    normal number that NumPy keeps in reserve.
-    """
-    if generator is random:
-        return generator.getstate()
-    if quick:
-        bit_generator = generator.get_bit_generator()
-        if type(bit_generator) is generator.MT19937:
-            return ctypes.string_at(bit_generator.ctypes.state_address, _MT19937.size)
+def plain_state(generator: Any) -> Any:
+    """`get_state` with no tensor in it, so that `==` compares it."""
     state = get_state(generator)
     if isinstance(state, torch.Tensor):
         return ctypes.string_at(state.data_ptr(), state.numel())
+    return state
+
+
+def _global_numpy_state(numpy_random: Any) -> Any:
+    """NumPy takes 60 us to tell its state, so a look at its memory shows first whether to ask."""
+    bit_generator = numpy_random.get_bit_generator()
+    if type(bit_generator) is not numpy_random.MT19937:
+        return _arrays_to_lists(numpy_random.get_state(legacy=False))
+    memory = ctypes.string_at(bit_generator.ctypes.state_address, _MT19937_BYTES)
+    state = _last_numpy_state.get(memory)
+    if state is None or state["has_gauss"]:  # Taking the number in reserve changes no memory.
+        state = _arrays_to_lists(numpy_random.get_state(legacy=False))
+        _last_numpy_state.clear()
+        _last_numpy_state[memory] = state
     return state
 
 
@@ -167,10 +173,8 @@ def set_state(generator: Any, state: Any) -> None:
             generator.set_state(state)
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
-    elif isinstance(state, bytes):
-        *key, position = _MT19937.unpack(state)
-        generator.set_state(("MT19937", key, position))
     elif hasattr(generator, "set_state"):
+        _last_numpy_state.clear()
         generator.set_state(state)
     else:
         generator.bit_generator.state = state

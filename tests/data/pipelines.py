@@ -39,6 +39,11 @@ class Buffered(IterableDataset):
         yield from buffer
 
 
+def normal_draw(count):
+    """NumPy makes normal numbers in pairs, and keeps the second in reserve."""
+    return int(abs(np.random.randn()) * 100) % count
+
+
 class Prefetching(Wrapped):
     def __iter__(self):
         self.batches = iter(self.inner)
@@ -239,7 +244,7 @@ def in_this_process():
         "endless and augmented": lambda: forever(loader(Augmented(SIZE))),
         "a buffer by torch": lambda: loader(Buffered(torch_draw)),
         "a buffer by random": lambda: loader(Buffered(random.randrange)),
-        "a buffer by NumPy": lambda: loader(Buffered(np.random.randint)),
+        "a buffer by NumPy": lambda: loader(Buffered(normal_draw)),
         "a prefetcher": lambda: Prefetching(loader(Augmented(SIZE))),
         "no length": lambda: NoLength(loader(Augmented(SIZE))),
         "a count of passes": lambda: loader(sampler=CountsItsPasses()),

@@ -27,7 +27,7 @@ def noting_step(seen):
 
     def step(state, batch):
         batches = batch if isinstance(batch, fh.Group) else [batch]
-        noise = torch.rand(()).item() + random.random() + np.random.rand()
+        noise = torch.rand(()).item() + random.random() + np.random.randn()
         seen.append(([one[0].tolist() for one in batches], noise))
 
     return step

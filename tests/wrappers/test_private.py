@@ -14,6 +14,7 @@ from support import ROOT
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 def scheduler():
@@ -35,6 +36,15 @@ USED = {
     "_timeout": lambda: torch.distributed.ProcessGroupGloo._Options(),
     "_iterator": lambda: DataLoader([0]),
     "_workers": lambda: iter(DataLoader([0], num_workers=1)),
+    "_index_sampler": lambda: iter(DataLoader([0])),
+    "_shared_seed": lambda: iter(DataLoader([0])),
+    "_reset": lambda: iter(DataLoader([0])),
+    "_dataset_fetcher": lambda: iter(DataLoader([0])),
+    "_tasks_outstanding": lambda: iter(DataLoader([0], num_workers=1)),
+    "_last_yielded_worker_id": lambda: iter(StatefulDataLoader([0], num_workers=1)),
+    "_initial_iter_for_state_dict": lambda: StatefulDataLoader([0]),
+    "next_iter_state": lambda: StatefulDataLoader([0]),
+    "DisableTorchFunctionSubclass": lambda: torch._C,
     "_has_rebuilt_buckets": lambda: DistributedDataParallel,
     "_sync_buffers": lambda: DistributedDataParallel,
     "will_sync_module_buffers": lambda: DistributedDataParallel,
