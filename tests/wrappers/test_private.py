@@ -81,7 +81,7 @@ SINCE_TORCH = {"_is_initial": "2.8"}  # We only pass over this key, so it may be
 NAMED_TUPLE = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 # Our own, where they are used outside the file that defines them, or are only text.
 OURS = {"_run", "_open", "_bookmark", "_run_token", "_Live", "_built_again"}
-OURS |= {"_seconds", "_per_second", "_names"}
+OURS |= {"_epoch", "_seconds", "_per_second", "_names"}
 
 
 @pytest.mark.parametrize("name", USED)
