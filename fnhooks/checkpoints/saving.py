@@ -27,7 +27,7 @@ import attrs
 from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import restoring, snapshots
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.resume.trace import TraceWriter
+from fnhooks.checkpoints.resume.trace import TraceWriter, steps_to_spare
 from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
 from fnhooks.checkpoints.storage.encoding import Encoder
 from fnhooks.checkpoints.storage.folders import RunFolders
@@ -138,6 +138,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.has_tried_saving = True
         self.trace.cancel()
         self.wait()
+        self.folder.spared = steps_to_spare(self.scope)
         run_before_save_callbacks(self.scope, state)
         ranks.gather(None, "an earlier save")  # Not `barrier`: a rank may be stuck in the step.
 
@@ -234,6 +235,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
     def _on_start(self, state: State) -> None:
         self._find_notes()
+        self.folder.spared = steps_to_spare(self.scope)
         history = self.scope.shared(History)
         if history.loaded_file:
             if history.loaded_file.parent.resolve() == self.folder.folder.resolve():

@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.control.stops import warn_if_nothing_saves
-from fnhooks.data.feed import BatchRecorder
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory, no_op
@@ -109,10 +108,6 @@ class _SignalPause:
         return None
 
     def on_stop(self, state: State) -> State | None:
-        is_fatal = any(state.stop_reason == _stop_reason(number) for number in self.fatal)
-        if is_fatal and self.reraise:
-            # The process is about to die, so the feed may fetch one more batch to fingerprint.
-            self.scope.shared(BatchRecorder).is_dying = True
         reason = self._reason_of_owner()
         if reason is not None and state.stop_reason == LOOP_WAS_LEFT:
             return state.pause(reason)  # The loop was left because the other run has paused.

@@ -68,9 +68,6 @@ class BatchRecorder:
 
     watchers: set[object] = attrs.Factory(set)  # The objects that want fingerprints.
     fingerprint: int | None = None  # Of the latest batch.
-    # Whether a signal ends the process once the run is closed. One more fetch then does no harm,
-    # and gives the resume trace a batch to compare.
-    is_dying: bool = False
 
 
 class Feed:
@@ -324,23 +321,8 @@ class Feed:
 
     def close(self) -> None:
         """End a loader's workers now. In the garbage collector, that takes seconds."""
-        recorder = self._recorder
-        recorder.fingerprint = self._fingerprint_next_step() if recorder.is_dying else None
         if not self._is_handed_on:
             self.cursor.iterator = None
-
-    def _fingerprint_next_step(self) -> int | None:
-        """Fingerprint the next step's batches, if the data loses nothing by giving them."""
-        cursor = self.cursor
-        can_be_read_again = loaders.is_in_memory(cursor.data) or cursor.indexed is not None
-        if not can_be_read_again or cursor.target or self._ranks_may_be_uneven or self._stop:
-            return None
-        with contextlib.suppress(Exception):  # The signal may have killed the workers.
-            group = Group()
-            while len(group) < self.accumulate and (batch := cursor.take()) is not END:
-                group.append(batch)
-            return fingerprints.of_batch(group if self.accumulate > 1 else group[0])
-        return None
 
 
 def feed_of(scope: Scope | None) -> Feed | None:

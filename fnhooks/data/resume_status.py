@@ -7,7 +7,7 @@ Without a trace there is only indirect evidence, such as a first batch that has 
 
 from __future__ import annotations
 
-from fnhooks.engine.messages import logger, warn
+from fnhooks.engine.messages import warn
 
 # The remedy that messages give for an object whose state is not saved.
 EXTRAS_REMEDY = "put it in State(extras=...), which takes a generator or a types.SimpleNamespace"
@@ -29,10 +29,9 @@ class InexactResume(UserWarning):
 class ResumeStatus:
     """What one run has learnt so far about the exactness of its resume."""
 
-    has_trace: bool = False  # Whether there is a resume trace to compare the next batch with.
-    has_traced_steps: bool = False  # Whether that has steps that were taken, and not just a fetch.
+    step: int | None = None  # That of the checkpoint, if the run was resumed.
+    has_traced_losses: bool = False  # Whether the resume trace has losses to compare.
     warned: bool = False  # Whether an `InexactResume` warning has been given.
-    evidence: str | None = None  # The first sign of a difference that was passed to `suspect`.
     # A change that the user asked for, after which the steps must differ: "accumulate has changed".
     intended_change: str | None = None
     # Why the batches may differ although nothing is wrong: "the data is live".
@@ -41,7 +40,6 @@ class ResumeStatus:
     reason_for_other_rates: str | None = None
     # A change that would explain a difference, but may as well have nothing to do with it.
     possible_cause: str | None = None
-    replay_differed: bool = False
     outcome: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
 
     def inexact(self, fact: str) -> None:
@@ -51,29 +49,8 @@ class ResumeStatus:
 
     def suspect(self, evidence: str) -> None:
         """Warn of the first sign of a difference, unless the resume trace is going to settle it."""
-        if not self.evidence:
-            self.evidence = evidence
-        trace_will_settle_it = self.has_trace and not self.intended_change
-        if self.warned or trace_will_settle_it:
-            return
-        self.warned = True
-        warn(f"this resume may not be exact: {evidence}", InexactResume)
-
-    def trace_could_not_tell(self) -> None:
-        """Give the warning that `suspect` has left to a trace, which had nothing to compare."""
-        self.has_trace = False
-        if self.evidence and not self.replay_differed:
-            self.suspect(self.evidence)
-
-    def note_replay_differs(self, advice: str) -> None:
-        """A replayed batch is not the one that was trained on.
-
-        That is harmless if the data keeps nothing from batch to batch, so it is no Python warning.
-        """
-        if self.warned or self.evidence:
-            return
-        self.evidence = advice
-        self.replay_differed = True
-        trace_will_settle_it = self.has_traced_steps and not self.intended_change
-        if not trace_will_settle_it:
-            logger.warning("fnhooks: this resume may not be exact: %s", advice)
+        if self.has_traced_losses and not self.intended_change:
+            self.possible_cause = self.possible_cause or evidence
+        elif not self.warned:
+            self.warned = True
+            warn(f"this resume may not be exact: {evidence}", InexactResume)

@@ -141,6 +141,7 @@ class Origins:
         self._paths_by_id: dict[int, KeyPath] = {}
         self._attribute_names: dict[KeyPath, list[str]] = {}  # Of each namespace.
         self._was_lazy: dict[KeyPath, bool] = {}
+        self._settings: dict[KeyPath, dict[str, str]] = {}  # Of each container of a user's class.
 
     def add(self, extras: Mapping[str, Any]) -> None:
         for path, value in walk_extras(extras):
@@ -170,6 +171,8 @@ class Origins:
             self._paths_by_id[id(value)] = path
         self._attribute_names[path] = list(vars(value)) if is_namespace(value) else []
         self._was_lazy[path] = object_parts.is_lazy(value)
+        if _is_container_subclass(value):
+            self._settings[path] = object_parts.settings_of(value)
 
     def at(self, path: KeyPath | None) -> Any:
         """The object that was at this path, or None."""
@@ -268,26 +271,50 @@ class Origins:
         return object_parts.find(holder, address_of)
 
     def check_can_come_back(self, extras: Mapping[str, Any], notes: Notes) -> None:
-        """Raise `TypeError` for a new object that a resume could not make."""
+        """Raise `TypeError` for a value that a resume would give back changed, or not at all."""
         for path, value in walk_extras(extras):
-            is_found = path in notes.kept or path in notes.shared or path in notes.aliases
-            if is_found or not _needs_existing_instance(value):
-                continue
-            where = "extras" + "".join(f"[{key!r}]" for key in path)
-            name = type(value).__name__
-            template = self.template_for(path)
-            if type(template) is not type(value):
-                raise TypeError(
-                    f"cannot save {where}: a resume could not make a {name}, and there was none to "
-                    "load into when the run began. Put one there before fit, or use plain data"
-                )
-            takes_any_shape = self._was_lazy[self.template_path(path)]
-            if not takes_any_shape and not object_parts.can_load(template, value):
-                raise TypeError(
-                    f"cannot save {where}: a resume could not load this {name} into the one that "
-                    "was there when the run began, whose tensors differ in number or shape. Make "
-                    "it under once_reached, which a resume repeats, or use plain tensors"
-                )
+            if reason := self._why_it_cannot_come_back(path, value, notes):
+                where = "extras" + "".join(f"[{key!r}]" for key in path)
+                raise TypeError(f"cannot save {where}: {reason}")
+
+    def _why_it_cannot_come_back(self, path: KeyPath, value: Any, notes: Notes) -> str | None:
+        if isinstance(value, dict | set | frozenset) and _has_numpy_keys(value):
+            return "its NumPy keys would come back as Python's. Convert each with .item()"
+        if path in notes.shared or path in notes.aliases or not _needs_existing_instance(value):
+            return None
+        name = type(value).__name__
+        first_path = notes.kept.get(path) or self.template_path(path)
+        first = self.at(first_path)
+        if path not in notes.kept and type(first) is not type(value):
+            return (
+                f"a resume could not make a {name}, and there was none to load into when the run "
+                "began. Put one there before fit, or use plain data"
+            )
+        if first_path in self._settings:
+            lost = object_parts.changed_settings(self._settings[first_path], value)
+            remedy = "Give the class a state_dict"
+        elif first is value or self._was_lazy[first_path] or not has_state_dict(value):
+            return None
+        else:
+            lost = object_parts.lost_in_loading(first, value)
+            remedy = "Make it under once_reached, which a resume repeats, or use plain tensors"
+        if not lost:
+            return None
+        return (
+            f"a resume would load this {name} into the one that the run began with, and lose its "
+            f"{', '.join(lost)}. {remedy}"
+        )
+
+
+def _is_container_subclass(value: Any) -> bool:
+    is_container = isinstance(value, list | dict | deque | set)
+    return is_container and type(value) not in _REBUILDABLE_TYPES and not has_state_dict(value)
+
+
+def _has_numpy_keys(keys: Iterable[Any]) -> bool:
+    return any(
+        _has_numpy_keys(key) if isinstance(key, tuple) else _is_numpy_scalar(key) for key in keys
+    )
 
 
 def _is_module(value: Any) -> bool:

@@ -10,6 +10,7 @@ import copy
 import itertools
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -159,17 +160,43 @@ def is_lazy(value: Any) -> bool:
     return any(nn.parameter.is_lazy(part) for _, part in of_module(value))
 
 
-def can_load(first: Any, replacement: Any) -> bool:
-    """Whether a module or an optimizer can load the state of another one of its class."""
+def settings_of(value: Any) -> dict[str, str]:
+    """As text, the attributes of an object or a container that saving it may leave out."""
+    attributes = getattr(value, "__dict__", {})
+    if isinstance(value, list | dict | deque | set):
+        mirrored = value if isinstance(value, dict) else ()  # Some dicts show items as attributes.
+        return {name: repr(item) for name, item in attributes.items() if name not in mirrored}
+    settings = {}
+    parts = value.named_modules() if isinstance(value, nn.Module) else [("", value)]
+    for prefix, part in parts:
+        settings[f"{prefix}.__class__".lstrip(".")] = type(part).__name__
+        for name, item in getattr(part, "__dict__", {}).items():
+            items = item if isinstance(item, tuple) else [item]
+            is_setting = not name.startswith("_") and name != "training"
+            if is_setting and ATOMS.issuperset(map(type, items)):
+                settings[f"{prefix}.{name}".lstrip(".")] = repr(item)
+    return settings
+
+
+def changed_settings(before: dict[str, str], value: Any) -> list[str]:
+    return [name for name, now in settings_of(value).items() if before.get(name) != now]
+
+
+def lost_in_loading(first: Any, replacement: Any) -> list[str]:
+    """What would differ if the state of `replacement` were loaded into `first`, of its class."""
+    misfit = ["tensors' number or shape"]
     if is_optimizer(first):
-        return _group_sizes(first) == _group_sizes(replacement)
-    if not isinstance(first, nn.Module) or _shapes(first) == _shapes(replacement):
-        return True
-    try:  # Its own loading code may accept other shapes.
-        copy.deepcopy(first).load_state_dict(replacement.state_dict())
-    except Exception:
-        return False
-    return True
+        return [] if _group_sizes(first) == _group_sizes(replacement) else misfit
+    is_module = isinstance(first, nn.Module)
+    has_same_shapes = not is_module or _shapes(first) == _shapes(replacement)
+    if has_same_shapes and not changed_settings(settings_of(first), replacement):
+        return []
+    try:  # Its own loading code may restore the settings, and accept other shapes.
+        loaded = copy.deepcopy(first)
+        loaded.load_state_dict(replacement.state_dict())
+    except Exception:  # Of another object that cannot be copied, nothing can be told.
+        return misfit if is_module else []
+    return changed_settings(settings_of(loaded), replacement)
 
 
 def _group_sizes(optimizer: Any) -> list[int]:

@@ -5,8 +5,9 @@ Tensors change in place and are large, so a trace does not keep the values. It k
 of each, which is text that is equal for equal values:
 
     trace[7] == {
-        "metric": {"loss": "0.25"},
-        "weights": {"weight": "<[4, 4] with checksum 9ae1c2f0>", "bias": "[0.5, 0.0, 0.0, 1.0]"},
+        "metric": {"'loss'": "0.25"},
+        "weights": {"'weight'": "<[4, 4] with checksum 9ae1c2f0>"},
+        "extra": {"'kept'['counts']": "[3, 0, 1]"},
     }
 """
 
@@ -15,7 +16,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -30,7 +31,9 @@ from fnhooks.state import has_ended
 from fnhooks.wrappers import optim, tensors
 
 Values: TypeAlias = dict[str, Mapping[Any, Any]]  # By kind, and then by name.
-Trace: TypeAlias = dict[int, dict[str, dict[Any, str]]]  # By step, the fingerprints of `Values`.
+Trace: TypeAlias = dict[
+    int, dict[str, dict[str, str]]
+]  # By step, kind and key, as a message shows it.
 
 UNNAMED = ""  # The name of a value that is the only one of its kind.
 
@@ -49,9 +52,28 @@ def record(
 
     def add_step(state: fh.State) -> None:
         by_kind = (causes(state) if causes else {}) | _contents_of(state)
-        trace[state.step] = {kind: valmap(fingerprint, by_kind[kind]) for kind in by_kind}
+        trace[state.step] = {kind: _fingerprints(by_kind[kind]) for kind in by_kind}
 
     scope.on_step(lambda state, metrics: scope.defer(add_step, last=True))
+
+
+def _fingerprints(values: Mapping[Any, Any]) -> dict[str, str]:
+    by_key = {}
+    for name, value in values.items():
+        for key, leaf in _leaves("" if name == UNNAMED else repr(name), value):
+            by_key[key] = fingerprint(leaf)
+    return by_key
+
+
+def _leaves(where: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Take apart dicts, and lists that hold some, so that a difference is named by its key."""
+    if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping) and value:
+        for key, item in value.items():
+            yield from _leaves(f"{where}[{key!r}]", item)
+    else:
+        yield where, value
 
 
 class Difference(NamedTuple):
@@ -71,7 +93,7 @@ def first_difference(expected: Trace, actual: Trace) -> Difference | None:
                 was = values.get(name, "absent")
                 now = actual[step][kind].get(name, "absent")
                 if now != was:
-                    label = f"{kind} {name!r}" if name else kind
+                    label = f"{kind} {name}".strip()
                     return Difference(step, kind, f"{label}: {now[:120]}, not {was[:120]}")
     return None
 

@@ -242,3 +242,29 @@ def test_notes_follow_their_hooks_to_another_order_and_another_path():
     saves = torch.load(max(Path("new/often").glob("*.pt")))["notes"]["saves"]
     asked = {path.rpartition("/")[2]: note["asked"] for path, note in saves.items()}
     assert asked == {"often": [8, 10], "seldom": [6, 9], "added": []}
+
+
+class Tally(list):
+    total = 0
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        (lambda kept: setattr(kept, "net", nn.Sequential(nn.Dropout(0.5))), r"'net'.*0\.p"),
+        (lambda kept: setattr(kept, "net", nn.Sequential(nn.ReLU())), "'net'.*class"),
+        (lambda kept: setattr(kept.tally, "total", 1), "'tally'.*total"),
+        (lambda kept: kept.seen.update({np.int64(1): 0}), "'seen'.*NumPy"),
+        (lambda kept: kept.seen.update({0: {(1, np.int64(1))}}), "'seen'.*NumPy"),
+    ],
+)
+def test_what_would_come_back_changed_is_refused_before_the_second_step(change, word):
+    kept = SimpleNamespace(net=nn.Sequential(nn.Dropout(0.1)), tally=Tally(), seen={})
+    steps = []
+
+    def step(state, batch):
+        steps.append(change(kept))
+
+    with pytest.raises(TypeError, match=word):
+        fh.fit(fh.State(extras={"kept": kept}), range(9), step, fh.every(5)(fh.checkpoint("a")))
+    assert len(steps) == 1

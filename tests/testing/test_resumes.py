@@ -171,3 +171,18 @@ def test_it_keeps_no_model_of_an_earlier_attempt_alive():
     finally:
         gc.enable()
     assert len(alive) == 9 and max(alive) <= 2
+
+
+def test_the_key_that_differs_within_a_value_is_named():
+    def train(hook, folder):
+        calls = []
+
+        def count(state, step):
+            calls.append(step)
+            return state.remember("seen", {"same": 0, "deep": [{"calls": len(calls)}]}), False
+
+        hooks = fh.chain(count, hook)
+        fh.fit(fh.State(), range(4), lambda state, batch: None, hooks, resume=folder)
+
+    with pytest.raises(AssertionError, match=r"memory 'seen'\['deep'\]\[0\]\['calls'\]: 1, not 2"):
+        check_resume(train)

@@ -4,24 +4,20 @@ A run usually goes on for a while after its last checkpoint before it is killed.
 repeats those steps, so it can measure whether it is exact:
 
     first run     saves a checkpoint at step 100
-                  notes the batch's fingerprint, the rates and the loss of steps 101 to 104
+                  notes the batch's checksum, the rates and the loss of steps 101 to 104
                   is killed at step 130
     second run    loads that checkpoint
                   compares its own steps 101 to 104 with those
 
-If they agree, the resume is "verified". If step 102 has another batch, rate or loss, it is
-"inexact", and the user is warned. If there is no trace, or a difference is expected, it is "not
-verified". Equal batches alone never verify a resume, since the step may have lost state of its own.
+If the losses and rates agree, the resume is "verified". If step 102 has another, it is "inexact":
+the user is warned, and the checkpoint is never pruned. If there is no trace, or a difference is
+expected, it is "not verified". The batch's checksum decides nothing, and only names the cause.
 
 A folder has one trace file. Its first line is a CRC-32 of the rest, which is JSON:
 
     {"of": [run id, step, elapsed seconds], "ranks": [[step, ...], ...]}
 
-Each step is `[fingerprint, {"loss": 0.25}, {"optimizer.param_groups[0]": 0.001}]`.
-
-To trace another value, add a last field to `StepRecord`, with a default: a trace has no version.
-Fill it in `_record_step`, make it fit for JSON in `_on_host`, and test it in `_find_difference`.
-Both runs call `_record_step` after the step function and before that step's hooks.
+Each step is `[checksum, {"loss": 0.25}, {"optimizer.param_groups[0]": 0.001}]`.
 """
 
 from __future__ import annotations
@@ -56,15 +52,15 @@ if TYPE_CHECKING:
 FILE_NAME = ".fnhooks-witness"
 TRACED_STEPS = 4
 _GATHER_TOPIC = "the resume trace"
-_NEAR_ZERO = "its losses are so near 0 that their difference may be rounding"
+_INEXACT_NOTE = "inexact_from"  # The steps of the checkpoints at which inexact resumes began.
 
 
 class StepRecord(NamedTuple):
     """One step on one rank. The file stores it as a list, in this order."""
 
     batch: int | None
-    losses: dict[str, Any] | None  # None if the batch was fetched, but not trained on.
-    rates: dict[str, Any] | None = None  # By parameter group.
+    losses: dict[str, Any]
+    rates: dict[str, Any]  # By parameter group.
 
 
 def _record_step(
@@ -126,17 +122,14 @@ class TraceWriter:
     def close(self, state: State, failed: bool) -> None:
         """Write as much of the trace as there is. Call it when no save is under way."""
         self.recorder.watchers.discard(self)
+        paused_at_the_checkpoint = self.checkpoint_id is not None and not self.steps
         if failed:
             if ranks.is_main():  # The other ranks may be gone, and the device may be lost.
                 with ranks.alone(), contextlib.suppress(RuntimeError):
                     self._write(operator.call)
-        elif has_ended(state):
+        elif has_ended(state) or paused_at_the_checkpoint:
             self._remove_file()
         else:
-            paused_at_the_checkpoint = self.checkpoint_id is not None and not self.steps
-            if paused_at_the_checkpoint:  # The next batch may have been fetched, but no more.
-                self._remove_file()  # If no batch was fetched, nothing is going to replace it.
-                self.steps = [StepRecord(self.recorder.fingerprint, None)]
             self._write(operator.call)
 
     def _write(self, submit: Callable[..., object]) -> None:
@@ -145,7 +138,7 @@ class TraceWriter:
             return
         self.checkpoint_id = None
         steps_by_rank = ranks.gather([_on_host(step) for step in self.steps], _GATHER_TOPIC)
-        has_anything = any(step.batch or step.losses for step in steps_by_rank[0])
+        has_anything = any(step.losses or step.rates for step in steps_by_rank[0])
         if ranks.is_main() and has_anything:
             content = json.dumps({"of": checkpoint_id, "ranks": steps_by_rank}).encode()
             submit(self._write_file, content)
@@ -162,9 +155,7 @@ class TraceWriter:
 
 
 def _on_host(step: StepRecord) -> StepRecord:
-    if step.losses is None:
-        return step
-    return StepRecord(step.batch, metrics.to_host(step.losses), metrics.to_host(step.rates or {}))
+    return StepRecord(step.batch, metrics.to_host(step.losses), metrics.to_host(step.rates))
 
 
 def _read_file(folder: Location, saved: Mapping[str, Any]) -> list[list[StepRecord]]:
@@ -177,25 +168,31 @@ def _read_file(folder: Location, saved: Mapping[str, Any]) -> list[list[StepReco
         trace = json.loads(content)
         if trace["of"] != _checkpoint_id(saved):
             return []
-        return [[StepRecord(*step) for step in steps] for steps in trace["ranks"]]
+        return [[_read_step(*step) for step in steps] for steps in trace["ranks"]]
     except (OSError, ValueError, LookupError, TypeError):
         return []
 
 
-class _Comparison(NamedTuple):
-    """How one step on one rank compares with the trace. If nothing can tell, it has neither."""
+def _read_step(batch: Any, losses: Any, rates: Any = None) -> StepRecord:
+    """A stored step may lack its losses and rates, and have a list in place of a checksum."""
+    return StepRecord(batch if isinstance(batch, int) else None, losses or {}, rates or {})
+
+
+def steps_to_spare(scope: Scope) -> set[int]:
+    """The checkpoints at which a resume began that was inexact, or is still being checked."""
+    steps = set(scope.notes.get(_INEXACT_NOTE, ()))
+    status = scope.shared(ResumeStatus)
+    if status.step is not None and status.outcome is None:
+        steps.add(status.step)
+    return steps
+
+
+class _Finding(NamedTuple):
+    """How one step on one rank compares with the trace."""
 
     has_same_loss: bool = False
     difference: str | None = None  # It goes on from "step 102 ...".
-    excuse: str | None = None  # Why that difference may not be a fault.
-
-
-class _RankReport(NamedTuple):
-    """A rank's comparison, with the fields of its `ResumeStatus` on which the ranks must agree."""
-
-    comparison: _Comparison
-    warned: bool
-    intended_change: str | None
+    doubt: str | None = None  # Why the comparison can tell nothing.
 
 
 class TraceChecker:
@@ -214,17 +211,16 @@ class TraceChecker:
         self.expected = steps_by_rank[rank] if rank < len(steps_by_rank) else []
         # All ranks check equally many steps, also a rank that the trace has nothing for.
         self.steps_to_check = len(steps_by_rank[0]) if steps_by_rank else 0
-        self.first_step: int = saved["step"] + 1
+        self.saved_step: int = saved["step"]
         self.saved_limits = (saved["max_steps"], saved["max_counts"])
         self.steps_verified = 0  # Those that had the same loss on all ranks.
-        self.has_compared_anything = False  # A batch or a loss, on this rank.
         self.saw_rounding = False
         self.precision = Precision(scope.shared(Steps).compute_dtypes)
 
     def start(self) -> None:
-        self.status.has_trace = bool(self.expected)
-        self.status.has_traced_steps = any(step.losses is not None for step in self.expected)
-        if self.status.has_traced_steps:
+        self.status.step = self.saved_step
+        self.status.has_traced_losses = any(step.losses for step in self.expected)
+        if self.status.has_traced_losses:
             self.run.enter(self.precision.forward_hooks)
             Scope(self.run).on_start(self.precision.watch)
         self.recorder.watchers.add(self)
@@ -233,171 +229,128 @@ class TraceChecker:
 
     def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
         self.precision.forward_hooks.close()
-        index = state.step - self.first_step
-        comparison = _Comparison()
-        if index < len(self.expected):
+        steps_taken = state.step - self.saved_step
+        finding = _Finding()
+        if self.status.intended_change:
+            finding = _Finding(doubt=self.status.intended_change)
+        elif steps_taken <= len(self.expected):
             actual = _record_step(self.recorder, state, step_metrics)
-            comparison = self._compare(self.expected[index], actual)
-        if not self.has_compared_anything and index + 1 >= self.steps_to_check:
-            self.status.trace_could_not_tell()
-        agreed = self._agree_with_ranks(comparison)
-        is_settled = self.status.warned or self.status.intended_change
-        if agreed.difference:
-            self._conclude(state, f"step {state.step} {agreed.difference}", agreed.excuse)
-        elif is_settled or index + 1 >= self.steps_to_check:
-            self._conclude(state)
+            finding = self._compare(self.expected[steps_taken - 1], actual)
+
+        reports = ranks.gather((finding, self.status.warned), "a resume's check")
+        findings, warned = zip(*reports, strict=True)
+        self.status.warned = any(warned)
+        if all(other.has_same_loss for other in findings):
+            self.steps_verified += 1
+        difference = _first_text(other.difference for other in findings)
+        doubt = _first_text(other.doubt for other in findings)
+        if difference or doubt or steps_taken >= self.steps_to_check:
+            self._conclude(state, difference, doubt)
         else:
             self.run.scope.on_step(self._after_step, once=True)
 
-    def _agree_with_ranks(self, comparison: _Comparison) -> _Comparison:
-        """Give all ranks the same status, and return the first difference that any has found."""
-        status = self.status
-        report = _RankReport(comparison, status.warned, status.intended_change)
-        reports = ranks.gather(report, "a resume's check")
-        status.warned = any(report.warned for report in reports)
-        status.intended_change = _first_text(report.intended_change for report in reports)
-        comparisons = [report.comparison for report in reports]
-        if all(other.has_same_loss for other in comparisons):
-            self.steps_verified += 1
-        return _Comparison(
-            difference=_first_text(other.difference for other in comparisons),
-            excuse=_first_text(other.excuse for other in comparisons),
-        )
+    def _compare(self, expected: StepRecord, actual: StepRecord) -> _Finding:
+        on_host = _on_host(actual)
+        loss_tolerance = self.precision.tolerance(actual.losses.values())
+        loss = _first_change(expected.losses, on_host.losses, loss_tolerance)
+        if not loss and _first_change(expected.losses, on_host.losses, 0):
+            self.saw_rounding = True
+        # A long schedule moves very little in a step. But a rate that is computed from the loss or
+        # the gradients shares their rounding.
+        rate_tolerance = self.precision.tolerance() if self.saw_rounding else 1e-9
+        rate = _first_change(expected.rates, on_host.rates, rate_tolerance)
 
-    def _compare(self, expected: StepRecord, actual: StepRecord) -> _Comparison:
-        comparison = self._find_difference(expected, actual)
-        batch_may_be_another = expected.batch is None or expected.batch != actual.batch
-        if batch_may_be_another and self.status.reason_for_other_batches:
-            return comparison._replace(excuse=self.status.reason_for_other_batches)
-        return comparison
+        is_batch_known = expected.batch is not None and actual.batch is not None
+        is_same_batch = is_batch_known and expected.batch == actual.batch
+        if (loss or rate) and not is_same_batch and self.status.reason_for_other_batches:
+            return _Finding(doubt=self.status.reason_for_other_batches)
+        if rate:  # Another rate explains another loss, so it is the one to name.
+            return self._other_rate(*rate)
+        if loss:
+            return _other_loss(*loss, is_other_batch=is_batch_known and not is_same_batch)
+        return _Finding(has_same_loss=bool(expected.losses.keys() & actual.losses.keys()))
 
-    def _find_difference(self, expected: StepRecord, actual: StepRecord) -> _Comparison:
-        batches_differ = self._batches_differ(expected, actual)
-        if batches_differ is not None:
-            self.has_compared_anything = True
-        if batches_differ:
-            if self.status.evidence:
-                advice = f"Also, {self.status.evidence}"
-            else:
-                advice = (
-                    f"The data draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
-                )
-            return _Comparison(difference=f"has another batch than it had. {advice}")
-        comparison = _Comparison()
-        expected_losses = expected.losses or {}
-        actual_losses = actual.losses or {}
-        if expected_losses.keys() & actual_losses.keys():
-            self.has_compared_anything = True
-            comparison = self._compare_losses(expected_losses, actual_losses)
-        # Another rate explains another loss, so it is the one to name.
-        rate_difference = self._compare_rates(expected.rates or {}, actual.rates or {})
-        if rate_difference:
-            return _Comparison(difference=rate_difference, excuse=self._reason_for_other_rates())
-        return comparison
-
-    def _reason_for_other_rates(self) -> str | None:
-        """Why the rates may differ from the trace although nothing is wrong."""
+    def _other_rate(self, name: str, old: float, new: float) -> _Finding:
         if self.status.reason_for_other_rates:
-            return self.status.reason_for_other_rates
+            return _Finding(doubt=self.status.reason_for_other_rates)
         limits = (self.run.state.max_steps, self.run.state.max_counts)
         if limits != self.saved_limits:  # A schedule may follow those.
-            return "the run's length has changed"
-        return None
-
-    def _compare_rates(self, expected: dict[str, Any], actual: dict[str, Any]) -> str | None:
-        actual_numbers = metrics.to_host(actual)
-        for name in sorted(expected.keys() & actual.keys()):
-            old = expected[name]
-            new = actual_numbers[name]
-            # A long schedule moves very little in a step. But a rate that is computed from the
-            # loss or the gradients shares their rounding.
-            tolerance = self.precision.tolerance()
-            is_rounded = self.saw_rounding and math.isclose(old, new, rel_tol=tolerance)
-            if math.isclose(old, new, rel_tol=1e-9) or is_rounded:
-                continue
-            return (
-                f"has the learning rate {new:.9g} in {name}, and had {old:.9g}. If a scheduler "
-                "sets it, give that to lr_schedule(...) or put it in State(extras=...), so that it "
-                "is saved"
-            )
-        return None
-
-    def _batches_differ(self, expected: StepRecord, actual: StepRecord) -> bool | None:
-        """None if the fingerprints cannot tell."""
-        if type(expected.batch) is not int or actual.batch is None:  # An older trace has a list.
-            return None
-        return expected.batch != actual.batch
-
-    def _compare_losses(self, expected: dict[str, Any], actual: dict[str, Any]) -> _Comparison:
-        actual_numbers = metrics.to_host(actual)
-        for name in sorted(expected.keys() & actual.keys()):
-            old = expected[name]
-            new = actual_numbers[name]
-            both_nan = old != old and new != new
-            if old == new or both_nan:
-                continue
-            tolerance = self.precision.tolerance(actual[name])
-            if not math.isclose(old, new, rel_tol=tolerance):
-                # Such a loss may be the difference of larger terms, and so have their rounding.
-                is_near_zero = abs(old - new) <= 1e-7
-                return _Comparison(
-                    difference=f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses "
-                    f"something that is not saved, such as a counter or a hidden state: "
-                    f"{EXTRAS_REMEDY}. check_resume can find it",
-                    excuse=_NEAR_ZERO if is_near_zero else None,
-                )
-            self.saw_rounding = True
-        return _Comparison(has_same_loss=True)
+            return _Finding(doubt="the run's length has changed")
+        return _Finding(
+            difference=f"has the learning rate {new:.9g} in {name}, and had {old:.9g}. If a "
+            "scheduler sets it, give that to lr_schedule(...) or put it in State(extras=...), so "
+            "that it is saved"
+        )
 
     def _conclude(
-        self, state: State, difference: str | None = None, excuse: str | None = None
+        self, state: State, difference: str | None = None, doubt: str | None = None
     ) -> None:
         """Set the outcome and tell the user, unless that is done or no step has been taken."""
         status = self.status
         self.recorder.watchers.discard(self)
-        if status.outcome or state.step < self.first_step:
+        if status.outcome or state.step <= self.saved_step:
             return
-        if status.intended_change:
-            self._not_verified(status.intended_change)
-        elif difference and excuse:
-            self._not_verified(excuse)
-        elif status.warned:  # The user has had an `InexactResume` warning already.
-            status.outcome = "inexact"
-        elif difference:
-            status.outcome = "inexact"
-            cause = f". Another possible cause is that {status.possible_cause}"
-            status.inexact(difference + cause if status.possible_cause else difference)
-        elif reason := self._why_too_little_was_compared(state):
-            self._not_verified(reason)
+        if not doubt and (difference or status.warned):
+            self._inexact(f"step {state.step} {difference}")
+        elif reason := doubt or self._why_too_little_was_compared(state):
+            self._tell("not verified", f", since {reason}")
         else:
-            self._verified()
+            steps = f"step {state.step}"
+            if self.steps_verified > 1:
+                steps = f"steps {self.saved_step + 1} to {state.step}"
+            caveat = ", but for rounding" if self.saw_rounding else ""
+            self._tell("verified", f": the same as before in {steps}{caveat}")
+
+    def _inexact(self, fact: str) -> None:
+        self.status.outcome = "inexact"
+        self.run.notes[_INEXACT_NOTE] = [*self.run.notes.get(_INEXACT_NOTE, ()), self.saved_step]
+        if self.status.warned:
+            return
+        if self.status.possible_cause:
+            fact += f". Another possible cause is that {self.status.possible_cause}"
+        self.status.inexact(f"{fact}. The checkpoint of step {self.saved_step} is kept for good")
 
     def _why_too_little_was_compared(self, state: State) -> str | None:
-        if not self.status.has_traced_steps:
-            if self.status.replay_differed:
-                return "the replay gave another batch"
-            return "no steps were noted after its checkpoint, so there is nothing to compare with"
+        if not self.expected:
+            return "no losses were noted after its checkpoint, so there is nothing to compare with"
         if not self.steps_verified:
             return "the step returns no loss to compare"
         if self.steps_verified == 1 and state.optimizer is not None:
             return "only one step was compared, and an update shows in the loss of the next"
         return None
 
-    def _verified(self) -> None:
-        self.status.outcome = "verified"
-        steps = f"step {self.first_step}"
-        if self.steps_verified > 1:
-            steps = f"steps {self.first_step} to {self.first_step + self.steps_verified - 1}"
-        caveat = ", but for rounding" if self.saw_rounding else ""
+    def _tell(self, outcome: str, detail: str) -> None:
+        self.status.outcome = outcome
         if ranks.is_main():
-            logger.info(
-                "fnhooks: this resume is verified: the same as before in %s%s", steps, caveat
-            )
+            logger.info("fnhooks: this resume is %s%s", outcome, detail)
 
-    def _not_verified(self, reason: str) -> None:
-        self.status.outcome = "not verified"
-        if ranks.is_main():
-            logger.info("fnhooks: this resume is not verified, since %s", reason)
+
+def _first_change(
+    before: dict[str, float], now: dict[str, float], tolerance: float
+) -> tuple[str, float, float] | None:
+    """The first name whose number has changed, with the old number and the new."""
+    for name in sorted(before.keys() & now.keys()):
+        old = before[name]
+        new = now[name]
+        both_nan = math.isnan(old) and math.isnan(new)
+        if not both_nan and not math.isclose(old, new, rel_tol=tolerance):
+            return name, old, new
+    return None
+
+
+def _other_loss(name: str, old: float, new: float, *, is_other_batch: bool) -> _Finding:
+    if is_other_batch:
+        return _Finding(
+            difference=f"has another batch than it had, and {name}={new:.6g} for {old:.6g}. The "
+            f"data draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
+        )
+    if abs(old - new) <= 1e-7:  # It may be the difference of larger terms, with their rounding.
+        return _Finding(doubt="its losses are so near 0 that their difference may be rounding")
+    return _Finding(
+        difference=f"has {name}={new:.6g}, and had {old:.6g}. The step or a hook uses something "
+        f"that is not saved, such as a counter or a hidden state: {EXTRAS_REMEDY}. check_resume "
+        "can find it"
+    )
 
 
 def _first_text(texts: Iterable[str | None]) -> str | None:
@@ -429,14 +382,13 @@ class Precision:
             if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
                 self.forward_hooks.enter_context(model.register_forward_pre_hook(_note_dtypes))
 
-    def tolerance(self, loss: Any = None) -> float:
+    def tolerance(self, losses: Iterable[Any] = ()) -> float:
         """How far kernels that are not deterministic may move a loss within a few steps."""
         tolerances = [2e-5]
         if rng.accelerators():
             tolerances.append(2e-3)
             tolerances.extend(map(_half_tolerance, self.dtypes & _HALF_DTYPES))
-        if metrics.is_half(loss):
-            tolerances.append(_half_tolerance(loss.dtype))
+        tolerances.extend(_half_tolerance(loss.dtype) for loss in losses if metrics.is_half(loss))
         return max(tolerances)
 
 

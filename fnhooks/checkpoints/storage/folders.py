@@ -223,6 +223,7 @@ class CheckpointFolder:
     best_files: set[str] = attrs.Factory(set)  # The names of the best files that the run writes.
     keep: int | None = None
     milestones: Schedule = attrs.Factory(lambda: At([]))
+    spared: set[int] = attrs.Factory(set)  # Steps that are not pruned, whatever `keep` says.
     # Waits for a save that runs in the background.
     wait_for_save: Callable[[], None] = lambda: None
     abandoned: AbandonedRanges | None = None  # None unless the run rolls back to this folder.
@@ -260,8 +261,8 @@ class CheckpointFolder:
         """
         if not self.keep:
             return
-        steps = steps_to_remove(self.entries(last), self.keep, abandoned)
-        remove([checkpoint_path(self.folder, step) for step in steps])
+        steps = set(steps_to_remove(self.entries(last), self.keep, abandoned)) - self.spared
+        remove([checkpoint_path(self.folder, step) for step in sorted(steps)])
         for step in steps:
             del self.info_by_step[step]
 

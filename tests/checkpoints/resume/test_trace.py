@@ -2,15 +2,15 @@
 
 import contextlib
 import itertools
+import json
 import logging
-import multiprocessing
 import os
 import random
 import shutil
-import signal
 import tempfile
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +19,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
-    Augmented,
-    NoLength,
     Reads,
     Wrapped,
     crash_at,
     echo,
-    finish,
     idle,
     mse,
     new_state,
@@ -35,11 +32,9 @@ from support import (
     run,
     seed,
     shuffled,
-    start,
     wait_for,
 )
 from torch.utils.data import DataLoader, IterableDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fnhooks as fh
 
@@ -163,15 +158,6 @@ def test_a_duration_or_a_name_raises_no_alarm_where_the_loss_agrees(caplog):
     assert "is verified" in caplog.text
 
 
-@pytest.mark.parametrize("form", ["text {}".format, "/data/{}.jpg".format, lambda n: (0, f"{n}")])
-def test_text_is_compared(form):
-    def make(attempt):
-        return fh.State(), [[form(n + attempt * (n == 7))] for n in range(20)], idle
-
-    with pytest.warns(fh.InexactResume, match="step 8 has another batch"):
-        killed_and_resumed(make)
-
-
 @pytest.mark.parametrize("damage", ["cut", "flipped", "other", "folder"])
 def test_a_damaged_witness_is_none(damage, caplog):
     for folder in "ab":
@@ -271,7 +257,7 @@ def test_after_a_kill_it_warns_if_and_only_if_the_next_steps_differ(
         )
         data, step = (
             WRAPS[wrap](Hidden(kind, number)),
-            lambda s, b: (draws and random.random() and None) or None,
+            lambda s, b: (draws and random.random() and None) or zlib.crc32(repr(b).encode()),
         )
         with pytest.raises(ZeroDivisionError):
             run(hook, 99, data, step, resume=folder, accumulate=accumulate)
@@ -285,68 +271,9 @@ def test_after_a_kill_it_warns_if_and_only_if_the_next_steps_differ(
     assert [one.category for one in said] == [fh.InexactResume] * differ
 
 
-@pytest.mark.filterwarnings("ignore:'set_vital'")
-def test_workers_whose_generators_no_state_holds_are_found():
-    with pytest.warns(fh.InexactResume, match="step 3 has another batch"):
-        killed_and_resumed(
-            lambda n: (new_state(n), StatefulDataLoader(Augmented(), 4, num_workers=1), idle),
-            at=2,
-            kill=4,
-        )
-
-
-def dying(kind):
-    """Its process dies of SIGTERM after the last step of the first epoch."""
-    passes, fetched = itertools.count(), Path(f"{kind}.fetched")
-
-    class Rolled(IterableDataset):
-        def __iter__(self):
-            for index in np.roll(range(8), next(passes) * (kind != "sound")).tolist():
-                fetched.write_text(f"{index}")
-                yield index
-
-    data = (
-        DataLoader(Rolled(), 2) if kind == "stream" else DataLoader(range(8), 2, sampler=Rolled())
-    )
-    hook = fh.chain(
-        fh.at(99)(fh.checkpoint(kind)), fh.every_epoch()(noting([])), fh.pause_on_signal()
-    )
-
-    def step(state, batch):
-        batch += 1  # A step may change its batch.
-        if state.step == 3:
-            signal.raise_signal(signal.SIGTERM)
-
-    run(hook, 6, data, step, resume=kind)
-
-
-def test_a_process_that_dies_of_a_signal_fetches_one_batch_but_not_from_a_stream(caplog):
-    code = f"""
-import multiprocessing, runpy
-dying = runpy.run_path({__file__!r})["dying"]
-for kind in ("sound", "rolled", "stream"):
-    (child := multiprocessing.get_context("fork").Process(target=dying, args=[kind])).start()
-    child.join()
-    assert child.exitcode == -15
-"""
-    finish(start("-c", code))
-    assert Path("stream.fetched").read_text() == "7" and len(os.listdir("stream")) == 1
-    dying("sound")
-    assert "not verified, since no steps were noted" in caplog.text
-    with pytest.warns(fh.InexactResume, match="step 5 has another batch"):
-        dying("rolled")
-
-
-def test_on_a_machine_that_has_just_started_a_small_float_is_not_taken_for_a_time(monkeypatch):
-    monkeypatch.setattr("time.monotonic", lambda: 120.0)
-    run(fh.checkpoint("a"), 1, NoLength([0.25, 0.5]))
-    with pytest.warns(fh.InexactResume, match="another batch"):
-        run(fh.chain(), 2, NoLength([0.75, 0.5]), resume="a")
-
-
 def test_equal_batches_with_no_loss_do_not_verify(caplog):
     killed_and_resumed(lambda attempt: (fh.State(), range(99), idle))
-    assert "not verified, since the step returns no loss" in caplog.text
+    assert "not verified, since no losses were noted" in caplog.text
 
 
 def test_one_equal_loss_does_not_verify_the_update_that_follows_it(caplog):
@@ -412,56 +339,6 @@ def test_a_changed_config_does_not_hide_a_difference():
     assert "possible cause is that the config has changed" in str(said[1].message)
 
 
-def endless(loader):
-    while True:
-        yield from loader
-
-
-def shuffle_buffer(loader):
-    buffer = []
-    for batch in endless(loader):
-        buffer.append(batch)
-        if len(buffer) == 4:
-            yield buffer.pop(torch.randint(4, ()).item())
-
-
-def paused_and_resumed(make_data, cut):
-    """Whether the resume is exact."""
-
-    def train(*hooks, **options):
-        return run(fh.chain(*hooks), cut + 4, make_data(), fh.backprop(mse), new_state(), **options)
-
-    train(fh.checkpoint("a"), pause_at(cut))
-    return train(resume="a").model[0].weight.equal(train().model[0].weight)
-
-
-@pytest.mark.parametrize(
-    ("make_data", "cut"),
-    [
-        (lambda: endless(shuffled()), 7),
-        (lambda: endless(shuffled()), 272),
-        (lambda: shuffle_buffer(DataLoader(shuffled().dataset, 4)), 12),
-    ],
-)
-def test_after_a_pause_a_replay_that_gives_another_batch_is_told(make_data, cut, caplog):
-    assert not paused_and_resumed(make_data, cut)
-    (advice,) = (one.message for one in caplog.records if one.levelname == "WARNING")
-    assert "generator of its own" in advice and "live(data)" in advice
-
-
-def test_both_remedies_for_a_replay_work(caplog):
-    def crops():
-        return (shuffled().dataset[torch.randint(20, (4,))] for _ in itertools.count())
-
-    for make_data in (
-        lambda: endless(shuffled(generator=torch.Generator().manual_seed(0))),
-        lambda: fh.live(crops()),
-    ):
-        assert paused_and_resumed(make_data, 7)
-        shutil.rmtree("a")
-    assert {one.levelname for one in caplog.records} == {"INFO"}
-
-
 def test_losses_that_differ_near_zero_are_neither_verified_nor_called_inexact(caplog):
     def make(attempt):
         noise = random.Random(0)
@@ -487,28 +364,34 @@ def test_live_data_does_not_excuse_another_loss_on_the_same_batch():
         killed_and_resumed(make)
 
 
-@pytest.mark.filterwarnings("ignore:This process")
-def test_lost_sampler_state_is_told_if_the_batch_fetched_before_a_signal_cannot_be_compared():
-    class Shuffle:
-        def __init__(self):
-            self.passes = 0
+def test_another_batch_is_named_as_the_cause_of_another_loss():
+    def make(attempt):
+        return fh.State(), [n + attempt * (n == 7) for n in range(20)], echo
 
-        def __len__(self):
-            return 5
+    with pytest.warns(fh.InexactResume, match="step 8 has another batch"):
+        killed_and_resumed(make)
 
-        def __iter__(self):
-            self.passes += 1
-            return iter(random.Random(self.passes).sample(range(5), 5))
 
-    def train(*hooks):
-        data = DataLoader(range(5), sampler=Shuffle(), collate_fn=iter)  # It cannot be read.
-        run(fh.chain(fh.checkpoint("a"), *hooks), 14, data, resume="a")
+@pytest.mark.parametrize("first_other_step", [3, 5])
+def test_the_checkpoint_of_an_inexact_resume_outlives_pruning_and_restarts(first_other_step):
+    def step(state, batch):
+        return batch + (state.step + 1 >= first_other_step)
 
-    terminate = fh.tap(lambda state, step: os.kill(os.getpid(), signal.SIGTERM))
-    hooks = fh.at(7)(terminate), fh.pause_on_signal()
-    child = multiprocessing.get_context("fork").Process(target=train, args=hooks)
-    child.start()
-    child.join()
-    assert child.exitcode == -signal.SIGTERM and WITNESS.exists()
-    with pytest.warns(fh.InexactResume, match="passes"):
-        train()
+    with pytest.raises(ZeroDivisionError):
+        run(fh.chain(fh.at(2)(fh.checkpoint("a")), crash_at(7)), 20, range(99), echo)
+    with pytest.warns(fh.InexactResume, match=f"step {first_other_step} has") as said:
+        run(fh.chain(fh.checkpoint("a", keep=1), pause_at(9)), 20, range(99), step, resume="a")
+    run(fh.checkpoint("a", keep=1), 20, range(99), step, resume="a")
+    assert len(said) == 1
+    assert sorted(int(path.stem[-9:]) for path in Path("a").glob("*.pt")) == [2, 20]
+
+
+def test_a_trace_with_lists_for_batches_and_no_rates_verifies_and_spares_nothing(caplog):
+    with pytest.raises(ZeroDivisionError):
+        run(fh.chain(fh.at(2)(fh.checkpoint("a")), crash_at(7)), 9, step=echo)
+    trace = json.loads(WITNESS.read_bytes().partition(b"\n")[2])
+    trace["ranks"] = [[[[[0, 1]], losses] for _, losses, _ in trace["ranks"][0]]]
+    content = json.dumps(trace).encode()
+    WITNESS.write_bytes(b"%d\n%s" % (zlib.crc32(content), content))
+    run(fh.checkpoint("a", keep=1), 9, step=echo, resume="a")
+    assert "is verified" in caplog.text and len(list(Path("a").glob("*.pt"))) == 1
