@@ -44,9 +44,8 @@ _REMEDIES = {
     "steps for a warm-up yourself, use state.step",
     "generator": "Something draws random numbers at other times after a resume, such as on its "
     "first call. Draw them before fit, or by state.step",
-    "weights": "The step uses something that is not saved: a generator or counter of its own, a "
-    "plain attribute of a module, or a mode or requires_grad that was changed on the way. Make it "
-    f"a buffer, change it under once_reached, or {_REMEMBER}",
+    "weights": "The step uses something that is not saved, such as a generator or counter of its "
+    f"own; {_REMEMBER}",
     "optimizer": "The optimizer keeps something outside its state_dict, or a hook changes it",
     "extra": "Its state_dict leaves something out, or its load_state_dict does not put it back",
     "metric": f"It is computed from something that is not saved; {_REMEMBER}",
@@ -279,7 +278,9 @@ class _Watcher:
         path = folders.checkpoint_path(self.folder, state.step)
         script_has_saved = ranks.broadcast(path.exists(), "a checkpoint of the script's")
         if not script_has_saved:
-            self.unwritten = (path, files.prepare(path, self.scope.snapshot(), buffers={}))
+            for_pruning = {"non_finite": [], "scheduled": False, "milestone": False}
+            content = self.scope.snapshot() | for_pruning
+            self.unwritten = (path, files.prepare(path, content, buffers={}))
 
     @contextlib.contextmanager
     def writing_checkpoint(self) -> Iterator[None]:

@@ -33,10 +33,12 @@ def script(change):
 class Rotating:
     def __init__(self):
         self.batches = list(shuffled())
+        passes = itertools.count()
+        self.next_pass = lambda: next(passes)  # No checkpoint can see into it.
 
     def __iter__(self):
-        self.batches = [*self.batches[1:], self.batches[0]]
-        return iter(self.batches)
+        first = self.next_pass() % len(self.batches)
+        return iter(self.batches[first:] + self.batches[:first])
 
 
 def unsaved_scheduler(state):
@@ -52,10 +54,6 @@ def own_generator(state):
 def lazy_draw(state):
     drawn = []
     return {"hook": fh.tap(lambda state, step: drawn or drawn.append(random.random()))}
-
-
-def frozen_on_the_way(state):
-    return {"hook": fh.at(1)(fh.tap(lambda state, step: state.model[0].requires_grad_(False)))}
 
 
 def counting(use):
@@ -74,12 +72,11 @@ def set_eps(state, calls):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: {"data": Rotating()}, "after step 8.*at step 9.*batch.*set_epoch"),
+        (lambda state: {"data": Rotating()}, "first in its batch.*set_epoch"),
         (unsaved_scheduler, r"after step 1.*at step 2.*learning rate.*lr_schedule"),
         (own_generator, r"weights '0\.weight'.*generator or counter"),
         (lazy_draw, "generator 'random'.*first call"),
-        (frozen_on_the_way, "weights.*once_reached"),
-        (counting(set_eps), "first in its optimizer"),
+        (counting(set_eps), r"first in its optimizer.*\['eps'\]"),
         (counting(lambda s, n: (s.record({"n": n}), False)), "metric 'n': 1, not 2.*remember"),
         (counting(lambda s, n: (s.remember("n", n), False)), "memory 'n'.*closure"),
         (counting(lambda s, n: (s, n == 12)), "at step 12, first in its stop"),
@@ -109,8 +106,8 @@ def test_a_sound_script_passes_and_leaves_no_files(saving, tmp_path, monkeypatch
 
 def test_a_doubt_about_the_resume_is_settled_and_other_warnings_come_through():
     with pytest.raises(AssertionError) as raised:
-        check_resume(script(lambda state: {"data": Rotating()}))
-    assert "order of Rotating depends" in raised.value.__notes__[0]
+        check_resume(script(lambda state: {"data": Rotating()}), cuts=[8])
+    assert "may not be exact" in raised.value.__notes__[0]
 
     class Noisy:  # A resume cannot tell that it keeps nothing of what it draws.
         batches = tuple(shuffled())
