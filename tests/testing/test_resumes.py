@@ -30,15 +30,16 @@ def script(change):
     return train
 
 
-class Rotating:
-    def __init__(self):
-        self.batches = list(shuffled())
-        passes = itertools.count()
-        self.next_pass = lambda: next(passes)  # No checkpoint can see into it.
+def rotating(state):
+    """The data's order follows a count that a hook keeps in a closure."""
+    batches, epochs = list(shuffled()), []
 
-    def __iter__(self):
-        first = self.next_pass() % len(self.batches)
-        return iter(self.batches[first:] + self.batches[:first])
+    class Rotating:
+        def __iter__(self):
+            return iter(batches[len(epochs) :] + batches[: len(epochs)])
+
+    count = fh.tap(lambda state, step: epochs.append(object()))
+    return {"data": Rotating(), "hook": fh.every(len(batches))(count)}
 
 
 def unsaved_scheduler(state):
@@ -72,7 +73,7 @@ def set_eps(state, calls):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: {"data": Rotating()}, "first in its batch.*set_epoch"),
+        (rotating, "first in its batch.*set_epoch"),
         (unsaved_scheduler, r"after step 1.*at step 2.*learning rate.*lr_schedule"),
         (own_generator, r"weights '0\.weight'.*generator or counter"),
         (lazy_draw, "generator 'random'.*first call"),
@@ -106,7 +107,7 @@ def test_a_sound_script_passes_and_leaves_no_files(saving, tmp_path, monkeypatch
 
 def test_a_doubt_about_the_resume_is_settled_and_other_warnings_come_through():
     with pytest.raises(AssertionError) as raised:
-        check_resume(script(lambda state: {"data": Rotating()}), cuts=[8])
+        check_resume(script(rotating), cuts=[8])
     assert "may not be exact" in raised.value.__notes__[0]
 
     class Noisy:  # A resume cannot tell that it keeps nothing of what it draws.
@@ -122,10 +123,9 @@ def test_a_doubt_about_the_resume_is_settled_and_other_warnings_come_through():
 
 
 def test_the_cuts_can_be_chosen():
-    rotating = script(lambda state: {"data": Rotating()})
-    check_resume(rotating, cuts=[2])
+    check_resume(script(rotating), cuts=[2])
     with pytest.raises(ValueError, match="below steps=20, got"):
-        check_resume(rotating, cuts=[20])
+        check_resume(script(rotating), cuts=[20])
 
 
 def test_a_script_that_ignores_the_hook_or_the_folder_is_told():
