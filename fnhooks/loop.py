@@ -591,7 +591,10 @@ class Run(Generic[ModelT, OptimizerT]):
         skip_by_index: bool,
     ) -> None:
         """The loop of `fit`. The whole of it belongs to this run, so it needs no checks."""
-        for batch in self._take_data(data, accumulate, skip_by_index):
+        batches = self._take_data(data, accumulate, skip_by_index)
+        if self.saves:
+            train_step = self.resumption.watched(train_step)
+        for batch in batches:
             self._finish_step(train_step(self._state, batch))
 
     def step(self, result: StepResult = None) -> bool:

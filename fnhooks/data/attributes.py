@@ -7,8 +7,8 @@ A resumed script builds its sampler anew, and the count of passes in this one wo
         return iter(torch.randperm(self.size, generator=seeded(self.passes)).tolist())
 
 So a checkpoint holds each attribute that has changed since `fit` began, if it is a number, a flag,
-a text or a random generator. The same serves the modules of a model. Of the data, it also holds
-orders and a sampler's plain data, but never what may be a training sample.
+a text or a random generator. Of a model's modules, it also holds tensors and plain data. Of the
+data, it holds orders and a sampler's plain data, but never what may be a training sample.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ import torch
 from torch.utils.data import Sampler
 
 from fnhooks.engine import kinds
+from fnhooks.extras import stateful
 from fnhooks.wrappers import rng, tensors, workers
 
 # By an object's path and an attribute's name: how the value is stored, and what is stored.
@@ -36,6 +37,7 @@ _CONTAINERS = (list, tuple, dict, set, deque)
 _SUMMARY_ITEMS = 256  # A change in a longer container is noticed by its length or by these items.
 _STATE_DICT = ""  # In place of an attribute's name, for an object that says itself what to save.
 _MISSING = object()
+_OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 
 
 class _Initial(NamedTuple):
@@ -54,7 +56,7 @@ class Attributes:
 
     Args:
         holders: The objects.
-        of_data: Whether they are parts of the data. If not, only scalars and generators count.
+        of_data: Whether they are parts of the data. If not, they are modules.
         earlier: What watched them in an earlier call of `fit`. Changes then count from its start.
     """
 
@@ -75,7 +77,7 @@ class Attributes:
 
     def _values(self, holder: Any) -> dict[str, Any]:
         if not self._of_data:
-            return {name: value for name, value in vars(holder).items() if _is_simple(value)}
+            return _values_of_module(holder)
         if kinds.has_state_dict(type(holder)) and not isinstance(holder, torch.nn.Module):
             return {_STATE_DICT: holder.state_dict()}
         values = vars(holder).items()
@@ -114,12 +116,15 @@ class Attributes:
             return "state_dict", copy.deepcopy(value)
         if kinds.is_generator(value):
             return "generator", (rng.kind_of(value), rng.get_state(value))
-        if _is_number(value):
+        if _is_number(value) or (name == "training" and not self._of_data):
             return "value", value
         if type(value) in _SCALARS:
             was_text = isinstance(initial.value, str) and bool(initial.value)
             may_be_a_sample = self._of_data and isinstance(value, str) and not was_text
             return None if may_be_a_sample else ("flag", value)
+        if not self._of_data:
+            # A cached table must come back together with the number that tells its length.
+            return ("value", stateful.deep_copy(value)) if kinds.survives_saving(value) else None
         if order := _order_among(value, initial.contents):
             return "order", torch.tensor(order, device="cpu")
         if kinds.survives_saving(value) and _holds_no_sample(holder, value):
@@ -133,7 +138,12 @@ class Attributes:
             for name, value, initial in list(self._changed_values(path)):
                 if name not in saved:
                     _reset(holder, name, value, initial)
-            for name, (form, stored) in saved.items():
+        self.apply(changes)
+
+    def apply(self, changes: Changes) -> None:
+        """Set the attributes that `changes` has, and leave the others as they are."""
+        for path, holder in self._holders.items():
+            for name, (form, stored) in changes.get(path, {}).items():
                 _restore(holder, name, form, stored, self._initial[path].get(name, _NEW))
 
     def unsaved(self) -> dict[tuple[str, str], Any]:
@@ -189,8 +199,13 @@ def _is_number(value: Any) -> bool:
     return is_of_numpy or type(value) in _NUMBERS
 
 
-def _is_simple(value: Any) -> bool:
-    return type(value) in _SCALARS or _is_number(value) or kinds.is_generator(value)
+def _values_of_module(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own attributes, and the buffers that its `state_dict` leaves out."""
+    values = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+    if not isinstance(module, torch.jit.ScriptModule):
+        buffers = module._buffers.items()
+        values |= {name: one for name, one in buffers if name in module._non_persistent_buffers_set}
+    return values
 
 
 def _is_collection(value: Any) -> bool:
@@ -207,6 +222,8 @@ def _summary(value: Any, depth: int = 2) -> Any:
         return repr(value) if value != value else (type(value), value)
     if kinds.is_generator(value):
         return rng.plain_state(value)
+    if issubclass(type(value), torch.Tensor) and not (value.is_cpu or value.is_inference()):
+        return id(value), value._version
     if kinds.is_array(value):
         return id(value), tensors.quick_checksum(value)
     if issubclass(type(value), _CONTAINERS) and depth:
@@ -272,6 +289,8 @@ def _restore(holder: Any, name: str, form: str, stored: Any, initial: _Initial) 
         # The script may have been given other data since.
         if type(live) is list and int(stored.max()) < len(initial.contents or ()):
             live[:] = [initial.contents[place] for place in stored.tolist()]
+    elif isinstance(holder, torch.nn.Module) and name in holder._buffers:
+        holder._buffers[name] = copy.deepcopy(stored)
     elif type(live) is list and type(stored) is list:
         live[:] = copy.deepcopy(stored)  # In place, since a pass that is under way may hold it.
     else:

@@ -1,6 +1,5 @@
 """The way back to the same sample, through the data that people really have."""
 
-import contextlib
 import time
 
 import pytest
@@ -191,7 +190,7 @@ def test_a_split_inside_the_block_is_the_same_after_a_resume(limit):
 
 
 @pytest.mark.parametrize(("cut", "persistent"), [(2, False), (2, True), (4, False)])
-def test_counts_that_a_state_dict_omits_are_reported(cut, persistent):
+def test_counts_that_a_state_dict_omits_are_restored(cut, persistent):
     from torchmetrics import SumMetric
 
     def count(*hooks, **options):
@@ -202,13 +201,7 @@ def test_counts_that_a_state_dict_omits_are_reported(cut, persistent):
         return metric.sum_value
 
     count(fh.checkpoint("a"), pause_at(cut))
-    lost = cut == 2 and not persistent
-    with (
-        pytest.warns(UserWarning, match=r"of sum is empty.*persistent\(True\)")
-        if lost
-        else contextlib.nullcontext()
-    ):
-        assert count(resume="a") == 3
+    assert count(resume="a") == 3
 
 
 def test_what_else_a_dataset_holds_is_left_alone():

@@ -17,6 +17,7 @@ from toolz import groupby
 
 from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import snapshots
+from fnhooks.checkpoints.resume.model_state import ModelState
 from fnhooks.checkpoints.storage import optimizers, per_rank, shards, weights
 from fnhooks.data import rebatching
 from fnhooks.data.feed import feed_of
@@ -148,8 +149,10 @@ def load_objects(state: State, saved: dict[str, Any], path: object, scope: Scope
     dtype_changes = _dtype_changes(state, saved)
     if dtype_changes:
         scope.shared(ResumeStatus).inexact(f"the parameter {min(dtype_changes.values())}")
+    scope.shared(ModelState).restore_attributes(state, saved)
     _load(models, matches, dtype_changes)
     _load_extras(state, saved, extra_names, scope.shared(Origins))
+    scope.shared(ModelState).restore_gradients(state, saved)
     return {name: value for name, value in saved["extras"].items() if name not in state.extras}
 
 
@@ -157,7 +160,8 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     """For a roll-back, load what training has changed.
 
     The learning rates go on. So do schedulers and generators, also within a namespace, and
-    whatever the data uses of the extras.
+    whatever the data uses of the extras. A module's plain attributes and `requires_grad` stay too,
+    since the hook that has set them does not fire again.
     """
     _prepare_for_this_rank(state, saved, scope.shared(Origins))
     with _naming_the_file(path):
@@ -171,6 +175,7 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     ]
     _load(models, matches, _dtype_changes(state, saved))
     _load_extras(state, saved, extra_names, scope.shared(Origins), untouched_ids)
+    scope.shared(ModelState).drop_waiting_gradients(state)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
 

@@ -14,9 +14,10 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fnhooks.checkpoints.resume import restoring, settling, snapshots, trace
+from fnhooks.checkpoints.resume import restoring, settling, snapshots, trace, undeclared
 from fnhooks.checkpoints.resume.comparison import Comparison
 from fnhooks.checkpoints.resume.history import History
+from fnhooks.checkpoints.resume.model_state import ModelState
 from fnhooks.checkpoints.storage import stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
@@ -46,7 +47,7 @@ class Resumption:
         self.sources = [stores.location("resume", entry) for entry in run.origin.sources]
         self.reopen = run.origin.reopen
         self.retune = run.origin.retune
-        self.first_digests: dict[str, int] | None = None
+        self.is_prepared = False
         # Extras from the checkpoint that the state does not have so far, such as a `GradScaler`.
         self.unclaimed: dict[str, Any] = {}
         self.saved_rng: dict[str, Any] | None = None
@@ -59,22 +60,25 @@ class Resumption:
         if first := history.first_source():
             self.run.origin.resume = stores.path_or_url_text(first)
 
-    def _prepare_for_snapshots(self) -> dict[str, int]:
+    def _prepare_for_snapshots(self) -> None:
         run = self.run
         snapshots.devices(run.state)  # From here on, the generators of these devices are saved.
         self._note_origins()
         run.callbacks.on_new_extra.append(self._load_if_unclaimed)
-        return snapshots.unsaved_digests(run.state)
+        self.scope.shared(ModelState).start(self.scope)
+        self.is_prepared = True
 
     def load(self) -> None:
         """Note how the script has set the run up, and load any checkpoint over that."""
         run = self.run
-        self.first_digests = self._prepare_for_snapshots()
+        self._prepare_for_snapshots()
         # An unbroken run would not have fired `at_start` here, so its draws must not count.
         run.callbacks.after_at_start.append(self._restore_rng)
         self._note_settings_after_once_reached()
         if not (self.sources or self.scope.shared(RunFolders).saved_to()):
             return
+        if self._writes_checkpoints():
+            self.scope.on_step(lambda *_: undeclared.watch_schedulers(self.scope), once=True)
         finiteness.note_finite_buffers(run.notes, run.state)
         history = self.scope.shared(History)
         is_finite = finiteness.checkpoint_test(run.notes, run.state)
@@ -86,6 +90,15 @@ class Resumption:
                 lambda state, _: finiteness.note_finite_buffers(run.notes, state), once=True
             )
 
+    def _writes_checkpoints(self) -> bool:
+        return bool(self.scope.shared(RunFolders).saved_to())
+
+    def watched(self, train_step: undeclared.TrainStep) -> undeclared.TrainStep:
+        """The step for `fit` to call. It refuses to change what a checkpoint would lack."""
+        if self._writes_checkpoints():
+            return undeclared.watched_step(train_step, self.scope)
+        return train_step
+
     def _note_origins(self) -> None:
         run = self.run
         origins = self.scope.shared(Origins)
@@ -94,9 +107,9 @@ class Resumption:
         origins.step = lambda: run.state.step
 
     def snapshot(self) -> dict[str, Any]:
-        if self.first_digests is None:  # A hook of the user's asks, in a run that does not save.
-            self.first_digests = self._prepare_for_snapshots()
-        return snapshots.take(self.run, self.scope, self.unclaimed, self.first_digests)
+        if not self.is_prepared:  # A hook of the user's asks, in a run that does not save.
+            self._prepare_for_snapshots()
+        return snapshots.take(self.run, self.scope, self.unclaimed)
 
     def _note_settings_after_once_reached(self) -> None:
         """A hook under `once_reached` may add a parameter group, which a later hook may change."""
@@ -105,6 +118,7 @@ class Resumption:
             with self.scope.shared(Origins).adding_new_objects(state.extras):
                 result = hook(state, step)
             optimizer_settings.note_settings(self.scope)
+            self.scope.shared(ModelState).watch(state)
             return result
 
         groups = [group for group, _ in _once_reached(self.run)]
@@ -191,10 +205,10 @@ class Resumption:
                     "State(extras=...) keeps the value that the script gave it. If you have "
                     "renamed it, give it its old name"
                 )
-        if saved["unsaved"]:
+        if saved.get("unsaved"):  # Only a file without the modules' attributes lists any.
             self.scope.shared(ResumeStatus).inexact(
                 f"the state_dict of {', '.join(saved['unsaved'])} is empty, so what it has "
-                "counted starts again. For torchmetrics, call metric.persistent(True)"
+                "counted starts again"
             )
 
     def _check_ddp_buckets(self, state: State, metrics: Mapping[str, Any]) -> None:

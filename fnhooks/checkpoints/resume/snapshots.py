@@ -4,6 +4,7 @@
       _progress          the step and other counters, the best values and the timing
       _recorded_values   the metrics and the hooks' memory
       _objects           the `state_dict` of each model, optimizer and extra
+      ModelState         changed attributes, and gradients that wait for an update
       "ranks"            a list with one `_rank_entry` for each rank
 
 The top level has rank 0's values. The entry of any other rank also has its own recorded values, and
@@ -17,24 +18,21 @@ ranks is saved and read once its name is in `COUNTERS`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from toolz import dissoc
-from torch import nn
 
+from fnhooks.checkpoints.resume.model_state import ModelState
 from fnhooks.checkpoints.storage import optimizers, per_rank, weights
 from fnhooks.engine import arguments, notes, ranks
-from fnhooks.engine.kinds import by_name, is_optimizer, leaves, modules_by_name
+from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
 from fnhooks.engine.scope import Scope
-from fnhooks.extras import namespaces, stateful
+from fnhooks.extras import namespaces
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
 from fnhooks.training.step import SCALER_EXTRA
 from fnhooks.wrappers import device_map, naming, optim, rng
-from fnhooks.wrappers.tensors import quick_checksum
 
 if TYPE_CHECKING:
     from fnhooks.loop import Run
@@ -50,18 +48,14 @@ FLAT_FSDP_MESSAGE = (
 )
 
 
-def take(
-    run: Run, scope: Scope, unclaimed: dict[str, Any], first_digests: dict[str, int]
-) -> dict[str, Any]:
+def take(run: Run, scope: Scope, unclaimed: dict[str, Any]) -> dict[str, Any]:
     """Everything that a resume needs. All ranks must call it. Its tensors are the live ones.
 
     Args:
         unclaimed: The extras of the loaded checkpoint that no hook has asked for so far.
-        first_digests: `unsaved_digests` as the run began.
     """
     state = run.state
     position = run.feed.position(state) if run.feed else run.bookmark.position
-    unsaved = _changed_unsaved(first_digests, state)
     recorded = _recorded_values(state)
     namespace_notes = scope.shared(Origins).notes_on(state.extras)
     scope.shared(Origins).check_can_come_back(state.extras, namespace_notes)
@@ -75,7 +69,7 @@ def take(
         **recorded,
         **_objects(state, _still_claimable(run, unclaimed)),
         "at_limit": run.limits.have_ended(state),  # Ended by `max_steps` or the like, not a hook.
-        "unsaved": unsaved,
+        **scope.shared(ModelState).entries(state),
         "notes": {k: v for k, v in run.notes.items() if k not in notes.NOT_STORED_AS_NOTES},
         **config_entry(run.notes),
         "ranks": [rank_entry],
@@ -203,73 +197,10 @@ def _device_map(
 ) -> device_map.DeviceMap:
     """The device of each tensor that no `load_state_dict` is going to put back on its device."""
     module_extras = modules_by_name(state.extras)
-    plain_data = {name: content[name] for name in PER_RANK}
+    plain_data = {name: content[name] for name in (*PER_RANK, "modules")}
     plain_data["data"] = position
     plain_data["extras"] = {k: v for k, v in content["extras"].items() if k not in module_extras}
     return [
         *device_map.find_device_tensors(plain_data),
         *device_map.not_moved_by_load_state_dict(content),
     ]
-
-
-# Finding objects that count something during training, but save none of it.
-#
-# A torchmetrics metric has an empty `state_dict` unless it is made persistent, so its counts would
-# silently start again after a resume. An empty `state_dict` alone proves nothing, since the object
-# may really have no state. So a run takes a digest of each such object's attributes as it starts,
-# and each checkpoint lists the objects whose digest has changed since. A resume warns of those.
-
-
-def unsaved_digests(state: State) -> dict[str, int]:
-    """By name, a digest of each object that saves nothing. It changes when the counts do."""
-    return {name: _digest(value) for name, value in _objects_that_save_nothing(state)}
-
-
-def _changed_unsaved(first_digests: dict[str, int], state: State) -> list[str]:
-    """The names of the objects that save nothing, and yet have changed."""
-    return sorted(
-        name
-        for name, current in unsaved_digests(state).items()
-        if name in first_digests and current != first_digests[name]
-    )
-
-
-def _digest(value: Any) -> int:
-    attributes = dissoc(getattr(value, "__dict__", {}), "training")
-    # `digest` reads only the first items of a container, so it would miss that a long one grows.
-    lengths = [len(item) for item in attributes.values() if isinstance(item, list | dict | set)]
-    return hash(tuple(map(quick_checksum, leaves([lengths, attributes], width=256))))
-
-
-def _objects_that_save_nothing(state: State) -> Iterator[tuple[str, Any]]:
-    for name, value in [*by_name(state.model).items(), *state.extras.items()]:
-        if isinstance(value, nn.Module):
-            # Of a model's many modules without weights, only torchmetrics' are known to count.
-            metrics = _torchmetrics_in(value, prefix=name or "model")
-            for path, metric in metrics.items():
-                if not metric.state_dict():
-                    yield path, metric
-            if metrics:
-                continue
-        if name in state.extras and _may_count(value) and _has_empty_state_dict(value):
-            yield name, value
-
-
-def _torchmetrics_in(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
-    submodules = module.named_modules(prefix=prefix)
-    return {path: submodule for path, submodule in submodules if hasattr(submodule, "metric_state")}
-
-
-def _may_count(extra: Any) -> bool:
-    """False for the kinds of extra that are saved in another way: weights, generators and data."""
-    if isinstance(extra, nn.Module) and next(extra.parameters(), None) is not None:
-        return False
-    return not (stateful.is_generator_or_namespace(extra) or hasattr(extra, "__iter__"))
-
-
-def _has_empty_state_dict(extra: Any) -> bool:
-    try:
-        state_dict = extra.state_dict()
-    except Exception:  # It may have none before its first step, which is for a save to report.
-        return False
-    return state_dict is None or (isinstance(state_dict, dict) and not state_dict)

@@ -42,6 +42,9 @@ _COMPARED_FIELDS = (
     "optimizer",
     "optimizer_names",
     "optimizer_types",
+    "modules",
+    "requires_grad",
+    "gradients",
     "parameters",  # Each optimizer's listing of its parameters, and not the weights.
 )
 
