@@ -72,8 +72,9 @@ class ModelState:
 
     def restore_gradients(self, state: State, saved: dict[str, Any]) -> None:
         """Call it after the weights are loaded, which gives a lazy parameter its shape."""
-        gradients = shards.read_and_place(saved["gradients"])
-        for path, parameter in _parameters(state).items():
+        parameters = _parameters(state)
+        gradients = shards.read_and_place(saved["gradients"], like=parameters)
+        for path, parameter in parameters.items():
             if path in saved["requires_grad"]:
                 parameter.requires_grad = saved["requires_grad"][path]
             if path in gradients:

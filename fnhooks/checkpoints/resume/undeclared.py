@@ -120,6 +120,8 @@ def _saved_ids(scope: Scope) -> set[int]:
     modules = [*modules_of(state).values(), *kinds.by_name(state.model).values()]
     roots = [*kinds.by_name(state.optimizer).values(), *state.extras.values()]
     saved = [*modules, *_global_generators()]
+    for optimizer in kinds.by_name(state.optimizer).values():
+        saved += optim.parameters(optimizer)  # Also those that no module of the state holds.
     for root in roots:
         saved += ObjectGraph(skip_iterators=True).walk(root, _may_hold_state).values()
     for module in modules:
