@@ -280,18 +280,19 @@ def test_a_resume_sees_the_rest_of_the_epoch_and_then_the_next():
     assert seen == [3, 4, 5, 6, 7, 8, 9, 0, 1]
 
 
-def test_finished_batches_but_the_first_are_skipped_without_being_loaded(capsys):
+def test_finished_batches_are_skipped_without_being_loaded(capsys):
     run(fh.every(1000)(fh.checkpoint("a")), 1000, DataLoader(Plain(1100), shuffle=True))
-    run(fh.chain(), 1001, DataLoader(data := Plain(1100), shuffle=True), resume="a")
-    assert data.reads == 2 and capsys.readouterr().err == ""
+    run(fh.chain(), 1001, DataLoader(Plain(1100), shuffle=True, collate_fn=print), resume="a")
+    printed = capsys.readouterr()
+    assert 1 <= printed.out.count("[(") <= 2 and printed.err == ""
 
 
 @pytest.mark.parametrize("by_index", [False, True])
-def test_with_workers_batches_are_replayed_visibly_unless_skipped_by_index(by_index, capsys):
+def test_with_workers_batches_are_not_replayed(by_index, capsys):
     make = WORKER_LOADERS["persistent replayed"]
     whole = train(make, lambda state: fh.at(8)(fh.checkpoint("a", final=False)))
     assert_same_run(train(make, resume="a", skip_by_index=by_index), whole)
-    assert ("replaying" in capsys.readouterr().err) != by_index
+    assert "replaying" not in capsys.readouterr().err
 
 
 def test_a_generator_is_replayed_and_a_live_stream_is_not():
@@ -301,14 +302,12 @@ def test_a_generator_is_replayed_and_a_live_stream_is_not():
         assert seen == expected
 
 
-def test_persistent_workers_that_draw_are_seen_in_the_epochs_first_batch():
+def test_persistent_workers_that_draw_resume_exactly():
     def make():
         return DataLoader(Augmented(), 4, **PERSISTENT)
 
     train(make, lambda state: fh.checkpoint("a"), max_steps=7)
-    with pytest.warns(fh.InexactResume, match="persistent workers") as warned:
-        assert train(make, resume="a").step == 12
-    assert sum("fnhooks" in str(one.message) for one in warned) == 1
+    assert_same_run(train(make, resume="a"), train(make))
 
 
 def test_a_finished_run_that_is_resumed_with_other_data_warns():
