@@ -204,14 +204,13 @@ def test_a_cool_down_from_rate_0_is_told_and_retune_with_between_helps():
     assert branch(from_step_21(cool_down), retune=True) == pytest.approx(COOLING)
 
 
-def test_a_branch_that_has_lost_a_scheduler_which_was_never_saved_is_still_inexact():
+def test_a_scheduler_that_a_hook_steps_by_hand_is_refused():
     def by_hand(optimizer):
         decay = lr.CosineAnnealingLR(optimizer, 40)
         return fh.tap(lambda state, step: decay.step())
 
-    parent(by_hand)
-    with pytest.warns(fh.InexactResume, match="has the learning rate"):
-        branch(by_hand)
+    with pytest.raises(ValueError, match="scheduler"):
+        parent(by_hand)
 
 
 def finished_parent():
