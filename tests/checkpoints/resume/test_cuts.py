@@ -12,7 +12,7 @@ import warnings
 from types import SimpleNamespace
 
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_same_run, mse, new_state, noting, pause_at, run, shuffled
 
@@ -102,6 +102,7 @@ def test_declared_state_comes_back_silently_and_a_step_that_differs_is_never_ver
     def weights_by_step(into):
         return noting(into, lambda state: (state.step, copy.deepcopy(state.model[-1].bias.data)))
 
+    assume(declared or kind is not generator)  # The run refuses that one at its first step.
     script = kind, depth, declared, affects
     caplog.set_level(logging.INFO, "fnhooks")
     with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
