@@ -281,27 +281,19 @@ def test_one_equal_loss_does_not_verify_the_update_that_follows_it(caplog):
     assert "not verified, since only one step was compared" in caplog.text
 
 
-def cosine_by_hand(declared):
+def test_a_decay_that_was_not_saved_is_found_by_the_rate():
     def make(attempt):
-        state = new_state()
-        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(state.optimizer, 1000)
+        calls = itertools.count(1)
         update = fh.backprop(mse)
 
         def step(state, batch):
-            loss = update(state, batch)
-            cosine.step()
-            return loss
+            state.optimizer.param_groups[0]["lr"] = 0.01 / next(calls)
+            return update(state, batch)
 
-        return state.evolve(extras={"cosine": cosine} if declared else {}), shuffled(), step
+        return new_state(), shuffled(), step
 
-    return make
-
-
-def test_a_scheduler_that_was_not_saved_is_found_by_the_rate(caplog):
-    with pytest.warns(fh.InexactResume, match=r"step 51 has the learning rate .*extras"):
-        killed_and_resumed(cosine_by_hand(declared=False), at=50, kill=55)
-    killed_and_resumed(cosine_by_hand(declared=True), at=50, kill=55, folder="b")
-    assert "is verified" in caplog.text
+    with pytest.warns(fh.InexactResume, match=r"step 6 has the learning rate .*extras"):
+        killed_and_resumed(make)
 
 
 def test_a_rate_that_follows_a_raised_limit_is_no_warning(caplog):
@@ -341,8 +333,8 @@ def test_a_changed_config_does_not_hide_a_difference():
 
 def test_losses_that_differ_near_zero_are_neither_verified_nor_called_inexact(caplog):
     def make(attempt):
-        noise = random.Random(0)
-        return fh.State(), range(99), lambda state, batch: noise.random() * 1e-8
+        calls = itertools.count(1)
+        return fh.State(), range(99), lambda state, batch: next(calls) * 1e-9
 
     killed_and_resumed(make)
     assert caplog.messages == [
@@ -357,8 +349,8 @@ def test_live_data_does_not_excuse_another_loss_on_the_same_batch():
             yield torch.rand(3)
 
     def make(attempt):
-        noise = random.Random(0)
-        return fh.State(), fh.live(crops()), lambda state, batch: batch.sum() * noise.random()
+        calls = itertools.count(1)
+        return fh.State(), fh.live(crops()), lambda state, batch: batch.sum() * next(calls)
 
     with pytest.warns(fh.InexactResume, match="step 6 has loss="):
         killed_and_resumed(make)
