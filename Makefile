@@ -5,6 +5,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := -m pytest -q -n 2 --dist loadgroup
+# The tests use timm's schedulers alone. Its dependency torchvision would not fit a CPU build of torch.
+ADD_TIMM := -m pip install --quiet --no-compile --no-deps timm
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
 
 # Packages are installed without bytecode, since most of it is never used. The rest must be cached.
@@ -51,6 +53,7 @@ $(BIN)/python:
 # The stem is the name of an extra, and `dev` includes `docs` and `examples`.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python $(ADD_TIMM))
 	touch $@ $(if $(filter dev,$*),$(VENV)/.docs $(VENV)/.examples)
 
 # Every ">=" in pyproject.toml becomes an "==".
@@ -58,11 +61,13 @@ $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(CONDA) --prefix ./$(@D) python=3.11 pip pytorch-cpu=2.7
 	grep -oE '"[a-z]+>=[0-9.]+"' $< | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
 	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/floors.txt --editable ".[dev]"
+	$(@D)/bin/python $(ADD_TIMM)
 	touch $@
 
 .venv-newest/.ready: pyproject.toml
 	$(CONDA) --prefix ./$(@D) python=3.13 pip pytorch-cpu
 	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(@D)/bin/python $(ADD_TIMM)
 	touch $@
 
 .venv-seaweedfs/bin/weed:

@@ -1,8 +1,10 @@
 """Shared by the tests and the doctests."""
 
 import gc
+import importlib.util
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -27,6 +29,11 @@ torch.set_num_threads(1)
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+
+
+# timm's schedulers need nothing else of timm's, whose other parts import torchvision.
+if not importlib.util.find_spec("torchvision"):
+    sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
 
 
 def fired(trigger, steps, batches=100):

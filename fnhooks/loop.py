@@ -140,13 +140,13 @@ def fit(
         accumulate: With k above 1, each step gets a `Group` of k batches. An epoch's last group
             may be shorter.
         resume: A checkpoint file, or a folder to take the newest sound checkpoint from. A folder
-            with none gives a fresh start, so pass it from the first run on. Either may be a URL.
+            with none gives a fresh start, so pass the one that the run saves to from the first run
+            on. Either may be a URL. Settings that the script has changed since the save win.
             In a list, the first entry with a checkpoint says which run this is, and the newest
             checkpoint of that run in any entry is used.
         reopen: Go on with a run that a hook has ended.
-        retune: On a resume, let the script's optimizer and scheduler settings win over the
-            checkpoint's. Moments are kept, and the rate is the one that the script would have
-            reached by now.
+        retune: Count a scheduler that the checkpoint does not know from step 0. By default it
+            begins at the resume.
         skip_by_index: On a resume, skip a loader's finished batches even if loading them has
             changed something in its dataset that no checkpoint holds, such as a cache.
         clock: Replaces `time.perf_counter`, for tests.
@@ -439,6 +439,8 @@ class Run(Generic[ModelT, OptimizerT]):
 
     def _start(self) -> None:
         """Call the `on_start` callbacks and the hooks under `at_start`. It may stop at once."""
+        if self._resumption:
+            self._resumption.before_start()
         is_fresh = self._state.step == 0 and not self.origin.file and not self._state.stop_reason
         self.phase = Phase.HOOKS
         self._state = self.limits.with_lengths(self._state, self.feed)
@@ -542,8 +544,6 @@ class Run(Generic[ModelT, OptimizerT]):
             self._state = self.limits.with_lengths(self._state, feed)
             self._validate_triggers()
             self._stop_or_go_on(None)
-        if self._resumption:
-            self._resumption.check_data_of_ended_run(feed)
         return self._batches(feed)
 
     def _batches(self, feed: Feed) -> Iterator[Any]:

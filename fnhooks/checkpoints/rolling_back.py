@@ -19,7 +19,7 @@ from fnhooks.checkpoints.storage import files, folders, frozen_parameters, store
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data.resume_status import ResumeStatus
-from fnhooks.engine import arguments, notes, ranks
+from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import modules_by_name
 from fnhooks.engine.messages import describe, logger, warn
 from fnhooks.engine.scope import Scope, managed, will_save
@@ -141,7 +141,9 @@ class _RollBack:
         return None
 
     def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:
-        with optimizer_settings.preserved(state, self.scope.notes[notes.SCRIPT_SETTINGS]):
+        with optimizer_settings.preserved(
+            state, self.scope.notes[optimizer_settings.SETTINGS_NOTE]
+        ):
             restoring.roll_back_objects(state, saved, path, self.scope)
         best_files.note_weights_replaced(state)
 

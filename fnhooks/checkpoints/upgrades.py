@@ -48,8 +48,24 @@ def _add_missing_keys(saved: dict[str, Any]) -> None:
             entry.setdefault("namespaces", {"kept": {}, "aliases": {}, "kinds": {}, "deleted": {}})
 
 
+def _rename_rate_keys(saved: dict[str, Any]) -> None:
+    """Our terms of a group's rate had names that an optimizer may have too."""
+    stored = saved.get("optimizer") or {}
+    state_dicts = stored.values() if saved.get("optimizer_names") else [stored]
+    for state in state_dicts:
+        groups = state.get("param_groups", ()) if isinstance(state, dict) else ()
+        for group in groups:
+            is_schedule_free = "train_mode" in group
+            for key in ("scheduled_lr", "lr_factor", "lr_factors"):
+                if key in group and not (is_schedule_free and key == "scheduled_lr"):
+                    group[f"fnhooks_{key}"] = group.pop(key)
+
+
 # In order, each step with the last version that needs it.
-_STEPS: list[tuple[int, Callable[[dict[str, Any]], None]]] = [(2, _add_missing_keys)]
+_STEPS: list[tuple[int, Callable[[dict[str, Any]], None]]] = [
+    (2, _add_missing_keys),
+    (2, _rename_rate_keys),
+]
 
 
 def what_is_lost(saved: dict[str, Any]) -> str | None:
@@ -61,6 +77,16 @@ def what_is_lost(saved: dict[str, Any]) -> str | None:
                 "all ranks go on with rank 0's models, optimizers and extras"
             )
     return None
+
+
+def correct_stale_rates(saved: dict[str, Any], run_notes: dict[str, Any]) -> None:
+    """A reused optimizer's stale rate was noted as the script's, and must not look like an edit."""
+    if "stale_rates" in saved["notes"]:
+        return
+    for name, stale_rate in run_notes.get("stale_rates", {}).items():
+        settings = saved["notes"].get("given", {}).get(name, {})
+        if settings.get("lr") == stale_rate:
+            settings["lr"] = run_notes["given"][name]["lr"]
 
 
 def name_folders(notes_by_folder: dict[Any, Any], folders: Sequence[str]) -> None:

@@ -84,6 +84,7 @@ class Cursor:
         self.epochs = Epochs(self.data_parts)
         self.attributes = Attributes(self.data_parts.holders(), of_data=True, earlier=earlier)
         self.split = self.data_parts.split() if is_saved else {}
+        self.contents = self.data_parts.contents() if is_saved else None
         self.links = [self._link(loader) for loader in self.data_parts.loaders]
 
         self.epoch = epoch
@@ -366,6 +367,7 @@ class Cursor:
             length=self.length,
             batch_sizes=self.batch_sizes(),
             split=self.split,
+            contents=self.contents,
             first_batch=self.first_batch if self.batches_taken else None,
             workers_started=self._workers_started(),
             workers=before_prefetch.workers or self._worker_states(),

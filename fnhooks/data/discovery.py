@@ -33,9 +33,10 @@ from torch.utils.data import (
     Sampler,
     Subset,
     SubsetRandomSampler,
+    TensorDataset,
 )
 
-from fnhooks.data import loaders
+from fnhooks.data import fingerprints, loaders
 from fnhooks.data.attributes import is_iterator
 from fnhooks.data.object_graph import (
     OPAQUE_TYPES,
@@ -131,6 +132,13 @@ class DataParts:
         all_indices = [cut.indices for cut in cuts]
         listed = [one.tolist() if hasattr(one, "tolist") else one for one in all_indices]
         return {repr(list(map(len, listed))): zlib.crc32(repr(listed).encode())}
+
+    def contents(self) -> int | None:
+        """A checksum of some of the samples, if they are in memory."""
+        if loaders.is_in_memory(self.data):
+            return fingerprints.of_batch(self.data)
+        tensors = [part.tensors for part in self.parts if type(part) is TensorDataset]
+        return fingerprints.of_batch(tensors)
 
     def search_again(self) -> None:
         """Look for generators that have been made or replaced since the last search."""

@@ -15,8 +15,6 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from toolz import valmap
-
 from fnhooks.wrappers import rng
 
 T = TypeVar("T")
@@ -75,7 +73,7 @@ class Journal:
         return result
 
     def _states(self) -> dict[str, Any]:
-        return valmap(rng.plain_state, self._generators)
+        return {name: rng.plain_state(one) for name, one in self._generators.items()}
 
     def _note_draw(self, name: str, before: Any, after: Any) -> None:
         entries = self._entries.setdefault(name, {})

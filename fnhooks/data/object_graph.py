@@ -126,6 +126,12 @@ def _lookalike_key(value: Any, contents: list[Edge]) -> object:
     return (type(value), *ids)
 
 
+def named_by(function: Any) -> list[Any]:
+    """What a function or a `partial` holds, and what the user's code in it names."""
+    edges = [*_contents(function), *_used(getattr(function, "func", function))]
+    return [value for _, value in edges]
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     return dict(getattr(value, "__dict__", {}))
 

@@ -126,6 +126,7 @@ class Position:
     batch_sizes: list[int | None] | None = None  # One for each `DataLoader` in the data.
     workers_started: bool = False  # Whether persistent workers were running.
     split: dict[str, int] = attrs.Factory(dict)  # See `DataParts.split`.
+    contents: int | None = None  # See `DataParts.contents`.
     attributes: Changes | None = None
     epoch_offset: int = 0  # For the next pass.
     workers: list[Any] = attrs.Factory(list)  # For each loader, its workers' states, if known.

@@ -40,16 +40,15 @@ def rebatched(saved: Position, cursor: Cursor, status: ResumeStatus) -> Position
     return saved
 
 
-def warn_if_ended_run_had_other_length(
-    saved: Position, cursor: Cursor, status: ResumeStatus
-) -> None:
-    """Warn if a run that had ended is given other data, since its result is not this script's."""
-    if saved.length not in (None, cursor.length) and not status.warned:
-        status.inexact(
-            f"the data had {saved.length} batches and now has {cursor.length}, but the result is "
-            "that of the run which has ended. The checkpoint in resume= is of a finished run, so "
-            "nothing was trained on this data. Give a new run a folder of its own"
-        )
+def data_changes(saved: Position, cursor: Cursor) -> list[str]:
+    """How the data is seen to differ, without reading it. Other ranks may share it otherwise."""
+    if saved.saved_world_size:
+        return []
+    if saved.length not in (None, cursor.length):
+        return [f"the data had {saved.length} batches, and now has {cursor.length}"]
+    if None not in (saved.contents, cursor.contents) and saved.contents != cursor.contents:
+        return ["the data holds other values"]
+    return []
 
 
 def warn_of_other_ranks(status: ResumeStatus, ranks_then: int, ranks_now: int) -> None:

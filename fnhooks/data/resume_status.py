@@ -7,6 +7,9 @@ Without a trace there is only indirect evidence, such as a first batch that has 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from fnhooks.engine.messages import warn
 
 # The remedy that messages give for an object whose state is not saved.
@@ -41,6 +44,10 @@ class ResumeStatus:
     # A change that would explain a difference, but may as well have nothing to do with it.
     possible_cause: str | None = None
     outcome: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
+
+    def __init__(self) -> None:
+        # Given a run's notes, how the script's config differs from theirs. `run_record` sets it.
+        self.config_changes: Callable[[dict[str, Any]], list[str]] = lambda notes: []
 
     def inexact(self, fact: str) -> None:
         """Warn of a difference that is certain."""

@@ -4,14 +4,10 @@ The notes are plain data about a run that is no part of its state. A checkpoint 
 the values of these constants never change.
 """
 
-# For each parameter group and scheduler, the settings that the script gave it.
-SCRIPT_SETTINGS = "given"
-# For each plateau scheduler, the step and the factor of each reduction of the rate.
-PLATEAU_REDUCTIONS = "cuts"
-# For each scheduler that began at a branch, that step and the rates that it began from.
-SCHEDULER_STARTS = "scheduler_starts"
-# For a group of a reused optimizer, the earlier run's `initial_lr`, which was replaced.
-STALE_RATES = "stale_rates"
+# The `max_steps`, `max_epochs` and `max_counts` that the script gave.
+LIMITS = "limits"
+# For each optimizer, the names of the parameters that a hook has taken out of its groups.
+TAKEN_OUT = "taken_out"
 # The buffers that are meant to be finite, as BatchNorm's are and an attention mask is not.
 FINITE_BUFFERS = "statistics"
 # For each folder of checkpoints, by its path, the steps at which a save was last due.

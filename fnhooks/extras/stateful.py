@@ -166,6 +166,8 @@ def state_to_save(value: Any) -> Any:
         if optim.is_zero_redundancy(optimizer):
             optimizer.consolidate_state_dict()  # This gathers all the shards on rank 0.
             return value.state_dict() if optimizer.rank == 0 else {}
+        with optim.without_orphans(optimizer):
+            return state_of(value)
     state = state_of(value)
     if isinstance(optim.bare_scheduler(value), LRScheduler):
         return _without_functions(state)

@@ -41,7 +41,7 @@ from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.runs import configs
 from fnhooks.runs.sweeps import RECORD_NAME, mark_as_killed, read_record
-from fnhooks.state import Hook, State, expected_steps
+from fnhooks.state import Hook, State, expected_steps, has_ended
 from fnhooks.training import metrics
 
 _MAX_ERROR_LENGTH = 2000
@@ -84,6 +84,7 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
                 stack.push(lambda error_type, error, trace: recorder.write_outcome(error))
                 scope.close_last(recorder.recording_late_failure())
                 scope.on_start(recorder.start)
+                scope.shared(ResumeStatus).config_changes = recorder.config_changes
                 scope.shared(Saves).before_save.append(recorder.write)
             yield chain()
 
@@ -156,6 +157,12 @@ class _Recorder:
                 return earlier["config"] or None
         return None
 
+    def config_changes(self, run_notes: dict[str, Any]) -> list[str]:
+        saved = run_notes.get(notes.CONFIG)
+        if saved is None or self._config is None:
+            return []
+        return _described(configs.differences([saved, self._config]))
+
     def _compare_configs(self, saved: dict[str, Any] | None, config: dict[str, Any]) -> None:
         if saved not in (None, config):
             self._resume_status.possible_cause = "the config has changed"
@@ -168,15 +175,8 @@ class _Recorder:
         self._attempt["config_changes"] = changes
         if self._starts_a_branch():
             return
-        listed = "; ".join(
-            f"{key}: was {describe(old)}, is {describe(new)}" for key, (old, new) in changes.items()
-        )
-        warn_once(
-            notes.CONFIG,
-            f"the config differs from that of the run which is resumed: {listed}. The script's "
-            "config and its results are recorded once a step is taken. If this is a new run, give "
-            "it a new folder, in resume= too",
-        )
+        for change in _described(changes):
+            logger.warning("fnhooks: %s", change)
 
     def _starts_a_branch(self) -> bool:
         """Whether all the steps so far are another run's."""
@@ -239,7 +239,7 @@ class _Recorder:
     def write_outcome(self, error: BaseException | None) -> None:
         """Write the record with the way in which this attempt has stopped."""
         state = self._scope.state
-        if self._first_step is None and isinstance(error, FileExistsError):
+        if self._first_step is None and (isinstance(error, FileExistsError) or has_ended(state)):
             return  # The folder is another run's.
         if error is not None or not state.stop_reason:
             self._attempt["status"] = "failed"
@@ -361,3 +361,10 @@ def _current_commit() -> dict[str, Any] | None:
         return None
     is_dirty = any(not line.startswith(b"#") for line in status.splitlines())
     return {"commit": head[1].decode(), "dirty": is_dirty}
+
+
+def _described(changes: Mapping[str, Any]) -> list[str]:
+    return [
+        f"the config's {key} was {describe(old)}, and is now {describe(new)}"
+        for key, (old, new) in changes.items()
+    ]

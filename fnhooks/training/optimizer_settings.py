@@ -14,10 +14,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from fnhooks.engine import arguments, notes
+from fnhooks.data import object_graph
+from fnhooks.engine import arguments
 from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope
@@ -33,11 +35,16 @@ _NOT_SETTINGS = {
     "base_lrs",
     "last_epoch",
     "verbose",
+    "metric",  # timm's schedulers note the latest.
     *optim.SCHEDULER_PROGRESS_KEYS,
     *optim.RATE_KEYS,
 }
 # Among a scheduler's settings, the name of its optimizer. It tells whose a dropped scheduler was.
 OPTIMIZER = "optimizer"
+FUNCTION = "function"  # Among a scheduler's settings, a checksum of the functions that it calls.
+SETTINGS_NOTE = "given"  # In `Scope.notes`, the settings by their owners.
+# There, for a group of a reused optimizer, the earlier run's `initial_lr`, which was replaced.
+STALE_RATES_NOTE = "stale_rates"
 _UNKNOWN = object()  # Stands for a value that cannot be compared, such as a function.
 
 
@@ -94,9 +101,22 @@ def _scheduler_settings(scheduler: Any) -> Settings:
     settings = dict(_flattened(scheduler.state_dict()))
     settings["class"] = type(scheduler).__name__
     parts = list(optim.scheduler_parts(scheduler))
+    functions = [function for part in parts for function in getattr(part, "lr_lambdas", ())]
+    if functions:
+        settings[FUNCTION] = zlib.crc32(repr(list(map(_described, functions))).encode())
     if len(parts) > 1:
         settings["parts"] = [type(part).__name__ for part in parts]
     return settings
+
+
+def _described(function: Any) -> list[Any]:
+    """A function's code, and the plain values that it names."""
+    values = [_comparable(value) for value in object_graph.named_by(function)]
+    function = getattr(function, "func", function)  # It may be a `partial`.
+    code = getattr(function, "__code__", None)
+    if code is not None:
+        values += [code.co_code.hex(), *code.co_names, *map(_comparable, code.co_consts)]
+    return [value for value in values if value is not _UNKNOWN]
 
 
 def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -145,7 +165,8 @@ def changes(
             continue
         for key in sorted((old.keys() & new.keys()) - {OPTIMIZER}):
             loaded_value = in_force.get(owner, {}).get(key, _UNKNOWN)
-            if new[key] not in (old[key], loaded_value):
+            is_in_force = new[key] == loaded_value and key != FUNCTION  # Code is never loaded.
+            if new[key] != old[key] and not is_in_force:
                 changed.append(Change(owner, key, old[key], new[key]))
     return changed
 
@@ -192,15 +213,15 @@ def prepare_optimizers(scope: Scope) -> None:
     if state.step == 0 and has_base_rates:
         from fnhooks.training import reused_optimizers
 
-        scope.notes[notes.STALE_RATES] = reused_optimizers.drop_stale_rates(state)
+        scope.notes[STALE_RATES_NOTE] = reused_optimizers.drop_stale_rates(state)
     note_settings(scope)
     scope.on_start(functools.partial(_check_that_it_trains, scope))
 
 
 def note_settings(scope: Scope) -> None:
     """Note the settings of each parameter group and scheduler that is not noted yet."""
-    known = scope.notes.get(notes.SCRIPT_SETTINGS, {})
-    scope.notes[notes.SCRIPT_SETTINGS] = settings_of(scope.state) | known
+    known = scope.notes.get(SETTINGS_NOTE, {})
+    scope.notes[SETTINGS_NOTE] = settings_of(scope.state) | known
 
 
 def _check_that_it_trains(scope: Scope, state: State) -> None:

@@ -5,11 +5,7 @@ would have without it. One optimizer can have a scheduler and several functions:
 
     lr = (the scheduler's rate, or else the initial one) * factor of function 1 * factor of 2 ...
 
-These terms are kept in each parameter group, so checkpoints save them with the optimizer:
-
-    "scheduled_lr"   the scheduler's rate, before any factor
-    "lr_factor"      the product of the factors, as it is applied now
-    "lr_factors"     each function's factor by its `name=`, if there are several
+`wrappers/optim.py` keeps these terms in each parameter group, so checkpoints save them.
 """
 
 from __future__ import annotations
@@ -18,12 +14,13 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnhooks.engine import arguments, notes
+from fnhooks.combinators import chain, every_epoch
+from fnhooks.engine import arguments
 from fnhooks.engine.kinds import by_name, has_state_dict
 from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope, managed
@@ -34,6 +31,15 @@ from fnhooks.wrappers import optim
 from fnhooks.wrappers.tensors import is_on_host
 
 RateFunction: TypeAlias = Callable[[State, int], float]
+
+# Keys in `Scope.notes`. For each plateau scheduler, the step and the factor of each of its cuts.
+CUTS_NOTE = "cuts"
+# For each scheduler that began in mid-run, that step and the rates that it began from.
+STARTS_NOTE = "scheduler_starts"
+
+
+class TimmScheduler(Protocol):
+    def step_update(self, num_updates: int, metric: float | None = None) -> None: ...
 
 
 @attrs.define
@@ -49,7 +55,7 @@ class RateHooks:
 
 @factory
 def lr_schedule(
-    source: LRScheduler | Callable[[State, int], float],
+    source: LRScheduler | TimmScheduler | Callable[[State, int], float],
     *,
     optimizer: str | None = None,
     metric: str | None = None,
@@ -62,7 +68,8 @@ def lr_schedule(
     and a function on one optimizer, the function's factor multiplies the scheduler's rate.
 
     Args:
-        source: A scheduler, which is stepped and saved. Or `source(state, step)`, which returns
+        source: A scheduler, which is stepped and saved. One of timm's is stepped by epoch or by
+            update, as it was built to be. Or `source(state, step)`, which returns
             the factor on each group's rate for the next step, the first step included. A function
             also covers groups that are added later, and a resume follows its new code.
         optimizer: Which optimizer, if the state has several. By default a function scales all.
@@ -139,7 +146,7 @@ def _from_scheduler(
 
     def open(scope: Scope) -> Iterator[Hook]:
         # Accelerate's wrapper steps its scheduler as often as it sees fit, so the hook's triggers
-        # would not tell `retune` when that was.
+        # would not tell a resume when that was.
         if bare_scheduler is scheduler:
             scope.shared(RateHooks).scheduler_scopes[id(scheduler)] = scope
         stepper = _SchedulerStepper(scope, scheduler, optimizer_name, metric, label)
@@ -148,8 +155,11 @@ def _from_scheduler(
         scope.shared(RateHooks).scheduled_optimizers.add(stepper.optimizer_name)
         optim.unshare_rates(stepper.bare_optimizer)
         scope.on_start(stepper.start)
+        hook: Hook = stepper.hook
+        if optim.is_of_timm(scheduler):
+            hook = stepper.timm_hook()
         try:
-            yield stepper.hook
+            yield hook
         finally:
             optim.note_final_rates(stepper.optimizer)
 
@@ -190,19 +200,7 @@ class _SchedulerStepper:
     def start(self, state: State) -> None:
         if optim.is_plateau(self.scheduler) and not self.scheduler.last_epoch:
             # Its reductions are noted only if that can be done from its first step on.
-            self.scope.notes.setdefault(notes.PLATEAU_REDUCTIONS, {})[self.key] = []
-        if not self.scope.shared(RateHooks).rate_functions.get(self.optimizer_name):
-            self._remove_old_factors()
-
-    def _remove_old_factors(self) -> None:
-        """A checkpoint may hold the factor of a rate function that the script no longer has."""
-        for group in self.bare_optimizer.param_groups:
-            if "lr_factor" not in group:
-                continue
-            # Without "scheduled_lr", the scheduler is new too, and goes on from the scaled rate.
-            if "scheduled_lr" in group:
-                optim.set_lr_factor(group, 1.0)
-            del group["lr_factor"]
+            self.scope.notes.setdefault(CUTS_NOTE, {})[self.key] = []
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         state = _record_rates(state, {self.optimizer_name: self.optimizer})
@@ -216,12 +214,32 @@ class _SchedulerStepper:
             state = state.remember(self.key, latest.step)
         return state, False
 
+    def timm_hook(self) -> Hook:
+        """The hook for a scheduler of timm's, which is told the updates and the epochs."""
+        if optim.takes_metric(self.scheduler):  # Its own `state_dict` leaves out the patience.
+            self.scope.keep(f"{self.key}:plateau", self.scheduler.lr_scheduler)
+        if not self.scheduler.t_in_epochs:
+            return self._step_timm
+        # The trigger has the run find an epoch's end at once, also in data without a length.
+        return chain(self._step_timm, every_epoch()(self._step_timm))
+
+    def _step_timm(self, state: State, step: int) -> tuple[State, bool]:
+        state = _record_rates(state, {self.optimizer_name: self.optimizer})
+        by_epoch = self.scheduler.t_in_epochs
+        if by_epoch and state.epoch == state.memory.get(self.key, 0):
+            return state, False
+        value = None if self.metric is None else read_metric(state, self.metric).value
+        first_step, *_ = self.scope.notes.get(STARTS_NOTE, {}).get(self.key, [0])
+        with optim.unscaled_rates(self.bare_optimizer.param_groups):
+            step_timm(self.scheduler, state, first_step, value)
+        return state.remember(self.key, state.epoch) if by_epoch else state, False
+
     def _step_with_metric(self, value: float, step: int) -> None:
-        """Step the scheduler. If a plateau scheduler reduces the rate, note that for `retune`."""
+        """Step the scheduler. If a plateau scheduler reduces the rate, note that for a resume."""
         scheduler = self.scheduler
         reductions = None
         if optim.is_plateau(scheduler):
-            reductions = self.scope.notes.get(notes.PLATEAU_REDUCTIONS, {}).get(self.key)
+            reductions = self.scope.notes.get(CUTS_NOTE, {}).get(self.key)
         if reductions is None:
             self._step_scheduler(value)
             return
@@ -237,11 +255,20 @@ class _SchedulerStepper:
     def _step_scheduler(self, *metric_value: float) -> None:
         groups = self.bare_optimizer.param_groups
         _check_knows_all_groups(optim.bare_scheduler(self.scheduler), len(groups))
-        if "lr_factor" in groups[0]:  # Many schedulers compute a rate from the one before.
+        if optim.FACTOR in groups[0]:  # Many schedulers compute a rate from the one before.
             with optim.unscaled_rates(groups):
                 self.scheduler.step(*metric_value)
         else:
             self.scheduler.step(*metric_value)
+
+
+def step_timm(scheduler: Any, state: State, first_step: int, metric: float | None = None) -> None:
+    """Tell a scheduler of timm's the epochs or the updates since it began, as timm's loop does."""
+    if scheduler.t_in_epochs:
+        first_epoch = first_step * state.epoch // max(1, state.step - state.epoch_step)
+        scheduler.step(state.epoch - first_epoch, metric)
+    else:
+        scheduler.step_update(state.step - first_step, metric)
 
 
 def _check_knows_all_groups(scheduler: Any, group_count: int) -> None:
@@ -313,7 +340,7 @@ class _RateScaler:
             has_scheduler = name in self.scope.shared(RateHooks).scheduled_optimizers
             if is_new and has_scheduler:  # Scale the rate that the scheduler has reached.
                 for group in optimizer.param_groups:
-                    group.setdefault("scheduled_lr", float(group["lr"]))
+                    group.setdefault(optim.SCHEDULED_RATE, float(group["lr"]))
         # A resume calls the function again only if the hook ran at the saved step. Under
         # `every(10)`, a resume at step 20 does so, and one at step 25 keeps the saved rates.
         if is_new or state.memory[self.key] == state.step:
@@ -341,8 +368,8 @@ class _RateScaler:
         if len(labels) == 1:
             optim.set_lr_factor(group, factor)
             return
-        factors = group.get("lr_factors", {}) | {self.label: factor}
-        group["lr_factors"] = factors
+        factors = group.get(optim.FACTORS, {}) | {self.label: factor}
+        group[optim.FACTORS] = factors
         optim.set_lr_factor(group, math.prod(factors.get(label, 1.0) for label in labels))
 
 

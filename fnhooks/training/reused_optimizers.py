@@ -11,11 +11,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import logger
 from fnhooks.state import State
-from fnhooks.training import new_schedulers, optimizer_settings, scheduler_replay
+from fnhooks.training import optimizer_settings, scheduler_replay
 from fnhooks.wrappers import optim
 
 
@@ -44,17 +42,6 @@ def drop_stale_rates(state: State) -> dict[str, float]:
     }
 
 
-def correct_older_file(saved: dict[str, Any], run_notes: dict[str, Any]) -> None:
-    """Earlier releases noted the stale rate as the script's, which must not look like a change."""
-    saved_notes = saved.get("notes", {})
-    if notes.STALE_RATES in saved_notes:
-        return
-    for name, stale_rate in run_notes.get(notes.STALE_RATES, {}).items():
-        settings = saved_notes.get(notes.SCRIPT_SETTINGS, {}).get(name, {})
-        if settings.get("lr") == stale_rate:
-            settings["lr"] = run_notes[notes.SCRIPT_SETTINGS][name]["lr"]
-
-
 def _drop_from_groups(optimizer: Any, schedulers: list[Any]) -> None:
     final_rates = optim.pop_final_rates(optimizer)
     adopted = {}  # The groups whose `initial_lr` a new scheduler has taken over, by their index.
@@ -71,8 +58,13 @@ def _drop_from_groups(optimizer: Any, schedulers: list[Any]) -> None:
         return
     if all(map(scheduler_replay.goes_on_from_lr, schedulers)):
         _replace_base_rates(optimizer, schedulers, adopted)
-    elif ranks.is_main():
-        _advise_of_old_base_rate(schedulers, next(iter(adopted.values())).initial_lr)
+    elif any(previous.lr > previous.initial_lr for previous in adopted.values()):
+        # Such a scheduler has overwritten the user's rate as it was built, so that is unknown.
+        raise ValueError(
+            f"{type(schedulers[0]).__name__} would start from the initial_lr that an earlier run, "
+            "such as a range test, has left in the optimizer, and ignore any lr that you have set "
+            "since. Build a new optimizer"
+        )
 
 
 def _replace_base_rates(
@@ -102,7 +94,7 @@ def _first_factors(optimizer: Any, schedulers: list[Any]) -> list[float]:
     for group in groups:
         group["lr"] = 1.0
     for scheduler in schedulers:
-        new_schedulers.set_first_rates(scheduler)
+        scheduler_replay.set_first_rates(scheduler)
     factors = [float(group["lr"]) for group in groups]
 
     for group, rate in zip(groups, rates, strict=True):
@@ -121,19 +113,6 @@ def _rate_before(rate: float, factor: float) -> float:
 
 def _lr_differs_from_last_run(group: optim.ParamGroup, previous: optim.FinalRates | None) -> bool:
     """Whether the rate is another than the earlier run's schedule has left."""
-    from_terms = float(optim.unscaled_rate(group)) * group.get("lr_factor", 1.0)
+    from_terms = float(optim.unscaled_rate(group)) * group.get(optim.FACTOR, 1.0)
     expected = previous.lr if previous else from_terms
     return not math.isclose(float(group["lr"]), expected, rel_tol=1e-6)
-
-
-def _advise_of_old_base_rate(schedulers: list[Any], initial_lr: float) -> None:
-    """Such a scheduler has overwritten the user's rate as it was built, so that rate is unknown."""
-    for scheduler in schedulers:
-        if not scheduler_replay.goes_on_from_lr(scheduler):
-            logger.warning(
-                "fnhooks: %s starts from initial_lr=%g, which an earlier run has left in the "
-                "optimizer, and ignores any lr that you have set since. To start from another "
-                "rate, build a new optimizer",
-                type(scheduler).__name__,
-                initial_lr,
-            )

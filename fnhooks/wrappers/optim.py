@@ -5,10 +5,10 @@ rate as usual, and our schedules multiply it by a factor. Each parameter group h
 they are saved with the optimizer:
 
     initial_lr      the rate before any schedule, as in torch's schedulers
-    scheduled_lr    the rate that a scheduler has set; without one, `initial_lr` is used
-    lr_factors      the factor of each of our schedules
-    lr_factor       the product of those factors
-    lr              scheduled_lr * lr_factor
+    SCHEDULED_RATE  the rate that a scheduler has set; without one, `initial_lr` is used
+    FACTORS         the factor of each of our schedules, if there are several
+    FACTOR          the product of those factors
+    lr              SCHEDULED_RATE * FACTOR
 """
 
 from __future__ import annotations
@@ -27,7 +27,11 @@ from fnhooks.wrappers.tensors import is_on_host
 
 ParamGroup: TypeAlias = dict[str, Any]
 
-RATE_KEYS = ("initial_lr", "scheduled_lr", "lr_factor", "lr_factors")
+# No optimizer has these keys. A schedule-free one has a `scheduled_lr` of its own.
+SCHEDULED_RATE = "fnhooks_scheduled_lr"
+FACTOR = "fnhooks_lr_factor"
+FACTORS = "fnhooks_lr_factors"
+RATE_KEYS = ("initial_lr", SCHEDULED_RATE, FACTOR, FACTORS)
 # What torch's schedulers note in their `state_dict` as they step.
 SCHEDULER_PROGRESS_KEYS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
 
@@ -59,6 +63,19 @@ def parameter_states(optimizer: Any) -> Any:
     return getattr(optimizer, "state", {})
 
 
+@contextlib.contextmanager
+def without_orphans(optimizer: Any) -> Iterator[None]:
+    """Hide the moments of parameters that are in no group any more, which torch cannot save."""
+    states = parameter_states(optimizer)
+    held_ids = set(map(id, parameters(optimizer)))
+    keys = [key for key in states if torch.is_tensor(key) and id(key) not in held_ids]
+    orphans = {key: states.pop(key) for key in keys}
+    try:
+        yield
+    finally:
+        states.update(orphans)
+
+
 # Schedulers
 
 
@@ -69,7 +86,15 @@ def bare_scheduler(scheduler: Any) -> Any:
 
 def takes_metric(scheduler: Any) -> bool:
     """Whether the scheduler's `step` requires an argument, as that of `ReduceLROnPlateau` does."""
-    return not arguments.accepts_arguments(bare_scheduler(scheduler).step, 0)
+    scheduler = bare_scheduler(scheduler)
+    if is_of_timm(scheduler):
+        return hasattr(scheduler, "lr_scheduler")  # Its plateau scheduler wraps torch's.
+    return not arguments.accepts_arguments(scheduler.step, 0)
+
+
+def is_of_timm(scheduler: Any) -> bool:
+    """Whether it is told the epoch and the number of updates, as timm's schedulers are."""
+    return hasattr(scheduler, "step_update")
 
 
 def is_plateau(scheduler: Any) -> bool:
@@ -156,31 +181,31 @@ def base_rate(group: ParamGroup) -> Any:
 def unscaled_rate(group: ParamGroup) -> Any:
     """The group's rate without our factor."""
     initial_rate = base_rate(group)
-    return rate_value(group.get("scheduled_lr", initial_rate))
+    return rate_value(group.get(SCHEDULED_RATE, initial_rate))
 
 
 def set_lr_factor(group: ParamGroup, factor: float) -> None:
     """Replace our factor on the group's rate."""
     set_group_value(group, "lr", unscaled_rate(group) * factor)
-    group["lr_factor"] = factor
+    group[FACTOR] = factor
 
 
 def drop_factors(group: ParamGroup) -> None:
     """Forget our factors, and leave the rate as it is."""
-    for key in ("scheduled_lr", "lr_factor", "lr_factors"):
+    for key in (SCHEDULED_RATE, FACTOR, FACTORS):
         group.pop(key, None)
 
 
 @contextlib.contextmanager
 def unscaled_rates(groups: Sequence[ParamGroup]) -> Iterator[None]:
     """Take our factor off the rates within the block, so that a scheduler can read and set them."""
-    scaled_groups = [group for group in groups if "lr_factor" in group]
+    scaled_groups = [group for group in groups if FACTOR in group]
     for group in scaled_groups:
         set_group_value(group, "lr", unscaled_rate(group))
     yield
     for group in scaled_groups:
-        group["scheduled_lr"] = rate_value(group["lr"])
-        set_lr_factor(group, group["lr_factor"])
+        group[SCHEDULED_RATE] = rate_value(group["lr"])
+        set_lr_factor(group, group[FACTOR])
 
 
 class FinalRates(NamedTuple):

@@ -13,7 +13,7 @@ A "place" is a folder or a single file, named by its `stores.identity`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
 class Plan(NamedTuple):
     candidates: Sequence[Candidate] = ()  # To try in this order. With none, the run starts afresh.
     refused: str | None = None  # A folder that the run must not save to.
-    missing: str | None = None  # On a fresh start, an entry that is probably misspelt.
+    missing: str | None = None  # On a fresh start, an entry that can only be misspelt.
 
 
 def choose(
@@ -54,6 +54,7 @@ def choose(
     resume: Sequence[str],
     folders: Sequence[str],
     state: tuple[str, int] = ("", 0),
+    absent: Collection[str] = (),
 ) -> Plan:
     """Decide where a run goes on.
 
@@ -63,6 +64,7 @@ def choose(
         folders: The folders that the run saves to.
         state: The run id and the step of the state that `fit` was given. Without `resume=`, a
             state that an earlier `fit` returned may go on in that run's folders.
+        absent: The entries of `resume=` that do not exist at all.
     """
     if resume:
         sources, continued = _places_of_the_run(listing, resume, folders)
@@ -86,9 +88,8 @@ def choose(
     if sources:
         return Plan(_candidates({place: listing[place] for place in sources}, folders))
 
-    not_saved_to = [place for place in resume if place not in folders]
-    has_other_places = bool(folders) or len(resume) > 1
-    return Plan(missing=not_saved_to[-1] if not_saved_to and has_other_places else None)
+    missing = [place for place in resume if place not in folders and place in absent]
+    return Plan(missing=missing[-1] if missing else None)
 
 
 def _places_of_the_run(
@@ -168,10 +169,11 @@ class History:
         plan, names = ranks.broadcast(decision, "the checkpoints")
         if plan.refused:
             raise self._refusal(places[names.index(plan.refused)])
-        if plan.missing and scope.is_main:
-            warn(
-                f"resume names {places[names.index(plan.missing)]}, which has no checkpoint and "
-                "which this run does not save to, so the run starts afresh. Check that name"
+        if plan.missing:
+            raise FileNotFoundError(
+                f"resume names {places[names.index(plan.missing)]}, which does not exist and which "
+                "this run does not save to, so the run would start afresh. Check that name. To "
+                "save there, add a checkpoint hook for that folder"
             )
         if not plan.candidates:
             return None
@@ -195,7 +197,10 @@ class History:
         resume = [stores.identity(entry) for entry in self.entries]
         saved_to = [stores.identity(folder) for folder in save_folders]
         listing = _listing([*self.entries, *save_folders], saved_to)
-        plan = choose(listing, resume, saved_to, (scope.run_id, scope.state.step))
+        is_fresh = listing.keys().isdisjoint(resume)
+        entries = zip(resume, self.entries, strict=True)
+        absent = [name for name, entry in entries if is_fresh and not entry.exists()]
+        plan = choose(listing, resume, saved_to, (scope.run_id, scope.state.step), absent)
         return plan, resume + saved_to
 
     def _refusal(self, folder: Location) -> FileExistsError:

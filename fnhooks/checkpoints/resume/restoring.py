@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -140,7 +141,10 @@ def load_objects(state: State, saved: dict[str, Any], path: object, scope: Scope
     extra_names = [name for name in state.extras if name in saved["extras"]]
     with _naming_the_file(path):
         _check_optimizer_kinds(state, saved)
-        matches = _match_optimizers(state, saved, adapt=optimizers.reordered)
+        schedulers = optimizer_settings.schedulers(state).values()
+        scheduled_ids = {id(optim.bare_optimizer(one.optimizer)) for one in schedulers}
+        reordered = functools.partial(optimizers.reordered, scheduled_ids=scheduled_ids)
+        matches = _match_optimizers(state, saved, adapt=reordered)
         models = _checked_models(state, saved)
         for match in matches:
             optimizers.check_shapes(match.optimizer, match.state_dict)

@@ -14,26 +14,28 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fnhooks.checkpoints.resume import restoring, settling, snapshots, trace, undeclared
-from fnhooks.checkpoints.resume.comparison import Comparison
+from fnhooks.checkpoints import upgrades
+from fnhooks.checkpoints.resume import restoring, snapshots, trace, undeclared
+from fnhooks.checkpoints.resume.edits import Edits
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.model_state import ModelState
-from fnhooks.checkpoints.storage import stores, weights
+from fnhooks.checkpoints.storage import optimizers, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.combinators import OnceReached
 from fnhooks.data import rebatching
-from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Position, new_run_id
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import warn
+from fnhooks.engine.messages import logger, warn
 from fnhooks.engine.tree import Event, Gate
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.stateful import OptionalExtra
 from fnhooks.state import Hook, State, Stop, has_ended
-from fnhooks.training import finiteness, optimizer_settings, reused_optimizers
+from fnhooks.training import finiteness, optimizer_settings
+from fnhooks.training.optimizer_settings import SETTINGS_NOTE
+from fnhooks.training.rates import RateHooks
 from fnhooks.wrappers import parallel, rng
 
 if TYPE_CHECKING:
@@ -48,6 +50,10 @@ class Resumption:
         self.reopen = run.origin.reopen
         self.retune = run.origin.retune
         self.is_prepared = False
+        self.first_parameters: dict[str, set[str]] = {}  # Of each optimizer, as the run began.
+        self.limits = [run.limits.steps, run.limits.epochs, dict(run.limits.counts)]
+        self.changes: list[str] = []  # What the script has changed since the save, in words.
+        self.is_finished = False  # Whether the checkpoint's run had ended, and has no step to take.
         # Extras from the checkpoint that the state does not have so far, such as a `GradScaler`.
         self.unclaimed: dict[str, Any] = {}
         self.saved_rng: dict[str, Any] | None = None
@@ -66,6 +72,7 @@ class Resumption:
         self._note_origins()
         run.callbacks.on_new_extra.append(self._load_if_unclaimed)
         self.scope.shared(ModelState).start(self.scope)
+        self.first_parameters = optimizers.held_names(run.state)
         self.is_prepared = True
 
     def load(self) -> None:
@@ -74,6 +81,7 @@ class Resumption:
         self._prepare_for_snapshots()
         # An unbroken run would not have fired `at_start` here, so its draws must not count.
         run.callbacks.after_at_start.append(self._restore_rng)
+        self._note_triggers()
         self._note_settings_after_once_reached()
         if not (self.sources or self.scope.shared(RunFolders).saved_to()):
             return
@@ -85,6 +93,7 @@ class Resumption:
         saved = history.load(self.scope, self.scope.shared(RunFolders), is_finite)
         if saved and history.loaded_file:
             self._load_checkpoint(history.loaded_file, saved)
+        run.notes[notes.LIMITS] = self.limits
         if run.state.step == 0:
             self.scope.on_step(
                 lambda state, _: finiteness.note_finite_buffers(run.notes, state), once=True
@@ -109,7 +118,20 @@ class Resumption:
     def snapshot(self) -> dict[str, Any]:
         if not self.is_prepared:  # A hook of the user's asks, in a run that does not save.
             self._prepare_for_snapshots()
+        held = optimizers.held_names(self.run.state)
+        self.run.notes[notes.TAKEN_OUT] = {
+            name: sorted(first - held.get(name, first))
+            for name, first in self.first_parameters.items()
+        }
         return snapshots.take(self.run, self.scope, self.unclaimed)
+
+    def _note_triggers(self) -> None:
+        """When a scheduler is stepped is among its settings."""
+        hook_scopes = self.scope.shared(RateHooks).scheduler_scopes
+        for name, scheduler in optimizer_settings.schedulers(self.run.state).items():
+            if hook_scope := hook_scopes.get(id(scheduler)):
+                texts = [repr(trigger) or "every(1)" for trigger in hook_scope.triggers]
+                self.run.notes[SETTINGS_NOTE][name]["trigger"] = " | ".join(texts)
 
     def _note_settings_after_once_reached(self) -> None:
         """A hook under `once_reached` may add a parameter group, which a later hook may change."""
@@ -141,22 +163,22 @@ class Resumption:
         run.bookmark = run.bookmark._replace(run_id=run_id, position=rank_values["data"])
         run.origin.step = saved["step"]
 
-        first_owners = set(run.notes[notes.SCRIPT_SETTINGS])
+        first_owners = set(run.notes[SETTINGS_NOTE])
         # The plain data is loaded twice: first for the `once_reached` hooks to read, and then to
         # undo what repeating them has changed, such as the step and the metrics.
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
         self._repeat_once_reached(saved["step"])
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
-        reused_optimizers.correct_older_file(saved, run.notes)
-        comparison = Comparison(self.scope, saved, first_owners)
-        settling.drop_replaced_schedulers(comparison, saved, self.retune)
+        late_groups = run.notes[SETTINGS_NOTE].keys() - first_owners
+        upgrades.correct_stale_rates(saved, run.notes)
+        edits = Edits(self.scope, saved, self.retune, late_groups)
+        optimizers.take_out(run.state, saved["notes"].get(notes.TAKEN_OUT, {}))
         self.unclaimed = restoring.load_objects(run.state, saved, path, self.scope)
-        self._load_notes(saved, settling.settle(comparison, self.retune))
-        run.notes[notes.SCHEDULER_STARTS] = {
-            name: tuple(start) for name, start in comparison.scheduler_starts.items()
-        }
-        self._check_extras(saved, path, comparison.replaced)
+        self._load_notes(saved)
+        edits.apply(has_other_limit=run.notes.get(notes.LIMITS) != self.limits)
+        self.changes = edits.lines
+        self._check_extras(saved, path, edits.added)
         self._set_origin(path, saved)
         self._restore_rng()
         if saved["step"] and ranks.world().size > 2:
@@ -174,10 +196,9 @@ class Resumption:
         for node in run.tree.leaves():
             node.last_step = -1  # As if the hook had not run yet.
 
-    def _load_notes(self, saved: dict[str, Any], settings_in_force: dict[str, Any]) -> None:
+    def _load_notes(self, saved: dict[str, Any]) -> None:
         run_notes = self.run.notes
         run_notes.update(saved["notes"])
-        run_notes[notes.SCRIPT_SETTINGS] = settings_in_force
         if "config" in saved:
             run_notes[notes.CONFIG] = saved["config"]
         if self.scope.shared(History).is_branch:
@@ -242,14 +263,36 @@ class Resumption:
         used_block_rng = notes.BLOCK_RNG in run.notes and run.bookmark.position
         if used_block_rng and run.state.step == run.origin.step:
             self._restore_rng()  # `enter_block` has put an earlier RNG state in its place.
+        self._check_data_of_finished_run()
 
-    def check_data_of_ended_run(self, feed: Feed) -> None:
-        """A run that had ended trains nothing, so other data would otherwise go unnoticed."""
+    def before_start(self) -> None:
+        """Tell what the script has changed, or refuse if no step would put that to use."""
         run = self.run
-        if run.bookmark.position and run.origin.file and has_ended(run.state):
+        if not run.origin.file:
+            return
+        has_no_step = bool(run.origin.earlier_end or run.limits.reached(run.state))
+        self.is_finished = has_ended(run.state) and has_no_step
+        if self.is_finished:
+            config_changes = self.scope.shared(ResumeStatus).config_changes(run.notes)
+            self._refuse_changes(self.changes + ranks.broadcast(config_changes, "the config"))
+            self._check_data_of_finished_run()
+        elif ranks.is_main():
+            for change in self.changes:
+                logger.warning("fnhooks: %s", change)
+
+    def _check_data_of_finished_run(self) -> None:
+        run = self.run
+        if self.is_finished and run.feed and run.bookmark.position:
             position = Position.from_stored(run.bookmark.position)
-            rebatching.warn_if_ended_run_had_other_length(
-                position, feed.cursor, self.scope.shared(ResumeStatus)
+            changes = ranks.gather(rebatching.data_changes(position, run.feed.cursor), "the data")
+            self._refuse_changes(max(changes))
+
+    def _refuse_changes(self, changes: list[str]) -> None:
+        if changes:
+            raise ValueError(
+                f"{self.run.origin.file} is of a run that has ended, so its result would be taken "
+                f"for this script's, although: {'; '.join(changes)}. Give a new run a folder of "
+                "its own, in resume= too. To train this one on, raise its limit or pass reopen=True"
             )
 
 

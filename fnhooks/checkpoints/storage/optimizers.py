@@ -28,7 +28,7 @@ from torch import nn
 
 from fnhooks.checkpoints.storage import shards
 from fnhooks.checkpoints.storage.weights import qualified_name
-from fnhooks.engine.kinds import modules_by_name
+from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import warn
 from fnhooks.state import State
 from fnhooks.wrappers import naming, optim
@@ -85,6 +85,24 @@ def parameter_names(state: State) -> dict[int, str]:
         for key, parameter in naming.named_parameters(module):
             names[id(parameter)] = qualified_name(owner_name, key)
     return names
+
+
+def held_names(state: State) -> dict[str, set[str]]:
+    """For each optimizer, the names of the models' parameters that it holds."""
+    names = parameter_names(state)
+    return {
+        name: {names[id(one)] for one in optim.parameters(optimizer) if id(one) in names}
+        for name, optimizer in by_name(state.optimizer).items()
+    }
+
+
+def take_out(state: State, names_by_optimizer: dict[str, list[str]]) -> None:
+    """Take these parameters out of the groups again, as a hook had before the save."""
+    names = parameter_names(state)
+    for name, optimizer in by_name(state.optimizer).items():
+        if gone := set(names_by_optimizer.get(name, ())):
+            for group in optimizer.param_groups:
+                group["params"] = [one for one in group["params"] if names.get(id(one)) not in gone]
 
 
 def describe_parameters(optimizer: Any, names: dict[int, str]) -> list[Any]:
@@ -162,10 +180,16 @@ def _match_renamed_by_position(
 # Applying the order to a saved `state_dict`, in which a "key" is the number of a parameter
 
 
-def reordered(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> dict[str, Any]:
+def reordered(
+    optimizer: Any,
+    stored: dict[str, Any],
+    order: list[int | None],
+    scheduled_ids: Container[int] = (),
+) -> dict[str, Any]:
     """Return `stored` for today's order of the parameters, with the saved groups' settings.
 
-    Raises `ValueError` if it was saved for other parameters.
+    Raises `ValueError` if it was saved for other parameters. `scheduled_ids` are those of the
+    optimizers that have a scheduler.
     """
     if not _has_torch_layout(stored):
         return stored
@@ -191,24 +215,28 @@ def reordered(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -
         frozenset(key_by_position[position] for position in positions)
         for positions in _positions_by_group(optimizer)
     ]
-    groups = _match_groups(saved_groups, live_members)
+    groups = _match_groups(
+        saved_groups, live_members, id(optim.bare_optimizer(optimizer)) in scheduled_ids
+    )
     return _renumbered(optimizer, stored, key_by_position, groups)
 
 
-def _match_groups(saved_groups: list[Any], live_members: list[frozenset[Any]]) -> list[Any]:
-    """For each live group, the saved group with the same members, or else the one in its place."""
+def _match_groups(
+    saved_groups: list[Any], live_members: list[frozenset[Any]], has_scheduler: bool
+) -> list[Any]:
+    """For each live group, the saved group with the same members."""
     saved_members = [frozenset(group["params"]) for group in saved_groups]
     if saved_members == live_members:
         return saved_groups
-    warn(
-        "the optimizer's parameters are grouped otherwise than when they were saved. Each "
-        "keeps its moments, but a scheduler may give it another group's rate; restore the order"
-    )
     group_by_members = dict(zip(saved_members, saved_groups, strict=True))
-    return [
-        group_by_members.get(members, group_in_place)
-        for members, group_in_place in zip(live_members, saved_groups, strict=True)
-    ]
+    if not group_by_members.keys() >= set(live_members):
+        raise ValueError("its optimizer groups the parameters otherwise; restore those groups")
+    if has_scheduler:
+        raise ValueError(
+            "its optimizer has the parameter groups in another order, so a scheduler would give "
+            "each the rate of another; restore the order"
+        )
+    return [group_by_members[members] for members in live_members]
 
 
 def with_live_settings(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> Any:

@@ -114,12 +114,11 @@ def test_a_new_scheduler_gives_a_branch_the_rates_that_it_gives_a_new_run(new):
     "new",
     [cool_down, scheduler(lr.CosineAnnealingLR, 10), scheduler(lr.LambdaLR, lambda n: 1 - n / 10)],
 )
-def test_a_retuned_schedule_that_has_run_out_is_told_and_between_helps(new):
+def test_with_retune_a_new_scheduler_counts_from_step_0_unless_between_delays_it(new):
     parent()
-    with pytest.warns(UserWarning, match=r"has run out by step 20.*between\(21\)"):
-        branch(new, folder="told", retune=True)
-    expected = rates(optimizer := sgd(), new(optimizer), 10)
-    assert branch(from_step_21(new), retune=True) == pytest.approx(expected)
+    expected = rates(optimizer := sgd(), new(optimizer), 30)
+    assert branch(new, folder="from 0", retune=True) == pytest.approx(expected[20:], abs=1e-12)
+    assert branch(from_step_21(new), retune=True) == pytest.approx(expected[:10])
 
 
 def test_a_branch_may_replace_a_cycle_which_chose_the_first_rate_and_the_momentum():
@@ -130,7 +129,7 @@ def test_a_branch_may_replace_a_cycle_which_chose_the_first_rate_and_the_momentu
 
 
 @pytest.mark.parametrize("period", [1, 2])
-def test_retune_tells_of_a_wrapper_that_may_have_skipped_its_scheduler(period, caplog):
+def test_an_edited_scheduler_is_stepped_as_often_as_its_wrapper_let_it(period):
     def wrapped(gamma):
         def schedule(optimizer):
             hook = fh.lr_schedule(lr.ExponentialLR(optimizer, gamma))
@@ -144,9 +143,7 @@ def test_retune_tells_of_a_wrapper_that_may_have_skipped_its_scheduler(period, c
         return schedule
 
     parent(wrapped(0.9))
-    branch(wrapped(0.8), retune=True)
-    assert ("20 times, by its triggers, where the run did so 10" in caplog.text) == (period == 2)
-    assert ("wrapper" in caplog.text) == (period == 2)
+    assert branch(wrapped(0.8))[0] == pytest.approx(0.1 * 0.8 ** (20 // period))
 
 
 def test_retune_replays_a_scheduler_that_a_trigger_has_skipped():
@@ -163,45 +160,35 @@ def test_a_retuned_schedule_that_is_made_longer_counts_from_step_0():
 
 def test_a_scheduler_that_refuses_to_be_replayed_past_its_end_gets_the_remedy():
     parent()
-    with pytest.raises(ValueError, match=r"has run out by step 20"):
+    with pytest.raises(ValueError, match=r"cannot be stepped so far.*new name="):
         branch(scheduler(lr.OneCycleLR, 0.5, 11), retune=True)
 
 
-def test_a_branch_with_another_rate_is_told_and_retune_helps():
-    parent()
-    with pytest.warns(UserWarning, match="lr: saved 0.1, given 0.2. Pass retune=True"):
-        assert branch(cool_down, folder="told", rate=0.2) == pytest.approx(COOLING)
-    doubled = [2 * rate for rate in COOLING]
-    assert branch(from_step_21(cool_down), rate=0.2, retune=True) == pytest.approx(doubled)
-
-
-def test_a_branch_that_edits_a_scheduler_is_told_and_a_new_name_helps():
+def test_a_branch_with_another_rate_cools_down_from_that():
     parent(halved)
-    with pytest.warns(UserWarning, match="step_size: saved 15, given 5.*a new name="):
-        branch(scheduler(lr.StepLR, 5, 0.5), folder="told")
+    assert branch(cool_down, rate=0.2) == pytest.approx(COOLING)
+
+
+def test_a_branch_that_edits_a_scheduler_counts_it_from_step_0_unless_it_has_a_new_name():
+    parent(halved)
+    edited = branch(scheduler(lr.StepLR, 5, 0.5), folder="edited")
+    assert edited == pytest.approx([0.1 / 16] * 5 + [0.1 / 32] * 5)
     renamed = scheduler(lr.StepLR, 5, 0.5, name="second")
     assert branch(renamed) == pytest.approx([0.05] * 5 + [0.025] * 5)
 
 
-def test_a_branch_that_drops_a_decay_is_told_and_retune_helps():
-    parent(halved)
-    with pytest.warns(UserWarning, match="StepLR.*retune=True"):
-        assert branch(constant, folder="told") == [0.05] * 10
-    assert branch(constant, retune=True) == [0.1] * 10
+@pytest.mark.parametrize("old", [halved, function(lambda step: 10 / (step or 1))])
+@pytest.mark.parametrize("folder", ["branch", "parent"])
+def test_a_script_that_drops_its_schedule_has_its_plain_rate(old, folder, caplog):
+    parent(old)
+    assert branch(constant, crash_at(25), folder=folder) == [0.1] * 5
+    assert branch(constant, folder=folder) == [0.1] * 6
+    assert caplog.text.count("the rate goes from 0.05 to 0.1") == 1
 
 
-def test_a_branch_that_drops_a_rate_function_is_told_and_retune_helps(caplog):
-    parent(function(lambda step: 10 / (step or 1)))
-    assert branch(constant, folder="told") == [0.05] * 10
-    assert "the rate stays at 0.05" in caplog.text
-    assert branch(constant, retune=True) == [0.1] * 10
-
-
-def test_a_cool_down_from_rate_0_is_told_and_retune_with_between_helps():
+def test_a_cool_down_after_a_schedule_that_has_ended_at_0_begins_at_the_scripts_rate():
     parent(scheduler(lr.CosineAnnealingLR, 20))
-    with pytest.warns(UserWarning, match=r"rate at step 20, which is 0.*between\(21\)"):
-        branch(cool_down, folder="told")
-    assert branch(from_step_21(cool_down), retune=True) == pytest.approx(COOLING)
+    assert branch(cool_down) == pytest.approx(COOLING)
 
 
 def test_a_scheduler_that_a_hook_steps_by_hand_is_refused():
@@ -211,16 +198,6 @@ def test_a_scheduler_that_a_hook_steps_by_hand_is_refused():
 
     with pytest.raises(ValueError, match="scheduler"):
         parent(by_hand)
-
-
-def finished_parent():
-    rates(sgd(), fh.checkpoint("parent"), 20)
-
-
-def test_a_retuned_schedule_that_has_run_out_is_told_after_a_parent_that_has_finished():
-    finished_parent()
-    with pytest.warns(UserWarning, match="has run out by step 20"):
-        branch(cool_down, retune=True)
 
 
 def test_a_retuned_schedule_may_have_run_out_if_no_step_is_left():
@@ -293,7 +270,6 @@ decaying = scheduler(lr.ExponentialLR, 0.9)
     [
         (constant, cosine_8, cosine_10),
         (halved, cosine_8, cosine_10),
-        (halved, cosine_8, cool_down),
         (function(lambda step: 0.5), scheduler(lr.LinearLR, 0.5, 0, 8), cool_down),
         (decaying, beside(decaying, cosine_8), beside(decaying, cosine_10)),
         (halved, under(fh.every(2), cosine_8), under(fh.every(2), cosine_10)),
@@ -303,7 +279,6 @@ decaying = scheduler(lr.ExponentialLR, 0.9)
             under(fh.when(lambda state, step: step % 2 == 0), cosine_10),
         ),
         (halved, by_hand_in_extras(lr.StepLR, 2), by_hand_in_extras(lr.StepLR, 3)),
-        (halved, by_hand_in_extras(lr.StepLR, 2), by_hand_in_extras(lr.LinearLR, 1, 0, 10)),
         (halved, scheduler(lr.OneCycleLR, 0.5, 11), scheduler(lr.OneCycleLR, 0.4, 12)),
         (
             halved,
@@ -312,39 +287,18 @@ decaying = scheduler(lr.ExponentialLR, 0.9)
         ),
     ],
 )
-def test_retune_replays_a_branchs_own_scheduler_from_where_it_began(old, first, edited):
+def test_an_edit_replays_a_branchs_own_scheduler_from_where_it_began(old, first, edited):
     parent(old)
     expected = branch(edited, folder="unbroken")
     branch(first, crash_at(25))
-    assert branch(edited, crash_at(29), retune=True) == pytest.approx(expected[4:9])
-    assert branch(edited, retune=True) == pytest.approx(expected[8:])
+    assert branch(edited, crash_at(29)) == pytest.approx(expected[4:9])
+    assert branch(edited) == pytest.approx(expected[8:])
 
 
 def test_a_rate_that_is_retuned_within_a_branch_scales_its_cool_down():
     parent(halved)
     branch(cool_down, crash_at(25))
-    assert branch(cool_down, rate=0.2, retune=True) == pytest.approx(COOLING[4:])
-
-
-def test_a_branchs_own_scheduler_that_is_retuned_too_short_is_told_and_between_helps():
-    parent()
-    short = scheduler(lr.CosineAnnealingLR, 3)
-    for folder in ("told", "branch"):
-        branch(cosine_10, crash_at(25), folder=folder)
-    with pytest.warns(UserWarning, match=r"from the branch at step 20.*between\(25\)"):
-        branch(short, folder="told", retune=True)
-    later = under(fh.between(25), short)
-    assert branch(later, retune=True)[:3] == pytest.approx([0.1, 0.075, 0.025])
-
-
-@pytest.mark.parametrize("folder", ["branch", "parent"])
-def test_retune_helps_with_a_dropped_decay_after_the_run_has_saved_without_it(folder):
-    parent(halved)
-    for killed_at in (25, 29):
-        with pytest.warns(UserWarning, match="StepLR.*retune=True"):
-            assert branch(constant, crash_at(killed_at), folder=folder) == [0.05] * 5
-    assert branch(constant, folder=folder, retune=True) == [0.1] * 2
-    assert branch(constant, folder=folder) == []
+    assert branch(cool_down, rate=0.2) == pytest.approx(COOLING[4:])
 
 
 @pytest.mark.parametrize("old", [constant, scheduler(lr.LinearLR, 0.1, 1, 5)])
@@ -371,18 +325,16 @@ warm_up = lambda_lr(lambda step: min(1, (step + 1) / 4))
         lambda step: ([1] * 5 + [0.1] * 6)[step],
     ],
 )
-def test_a_new_lambda_that_has_run_out_at_the_parents_count_begins_at_the_branch(factor, caplog):
+def test_a_new_lambda_that_has_run_out_at_the_parents_count_begins_at_the_branch(factor):
     parent(warm_up)
     expected = [0.1 * factor(step) for step in range(10)]
     assert branch(lambda_lr(factor), crash_at(27)) == pytest.approx(expected[:7])
     assert branch(lambda_lr(factor)) == pytest.approx(expected[4:])
-    assert "parent's count" not in caplog.text
 
 
-def test_a_new_lambda_that_gives_the_parents_rate_keeps_its_count_in_silence(caplog):
+def test_a_new_lambda_that_gives_the_parents_rate_keeps_its_count_in_silence():
     parent(warm_up)
     assert branch(lambda_lr(lambda step: min(1, 3 - step / 10))) == pytest.approx(COOLING)
-    assert "parent's count" not in caplog.text
 
 
 def test_a_new_lambda_that_warms_up_from_the_branchs_step_keeps_its_count():
@@ -391,28 +343,24 @@ def test_a_new_lambda_that_warms_up_from_the_branchs_step_keeps_its_count():
     assert used[1:] == pytest.approx([n / 100 for n in range(1, 10)])
 
 
-def test_a_new_lambda_that_may_count_from_either_step_is_told_and_both_remedies_help(caplog):
+def test_a_new_lambda_counts_from_step_0_unless_it_has_a_new_name():
     def factor(step):
         return 1 - step / 40
 
     parent(warm_up)
     expected = [0.1 * factor(step) for step in range(30)]
     assert branch(lambda_lr(factor, name="cool"), folder="named") == pytest.approx(expected[:10])
-    assert branch(lambda_lr(factor), folder="retuned", retune=True) == pytest.approx(expected[20:])
-    assert "parent's count" not in caplog.text
-    assert branch(lambda_lr(factor))[1:] == pytest.approx(expected[21:])
-    assert caplog.text.count("keeps the parent's count of steps in the branch from step 20") == 1
+    assert branch(lambda_lr(factor)) == pytest.approx(expected[20:])
 
 
-def test_a_lambda_at_rate_0_after_a_parent_at_rate_0_is_told_and_both_remedies_help(caplog):
+def test_a_new_lambda_after_a_parent_at_rate_0_begins_at_the_branch_if_it_has_run_out():
     def decay(length, **options):
         return lambda_lr(lambda step: max(0, 1 - step / length), **options)
 
     parent(decay(20))
-    assert branch(decay(10), folder="told") == [0] * 10
-    assert "its function gives a rate of 0 there" in caplog.text
+    assert branch(decay(10), folder="short") == pytest.approx(COOLING)
     assert branch(decay(10, name="cool"), folder="named") == pytest.approx(COOLING)
-    assert all(branch(decay(30), retune=True))
+    assert all(branch(decay(30)))
 
 
 def test_a_lambda_that_reads_what_a_hook_sets_keeps_its_count():
@@ -485,13 +433,10 @@ def test_a_rate_function_scales_the_first_rate_if_none_was_set_since(test):
 
 
 @pytest.mark.parametrize("test", RANGE_TESTS)
-def test_a_scheduler_that_ignores_the_new_rate_is_told_and_a_new_optimizer_helps(test, caplog):
+def test_a_scheduler_that_would_ignore_the_new_rate_is_refused(test):
     flat = scheduler(lr.LambdaLR, lambda step: 1)
-    new = sgd(3e-3)
-    assert rates(new, flat(new), 1) == [3e-3]
-    assert not caplog.text
-    rates(used := after_range_test(test, 3e-3), flat(used), 1)
-    assert "LambdaLR starts from initial_lr=1e-05" in caplog.text
+    with pytest.raises(ValueError, match="Build a new optimizer"):
+        rates(used := after_range_test(test, 3e-3), flat(used), 1)
 
 
 @pytest.mark.parametrize("test", RANGE_TESTS)
@@ -503,10 +448,8 @@ def test_the_rate_that_is_set_after_a_range_test_is_the_scripts_setting(test, sc
 
     train(after_range_test(test, 3e-3), 2)
     train(sgd(3e-3), 3)
-    with pytest.warns(UserWarning, match="lr: saved 0.003, given 0.01"):
-        train(after_range_test(test, 1e-2), 4)
     expected = rates(new := sgd(1e-2), schedule(new), 12)
-    assert train(after_range_test(test, 1e-2), 12, retune=True) == pytest.approx(expected[4:])
+    assert train(after_range_test(test, 1e-2), 12) == pytest.approx(expected[3:])
 
 
 def test_an_older_file_that_noted_the_range_tests_rate_as_the_scripts_resumes_in_silence():

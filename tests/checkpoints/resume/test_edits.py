@@ -1,4 +1,4 @@
-"""With `retune`, the rate is the one that the new script would have had at that step."""
+"""After an edit, the rate is the one that the new script would have had at that step."""
 
 import tempfile
 
@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import mse, new_state, pause_at, run, shuffled
 from torch.optim import lr_scheduler as lr
+from torch.optim.swa_utils import SWALR
 
 import fnhooks as fh
 
@@ -23,11 +24,13 @@ CHAINABLE = {
     "polynomial": lambda o, rate, n: lr.PolynomialLR(o, 20, n),
     "cosine": lambda o, rate, n: lr.CosineAnnealingLR(o, 5 * n, 1e-4),
     "restarts": lambda o, rate, n: lr.CosineAnnealingWarmRestarts(o, n),
+    "multiplicative": lambda o, rate, n: lr.MultiplicativeLR(o, lambda step: 1 - 0.05 * n),
     "lambda": lambda o, rate, n: lr.LambdaLR(o, lambda step: n / (n + step)),
 }
 SCHEDULERS = CHAINABLE | {
     "one cycle": lambda o, rate, n: lr.OneCycleLR(o, rate, 10 * n),
     "cyclic": lambda o, rate, n: lr.CyclicLR(o, rate / 10, rate, n),
+    "swa": lambda o, rate, n: SWALR(o, rate / 10, 2 * n),
     "plateau": lambda o, rate, n: lr.ReduceLROnPlateau(o, factor=0.5, patience=2),
 }
 
@@ -41,7 +44,7 @@ def rates(folder, rate, schedulers, *hooks, steps=12):
         return 1.0
 
     hook = fh.chain(*schedulers(optimizer), fh.every(99)(fh.checkpoint(folder)), *hooks)
-    run(hook, steps, step=step, state=fh.State(None, optimizer), resume=folder, retune=True)
+    run(hook, steps, step=step, state=fh.State(None, optimizer), resume=folder)
     return used
 
 
@@ -113,7 +116,7 @@ def test_a_rate_that_cannot_be_worked_out_is_refused_and_nothing_is_lost():
         return schedulers
 
     rates("a", 0.1, now_and_then(9), pause_at(8))
-    with pytest.raises(ValueError, match="cannot work out the rate that CosineAnnealingLR would"):
+    with pytest.raises(ValueError, match="cannot be worked out"):
         rates("a", 0.1, now_and_then(20))
     assert rates("a", 0.1, now_and_then(9)) == rates("b", 0.1, now_and_then(9))[8:]
 
@@ -125,7 +128,7 @@ def test_a_setting_of_another_packages_optimizer_outlasts_a_roll_back():
         state = fh.State(model := new_state().model, Adafactor(model.parameters(), **settings))
         hook = fh.chain(fh.every(2)(fh.checkpoint("a")), fh.at(5)(fh.roll_back("a", margin=3)))
         step = fh.backprop(mse)
-        return fh.fit(state, shuffled(), step, hook, max_steps=steps, resume="a", retune=True)
+        return fh.fit(state, shuffled(), step, hook, max_steps=steps, resume="a")
 
     attempt(2)
     state = attempt(6, clip_threshold=0.5)
