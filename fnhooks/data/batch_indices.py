@@ -14,12 +14,15 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch.utils.data import BatchSampler
 
-from fnhooks.data.journal import Journal
+if TYPE_CHECKING:
+    from fnhooks.data.journal import Journal
 
 
 class BatchIndices:
@@ -33,6 +36,7 @@ class BatchIndices:
         self.journal: Journal | None = None  # Of what the sampler draws.
         # Is given the number and the indices of each batch after the skipped ones.
         self.after_skipping: Callable[[int, Any], Any] | None = None
+        self.sizes: deque[int | None] = deque()  # Of the batches given out, for `sizes.py`.
         self._number = 0  # Of the next batch.
 
     def __iter__(self) -> Self:
@@ -47,6 +51,7 @@ class BatchIndices:
         self.skip()
         number = self._number
         indices = self._draw()
+        self.sizes.append(operator.length_hint(indices) or None)
         if self.after_skipping and number >= self.skipped.stop:
             return self.after_skipping(number, indices)
         return indices

@@ -1,0 +1,65 @@
+"""How many samples a `DataLoader` has collated into each batch, whatever shape the batch has.
+
+With a dataset that has indices, those are counted as the batch sampler gives them. An iterable
+dataset has none, so its `collate_fn` is made to return the number together with the batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from fnhooks.data.batch_indices import BatchIndices
+from fnhooks.wrappers import workers
+
+
+def with_sizes(data: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
+    """One pass over the data: each batch with its number of samples, or None if no loader tells.
+
+    Examples:
+        >>> [size for _, size in with_sizes(DataLoader(range(5), batch_size=2))]
+        [2, 2, 1]
+    """
+    with counting(data) as with_size:
+        batches = iter(data)
+        first = list(itertools.islice(batches, 1))  # A wrapper begins its loader's pass only now.
+    while first:
+        yield with_size(first.pop())
+    yield from map(with_size, batches)
+
+
+@contextlib.contextmanager
+def counting(data: Any) -> Iterator[Callable[[Any], tuple[Any, int | None]]]:
+    """Begin a pass in the block. The function turns each of its items into a batch and its size."""
+    loader = workers.bare_loader(data)
+    is_passed_on = type(data).__name__ == "DataLoaderShard" and not data.skip_batches  # Accelerate.
+    is_loaded = workers.is_loader(loader) and (loader is data or is_passed_on)
+    if not is_loaded or loader.batch_sampler is None:
+        yield lambda batch: (batch, None)
+    elif _keeps_order_of_indices(loader):
+        indices = BatchIndices(loader.batch_sampler)
+        with workers.with_index_sampler(loader, indices):
+            yield lambda batch: (batch, indices.sizes.popleft() if indices.sizes else None)
+    elif type(data).__iter__ is DataLoader.__iter__ and not loader.persistent_workers:
+        # Persistent workers would keep this function, and a subclass would see its pairs.
+        collate_fn = functools.partial(_collate_and_count, loader.collate_fn)
+        with workers.replaced(loader, collate_fn=collate_fn):
+            yield lambda pair: (pair[0], pair[1])
+    else:
+        yield lambda batch: (batch, loader.batch_size if loader.drop_last else None)
+
+
+def _keeps_order_of_indices(loader: Any) -> bool:
+    is_stock = type(loader).__iter__ is DataLoader.__iter__ or workers.is_of_torchdata(loader)
+    has_indices = not isinstance(loader.dataset, IterableDataset)
+    return is_stock and has_indices and getattr(loader, "in_order", True)
+
+
+def _collate_and_count(collate_fn: Callable[[Any], Any], samples: Any) -> tuple[Any, int]:
+    size = len(samples)
+    return collate_fn(samples), size
