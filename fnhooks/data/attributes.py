@@ -25,8 +25,7 @@ import torch
 from torch.utils.data import Sampler
 
 from fnhooks.engine import kinds
-from fnhooks.extras import stateful
-from fnhooks.wrappers import rng, tensors, workers
+from fnhooks.wrappers import naming, rng, tensors, workers
 
 # By an object's path and an attribute's name: how the value is stored, and what is stored.
 Changes: TypeAlias = dict[str, dict[str, tuple[str, Any]]]
@@ -123,6 +122,8 @@ class Attributes:
             may_be_a_sample = self._of_data and isinstance(value, str) and not was_text
             return None if may_be_a_sample else ("flag", value)
         if not self._of_data:
+            from fnhooks.extras import stateful  # Only a run that saves gets here.
+
             # A cached table must come back together with the number that tells its length.
             return ("value", stateful.deep_copy(value)) if kinds.survives_saving(value) else None
         if order := _order_among(value, initial.contents):
@@ -203,8 +204,7 @@ def _values_of_module(module: torch.nn.Module) -> dict[str, Any]:
     """Its own attributes, and the buffers that its `state_dict` leaves out."""
     values = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
     if not isinstance(module, torch.jit.ScriptModule):
-        buffers = module._buffers.items()
-        values |= {name: one for name, one in buffers if name in module._non_persistent_buffers_set}
+        values |= naming.unsaved_buffers(module)
     return values
 
 
@@ -223,7 +223,7 @@ def _summary(value: Any, depth: int = 2) -> Any:
     if kinds.is_generator(value):
         return rng.plain_state(value)
     if issubclass(type(value), torch.Tensor) and not (value.is_cpu or value.is_inference()):
-        return id(value), value._version
+        return id(value), tensors.version(value)
     if kinds.is_array(value):
         return id(value), tensors.quick_checksum(value)
     if issubclass(type(value), _CONTAINERS) and depth:

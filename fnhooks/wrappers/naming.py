@@ -24,6 +24,10 @@ from torch import nn
 
 from fnhooks.wrappers import parallel
 
+# The names under which `torch.compile` and activation checkpointing hold the module that they wrap.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+CHILDREN = "_modules"  # The attribute in which a module keeps its submodules.
+
 # The results of `plain_names_by_path`, so that it calls a model's `state_dict` only when the
 # model's paths have changed.
 _names_cache: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
@@ -134,3 +138,9 @@ def has_custom_loading(module: nn.Module) -> bool:
     has_load_hooks = bool(module._load_state_dict_pre_hooks)
     load_method = type(module)._load_from_state_dict
     return has_load_hooks or not load_method.__module__.startswith("torch.nn.")
+
+
+def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own buffers that its `state_dict` leaves out."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: one for name, one in module._buffers.items() if name in unsaved}

@@ -234,3 +234,11 @@ def pop_final_rates(optimizer: Any) -> dict[int, FinalRates]:
     if not isinstance(optimizer, torch.optim.Optimizer):
         return {}
     return _final_rates.pop(optimizer, {})
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def are_attributes_of_a_scheduler(attributes: dict[Any, Any]) -> bool:
+    return {"optimizer", "last_epoch", "_last_lr"} <= attributes.keys()

@@ -268,3 +268,11 @@ def remap_devices(
             saved[device_type] = states
     for value in saved.values():
         remap_devices(value, saved_devices, current_devices)
+
+
+def global_generator_objects() -> list[Any]:
+    """The objects behind `torch.rand`, `random.random` and `numpy.random.rand`."""
+    generators = [torch.default_generator, *torch.cuda.default_generators, vars(random)["_inst"]]
+    if numpy_random := sys.modules.get("numpy.random"):
+        generators.append(numpy_random.mtrand._rand)
+    return generators

@@ -201,3 +201,8 @@ def _subsample(array: Any) -> Any:
         index = [slice(None)] * longest_dim + [slice(None, None, stride)]
         array = array[tuple(index)]
     return array
+
+
+def version(tensor: Any) -> int:
+    """A count of the changes in place, which is read without waiting for the device."""
+    return int(tensor._version)

@@ -97,8 +97,10 @@ def test_a_run_does_not_mix_its_checkpoints_with_others():
     assert saved_steps("a") == [3, 4, 5]
 
 
-def test_a_folder_may_be_missing_but_a_file_must_exist():
-    assert run(fh.chain(), 2, resume="nothing").step == 2
+def test_only_a_folder_that_the_run_saves_to_may_be_missing():
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        run(fh.chain(), 2, resume="nothing")
+    assert run(fh.checkpoint("nothing"), 2, resume="nothing").step == 2
     with pytest.raises(FileNotFoundError, match=r"nothing\.pt"):
         run(fh.chain(), 2, resume="nothing.pt")
 
@@ -179,8 +181,8 @@ def test_a_newer_format_is_an_error_and_an_edited_file_loads():
     count(fh.checkpoint("a"), 2)
     torch.save(load(path(2)) | {"model": {"weight": torch.full((1, 1), 40.0)}}, path(2))
     assert count(fh.chain(), 4, resume="a").model.weight == 42
-    torch.save(load(path(2)) | {"format": 3}, path(2))
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+    torch.save(load(path(2)) | {"format": 4}, path(2))
+    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
         count(fh.chain(), 4, resume="a")
 
 
@@ -243,7 +245,7 @@ def test_the_file_opens_without_fnhooks_and_has_plain_names():
     state = run(fh.checkpoint("a"), 1, state=fh.State(wrapped()))
     plain = Outer(lambda module: module)
     plain.load_state_dict(load(path(1))["model"])
-    assert b"fnhooks." not in path(1).read_bytes() and load(path(1))["format"] == 2
+    assert b"fnhooks." not in path(1).read_bytes() and load(path(1))["format"] == 3
     for other in (wrapped(), Outer(lambda module: module)):
         fh.load_weights(path(1), other)
         assert_same(list(other.parameters()), list(state.model.parameters()))

@@ -46,7 +46,7 @@ def test_a_branch_with_a_config_of_its_own_is_quiet_however_often_it_starts(pare
     assert configs_in("b") == [{"lr": 2}] * 3
     assert len(record("b")["attempts"]) == 4
     assert record("b")["attempts"][0]["config_changes"] == {"lr": [1, 2]}
-    with pytest.warns(UserWarning, match="lr: was 2, is 3"):
+    with pytest.raises(ValueError, match=r"lr.*2.*3"):
         train("b", {"lr": 3}, **branch)
 
 
@@ -59,25 +59,16 @@ def test_a_branch_that_saves_no_checkpoint_is_quiet_too():
 def test_a_config_changes_only_once_a_step_is_taken():
     train("a", {"fold": 0})
     for _ in range(2):
-        with pytest.warns(UserWarning, match="fold: was 0, is 1"):
+        with pytest.raises(ValueError, match="fold"):
             train("a", {"fold": 1})
         assert configs_in("a") == [{"fold": 0}] * 3
-    with pytest.warns(UserWarning, match="fold: was 0"), pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError):
         train("a", {"fold": 1}, steps=15, step=fail)
     assert configs_in("a") == [{"fold": 0}] * 3
     seen = []
     look = fh.at(11)(fh.tap(lambda state, step: seen.append(record("a")["config"])))
-    with pytest.warns(UserWarning, match="fold: was 0, is 1"):
-        train("a", {"fold": 1}, look, steps=15)
+    train("a", {"fold": 1}, look, steps=15)
     assert seen + configs_in("a") == [{"fold": 1}] * 4
-
-
-def test_a_best_file_that_is_written_without_a_step_has_the_config_of_its_weights():
-    train("a", {"fold": 0})
-    test = fh.at_end(fh.evaluate(lambda model: 1.0), fh.save_best("a", "val/loss", mode="min"))
-    with pytest.warns(UserWarning, match="fold: was 0, is 1"):
-        train("a", {"fold": 1}, test)
-    assert load("a/best-val_loss.pt")["config"] == {"fold": 0}
 
 
 def test_a_returned_state_keeps_its_config_until_a_step_is_taken():
@@ -90,7 +81,7 @@ def test_a_returned_state_keeps_its_config_until_a_step_is_taken():
 
 def test_the_remedy_of_a_new_folder_trains_the_second_fold():
     train("a", {"fold": 0})
-    with pytest.warns(UserWarning, match="give it a new folder, in resume= too"):
+    with pytest.raises(ValueError, match="folder of its own"):
         train("a", {"fold": 1})
     train("b", {"fold": 1}, step=lambda state, batch: 2 * batch)
     assert configs_in("a") + configs_in("b") == [{"fold": 0}] * 3 + [{"fold": 1}] * 3

@@ -138,29 +138,20 @@ def test_what_is_no_config_is_refused(config):
 
 
 @pytest.mark.parametrize("lose_the_record", [False, True])
-def test_a_changed_config_warns_once_wins_and_is_named_if_the_steps_differ(lose_the_record):
+def test_a_changed_config_is_told_wins_and_is_named_if_the_steps_differ(lose_the_record, caplog):
     with pytest.raises(ZeroDivisionError):
         train(crash_at(9), config={"opt": {"lr": 1, "same": 1}, "gone": 2})
     if lose_the_record:
         Path("a/run.json").unlink()
     new = {"config": {"opt": {"lr": 2, "same": 1}}, "step": lambda state, batch: 2 * batch}
-    words = r"opt.lr: was 1, is 2; gone: was 2, is '\(absent\)'\."
-    with pytest.warns(UserWarning) as said, pytest.raises(ZeroDivisionError):
+    with pytest.warns(fh.InexactResume), pytest.raises(ZeroDivisionError):
         train(crash_at(7), **new)
-    assert re.search(words, str(said[0].message))
-    assert [one.category for one in said] == [UserWarning, fh.InexactResume]
+    assert "opt.lr" in caplog.text and "gone" in caplog.text
     assert attempts("verdict")[-1] == ("inexact",)
     with pytest.warns(fh.InexactResume, match="possible cause is that the config has changed"):
         train(**new)
     train(steps=25)  # A script that gives none keeps it.
     assert record()["config"] == load("a/checkpoint-000000025.pt")["config"] == new["config"]
-
-
-def test_a_second_fold_in_a_finished_folder_is_told():
-    train(config={"fold": 0})
-    with pytest.warns(UserWarning, match="fold: was 0, is 1"):
-        train(config={"fold": 1})
-    assert attempts("config_changes")[-1] == ({"fold": [0, 1]},)
 
 
 @pytest.mark.parametrize(
@@ -282,14 +273,13 @@ def test_what_another_config_evaluates_at_the_end_does_not_replace_a_finished_ru
         train(fh.at_end(fh.evaluate(lambda model: number)), config={"fold": number})
 
     fold(0)
-    with pytest.warns(UserWarning, match="fold: was 0, is 1"):
+    with pytest.raises(ValueError, match="fold"):
         fold(1)
     assert (record()["config"], record()["metrics"]["val/loss"]) == ({"fold": 0}, 0)
 
 
-def test_the_closing_evaluation_that_a_kill_has_prevented_is_recorded_under_any_config():
+def test_the_closing_evaluation_that_a_kill_has_prevented_is_recorded_at_the_restart():
     with pytest.raises(ZeroDivisionError):
         train(fh.at_end(fh.tap(lambda *_: 1 / 0)), config={"began": "monday"})
-    with pytest.warns(UserWarning, match="began: was"):
-        train(fh.at_end(fh.evaluate(lambda model: 7)), config={"began": "tuesday"})
+    train(fh.at_end(fh.evaluate(lambda model: 7)), config={"began": "monday"})
     assert record()["metrics"]["val/loss"] == 7

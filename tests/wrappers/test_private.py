@@ -2,16 +2,19 @@
 
 import ast
 import inspect
+import random
 import re
 import types
 
 import fsspec
+import numpy
 import pytest
 import torch
 import torch._dynamo
 import torch.distributed.checkpoint as dcp
 from support import ROOT
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -26,6 +29,12 @@ USED = {
     "_orig_mod": lambda: torch.compile(nn.ReLU()),
     "_modules": nn.ReLU,
     "_buffers": nn.ReLU,
+    "_non_persistent_buffers_set": nn.ReLU,
+    "_checkpoint_wrapped_module": lambda: checkpoint_wrapper(nn.ReLU()),
+    "_version": lambda: torch.zeros(1),
+    "_optimizer_step_post_hooks": lambda: scheduler().optimizer,
+    "_inst": lambda: random,
+    "_rand": lambda: numpy.random.mtrand,
     "_metadata": lambda: nn.ReLU().state_dict(),
     "_load_from_state_dict": nn.ReLU,
     "_load_state_dict_pre_hooks": nn.ReLU,
@@ -81,7 +90,7 @@ SINCE_TORCH = {"_is_initial": "2.8"}  # We only pass over this key, so it may be
 NAMED_TUPLE = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 # Our own, where they are used outside the file that defines them, or are only text.
 OURS = {"_run", "_open", "_bookmark", "_run_token", "_Live", "_built_again"}
-OURS |= {"_epoch", "_seconds", "_per_second", "_names"}
+OURS |= {"_epoch", "_seconds", "_per_second", "_names", "_fnhooks_used_version"}
 
 
 @pytest.mark.parametrize("name", USED)

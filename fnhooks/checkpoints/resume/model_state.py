@@ -25,8 +25,6 @@ from fnhooks.state import LOOP_WAS_LEFT, State
 from fnhooks.wrappers import naming, optim, parallel, tensors
 
 _USED_VERSION = "_fnhooks_used_version"  # On a gradient: its version when an optimizer used it.
-# The names under which `torch.compile` and activation checkpointing hold the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class ModelState:
@@ -101,11 +99,11 @@ def _mark_gradients_as_used(optimizer: Any, *_: object) -> None:
         return
     for parameter in optim.parameters(optimizer):
         if (gradient := parameter.grad) is not None:
-            setattr(gradient, _USED_VERSION, gradient._version)
+            setattr(gradient, _USED_VERSION, tensors.version(gradient))
 
 
 def _is_waiting(gradient: Any) -> bool:
-    if gradient is None or getattr(gradient, _USED_VERSION, None) == gradient._version:
+    if gradient is None or getattr(gradient, _USED_VERSION, None) == tensors.version(gradient):
         return False
     # `zero_grad(set_to_none=False)` leaves zeros. All ranks must decide alike for a sharded one.
     return tensors.is_sharded(gradient) or gradient.is_sparse or bool(gradient.any())
@@ -122,7 +120,7 @@ def _holders(state: State) -> dict[str, Any]:
 
 def _torch_optimizers(state: State) -> list[torch.optim.Optimizer]:
     bare = [optim.bare_optimizer(one) for one in _holders(state).values() if is_optimizer(one)]
-    return [one for one in bare if hasattr(one, "_optimizer_step_post_hooks")]
+    return [one for one in bare if optim.takes_step_hooks(one)]
 
 
 def modules_of(state: State) -> dict[str, nn.Module]:
@@ -137,10 +135,13 @@ def modules_of(state: State) -> dict[str, nn.Module]:
 
 def _without_wrappers(path: str, root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in root.named_modules():
-        wraps_a_child = any(child in _WRAPPED for child, _ in module.named_children())
+        wraps_a_child = any(child in naming.WRAPPED for child, _ in module.named_children())
         if not (wraps_a_child or isinstance(module, parallel.DATA_PARALLEL)):
             parts = naming.plain_name(root, name).split(".")
-            yield ".".join([path, *(part for part in parts if part not in ("", *_WRAPPED))]), module
+            yield (
+                ".".join([path, *(part for part in parts if part not in ("", *naming.WRAPPED))]),
+                module,
+            )
 
 
 def _parameters(state: State) -> dict[str, Any]:

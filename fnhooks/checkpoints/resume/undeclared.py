@@ -9,8 +9,6 @@ from __future__ import annotations
 import gc
 import inspect
 import logging
-import random
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +23,7 @@ from fnhooks.engine import kinds
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State
 from fnhooks.training.step import _Backprop
-from fnhooks.wrappers import optim, rng, tensors
+from fnhooks.wrappers import naming, optim, rng, tensors
 
 TrainStep = Callable[[State, Any], Any]
 
@@ -79,7 +77,9 @@ def watch_schedulers(scope: Scope) -> None:
     holders = gc.get_referrers(*given, *map(optim.bare_optimizer, given))
     # Python gives either the scheduler, or the dict of its attributes.
     found = [vars(one) if _is_torch_scheduler(one) else one for one in holders]
-    schedulers = [one for one in found if type(one) is dict and _is_of_a_scheduler(one)]
+    schedulers = [
+        one for one in found if type(one) is dict and optim.are_attributes_of_a_scheduler(one)
+    ]
     saved_ids = _saved_ids(scope)
     counts = [(one, one["last_epoch"]) for one in schedulers if id(one) not in saved_ids]
 
@@ -101,10 +101,6 @@ def _is_torch_scheduler(value: Any) -> bool:
     return issubclass(type(value), torch.optim.lr_scheduler.LRScheduler)
 
 
-def _is_of_a_scheduler(attributes: dict[Any, Any]) -> bool:
-    return {"optimizer", "last_epoch", "_last_lr"} <= attributes.keys()
-
-
 def _refuse(scope: Scope, message: str) -> None:
     """Raise after the hooks of this step, and after the saves that they ask for."""
 
@@ -119,7 +115,7 @@ def _saved_ids(scope: Scope) -> set[int]:
     state = scope.state
     modules = [*modules_of(state).values(), *kinds.by_name(state.model).values()]
     roots = [*kinds.by_name(state.optimizer).values(), *state.extras.values()]
-    saved = [*modules, *_global_generators()]
+    saved = [*modules, *rng.global_generator_objects()]
     for optimizer in kinds.by_name(state.optimizer).values():
         saved += optim.parameters(optimizer)  # Also those that no module of the state holds.
     for root in roots:
@@ -131,13 +127,6 @@ def _saved_ids(scope: Scope) -> set[int]:
     saved += [vars(one) for one in saved if _is_torch_scheduler(one)]
     feed = feed_of(scope)
     return set(map(id, saved)) | (feed.cursor.data_parts.ids_in_use if feed else set())
-
-
-def _global_generators() -> list[Any]:
-    generators = [torch.default_generator, *torch.cuda.default_generators, vars(random)["_inst"]]
-    if numpy_random := sys.modules.get("numpy.random"):
-        generators.append(numpy_random.mtrand._rand)
-    return generators
 
 
 def _may_hold_state(value: Any) -> bool:
@@ -161,16 +150,15 @@ def _stateful_objects(train_step: TrainStep, saved_ids: set[int]) -> dict[str, A
 
     found: dict[str, Any] = {}
     for path, value in unique(reached.items(), key=lambda item: id(item[1])):
-        is_submodule = "._modules." in path
+        is_submodule = f".{naming.CHILDREN}." in path
         if kinds.is_generator(value) or (kinds.has_state_dict(type(value)) and not is_submodule):
             found[path or "train_step"] = value
     return found
 
 
 def _persistent_buffers(module: nn.Module) -> list[torch.Tensor]:
-    """The others are caches."""
-    buffers = module.named_buffers(recurse=False)
-    return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+    caches = naming.unsaved_buffers(module)
+    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in caches]
 
 
 def _fingerprint(value: Any, saved_ids: set[int]) -> Any:
@@ -188,7 +176,7 @@ def _fingerprint(value: Any, saved_ids: set[int]) -> Any:
         except Exception:  # It may have no state before its first use.
             return None
     return [
-        tensors.quick_checksum(leaf) if tensors.is_on_host(leaf) else leaf._version
+        tensors.quick_checksum(leaf) if tensors.is_on_host(leaf) else tensors.version(leaf)
         for leaf in leaves
         if not (isinstance(leaf, torch.Tensor) and (id(leaf) in saved_ids or leaf.is_inference()))
     ]

@@ -38,7 +38,7 @@ def test_the_runs_checkpoints_are_tried_from_the_newest(listing, resume, folders
     ("listing", "resume", "folders", "plan"),
     [
         ({}, "a", "a", Plan()),
-        ({}, "a", "", Plan()),
+        ({}, "a", "", Plan(missing="a")),
         ({}, "a", "b", Plan(missing="a")),
         ({}, "ab", "", Plan(missing="b")),
         ({"a": OURS}, "", "a", Plan(refused="a")),
@@ -50,7 +50,8 @@ def test_the_runs_checkpoints_are_tried_from_the_newest(listing, resume, folders
     ],
 )
 def test_a_run_with_nothing_to_continue_starts_afresh_or_is_refused(listing, resume, folders, plan):
-    assert choose(listing, list(resume), list(folders)) == plan
+    absent = set(resume) - set(listing)
+    assert choose(listing, list(resume), list(folders), absent=absent) == plan
 
 
 @pytest.mark.parametrize(("state", "refused"), [(("x", 3), None), (("x", 2), "a"), (("y", 3), "a")])

@@ -116,8 +116,8 @@ def test_a_branch_that_turns_nan_before_its_first_checkpoint_goes_back_to_where_
     assert count(11, *hooks, resume=["branch", "parent"])[1] == 8
 
 
-def test_a_misspelt_parent_is_told():
-    with pytest.warns(UserWarning, match="resume names .*parnet, which has no checkpoint"):
+def test_a_misspelt_parent_is_refused():
+    with pytest.raises(FileNotFoundError, match="parnet"):
         count(1, fh.checkpoint("branch"), resume=["branch", "parnet"])
 
 

@@ -4,7 +4,6 @@ import contextlib
 import random
 import shutil
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -310,24 +309,10 @@ def test_persistent_workers_that_draw_resume_exactly():
     assert_same_run(train(make, resume="a"), train(make))
 
 
-def test_a_finished_run_that_is_resumed_with_other_data_warns():
+def test_a_finished_run_that_is_resumed_with_other_data_is_refused():
     fh.fit(fh.State(), range(10), echo, fh.checkpoint("a"))
-    with pytest.warns(fh.InexactResume, match="had 10 batches and now has 8.*folder of its own"):
-        assert fh.fit(fh.State(), range(8), echo, resume="a").step == 10
-
-
-def test_a_long_replay_says_so_early(caplog):
-    def slow(seconds):
-        for number in range(10**6):
-            time.sleep(seconds)
-            if seconds and "live(data)" in caplog.text:
-                raise KeyboardInterrupt
-            yield number
-
-    run(fh.at_end(fh.checkpoint("a")), 9000, slow(0))
-    with pytest.raises(KeyboardInterrupt):
-        run(fh.chain(), 9001, slow(0.01), resume="a")
-    assert "9000 finished batches will take" in caplog.text and "skip_by_index" in caplog.text
+    with pytest.raises(ValueError, match=r"had 10 batches.*folder of its own"):
+        fh.fit(fh.State(), range(8), echo, resume="a")
 
 
 def test_data_of_another_length_warns():

@@ -325,10 +325,8 @@ def test_a_changed_config_does_not_hide_a_difference():
 
     with pytest.raises(ZeroDivisionError):
         train(0, fh.at(2)(fh.checkpoint("a")), crash_at(7))
-    with pytest.warns(UserWarning) as said:
+    with pytest.warns(fh.InexactResume, match="possible cause is that the config has changed"):
         train(1)
-    assert [one.category for one in said] == [UserWarning, fh.InexactResume]
-    assert "possible cause is that the config has changed" in str(said[1].message)
 
 
 def test_losses_that_differ_near_zero_are_neither_verified_nor_called_inexact(caplog):
