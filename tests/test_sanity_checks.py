@@ -49,7 +49,8 @@ def test_two_evaluations_under_one_name():
 
 def test_an_optimizer_of_another_model():
     state = fh.State(network(), new_state().optimizer)
-    one_warning("none of the model's", lambda: fh.fit(state, shuffled(), fh.backprop(mse)))
+    with pytest.raises(ValueError, match="none of the model's"):
+        fh.fit(state, shuffled(), fh.backprop(mse))
     image = torch.ones(4, 3, requires_grad=True)  # Optimizing the input is no slip.
     state = fh.State(network(), torch.optim.SGD([image]))
     fh.fit(state, range(2), fh.backprop(lambda model, _: model(image).sum()))
@@ -90,7 +91,9 @@ def test_what_a_row_cannot_hold_is_pointed_to_media_but_not_the_steps_own_output
 
 @pytest.mark.parametrize("pause", [fh.pause_on_signal(), fh.pause_after(99)], ids=repr)
 def test_a_pause_that_would_save_nothing(pause):
-    one_warning(r"saves nothing.*checkpoint", lambda: run(pause, 0, resume="a"))
+    run(fh.checkpoint("a"), 1)
+    with pytest.raises(ValueError, match=r"saves nothing.*checkpoint"):
+        run(pause, 2, resume="a")
     run(pause, 1), run(fh.chain(pause, fh.checkpoint("a")), 1, resume="a")
 
 
@@ -117,7 +120,8 @@ def test_the_weights_of_a_folder_are_those_of_its_newest_sound_checkpoint():
 def test_a_model_that_is_frozen_whole():
     (state := new_state()).model.requires_grad_(False)
     step = fh.backprop(lambda model, x: model(x.requires_grad_()).sum())
-    one_warning("no parameter requires", lambda: fh.fit(state, torch.ones(2, 4, 3).unbind(), step))
+    with pytest.raises(ValueError, match="no parameter requires"):
+        fh.fit(state, torch.ones(2, 4, 3).unbind(), step)
 
 
 @pytest.mark.parametrize("decay", [0, 0.5, 0.9995, 1])

@@ -18,10 +18,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fnhooks.control.stops import warn_if_nothing_saves
-from fnhooks.engine.messages import warn
+from fnhooks.control.stops import refuse_if_nothing_saves
 from fnhooks.engine.scope import Scope, managed
-from fnhooks.engine.spec import factory, no_op
+from fnhooks.engine.spec import factory
 from fnhooks.state import LOOP_WAS_LEFT, Hook, State
 
 # For each signal, the outermost open run that pauses on it. A run inside another run's evaluation
@@ -52,15 +51,12 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         if threading.current_thread() is not threading.main_thread():
-            warn(
-                "pause_on_signal works on the main thread only; training goes on, but a signal "
-                "will not pause it. Call fit on the main thread, or use stop_on_cancel(token, "
-                "pause=True)"
+            raise RuntimeError(
+                "pause_on_signal works on the main thread only, so no signal would pause this run. "
+                "Call fit on the main thread, or use stop_on_cancel(token, pause=True)"
             )
-            yield no_op
-            return
         pause = _SignalPause(scope, watched, reraise)
-        warn_if_nothing_saves(scope, "pause_on_signal")
+        refuse_if_nothing_saves(scope, "pause_on_signal")
         scope.on_stop(pause.on_stop)
         scope.close_last(pause.handling_signals())
         scope.on_data_error(pause.hook)  # The signal may have killed the loader's workers.

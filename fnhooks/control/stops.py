@@ -106,7 +106,7 @@ def pause_after(seconds: float) -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         deadline = scope.clock() + budget
-        warn_if_nothing_saves(scope, "pause_after")
+        refuse_if_nothing_saves(scope, "pause_after")
 
         def hook(state: State, step: int) -> tuple[State, bool]:
             if scope.clock() >= deadline and scope.is_main:
@@ -138,14 +138,16 @@ def take_flag_file(path: Path) -> bool:
     return True
 
 
-def warn_if_nothing_saves(scope: Scope, hook_name: str) -> None:
-    """Warn at the start if the run has `resume=`, but no hook would save it at a pause.
+def refuse_if_nothing_saves(scope: Scope, hook_name: str) -> None:
+    """Raise at the start if the run has `resume=`, but no hook would save it at a pause.
 
     A hook that pauses calls this while it is opened.
     """
 
     def on_start(state: State) -> None:
-        if scope.resume and scope.is_main and not scope.shared(RunFolders).saved_to():
-            warn(f"{hook_name} saves nothing for resume= to go on from; add checkpoint(folder) too")
+        if scope.resume and not scope.shared(RunFolders).saved_to():
+            raise ValueError(
+                f"{hook_name} saves nothing for resume= to go on from; add checkpoint(folder) too"
+            )
 
     scope.on_start(on_start)

@@ -289,8 +289,8 @@ def _restore(holder: Any, name: str, form: str, stored: Any, initial: _Initial) 
         # The script may have been given other data since.
         if type(live) is list and int(stored.max()) < len(initial.contents or ()):
             live[:] = [initial.contents[place] for place in stored.tolist()]
-    elif isinstance(holder, torch.nn.Module) and name in holder._buffers:
-        holder._buffers[name] = copy.deepcopy(stored)
+    elif isinstance(holder, torch.nn.Module) and name in naming.buffers(holder):
+        naming.buffers(holder)[name] = copy.deepcopy(stored)
     elif type(live) is list and type(stored) is list:
         live[:] = copy.deepcopy(stored)  # In place, since a pass that is under way may hold it.
     else:

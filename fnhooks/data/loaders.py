@@ -27,7 +27,7 @@ from torch.utils.data import (
 from fnhooks.data.positions import Sharding
 from fnhooks.engine import ranks
 from fnhooks.engine.kinds import has_state_dict
-from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.messages import describe
 from fnhooks.wrappers import workers
 
 
@@ -55,10 +55,7 @@ def length(data: Any) -> int | None:
     """`len(data)`, or None if the data has no length."""
     try:
         return len(data)
-    except (TypeError, NotImplementedError, OverflowError):
-        return None
-    except Exception as error:  # Some loaders raise other errors when they have no length yet.
-        warn(f"len(data) failed with {error!r}, so the data counts as having no length")
+    except Exception:  # Loaders raise all kinds of errors when they have no length yet.
         return None
 
 

@@ -18,7 +18,7 @@ import attrs
 from fnhooks.combinators import Trigger, all_of, declare
 from fnhooks.engine import alarm, arguments, ranks
 from fnhooks.engine.kinds import are_equal
-from fnhooks.engine.messages import add_note, describe, logger, warn
+from fnhooks.engine.messages import add_note, describe, warn
 from fnhooks.engine.spec import HookSpec, identity, spec_of
 from fnhooks.engine.tree import Event, checked_result, checked_state, open_scopes
 from fnhooks.state import Hook, State, Stop
@@ -436,21 +436,7 @@ class _Told(set[object]):
 
 def warn_once(topic: object, message: str) -> None:
     """Warn of a result that is wrong or lost, once a run for each topic."""
-    if _is_new(topic):
-        warn(message)
-
-
-def advise_once(topic: object, message: str) -> None:
-    """Give advice on a script that may be sound, once a run for each topic.
-
-    It goes to the logger, since users may have made our warnings errors.
-    """
-    if _is_new(topic) and ranks.is_main():
-        logger.warning("fnhooks: %s", message)
-
-
-def _is_new(topic: object) -> bool:
     told = shared(_Told)
-    is_new = topic not in told
-    told.add(topic)
-    return is_new
+    if topic not in told:
+        told.add(topic)
+        warn(message)

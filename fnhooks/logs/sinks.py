@@ -299,18 +299,17 @@ def wandb_upload(run: Any) -> Callable[[Path], None]:
 
     def upload(path: Path) -> None:
         _check_wandb_run(run)
-        if not isinstance(path, Path):
-            warn(f"wandb_upload takes local files only, got {describe(path)}")
-            return
-        name = _artifact_name(run.id, path)
         try:
+            if not isinstance(path, Path):
+                raise ValueError("wandb_upload takes local files only")
+            name = _artifact_name(run.id, path)
             artifact = arguments.import_optional("wandb", "wandb").Artifact(name, type="model")
             artifact.add_file(str(path))
             for folder in folders.shard_folders(path).values():
                 artifact.add_dir(str(folder), folder.name)
             run.log_artifact(artifact)
         except Exception as error:
-            warn(f"uploading {path} failed, with {error!r}; training goes on")
+            warn(f"uploading {describe(path)} failed, with {error!r}; training goes on")
 
     return upload
 

@@ -21,7 +21,6 @@ from typing import Any, NamedTuple, TypeAlias
 from fnhooks.data import object_graph
 from fnhooks.engine import arguments
 from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
-from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State
 from fnhooks.wrappers import optim
@@ -225,33 +224,35 @@ def note_settings(scope: Scope) -> None:
 
 
 def _check_that_it_trains(scope: Scope, state: State) -> None:
-    """Sanity checks on the optimizers. Each warns only if the first step bears it out."""
+    """Sanity checks on the optimizers. Each raises only if the first step bears it out."""
     parameters = [p for model in modules_by_name(state.model).values() for p in model.parameters()]
     if not any(parameter.requires_grad for parameter in parameters):
         if parameters:
-            scope.on_step(_warn_if_all_frozen, once=True)
+            scope.on_step(_refuse_if_all_frozen, once=True)
         return
     for extra in modules_by_name(state.extras).values():
         parameters += extra.parameters()
     known = {id(parameter) for parameter in parameters}
     for optimizer in by_name(state.optimizer).values():
         if not any(id(parameter) in known for parameter in optim.parameters(optimizer)):
-            scope.on_step(functools.partial(_warn_if_unused, optimizer), once=True)
+            scope.on_step(functools.partial(_refuse_if_unused, optimizer), once=True)
 
 
-def _warn_if_unused(optimizer: Any, state: State, metrics: object) -> None:
+def _refuse_if_unused(optimizer: Any, state: State, metrics: object) -> None:
     parameters = optim.parameters(optimizer)
     has_gradients = any(parameter.grad is not None for parameter in parameters)
     if parameters and not has_gradients and not optim.parameter_states(optimizer):
-        warn(
+        raise ValueError(
             "the optimizer holds none of the model's parameters, so nothing trains. Build it "
             "from model.parameters() after the model is copied, wrapped or sharded"
         )
 
 
-def _warn_if_all_frozen(state: State, metrics: object) -> None:
+def _refuse_if_all_frozen(state: State, metrics: object) -> None:
     parameters = []
     for optimizer in by_name(state.optimizer).values():
         parameters += optim.parameters(optimizer)
     if parameters and not any(p.requires_grad or p.grad is not None for p in parameters):
-        warn("no parameter requires a gradient, so nothing trains; call requires_grad_() on some")
+        raise ValueError(
+            "no parameter requires a gradient, so nothing trains; call requires_grad_() on some"
+        )

@@ -144,3 +144,8 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
     """The module's own buffers that its `state_dict` leaves out."""
     unsaved = module._non_persistent_buffers_set
     return {name: one for name, one in module._buffers.items() if name in unsaved}
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    """The dict in which the module keeps its own buffers, also those that are None."""
+    return module._buffers

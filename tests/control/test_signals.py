@@ -140,9 +140,9 @@ def test_handlers_are_put_back_on_every_way_out():
     assert list(map(signal.getsignal, numbers)) == before
 
 
-def test_off_the_main_thread_it_warns_and_training_goes_on():
-    with pytest.warns(UserWarning, match="main thread"), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(run, fh.pause_on_signal(), 3).result().step == 3
+def test_off_the_main_thread_it_is_refused():
+    with pytest.raises(RuntimeError, match="main thread"), ThreadPoolExecutor(1) as pool:
+        pool.submit(run, fh.pause_on_signal(), 3).result()
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, "SIGTERM", 0])

@@ -99,9 +99,8 @@ def test_data_whose_length_fails_has_none():
         def __len__(self):
             raise ValueError("the length is undefined")
 
-    with pytest.warns(UserWarning, match="is undefined.*counts as having no length") as warned:
-        state = fh.fit(fh.State(), Unsure(), idle, max_epochs=2)
-    assert (state.step, state.steps_per_epoch, len(warned)) == (6, None, 1)
+    state = fh.fit(fh.State(), Unsure(), idle, max_epochs=2)
+    assert (state.step, state.steps_per_epoch) == (6, None)
 
 
 def test_a_distributed_sampler_without_torchs_attributes_gets_each_epoch():
