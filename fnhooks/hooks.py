@@ -12,13 +12,13 @@ from fnhooks.combinators import declare
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import are_equal
 from fnhooks.engine.messages import warn
-from fnhooks.engine.scope import Scope, shared, warn_once
-from fnhooks.engine.spec import HookSpec, factory
+from fnhooks.engine.scope import Scope, shared
+from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
-from fnhooks.training import evaluation, metrics
+from fnhooks.training import evaluation, finiteness, metrics
 from fnhooks.training.emitting import collecting
-from fnhooks.training.metrics import Mode
-from fnhooks.training.sums import last_step_was_skipped, read_metric
+from fnhooks.training.metrics import MetricValue, Mode
+from fnhooks.training.sums import judging, last_step_was_skipped
 from fnhooks.wrappers import parallel, workers
 
 
@@ -41,7 +41,8 @@ def evaluate(
             `<prefix>/loss`, a mapping under `<prefix>/`, and `None` not at all. A small vector,
             such as a score for each class, is also recorded as `<name>/0`, `<name>/1`, and so on.
             `average` makes such a function.
-        prefix: What the metrics' names begin with. Give two evaluations different prefixes.
+        prefix: What the metrics' names begin with. Two different evaluations that record one name
+            are refused, so give each its own.
         model: Which model `fn` gets, if the state has several, or the name of an `ema`.
         seed: Start every evaluation with the global generators of torch, its devices, `random` and
             NumPy at this seed, so that noise does not decide which model is best. Training's draws
@@ -65,8 +66,8 @@ def evaluate(
     return declare(_Evaluator(fn, prefix, model, seed).hook, together=True)
 
 
-class _Evaluations(dict[str, tuple[int, tuple[object, str | None]]]):
-    """For each metric that an `evaluate` has recorded: the step, and that one's `(fn, model)`."""
+class _Evaluations(dict[str, tuple[object, str | None]]):
+    """For each metric that an `evaluate` has recorded, that one's `(fn, model)`."""
 
 
 class _Outputs(NamedTuple):
@@ -95,7 +96,7 @@ class _Evaluator:
         emitted_means = evaluation.emitted_means(outputs.emitted)
         values = evaluation.named_metrics(emitted_means, self.prefix)
         values |= evaluation.named_metrics(outputs.returned, self.prefix)
-        self._warn_of_name_clash(values, step)
+        self._claim_names(values)
 
         # An array that a log draws as an image or a histogram is not split into its elements.
         drawn = shared(metrics.Drawn).names
@@ -139,25 +140,24 @@ class _Evaluator:
             returned = parallel.with_gathered_weights_copied(returned, model)
         return _Outputs(returned, emitted)
 
-    def _warn_of_name_clash(self, names: Iterable[str], step: int) -> None:
-        """Warn if a different evaluation has recorded one of these names at the same step."""
+    def _claim_names(self, names: Iterable[str]) -> None:
+        """A test score must never pass for a validation score, and become the best."""
         recorded_by = shared(_Evaluations)
         this_evaluation = (self.fn, self.model_name)
         for name in names:
-            last_step, last_evaluation = recorded_by.get(name, (None, None))
-            if last_step == step and not are_equal(last_evaluation, this_evaluation):
-                warn_once(
-                    (id(self.fn), self.model_name),
-                    f"a second evaluate replaces the first one's {name!r}; give it its own prefix=",
+            if not are_equal(recorded_by.setdefault(name, this_evaluation), this_evaluation):
+                raise ValueError(
+                    f"two different evaluations record {name!r}. Give one a prefix= of its own, "
+                    "or, if they are meant to be the same, build the hook once and use it twice"
                 )
-            recorded_by[name] = (step, this_evaluation)
 
 
 @factory
 def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     """Keep a metric's best value and its step in `state.best`. NaN and infinity never count.
 
-    If the metric is on a device, the hook waits for the device whenever it runs.
+    Of a metric of the step, it takes the mean since it last ran, as `log` does. A value never
+    counts while the weights are not finite. The hook waits for the device whenever it runs.
 
     Args:
         metric: The name of the metric to compare.
@@ -171,12 +171,19 @@ def track_best(metric: str, *, mode: Mode, name: str | None = None) -> Hook:
     arguments.text("metric", metric)
     arguments.one_of("mode", mode, ("min", "max"))
     key = metric if name is None else arguments.text("name", name)
+    passed_over = f"track_best passed over:{key}"
 
-    def hook(state: State, step: int) -> tuple[State, bool]:
-        latest = read_metric(state, metric)
-        return metrics.with_best(state, key, latest, mode), False
+    def decide(state: State, latest: MetricValue) -> tuple[State, bool]:
+        with_best = metrics.with_best(state, key, latest, mode)
+        if with_best is state:
+            return state, False
+        # The weights may have been rolled back since they gave this value.
+        was_passed_over = latest.step < state.step and latest.step == state.memory.get(passed_over)
+        if was_passed_over or not finiteness.is_finite(state):
+            return state.remember(passed_over, latest.step), False
+        return with_best, False
 
-    return HookSpec(hook, call=hook, key=f"best:{key}", key_content=(metric, mode), together=True)
+    return judging(metric, decide, f"best:{key}", key_content=(metric, mode))
 
 
 @factory
@@ -191,8 +198,9 @@ def early_stop(
 ) -> Hook:
     """End the run when a metric has stopped improving.
 
-    Each recorded value counts once, however often the hook runs. NaN and infinity count as an
-    evaluation without improvement. If the metric is on a device, the hook waits for the device.
+    Of a metric of the step, it takes the mean since it last ran, as `log` does. A value that a hook
+    has recorded counts once, however often this one runs. NaN and infinity count as an evaluation
+    without improvement. If the metric is on a device, the hook waits for the device.
 
     Args:
         metric: The name of the metric to compare.
@@ -214,8 +222,7 @@ def early_stop(
     label = metric if name is None else arguments.text("name", name)
     key = f"early_stop:{label}"
 
-    def hook(state: State, step: int) -> tuple[State, bool]:
-        latest = read_metric(state, metric)
+    def decide(state: State, latest: MetricValue) -> tuple[State, bool]:
         memory = state.memory.get(key, {"best": None, "waited": 0, "step": -1})
         if latest.step <= memory["step"]:  # This value has been counted already.
             return state, False
@@ -237,7 +244,7 @@ def early_stop(
         reason = f"early_stop: {metric} has not {expected} for {waited} evaluations"
         return state.evolve(stop_reason=reason), True
 
-    return declare(hook, key=key, together=True)
+    return judging(metric, decide, key)
 
 
 @factory

@@ -43,7 +43,8 @@ def test_two_evaluations_under_one_name():
         fh.evaluate(lambda model: {"loss": 1, "a": 1}),
         lambda model: {"loss": 2, "a": 2},
     )
-    one_warning("'val/loss'.*prefix=", lambda: run(fh.chain(first, fh.evaluate(second)), 3))
+    with pytest.raises(ValueError, match=r"'val/loss'.*prefix="):
+        run(fh.chain(first, fh.evaluate(second)), 3)
     run(fh.chain(first, first, fh.evaluate(second, prefix="test")), 3)
 
 
@@ -59,8 +60,6 @@ def test_an_optimizer_of_another_model():
 def test_a_loose_load_says_what_it_left_out():
     run(fh.checkpoint("a"), 1, state=fh.State(nn.Sequential(nn.Linear(1, 1))))
     load = functools.partial(fh.load_weights, "a/checkpoint-000000001.pt", strict=False)
-    left = one_warning("nothing was loaded", lambda: load(nn.Linear(1, 1)))
-    assert left == (["weight", "bias"], ["0.weight", "0.bias"])
     assert load(nn.Sequential(nn.Linear(1, 1), nn.PReLU())).missing_keys == ["1.weight"]
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from toolz import dissoc
 
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.storage import archives, files, folders, stores
+from fnhooks.checkpoints.storage import files, folders, stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
@@ -58,10 +58,6 @@ def is_from_before_the_branch(step: int, scope: Scope | None) -> bool:
     return scope is not None and step <= scope.notes.get(notes.BRANCH_STEP, -1)
 
 
-def _count_key(best_path: Location) -> str:
-    return f"{notes.BEST_FILES_PREFIX}{stores.identity(best_path.parent)}/{best_path.name}"
-
-
 # Writing, for `save_best`.
 
 
@@ -77,8 +73,6 @@ class BestFiles:
         self.best: MetricValue | None = None  # That of the file, which may be ahead of the state.
         self.runners_up: list[MetricValue] = []
         self.foreign: list[Location] = []  # Others' files, set aside when this run first writes.
-        # How many files the headers say that this run has kept. A moved folder has no other count.
-        self.count_in_headers = 0
 
     def start(self, state: State, is_checkpoint_folder: bool) -> State:
         """Find out what the folder holds already. All ranks must call it.
@@ -89,12 +83,8 @@ class BestFiles:
         if ranks.is_main():
             keeps_best = self._scan_folder(state, is_checkpoint_folder)
             self._prune()
-        found = (self.best, self.runners_up, self.count_in_headers, keeps_best)
-        found = ranks.broadcast(found, "the best files")
-        self.best, self.runners_up, self.count_in_headers, keeps_best = found
-        if self.scope.shared(History).is_branch:
-            self.scope.notes.pop(_count_key(self.path), None)
-        self._note_count()
+        found = (self.best, self.runners_up, keeps_best)
+        self.best, self.runners_up, keeps_best = ranks.broadcast(found, "the best files")
         return state if keeps_best else state.evolve(best=dissoc(state.best, self.metric))
 
     def _scan_folder(self, state: State, is_checkpoint_folder: bool) -> bool:
@@ -126,8 +116,6 @@ class BestFiles:
             is_parents = inherited or is_from_before_the_branch(header["step"], self.scope)
             # What a run inherits stays its parent's file, unless it lies in the run's own folder.
             written_by_us = header["run_id"] == self.scope.run_id
-            if written_by_us:
-                self.count_in_headers = max(self.count_in_headers, header["kept"])
             is_ours = written_by_us or (is_parents and is_checkpoint_folder)
             if not is_ours:
                 self.foreign.append(path)
@@ -212,24 +200,6 @@ class BestFiles:
             others = [other for other in self.runners_up if other.step != latest.step]
             self.runners_up = [*others, latest]
         self._prune()
-        self._note_count()
-
-    def count_with(self, latest: MetricValue) -> int:
-        """How many sets of weights there are going to be, once this value's are written."""
-        steps = {other.step for other in self.runners_up} | {latest.step}
-        if self.best is not None:
-            steps.add(self.best.step)
-        return min(len(steps), self.max_runners_up + 1)
-
-    def _note_count(self) -> None:
-        """Note how many files there should be, so that `restore_best` notices a deleted one.
-
-        The count never falls, unless `keep` has been lowered.
-        """
-        key = _count_key(self.path)
-        count = len(self.runners_up) + (1 if self.best else 0)
-        noted = min(self.scope.notes.get(key, self.count_in_headers), self.max_runners_up + 1)
-        self.scope.notes[key] = max(count, noted)
 
     def _set_foreign_files_aside(self) -> None:
         while self.foreign:
@@ -316,29 +286,6 @@ def sound_runners_up(
             step_by_name[path.name] = header["step"]
     step_by_name = ranks.broadcast(step_by_name, "the best files")
     return {best_path.with_name(name): step for name, step in step_by_name.items()}
-
-
-def warn_if_some_were_deleted(best_path: Location, scope: Scope | None) -> None:
-    """Before a mean, tell if there are fewer files than were kept. All ranks must call it."""
-    counts = (0, 0)
-    if ranks.is_main():
-        paths = _list_files(best_path)
-        noted = scope.notes.get(_count_key(best_path)) if scope else None
-        counts = (len(paths), noted or _count_in_newest_header(paths))
-    found, kept = ranks.broadcast(counts, "the best files")
-    if found < kept:
-        warn(
-            f"save_best kept {kept} sets of weights for {best_path}, and {kept - found} of them "
-            f"cannot be found, so restore_best takes the mean of {found}. Put the missing files "
-            "back for the whole mean"
-        )
-
-
-def _count_in_newest_header(paths: list[Location]) -> int:
-    """For a run that has not written the files."""
-    headers = [archives.read_header(path) or {} for path in paths]
-    newest = max(headers, key=lambda header: header.get("step", 0), default={})
-    return int(newest.get("kept", 0))
 
 
 def files_of_this_attempt(

@@ -26,11 +26,11 @@ from fnhooks.engine.scope import Scope, managed, shared, will_save
 from fnhooks.engine.spec import factory
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
-from fnhooks.training import metrics
+from fnhooks.training import finiteness, metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
 from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
 from fnhooks.training.metrics import MetricValue, Mode
-from fnhooks.training.sums import read_metric
+from fnhooks.training.sums import JudgedMetric
 
 
 @factory
@@ -110,8 +110,9 @@ def save_best(
     """Track a metric's best value in `state.best`, and write the weights that reached it.
 
     The hook writes at once, so put it after `evaluate`, under the same trigger. The file is
-    `best-<metric>.pt`, with `_` for characters such as `/`. NaN and infinity never count as the
-    best value. The hook says what it did on the `fnhooks` logger, at INFO, and waits for the device
+    `best-<metric>.pt`, with `_` for characters such as `/`. Of a metric of the step, it takes
+    the mean since it last ran, as `log` does. A value or weights that are not finite are never the
+    best. The hook says what it did on the `fnhooks` logger, at INFO, and waits for the device
     whenever it runs.
 
     Args:
@@ -169,6 +170,7 @@ class _BestSaver:
         self.scope = scope
         self.kept = kept
         self.metric = kept.metric
+        self.judged = JudgedMetric(scope, kept.metric, "save_best")
         self.mode = kept.mode
         self.model_name = model_name
         self.on_saved = on_saved
@@ -184,7 +186,7 @@ class _BestSaver:
         if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
             return state, False
         metric = self.metric
-        latest = read_metric(state, metric)
+        latest = self.judged.read(state)
         if best_files.is_of_replaced_weights(self.scope, state, metric, latest):
             _log_info(
                 "%s=%.6g is of weights that have been replaced, as by roll_back, so save_best "
@@ -198,8 +200,13 @@ class _BestSaver:
         if not is_of_live_weights and best_files.is_from_before_the_branch(latest.step, self.scope):
             return state, False  # The parent's value counts only if its weights were inherited.
 
-        state = metrics.with_best(state, metric, latest, self.mode)
-        path = self._path_for(state, latest)
+        with_best = metrics.with_best(state, metric, latest, self.mode)
+        path = self._path_for(with_best, latest)
+        would_count = path is not None or with_best is not state
+        if is_of_live_weights and would_count and not finiteness.is_finite(state):
+            return best_files.passed_over(state, metric, latest), False
+
+        state = with_best
         judged_by_earlier_call = 0 < latest.step <= self.first_step
         if is_of_live_weights and path:
             self._write(state, latest, path)
@@ -240,7 +247,6 @@ class _BestSaver:
             "step": latest.step,
             "run_id": self.scope.run_id,
             "at_end": has_ended(state),
-            "kept": self.kept.count_with(latest),
             **snapshots.config_entry(self.scope.notes),
             "model": weights.state_dict_of(model),
             "model_names": weights.names_of(model),
@@ -297,8 +303,7 @@ def _restore_best(state: State, path: Location, metric: str, average: bool) -> N
     if source != path:
         saved = files.read_on_all_ranks(source)
     saved = per_rank.with_rank_weights(saved, source)
-    if average:
-        best_files.warn_if_some_were_deleted(path, scope)
+    _log_info("restore_best loads %s", ", ".join(file.name for file in [source, *runners_up]))
     model = pick_model(state, saved["source"])
     matches = loading.mean_weights([source, *runners_up], saved, model)
     _load_best_weights(state, state.extras.get(saved["source"]), matches)

@@ -29,7 +29,6 @@ from fnhooks.checkpoints.storage import (
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import arguments
 from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import warn
 from fnhooks.wrappers import naming, tensors
 
 
@@ -106,8 +105,8 @@ def load_weights(
         `unexpected_keys`. Those that `skip` or `prefix` left out are not listed.
 
     Raises:
-        ValueError: If the weights do not fit, or a glob or the prefix matches nothing. The model
-            is then unchanged.
+        ValueError: If the weights do not fit or are not finite, if nothing would be loaded, or if a
+            glob or the prefix matches nothing. The model is then unchanged.
 
     Examples:
         >>> trained, fresh = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
@@ -127,7 +126,7 @@ def load_weights(
         match.load(strict)
     if strict:
         return None
-    return _keys_left_out(matches, paths[0])
+    return _keys_left_out(matches)
 
 
 def _files_to_load(path: Any) -> list[Location]:
@@ -176,10 +175,11 @@ def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any
         state_dict = {
             key.removeprefix("module."): value for key, value in state_dict.items() if "." in key
         }
-    return {"model": state_dict, "model_names": None}
+    non_finite = [(owner, key) for owner, key in saved.get("non_finite", ()) if owner == name]
+    return {"model": state_dict, "model_names": None, "non_finite": non_finite}
 
 
-def _keys_left_out(matches: list[Match], path: Location) -> LeftOut:
+def _keys_left_out(matches: list[Match]) -> LeftOut:
     left_out = LeftOut(missing_keys=[], unexpected_keys=[])
     for name, module, stored, skipped in matches:
         live = dissoc(weights.state_dict_of(module), *skipped)
@@ -189,12 +189,6 @@ def _keys_left_out(matches: list[Match], path: Location) -> LeftOut:
         for key in stored:
             if key not in live:
                 left_out.unexpected_keys.append(weights.qualified_name(name, key))
-        if live and live.keys().isdisjoint(stored):
-            warn(
-                f"no key of {path} matches the model, so nothing was loaded: it has "
-                f"{list(stored)[:2]}, and the model {list(live)[:2]}. Load into the module that "
-                "was saved"
-            )
     return left_out
 
 
@@ -273,6 +267,20 @@ class Match(NamedTuple):
     stored: Any  # The file's `state_dict`, without the skipped keys.
     skipped: frozenset[str] = frozenset()
 
+    def not_finite(self, listed: set[str]) -> list[str]:
+        """The keys of parameters with NaN or `+inf`, and those that the checkpoint has `listed`.
+
+        A buffer may hold any value on purpose, and a parameter may be a mask of `-inf`.
+        """
+        keys = [key for key in listed if key in self.stored]
+        if isinstance(self.model, nn.Module):
+            for key, _ in naming.named_parameters(self.model):
+                value = self.stored.get(key)
+                is_suspect = torch.is_tensor(value) and not tensors.all_finite([value])
+                if is_suspect and not (value.real < torch.inf).all():
+                    keys.append(key)
+        return keys
+
     def load(self, strict: bool) -> None:
         if isinstance(self.model, nn.Module) or not self.skipped:
             weights.load(self.model, self.stored, strict and not self.skipped)
@@ -315,6 +323,13 @@ class Selection:
         except ValueError as error:
             reason = f"{error}{self._remedy(matches)}"
             raise ValueError(f"{path} is sound but does not fit the model: {reason}") from None
+        _check_loads_something(matches, path)
+        listed = {key.removeprefix(self.prefix) for _, key in saved.get("non_finite", ())}
+        if wrecked := [(match.name, key) for match in matches for key in match.not_finite(listed)]:
+            raise ValueError(
+                f"the weights in {path} are not finite, in {_summary(wrecked)}. Load an earlier "
+                "file, or read this one with torch.load to inspect it"
+            )
         return matches
 
     def _under_prefix(
@@ -374,6 +389,16 @@ class Selection:
         if len(patterns) > _MAX_KEYS_SHOWN:
             return ". To leave out layers of another shape, give load_weights a glob as skip="
         return f". To leave those out, give load_weights skip={[*self.patterns, *patterns]}"
+
+
+def _check_loads_something(matches: list[Match], path: object) -> None:
+    live = _keys({match.name: weights.state_dict_of(match.model) for match in matches})
+    stored = _keys({match.name: match.stored for match in matches})
+    if live and set(live).isdisjoint(stored):
+        raise ValueError(
+            f"nothing would be loaded from {path}: it offers [{_summary(stored)}], and the model "
+            f"has [{_summary(live)}]. Load into the module that was saved, or use prefix="
+        )
 
 
 def _paired(stored: dict[str, Any], models: Mapping[str, Any], skipped: set[_Key]) -> list[Match]:

@@ -31,7 +31,6 @@ def _add_missing_keys(saved: dict[str, Any]) -> None:
     """Versions 1 and 2 gained keys from release to release."""
     if saved.get("kind") == "best":
         saved.setdefault("at_end", True)  # So its weights are trusted, whatever the state's best.
-        saved.setdefault("kept", 0)
     elif saved.get("kind") == "checkpoint":
         saved.setdefault("notes", {})
         saved.setdefault("max_counts", {})

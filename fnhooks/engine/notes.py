@@ -33,7 +33,5 @@ NOT_STORED_AS_NOTES = (CONFIG, BLOCK_RNG, FROZEN_CHECKSUMS)
 LOG_PREFIX = "log:"
 # The path and the last row of a JSON Lines log, and how many logs had been set aside beside it.
 JSONL_PREFIX = "jsonl:"
-# How many sets of weights a `save_best` with runners-up has kept, by the path of its best file.
-BEST_FILES_PREFIX = "best_files:"
-# The sums of a `mean`, which are in `state.memory` alone.
+# The sums of a `mean` or of a hook that judges a metric, which are in `state.memory` alone.
 MEAN_PREFIX = "mean:"

@@ -26,7 +26,7 @@ from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, has_ended
-from fnhooks.training.sums import read_metric
+from fnhooks.training.sums import JudgedMetric
 from fnhooks.wrappers import optim
 from fnhooks.wrappers.tensors import is_on_host
 
@@ -74,7 +74,8 @@ def lr_schedule(
             also covers groups that are added later, and a resume follows its new code.
         optimizer: Which optimizer, if the state has several. By default a function scales all.
         metric: The metric for a scheduler whose `step` takes one, such as `ReduceLROnPlateau`.
-            Reading it waits for the device.
+            Of a metric of the step, it gets the mean since it was last stepped, as `log` would
+            show it. Reading it waits for the device.
         name: Tells two schedulers of one class apart, or two functions, whose factors multiply.
 
     Examples:
@@ -179,7 +180,6 @@ class _SchedulerStepper:
     ) -> None:
         self.scope = scope
         self.scheduler = scheduler
-        self.metric = metric
         self.bare_optimizer = optim.bare_optimizer(optim.bare_scheduler(scheduler).optimizer)
         candidates = chosen_optimizers(scope.state, optimizer_name)
         self.optimizer_name = self._find_own_optimizer(candidates)
@@ -187,6 +187,7 @@ class _SchedulerStepper:
         # The scheduler's name in `state.extras`. Under the same key, `state.memory` has the step of
         # the last value of `metric` that the scheduler has been given.
         self.key = _join_nonempty(":", "lr_schedule", self.optimizer_name, label)
+        self.metric = None if metric is None else JudgedMetric(scope, metric, self.key)
 
     def _find_own_optimizer(self, candidates: Mapping[str, Any]) -> str:
         for name, optimizer in candidates.items():
@@ -207,7 +208,7 @@ class _SchedulerStepper:
         if self.metric is None:
             self._step_scheduler()
             return state, False
-        latest = read_metric(state, self.metric)
+        latest = self.metric.read(state)
         is_new = latest.step > state.memory.get(self.key, -1)
         if is_new:
             self._step_with_metric(latest.value, step)
@@ -228,7 +229,7 @@ class _SchedulerStepper:
         by_epoch = self.scheduler.t_in_epochs
         if by_epoch and state.epoch == state.memory.get(self.key, 0):
             return state, False
-        value = None if self.metric is None else read_metric(state, self.metric).value
+        value = None if self.metric is None else self.metric.read(state).value
         first_step, *_ = self.scope.notes.get(STARTS_NOTE, {}).get(self.key, [0])
         with optim.unscaled_rates(self.bare_optimizer.param_groups):
             step_timm(self.scheduler, state, first_step, value)

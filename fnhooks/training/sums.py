@@ -1,4 +1,4 @@
-"""Running sums of metrics, and `mean`, which makes of them a metric that a hook can decide by.
+"""Running sums of metrics: for the rows of `log`, for `mean`, and for hooks that judge a metric.
 
 `Sums` holds weighted sums by name. Reading a tensor waits for its device, so they stay there until
 `reduce_over_ranks` reads them all at once.
@@ -29,8 +29,9 @@ The stored form of a window is a dict, whose keys never change:
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ from toolz import concat, groupby, merge_with
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.scope import Scope, managed, shared
-from fnhooks.engine.spec import factory
+from fnhooks.engine.spec import HookSpec, factory, spec_of
 from fnhooks.state import Hook, State
 from fnhooks.training import metrics
 from fnhooks.training.emitting import Steps
@@ -253,10 +254,12 @@ class Window:
                 stored["totals"][name] = total
         return stored
 
-    def add_step(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add a training step's values. Nested ones count as `outer/inner`."""
+    def add_step(self, step: int, values: Mapping[str, Any], only: str | None = None) -> None:
+        """Add a training step's values, or `only` one. Nested ones count as `outer/inner`."""
         weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
         for name, value in metrics.flattened(values).items():
+            if only not in (None, name):
+                continue
             if not is_scalar(value):
                 self.non_scalar_outputs.add(name)
                 continue
@@ -292,9 +295,9 @@ class FormerRanks:
 def mean(*names: str, prefix: str = "train") -> Hook:
     """Record `train/<name>`, the mean of what the training step has given since this hook last ran.
 
-    Put it before the hook that is to use the mean, under the same trigger. The steps and the ranks
-    weigh as they do in a row of `log`, and a resume gives the same mean. If no step has given a
-    value since the last time, nothing is recorded. It waits for the device whenever it runs.
+    Put it before a hook of yours that is to use the mean, under the same trigger. The steps and the
+    ranks weigh as they do in a row of `log`, and a resume gives the same mean. If no step has given
+    a value since the last time, nothing is recorded. It waits for the device whenever it runs.
 
     You may change its names or its prefix before a resume. If you add it to a run, or put it back
     after a stage without it, its first mean is of the steps since then.
@@ -316,11 +319,7 @@ def mean(*names: str, prefix: str = "train") -> Hook:
 
     def open(scope: Scope) -> Iterator[Hook]:
         _claim_names(scope, names, prefix)
-        open_mean = _Mean(scope, names, prefix)
-        try:
-            yield open_mean.hook
-        finally:  # After an error too, since the user may go on from `run.state`.
-            scope.state = open_mean.store_window(scope.state)
+        yield _Mean(scope, names, prefix).hook
 
     return managed(open, together=True)  # All ranks must run it, since it sums over them.
 
@@ -342,38 +341,77 @@ def _memory_key(prefix: str, names: tuple[str, ...]) -> str:
     return f"{notes.MEAN_PREFIX}{prefix}:{','.join(sorted(names))}"
 
 
-class _Mean:
-    """One `mean` during one run.
+class _StepMeans:
+    """The means of the step's metrics since they were last taken, for one hook during one run.
 
-    It sums all the step's metrics, since its names may be other ones after a resume. The sums go
-    into `state.memory` for a checkpoint, and when the run closes.
+    The sums go into `state.memory` for a checkpoint, and when the run closes.
     """
 
-    def __init__(self, scope: Scope, names: tuple[str, ...], prefix: str) -> None:
+    def __init__(self, scope: Scope, key: str, only: str | None = None) -> None:
         self._scope = scope
-        self._names = names
-        self._prefix = prefix
-        self._key = _memory_key(prefix, names)
-        self._window: Window | None = None  # None until the run has started.
-        self._last_step = 0  # The window holds the steps up to this one.
+        self._key = key
+        self._only = only
+        self._window = Window.empty(0)
+        self._last_step: int | None = None  # The window holds the steps up to this one.
+        self._extra: dict[str, Any] = {}  # It is stored with the window.
         scope.on_start(self._start)
         scope.on_step(self._add_step)
-        scope.on_snapshot(self.store_window)
+        scope.on_snapshot(self._store)
+        scope.close_last(self._stored_at_close())
 
     def _start(self, state: State) -> None:
         self._last_step = state.step
-        stored_key = self._find_stored_key(state)
-        if stored_key is None:
-            self._window = Window.empty(state.step)
-            return
-        self._window = Window.restore(state, stored_key)
+        key = self._find_stored_key(state)
+        self._window = Window.restore(state, key) if key else Window.empty(state.step)
+
+    def _find_stored_key(self, state: State) -> str | None:
+        """A window of another step has missed some, as in a stage that did not have this hook."""
+        stored = state.memory.get(self._key, {})
+        return self._key if stored.get("last_step") == state.step else None
+
+    def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
+        self._last_step = state.step
+        self._window.add_step(state.step, values, self._only)
+
+    def _store(self, state: State) -> State:
+        # `_add_step` has missed this step if an earlier hook's callback has raised at it.
+        if self._last_step == state.step - 1:
+            self._add_step(state, self._scope.shared(Steps).latest)
+        has_content = self._window.from_step or self._extra
+        if self._last_step is None or not has_content:
+            return state
+        stored = self._window.to_memory() | self._extra
+        return state.remember(self._key, stored | {"last_step": self._last_step})
+
+    @contextlib.contextmanager
+    def _stored_at_close(self) -> Iterator[None]:
+        try:
+            yield
+        finally:  # After an error too, since the user may go on from `run.state`.
+            self._scope.state = self._store(self._scope.state)
+
+    def _take(self, state: State) -> dict[str, float]:
+        """The means over all ranks, which must call it together. A new window begins."""
+        reduced = reduce_over_ranks(self._window.sums.totals(), "a mean")
+        self._window = Window.empty(state.step)
+        return {name: totals.mean for name, totals in reduced.items() if totals.mean is not None}
+
+
+class _Mean(_StepMeans):
+    """One `mean`. It sums all the step's metrics, since a resume may ask for other names."""
+
+    def __init__(self, scope: Scope, names: tuple[str, ...], prefix: str) -> None:
+        super().__init__(scope, _memory_key(prefix, names))
+        self._names = names
+        self._prefix = prefix
+        self._extra = {"prefix": prefix, "names": names}
 
     def _find_stored_key(self, state: State) -> str | None:
         """The key of the window to go on with, also if the names, and so the key, have changed."""
         up_to_date = []  # Any other window has missed steps, as in a stage that had no `mean`.
         for key, stored in state.memory.items():
             is_window = key.startswith(notes.MEAN_PREFIX) and isinstance(stored, Mapping)
-            if is_window and stored.get("last_step") == state.step:
+            if is_window and "names" in stored and stored.get("last_step") == state.step:
                 up_to_date.append(key)
         if self._key in up_to_date:
             return self._key
@@ -392,31 +430,11 @@ class _Mean:
         common_names = set(stored["names"]) & set(self._names)
         return stored["prefix"] == self._prefix, len(common_names)
 
-    def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
-        assert self._window is not None
-        self._last_step = state.step
-        self._window.add_step(state.step, values)
-
-    def store_window(self, state: State) -> State:
-        if self._window is None:
-            return state
-        # `_add_step` has missed this step if an earlier hook's callback has raised at it.
-        if self._last_step == state.step - 1:
-            self._add_step(state, self._scope.shared(Steps).latest)
-        stored = self._window.to_memory()
-        stored.update(last_step=self._last_step, prefix=self._prefix, names=self._names)
-        return state.remember(self._key, stored)
-
     def hook(self, state: State, step: int) -> tuple[State, bool]:
-        window = self._window
-        if window is None or window.start_step == state.step:
-            return state, False
         means = {}
-        for name, totals in reduce_over_ranks(window.sums.totals(), "a mean").items():
-            is_wanted = not self._names or name in self._names
-            if is_wanted and totals.mean is not None:
-                means[f"{self._prefix}/{name}"] = totals.mean
-        self._window = Window.empty(state.step)
+        for name, value in self._take(state).items():
+            if not self._names or name in self._names:
+                means[f"{self._prefix}/{name}"] = value
         return state.record(means), False
 
 
@@ -441,3 +459,52 @@ def read_metric(state: State, name: str) -> MetricValue:
         if last_step_was_skipped():
             return MetricValue(math.nan, step=-1)
         raise
+
+
+class JudgedMetric(_StepMeans):
+    """A metric as a row of `log` would show it, under the trigger of the hook that reads it."""
+
+    def __init__(self, scope: Scope, metric: str, owner: str) -> None:
+        key = f"{notes.MEAN_PREFIX}{metric} for {owner}"
+        super().__init__(scope, scope.claim_numbered(key, repr([key, scope.triggers])), metric)
+        self._metric = metric
+
+    def read(self, state: State) -> MetricValue:
+        """The step's mean since the last call, or else the latest value. All ranks must call it."""
+        means = self._take(state)
+        if self._metric in means:
+            self._extra["judged"] = (means[self._metric], state.step)
+            return MetricValue(*self._extra["judged"])
+        latest = read_metric(state, self._metric)
+        judged = MetricValue(*self._extra.get("judged", latest))
+        # With no step since the last call, the state has only the last batch of that mean.
+        return judged if judged.step >= latest.step else latest
+
+    def _start(self, state: State) -> None:
+        super()._start(state)
+        if "judged" in state.memory.get(self._key, {}):
+            self._extra["judged"] = state.memory[self._key]["judged"]
+
+
+def judging(
+    metric: str,
+    decide: Callable[[State, MetricValue], tuple[State, bool]],
+    key: str,
+    key_content: object = None,
+) -> Hook:
+    """A hook that decides by a `JudgedMetric`. Called by hand, it reads the latest value."""
+
+    def by_hand(state: State, step: int) -> tuple[State, bool]:
+        return decide(state, read_metric(state, metric))
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        judged = JudgedMetric(scope, metric, key)
+
+        def hook(state: State, step: int) -> tuple[State, bool]:
+            return decide(state, judged.read(state))
+
+        # The key is on the inner hook, since a run opens only one of the hooks that share a key.
+        origin = spec_of(scope._hook).origin
+        yield HookSpec(origin, call=hook, key=key, key_content=key_content, together=True)
+
+    return HookSpec(open, call=by_hand, open=open, together=True)

@@ -53,28 +53,8 @@ def test_weights_that_replaced_those_which_were_judged_are_not_saved_under_that_
     assert (saved["step"], saved["model"]["weight"], state.best["val/loss"].step) == (2, 2, 2)
 
 
-RUNNER_UP = "a/best-val_loss.step-000000003.pt"
-
-
 def mean_at_end():
     return fh.at_end(fh.restore_best("a", "val/loss", average=True))
-
-
-@pytest.mark.parametrize("run_is", ["the same", "resumed", "another"])
-def test_a_mean_that_lacks_a_deleted_file_is_told_and_putting_it_back_helps(run_is):
-    hide = fh.at_end(fh.tap(lambda *_: os.rename(RUNNER_UP, "hidden")))
-    saving = *judge(keep=3), fh.checkpoint("a")
-    if run_is != "the same":
-        count(5, *saving, hide)
-    with pytest.warns(UserWarning, match="kept 3 sets of weights.*the mean of 2"):
-        if run_is == "the same":
-            count(5, *saving, hide, mean_at_end())
-        elif run_is == "resumed":
-            count(5, *saving, mean_at_end(), resume="a")
-        else:
-            count(1, mean_at_end())
-    os.rename("hidden", RUNNER_UP)
-    assert count(1, mean_at_end()).model.weight == 4
 
 
 def test_a_mean_of_fewer_files_is_no_loss_if_keep_was_lowered_or_never_reached():
@@ -132,16 +112,6 @@ def test_a_lost_best_file_is_told_and_putting_it_back_helps():
     os.rename("hidden", "a/best-m.pt")
     restore = fh.at_end(fh.restore_best("a", "m"))
     assert stage("a", [9] * 8, 1, restore, resume="a").model.weight == 6
-
-
-def test_a_deleted_file_is_missed_in_a_folder_that_has_been_moved():
-    count(5, *judge(keep=3), fh.checkpoint("a"))
-    os.remove(RUNNER_UP)
-    os.rename("a", "b")
-    saving = fh.save_best("b", "val/loss", mode="min", keep=3), fh.checkpoint("b")
-    restoring = fh.at_end(fh.restore_best("b", "val/loss", average=True))
-    with pytest.warns(UserWarning, match="kept 3 sets of weights.*the mean of 2"):
-        count(5, fh.evaluate(lambda model: 0), *saving, restoring, resume="b")
 
 
 @pytest.mark.parametrize("keep", [1, 3])
