@@ -25,7 +25,7 @@ _NAMES_BY_MODULE = {
     "engine.previews": ("preview"),
     "engine.ranks": ("gather"),
     "engine.scope": ("Scope managed"),
-    "hooks": ("early_stop evaluate fail_on_nan track_best"),
+    "hooks": ("early_stop fail_on_nan track_best"),
     "logs.pace": ("eta profile throughput time_report"),
     "logs.progress": ("progress_bar"),
     "logs.rows": ("log"),
@@ -38,7 +38,8 @@ _NAMES_BY_MODULE = {
     "training.counting": ("count"),
     "training.devices": ("to_device"),
     "training.emitting": ("emit"),
-    "training.evaluation": ("average"),
+    "training.evaluation": ("evaluate"),
+    "training.inference": ("average predict"),
     "training.sums": ("mean"),
     "training.rates": ("lr_schedule"),
     "training.spikes": ("on_spike"),
@@ -79,7 +80,7 @@ if TYPE_CHECKING:
     from fnhooks.engine.previews import preview
     from fnhooks.engine.ranks import gather
     from fnhooks.engine.scope import Scope, managed
-    from fnhooks.hooks import early_stop, evaluate, fail_on_nan, track_best
+    from fnhooks.hooks import early_stop, fail_on_nan, track_best
     from fnhooks.logs.pace import eta, profile, throughput, time_report
     from fnhooks.logs.progress import progress_bar
     from fnhooks.logs.rows import log
@@ -92,7 +93,8 @@ if TYPE_CHECKING:
     from fnhooks.training.counting import count
     from fnhooks.training.devices import to_device
     from fnhooks.training.emitting import emit
-    from fnhooks.training.evaluation import average
+    from fnhooks.training.evaluation import evaluate
+    from fnhooks.training.inference import average, predict
     from fnhooks.training.rates import lr_schedule
     from fnhooks.training.spikes import on_spike
     from fnhooks.training.step import backprop
@@ -163,6 +165,7 @@ __all__ = [
     "once_reached",
     "pause_after",
     "pause_on_signal",
+    "predict",
     "preview",
     "profile",
     "progress_bar",

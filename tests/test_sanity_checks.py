@@ -38,16 +38,6 @@ def one_warning(words, action):
     return result
 
 
-def test_two_evaluations_under_one_name():
-    first, second = (
-        fh.evaluate(lambda model: {"loss": 1, "a": 1}),
-        lambda model: {"loss": 2, "a": 2},
-    )
-    with pytest.raises(ValueError, match=r"'val/loss'.*prefix="):
-        run(fh.chain(first, fh.evaluate(second)), 3)
-    run(fh.chain(first, first, fh.evaluate(second, prefix="test")), 3)
-
-
 def test_an_optimizer_of_another_model():
     state = fh.State(network(), new_state().optimizer)
     with pytest.raises(ValueError, match="none of the model's"):

@@ -28,7 +28,7 @@ from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.training import finiteness, metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
-from fnhooks.training.evaluation import eval_weights, optimizers_in_train_mode
+from fnhooks.training.evaluation import eval_weights, evaluated_extra, optimizers_in_train_mode
 from fnhooks.training.metrics import MetricValue, Mode
 from fnhooks.training.sums import JudgedMetric
 
@@ -119,7 +119,8 @@ def save_best(
         folder: A path or a URL. Another run's best file there is renamed, never overwritten.
         metric: The name of the value to judge by.
         mode: `"min"` or `"max"`.
-        model: Which model to save, if the state has several, or the name of an `ema`.
+        model: Which model to save, if the state has several, or the name of an `ema`. By default
+            the `ema` that `evaluate` has measured the metric on, or else the state's model.
         on_saved: `on_saved(path)` is called on rank 0 for each file that is written.
         keep: How many sets of weights to keep. The runners-up are in
             `best-<metric>.step-<step>.pt`.
@@ -228,8 +229,9 @@ class _BestSaver:
 
     def _write(self, state: State, latest: MetricValue, path: Location) -> None:
         saving.run_before_save_callbacks(self.scope, state)
-        with eval_weights(state, self.model_name) as model:
-            content = self._content(state, latest, model)
+        source = self.model_name or evaluated_extra(state, self.metric)
+        with eval_weights(state, source) as model:
+            content = self._content(state, latest, model) | {"source": source}
             self.kept.add(latest, files.prepare(path, content))
         _log_info("saved %s, with %s=%.6g of step %d", path, self.metric, latest.value, latest.step)
         if self.on_saved and self.scope.is_main:
@@ -242,7 +244,6 @@ class _BestSaver:
             "kind": "best",
             "metric": self.metric,
             "mode": self.mode,
-            "source": self.model_name,
             "value": latest.value,
             "step": latest.step,
             "run_id": self.scope.run_id,

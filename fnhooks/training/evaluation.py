@@ -1,38 +1,38 @@
 """Evaluating a model in the middle of a run, so that training goes on as if nothing had happened.
 
-`average` takes a metric's mean over a data set and over all ranks. `eval_context` switches to eval
-mode and afterwards puts back the modes and the random generators. `eval_weights` gives a model the
-weights to evaluate, where those are not the ones that it trains with.
+`evaluate` is the hook. `eval_context` switches to eval mode and afterwards puts back the modes and
+the random generators. `eval_weights` gives a model the weights to evaluate, where those are not the
+ones that it trains with.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
+import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from toolz import merge_with, valmap
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from fnhooks.data import loaders
-from fnhooks.data.discovery import DataParts
+from fnhooks.combinators import declare
 from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
-from fnhooks.engine.frozen import freeze
-from fnhooks.engine.kinds import by_name, is_scalar, modules_by_name
-from fnhooks.engine.messages import describe
-from fnhooks.engine.scope import Scope, warn_once
-from fnhooks.engine.spec import factory
-from fnhooks.state import State
+from fnhooks.engine.kinds import are_equal, by_name, is_scalar, modules_by_name
+from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.scope import Scope, shared
+from fnhooks.engine.spec import FactoryCall, HookSpec, factory
+from fnhooks.state import Hook, State
 from fnhooks.training import metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
-from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import collecting
-from fnhooks.training.sums import Sums, added_up, on_host, reduce_over_ranks
+from fnhooks.training.sums import Sums, reduce_over_ranks
 from fnhooks.wrappers import optim, parallel, rng, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
@@ -40,141 +40,190 @@ _seed: ContextVar[int | None] = ContextVar("fnhooks.evaluation_seed", default=No
 
 
 @factory
-def average(
-    fn: Callable[[Any, Any], Any],
-    data: Iterable[Any],
+def evaluate(
+    fn: Callable[..., Any],
     *,
-    device: Device | None = None,
-    batch_size: Callable[[Any], int] | None = None,
-) -> Callable[[Any], Any]:
-    """Make a function for `evaluate` that averages over data, and over all ranks.
+    prefix: str = "val",
+    model: str | None = None,
+    seed: int | None = None,
+) -> Hook:
+    """Run an evaluation and record its results. Training goes on as if it had not run.
 
-    You can also call the function by itself, as on a test set. It then uses eval mode and no
-    gradients too, and puts back modes and random generators afterwards.
+    All the state's models are in eval mode, gradients are off, and modes and random generators are
+    put back afterwards. What `emit` records meanwhile is averaged and recorded too. The hook
+    waits for the device, to read the results. On several ranks, each records the ranks' mean of a
+    number, and the first rank's text.
 
     Args:
-        fn: `fn(model, batch)` returns the batch's mean, a value for each sample, or a mapping of
-            those. From a mapping with a `loss`, logits and the like are left out.
-        data: An iterable of batches that can be passed over more than once.
-        device: The device to move each batch to first.
-        batch_size: `batch_size(batch)` gives a batch's weight. By default that is the length of its
-            first tensor.
+        fn: `fn(model)`, or `fn(model, step)` if it needs the step. A scalar is recorded as
+            `<prefix>/loss`, a mapping under `<prefix>/`, and `None` not at all. A small vector,
+            such as a score for each class, is also recorded as `<name>/0`, `<name>/1`, and so on.
+            `average` makes such a function.
+        prefix: What the metrics' names begin with. Two different evaluations that record one name
+            are refused, so give each its own prefix.
+        model: Which model `fn` gets, if the state has several, or the name of an `ema`.
+        seed: Start every evaluation with the global generators of torch, its devices, `random` and
+            NumPy at this seed, so that noise does not decide which model is best. Training's draws
+            are unchanged. Ranks with the same seed draw the same numbers, as the parts of one model
+            must; for other draws on each, as when sampling, add the rank to it. Under `average`, a
+            loader's own generators are seeded too, and its workers are started anew even if they
+            are persistent. A generator object that `fn` itself uses is not seeded, and nor are
+            `random` and NumPy while the training data has a thread that may draw from them.
 
     Examples:
-        >>> batches = [torch.tensor([1.0, 0.0]), torch.tensor([0.0, 0.0]), torch.tensor([0.0])]
-        >>> average(lambda model, batch: batch.mean(), batches)(None)
-        0.2
+        >>> state, stop = evaluate(lambda model: {"acc": {"top1": 0.9}})(fh.State(), 1)
+        >>> state.metrics
+        {'val/acc/top1': 0.9}
     """
-    arguments.function("fn", fn, "model, batch")
-    arguments.function("batch_size", batch_size, "batch", optional=True)
-    loaders.check_data("data", data, again=True)
-    data_generators = DataParts(data, State()).generators
-    size_of = batch_size or _default_batch_size
-
-    def mean_over_data(model: Any) -> Any:
-        sums = Sums()
-        is_mapping = False
-        # `evaluate` has set eval mode already. Setting it again would undo what the user's function
-        # has done since, such as turning dropout on.
-        outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
-        with outer, rng.preserved(data_generators, but=("random", "numpy")):
-            _seed_if_asked(data_generators)
-            for batch, is_padding in _padded_batches(_data_for_one_pass(data), model):
-                size = size_of(batch)
-                # What the model emits for a padding batch is collected, and thrown away.
-                with collecting() if is_padding else contextlib.nullcontext():
-                    result = fn(model, to_device_async(batch, device))
-                is_mapping = isinstance(result, Mapping)
-                if size and not is_padding:
-                    _add_batch(sums, result, size)
-        with ranks.long_wait():  # In the user's own loop, an evaluation looks like a step.
-            gathered = ranks.gather((on_host(sums.totals()), is_mapping))
-        by_rank, are_mappings = zip(*gathered, strict=True)
-        means = {name: totals.mean for name, totals in added_up(by_rank).items()}
-        if not means:
-            raise ValueError(f"data must hold at least one sample, got an empty {describe(data)}")
-        return means if any(are_mappings) else means["loss"]
-
-    return mean_over_data
+    arguments.function("fn", fn, "model", exact=False)
+    if prefix != "":
+        arguments.text("prefix", prefix)
+    if model is not None:
+        arguments.text("model", model)
+    if seed is not None:
+        seed = arguments.integer("seed", seed, minimum=0)
+    return declare(_Evaluator(fn, prefix, model, seed).hook, together=True)
 
 
-def _add_batch(sums: Sums, result: Any, size: int) -> None:
-    """Add what the user's function has returned for a batch of `size` samples."""
-    values = _without_outputs(result, size) if isinstance(result, Mapping) else {"loss": result}
-    for name, value in named_metrics(values).items():
-        # A copy, since the next batch may overwrite the tensor, as a CUDA graph does.
-        sums.add(name, freeze(_batch_mean(name, value, size)), size)
+class _Evaluations:
+    """The evaluations of a run, and which of them has recorded each metric."""
+
+    def __init__(self) -> None:
+        self.by_metric: dict[str, _Evaluator] = {}
+
+    def claim(self, names: Iterable[str], evaluator: _Evaluator) -> None:
+        for name in names:
+            other = self.by_metric.get(name, evaluator)
+            _refuse_if_different(other, evaluator, repr(name))
+            self.by_metric[name] = evaluator
 
 
-def _without_outputs(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
-    """Leave the logits and the like out of a model's whole output, such as Hugging Face's."""
-    if "loss" not in result:
-        return result
-    is_model_output = dataclasses.is_dataclass(result)
-
-    def is_metric(value: Any) -> bool:
-        if not isinstance(value, torch.Tensor):
-            return is_scalar(value) or isinstance(value, Mapping)
-        if value.ndim <= 1 or value.numel() <= 1:
-            return True
-        has_row_per_sample = len(value) == size
-        return not has_row_per_sample and not is_model_output
-
-    return {name: value for name, value in result.items() if is_metric(value)}
+def _refuse_if_different(first: _Evaluator, second: _Evaluator, names: str) -> None:
+    if not are_equal(first.identity, second.identity):
+        raise ValueError(
+            f"two different evaluations, {describe(first.fn)} and {describe(second.fn)}, record "
+            f"{names}. Give one a prefix= of its own, or build it once if they are the same"
+        )
 
 
-def _batch_mean(name: str, value: Any, size: int) -> Any:
-    if is_scalar(value):
-        return value
-    if isinstance(value, torch.Tensor) and value.shape == (size,):
-        return value.float().mean()
-    raise TypeError(
-        f"fn must return the batch's mean or a value per sample, got {describe(value)} for {name!r}"
-    )
+def _comparable(fn: Any) -> Any:
+    """A value that is also equal for a lambda or a `partial` that is written twice."""
+    if isinstance(fn, HookSpec) and isinstance(fn.origin, FactoryCall):  # As `average` makes.
+        return fn.origin.function, valmap(_comparable, fn.origin.bound_arguments)
+    if isinstance(fn, functools.partial):
+        return fn.func, fn.args, fn.keywords
+    if inspect.isfunction(fn):
+        code = fn.__code__
+        body = (code.co_code, code.co_consts, code.co_names, id(fn.__globals__))
+        return body, fn.__closure__, fn.__defaults__, fn.__kwdefaults__
+    return fn
 
 
-def _default_batch_size(batch: Any) -> int:
-    """The length of the first tensor or array in the batch, or else of a list of samples."""
-    leaves = list(_leaves(batch))
-    for leaf in leaves:
-        if _is_array(leaf):
-            return int(leaf.shape[0])
-    if leaves and isinstance(leaves[0], list | tuple):
-        return len(leaves[0])
-    if is_scalar(batch) or isinstance(batch, str):
-        return 1
-    raise TypeError(f"cannot tell the size of the batch {describe(batch)}; pass batch_size=fn")
+def evaluated_extra(state: State, metric: str) -> str | None:
+    """The name of the extra, such as an `ema`, that the metric is of. All ranks must call this."""
+    evaluator = shared(_Evaluations).by_metric.get(metric)
+    # Under `main_process`, only rank 0 has evaluated.
+    name = ranks.broadcast(evaluator.model_name if evaluator else None, "the evaluated model")
+    return name if name in state.extras else None
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
-    """What the batch's containers hold. A list of plain samples, such as texts, is one leaf."""
-    if isinstance(batch, Mapping):
-        for item in batch.values():
-            yield from _leaves(item)
-    elif isinstance(batch, list | tuple) and not all(map(_is_plain_sample, batch)):
-        for item in batch:
-            yield from _leaves(item)
-    else:
-        yield batch
+class _Outputs(NamedTuple):
+    returned: Any
+    emitted: dict[str, list[Any]]
 
 
-def _is_plain_sample(value: Any) -> bool:
-    return not isinstance(value, list | tuple | Mapping) and not _is_array(value)
+class _Evaluator:
+    """The hook that `evaluate` makes. It keeps nothing from one call to the next."""
+
+    def __init__(
+        self, fn: Callable[..., Any], prefix: str, model_name: str | None, seed: int | None
+    ) -> None:
+        self.fn = fn
+        self.prefix = prefix.rstrip("/")
+        self.model_name = model_name
+        self.seed = seed
+        # `fn` gets the step only if `fn(model)` would fail. `fn(model, k=5)` keeps its default.
+        self.needs_step = not arguments.accepts_arguments(fn, 1)
+        self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
+        self.identity = (_comparable(fn), model_name)
+
+    def hook(self, state: State, step: int) -> tuple[State, bool]:
+        # Wait for a rank that is still in a slow hook, before the model uses the training group.
+        ranks.gather(None, "an evaluation")
+        outputs = self._evaluate_with_retry(state, step)
+        values = named_metrics(emitted_means(outputs.emitted), self.prefix)
+        values |= named_metrics(outputs.returned, self.prefix)
+
+        # An array that a log draws as an image or a histogram is not split into its elements.
+        drawn = shared(metrics.Drawn).names
+        not_drawn = {name: value for name, value in values.items() if name not in drawn}
+        per_class = by_class(not_drawn)
+        values = _agreed_by_ranks(metrics.to_host(per_class | values))
+        shared(_Evaluations).claim(values, self)
+        return state.record(values), False
+
+    def _evaluate_with_retry(self, state: State, step: int) -> _Outputs:
+        """Run the evaluation, and run it once more if a loader's worker has died."""
+        try:
+            return self._evaluate(state, step)
+        except Exception as error:
+            # A signal to the process group kills loader workers, which shows as any of several
+            # errors. This step must still finish, so that the run can pause after it.
+            scope = Scope.current()
+            is_pausing = scope is not None and scope.pending_stop() is not None
+            if not is_pausing:
+                if not str(error).startswith("DataLoader worker"):
+                    raise
+                warn(
+                    f"the evaluation at step {step} lost a loader's worker, and is started once "
+                    "more; a side effect of the evaluation, such as adding to a counter, happens "
+                    f"again. The error was: {error}"
+                )
+            workers.drop_dead_workers()
+            return self._evaluate(state, step)
+
+    def _evaluate(self, state: State, step: int) -> _Outputs:
+        with (
+            eval_weights(state, self.model_name) as model,
+            eval_context(state.model, model),
+            seeded(self.seed),
+            collecting() as emitted,
+        ):
+            if self.step_is_keyword:
+                returned = self.fn(model, step=step)
+            elif self.needs_step:
+                returned = self.fn(model, step)
+            else:
+                returned = self.fn(model)
+            returned = parallel.with_gathered_weights_copied(returned, model)
+        return _Outputs(returned, emitted)
 
 
-def _is_array(value: Any) -> bool:
-    """Whether the value is a tensor or an array with at least one dimension."""
-    return bool(getattr(value, "shape", None))
+def _agreed_by_ranks(values: dict[str, Any]) -> dict[str, Any]:
+    """Each number's mean over the ranks that have it, and the first rank's text. Arrays stay."""
+
+    def agreed(by_rank: list[Any]) -> Any:
+        are_numbers = all(map(is_scalar, by_rank))
+        if not are_numbers or len(set(by_rank)) == 1:  # Summing and dividing could round them.
+            return by_rank[0]
+        return sum(by_rank) / len(by_rank)
+
+    plain = {name: value for name, value in values.items() if metrics.is_number_or_text(value)}
+    return values | dict(merge_with(agreed, ranks.gather(plain, "an evaluation's results")))
 
 
-def _seed_if_asked(generators: Iterable[Any]) -> None:
-    """Under `evaluate(seed=)`, seed the data's own generators, which training may share."""
-    seed = _seed.get()
-    if seed is None:
-        return
-    # Each gets another seed, so that none repeats the numbers of a global generator.
-    for offset, generator in enumerate(generators, 1):
-        rng.seed(generator, seed + offset)
+@contextlib.contextmanager
+def data_pass(model: Any, data: Any, generators: Sequence[Any]) -> Iterator[Any]:
+    """Yield the data for one pass that training does not notice. `generators` are the data's."""
+    # `evaluate` has set eval mode already. Setting it again would undo what the user's function
+    # has done since, such as turning dropout on.
+    outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
+    with outer, rng.preserved(generators, but=("random", "numpy")):
+        if (seed := _seed.get()) is not None:
+            # Each gets another seed, so that none repeats the numbers of a global generator.
+            for offset, generator in enumerate(generators, 1):
+                rng.seed(generator, seed + offset)
+        yield _data_for_one_pass(data)
 
 
 def _data_for_one_pass(data: Any) -> Any:
@@ -188,40 +237,13 @@ def _data_for_one_pass(data: Any) -> Any:
     return data
 
 
-def _padded_batches(data: Iterable[Any], model: Any) -> Iterator[tuple[Any, bool]]:
-    """Yield each batch, and whether it is only padding.
-
-    A sharded forward pass needs every rank to take part, but ranks may have unequal data. So a rank
-    repeats its last batch until all have finished.
-    """
-    is_sharded = ranks.world().size > 1 and any(map(parallel.is_fsdp2, _all_modules(model)))
-    had_batch = False
-    batch = None
-    for batch in data:
-        had_batch = True
-        if is_sharded:
-            _any_rank_has_more(has_more=True, had_batch=True)
-        yield batch, False
-    while is_sharded and _any_rank_has_more(has_more=False, had_batch=had_batch):
-        yield batch, True
-
-
-def _any_rank_has_more(has_more: bool, had_batch: bool) -> bool:
-    gathered = ranks.gather((has_more, had_batch), "a batch to evaluate")
-    any_has_more = any(rank_has_more for rank_has_more, _ in gathered)
-    all_had_batch = all(rank_had_batch for _, rank_had_batch in gathered)
-    if any_has_more and not all_had_batch:
-        raise ValueError("with a sharded model, data must give every rank at least one batch")
-    return any_has_more
-
-
 @contextlib.contextmanager
 def eval_context(*models: Any) -> Iterator[None]:
     """Use eval mode and no gradients in the block, and put back modes and generators after it.
 
     Each argument is a model or a mapping of models. The last is the one that is evaluated.
     """
-    modes = {module: module.training for model in models for module in _all_modules(model)}
+    modes = {module: module.training for model in models for module in all_modules(model)}
     with contextlib.ExitStack() as undo:
         token = _in_eval_context.set(True)
         undo.callback(_in_eval_context.reset, token)
@@ -230,8 +252,11 @@ def eval_context(*models: Any) -> Iterator[None]:
         # The evaluation may turn gradients on, and `emit` in a backward hook needs this thread.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
         undo.callback(_restore_modes, modes)
-        for module in _all_modules(models[-1]):
+        for module in all_modules(models[-1]):
             parallel.prepare_for_evaluation(module, undo)
+            if isinstance(module, DistributedDataParallel):
+                # After a pass with gradients, it would wait for the other ranks in the next one.
+                undo.enter_context(module.no_sync())
         for model in models:
             for root in modules_by_name(model).values():
                 root.eval()
@@ -245,15 +270,8 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
         return
     feed = feed_of(Scope.current())
-    if feed and feed.cursor.data_parts.has_threads:
-        warn_once(
-            "seed with threads",
-            "evaluate seeds only torch's generators, since a thread of the training data may be "
-            "drawing from those of random and NumPy. In the evaluation, draw from torch",
-        )
-        rng.seed_globals(seed, but=("random", "numpy"))
-    else:
-        rng.seed_globals(seed)
+    has_threads = feed and feed.cursor.data_parts.has_threads  # Seeding would change their draws.
+    rng.seed_globals(seed, but=("random", "numpy") if has_threads else ())
     token = _seed.set(seed)
     try:
         yield
@@ -261,7 +279,7 @@ def seeded(seed: int | None) -> Iterator[None]:
         _seed.reset(token)
 
 
-def _all_modules(model: Any) -> list[nn.Module]:
+def all_modules(model: Any) -> list[nn.Module]:
     """Every module and submodule of a model, or of a mapping of models."""
     return [module for root in modules_by_name(model).values() for module in root.modules()]
 
@@ -382,10 +400,12 @@ def emitted_means(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
     Any other metric gets this rank's last value. All ranks must call this together.
     """
     sums = Sums()
+    others = {}
     for name, values in emitted.items():
         if all(map(is_scalar, values)):
             for value in values:
                 sums.add(name, value)
+        else:
+            others[name] = values[-1]
     reduced = reduce_over_ranks(sums.totals(), "what was emitted")
-    last_values = {name: values[-1] for name, values in emitted.items()}
-    return last_values | {name: totals.mean for name, totals in reduced.items()}
+    return others | {name: totals.mean for name, totals in reduced.items()}

@@ -217,7 +217,7 @@ def test_hooks_that_hold_tensors_can_be_told_apart():
     assert by_function[0] != by_function[1]
     by_object = [fh.evaluate(Score(torch.full([2], n))) for n in (1.0, 2.0)]
     for hooks in ([evaluating(1.0), evaluating(2.0)], by_object):
-        with pytest.warns(UserWarning, match="prefix="):
+        with pytest.raises(ValueError, match="prefix="):
             run(fh.chain(*hooks), 1)
 
 

@@ -66,3 +66,33 @@ def test_a_generator_that_the_training_data_shares_is_seeded_and_put_back(worker
     values = []
     assert train(noting(values, lambda state: state.metrics["val/loss"])) == train()
     assert len(values) == 6 and len(set(values)) == 1
+
+
+def test_two_evaluations_that_record_one_name_are_refused_at_any_step():
+    hook = fh.chain(fh.at(2)(fh.evaluate(lambda _: 1)), fh.at(3)(fh.evaluate(lambda _: 0)))
+    with pytest.raises(ValueError, match="prefix="):
+        run(hook, 3)
+
+
+def test_an_evaluation_that_is_written_twice_or_has_other_names_is_allowed():
+    def loss(model, batch):
+        return batch
+
+    data = [1]
+    hook = fh.chain(
+        fh.evaluate(fh.average(loss, data)),
+        fh.evaluate(lambda _: {"size": len(data)}),
+        fh.at_end(fh.evaluate(fh.average(loss, data)), fh.evaluate(lambda _: {"size": len(data)})),
+    )
+    assert run(hook, 2).metrics == {"val/loss": 1, "val/size": 1}
+
+
+def test_save_best_saves_the_average_that_was_evaluated(tmp_path):
+    def step(state, batch):
+        state.model.bias.data.fill_(batch)
+
+    judge = fh.evaluate(lambda model: model.bias.item(), model="ema")
+    hook = fh.chain(fh.ema(0.5), judge, fh.save_best(tmp_path, "val/loss", mode="max"))
+    fh.fit(fh.State(torch.nn.Linear(1, 1)), [0, 4], step, hook)
+    saved = torch.load(tmp_path / "best-val_loss.pt")
+    assert saved["model"]["bias"].item() == saved["value"] == 2
