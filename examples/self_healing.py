@@ -52,7 +52,8 @@ def train(folder, seed, *hooks, faults=True, heal=True):
         fh.tap(lambda state, step: curve.update({step: state.metrics["val/loss"]})),
     )
     hook = fh.chain(healing if heal else fh.chain(), judging, *hooks)
-    return fh.fit(state, loader, step, hook, max_steps=STEPS, resume=folder), curve
+    resume = folder if heal else None  # The unprotected run saves nothing.
+    return fh.fit(state, loader, step, hook, max_steps=STEPS, resume=resume), curve
 
 
 def compare(seed):

@@ -21,7 +21,7 @@ from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import modules_by_name
-from fnhooks.engine.messages import describe, logger, warn
+from fnhooks.engine.messages import describe, logger
 from fnhooks.engine.scope import Scope, managed, will_save
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
@@ -39,9 +39,9 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
     each roll-back on the `fnhooks` logger, and records their number as the metric `roll_backs`. It
     waits for the device.
 
-    If the folder has no checkpoint to use, a branch goes back to where it began, and a run whose
-    weights are not finite goes back to where it was resumed. Failing that, the hook warns if the
-    weights are finite, and raises `FloatingPointError` if they are not.
+    With this hook in the run, `checkpoint` also saves at the start, and keeps what `margin` needs.
+    If the folder has no checkpoint to use, the run goes back to where it branched or was resumed.
+    Failing that, the hook raises an error.
 
     Args:
         folder: Where `checkpoint` saves. Only checkpoints that its trigger asked for are used: none
@@ -66,7 +66,9 @@ def roll_back(folder: arguments.PathLike, *, margin: int = 20, limit: int = 10) 
             raise ValueError("roll_back needs every rank; take it out of main_process")
         will_save(scope)
         run_folder = scope.shared(RunFolders).get(path)
-        rollback = _RollBack(scope, run_folder, folder, path, margin, limit)
+        run_folder.margin = max(margin, run_folder.margin or 0)
+        scope.shared(finiteness.Health).may_heal = True
+        rollback = _RollBack(scope, run_folder, margin, limit)
         scope.on_start(rollback.start)
         yield rollback.hook
 
@@ -79,18 +81,16 @@ class _RollBack:
 
     scope: Scope
     folder: folders.CheckpointFolder
-    folder_as_given: arguments.PathLike  # For messages.
-    path: Location
     margin: int
     limit: int
 
     def start(self, state: State) -> None:
         self.folder.abandoned = state.memory.get(_MEMORY_KEY, [])
-        if self.folder.is_saved_to or self.scope.resumed_from or folders.checkpoints(self.path):
-            return
-        warn(
-            f"roll_back has nothing to go back to: add checkpoint({describe(self.folder_as_given)})"
-        )
+        path = self.folder.folder
+        if not (self.folder.is_saved_to or self.scope.resumed_from):
+            raise ValueError(
+                f"roll_back has nothing to go back to: add checkpoint({describe(str(path))})"
+            )
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         stretches = state.memory.get(_MEMORY_KEY, [])
@@ -107,9 +107,6 @@ class _RollBack:
                 "limit"
             )
         to_step = self._load_first_usable(state)
-        if to_step is None:
-            self._report_no_checkpoint(state, step)
-            return state, False
         if self.scope.is_main:
             message = "fnhooks: rolled back from step %d to the weights of step %d"
             logger.warning(message, step, to_step)
@@ -118,27 +115,24 @@ class _RollBack:
         state = state.remember(_MEMORY_KEY, stretches)
         return state.record({"roll_backs": len(stretches)}), False
 
-    def _report_no_checkpoint(self, state: State, step: int) -> None:
-        if not finiteness.is_finite(state):
-            raise FloatingPointError(
-                f"the weights are not finite at step {step}, and {self.path} has no checkpoint "
-                "to go back to. Save one early, with (at(0) | every(n))(checkpoint(...))"
-            )
-        warn(f"roll_back has no checkpoint to use at step {step}; training goes on")
-
-    def _load_first_usable(self, state: State) -> int | None:
+    def _load_first_usable(self, state: State) -> int:
         """Load the first candidate that is whole and finite, and return its step."""
         is_finite = finiteness.checkpoint_test(self.scope.notes, state)
         for path in self._candidates(state):
             saved = files.unless_damaged(files.read_on_all_ranks, path)
             if saved is None:
                 continue
-            if unfrozen := frozen_parameters.changed_since(saved, modules_by_name(state.model)):
-                warn(f"{path} left out {unfrozen}, which is trained now; trying another checkpoint")
-            elif is_finite(saved):
+            lacks_a_trained_layer = frozen_parameters.changed_since(
+                saved, modules_by_name(state.model)
+            )
+            if not lacks_a_trained_layer and is_finite(saved):
                 self._load(state, saved, path)
                 return int(saved["step"])
-        return None
+        error = RuntimeError if finiteness.is_finite(state) else FloatingPointError
+        raise error(
+            f"roll_back has no checkpoint to use at step {state.step}: none in {self.folder.folder} "
+            "is intact and finite, and holds all that is trained now. Save more often, or keep more"
+        )
 
     def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:
         with optimizer_settings.preserved(
@@ -157,10 +151,7 @@ class _RollBack:
         old_enough = [step for step in steps if step <= state.step - self.margin]
         too_recent = [step for step in steps if step > state.step - self.margin]
 
-        # If the folder has `keep` checkpoints, an unbroken run would have pruned the lost ones too.
-        folder_is_full = bool(self.folder.keep and len(steps) >= self.folder.keep)
-        needs_a_lost_one = last_lost is not None and not old_enough and not folder_is_full
-        if needs_a_lost_one:
+        if last_lost is not None and not old_enough:
             self.scope.shared(ResumeStatus).inexact(
                 f"{self.folder.folder} has lost its checkpoints up to step {last_lost}, so "
                 "roll_back cannot go back as far as the unbroken run would"
@@ -169,17 +160,7 @@ class _RollBack:
             yield folders.checkpoint_path(self.folder.folder, step)
         if branch_point := self.scope.shared(History).branch_point(self.scope):
             yield branch_point
-
-        # An unbroken run would not have the checkpoint that this one was resumed from. So that is
-        # used only if the run is inexact anyway, saves no checkpoints, or could not go on without.
-        resumed_from = self.scope.shared(History).loaded_file
-        if not resumed_from:
-            return
-        if (
-            needs_a_lost_one
-            or not self.scope.shared(RunFolders).saved_to()
-            or not finiteness.is_finite(state)
-        ):
+        if resumed_from := self.scope.shared(History).loaded_file:
             yield resumed_from
 
     def _steps_in_folder(self, state: State) -> list[int]:
@@ -189,4 +170,5 @@ class _RollBack:
         of_run = {
             step: entry for step, entry in entries.items() if entry.run_id == self.scope.run_id
         }
-        return folders.roll_back_candidates(of_run, self.folder.keep, self.folder.abandoned or ())
+        abandoned = self.folder.abandoned or ()
+        return folders.roll_back_candidates(of_run, self.folder.keep, abandoned, self.margin)

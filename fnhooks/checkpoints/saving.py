@@ -16,13 +16,12 @@ import contextlib
 import ctypes
 import functools
 import operator
-import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import attrs
+from torch import nn
 
 from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import restoring, snapshots
@@ -32,8 +31,7 @@ from fnhooks.checkpoints.storage import files, folders, frozen_parameters, store
 from fnhooks.checkpoints.storage.encoding import Encoder
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.engine import notes, ranks
-from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import warn
+from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.schedules import Schedule
 from fnhooks.state import State
@@ -75,8 +73,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.note_key = str(folder.folder)
         self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
         self.has_tried_saving = False
-        self.has_warned_of_non_finite = False
-        _warn_if_flat_fsdp(scope.state)
+        _refuse_flat_fsdp(scope.state)
 
         # For saving in the background.
         self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if options.background else None
@@ -99,6 +96,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         if self.options.background:
             self.scope.on_step(self._raise_if_save_failed)
         self.scope.on_stop(self._on_stop)
+        finiteness.guard(self.scope)
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if self.pool:
@@ -133,7 +131,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     # Saving.
 
     def _save(self, state: State) -> None:
-        if state.step == self.loaded_step:
+        if state.step == self.loaded_step or not finiteness.may_save(self.scope, state):
             return
         self.has_tried_saving = True
         self.trace.cancel()
@@ -144,17 +142,14 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
 
         self.scope.notes[notes.SAVED_IN] = self.note_key
         content = self._snapshot(state) | self._retention_flags(state.step)
-        trained = list(finiteness.trained_parameters(state))
-        content["non_finite"] = finiteness.non_finite_on_ranks(content, trained)
+        content["non_finite"] = []
         path = folders.checkpoint_path(self.folder.folder, state.step)
         write = files.prepare(path, content, self.buffers if self.pool else None)
         if self.scope.is_main:
             if self.pool:
-                self.in_flight = self.pool.submit(
-                    self._finish, write, trained, self.folder.abandoned
-                )
+                self.in_flight = self.pool.submit(self._finish, write, self.folder.abandoned)
             else:
-                self._finish(write, trained, self.folder.abandoned)
+                self._finish(write, self.folder.abandoned)
         ranks.barrier("a save")
         self.trace.begin(content)
 
@@ -172,30 +167,13 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             "milestone": step in self.folder.milestones,
         }
 
-    def _finish(
-        self,
-        write: files.PendingWrite,
-        trained: list[finiteness.TensorName],
-        abandoned: folders.AbandonedRanges | None,
-    ) -> None:
+    def _finish(self, write: files.PendingWrite, abandoned: folders.AbandonedRanges | None) -> None:
         """The part of a save that need not hold training up.
 
         `abandoned` is an argument, since a roll-back may change the folder's in the meantime.
         """
         content = write.content
-        with _no_fork:
-            non_finite = finiteness.non_finite(content, trained)
-            content["non_finite"] = non_finite
         write()
-        # A parameter that is not finite shows in the loss, but a statistic or a moment may not.
-        may_go_unnoticed = bool(non_finite) and set(non_finite).isdisjoint(trained)
-        if may_go_unnoticed and not self.has_warned_of_non_finite:
-            self.has_warned_of_non_finite = True
-            tensor_name = " ".join(non_finite[0]).strip()
-            warn(
-                f"{tensor_name} is no longer finite at step {content['step']}, so "
-                "a resume will go back to the last checkpoint in which it was"
-            )
         self.folder.info_by_step[content["step"]] = folders.CheckpointInfo.from_header(content)
         self.folder.prune(content["step"], abandoned)
         if self.options.on_saved:
@@ -231,7 +209,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             self.buffers = encoder.new_buffers()
             self.in_flight = self.pool.submit(_touch_pages, list(self.buffers.values()))
 
-    # After a resume.
+    # At the start, and after a resume.
 
     def _on_start(self, state: State) -> None:
         self._find_notes()
@@ -242,7 +220,17 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
                 self.loaded_step = state.step
             elif not history.is_branch:
                 self._catch_up(history.loaded_file, state)
+        elif self.folder.margin is not None and self._note()["due"] is None:
+            self._save_for_roll_back(state)
         self.folder.last_lost_step = self._note()["lost"]
+
+    def _save_for_roll_back(self, state: State, *_: object) -> None:
+        """Give `roll_back` a checkpoint from the start, or from when lazy modules have weights."""
+        models = modules_by_name(state.model).values()
+        if any(nn.parameter.is_lazy(weight) for model in models for weight in model.parameters()):
+            self.scope.on_step(self._save_for_roll_back, once=True)
+        else:
+            self._request_save(state.step, by_trigger=True)
 
     def _find_notes(self) -> None:
         """Put each folder's note under the path that the folder has now, which may be another."""
@@ -285,15 +273,14 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
             write.content["notes"][notes.SAVED_IN] = self.note_key
             write.content.update(self._retention_flags(state.step))
-            trained = list(finiteness.trained_parameters(state))
-            self._finish(write, trained, self.folder.abandoned)
+            self._finish(write, self.folder.abandoned)
         ranks.barrier("a save")
 
 
-def _warn_if_flat_fsdp(state: State) -> None:
+def _refuse_flat_fsdp(state: State) -> None:
     models = by_name(state.model).values()
     if ranks.world().size > 1 and any(parallel.uses_fsdp1(model) for model in models):
-        warn(snapshots.FLAT_FSDP_MESSAGE)
+        raise ValueError(snapshots.FLAT_FSDP_MESSAGE)
 
 
 def _touch_pages(buffers: list[Any]) -> None:
@@ -332,14 +319,3 @@ class Saves:
     before_save: list[Callable[[State], None]] = attrs.Factory(list)  # Also of a best file.
     folders: list[str] = attrs.Factory(list)  # Of the `checkpoint` hooks, in their order.
     frozen_at_start: frozen_parameters.Checksums | None = None  # For `trainable_only`.
-
-
-# torch sets each kernel up at its first use, under a lock of its own. A `DataLoader`'s worker that
-# is forked at that moment inherits the held lock, and hangs when it needs the same kernel. So a
-# background save holds this lock while it works on tensors, and a fork waits for it.
-_no_fork = threading.RLock()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
-    )

@@ -1,35 +1,88 @@
 """Whether all that training needs is finite: parameters, optimizer moments and running statistics.
 
-A resume or a roll-back must not go to a checkpoint that has NaN in it. But not every infinity is a
-fault, since an attention mask is full of `-inf` on purpose. So only these tensors are tested: the
-parameters that are trained, the optimizers' moments, and the buffers that began finite.
+Weights with NaN in them are never saved, and a run that saves does not end well with them. But not
+every infinity is a fault, since an attention mask is full of `-inf` on purpose. So only these are
+tested: the optimizers' moments, and the trained parameters and the buffers that began finite.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import attrs
 import torch
-from toolz import get_in
 from torch import nn
 
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
-from fnhooks.state import State
+from fnhooks.engine.scope import Scope, shared, warn_once
+from fnhooks.state import State, has_ended
 from fnhooks.wrappers import naming, optim, tensors
 
 # The owner and the key, such as ("encoder", "fc.weight") or ("optimizer", "3.exp_avg"). The owner
 # of a single model's tensors is "". Checkpoints store these, so they are plain tuples.
 TensorName: TypeAlias = tuple[str, str]
-KeyPath: TypeAlias = tuple[Any, ...]  # The keys that lead to a tensor in a checkpoint.
 
-# The live state.
+
+@attrs.define
+class Health:
+    """What the hooks of one run know about weights that are not finite."""
+
+    may_heal: bool = False  # Whether the run has a `roll_back`.
+    masks: set[TensorName] = attrs.Factory(set)  # The parameters that began with `-inf` in them.
+
+
+def guard(scope: Scope) -> None:
+    """Keep the run from ending well with weights that are not finite. Call it while opening."""
+    parameters = trained_parameters(scope.state)
+    if scope.state.step == 0:
+        masks = [name for name in _non_finite_among(parameters) if _is_mask(parameters[name])]
+        scope.shared(Health).masks.update(masks)
+
+    def note_buffers(state: State, *_: object) -> None:
+        note_finite_buffers(scope.notes, state)
+
+    def start(state: State) -> None:
+        if state.step == 0:
+            note_buffers(state)
+            scope.on_step(note_buffers, once=True)
+
+    def check(state: State) -> None:
+        may_save(scope, state)
+
+    scope.on_start(start)
+    scope.on_stop(lambda state: scope.defer(check, last=True))
+
+
+def may_save(scope: Scope, state: State) -> bool:
+    """True if all is finite, and False if a `roll_back` may yet heal the run. Otherwise it raises.
+
+    All ranks must call it, and all get the same outcome.
+    """
+    parameters = trained_parameters(state)
+    buffers = _buffers(state)
+    statistics = scope.notes.get(notes.FINITE_BUFFERS, ())
+    tested = parameters | {name: buffers[name] for name in statistics if name in buffers}
+    by_rank = ranks.gather(_faults(tested | _moments(state)), "whether the weights are finite")
+    faults = [name for rank_faults in by_rank for name in rank_faults]
+    if not faults:
+        return True
+    problem = f"{' '.join(faults[0]).strip()} is not finite at step {state.step}"
+    if has_ended(state) or not scope.shared(Health).may_heal:
+        raise FloatingPointError(
+            f"{problem}, so these weights are not saved; earlier files stay. Check the data and "
+            "the learning rate, or use backprop(skip_nonfinite=True) and on_spike()(roll_back(...))"
+        )
+    shows_in_the_loss = any(name in parameters for name in faults)
+    if not shows_in_the_loss:
+        warn_once(Health, f"{problem}, so nothing is saved until roll_back has healed the run")
+    return False
 
 
 def is_finite(state: State) -> bool:
     """Whether the trained parameters are finite on every rank. All ranks must call it."""
-    finite_here = tensors.all_finite(trained_parameters(state).values())
+    finite_here = not _faults(trained_parameters(state))
     return all(ranks.gather(finite_here, "whether the weights are finite"))
 
 
@@ -55,17 +108,12 @@ def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
 
     All ranks must call it before the first step, and again after it, as it may have filled a mask.
     """
-    buffers = {
-        (model_name, key): buffer
-        for model_name, model in modules_by_name(state.model).items()
-        for key, buffer in naming.named_buffers(model)
-        if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
-    }
+    buffers = _buffers(state)
     were_finite = set(run_notes.get(notes.FINITE_BUFFERS, ()))
     masks = [
         name
         for name in _non_finite_among(buffers)
-        if name not in were_finite or _has_no_nan_or_plus_infinity(buffers[name])
+        if name not in were_finite or _is_mask(buffers[name])
     ]
     all_buffers: set[TensorName] = set()
     all_masks: set[TensorName] = set()
@@ -75,92 +123,54 @@ def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
     run_notes[notes.FINITE_BUFFERS] = sorted(all_buffers - all_masks)
 
 
-def _has_no_nan_or_plus_infinity(buffer: torch.Tensor) -> bool:
-    return bool((tensors.local_shard(buffer) < torch.inf).all())
-
-
-# Checkpoints.
-
-
 def checkpoint_test(run_notes: dict[str, Any], state: State) -> Callable[[dict[str, Any]], bool]:
     """A function that says whether a checkpoint of this run is finite."""
     parameters = list(trained_parameters(state))
-    buffers = run_notes.get(notes.FINITE_BUFFERS, [])
-    return lambda saved: not non_finite(saved, parameters, buffers)
+    live_buffers = run_notes.get(notes.FINITE_BUFFERS, [])
+
+    def is_finite_checkpoint(saved: dict[str, Any]) -> bool:
+        buffers = saved.get("notes", {}).get(notes.FINITE_BUFFERS, live_buffers)
+        weights = saved.get("model") or {}
+        stored = {}
+        for model_name, key in [*parameters, *buffers]:
+            of_model = weights.get(model_name, {}) if model_name else weights
+            stored[model_name, key] = of_model.get(key)
+        return not saved.get("non_finite") and not _faults(stored)
+
+    return is_finite_checkpoint
 
 
-def non_finite(
-    saved: dict[str, Any],
-    parameters: Iterable[TensorName],
-    default_buffers: Iterable[TensorName] = (),
-) -> list[TensorName]:
-    """The tensors of a checkpoint that are not finite.
-
-    For shards and for other ranks' tensors, it goes by the checkpoint's own list "non_finite".
-    `default_buffers` are tested in a checkpoint that does not list its finite buffers.
-    """
-    listed = [(owner, key) for owner, key in saved.get("non_finite", ())]
-    paths = _paths(saved, [*parameters, *listed], default_buffers)
-    values = {name: get_in(path, saved) for name, path in paths.items()}
-    whole = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-    names = {name for name in listed if name not in whole}
-    names.update(_non_finite_among(whole))
-    # A checkpoint may list another rank's tensor without saying whose it was.
-    for rank_entry in saved.get("ranks", ()):
-        by_path = dict(rank_entry.get("own", ()))
-        of_rank = {name: by_path[paths[name]] for name in whole if paths[name] in by_path}
-        names.update(_non_finite_among(of_rank))
-    return sorted(names)
+def _buffers(state: State) -> dict[TensorName, Any]:
+    return {
+        (model_name, key): buffer
+        for model_name, model in modules_by_name(state.model).items()
+        for key, buffer in naming.named_buffers(model)
+        if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
+    }
 
 
-def non_finite_on_ranks(
-    snapshot: dict[str, Any], parameters: Iterable[TensorName]
-) -> list[TensorName]:
-    """The tensors that are not finite and that rank 0 cannot test: shards, and other ranks' own.
-
-    All ranks must call it.
-    """
-    rank = ranks.world().rank
-    values = {name: get_in(path, snapshot) for name, path in _paths(snapshot, parameters).items()}
-    names = _non_finite_among({k: v for k, v in values.items() if tensors.is_sharded(v)})
-    rank_entry = snapshot["ranks"][rank]
-    differs_from_rank_0 = "own" in rank_entry or "own_file" in rank_entry
-    if differs_from_rank_0 and not names:
-        unsharded = _non_finite_among({k: v for k, v in values.items() if torch.is_tensor(v)})
-        if unsharded:
-            owner, key = unsharded[0]
-            names = [(f"rank {rank}'s {owner}".strip(), key)]
-    by_rank = ranks.gather(names, "finite shards")
-    return sorted({name for rank_names in by_rank for name in rank_names})
+def _moments(state: State) -> dict[TensorName, Any]:
+    moments = {}
+    for name, optimizer in by_name(state.optimizer).items():
+        by_parameter = getattr(optimizer, "state", {})
+        for index, parameter in enumerate(optim.parameters(optimizer)):
+            entry = by_parameter.get(parameter)
+            if isinstance(entry, dict):
+                owner = f"optimizer {name}".strip()
+                moments |= {(owner, f"{index}.{key}"): value for key, value in entry.items()}
+    return moments
 
 
-def _paths(
-    saved: dict[str, Any],
-    parameters: Iterable[TensorName],
-    default_buffers: Iterable[TensorName] = (),
-) -> dict[TensorName, KeyPath]:
-    """Where a checkpoint has each tensor that must be finite."""
-    buffers = saved.get("notes", {}).get(notes.FINITE_BUFFERS, default_buffers)
-    paths: dict[TensorName, KeyPath] = {}
-    for model_name, key in [*parameters, *buffers]:
-        paths[model_name, key] = ("model", model_name, key) if model_name else ("model", key)
-    for optimizer_name in saved.get("optimizer_names") or [""]:
-        paths |= _moment_paths(saved, optimizer_name)
-    return paths
+def _faults(values: dict[TensorName, Any]) -> list[TensorName]:
+    """The tensors that are not finite, but for parameters that have been masks all along."""
+    masks = shared(Health).masks
+    names = _non_finite_among({k: v for k, v in values.items() if torch.is_tensor(v)})
+    return [name for name in names if not (name in masks and _is_mask(values[name]))]
 
 
-def _moment_paths(saved: dict[str, Any], optimizer_name: str) -> dict[TensorName, KeyPath]:
-    to_optimizer = ("optimizer", optimizer_name) if optimizer_name else ("optimizer",)
-    states = get_in((*to_optimizer, "state"), saved)
-    if not isinstance(states, dict):
-        return {}
-    owner = " ".join(to_optimizer)
-    paths: dict[TensorName, KeyPath] = {}
-    for index, moments in states.items():
-        if isinstance(moments, dict):
-            for key in moments:
-                paths[owner, f"{index}.{key}"] = (*to_optimizer, "state", index, key)
-    return paths
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Whether it has neither NaN nor `+inf`."""
+    return bool((tensors.local_shard(tensor) < torch.inf).all())
 
 
 def _non_finite_among(by_name: dict[TensorName, Any]) -> list[TensorName]:

@@ -9,6 +9,9 @@ If the losses are about 1.0 and the thresholds come out as 1.5 and 2.0:
 
 A steady rise fills the window, and lifts those thresholds ahead of itself. So the trigger also
 keeps a ceiling, which never rises, and fires when the median of the latest values is above that.
+
+After a spike the window begins anew. If `roll_back` has healed the run, the healthy window's bound
+on a huge value holds until the new one has thresholds, since bad batches often come in a row.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ import attrs
 from fnhooks.combinators import Trigger, TriggerWithMemory
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import FrozenDict, FrozenList
-from fnhooks.engine.scope import warn_once
+from fnhooks.engine.scope import Scope, warn_once
 from fnhooks.engine.tree import Now
 from fnhooks.state import State, expected_steps
 from fnhooks.training import metrics
@@ -45,15 +48,20 @@ _DESCENT_BOUND_IN_MEDIANS = 20  # The bound from the descent is at most this man
 # The ceiling holds for the rest of the run, in which a smooth curve may wander by a few percent.
 _MIN_FRACTION_OF_MEDIAN_FOR_CEILING = 0.05
 
-# The trigger's memory, before it has seen a value. Checkpoints store these keys, and "fired",
-# which is the step of the latest value if that was a spike, and otherwise None.
+# The trigger's memory, before it has seen a value. Checkpoints store these keys.
 _EMPTY_MEMORY: dict[str, Any] = {
     "seen": -1,  # The step at which the latest value was recorded.
     "values": [],  # The window.
     "high": [],  # The current streak of high values, which are not in the window yet.
     "first": None,  # The first median, from which the descent is measured.
     "ceiling": math.inf,  # The lowest ceiling of any window since the last spike.
+    "fired": None,  # The step of the latest value, if that was a spike.
+    "peak": -math.inf,  # The largest value that was no spike. Earlier weights may give it again.
+    "healthy": math.inf,  # What the last healthy window took for huge, also for earlier weights.
 }
+
+# With only these hooks in a run, a metric can come from nowhere but the training step.
+_RECORD_NO_METRIC = ("checkpoint(", "roll_back(", "save_best(", "watchdog(", "log(", "tap(")
 
 
 def on_spike(
@@ -64,8 +72,8 @@ def on_spike(
     One high loss is usually a hard batch, so the trigger waits for three in a row. It also fires
     on a slow divergence, once the metric has climbed far above its lowest level. Until it has seen
     20 values, only NaN or infinity fires it. After firing it starts a new window, so a lasting
-    change of level fires once. It waits for the device to read the metric at every step. On
-    several ranks it watches their mean.
+    change of level fires once; but after a `roll_back`, a huge value fires it again at once. It
+    waits for the device to read the metric at every step. On several ranks it watches their mean.
 
     Args:
         metric: The name of the metric to watch.
@@ -104,7 +112,7 @@ class SpikeTrigger(TriggerWithMemory):
         try:
             latest = read_metric(state, self.metric)
         except metrics.MissingMetric:
-            self._warn_if_misnamed(state)
+            self._check_name(state)
             return memory
         before = _EMPTY_MEMORY | (memory or {})
         if latest.step <= before["seen"]:
@@ -113,11 +121,16 @@ class SpikeTrigger(TriggerWithMemory):
         recent = before["values"][-self.window :]
         streak = before["high"]
         first_median = before["first"]
-        thresholds = _NO_THRESHOLDS
+        healthy_bound = before["healthy"]
+        if before["fired"] not in (None, state.recorded_at.get("roll_backs")):
+            healthy_bound = math.inf  # Nothing has healed the run, so it has a new level.
+        thresholds = _Thresholds(high=math.inf, huge=healthy_bound, ceiling=math.inf)
         if len(recent) >= min(self.window, _MIN_VALUES):
             if first_median is None:
                 first_median = statistics.median(recent)
             thresholds = _thresholds(recent, first_median, self.factor)
+            descent = before["peak"] - min(recent)
+            healthy_bound = max(thresholds.huge, before["peak"] + descent)
 
         ceiling = min(before["ceiling"], thresholds.ceiling)
         value = latest.value
@@ -142,15 +155,17 @@ class SpikeTrigger(TriggerWithMemory):
             fired=state.step if is_spike else None,
             first=first_median,
             ceiling=ceiling,
+            peak=max([before["peak"], *recent]),
+            healthy=healthy_bound,
         )
 
-    def _warn_if_misnamed(self, state: State) -> None:
-        """The metric may come later, as an evaluation's does, so most steps give no warning."""
-        is_likely_typo = state.step == 1 and self._has_similar_name(state)
-        is_last_step = state.step == expected_steps(state)
-        if is_likely_typo or is_last_step:
-            names = sorted(state.metrics)
-            warn_once(self, f"{self!r} has seen no value; the recorded names are {names}")
+    def _check_name(self, state: State) -> None:
+        """The metric is missing. It may come later, as an evaluation's does."""
+        problem = f"{self!r} has seen no value; the recorded names are {sorted(state.metrics)}"
+        if state.step == 1 and (self._has_similar_name(state) or _only_the_step_records(state)):
+            raise ValueError(f"{problem}. Check the name, or record it from the first step on")
+        if state.step == expected_steps(state):
+            warn_once(self, problem)
 
     def _has_similar_name(self, state: State) -> bool:
         depth = self.metric.count("/")  # "val/loss" is no misspelling of "loss".
@@ -166,13 +181,18 @@ class SpikeTrigger(TriggerWithMemory):
         return f"on_spike({', '.join(shown)})"
 
 
+def _only_the_step_records(state: State) -> bool:
+    scope = Scope.current()
+    is_replay = state.model is None and state.batch is None  # Its rows hold what hooks recorded.
+    if scope is None or is_replay:
+        return False
+    return all(leaf.name.startswith(_RECORD_NO_METRIC) for leaf in scope._run.tree.callers())
+
+
 class _Thresholds(NamedTuple):
     high: float  # A streak of values above this is a spike.
     huge: float  # One value above this is a spike.
     ceiling: float  # A level above this is a divergence, however slowly it was reached.
-
-
-_NO_THRESHOLDS = _Thresholds(high=math.inf, huge=math.inf, ceiling=math.inf)
 
 
 def _thresholds(recent: list[float], first_median: float, factor: float) -> _Thresholds:

@@ -49,24 +49,25 @@ def count(steps, *hooks, **options):
 
 
 @pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize(("keep", "kept"), [(1, [3, 8]), (2, [2, 3, 8]), (5, [1, 2, 3, 7, 8])])
+@pytest.mark.parametrize(("keep", "kept"), [(1, [3]), (2, [2, 3]), (5, [1, 2, 3])])
 def test_the_last_finite_checkpoint_is_kept_and_resumed(keep, kept, background):
     saver = fh.checkpoint("a", keep=keep, background=background)
-    count(8, saver, spoil(4))
+    with pytest.raises(FloatingPointError, match="step 4"):
+        count(8, saver, spoil(4))
     assert saved_steps("a") == kept
-    with pytest.warns(UserWarning, match="not finite in .*checkpoint-000000008.pt"):
-        assert count(9, saver, resume="a").model.weight == 9
+    assert count(9, saver, resume="a").model.weight == 9
     assert saved_steps("a") == list(range(10 - keep, 10))
 
 
 def test_a_nan_gradient_of_a_finite_loss_does_not_take_the_last_checkpoint():
     state = fh.State(model := nn.Linear(1, 1), torch.optim.SGD(model.parameters()))
     step = fh.backprop(lambda model, x: (model.bias * x).abs().sqrt().sum())
-    fh.fit(state, [1, 1, 0, 1], step, fh.checkpoint("a", keep=1))
-    assert saved_steps("a") == [2, 4]
+    with pytest.raises(FloatingPointError):
+        fh.fit(state, [1, 1, 0, 1], step, fh.checkpoint("a", keep=1))
+    assert saved_steps("a") == [2]
 
 
-def test_a_mask_is_no_fault_and_with_no_finite_checkpoint_the_newest_is_taken():
+def test_a_mask_is_no_fault_even_if_it_is_trained():
     def state(trained):
         model = nn.Linear(1, 1)
         model.register_buffer("mask", torch.tensor(-math.inf))
@@ -77,8 +78,54 @@ def test_a_mask_is_no_fault_and_with_no_finite_checkpoint_the_newest_is_taken():
     run(fh.checkpoint("a", keep=2), 5, state=state(False), resume="a")
     run(fh.checkpoint("b", keep=2), 5, state=state(True))
     assert saved_steps("a") == saved_steps("b") == [4, 5]
-    with pytest.warns(UserWarning, match="no checkpoint in .* is finite"):
-        assert run(fh.chain(), 0, state=state(True), resume="b").step == 5
+    assert run(fh.checkpoint("b"), 6, state=state(True), resume="b").step == 6
+
+
+def test_a_resume_never_loads_weights_that_are_not_finite():
+    def spoil_file(path):
+        saved = torch.load(path, weights_only=True)
+        saved["model"]["weight"].fill_(NAN)
+        torch.save(saved, path)
+
+    count(2, fh.checkpoint("a"))
+    spoil_file("a/checkpoint-000000002.pt")
+    with pytest.warns(UserWarning, match="not finite in .*002.pt"):
+        assert count(3, resume="a").model.weight == 3
+    spoil_file("a/checkpoint-000000001.pt")
+    for source in ("a", "a/checkpoint-000000002.pt"):
+        with pytest.raises(FloatingPointError, match="not finite"):
+            count(3, resume=source)
+
+
+@pytest.mark.parametrize(
+    ("bad", "period"), [([150, 151], 100), ([50], 100), ([50, 51, 55], 100), ([190], 1000)]
+)
+def test_huge_labels_are_healed_with_one_roll_back_for_each(bad, period):
+    torch.manual_seed(0)
+    inputs = torch.randn(300, 16, 4)
+    labels = inputs.sum(2, keepdim=True) + torch.randn(300, 16, 1) / 8
+    labels[[step - 1 for step in bad]] *= 1e4
+    state = fh.State(model := nn.Linear(4, 1), torch.optim.SGD(model.parameters(), 0.03))
+    hook = fh.chain(fh.every(period)(fh.checkpoint("a")), fh.on_spike()(fh.roll_back("a")))
+    step = fh.backprop(lambda model, batch: (model(batch[0]) - batch[1]).square().mean())
+    state = fh.fit(state, zip(inputs, labels, strict=True), step, hook)
+    assert state.metrics["loss"] < 0.05 and state.metrics["roll_backs"] == len(bad)
+
+
+def test_a_lasting_change_of_level_is_rolled_back_once():
+    hook = fh.chain(fh.every(99)(fh.checkpoint("a")), fh.on_spike()(fh.roll_back("a")))
+    assert fh.fit(fh.State(), noise(50) + noise(99, 2), echo, hook).metrics["roll_backs"] == 1
+
+
+def test_a_lazy_model_goes_back_to_its_first_step():
+    state = fh.State(nn.LazyLinear(1))
+    hook = fh.chain(fh.every(9)(fh.checkpoint("a")), fh.at(3)(fh.roll_back("a")))
+    fh.fit(state, [torch.ones(2)] * 4, lambda state, x: state.model(x).sum(), hook)
+    assert saved_steps("a") == [1, 4]
+
+
+def test_the_checkpoint_that_the_margin_needs_is_not_pruned():
+    assert weights_after(23, [23], margin=9, keep=1) == [12]
 
 
 def poisoned(kind):
@@ -227,8 +274,17 @@ def test_it_is_a_trigger_like_any_other():
     assert replay(hook, "log").ran == {"eta()": [5]}
     assert fh.preview(hook, 9).rows[0][1:3] == ("on_spike('loss', window=4)", None)
     assert hook(fh.State(step=1).record({"loss": NAN}), 1)[0].memory
-    with pytest.warns(UserWarning, match=r"on_spike\('los'\) has seen no value.*'loss'"):
-        run(fh.on_spike("los")(noting([])), 3, step=echo)
+
+
+@pytest.mark.parametrize("name", ["los", "nll", "val/loss"])
+def test_a_metric_that_never_comes_is_refused_at_the_first_step(name):
+    with pytest.raises(ValueError, match=r"has seen no value.*'loss'"):
+        fh.fit(fh.State(), [1.0], echo, fh.on_spike(name)(fh.tap(print)))
+
+
+def test_a_replayed_metric_may_come_late():
+    run(fh.chain(fh.every(2)(scripted("m", [1, NAN])), fh.log(fh.jsonl("log"))), 4, [1], echo)
+    assert list(replay(fh.on_spike("m")(fh.tap(print)), "log").ran.values()) == [[4]]
 
 
 def weights_after(steps, roll_backs, *hooks, margin=5, **options):
@@ -248,7 +304,7 @@ def weight(state):
     [
         ([13], 5, [8]),
         ([13], 0, [12]),
-        ([14], 99, [4]),
+        ([14], 99, [0]),
         ([13, 18], 5, [8, 8]),
         ([13, 21], 5, [8, 11]),
         ([16, 21], 5, [8, 8]),
@@ -281,7 +337,7 @@ def test_what_goes_back_and_what_goes_on(caplog):
         fh.track_best("loss", mode="min"),
         fh.at(2)(fh.checkpoint("a", final=False)),
         fh.once_reached(4)(fh.tap(lambda state, step: state.optimizer.add_param_group(late))),
-        fh.at(6)(fh.roll_back("a"), fh.roll_back("a", margin=1)),
+        fh.at(6)(fh.roll_back("a", margin=4), fh.roll_back("a", margin=1)),
         fh.tap(note),
     )
     step = fh.backprop(lambda model, batch: mse(model, batch) + extra.sum())
@@ -296,13 +352,14 @@ def test_what_goes_back_and_what_goes_on(caplog):
 
 
 def test_with_nothing_to_go_back_to_and_past_the_limit():
-    with pytest.warns(UserWarning, match="no checkpoint to use"):
-        assert weights_after(2, [2], final=False) == [2]
+    lose = fh.at(1)(fh.tap(lambda *_: os.remove("a/checkpoint-000000000.pt")))
+    with pytest.raises(RuntimeError, match="no checkpoint to use"):
+        weights_after(2, [2], lose)
     with pytest.raises(FloatingPointError, match="no checkpoint"):
-        weights_after(2, [2], spoil(1))
+        weights_after(2, [2], spoil(1), lose)
     with pytest.raises(RuntimeError, match=r"limit=2 times, at steps \[2, 3\]"):
         count(9, fh.checkpoint("b"), fh.between(2)(fh.roll_back("b", limit=2)))
-    with pytest.warns(UserWarning, match=r"add checkpoint\('c'\)"):
+    with pytest.raises(ValueError, match=r"add checkpoint\('c'\)"):
         count(1, fh.at(9)(fh.roll_back("c")))
 
 
@@ -318,9 +375,7 @@ def test_a_bad_batch_is_skipped_but_wrecked_weights_are_rolled_back(fault, at):
     assert state.recorded_at.get("roll_backs") == at and state.metrics["skipped"] == 0
 
 
-@pytest.mark.filterwarnings(
-    "ignore:fnhooks.*(not finite in|skipped|is finite|no checkpoint to use)"
-)
+@pytest.mark.filterwarnings("ignore:fnhooks.*(skipped|nothing is saved)")
 @settings(max_examples=settings().max_examples // 5)
 @given(
     faults=st.dictionaries(
@@ -410,6 +465,5 @@ def test_a_roll_back_passes_over_a_file_that_left_out_a_layer_that_is_trained_no
         fh.at(5)(fh.roll_back("a", margin=3)),
     )
     state = fh.State(model, torch.optim.SGD(model.parameters(), 0.1))
-    with pytest.warns(UserWarning, match="002.pt left out bias, which is trained now"):
-        run(hook, 5, [torch.ones(1)], fh.backprop(lambda model, x: model(x).sum()), state)
+    run(hook, 5, [torch.ones(1)], fh.backprop(lambda model, x: model(x).sum()), state)
     assert "from step 5 to the weights of step 4" in caplog.text

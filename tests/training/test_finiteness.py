@@ -29,11 +29,30 @@ def test_a_statistic_or_moment_that_is_no_longer_finite_pushes_out_no_sound_file
         hook = fh.chain(fh.checkpoint("a", keep=1, background=background), *hooks)
         return fh.fit(new_state(), shuffled(), fh.backprop(mse), hook, max_steps=6, resume="a")
 
-    with pytest.warns(UserWarning, match=f"{name} is no longer finite at step 3") as said:
+    with pytest.raises(FloatingPointError, match=f"{name} is not finite at step 3"):
         train(fh.at(3)(fh.tap(fault)))
-    assert (saved_steps("a"), len(said)) == ([2, 6], 1)
-    with pytest.warns(UserWarning, match="not finite in .*resuming from .*002.pt"):
-        assert train().model[1].running_var.isfinite().all()
+    assert saved_steps("a") == [2]
+    assert train().model[1].running_var.isfinite().all()
+
+
+def test_a_statistic_that_no_roll_back_heals_is_told_of_and_raises_at_the_end():
+    hook = fh.chain(fh.checkpoint("a"), fh.at(9)(fh.roll_back("a")), fh.at(3)(fh.tap(overflow)))
+    with (
+        pytest.warns(UserWarning, match="nothing is saved"),
+        pytest.raises(FloatingPointError, match="step 5"),
+    ):
+        fh.fit(new_state(), shuffled(), fh.backprop(mse), hook, max_steps=5)
+    assert saved_steps("a") == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "saver", [fh.checkpoint("a", final=False), fh.save_best("a", "loss", mode="min")]
+)
+def test_weights_that_are_wrecked_after_the_last_save_raise_at_the_end(saver):
+    wreck = fh.tap(lambda state, step: state.model[0].bias.data.fill_(math.nan))
+    hook = fh.chain(fh.at(2)(saver), fh.at(3)(wreck))
+    with pytest.raises(FloatingPointError, match="step 4"):
+        fh.fit(new_state(), shuffled(), fh.backprop(mse), hook, max_steps=4)
 
 
 def test_a_mask_that_the_first_step_fills_is_no_fault():

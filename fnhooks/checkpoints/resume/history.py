@@ -22,7 +22,6 @@ from toolz import unique
 from fnhooks.checkpoints.storage import archives, files, folders, stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import notes, ranks
-from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope
 
 
@@ -186,6 +185,8 @@ class History:
         path = next(iter(candidates))
         if len(plan.candidates) == 1 and candidates[path].is_file:  # There is no fallback.
             saved = files.read_on_all_ranks(path)
+            if not is_finite(saved):
+                raise _not_finite([path])
         else:
             path, saved = read_first_usable(list(candidates), is_finite, run_folders.mark_unusable)
         self.loaded_file = path
@@ -242,10 +243,7 @@ def _listing(places: list[Location], saved_to: list[str]) -> dict[str, Contents]
             has_checkpoint = any(earlier.run_id for earlier in listing.values())
             if name in saved_to or not has_checkpoint:
                 raise
-            warn(
-                f"cannot see whether {place} has a newer checkpoint, so the run resumes from those "
-                f"that it can see: {error}"
-            )
+            files.pass_over(f"cannot see whether {place} has a newer checkpoint: {error}")
             continue
         if contents.steps:
             listing[name] = contents
@@ -270,10 +268,7 @@ def read_first_usable(
     is_finite: Callable[[dict[str, Any]], bool],
     on_skipped: Callable[[Location], None] = lambda path: None,
 ) -> tuple[Location, dict[str, Any]]:
-    """Read the first checkpoint that is intact and finite, or else the first that is intact.
-
-    All ranks must call this.
-    """
+    """Read the first checkpoint that is intact and finite. All ranks must call this."""
     non_finite: list[Location] = []
     for path in paths:
         saved = files.unless_damaged(files.read_on_all_ranks, path)
@@ -281,24 +276,28 @@ def read_first_usable(
             on_skipped(path)
             continue
         if is_finite(saved):
-            if non_finite:
-                names = ", ".join(skipped.name for skipped in non_finite)
-                warn(f"weights or statistics are not finite in {names}; resuming from {path}")
+            for skipped in non_finite:
+                files.pass_over(f"weights or statistics are not finite in {skipped}")
             return path, saved
         non_finite.append(path)
         on_skipped(path)
         del saved  # Free its memory before the next one is read.
 
+    if non_finite:
+        raise _not_finite(non_finite)
     where = " and ".join(unique(str(path.parent) for path in paths))
-    if not non_finite:
-        names = ", ".join(path.name for path in reversed(paths))
-        raise files.DamagedFile(
-            f"every checkpoint in {where} is damaged: {names}. "
-            "Restore one from a backup, or move them away to start afresh"
-        )
-    newest = non_finite[0]
-    warn(f"no checkpoint in {where} is finite; resuming from the newest, {newest.name}")
-    return newest, files.read_on_all_ranks(newest)
+    names = ", ".join(path.name for path in reversed(paths))
+    raise files.DamagedFile(
+        f"every checkpoint in {where} is damaged: {names}. "
+        "Restore one from a backup, or move them away to start afresh"
+    )
+
+
+def _not_finite(paths: list[Location]) -> FloatingPointError:
+    return FloatingPointError(
+        f"weights or statistics are not finite in {', '.join(map(str, paths))}. "
+        "Go on from an earlier checkpoint, or start afresh in another folder"
+    )
 
 
 def _is_branch_point(path: Location, step: int, scope: Scope) -> bool:

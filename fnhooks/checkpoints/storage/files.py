@@ -158,8 +158,13 @@ def unless_damaged(
     try:
         return read(path)
     except DamagedFile as error:
-        warn(f"{error}; going on without it")
+        pass_over(str(error))
         return None
+
+
+def pass_over(problem: str) -> None:
+    """Tell of a file or a folder that cannot be used."""
+    warn(f"{problem}; going on without it")
 
 
 def read_rank_values(saved: dict[str, Any], rank: int) -> Any:

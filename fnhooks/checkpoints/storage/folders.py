@@ -164,12 +164,15 @@ _UNUSABLE = CheckpointInfo()
 
 
 def roll_back_candidates(
-    entries: Mapping[int, CheckpointInfo], keep: int | None, abandoned: AbandonedRanges
+    entries: Mapping[int, CheckpointInfo],
+    keep: int | None,
+    abandoned: AbandonedRanges,
+    margin: int = 0,
 ) -> list[int]:
     """The steps that a roll-back may go back to, oldest first.
 
     Only scheduled checkpoints count, so the answer is the same whether or not the run was ever
-    interrupted.
+    interrupted. They are the last `keep`, and any older ones that `margin` needs now or later.
     """
     milestones = []
     ordinary = []
@@ -181,13 +184,19 @@ def roll_back_candidates(
             milestones.append(step)
         else:
             ordinary.append(step)
-    if keep:
-        ordinary = ordinary[-keep:]
+    if keep and ordinary:
+        next_step = ordinary[-1] + 1
+        old_enough = [step for step in ordinary if step <= next_step - margin]
+        too_recent_count = len(ordinary) - len(old_enough)
+        ordinary = ordinary[-max(keep, too_recent_count + 1) :]
     return sorted(milestones + ordinary)
 
 
 def steps_to_remove(
-    entries: Mapping[int, CheckpointInfo], keep: int, abandoned: AbandonedRanges | None
+    entries: Mapping[int, CheckpointInfo],
+    keep: int,
+    abandoned: AbandonedRanges | None,
+    margin: int = 0,
 ) -> list[int]:
     """The steps of the checkpoints that `keep` has no room for.
 
@@ -199,14 +208,9 @@ def steps_to_remove(
     if abandoned is None:
         kept = set(finite_steps[-keep:])
     else:
-        kept = set(roll_back_candidates(removable, keep, abandoned))
+        kept = set(roll_back_candidates(removable, keep, abandoned, margin))
     kept.update(finite_steps[-1:])  # A resume goes on from the newest finite one.
-
-    # Newer ones that are not finite get the room that is left, and the very newest always stays.
-    newest_finite = max(finite_steps, default=-1)
-    newer_steps = sorted(step for step in removable if step > newest_finite)
-    room = max(1, keep - len(kept))
-    kept.update(newer_steps[-room:])
+    kept.update(sorted(removable)[-1:])  # It may only be unreadable for the moment.
     return sorted(removable.keys() - kept)
 
 
@@ -227,6 +231,7 @@ class CheckpointFolder:
     # Waits for a save that runs in the background.
     wait_for_save: Callable[[], None] = lambda: None
     abandoned: AbandonedRanges | None = None  # None unless the run rolls back to this folder.
+    margin: int | None = None  # The largest of the `roll_back` hooks that go back to this folder.
     # After a resume from elsewhere, the last step whose checkpoint should be here and is not.
     last_lost_step: int | None = None
     info_by_step: dict[int, CheckpointInfo] = attrs.Factory(dict)  # A cache.
@@ -261,7 +266,8 @@ class CheckpointFolder:
         """
         if not self.keep:
             return
-        steps = set(steps_to_remove(self.entries(last), self.keep, abandoned)) - self.spared
+        unneeded = steps_to_remove(self.entries(last), self.keep, abandoned, self.margin or 0)
+        steps = set(unneeded) - self.spared
         remove([checkpoint_path(self.folder, step) for step in sorted(steps)])
         for step in steps:
             del self.info_by_step[step]
