@@ -333,11 +333,10 @@ def a_pipeline_resumes_exactly_and_keeps_the_last_checkpoint_in_which_all_stages
 
     unbroken = attempt(0, fh.at(7)(fh.log(fh.jsonl("log"))))
     assert rows_in("log")[0]["loss"] > 0
-    with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="rank 3's 1.bias"):
+    with pytest.raises(FloatingPointError, match="1.bias"):
         attempt(0, fh.at(4)(fh.tap(wreck)), fh.every(2)(fh.checkpoint("a", keep=1)), pause_at(4))
-    assert saved_steps("a") == [2, 4]
-    with pytest.warns(UserWarning, match="not finite"):
-        assert_same(attempt(9, resume="a").model, unbroken.model)
+    assert saved_steps("a") == [2]
+    assert_same(attempt(9, resume="a").model, unbroken.model)
 
 
 scenario(agreeing)

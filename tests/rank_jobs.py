@@ -458,14 +458,13 @@ def each_rank_gets_back_what_differs_from_rank_0():
 
 
 @scenario
-def a_checkpoint_that_is_not_finite_on_rank_1_alone_is_passed_over():
+def weights_that_are_not_finite_on_rank_1_alone_raise_on_all():
     def wreck(state, step):
         state.model["own"].bias.data.mul_(math.nan if RANK else 1)
 
-    train_differing(0, fh.at(4)(fh.tap(wreck)), fh.every(2)(fh.checkpoint("a")), pause_at(4))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fnhooks.*not finite")
-        assert_same(all_of(train_differing(7, resume="a")), all_of(train_differing(0)))
+    with pytest.raises(FloatingPointError, match="own bias"):
+        train_differing(0, fh.at(4)(fh.tap(wreck)), fh.every(2)(fh.checkpoint("a")), pause_at(4))
+    assert_same(all_of(train_differing(7, resume="a")), all_of(train_differing(0)))
 
 
 @scenario
@@ -523,17 +522,15 @@ def a_static_graph_accumulates_and_resumes_exactly():
 
 
 @scenario
-def the_older_fsdp_warns_at_the_start_and_is_not_resumed():
+def the_older_fsdp_is_refused_at_the_start():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     def state():
         model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))
         return fh.State(model, torch.optim.Adam(model.parameters()))
 
-    with pytest.warns(UserWarning, match="only rank 0's part"):
-        run(fh.checkpoint("a"), 1, state=state())
     with pytest.raises(ValueError, match="fully_shard"):
-        run(fh.chain(), 2, state=state(), resume="a")
+        run(fh.checkpoint("a"), 1, state=state())
 
 
 @scenario

@@ -197,7 +197,7 @@ def test_a_roll_back_keeps_the_tensors_that_a_captured_graph_would_hold(device):
 
     seen = []
     note = fh.at([3, 4])(fh.tap(lambda state, step: seen.append(addresses(state))))
-    hook = fh.chain(fh.at(1)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a")), note)
+    hook = fh.chain(fh.at(1)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a", margin=3)), note)
     run(hook, 4, shuffled(), fh.backprop(mse, device=device), state_on(device))
     assert seen[0] == seen[1]
 

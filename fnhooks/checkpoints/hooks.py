@@ -51,8 +51,8 @@ def checkpoint(
 
     Args:
         folder: A path, or a URL such as `s3://bucket/run`. It must hold no other run's checkpoints.
-        keep: How many checkpoints stay; `None` keeps all. A checkpoint whose weights or statistics
-            are not finite never pushes out a finite one.
+        keep: How many checkpoints stay; `None` keeps all. Weights or statistics that are not
+            finite are never saved: they raise `FloatingPointError`.
         final: Also save when the run ends or pauses, whatever the trigger.
         background: Let training go on while the file is written. Training waits only for a copy of
             the tensors on the CPU, whose memory is set aside from the first step on. If the write
@@ -142,6 +142,7 @@ def save_best(
 
     def open(scope: Scope) -> Iterator[Hook]:
         scope.claim(f"best:{metric}", (metric, mode))
+        finiteness.guard(scope)
         kept = BestFiles(scope, path, metric, mode, keep)
         saver = _BestSaver(scope, kept, model, on_saved, trainable_only)
         with scope.shared(RunFolders).locked(path.parent) as run_folder:

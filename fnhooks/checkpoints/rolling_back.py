@@ -21,7 +21,7 @@ from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import modules_by_name
-from fnhooks.engine.messages import describe, logger
+from fnhooks.engine.messages import logger
 from fnhooks.engine.scope import Scope, managed, will_save
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
@@ -89,7 +89,7 @@ class _RollBack:
         path = self.folder.folder
         if not (self.folder.is_saved_to or self.scope.resumed_from):
             raise ValueError(
-                f"roll_back has nothing to go back to: add checkpoint({describe(str(path))})"
+                f"roll_back has nothing to go back to: add a checkpoint hook for {path}"
             )
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
@@ -130,8 +130,8 @@ class _RollBack:
                 return int(saved["step"])
         error = RuntimeError if finiteness.is_finite(state) else FloatingPointError
         raise error(
-            f"roll_back has no checkpoint to use at step {state.step}: none in {self.folder.folder} "
-            "is intact and finite, and holds all that is trained now. Save more often, or keep more"
+            f"roll_back has no checkpoint to use at step {state.step}: none in "
+            f"{self.folder.folder} is intact and finite, and holds all that is trained now"
         )
 
     def _load(self, state: State, saved: dict[str, Any], path: Location) -> None:

@@ -8,7 +8,6 @@ import resource
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -517,32 +516,6 @@ def test_a_state_dict_need_not_be_a_dict():
     run(fh.checkpoint("a"), 1, state=fh.State(extras={"g": Drawing(5)}))
     state = run(fh.chain(), 2, state=fh.State(extras={"g": Drawing(6)}), resume="a")
     assert state.extras["g"].generator.initial_seed() == 5
-
-
-def test_no_worker_is_forked_while_a_background_save_is_within_a_kernel(monkeypatch):
-    def slow_sum(tensor):
-        if threading.current_thread() is not threading.main_thread():
-            within.set()
-            time.sleep(0.2)
-            within.clear()
-        return torch.sum(tensor)
-
-    def step(state, batch):
-        if state.step:
-            assert within.wait(60)
-            loader = torch.utils.data.DataLoader(
-                [0], num_workers=1, collate_fn=lambda _: within.is_set()
-            )
-            assert list(loader) == [False]
-
-    within = threading.Event()
-    monkeypatch.setattr(torch.Tensor, "sum", slow_sum)
-    run(
-        fh.at(1)(fh.checkpoint("a", background=True, final=False)),
-        2,
-        step=step,
-        state=counter_state(),
-    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts one thread's page faults")

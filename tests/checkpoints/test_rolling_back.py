@@ -283,7 +283,15 @@ def test_a_metric_that_never_comes_is_refused_at_the_first_step(name):
 
 
 def test_a_replayed_metric_may_come_late():
-    run(fh.chain(fh.every(2)(scripted("m", [1, NAN])), fh.log(fh.jsonl("log"))), 4, [1], echo)
+    run(
+        fh.chain(
+            fh.every(2)(lambda state, step: (state.record({"m": NAN if step == 4 else 1}), False)),
+            fh.log(fh.jsonl("log")),
+        ),
+        4,
+        [1],
+        echo,
+    )
     assert list(replay(fh.on_spike("m")(fh.tap(print)), "log").ran.values()) == [[4]]
 
 
@@ -359,7 +367,7 @@ def test_with_nothing_to_go_back_to_and_past_the_limit():
         weights_after(2, [2], spoil(1), lose)
     with pytest.raises(RuntimeError, match=r"limit=2 times, at steps \[2, 3\]"):
         count(9, fh.checkpoint("b"), fh.between(2)(fh.roll_back("b", limit=2)))
-    with pytest.raises(ValueError, match=r"add checkpoint\('c'\)"):
+    with pytest.raises(ValueError, match="add a checkpoint"):
         count(1, fh.at(9)(fh.roll_back("c")))
 
 

@@ -96,7 +96,7 @@ def test_a_roll_back_leaves_the_datas_position_alone_behind_any_iterator(reader)
     hook = fh.chain(
         noting(seen := [], lambda state: int(state.batch)),
         fh.at(2)(fh.checkpoint("a")),
-        fh.at(4)(fh.roll_back("a")),
+        fh.at(4)(fh.roll_back("a", margin=2)),
     )
     run(hook, 6, READERS[reader](corpus), state=fh.State(extras={"c": corpus}))
     assert seen == list(range(1, 7))
@@ -133,7 +133,7 @@ class Trainer:
 def test_a_roll_back_restores_weights_near_the_data():
     trainer = Trainer()
     state = fh.State(extras={"average": trainer.average, "kept": trainer.kept})
-    hook = fh.chain(fh.at(2)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a")))
+    hook = fh.chain(fh.at(2)(fh.checkpoint("a")), fh.at(4)(fh.roll_back("a", margin=2)))
     run(hook, 6, trainer.batches(), trainer, state)
     assert trainer.average.module.bias.isfinite().all()
 

@@ -72,12 +72,12 @@ def test_a_folder_whose_files_are_all_empty_gives_way_to_the_other():
         assert count(22, *savers(), resume=BOTH) == ([21, 22], 22)
 
 
-def test_a_finite_checkpoint_in_one_folder_beats_newer_ones_in_the_other():
-    crash(19, *savers(), spoil(11), resume=BOTH)
+def test_a_wrecked_run_goes_on_from_the_folder_with_its_newest_checkpoint():
+    with pytest.raises(FloatingPointError):
+        count(19, *savers(), spoil(11), resume=BOTH)
     for path in Path("near").glob("*010.pt"):
         path.unlink()
-    with pytest.warns(UserWarning, match="not finite in .*resuming from .*far"):
-        assert count(12, *savers(), resume=BOTH) == ([11, 12], 12)
+    assert count(12, *savers(), resume=BOTH) == ([11, 12], 12)
 
 
 def test_the_first_entry_says_which_run_it_is():
