@@ -333,7 +333,7 @@ def a_pipeline_resumes_exactly_and_keeps_the_last_checkpoint_in_which_all_stages
 
     unbroken = attempt(0, fh.at(7)(fh.log(fh.jsonl("log"))))
     assert rows_in("log")[0]["loss"] > 0
-    with pytest.raises(FloatingPointError, match="1.bias"):
+    with pytest.raises(FloatingPointError, match="bias"):
         attempt(0, fh.at(4)(fh.tap(wreck)), fh.every(2)(fh.checkpoint("a", keep=1)), pause_at(4))
     assert saved_steps("a") == [2]
     assert_same(attempt(9, resume="a").model, unbroken.model)

@@ -202,13 +202,11 @@ class _BestSaver:
         if not is_of_live_weights and best_files.is_from_before_the_branch(latest.step, self.scope):
             return state, False  # The parent's value counts only if its weights were inherited.
 
-        with_best = metrics.with_best(state, metric, latest, self.mode)
-        path = self._path_for(with_best, latest)
-        would_count = path is not None or with_best is not state
-        if is_of_live_weights and would_count and not finiteness.is_finite(state):
+        if is_of_live_weights and not finiteness.may_save(self.scope, state):
             return best_files.passed_over(state, metric, latest), False
 
-        state = with_best
+        state = metrics.with_best(state, metric, latest, self.mode)
+        path = self._path_for(state, latest)
         judged_by_earlier_call = 0 < latest.step <= self.first_step
         if is_of_live_weights and path:
             self._write(state, latest, path)

@@ -46,11 +46,12 @@ def test_a_statistic_that_no_roll_back_heals_is_told_of_and_raises_at_the_end():
 
 
 @pytest.mark.parametrize(
-    "saver", [fh.checkpoint("a", final=False), fh.save_best("a", "loss", mode="min")]
+    "saver",
+    [lambda: fh.checkpoint("a", final=False), lambda: fh.save_best("a", "loss", mode="min")],
 )
 def test_weights_that_are_wrecked_after_the_last_save_raise_at_the_end(saver):
     wreck = fh.tap(lambda state, step: state.model[0].bias.data.fill_(math.nan))
-    hook = fh.chain(fh.at(2)(saver), fh.at(3)(wreck))
+    hook = fh.chain(fh.at(2)(saver()), fh.at(3)(wreck))
     with pytest.raises(FloatingPointError, match="step 4"):
         fh.fit(new_state(), shuffled(), fh.backprop(mse), hook, max_steps=4)
 
@@ -63,3 +64,13 @@ def test_a_mask_that_the_first_step_fills_is_no_fault():
         (model := nn.Linear(1, 1)).register_buffer("mask", torch.zeros(2))
         fh.fit(fh.State(model), "ab", step, fh.checkpoint("a", keep=1), max_steps=steps, resume="a")
     assert saved_steps("a") == [5]
+
+
+def test_one_nan_batch_raises_and_leaves_the_best_file():
+    data = [(x * (math.nan if n == 2 else 1), y) for n, (x, y) in enumerate(shuffled())]
+    scores = iter([0.1, 0.2, 0.9])
+    best = fh.save_best("a", "val/accuracy", mode="max")
+    hook = fh.chain(fh.evaluate(lambda _: {"accuracy": next(scores)}), best, fh.checkpoint("a"))
+    with pytest.raises(FloatingPointError, match="step 3"):
+        fh.fit(new_state(), data, fh.backprop(mse), hook)
+    assert torch.load("a/best-val_accuracy.pt")["step"] == 2 and saved_steps("a") == [1, 2]
