@@ -150,7 +150,7 @@ def tree_of(
 
 def _needs_a_run(tree: Gate) -> bool:
     """Whether a call by hand would silently do less than the hook says."""
-    if any(leaf.spec.open for leaf in tree.leaves()):
+    if any(leaf.spec.call is None for leaf in tree.leaves()):
         return True
     if not open_scopes.get():  # Outside a run, as in a unit test, only one step is expected.
         return False

@@ -21,13 +21,12 @@ from toolz import merge_with, valmap
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fnhooks.combinators import declare
 from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import are_equal, by_name, is_scalar, modules_by_name
 from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope, shared
-from fnhooks.engine.spec import FactoryCall, HookSpec, factory
+from fnhooks.engine.spec import FactoryCall, HookSpec, factory, spec_of
 from fnhooks.state import Hook, State
 from fnhooks.training import metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
@@ -82,19 +81,30 @@ def evaluate(
         arguments.text("model", model)
     if seed is not None:
         seed = arguments.integer("seed", seed, minimum=0)
-    return declare(_Evaluator(fn, prefix, model, seed).hook, together=True)
+    evaluator = _Evaluator(fn, prefix, model, seed)
+    return HookSpec(evaluator.hook, call=evaluator.hook, open=evaluator.open, together=True)
 
 
 class _Evaluations:
     """The evaluations of a run, and which of them has recorded each metric."""
 
     def __init__(self) -> None:
+        self.opened: list[_Evaluator] = []
         self.by_metric: dict[str, _Evaluator] = {}
+
+    def add(self, new: _Evaluator) -> None:
+        """At the start, refuse one function under one prefix, with other data or another model."""
+        for other in self.opened:
+            if other.prefix == new.prefix and are_equal(other.naming_fn, new.naming_fn):
+                _refuse_if_different(other, new, f"the same names under {new.prefix!r}")
+        self.opened.append(new)
 
     def claim(self, names: Iterable[str], evaluator: _Evaluator) -> None:
         for name in names:
             other = self.by_metric.get(name, evaluator)
-            _refuse_if_different(other, evaluator, repr(name))
+            # A hook of the user's that calls `evaluate` by hand may build it anew each time.
+            if other in self.opened or evaluator in self.opened:
+                _refuse_if_different(other, evaluator, repr(name))
             self.by_metric[name] = evaluator
 
 
@@ -146,6 +156,14 @@ class _Evaluator:
         self.needs_step = not arguments.accepts_arguments(fn, 1)
         self.step_is_keyword = self.needs_step and not arguments.accepts_arguments(fn, 2)
         self.identity = (_comparable(fn), model_name)
+        # The function that names the metrics. For `average`, that is the one that it was given.
+        origin = spec_of(fn).origin
+        is_built = isinstance(origin, FactoryCall)
+        self.naming_fn = _comparable(origin.bound_arguments.get("fn") if is_built else fn)
+
+    def open(self, scope: Scope) -> Iterator[Hook]:
+        scope.shared(_Evaluations).add(self)
+        yield self.hook
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         # Wait for a rank that is still in a slow hook, before the model uses the training group.

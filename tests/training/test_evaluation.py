@@ -74,6 +74,12 @@ def test_two_evaluations_that_record_one_name_are_refused_at_any_step():
         run(hook, 3)
 
 
+def test_one_function_over_other_data_is_refused_before_the_first_step():
+    validate, test = (fh.evaluate(fh.average(max, [number])) for number in (1, 2))
+    with pytest.raises(ValueError, match="prefix="):
+        run(fh.chain(validate, fh.at_end(test)), 3, step=lambda state, batch: 1 / 0)
+
+
 def test_an_evaluation_that_is_written_twice_or_has_other_names_is_allowed():
     def loss(model, batch):
         return batch
