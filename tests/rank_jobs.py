@@ -234,6 +234,8 @@ def decisions_see_one_value_also_when_only_rank_0_computed_it():
     assert (state.step, state.best, state.metrics["shift/jump"]) == (4, {"val/loss": (1, 2)}, 3)
     assert state.optimizer.param_groups[0]["lr"] == pytest.approx(0.0005)
     assert run(fh.track_best("loss", mode="min"), 1, [RANK], echo).best == {"loss": (0.5, 1)}
+    by_mean = fh.every(2)(fh.track_best("loss", mode="min"))
+    assert run(by_mean, 2, [6, 2 * RANK], echo).best == {"loss": (3.5, 2)}
 
 
 @scenario

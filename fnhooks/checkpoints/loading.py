@@ -175,7 +175,7 @@ def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any
         state_dict = {
             key.removeprefix("module."): value for key, value in state_dict.items() if "." in key
         }
-    non_finite = [(owner, key) for owner, key in saved.get("non_finite", ()) if owner == name]
+    non_finite = [("", key) for owner, key in saved.get("non_finite", ()) if owner == name]
     return {"model": state_dict, "model_names": None, "non_finite": non_finite}
 
 
@@ -267,12 +267,12 @@ class Match(NamedTuple):
     stored: Any  # The file's `state_dict`, without the skipped keys.
     skipped: frozenset[str] = frozenset()
 
-    def not_finite(self, listed: set[str]) -> list[str]:
+    def not_finite(self, listed: set[_Key]) -> list[str]:
         """The keys of parameters with NaN or `+inf`, and those that the checkpoint has `listed`.
 
         A buffer may hold any value on purpose, and a parameter may be a mask of `-inf`.
         """
-        keys = [key for key in listed if key in self.stored]
+        keys = [key for name, key in listed if name == self.name and key in self.stored]
         if isinstance(self.model, nn.Module):
             for key, _ in naming.named_parameters(self.model):
                 value = self.stored.get(key)
@@ -324,7 +324,9 @@ class Selection:
             reason = f"{error}{self._remedy(matches)}"
             raise ValueError(f"{path} is sound but does not fit the model: {reason}") from None
         _check_loads_something(matches, path)
-        listed = {key.removeprefix(self.prefix) for _, key in saved.get("non_finite", ())}
+        listed = {
+            (name, key.removeprefix(self.prefix)) for name, key in saved.get("non_finite", ())
+        }
         if wrecked := [(match.name, key) for match in matches for key in match.not_finite(listed)]:
             raise ValueError(
                 f"the weights in {path} are not finite, in {_summary(wrecked)}. Load an earlier "

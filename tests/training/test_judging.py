@@ -56,7 +56,7 @@ def wreck_at_2(state, batch):
 def test_weights_that_are_not_finite_are_never_best():
     state = run(fh.track_best("acc", mode="max"), 3, step=wreck_at_2, state=counter_state())
     assert state.best["acc"] == (0, 1)
-    with contextlib.suppress(FloatingPointError):
+    with pytest.raises(FloatingPointError):
         run(fh.save_best("a", "acc", mode="max"), 3, step=wreck_at_2, state=counter_state())
     assert load("a/best-acc.pt")["model"]["weight"] == 1
 
