@@ -33,6 +33,7 @@ from typing import (
 )
 
 import attrs
+import torch
 
 from fnhooks.combinators import chain
 from fnhooks.data import loaders
@@ -510,6 +511,8 @@ class Run(Generic[ModelT, OptimizerT]):
         self._needs_data = False
         if self.limits == Limits():  # With no limit, it makes one pass.
             self.limits = Limits(epochs=self._first_epoch + 1)
+        if self._state.epoch + 1 < self.limits.epochs < math.inf:
+            loaders.check_data(f"with max_epochs={self.limits.epochs}, data", data, again=True)
 
         feed = Feed(
             data,
@@ -564,6 +567,7 @@ class Run(Generic[ModelT, OptimizerT]):
                 self.clock.end_fetch()
                 self.phase = Phase.TRAINING
                 self._pending_batch = batch
+                torch.clear_autocast_cache()  # An outer autocast keeps what hooks have cast.
                 yield batch
         except Exception as error:
             add_note(error, "the data", self._state.step + 1)
@@ -621,6 +625,7 @@ class Run(Generic[ModelT, OptimizerT]):
         return "run.step belongs inside `with running(...) as run`, and cannot follow an error"
 
     def _finish_step(self, result: Any) -> None:
+        torch.clear_autocast_cache()  # An outer autocast keeps the weights from before the update.
         metrics = self._metrics_of_step(result)
         self._emitted.latest = metrics
         self.phase = Phase.HOOKS  # It stays so if a hook raises, since the step is then half done.

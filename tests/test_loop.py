@@ -84,13 +84,18 @@ def test_every_epoch_fires_at_the_last_batch(data, accumulate, expected):
     assert fired(fh.every_epoch(), 8, data=data, accumulate=accumulate) == expected
 
 
-def test_a_length_that_is_too_large_is_reported():
+def test_a_length_that_is_too_large_still_ends_the_epoch():
     class Boastful(NoLength):
         def __len__(self):
             return 5
 
-    with pytest.warns(UserWarning, match="ended before its len"):
-        fired(fh.every_epoch(), 4, data=Boastful(range(3)))
+    assert fired(fh.every_epoch(), 4, data=Boastful(range(3))) == [3]
+
+
+def test_several_epochs_of_a_one_shot_iterator_are_refused_at_the_start():
+    with pytest.raises(TypeError, match="max_epochs=2, data must be iterable more than once"):
+        batches_of(iter(range(3)), max_epochs=2)
+    assert batches_of(iter(range(3)), max_epochs=1)[0] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("sized", [True, False])

@@ -53,17 +53,6 @@ def test_a_loose_load_says_what_it_left_out():
     assert load(nn.Sequential(nn.Linear(1, 1), nn.PReLU())).missing_keys == ["1.weight"]
 
 
-def test_a_trained_part_in_eval_mode_but_not_a_frozen_one():
-    def train(base):
-        model = nn.Sequential(base, nn.Linear(1, 1))
-        fh.fit(fh.State(model, torch.optim.SGD(model.parameters())), shuffled(), fh.backprop(mse))
-
-    one_warning(r"eval mode.*model\.train\(\)", lambda: train(network().eval()))
-    train(network().eval().requires_grad_(False))
-    (norms_frozen := network())[1].eval()
-    train(norms_frozen)
-
-
 def test_a_score_for_each_class_reaches_the_log():
     scores = {"iou": torch.tensor([0.5, 1]), "table": torch.eye(2)[:1]}
     run(fh.chain(fh.evaluate(lambda model: scores), fh.log(fh.jsonl("log"))), 1, iter([0]))

@@ -19,7 +19,8 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -29,6 +30,7 @@ from fnhooks.data.attributes import Attributes
 from fnhooks.data.discovery import NO_STATE, DataParts
 from fnhooks.data.epochs import Epochs
 from fnhooks.data.positions import EpochStart, Position, Prefetch, RngStates, Sharding
+from fnhooks.engine.kinds import has_state_dict
 from fnhooks.state import State
 from fnhooks.wrappers import rng, workers
 
@@ -97,6 +99,18 @@ class Cursor:
         self.prefetched: list[Any] = []  # Fetched but not taken. The last item may be END.
         self.prefetch: Prefetch | None = None  # How things stood before those were fetched.
 
+        # The number of samples that the loader has collated into a batch. It is 0 if not known.
+        self.size = 0  # Of the batch taken last.
+        loader = workers.bare_loader(data)
+        is_batched = workers.is_loader(loader) and loader.batch_sampler is not None
+        self.full_size = (is_batched and loaders.batch_size(loader)) or 1
+        self._cuts_evenly = is_batched and loaders.cuts_evenly(data, loader)
+        # A loader that has a state would save the means of counting with it.
+        self._counts_samples = is_batched and not self._cuts_evenly and not has_state_dict(loader)
+        self._with_size: Callable[[Any], tuple[Any, int | None]] | None = None
+        self._fetched_sizes: deque[int] = deque(maxlen=1024)  # Of the latest fetches.
+        self._samples = 0  # In a pass, if it is cut evenly.
+
         # Where a replay would begin, and the passes since.
         self.epoch_start: EpochStart | None = None
         self.fetches_by_pass: list[int] = []
@@ -148,6 +162,11 @@ class Cursor:
             self.end_pass()
         else:
             self.batches_taken += 1
+            if self._cuts_evenly:
+                samples_before = (self.batches_taken - 1) * self.full_size - self.batch_offset
+                self.size = max(0, min(self.full_size, self._samples - samples_before))
+            elif len(self._fetched_sizes) > len(self.prefetched):
+                self.size = self._fetched_sizes[-1 - len(self.prefetched)]
         return batch
 
     def peek(self) -> bool:
@@ -170,9 +189,19 @@ class Cursor:
         else:
             batch = self._journal.fetch(functools.partial(next, self.iterator, END))
         self.fetches_by_pass[-1] += 1
+        if self._with_size:
+            batch = self._note_size(batch)
         if self.links and batch is not END:
             self._count_batch()
         return batch
+
+    def _note_size(self, item: Any) -> Any:
+        """The batch in what the data's iterator has given."""
+        size = None
+        if self._with_size and item is not END:
+            item, size = self._with_size(item)
+        self._fetched_sizes.append(size or 0)
+        return item
 
     def _count_batch(self) -> None:
         link = self.links[0]
@@ -275,12 +304,18 @@ class Cursor:
         with contextlib.ExitStack() as stack:
             if indices is not None:
                 stack.enter_context(workers.with_index_sampler(self.data_parts.loaders[0], indices))
+            if self._counts_samples:
+                from fnhooks.data import sizes
+
+                self._with_size = stack.enter_context(sizes.counting(self.data, indices))
             for link in filter(None, self.links):
                 stack.enter_context(
                     link.beginning_pass(self.epoch + self.epochs.offset(self.epoch))
                 )
             self.iterator = iter(self.data)
-            return next(self.iterator, END) if fetch else None
+            if self._cuts_evenly:
+                self._samples = len(workers.bare_loader(self.data).batch_sampler.sampler)
+            return self._note_size(next(self.iterator, END)) if fetch else None
 
     def _note_iterators(self, before: list[Any]) -> None:
         """After a pass has begun: does the data hold an iterator that it held before?"""

@@ -95,6 +95,7 @@ class Feed:
         self.is_one_shot = loaders.is_one_shot(data)
         self.is_live = loaders.is_live(data)
         self.at_epoch_boundary = False  # Whether the batch just taken may be its epoch's last.
+        self.sizes: list[int] = []  # Of the batches of the latest step; see `Cursor.size`.
         self._scope = scope
         self._recorder = scope.shared(BatchRecorder)
         self._pending_seek: Callable[[], None] | None = None
@@ -199,7 +200,11 @@ class Feed:
         cursor = self.cursor
         if self._records_fetches:
             self._before_last_batch = cursor.before_next_batch()
-        batch = cursor.take() if self._takes_single_batches else self._take_group()
+        if self._takes_single_batches:
+            batch = cursor.take()
+            self.sizes = [cursor.size]
+        else:
+            batch = self._take_group()
         if batch is END:
             return self._boundary_in_place_of_a_batch()
         pass_has_ended = cursor.batches_taken == 0  # A short last group has met the end.
@@ -224,11 +229,13 @@ class Feed:
             position_before = cursor.position(quick=True)
             rng_before = rng.capture()
         group = Group()
+        self.sizes = []
         while len(group) < self.accumulate and not self._stop:
             batch = self._unless_stopping(cursor.take)
             if batch is END:
                 break
             group.append(batch)
+            self.sizes.append(cursor.size)
 
         size, stop = self._agree_on_group(len(group))
         if self._workers_may_die and stop:
@@ -240,6 +247,7 @@ class Feed:
         if size < len(group):
             cursor.batches_taken -= len(group) - size
             del group[size:]
+            del self.sizes[size:]
             self._end_epoch_early()
         if not group:
             return END
@@ -300,14 +308,6 @@ class Feed:
         if self._stop:
             return EpochBoundary(state.epoch, self._stop)
         if cursor.epoch > state.epoch:
-            expected_length = min(self.length or 0, self._epoch_length or 0)
-            ended_early = cursor.last_epoch_length < expected_length
-            if ended_early and self._looks_ahead and state.step > self._scope.first_step:
-                warn(
-                    "the data ended before its len(), so every_epoch ran after the step's hooks. "
-                    "Make the data's __len__ return the number of batches that it yields, or "
-                    "remove that method"
-                )
             stop = _RAN_OUT if self.is_one_shot else None
             return EpochBoundary(cursor.epoch, stop, fires_hooks=not self.is_live)
         if state.step and (self.is_one_shot or isinstance(cursor.data, Iterator)):

@@ -155,6 +155,15 @@ def batch_size(loader: Any) -> int | None:
     return getattr(loader.batch_sampler, "batch_size", None)
 
 
+def cuts_evenly(data: Any, loader: Any) -> bool:
+    """Whether the data is this loader's batches, of which only the last can be short."""
+    is_stock = type(loader.batch_sampler).__module__.startswith(("torch.", "torchdata."))
+    has_indices = not isinstance(loader.dataset, IterableDataset)
+    is_in_order = getattr(loader, "in_order", True) and not getattr(data, "skip_batches", 0)
+    batches = length(loader.batch_sampler) if is_stock and has_indices and is_in_order else None
+    return batches is not None and batches == length(data)
+
+
 def count_batches(items: int, size: int, drop_last: bool = False) -> int:
     """How many batches of this size the items make."""
     full_batches, rest = divmod(items, size)

@@ -34,15 +34,21 @@ def with_sizes(data: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
 
 
 @contextlib.contextmanager
-def counting(data: Any) -> Iterator[Callable[[Any], tuple[Any, int | None]]]:
-    """Begin a pass in the block. The function turns each of its items into a batch and its size."""
+def counting(
+    data: Any, indices: BatchIndices | None = None
+) -> Iterator[Callable[[Any], tuple[Any, int | None]]]:
+    """Begin a pass in the block. The function turns each of its items into a batch and its size.
+
+    `indices` is the stand-in that the loader's batch sampler already has, if any.
+    """
     loader = workers.bare_loader(data)
     is_passed_on = type(data).__name__ == "DataLoaderShard" and not data.skip_batches  # Accelerate.
     is_loaded = workers.is_loader(loader) and (loader is data or is_passed_on)
     if not is_loaded or loader.batch_sampler is None:
         yield lambda batch: (batch, None)
     elif _keeps_order_of_indices(loader):
-        indices = BatchIndices(loader.batch_sampler)
+        if indices is None:
+            indices = BatchIndices(loader.batch_sampler)
         with workers.with_index_sampler(loader, indices):
             yield lambda batch: (batch, indices.sizes.popleft() if indices.sizes else None)
     elif type(data).__iter__ is DataLoader.__iter__ and not loader.persistent_workers:

@@ -1,7 +1,8 @@
 """Gradient accumulation: one step over several batches, each with its part of the gradient.
 
-By default the batches weigh alike, so each loss is divided by their number. With `batch_size`, each
-loss is multiplied by a factor that gives the gradient of one large batch over all ranks:
+Batches of one size weigh alike, so each loss is divided by their number. If the loader has collated
+different numbers of samples, each loss is multiplied by its share of this rank's samples. With
+`batch_size`, the ranks exchange their sizes, for the gradient of one large batch over all of them:
 
     rank 0 has batches of 2 and 6 samples, and rank 1 has batches of 1 and 3
     DDP averages the ranks' gradients, so each rank divides by their mean size, (8 + 4) / 2 = 6
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
+import torch
 
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import freeze
@@ -34,6 +36,7 @@ Backward: TypeAlias = Callable[[Any, int, float | None], dict[str, Any]]
 
 def accumulate_gradients(
     batches: Sequence[Any],
+    loader_sizes: list[int],
     models_to_sync_once: Iterable[Any],
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
@@ -44,9 +47,13 @@ def accumulate_gradients(
     The gradients of `models_to_sync_once` are reduced over the ranks only at the last batch.
     The step's size and the metrics' totals are noted in `weights`.
     """
-    sizes = _measure(batches, batch_size)
     if batch_size:
+        sizes = _measure(batches, batch_size)
         weights.step_size = sum(sizes.per_batch)
+    elif len(set(loader_sizes)) > 1:
+        sizes = _Sizes(loader_sizes, [size / sum(loader_sizes) for size in loader_sizes])
+    else:
+        sizes = _Sizes([None] * len(batches), [None] * len(batches))
     indices = _indices_to_run(sizes)
 
     returned: dict[str, _BatchValues] = defaultdict(_BatchValues)
@@ -78,21 +85,34 @@ def accumulate_gradients(
     return means
 
 
+def refuse_token_labels(batch: Any) -> None:
+    """Only the user knows what a loss over tokens divides by, and so what its batch weighs."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return
+    has_a_row_per_text = labels.ndim == 2 and labels.shape[1] > 1
+    if has_a_row_per_text or labels.shape == getattr(batch.get("input_ids"), "shape", None):
+        raise ValueError(
+            "accumulate needs batch_size when a batch has labels for each token, to weigh it by "
+            "what its loss divides by. Add to backprop:\n"
+            '    batch_size=lambda batch: (batch["labels"] != -100).sum()\n'
+            'For a causal language model, which shifts them, count batch["labels"][..., 1:]'
+        )
+
+
 class _Sizes(NamedTuple):
-    """The sizes of a step's batches. Without `batch_size`, each size and each factor is None."""
+    """The sizes of a step's batches. If those weigh alike, each size and each factor is None."""
 
     per_batch: list[Any]
     loss_factors: list[Any]
-    rank_count: int  # How many ranks have exchanged their sizes.
+    rank_count: int = 1  # How many ranks have exchanged their sizes.
 
     @property
     def spans_ranks(self) -> bool:
         return self.rank_count > 1
 
 
-def _measure(batches: Sequence[Any], batch_size: Callable[[Any], Any] | None) -> _Sizes:
-    if not batch_size:
-        return _Sizes([None] * len(batches), [None] * len(batches), rank_count=1)
+def _measure(batches: Sequence[Any], batch_size: Callable[[Any], Any]) -> _Sizes:
     sizes = [
         arguments.number("batch_size(batch)", batch_size(batch), minimum=0) for batch in batches
     ]

@@ -19,7 +19,7 @@ from fnhooks.data.feed import Group
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import leaves
 from fnhooks.engine.messages import warn
-from fnhooks.engine.scope import Scope, managed, warn_once
+from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, count_key, count_start_key
 
@@ -76,9 +76,7 @@ class _Counter:
         if state.batch is None:
             raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
         if name in step_metrics:
-            warn_once(
-                self.key, f"count replaces the step's own metric {name!r}; rename one of them"
-            )
+            raise ValueError(f"count and the step both record {name!r}; rename one of them")
         batches = state.batch if isinstance(state.batch, Group) else [state.batch]
         local_count = 0
         for batch in batches:

@@ -19,10 +19,10 @@ import attrs
 import torch
 from torch import nn
 
-from fnhooks.data.feed import Group
+from fnhooks.data.feed import Group, feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
-from fnhooks.engine.messages import describe, warn
+from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import (
     Scope,
     call_within,
@@ -34,7 +34,7 @@ from fnhooks.engine.scope import (
 from fnhooks.engine.spec import HookSpec, factory
 from fnhooks.state import State
 from fnhooks.training import metrics
-from fnhooks.training.accumulation import accumulate_gradients
+from fnhooks.training.accumulation import accumulate_gradients, refuse_token_labels
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import Steps, collecting, step_values
 from fnhooks.training.metrics import MetricWeights, StepValues
@@ -44,7 +44,15 @@ from fnhooks.wrappers.tensors import all_finite
 # The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
 SCALER_EXTRA = "backprop:scaler"
 # So many skipped steps in a row are not due to a bad batch, but to weights that have diverged.
-_MAX_SKIPPED_IN_A_ROW = 10
+_SKIPS_UNTIL_DIVERGED = 10
+# After so many, `roll_back` has had its chance too.
+_SKIPS_UNTIL_ERROR = 100
+# A scaler halves its scale at each update that it skips. No warm-up takes it this low.
+_LOWEST_SCALE = 2.0**-40
+_STEPS_BETWEEN_SCALE_CHECKS = 50  # Reading the scale waits for the device.
+
+# An autocast around the step is meant for the forward pass alone. This covers every device type.
+_without_autocast = torch._C._DisableAutocast
 
 
 @factory
@@ -65,6 +73,7 @@ def backprop(
     """Make the usual training step: zero the gradients, forward, backward, clip, update.
 
     By default every optimizer of the state is stepped. Hooks can read the gradients afterwards.
+    A model with dropout or running statistics is refused if it is wholly in eval mode.
 
     Args:
         loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a mapping that holds it
@@ -77,6 +86,7 @@ def backprop(
         scaler: A `GradScaler`. It is saved in checkpoints. Unless the optimizer is fused, it waits
             for the device once a step. If several steps have a scaler each and are not always
             called in the same order, put the scalers in `state.extras`, which saves them by name.
+            If overflows take its scale below 2**-40, the step raises `FloatingPointError`.
         after_backward: `after_backward(state)` is called once a step on the unscaled gradients,
             before `skip_nonfinite` checks them and before clipping. It may change them in place.
         before_update: `before_update(state)` is called between clipping and the update. What either
@@ -84,11 +94,12 @@ def backprop(
         device: The device to move each batch to first, without waiting for the copy.
         batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
             then has the gradient and the loss of one large batch, over all ranks, and log rows
-            weigh their steps likewise. By default, the batches of a step weigh alike.
+            weigh their steps likewise. By default, a batch weighs as many samples as its
+            `DataLoader` has collated, within each rank; batches of other data weigh alike.
         skip_nonfinite: Make no update when the loss or a gradient is not finite on any rank, and
             leave the model, its buffers and the optimizer as they were. It records `skipped` (0 or
             1), and keeps the bad values out of the metrics and rows. It waits for the device once a
-            step.
+            step. The 100th skipped step in a row raises `FloatingPointError`.
         sync_each_batch: Under `accumulate`, reduce the gradients after every batch. FSDP2 then
             keeps them sharded, which saves memory and costs more traffic.
 
@@ -141,10 +152,9 @@ def _run_callback(name: str, callback: Callable[[State], object], state: State) 
     if isinstance(result, tuple) and result:  # It may be written as a hook is: `state, False`.
         result = result[0]
     if isinstance(result, State) and result is not state:
-        warn_once(
-            (name, "returned a state"),
-            f"{name} returned a new state, which is dropped, since only hooks can change the "
-            "state. To record a value, call emit(name, value)",
+        raise TypeError(
+            f"{name} returned a new state, but only hooks can change the state. "
+            "To record a value, call emit(name, value)"
         )
 
 
@@ -161,8 +171,10 @@ class _Backprop:
     batch_size: Callable[[Any], Any] | None
     skip_nonfinite: bool
     sync_each_batch: bool
-    warned_of_eval_mode: bool = False
-    skipped_in_a_row: int = 0  # It serves only for a warning, so a resume need not restore it.
+    # These serve only for errors, so a resume need not restore them.
+    checked_modes: list[bool] | None = None  # Each model's `training`, at the last check.
+    skipped_in_a_row: int = 0
+    scaled_steps: int = 0
 
     def step(self, state: State, batch: Any) -> dict[str, Any]:
         scope = scope_of(state)  # The user's loop may have several runs open.
@@ -184,8 +196,25 @@ class _Backprop:
         saved_buffers = _save_buffers(state) if self.skip_nonfinite else []
 
         values = self._compute_gradients(state, batch)
+        try:
+            self._update(state, optimizers, values, saved_buffers)
+        except BaseException:
+            if self.scaler is not None:  # It would take the next gradients for unscaled ones.
+                self.scaler.update(self.scaler.get_scale())
+            raise
+        torch.clear_autocast_cache()  # An outer autocast would go on with the old weights.
+        return values
 
+    def _update(
+        self,
+        state: State,
+        optimizers: Collection[Any],
+        values: dict[str, Any],
+        saved_buffers: list[_SavedBuffer],
+    ) -> None:
+        """All that follows the backward pass. It adds its own metrics to `values`."""
         if self.scaler is not None:
+            self._check_scale(self.scaler)
             # The gradients overflow whenever the scaler tries a scale that is too large.
             _step_values().add_backprop_result(values, MetricWeights(finite_only={"grad_norm"}))
             # A scaler refuses an optimizer without gradients, as when its layers are all frozen.
@@ -200,7 +229,7 @@ class _Backprop:
             values["skipped"] = 0 if is_finite else 1
             if not is_finite:
                 self._skip(state, optimizers, values["loss"], saved_buffers)
-                return values
+                return
             self.skipped_in_a_row = 0
 
         if self.clip_norm is not None:
@@ -208,8 +237,8 @@ class _Backprop:
             values["grad_norm"] = parallel.clip_grad_norm(parameters, self.clip_norm)
         if self.before_update:
             _run_callback("before_update", self.before_update, state)
-        self._step_optimizers(optimizers)
-        return values
+        with _without_autocast():
+            self._step_optimizers(optimizers)
 
     def _optimizers(self, state: State) -> Collection[Any]:
         """The optimizers that this step updates."""
@@ -229,8 +258,12 @@ class _Backprop:
     def _prepare(self, state: State, batch: Any) -> None:
         scope = Scope.current()
         is_first_step = scope is not None and state.step == scope.first_step
-        if not self.warned_of_eval_mode:
-            self._warn_of_eval_mode(state, check_parts=is_first_step)
+        modes = [getattr(model, "training", True) for model in by_name(state.model).values()]
+        if is_first_step or modes != self.checked_modes:
+            _refuse_eval_mode(state, self._optimizers(state))
+            self.checked_modes = modes
+        if is_first_step and isinstance(batch, Group) and not self.batch_size:
+            refuse_token_labels(batch[0])
         if self.autocast is not None:
             shared(Steps).compute_dtypes.add(self.autocast)
         if scope is not None and self.scaler is not None:
@@ -241,21 +274,6 @@ class _Backprop:
         # DDP's buckets decide the order of a sum over ranks. With two ranks, that changes no bits.
         if has_just_resumed and ranks.world().size > 2:
             self._rebuild_ddp_buckets(state, _as_batches(batch))
-
-    def _warn_of_eval_mode(self, state: State, check_parts: bool) -> None:
-        models = by_name(state.model).values()
-        if models and all(map(_is_wholly_in_eval_mode, models)):
-            self.warned_of_eval_mode = True
-            warn("the whole model is in eval mode; call model.train()")
-            return
-        if not check_parts:
-            return
-        # Another optimizer's model may be in eval mode on purpose, as a generator is for a critic.
-        updated = set(_parameters(self._optimizers(state))) if self.optimizer_name else None
-        part = _part_trained_in_eval_mode(state, updated)
-        if part is not None:
-            self.warned_of_eval_mode = True
-            warn(f"{part} is being trained in eval mode, without dropout; call model.train()")
 
     def _rebuild_ddp_buckets(self, state: State, batches: list[Any]) -> None:
         """After a resume, bring the new DDP to the gradient buckets that the old one had.
@@ -277,11 +295,16 @@ class _Backprop:
 
     def _compute_gradients(self, state: State, batch: Any) -> dict[str, Any]:
         """Run the forward and backward passes of the step, and return its metrics."""
-        if not isinstance(batch, Group) and not self.batch_size:
+        batches = _as_batches(batch)
+        loader_sizes, full_size = _sizes_from_loader(len(batches))
+        is_ordinary = not isinstance(batch, Group) and loader_sizes[0] == full_size
+        if is_ordinary and not self.batch_size:
             return self._forward_backward(state, batch)
-        weights = MetricWeights()
+        # A full step has the weight 1, so that equal sizes change no bit of a row.
+        weights = MetricWeights(step_size=sum(loader_sizes) / full_size)
         values = accumulate_gradients(
-            _as_batches(batch),
+            batches,
+            loader_sizes,
             models_to_sync_once=() if self.sync_each_batch else by_name(state.model).values(),
             backward=functools.partial(self._forward_backward, state),
             batch_size=self.batch_size,
@@ -317,7 +340,8 @@ class _Backprop:
             loss = loss / batch_count
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
-        torch.autograd.backward(loss)
+        with _without_autocast():
+            torch.autograd.backward(loss)
         return values
 
     def _autocast_device_type(self, state: State) -> str:
@@ -325,6 +349,8 @@ class _Backprop:
         if self.device is not None:
             return torch.device(self.device).type
         for parameter in _parameters(by_name(state.optimizer).values()):
+            if hasattr(parameter, "device_mesh"):
+                return str(parameter.device_mesh.device_type)
             if not parameter.is_cpu:
                 return parameter.device.type
         return "cpu"
@@ -361,12 +387,17 @@ class _Backprop:
                 f"step {state.step + 1} was skipped, since its loss or a gradient is not finite. "
                 "Later skipped steps give no warning, and are recorded in the metric `skipped`",
             )
-        self._count_skip(state)
+        may_need_lower_scale = self.scaler is not None and self.scaler.get_scale() > 1
+        if not may_need_lower_scale:
+            self.skipped_in_a_row += 1
         if self.scaler is not None and optimizers:
             self.scaler.update()
         for optimizer in optimizers:
             optimizer.zero_grad()
         _restore_buffers(saved_buffers)
+        if self.skipped_in_a_row >= _SKIPS_UNTIL_ERROR:
+            self.skipped_in_a_row = 0
+            raise _not_training(f"skip_nonfinite has skipped {_SKIPS_UNTIL_ERROR} steps in a row")
 
         weights = _step_values().weights
         weights.skipped = True
@@ -374,19 +405,18 @@ class _Backprop:
         # for `on_spike` and `fail_on_nan` to see.
         weights.recorded_if_nonfinite = {"loss"} if _has_diverged(state) else ()
 
-    def _count_skip(self, state: State) -> None:
-        """Say so if the model has stopped training, which a finite loss would not show."""
-        self.skipped_in_a_row += 1
-        if self.skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW:
-            return
-        may_need_lower_scale = self.scaler is not None and self.scaler.get_scale() > 1
-        if not may_need_lower_scale:
-            warn_once(
-                ("skipped in a row", self.optimizer_name),
-                f"skip_nonfinite has skipped {self.skipped_in_a_row} steps in a row, up to step "
-                f"{state.step + 1}, so the model is not being trained. If the loss is finite, "
-                "torch.autograd.detect_anomaly() finds the operation whose gradient is NaN",
-            )
+    def _check_scale(self, scaler: torch.amp.GradScaler) -> None:
+        self.scaled_steps += 1
+        is_due = self.scaled_steps % _STEPS_BETWEEN_SCALE_CHECKS == 0
+        if is_due and scaler.get_scale() < _LOWEST_SCALE:
+            raise _not_training("the scaler has skipped so many updates that its scale is near 0")
+
+
+def _not_training(reason: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"{reason}, so the model is not being trained. "
+        "torch.autograd.detect_anomaly() finds the operation whose gradient is not finite"
+    )
 
 
 def _step_values() -> StepValues:
@@ -398,6 +428,14 @@ def _step_values() -> StepValues:
     if scope is not None and scope.training:
         return step_values(scope)
     return StepValues()
+
+
+def _sizes_from_loader(batch_count: int) -> tuple[list[int], int]:
+    """The number of samples in each of the step's batches, and in a full step."""
+    feed = feed_of(Scope.current())
+    if feed is None or len(feed.sizes) != batch_count or not all(feed.sizes):
+        return [1] * batch_count, batch_count
+    return feed.sizes, feed.cursor.full_size * feed.accumulate
 
 
 def _as_batches(batch: Any) -> list[Any]:
@@ -442,7 +480,7 @@ def _has_diverged(state: State) -> bool:
 
     # A skipped step records no NaN loss, so this counts from the last loss that was recorded.
     skipped_in_a_row = state.step + 1 - state.recorded_at.get("loss", 0)
-    return not finiteness.is_finite(state) or skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW
+    return not finiteness.is_finite(state) or skipped_in_a_row >= _SKIPS_UNTIL_DIVERGED
 
 
 class _SavedBuffer(NamedTuple):
@@ -470,38 +508,35 @@ def _restore_buffers(saved_buffers: list[_SavedBuffer]) -> None:
         setattr(saved.module, saved.name, saved.buffer)  # The module may have replaced it.
 
 
-# Noticing a model that is trained although `model.eval()` has switched its dropout off.
+# Refusing a model that is left in eval mode, as `from_pretrained` leaves it.
 
 
-def _is_wholly_in_eval_mode(model: Any) -> bool:
-    if getattr(model, "training", True):
-        return False
-    return not any(module.training for module in model.modules())
-
-
-def _part_trained_in_eval_mode(state: State, updated: set[torch.Tensor] | None) -> str | None:
-    """The name of a part that is trained with its dropout off, as a wrapped pretrained model is.
-
-    Single layers and frozen backbones do not count, since users put them in eval mode on purpose.
-    If `updated` is given, only those parameters count as trained.
-    """
+def _refuse_eval_mode(state: State, optimizers: Iterable[Any]) -> None:
+    """A model that these optimizers do not train, such as a teacher, may be in any mode."""
+    trained = {parameter for parameter in _parameters(optimizers) if parameter.requires_grad}
     for model in modules_by_name(state.model).values():
-        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
-        if updated is not None:
-            trained &= updated
-        for name, part in model.named_modules():
-            is_single_layer = next(part.children(), None) is None
-            if part.training or is_single_layer:
-                continue
-            trained_in_part = trained.intersection(part.parameters())
-            if not trained_in_part:
-                continue
-            holds_all_trained = trained_in_part == trained
-            if holds_all_trained or any(map(_is_disabled_dropout, part.modules())):
-                return name or type(model).__name__
-    return None
+        modules = list(_without_wrappers(model).modules())
+        if any(module.training for module in modules) or trained.isdisjoint(model.parameters()):
+            continue
+        if any(map(_depends_on_mode, modules)):
+            raise ValueError(
+                f"the whole {type(modules[0]).__name__} is in eval mode, which turns off its "
+                "dropout and running statistics; call model.train(). To train without them on "
+                "purpose, call model.train() and then eval() on those layers"
+            )
 
 
-def _is_disabled_dropout(module: nn.Module) -> bool:
-    is_dropout = "Dropout" in type(module).__name__
-    return is_dropout and bool(getattr(module, "p", 0)) and not module.training
+def _without_wrappers(model: nn.Module) -> nn.Module:
+    """A wrapper, such as DDP, is made in training mode, whatever the mode of its one child."""
+    children = list(model.children())
+    is_wrapper = len(children) == 1 and any(True for _ in children[0].children())
+    return _without_wrappers(children[0]) if is_wrapper else model
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    # Attention and recurrent layers keep their dropout as a number.
+    rates = [value for name, value in vars(module).items() if "dropout" in name]
+    if "Dropout" in type(module).__name__:
+        rates.append(getattr(module, "p", 0.0))
+    has_dropout = any(isinstance(rate, float) and rate > 0 for rate in rates)
+    return has_dropout or bool(getattr(module, "track_running_stats", False))

@@ -118,15 +118,14 @@ def clip_grad_norm(parameters: list[Any], max_norm: float) -> Any:
     """Like `clip_grad_norm_`, but the parameters may be on different device meshes, or on none."""
     with_grad = [parameter for parameter in parameters if parameter.grad is not None]
     by_mesh = groupby(lambda parameter: getattr(parameter, "device_mesh", None), with_grad)
-    if len(by_mesh) <= 1:
-        return tensors.gather_full(nn.utils.clip_grad_norm_(parameters, max_norm))
     norms = []
     for group in by_mesh.values():
         norm = nn.utils.get_total_norm([parameter.grad for parameter in group])
         norms.append(tensors.gather_full(norm))
-    total_norm = nn.utils.get_total_norm(norms)
-    for group in by_mesh.values():
-        nn.utils.clip_grads_with_norm_(group, max_norm, total_norm)
+    total_norm = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
+    if max_norm < float("inf"):  # An infinite limit over an infinite norm would multiply by NaN.
+        for group in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(group, max_norm, total_norm)
     return total_norm
 
 

@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import assert_same, mse, new_state, noting, pause_at, shuffled
+from support import assert_same, mse, new_state, noting, pause_at, seed, shuffled
 
 import fnhooks as fh
 
@@ -60,12 +60,56 @@ def test_the_scaler_is_checkpointed_with_no_further_line():
     assert scale(resume="a") == scale() == 64
 
 
-def test_eval_mode_warns_once():
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.Sequential])
+def test_a_whole_model_in_eval_mode_is_refused_unless_that_is_on_purpose(wrap):
+    def train(*layers, on_purpose=False):
+        model = wrap(torch.nn.Sequential(torch.nn.Linear(3, 1), *layers).eval())
+        if on_purpose:
+            model.train()
+            layers[0].eval()
+        state = fh.State(model, torch.optim.SGD(model.parameters()))
+        return fh.fit(state, shuffled(), fh.backprop(mse)).step
+
+    for layer in (torch.nn.Dropout(), torch.nn.BatchNorm1d(1)):
+        with pytest.raises(ValueError, match=r"eval mode.*on purpose"):
+            train(layer)
+        assert train(layer, on_purpose=True) == 5
+    assert train(torch.nn.Dropout(0.0)) == 5
+
+
+def test_a_scaler_that_was_interrupted_unscales_the_next_gradients():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def train(state, step):
+        seed()
+        return fh.fit(state, [(torch.eye(3), torch.ones(3, 1))], step).model[0].weight
+
+    step = fh.backprop(mse, clip_norm=1e9, scaler=torch.amp.GradScaler("cpu"))
     state = new_state()
-    state.model.eval()
-    with pytest.warns(UserWarning, match="eval mode") as warned:
-        fh.fit(state, shuffled(), fh.backprop(mse))
-    assert len(warned) == 1 and not state.model.training
+    with state.optimizer.register_step_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        train(state, step)
+    assert_same(train(state, step), train(new_state(), fh.backprop(mse)))
+
+
+def own_step(state, batch):
+    state.optimizer.zero_grad()
+    mse(state.model, batch).backward()
+    state.optimizer.step()
+
+
+@pytest.mark.parametrize("step", [fh.backprop(mse), own_step])
+def test_an_outer_autocast_trains_as_the_steps_own_does(step):
+    expected = fh.fit(new_state(), shuffled(), fh.backprop(mse, autocast=torch.bfloat16))
+    with torch.autocast("cpu", torch.bfloat16):
+        state = fh.fit(new_state(), shuffled(), step)
+    assert_same(state.model, expected.model)
+
+
+def test_an_infinite_clip_norm_leaves_gradients_whose_norm_overflows():
+    step = fh.backprop(lambda model, _: model[0].weight.sum() * 1e30, clip_norm=float("inf"))
+    state = fh.fit(new_state(), [0], step)
+    assert (state.model[0].weight.grad == 1e30).all()
 
 
 def test_mistakes_are_named():

@@ -78,25 +78,27 @@ def test_after_backward_sees_unscaled_and_unclipped_gradients_once_a_step(option
 
 
 @pytest.mark.parametrize("name", ["after_backward", "before_update"])
-def test_a_new_state_from_inside_the_step_is_told_and_emit_works(name):
+def test_a_new_state_from_inside_the_step_is_refused_and_emit_works(name):
     def train(callback):
         return fh.fit(new_state(), shuffled(), fh.backprop(mse, **{name: callback}))
 
-    with pytest.warns(UserWarning, match=f"{name} returned a new state.*emit") as warned:
+    with pytest.raises(TypeError, match=f"{name} returned a new state.*emit"):
         train(lambda state: state.record({"x": 1}))
-    assert len(warned) == 1
     train(lambda state: state)
     assert train(lambda state: fh.emit("x", 1)).metrics["x"] == 1
 
 
-@pytest.mark.parametrize(
-    ("batches", "scaled", "told"),
-    [([0] * 12, False, 1), ([0, 0, 1] * 6, False, 0), ([0] * 12, True, 0), ([0] * 20, True, 1)],
-)
-def test_a_finite_loss_whose_steps_are_all_skipped_is_told(batches, scaled, told, recwarn):
+@pytest.mark.filterwarnings("ignore:.*was skipped")
+@pytest.mark.parametrize(("scaled", "skip"), [(False, True), (True, False), (True, True)])
+def test_a_long_series_of_skipped_updates_raises_and_a_short_one_does_not(scaled, skip):
     def loss_fn(model, batch):
         return (model[0].bias.sum() * 0 + batch).sqrt()
 
-    scaler = torch.amp.GradScaler("cpu") if scaled else None
-    fh.fit(new_state(), batches, fh.backprop(loss_fn, skip_nonfinite=True, scaler=scaler))
-    assert sum("steps in a row" in str(warning.message) for warning in recwarn) == told
+    def train(batches):
+        scaler = torch.amp.GradScaler("cpu") if scaled else None
+        step = fh.backprop(loss_fn, skip_nonfinite=skip, scaler=scaler)
+        return fh.fit(new_state(), batches, step)
+
+    assert train([0] * 30 + [1] * 80).step == 110
+    with pytest.raises(FloatingPointError, match="not being trained"):
+        train([0] * 150)
