@@ -14,7 +14,8 @@ def test_a_layer_can_emit_and_accumulation_averages_it():
         return model(batch[0]).mean()
 
     state = fh.fit(new_state(), shuffled(6), fh.backprop(loss_fn), accumulate=2)
-    assert state.metrics["size"] == 3 and not state.metrics["size"].requires_grad
+    assert state.metrics["size"].item() == pytest.approx((4 * 4 + 2 * 2) / 6)
+    assert not state.metrics["size"].requires_grad
 
 
 def test_it_does_nothing_outside_a_step_or_an_evaluation():
