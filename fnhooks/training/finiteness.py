@@ -150,7 +150,7 @@ def _buffers(state: State) -> dict[TensorName, Any]:
 
 
 def _moments(state: State) -> dict[TensorName, Any]:
-    moments = {}
+    moments: dict[TensorName, Any] = {}
     for name, optimizer in by_name(state.optimizer).items():
         by_parameter = getattr(optimizer, "state", {})
         for index, parameter in enumerate(optim.parameters(optimizer)):
