@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fnhooks.data.batch_indices import BatchIndices
 from fnhooks.wrappers import workers
+
+_END = object()
 
 
 def with_sizes(data: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
@@ -27,10 +28,10 @@ def with_sizes(data: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
     """
     with counting(data) as with_size:
         batches = iter(data)
-        first = list(itertools.islice(batches, 1))  # A wrapper begins its loader's pass only now.
-    while first:
-        yield with_size(first.pop())
-    yield from map(with_size, batches)
+        item = next(batches, _END)  # A wrapper begins its loader's pass only now.
+    while item is not _END:
+        yield with_size(item)
+        item = next(batches, _END)
 
 
 @contextlib.contextmanager

@@ -221,9 +221,7 @@ class _Inference:
             listed = [list(indices) for indices in data.batch_sampler]
             padding_from = len(listed)
         else:
-            is_loader = workers.is_loader(workers.bare_loader(data))
-            sized = with_sizes(data) if is_loader else ((content, None) for content in data)
-            yield from (_Batch(content, size) for content, size in sized)
+            yield from (_Batch(content, size) for content, size in with_sizes(data))
             return
         stand_in = list(concat(listed)) if data.batch_sampler is None else listed
         with workers.with_index_sampler(data, stand_in):

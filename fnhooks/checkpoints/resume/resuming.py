@@ -94,10 +94,6 @@ class Resumption:
         if saved and history.loaded_file:
             self._load_checkpoint(history.loaded_file, saved)
         run.notes[notes.LIMITS] = self.limits
-        if run.state.step == 0:
-            self.scope.on_step(
-                lambda state, _: finiteness.note_finite_buffers(run.notes, state), once=True
-            )
 
     def _writes_checkpoints(self) -> bool:
         return bool(self.scope.shared(RunFolders).saved_to())
