@@ -288,6 +288,11 @@ class RunFolders:
         if step is not None:
             self.get(path.parent).info_by_step[step] = _UNUSABLE
 
+    def wait_for_saves(self) -> None:
+        """Wait until each checkpoint that is being written in the background is whole."""
+        for record in self._by_resolved_path.values():
+            record.wait_for_save()
+
     def saved_to(self) -> list[Location]:
         """The folders that the run writes checkpoints to."""
         records = self._by_resolved_path.values()
