@@ -44,7 +44,7 @@ from fnhooks.engine.clock import Clock
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import add_note, describe, logger, noting
 from fnhooks.engine.scope import Callbacks, Claims, Effect, Scope, call_within, note_if_training
-from fnhooks.engine.tree import STEP, Event, Gate, Pass, Place, open_scopes
+from fnhooks.engine.tree import STEP, Event, Gate, Node, Pass, Place, open_scopes
 from fnhooks.state import (
     LOOP_WAS_LEFT,
     Hook,
@@ -453,6 +453,8 @@ class Run(Generic[ModelT, OptimizerT]):
         hook_pass = self.run_hooks(Event.FRESH_START if is_fresh else Event.RESUMED_START)
         for callback in self.callbacks.after_at_start:
             callback()
+        if self._resumption and (stop := self._resumption.postponed.catch_up()):
+            hook_pass.request_stop(stop)
         self._stop_or_go_on(self.origin.earlier_end or hook_pass.stop, hook_pass)
         if self.stopped and not is_fresh and not self._state.paused and ranks.is_main():
             remedy = (
@@ -691,18 +693,28 @@ class Run(Generic[ModelT, OptimizerT]):
     def run_hooks(self, event: Event) -> Pass:
         """Make one pass over the tree, and have all ranks agree on whether to stop."""
         hook_pass = Pass(self._state, self._state.step, event, self.clock.elapsed)
+        if self.saves and (event is STEP or event is Event.LATE_EPOCH_END):
+            hook_pass.on_failed_evaluation = self.resumption.postponed.begin
+        self.make_pass(hook_pass, [self.tree])
+        if hook_pass.failure:
+            self.resumption.postponed.save_and_raise(hook_pass, hook_pass.failure)
+        return hook_pass
+
+    def make_pass(self, hook_pass: Pass, nodes: Sequence[Node]) -> Pass:
         self.hook_pass = hook_pass
         try:
-            self.tree.run(hook_pass, awake=event is STEP)
+            for node in nodes:
+                node.run(hook_pass, awake=hook_pass.event is STEP)
+        except Exception:
+            if hook_pass.failure:  # A hook on all ranks has missed a result of rank 0's.
+                raise hook_pass.failure.error from None
+            raise
         finally:
             self._state = hook_pass.state
             self.hook_pass = None
         # At the end, the run has stopped already.
-        if hook_pass.needs_agreement and self.world.size > 1 and event is not Event.END:
-            stops = ranks.gather(hook_pass.stop, "whether to stop")
-            hook_pass.stop = None
-            for stop in filter(None, stops):
-                hook_pass.request_stop(stop)
+        if hook_pass.needs_agreement and self.world.size > 1 and hook_pass.event is not Event.END:
+            hook_pass.agree()
         return hook_pass
 
     def _stop_or_go_on(
@@ -727,14 +739,14 @@ class Run(Generic[ModelT, OptimizerT]):
             )
             self.apply(self.callbacks.on_stop)
         if self.callbacks.deferred or self.callbacks.deferred_last:
-            self._run_deferred(hook_pass)
+            self.run_deferred(hook_pass)
         self.phase = Phase.STOPPED if stop else Phase.TRAINING
 
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
             self._state = effect(self._state) or self._state
 
-    def _run_deferred(self, hook_pass: Pass | None) -> None:
+    def run_deferred(self, hook_pass: Pass | None) -> None:
         """Run what hooks have deferred, such as saves and log rows. Those may defer more."""
         timing = self._state.timing
         began = self.clock.elapsed(timing)
@@ -806,7 +818,7 @@ class Run(Generic[ModelT, OptimizerT]):
             self.bookmark = self.feed.bookmark(self.bookmark, self._state)
         self._state = replace(self._state, {"_bookmark": self.bookmark})
         if not self._state.paused:
-            self._run_deferred(self.run_hooks(Event.END))
+            self.run_deferred(self.run_hooks(Event.END))
             self._state = self._state.evolve(timing=self.clock.add_hook_time(self._state.timing))
 
 

@@ -53,6 +53,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
 from fnhooks import online
+from fnhooks.checkpoints.resume import postponing
 from fnhooks.engine import ranks
 from fnhooks.testing import check_resume
 from fnhooks.wrappers import distributed
@@ -1057,6 +1058,35 @@ def in_a_bucket(url):
     assert_same(weights := whole(resumed.model), whole(train(state(0)).model))
     if RANK == 0:
         torch.save(weights, "whole.pt")
+
+
+@scenario
+def an_evaluation_that_fails_on_any_rank_keeps_the_checkpoint():
+    def hook(folder, failing, place):
+        def loss(model, batch):
+            assert RANK not in failing, "a bug in the evaluation"
+            return mse(model, batch)
+
+        evaluation = place(fh.evaluate(fh.average(loss, [samples()[:4]])))
+        return fh.every(4)(evaluation, fh.ema(0.5), fh.checkpoint(folder))
+
+    cases = [({0, 1}, fh.chain), ({1}, fh.chain), ({0}, fh.chain), ({0}, fh.main_process)]
+    for folder, (failing, place) in zip("abcd", cases, strict=True):
+        with pytest.raises(AssertionError if RANK in failing else RuntimeError, match="evaluation"):
+            train(ddp_state(), hook(folder, failing, place))
+        assert saved_steps(folder) == [4]
+        resumed = train(ddp_state(), hook(folder, (), place), resume=folder)
+        assert_same_run(resumed, train(ddp_state(), hook(f"{folder}2", (), place)))
+
+
+def failure_ahead_of_a_collective():
+    def validate(model):
+        if RANK == 1:
+            raise ZeroDivisionError("only on rank 1")
+        dist.all_reduce(torch.ones(1))
+
+    postponing._PATIENCE_SECONDS = 1
+    train(ddp_state(), fh.checkpoint("a"), fh.evaluate(validate))
 
 
 def error():

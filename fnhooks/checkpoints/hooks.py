@@ -23,7 +23,7 @@ from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import logger
 from fnhooks.engine.scope import Scope, managed, shared, will_save
-from fnhooks.engine.spec import factory
+from fnhooks.engine.spec import factory, with_role
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
 from fnhooks.training import finiteness, metrics
@@ -93,7 +93,8 @@ def checkpoint(
             saver.register()
             yield saver.hook
 
-    return managed(open, key=f"checkpoint:{stores.identity(path)}", together=True)
+    hook = managed(open, key=f"checkpoint:{stores.identity(path)}", together=True)
+    return with_role("saves", hook)
 
 
 @factory

@@ -217,7 +217,8 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         history = self.scope.shared(History)
         if history.loaded_file:
             if history.loaded_file.parent.resolve() == self.folder.folder.resolve():
-                self.loaded_step = state.step
+                is_complete = notes.POSTPONED not in self.scope.notes
+                self.loaded_step = state.step if is_complete else None
             elif not history.is_branch:
                 self._catch_up(history.loaded_file, state)
         elif self.folder.margin is not None and self._note()["due"] is None:

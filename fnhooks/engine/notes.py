@@ -16,6 +16,8 @@ SAVES = "saves"
 SAVED_IN = "saved_in"
 # For each key that may have a number, such as "log:console#2", a description of its hook.
 KEY_OWNERS = "key_owners"
+# The hooks of this step that a failed evaluation has kept from running, and any stop before it.
+POSTPONED = "postponed"
 # For a branch: the step of the checkpoint that it began from, and the id of that run.
 BRANCH_STEP = "branched_at"
 PARENT_RUN = "parent"

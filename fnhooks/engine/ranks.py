@@ -24,8 +24,15 @@ def _broadcast_to_nobody(value: Any, topic: str) -> Any:
     return value
 
 
+class OutOfStep(RuntimeError):
+    """The ranks have met at different exchanges. All of them raise it."""
+
+
 class Link(Protocol):
     """What decides how long the ranks wait for each other; see `wrappers/links.py`."""
+
+    def waiting_at_most(self, seconds: float) -> AbstractContextManager[None]:
+        """Within the block, give up on a rank after so long, whatever it is doing."""
 
     def watching(self, training_step: Callable[[], int | None]) -> AbstractContextManager[None]:
         """Within the block, tell the others which step a run is at, or None for slow work."""

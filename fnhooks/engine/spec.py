@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import attrs
 
@@ -21,6 +21,7 @@ from fnhooks.engine.kinds import are_equal
 from fnhooks.engine.messages import describe
 from fnhooks.state import Hook, State
 
+Role: TypeAlias = Literal["evaluates", "saves"] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
 # While a user's wrapper runs: the hook that it wraps, and what calling that hook does.
@@ -97,6 +98,8 @@ class HookSpec:
         stops: False if it never stops a run.
         key_content: Hooks with an equal `key_content` may have one `key`, since they keep the same
             thing there. For `track_best`, that is the metric and the mode.
+        role: What sets a few built-in hooks apart. After one that "evaluates" has raised, only one
+            that "saves" is still run at that step.
         needs_count: The name of a `count` without which it cannot work.
     """
 
@@ -108,6 +111,7 @@ class HookSpec:
     together: bool = False
     stops: bool = True
     key_content: object = None
+    role: Role = None
     needs_count: str | None = None
 
     @property
@@ -151,6 +155,10 @@ def spec_of(hook: Any) -> HookSpec:
     if isinstance(hook, HookSpec):
         return hook
     return HookSpec(origin=hook, call=hook)
+
+
+def with_role(role: Role, hook: Any) -> HookSpec:
+    return attrs.evolve(spec_of(hook), role=role)
 
 
 def identity(hook: Any) -> object:

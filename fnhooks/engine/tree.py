@@ -78,6 +78,17 @@ class Place(NamedTuple):
         return self.main_only and not ranks.is_main()
 
 
+class Failure(NamedTuple):
+    """An evaluation's error, which rises once the step's checkpoint is written."""
+
+    error: Exception
+    postponed: list[Leaf]  # The evaluation, and the hooks that were due after it.
+    is_known_to_all: bool = True  # Under `main_process`, the other ranks learn of it later.
+
+    def postpones(self, leaf: Leaf) -> bool:
+        return leaf.spec.role != "saves" and (self.is_known_to_all or leaf.place.main_only)
+
+
 @attrs.define
 class Pass:
     """One pass over the tree. It carries the state from hook to hook."""
@@ -93,11 +104,24 @@ class Pass:
     ran: list[Leaf] = attrs.Factory(list)
     # Each gate with a timer whose hooks have run, and the elapsed time at which they finished.
     timed: list[tuple[Gate, float]] = attrs.Factory(list)
+    # Set if the run can still save its step after an evaluation has raised; see `postponing.py`.
+    on_failed_evaluation: Callable[[Pass, Leaf, Exception], None] | None = None
+    failure: Failure | None = None
 
     def request_stop(self, stop: Stop) -> None:
         """The first request stands, except that an end replaces a pause."""
         if self.stop is None or (self.stop.paused and not stop.paused):
             self.stop = stop
+
+    def agree(self) -> None:
+        """Have all ranks stop if one of them would, and fail if rank 0's evaluation has."""
+        answers = ranks.gather((self.stop, self.failure is not None), "whether to stop")
+        self.stop = None
+        for stop, has_failed in answers:
+            if stop:
+                self.request_stop(stop)
+            if has_failed and not self.failure:
+                self.failure = Failure(RuntimeError("the evaluation has failed on rank 0"), [])
 
     def result(self) -> tuple[State, bool]:
         """The outcome of the pass as that of one hook."""
@@ -134,6 +158,9 @@ class Leaf:
     def run(self, hook_pass: Pass, awake: bool) -> None:
         if not awake or (hook_pass.event is not STEP and self.has_run_at_this_step(hook_pass)):
             return
+        if hook_pass.failure and hook_pass.failure.postpones(self):
+            hook_pass.failure.postponed.append(self)
+            return
         before = hook_pass.state
         self.last_step = hook_pass.step
         hook_pass.ran.append(self)
@@ -147,6 +174,15 @@ class Leaf:
             state, stop = checked_result(result, before, self.name)
         except BaseException as error:
             add_note(error, self.name, hook_pass.step)
+            # A wrapper gets the error, since it may handle that itself.
+            is_bare_evaluation = self.spec.role == "evaluates" and not self.place.is_wrapped
+            if (
+                is_bare_evaluation
+                and hook_pass.on_failed_evaluation
+                and isinstance(error, Exception)
+            ):
+                hook_pass.on_failed_evaluation(hook_pass, self, error)
+                return
             raise
         if stop:
             reason = state.stop_reason or f"{self.name} asked to stop"
@@ -247,6 +283,8 @@ class Gate:
                 next_check = trigger.next_check(hook_pass.step)
                 self.due = math.inf if next_check is None else next_check
         except BaseException as error:
+            if hook_pass.failure:  # It has asked for a result of the evaluation that has failed.
+                return False, awake
             add_note(error, repr(trigger), hook_pass.step)
             raise
         return holds, awake

@@ -82,7 +82,9 @@ def evaluate(
     if seed is not None:
         seed = arguments.integer("seed", seed, minimum=0)
     evaluator = _Evaluator(fn, prefix, model, seed)
-    return HookSpec(evaluator.hook, call=evaluator.hook, open=evaluator.open, together=True)
+    return HookSpec(
+        evaluator.hook, call=evaluator.hook, open=evaluator.open, together=True, role="evaluates"
+    )
 
 
 class _Evaluations:

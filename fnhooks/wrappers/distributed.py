@@ -155,7 +155,7 @@ def _exchange_packets(
     for packet in packets:
         their_checksum, length = _HEADER.unpack_from(packet)
         if their_checksum != topic_checksum:
-            raise RuntimeError(
+            raise ranks.OutOfStep(
                 f"the ranks are out of step: rank {ranks.world().rank} waits to agree on {topic!r} "
                 "and another rank on something else. Give every rank the same hook, and use "
                 "main_process(hook), not `if rank == 0`, for work on one rank"

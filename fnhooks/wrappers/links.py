@@ -55,6 +55,7 @@ class Link:
         # For each open run, a function that gives the step it is training, or None if it is not.
         self.runs: list[Callable[[], int | None]] = []
         self.long_waits = 0  # How many `long_wait` blocks are open.
+        self.patience: datetime.timedelta | None = None  # Within `waiting_at_most`.
         self.is_exchanging = False
         self.last_sent_slow_notice = False
         self.is_slow: dict[int, bool] = {}  # What each rank has last said of itself.
@@ -100,7 +101,7 @@ class Link:
         while True:
             # A rank that we have not heard from yet may still be loading.
             may_take_long = self.long_waits or self.is_slow.get(source, True)
-            timeout = LONG_WAIT if may_take_long else self.timeout
+            timeout = self.patience or (LONG_WAIT if may_take_long else self.timeout)
             received = self.read(_PREFIX_BYTES + length, source, _PACKET_TAG, timeout)
             prefix = Prefix(*map(bool, received[:_PREFIX_BYTES]))
             self.is_slow[source] = prefix.is_slow
@@ -134,6 +135,14 @@ class Link:
             yield
         finally:
             self.long_waits -= 1
+
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        self.patience = datetime.timedelta(seconds=seconds)
+        try:
+            yield
+        finally:
+            self.patience = None
 
     def announce_slow_work(self) -> None:
         if not self.last_sent_slow_notice:

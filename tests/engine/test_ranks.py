@@ -160,3 +160,8 @@ def test_a_shell_opens_on_one_rank_while_the_other_waits():
         job.sendline(line)
     out = job.read()
     assert "rank 0: 2 by hand" in out and "rank 1: 2 by hand" in out and "(Pdb)" not in out
+
+
+def test_a_failed_evaluation_does_not_wait_for_a_rank_that_is_in_a_collective():
+    _, errors = finish(launch("failure_ahead_of_a_collective"), code=1, timeout=100)
+    assert "ZeroDivisionError: only on rank 1" in errors

@@ -19,6 +19,7 @@ from fnhooks.checkpoints.resume import restoring, snapshots, trace, undeclared
 from fnhooks.checkpoints.resume.edits import Edits
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.model_state import ModelState
+from fnhooks.checkpoints.resume.postponing import Postponed
 from fnhooks.checkpoints.storage import optimizers, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
@@ -46,6 +47,7 @@ class Resumption:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.scope = run.scope
+        self.postponed = Postponed(run)
         self.sources = [stores.location("resume", entry) for entry in run.origin.sources]
         self.reopen = run.origin.reopen
         self.retune = run.origin.retune
