@@ -1,6 +1,7 @@
 """What the library's messages are made with: warnings, notes on exceptions, and names of values.
 
-Messages end up in logs, so the password and the query of a URL are hidden in them.
+Messages end up in logs and terminals, so each passes through `scrubbed`, which hides secrets, and
+`printable`. A config is stored and published, so it passes through `masked`.
 """
 
 from __future__ import annotations
@@ -11,14 +12,47 @@ import inspect
 import logging
 import re
 import reprlib
+import sys
+import traceback
 import warnings
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
 import attrs
 
+from fnhooks.engine.formatting import clipped
+
 logger = logging.getLogger("fnhooks")
 
+MASK = "***"
+_MIN_SECRET_LENGTH = 6  # A shorter one is not looked for in other text, where it would match words.
+_MAX_DESCRIPTION_LENGTH = 240
+
+known_secrets: set[str] = set()  # What has been masked in this process.
+
+# These two are searched for in a name in snake case.
+_SECRET_NAME = re.compile(
+    r"pass_?(word|wd|phrase)|(secret|credential)s?(_|$)|authorization|(^|_)(auth|pass|pwd)$"
+    r"|token(_\d+|_value|_str)?$|(^|_)(access|api|auth|bearer|github|hf|hub|refresh)_tokens?(_|$)"
+    r"|(access|account|api|app|auth|client|encryption|license|master|private|secret|signing|ssh"
+    r"|subscription|anthropic|aws|comet|hf|openai|wandb)_?keys?(_|\d|$)"
+)
+_HARMLESS_NAME = re.compile(
+    r"(^|_)(audio|blank|bos|boi|class|cls|delimiter|end|eoi|eod|eos|eot|image|initializer|mask|pad"
+    r"|padding|per|placeholder|prefix|sep|special|start|stop|suffix|unk|unknown|video"
+    r"|first|last|next)_token$"
+    r"|(^|_)(backward|band|first|forward|high|low|multi|one|second|single|two)_pass$"
+    r"|_(dir|env|file|name|path|type|var)$"
+)
+_SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")  # A tokenizer's, such as <think> or [CLS].
+# A name that a value follows: `--token T`, `'--token', 'T'`, `token=T` or `'token': 'T'`.
+_NAME_BEFORE_VALUE = re.compile(
+    r"(?<![\w-])(?:(--[\w-]+)(?:['\"], | +(?!--))|([\w-]+)(?:=|['\"]: ?(?=['\"]))"
+    r"|((?i:authorization|[\w-]+-(?:key|token))): (?:(?:Bearer|Basic|[Tt]oken) )?)"
+)
+_VALUE = re.compile(r"\\?(['\"])(?P<quoted>(?:\\.|.)*?)\\?\1|[^\s'\"]*[^\s'\",)]")
+_URL_IN_TEXT = re.compile(r"\b[a-z][a-z0-9+.-]{1,20}://?\S*[^\s'\",)\]]")
 _URL = re.compile(
     r"[\w+.:-]{2,}://?"  # The scheme. `Path` may have dropped one slash.
     r"(?:(?P<credentials>[^/?]*|[^/?]*:.*)@)?"  # A password may hold any character.
@@ -29,12 +63,35 @@ _URL = re.compile(
 _URL_WITH_CONTAINER = re.compile(r"(abfss?|az|oci|wasbs?)://[\w-]+@[^@]*$")
 
 _short_repr = reprlib.Repr()
-_short_repr.maxstring = 120
-_short_repr.maxother = 120
+# A secret that is cut in two would not be recognized, so text is only clipped once it is scrubbed.
+_short_repr.maxstring = sys.maxsize
+_short_repr.maxother = sys.maxsize
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    warnings.warn(f"fnhooks: {message}", category, stacklevel=2)
+    warnings.warn(f"fnhooks: {_shown(message)}", category, stacklevel=2)
+
+
+def _shown(message: str) -> str:
+    return "\n".join(map(printable, scrubbed(message).split("\n")))
+
+
+def _scrub_log_record(record: logging.LogRecord) -> bool:
+    record.msg = _shown(record.getMessage())
+    record.args = ()
+    return True
+
+
+logger.addFilter(_scrub_log_record)
+
+
+def scrub_error(error: BaseException) -> None:
+    """Scrub the text of an error that the library has raised. A user's own error is left alone."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_ours = frames and frames[-1].f_globals.get("__name__", "").startswith("fnhooks.")
+    if is_ours:
+        with contextlib.suppress(AttributeError):  # It may be frozen.
+            error.args = tuple(_shown(arg) if type(arg) is str else arg for arg in error.args)
 
 
 def add_note(error: BaseException, name: object, step: int) -> None:
@@ -42,8 +99,9 @@ def add_note(error: BaseException, name: object, step: int) -> None:
     notes = getattr(error, "__notes__", ())
     if any(note.startswith("fnhooks: raised") for note in notes):
         return
+    scrub_error(error)
     with contextlib.suppress(AttributeError):  # A frozen exception cannot take a note.
-        error.add_note(f"fnhooks: raised in {name} at step {step}")
+        error.add_note(_shown(f"fnhooks: raised in {name} at step {step}"))
 
 
 def describe(value: Any) -> str:
@@ -55,20 +113,90 @@ def describe(value: Any) -> str:
     if isinstance(value, functools.partial):
         return describe(value.func)
     if _is_ours(value):
-        return repr(value)
+        return scrubbed(repr(value))
     if isinstance(value, str | PurePath):
         without_secrets = redacted(str(value))
         if without_secrets != str(value):
-            return repr(without_secrets)
+            return scrubbed(repr(without_secrets))
     text = _short_repr.repr(value)
     if " at 0x" in text or "\n" in text:
         return f"<{type(value).__name__}>"
-    return text
+    return clipped(_shown(text), _MAX_DESCRIPTION_LENGTH)
 
 
 def _is_ours(value: Any) -> bool:
     """Whether it is a hook, a trigger or another value of ours, whose repr is short."""
     return type(value).__module__.startswith("fnhooks.") and attrs.has(type(value))
+
+
+def printable(text: str) -> str:
+    """A control character could steer the terminal, so it is shown as its escape."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def names_a_secret(name: str) -> bool:
+    """Whether a key or an option is one for a token, a password, a secret or an API key.
+
+    >>> [names_a_secret(name) for name in ("hfToken", "--api-key", "eos_token", "sort_key")]
+    [True, True, False, False]
+    """
+    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name).lower()
+    return bool(_SECRET_NAME.search(snake_case)) and not _HARMLESS_NAME.search(snake_case)
+
+
+def scrubbed(text: str, secrets: Iterable[str] = known_secrets) -> str:
+    """Hide the `secrets`, the passwords and queries of URLs, and what follows a secret's name.
+
+    >>> scrubbed("upload --token abc --to s3://me:pw@bucket --max-tokens 5")
+    'upload --token *** --to s3://***@bucket --max-tokens 5'
+    """
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _MIN_SECRET_LENGTH:
+            text = text.replace(secret, MASK).replace(repr(secret)[1:-1], MASK)
+    text = _URL_IN_TEXT.sub(lambda url: redacted(url[0]), text)
+    for name in reversed(list(_NAME_BEFORE_VALUE.finditer(text))):
+        value = names_a_secret(name[1] or name[2] or name[3]) and _VALUE.match(text, name.end())
+        if value and value[0] not in ("None", "True", "False"):
+            start, end = value.span("quoted" if value[1] else 0)
+            text = text[:start] + MASK + text[end:]
+    return text
+
+
+def masked(value: Any, secrets: Iterable[str] = ()) -> Any:
+    """A JSON value without the text under its secret keys, there or anywhere else in it.
+
+    That text and the `secrets` are hidden in all later messages too.
+
+    >>> masked({"hub": {"token": "abcdefgh"}, "header": "Bearer abcdefgh", "max_tokens": 5})
+    {'hub': {'token': '***'}, 'header': 'Bearer ***', 'max_tokens': 5}
+    """
+    found = set(secrets)
+
+    def visit(item: Any, key: str) -> Any:  # `key` is the secret key above the item, if any.
+        if isinstance(item, dict):
+            return {
+                scrubbed(name, ()): visit(child, name if names_a_secret(name) else key)
+                for name, child in item.items()
+            }
+        if isinstance(item, list):
+            previous = ["", *item]
+            options = [word if _is_secret_option(word) else key for word in previous]
+            return list(map(visit, item, options))
+        is_text = isinstance(item, str) and item and not _SPECIAL_TOKEN.fullmatch(item)
+        is_pin = type(item) is int and "passw" in key.lower()
+        if key and (is_text or is_pin):
+            found.add(str(item))
+            return MASK
+        return scrubbed(item, found) if isinstance(item, str) else item
+
+    visit(value, "")  # This finds the secrets, of which a copy may come before its key.
+    known_secrets.update(found)
+    return visit(value, "")
+
+
+def _is_secret_option(word: Any) -> bool:
+    is_option = isinstance(word, str) and re.fullmatch(r"--[\w-]+", word)
+    return bool(is_option) and names_a_secret(word)
 
 
 def redacted(text: str, url: str | None = None) -> str:

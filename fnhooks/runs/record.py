@@ -36,7 +36,7 @@ from fnhooks.combinators import chain, declare
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.kinds import is_scalar
-from fnhooks.engine.messages import describe, logger, warn
+from fnhooks.engine.messages import describe, logger, masked, scrubbed, warn
 from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.runs import configs
@@ -59,9 +59,9 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
     Args:
         folder: A path or a URL, usually that of the checkpoints.
         config: A mapping, a `Namespace`, or an instance of a dataclass or an attrs class. What JSON
-            cannot hold becomes text. It also goes into checkpoints and best files, as `config`. A
-            resume warns of the keys that differ, unless it starts a branch, and this config is
-            recorded once a step is taken.
+            cannot hold becomes text, and secrets are masked. It also goes into checkpoints and best
+            files, as `config`. A resume tells of the keys that differ, unless it starts a branch,
+            and this config is recorded once a step is taken.
 
     Examples:
         >>> import json, pathlib
@@ -74,9 +74,10 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
     configs.check(config)
 
     def open(scope: Scope) -> Iterator[Hook]:
+        json_config = configs.to_json_value(config)  # Each rank learns which secrets to hide.
         with contextlib.ExitStack() as stack:
             if scope.is_main:
-                recorder = _Recorder(scope, path / RECORD_NAME, configs.to_json_value(config))
+                recorder = _Recorder(scope, path / RECORD_NAME, json_config)
                 with recorder.warn_instead_of(OSError):
                     stack.enter_context(scope.shared(RunFolders).locked(path))
                 # The outcome is written when this hook closes, before a signal takes its course.
@@ -121,7 +122,9 @@ class _Recorder:
     def start(self, state: State) -> None:
         """Compare the config with the one before the resume, and write the record."""
         self._first_step = state.step
-        old_config = self._scope.notes.get(notes.CONFIG)
+        old_config = self._masked(self._scope.notes.get(notes.CONFIG))
+        if old_config is not None:
+            self._scope.notes[notes.CONFIG] = old_config
         if self._config is not None:
             self._compare_configs(old_config, self._config)
             is_fresh = state.step == 0 and not self._scope.resumed_from
@@ -135,6 +138,10 @@ class _Recorder:
                 self._scope.notes[notes.CONFIG] = recorded
         self.write(state.evolve(stop_reason=None))
 
+    def _masked(self, stored_config: Any) -> Any:
+        """A stored config may hold secrets, and may hold others than the script has now."""
+        return masked(configs.masked_like(stored_config, self._config))
+
     def _after_first_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
         self._adopt_config()
         self.write(state)
@@ -147,7 +154,7 @@ class _Recorder:
     def _config_of_results(self) -> Any:
         if self._config_made_results:
             return self._config
-        return self._scope.notes.get(notes.CONFIG, self._config)
+        return self._masked(self._scope.notes.get(notes.CONFIG, self._config))
 
     def _config_of_later_steps(self) -> dict[str, Any] | None:
         """The record's config, which is newer than the checkpoint's if an attempt never saved."""
@@ -158,7 +165,7 @@ class _Recorder:
         return None
 
     def config_changes(self, run_notes: dict[str, Any]) -> list[str]:
-        saved = run_notes.get(notes.CONFIG)
+        saved = self._masked(run_notes.get(notes.CONFIG))
         if saved is None or self._config is None:
             return []
         return _described(configs.differences([saved, self._config]))
@@ -210,11 +217,25 @@ class _Recorder:
         if record is None or not self._is_of_this_run(record):
             folders.set_aside(self._path)
             return {}
+        self._mask_record(record)
         if self._begins_again_with_other_config(record):
             kept = folders.rename_to_numbered(self._path)
             logger.info("fnhooks: the config is another, so the old record is now %s", kept)
             return {}
         return record
+
+    def _mask_record(self, record: dict[str, Any]) -> None:
+        """Mask what only the script's config shows to be secret."""
+        record["config"] = self._masked(record["config"])
+        leaves = configs.flatten(self._config or {})
+        masks = {key: [value, value] for key, value in leaves}
+        for attempt in record["attempts"]:
+            if "config_changes" in attempt:
+                attempt["config_changes"] = configs.masked_like(attempt["config_changes"], masks)
+        for entry in (record, *record["attempts"]):
+            for key in ("error", "stop_reason"):
+                if isinstance(entry.get(key), str):
+                    entry[key] = scrubbed(entry[key])
 
     def _begins_again_with_other_config(self, record: dict[str, Any]) -> bool:
         """Whether the record is of attempts that left no checkpoint, and had another config."""
@@ -261,6 +282,8 @@ class _Recorder:
             raise
 
     def write(self, state: State) -> None:
+        if state.stop_reason:
+            state = state.evolve(stop_reason=scrubbed(state.stop_reason))
         with self.warn_instead_of(Exception):
             earlier = self._earlier_record()
             attempt = self._attempt_entry(state)
@@ -330,7 +353,7 @@ def _now() -> str:
 def _describe_error(error: BaseException) -> str:
     """The error's type, message and notes. A traceback would show lines of the user's script."""
     text = "".join(traceback.format_exception_only(error)).strip()
-    return configs.to_text(text[:_MAX_ERROR_LENGTH])
+    return scrubbed(text)[:_MAX_ERROR_LENGTH]
 
 
 def _versions() -> dict[str, str]:

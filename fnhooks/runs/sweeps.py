@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 
 from fnhooks.checkpoints.storage import folders, locks, stores
 from fnhooks.checkpoints.storage.stores import Location
+from fnhooks.engine import arguments
+from fnhooks.engine.messages import masked
 from fnhooks.runs import configs
 
 RECORD_NAME = "run.json"
@@ -27,12 +29,21 @@ _REQUIRED_KEYS = {"status": str, "step": int, "best": dict, "config": dict | Non
 # Every run that is found has these keys, if only with None.
 _FIELDS = ("run_id", "step", "max_steps", "expected_steps", "stop_reason", "seconds", "config")
 _MAY_BE_RUNNING = ("running", "unknown")
+_MAX_RECORD_DEPTH = arguments.MAX_DEPTH + 5  # An attempt holds parts of configs.
 
 
 def read_record(path: Location) -> Run | None:
-    """Read a `run.json`. Gives None if it is another tool's, and `ValueError` if it is damaged."""
-    with path.open("rb") as file:
-        record = json.loads(file.read().decode("utf-8-sig"))
+    """Read a `run.json`, with secrets masked. None is another tool's, and damage a `ValueError`."""
+    if not path.is_file():
+        raise ValueError("it is no plain file")
+    try:
+        with path.open("rb") as file:
+            record = json.loads(file.read().decode("utf-8-sig"))
+        is_too_deep = _depth(record) > _MAX_RECORD_DEPTH
+    except RecursionError:
+        is_too_deep = True
+    if is_too_deep:
+        raise ValueError(f"it is nested more than {arguments.MAX_DEPTH} levels deep")
     is_ours = isinstance(record, dict) and ("attempts" in record or "best" in record)
     if not is_ours:
         return None
@@ -42,7 +53,13 @@ def read_record(path: Location) -> Run | None:
     entries = [*record["attempts"], *record["best"].values()]
     if not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("its 'attempts' and 'best' must hold objects")
-    return dict(record)
+    return dict(masked(record))
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def find_runs(root: Location, errors: list[Exception]) -> dict[Parts, Run]:
@@ -56,6 +73,9 @@ def find_runs(root: Location, errors: list[Exception]) -> dict[Parts, Run]:
             run = _run_in(folder)
         except (OSError, ValueError) as error:
             errors.append(error)
+            continue
+        except (LookupError, TypeError, AttributeError, RecursionError) as error:
+            errors.append(ValueError(f"the checkpoint in {folder} is damaged: {error!r}"))
             continue
         if run is None:
             continue
@@ -139,7 +159,7 @@ def _read_run(folder: Location, file_names: list[str]) -> Run | None:
     if RECORD_NAME in file_names:
         try:
             record = read_record(folder / RECORD_NAME)
-        except ValueError as error:
+        except (OSError, ValueError) as error:
             problem = f"its {RECORD_NAME} is no record of a run in UTF-8: {error}"
     steps = folders.checkpoints(folder)
     if record and (record["status"] == "running" or record["step"] >= max(steps, default=0)):
@@ -163,7 +183,8 @@ def _from_checkpoint(header: Mapping[str, Any], attempts: list[Any]) -> Run:
     numbers = {
         name: value for name, value in header["metrics"].items() if isinstance(value, int | float)
     }
-    return {key: header.get(key) for key in _FIELDS} | {
+    fields: Run = masked({key: header.get(key) for key in _FIELDS})
+    return fields | {
         "status": status,
         "seconds": header["timing"]["elapsed"],
         "best": configs.to_json_value(header["best"]),

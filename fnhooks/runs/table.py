@@ -21,7 +21,7 @@ from fnhooks import __version__
 from fnhooks.checkpoints.storage import stores
 from fnhooks.engine import arguments
 from fnhooks.engine.formatting import clipped, format_duration, format_number, format_table
-from fnhooks.engine.messages import redacted
+from fnhooks.engine.messages import printable, redacted, scrubbed
 from fnhooks.runs import configs, sweeps
 from fnhooks.runs.sweeps import RECORD_NAME, Run
 
@@ -150,7 +150,8 @@ def _runs_table(runs: list[Run]) -> Table:
             best = run["best"].get(name, {})
             row.append(format_number(best.get("value")))
         seconds = arguments.as_scalar(run["seconds"])
-        row.append(None if seconds is None else format_duration(seconds))
+        is_duration = seconds is not None and abs(seconds) <= sys.float_info.max
+        row.append(format_duration(seconds or 0) if is_duration else None)
         for values in config_columns.values():
             row.append(clipped(str(values[index]), _CONFIG_WIDTH))
         row.append(clipped(str(_why_run_stopped(run) or ""), _REASON_WIDTH))
@@ -209,16 +210,11 @@ def _error_or_stop_reason(run_or_attempt: dict[str, Any]) -> Any:
 
 
 def _print_error(error: Exception) -> None:
-    print(f"fnhooks: {_printable(str(error))}", file=sys.stderr)
+    print(f"fnhooks: {printable(scrubbed(str(error)))}", file=sys.stderr)
 
 
 def _print_table(table: Table) -> None:
     rows = []
     for row in table:
-        rows.append(["" if cell is None else _printable(str(cell)) for cell in row])
+        rows.append(["" if cell is None else printable(str(cell)) for cell in row])
     print(format_table(rows))
-
-
-def _printable(text: str) -> str:
-    """A control character could steer the terminal, so it is shown as its escape."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
