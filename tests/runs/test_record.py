@@ -59,7 +59,7 @@ def test_every_way_out_is_an_attempt():
     ]
     found = record()
     assert (found["status"], found["step"], found["max_steps"]) == ("ended", 20, 20)
-    assert found["best"] == {"loss": {"value": 19, "step": 20}}
+    assert found["best"] == {"loss": {"value": 17, "step": 20}}
     assert found["metrics"] == {"loss": 19, "val/loss": "nan"}
     assert found["attempts"][0]["versions"]["torch"] == torch.__version__
 
@@ -248,8 +248,8 @@ def test_the_table_shows_what_differs_changes_nothing_and_steers_no_terminal(cap
     rows, errors = table(capsys, "a", "nowhere", "memory://runs/b", code=1)
     assert [row[:4] + row[5:] for row in rows] == [
         ["run", "status", "step", "best loss", "opt.lr", "tag", "why"],
-        ["a", "ended", "20/20", "19", "0.1", r"\x1b[2J\n", "reached max_steps=20"],
-        ["memory://runs/b", "failed", "12/20", "9", "0.2", "(absent)", "ZeroDivisionError: crash"],
+        ["a", "ended", "20/20", "17", "0.1", r"\x1b[2J\n", "reached max_steps=20"],
+        ["memory://runs/b", "failed", "12/20", "7", "0.2", "(absent)", "ZeroDivisionError: crash"],
     ]
     assert re.fullmatch(r"fnhooks: there is no run in \S*nowhere: .*\n", errors)
     assert stamps == {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
