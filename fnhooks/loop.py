@@ -42,7 +42,7 @@ from fnhooks.data.positions import Bookmark, new_run_id
 from fnhooks.engine import arguments, opening, ranks
 from fnhooks.engine.clock import Clock
 from fnhooks.engine.kinds import is_scalar
-from fnhooks.engine.messages import add_note, describe, logger, noting
+from fnhooks.engine.messages import add_note, describe, logger, noting, scrub_error, scrubbed
 from fnhooks.engine.scope import Callbacks, Claims, Effect, Scope, call_within, note_if_training
 from fnhooks.engine.tree import STEP, Event, Gate, Node, Pass, Place, open_scopes
 from fnhooks.state import (
@@ -770,6 +770,8 @@ class Run(Generic[ModelT, OptimizerT]):
     def _close(self, original: BaseException | None) -> None:
         """Finish, and close all in reverse order. No failure skips the rest or hides the first."""
         error = self._attempt(self._finish) if original is None else original
+        if error is not None:
+            scrub_error(error)
         if not self.stopped:
             self.phase = Phase.FAILED
         if self._state._bookmark is None:  # If it is passed in again, it is still the same run.
@@ -784,7 +786,7 @@ class Run(Generic[ModelT, OptimizerT]):
                 error = failure
             elif failure is not None and failure is not error:
                 with contextlib.suppress(AttributeError):  # A frozen exception takes no note.
-                    error.add_note(f"fnhooks: closing failed too, with {failure!r}")
+                    error.add_note(scrubbed(f"fnhooks: closing failed too, with {failure!r}"))
 
         open_scopes.set(tuple(scope for scope in open_scopes.get() if scope is not self.scope))
         self._forget_hooks_and_data()

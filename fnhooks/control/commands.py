@@ -143,11 +143,15 @@ def _checked_words(command: str | Sequence[arguments.PathLike]) -> list[str]:
         words = [os.fspath(part) for part in parts]
         fields = [_field_names(word) for word in words]
     except TypeError:
-        raise TypeError(f"command must be a string or a list of strings, got {command!r}") from None
+        raise TypeError(
+            f"command must be a string or a list of strings, got {describe(command)}"
+        ) from None
     except ValueError as error:
-        raise ValueError(f"command must be well formed ({error}), got {command!r}") from None
+        raise ValueError(
+            f"command must be well formed ({error}), got {describe(command)}"
+        ) from None
     if not words or fields[0]:
-        raise ValueError(f"command must begin with a program's fixed name, got {command!r}")
+        raise ValueError(f"command must begin with a program's fixed name, got {describe(command)}")
     return words
 
 

@@ -32,7 +32,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import attrs
 
 from fnhooks.engine import arguments, ranks
-from fnhooks.engine.messages import add_note, describe, noting
+from fnhooks.engine.messages import add_note, describe, noting, scrubbed
 from fnhooks.engine.spec import bound_to, spec_of
 from fnhooks.state import Hook, State, Stop, Timing, replace, with_run_token
 
@@ -186,7 +186,7 @@ class Leaf:
             raise
         if stop:
             reason = state.stop_reason or f"{self.name} asked to stop"
-            hook_pass.request_stop(Stop(state.paused, reason))
+            hook_pass.request_stop(Stop(state.paused, scrubbed(reason)))
         if (state.stop_reason, state.paused) != (before.stop_reason, before.paused):
             # Only the pass keeps the request. Left in the state, a pause would turn a later hook's
             # `return state, True` into a pause too.

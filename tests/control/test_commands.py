@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -116,3 +117,13 @@ def test_the_manuals_job_is_queued_again_after_a_pause_and_not_after_its_end():
         Path("train.py").write_text(text)
         subprocess.run(["bash", "job.sh"], env=env, check=True, timeout=120)
     assert Path("calls").read_text().split() == ["show", "requeue", "show"]
+
+
+@pytest.mark.parametrize(
+    "command", ["false --token hunter2222", ["false", "--token", "hunter2222"]]
+)
+def test_a_failed_commands_token_is_in_no_error_and_no_record(command):
+    with pytest.raises(RuntimeError) as raised:
+        run(fh.chain(fh.at_end(fh.run_command(command)), fh.run_record("a")), 1)
+    assert "hunter2222" not in "".join(traceback.format_exception(raised.value))
+    assert "hunter2222" not in Path("a/run.json").read_text()

@@ -13,6 +13,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, NoReturn
 
 from fnhooks.engine import notes, ranks
+from fnhooks.engine.messages import scrubbed
 from fnhooks.engine.tree import STEP, Failure, Leaf, Pass
 from fnhooks.state import Stop
 
@@ -56,7 +57,7 @@ class Postponed:
                 run.apply(run.callbacks.on_stop)
             run.run_deferred(hook_pass)
         except Exception as error:
-            failure.error.add_note(f"fnhooks: saving failed too, with {error!r}")
+            failure.error.add_note(scrubbed(f"fnhooks: saving failed too, with {error!r}"))
         finally:
             del run.notes[notes.POSTPONED]
         raise failure.error

@@ -29,7 +29,7 @@ from fnhooks.data.positions import Position, new_run_id
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import logger, warn
+from fnhooks.engine.messages import logger, masked, warn
 from fnhooks.engine.tree import Event, Gate
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.stateful import OptionalExtra
@@ -198,7 +198,7 @@ class Resumption:
         run_notes = self.run.notes
         run_notes.update(saved["notes"])
         if "config" in saved:
-            run_notes[notes.CONFIG] = saved["config"]
+            run_notes[notes.CONFIG] = masked(saved["config"])
         if self.scope.shared(History).is_branch:
             run_notes[notes.BRANCH_STEP] = saved["step"]
             run_notes[notes.PARENT_RUN] = saved["run_id"]
