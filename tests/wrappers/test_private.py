@@ -81,6 +81,9 @@ USED = {
     "_serialization_tls": lambda: torch.serialization,
     "skip_data": lambda: torch.serialization._serialization_tls,
     "storage_data": lambda: dcp.FileSystemReader,
+    "_StorageInfo": lambda: dcp.filesystem,
+    "_MEM_FORMAT_ENCODING": lambda: dcp.metadata,
+    "_get_layout": lambda: torch.serialization,
     "_slice_file": lambda: dcp.FileSystemReader,
     "relative_path": lambda: dcp.filesystem._StorageInfo("a", 0, 0),
 }
