@@ -4,7 +4,7 @@
   file's content.
 - `files` and `encoding` define the format of one file. `shards` adds the folder beside it.
 - `folders` names and prunes a run's files, and `archives` checks one and reads its header.
-- `stores`, `urls` and `locks` move the bytes.
+- `stores` and `urls` move the bytes, and `locks` and `claims` keep a folder to one writer.
 
-The last five import no torch, so that the command line starts without it.
+The last six import no torch, so that the command line starts without it.
 """

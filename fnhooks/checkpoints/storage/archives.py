@@ -209,7 +209,7 @@ def read_header(path: Location) -> dict[str, Any] | None:
         return None
     try:
         saved = _HeaderUnpickler(io.BytesIO(pickled)).load()
-    except (pickle.UnpicklingError, ValueError, EOFError):
+    except (pickle.UnpicklingError, ValueError, EOFError, AttributeError, TypeError):
         return None
     is_ours = isinstance(saved, dict) and {"format", "kind", "run_id", "step"} <= saved.keys()
     if not is_ours:

@@ -57,12 +57,14 @@ class PendingWrite(NamedTuple):
     content: dict[str, Any]  # It is encoded already.
 
     def __call__(self) -> None:
-        stores.write_atomically(self.path, functools.partial(archives.save, self.content))
-        # The shards of the file that was replaced are not needed any more.
-        current_token = self.content.get("shards", {}).get("token")
-        for token, folder in folders.shard_folders(self.path).items():
-            if token != current_token:
-                stores.remove_tree(folder)
+        if self.content["kind"] == "checkpoint" and self.path.is_file():
+            header = archives.read_header(self.path)
+            if header and header["run_id"] != self.content["run_id"]:
+                folders.set_aside(self.path)
+        with folders.dropping_shards([self.path]):
+            stores.write_atomically(self.path, functools.partial(archives.save, self.content))
+        if listing := self.content.get("shards"):
+            folders.mark_finished(folders.shard_folder_path(self.path, listing["token"]))
 
 
 def prepare(

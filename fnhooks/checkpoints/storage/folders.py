@@ -33,6 +33,8 @@ AbandonedRanges: TypeAlias = Sequence[Sequence[int]]
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{9,})\.pt")
 _SHARD_FOLDER_NAME = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
+# A folder of shards gets this file once its checkpoint is whole, which may then be moved anywhere.
+_FINISHED_MARK = ".finished"
 
 
 # The files in a folder
@@ -82,17 +84,70 @@ def shard_folders(path: Location) -> dict[str, Location]:
     return folders
 
 
+def find_shards(path: Location, token: str) -> Location:
+    """The folder with this token beside the file, which may have been renamed since."""
+    own = shard_folder_path(path, token)
+    names = [name for name in stores.list_names(path.parent) if name.endswith(f".{token}.shards")]
+    return own if own.name in names or not names else path.with_name(min(names))
+
+
+def shards_of(path: Location) -> dict[str, Location]:
+    """The folder of shards that the file lists, by its token. A damaged file goes by its name."""
+    if not path.is_file():
+        return {}
+    header = archives.read_header(path)
+    if header is None:
+        return shard_folders(path)
+    token = header.get("shards", {}).get("token")
+    return {token: find_shards(path, token)} if token else {}
+
+
+def mark_finished(shard_folder: Location) -> None:
+    stores.write_atomically(shard_folder / _FINISHED_MARK, lambda file: file.write(b"0"))
+
+
+def _is_finished(shard_folder: Location) -> bool:
+    return (shard_folder / _FINISHED_MARK).exists()
+
+
+@contextlib.contextmanager
+def dropping_shards(paths: list[Location]) -> Iterator[None]:
+    """The block removes or replaces these files of one folder. Remove their shards after it."""
+    folder = paths[0].parent
+    paths_by_name = {path.name: path for path in paths}
+    shard_names: set[str] = set()
+    for name in stores.list_names(folder):
+        if path := paths_by_name.get(owner_of(name) or ""):
+            shard_names.update(shards.name for shards in shards_of(path).values())
+            if not _is_finished(folder / name):
+                shard_names.add(name)
+    yield
+    _remove_unless_listed(folder, shard_names)
+
+
+def _remove_unless_listed(folder: Location, shard_names: set[str]) -> None:
+    """Remove these folders of shards, except those that a file lists, such as a renamed one."""
+    if not shard_names:
+        return
+    names = set(stores.list_names(folder))
+    owners_of_others = set(map(owner_of, names - shard_names))
+    listed: set[str] = set()
+    for name in names:
+        has_other_shards = name in owners_of_others and _CHECKPOINT_NAME.fullmatch(name)
+        if not has_other_shards and not owner_of(name):
+            with contextlib.suppress(PermissionError):  # Then it is someone else's file.
+                listed.update(shards.name for shards in shards_of(folder / name).values())
+    for name in shard_names - listed:
+        stores.remove_tree(folder / name)
+
+
 def remove(paths: list[Location]) -> None:
     """Remove these files, which are all in one folder, and their shards."""
     if not paths:
         return
-    for path in paths:
-        path.unlink(missing_ok=True)
-    folder = paths[0].parent
-    removed_names = {path.name for path in paths}
-    for name in stores.list_names(folder):
-        if owner_of(name) in removed_names:
-            stores.remove_tree(folder / name)
+    with dropping_shards(paths):
+        for path in paths:
+            path.unlink(missing_ok=True)
 
 
 def set_aside(path: L, *, quietly: bool = False) -> L:
@@ -144,7 +199,7 @@ def newest_header_among(paths: dict[int, Location]) -> dict[str, Any] | None:
 class CheckpointInfo(NamedTuple):
     """The facts about one checkpoint that decide whether it is kept."""
 
-    run_id: str | None = None  # None if the file cannot be read.
+    run_id: str | None = None  # None for a damaged file, which is taken for this run's.
     finite: bool = False
     scheduled: bool = True  # False if it was written only because the run stopped there.
     milestone: bool = False  # A milestone is never removed.
@@ -160,7 +215,7 @@ class CheckpointInfo(NamedTuple):
         )
 
 
-_UNUSABLE = CheckpointInfo()
+_FOREIGN = CheckpointInfo(run_id="")  # Nothing shows that this file is a checkpoint of this run.
 
 
 def roll_back_candidates(
@@ -222,7 +277,7 @@ class CheckpointFolder:
     """What one run knows about one folder. All hooks that use the folder share this."""
 
     folder: Location
-    is_owned: bool = False  # Whether this run has taken the folder's lock.
+    protect: Callable[[Location], None] | None = None  # From `stores.locked`, once it is locked.
     is_saved_to: bool = False  # Whether a `checkpoint` hook of this run saves here.
     best_files: set[str] = attrs.Factory(set)  # The names of the best files that the run writes.
     keep: int | None = None
@@ -234,6 +289,7 @@ class CheckpointFolder:
     margin: int | None = None  # The largest of the `roll_back` hooks that go back to this folder.
     # After a resume from elsewhere, the last step whose checkpoint should be here and is not.
     last_lost_step: int | None = None
+    steps_at_start: set[int] = attrs.Factory(set)  # Of the checkpoints that the run has found.
     info_by_step: dict[int, CheckpointInfo] = attrs.Factory(dict)  # A cache.
 
     def entries(self, last: int) -> dict[int, CheckpointInfo]:
@@ -246,27 +302,33 @@ class CheckpointFolder:
             if step > last:
                 break
             if step not in self.info_by_step:
-                header = archives.read_header(path)
-                self.info_by_step[step] = (
-                    CheckpointInfo.from_header(header)
-                    if header and header["kind"] == "checkpoint"
-                    else _UNUSABLE
-                )
+                self.info_by_step[step] = self._read_info(step, path)
             entry = self.info_by_step[step]
             if step in self.milestones:
                 entry = entry._replace(milestone=True)
             entries[step] = entry
         return entries
 
+    def _read_info(self, step: int, path: Location) -> CheckpointInfo:
+        header = archives.read_header(path)
+        if header and header["kind"] == "checkpoint":
+            return CheckpointInfo.from_header(header)
+        # One that has appeared since the start may be another run's, and still being copied.
+        if step in self.steps_at_start and path.is_file() and archives.is_damaged(path):
+            return CheckpointInfo()
+        return _FOREIGN
+
     def prune(self, last: int, abandoned: AbandonedRanges | None) -> None:
-        """Remove the checkpoints up to the step `last` that `keep` has no room for.
+        """Remove this run's checkpoints up to the new one, `last`, that `keep` has no room for.
 
         `abandoned` is `self.abandoned` as it was when the save began, since a save may end in the
         background.
         """
         if not self.keep:
             return
-        unneeded = steps_to_remove(self.entries(last), self.keep, abandoned, self.margin or 0)
+        own_ids = (self.info_by_step[last].run_id, None)
+        own = {step: entry for step, entry in self.entries(last).items() if entry.run_id in own_ids}
+        unneeded = steps_to_remove(own, self.keep, abandoned, self.margin or 0)
         steps = set(unneeded) - self.spared
         remove([checkpoint_path(self.folder, step) for step in sorted(steps)])
         for step in steps:
@@ -286,7 +348,8 @@ class RunFolders:
         """Note that a checkpoint is damaged or not finite, which its header may not show."""
         step = step_in_name(path)
         if step is not None:
-            self.get(path.parent).info_by_step[step] = _UNUSABLE
+            header = archives.read_header(path) or {}
+            self.get(path.parent).info_by_step[step] = CheckpointInfo(header.get("run_id"))
 
     def wait_for_saves(self) -> None:
         """Wait until each checkpoint that is being written in the background is whole."""
@@ -302,21 +365,25 @@ class RunFolders:
     def locked(self, folder: Location) -> Iterator[CheckpointFolder]:
         """Make the folder, prove that it is writable, and keep other runs out during the block."""
         record = self.get(folder)
-        if record.is_owned or not ranks.is_main():
-            yield record
-            return
-        with stores.locked(folder):
-            record.is_owned = True
-            _remove_leftovers(folder)
+        with contextlib.ExitStack() as stack:
+            if ranks.is_main() and not record.protect:
+                record.protect = stack.enter_context(stores.locked(folder))
+                record.protect(record.folder)
+                _remove_leftovers(record.folder)
+                record.steps_at_start = set(checkpoints(folder))
+            if record.protect:
+                record.protect(folder)
             yield record
 
 
 def _remove_leftovers(folder: Location) -> None:
-    """Remove what a killed run has left: half-written files, and shards without their file."""
+    """Remove what a kill has left: half-written files, and shards that never got their file."""
     names = set(stores.list_names(folder))
+    unfinished = set()
     for name in names:
         owner = owner_of(name)
         if name.startswith(".") and name.endswith(TEMPORARY_SUFFIX):
             (folder / name).unlink(missing_ok=True)
-        elif owner is not None and owner not in names:
-            stores.remove_tree(folder / name)
+        elif owner and owner not in names and not _is_finished(folder / name):
+            unfinished.add(name)
+    _remove_unless_listed(folder, unfinished)

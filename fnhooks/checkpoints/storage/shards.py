@@ -11,6 +11,7 @@ a folder beside the checkpoint first:
     checkpoint-000000100.pt.3fa85f64.shards/
         .metadata, __0_0.distcp, __1_0.distcp    The sharded tensors.
         own-1.pt                                 Large values in which rank 1 differs from rank 0.
+        .finished                                It is added once the checkpoint is whole.
 
 The checkpoint stores a listing of that folder: `{"token": "3fa85f64", "files": {name: checksum}}`.
 Each save draws a new token, so that a file that is being replaced keeps its shards until the end.
@@ -236,7 +237,7 @@ def _checksums(local_folder: Path, is_shared: bool) -> dict[str, int]:
 
 def copy_folders(source: Location, target: Location) -> None:
     """Copy the shards of the file `source`, so that they belong to the file `target`."""
-    for token, folder in folders.shard_folders(source).items():
+    for token, folder in folders.shards_of(source).items():
         for name in stores.list_names(folder):
             stores.copy(folder / name, folders.shard_folder_path(target, token) / name)
 
@@ -245,8 +246,10 @@ def locate(path: Location, listing: Listing) -> ShardFolder:
     """Find the folder that the listing in the file at `path` describes."""
     folder = folders.shard_folder_path(path, listing["token"])
     if listing["files"] and not folder.exists():
-        # `path` may be a link to a file that was moved together with its shards.
-        folder = folders.shard_folder_path(path.resolve(), listing["token"])
+        # `path` may be a link to a file that was moved together with its shards, or be renamed.
+        folder = folders.find_shards(path.resolve(), listing["token"])
+        if not folder.exists():
+            folder = folders.find_shards(path, listing["token"])
     return ShardFolder(folder)
 
 

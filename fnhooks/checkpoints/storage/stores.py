@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, cast
 
-from fnhooks.checkpoints.storage import locks, urls
+from fnhooks.checkpoints.storage import claims, locks, urls
 from fnhooks.checkpoints.storage.urls import TEMPORARY_SUFFIX, Url
 from fnhooks.engine import arguments
 
@@ -59,7 +59,8 @@ def list_names(folder: Location) -> list[str]:
 def write_atomically(path: Location, write: Callable[[BinaryIO], object]) -> None:
     """Write a file with `write(file)`, so that `path` is never seen half written.
 
-    On a disk, this writes a temporary file beside the target, syncs it and renames it.
+    On a disk, this writes a temporary file beside the target, syncs it and renames it. A file
+    that is replaced keeps its permissions.
     """
     if isinstance(path, Url):
         path.replace(write)
@@ -68,6 +69,7 @@ def write_atomically(path: Location, write: Callable[[BinaryIO], object]) -> Non
     path.parent.mkdir(parents=True, exist_ok=True)  # Someone may have moved the folder away.
     try:
         with temporary.open("wb") as file:
+            _copy_permissions(path, temporary)
             writer = _EarlyWriteback(file) if sys.platform == "linux" else file
             write(cast(BinaryIO, writer))
             file.flush()
@@ -76,6 +78,14 @@ def write_atomically(path: Location, write: Callable[[BinaryIO], object]) -> Non
     finally:
         temporary.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    """Do what can be done: `source` may be missing, and some mounts have no permissions."""
+    with contextlib.suppress(OSError):
+        shutil.copymode(source, target)
+        if sys.platform != "win32":
+            os.chown(target, -1, source.stat().st_gid)
 
 
 def copy(source: Location, target: Location) -> None:
@@ -115,28 +125,19 @@ def staged(folder: Location) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def locked(folder: Location) -> Iterator[None]:
-    """Make the folder and prove that it is writable. On a disk, keep other runs out of it too."""
+def locked(folder: Location) -> Iterator[Callable[[Location], None]]:
+    """Make the folder, prove that it is writable, and be its only writer during the block.
+
+    On a disk a second run is refused, and in a store the older run stops. Call the block's value
+    with each name of the folder through which this run writes.
+    """
     if isinstance(folder, Url):
-        _check_url_is_writable(folder)
-        yield
+        with claims.Claim(folder) as claim:
+            yield claim.protect
     else:
         _make_writable_folder(folder)
         with locks.locked(folder):
-            yield
-
-
-def _check_url_is_writable(folder: Url) -> None:
-    folder.names()  # This raises if the bucket is missing or out of reach.
-    probe = folder / f".probe{TEMPORARY_SUFFIX}"
-    probe.replace(lambda file: file.write(b"0"))
-    is_listed = probe.name in folder.names()
-    probe.unlink()
-    if not is_listed:
-        raise ValueError(
-            f"folder must list what is written to it, but {folder} does not: a test file that was "
-            "written there is missing from its listing, so a resume could not find the checkpoints"
-        )
+            yield lambda name: None
 
 
 def _make_writable_folder(folder: Path) -> None:

@@ -18,6 +18,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, cast
 
+import attrs
 from toolz import dissoc
 
 from fnhooks.engine.messages import redacted
@@ -26,6 +27,19 @@ TEMPORARY_SUFFIX = ".fnhooks-tmp"  # It ends the name of a file that is still be
 
 _CACHE_PREFIXES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
 _READ_BUFFER_BYTES = 32 * 2**20
+_PART_BYTES = 112 * 2**20  # S3 takes 10,000 parts, which makes 1.17 TB.
+
+
+class TakenOverError(RuntimeError):
+    """The folder belongs to a newer run, so this one must not change it."""
+
+
+@attrs.define
+class Guard:
+    """What a `Url`, and each that is made from it, asks before it changes the store."""
+
+    check: Callable[[], None] = lambda: None  # It may raise `TakenOverError`.
+    is_in_use: bool = False  # Whether `check` is that of a live run.
 
 
 def parse(name: str, text: str) -> Url:
@@ -56,12 +70,16 @@ def parse(name: str, text: str) -> Url:
             "is a part of it empty?"
         )
 
+    options = {"skip_instance_cache": True, "use_listings_cache": False}
+    if "s3" in driver.protocol:
+        options["fixed_upload_size"] = True  # Cloudflare R2 takes only parts of one size.
+
     @functools.cache
     def connect(process_id: int) -> Any:
-        store, _ = fsspec.url_to_fs(text, skip_instance_cache=True, use_listings_cache=False)
+        store, _ = fsspec.url_to_fs(text, **options)
         return store
 
-    return Url(text, driver, connect)
+    return Url(text, driver, connect, Guard())
 
 
 def _has_empty_part(address: str) -> bool:
@@ -88,13 +106,14 @@ class Url:
     the store, which belongs to one process.
     """
 
-    def __init__(self, text: str, driver: Any, connect: Callable[[int], Any]) -> None:
+    def __init__(self, text: str, driver: Any, connect: Callable[[int], Any], guard: Guard) -> None:
         without_query, question_mark, query = text.partition("?")
         protocol, _, address = without_query.rpartition("://")
         self._without_query = f"{protocol}://{address.rstrip('/')}"
         self._query = question_mark + query
         self._driver = driver
         self._connect = connect
+        self.guard = guard
 
     # Names. None of these reach the store.
 
@@ -153,8 +172,11 @@ class Url:
     def is_symlink(self) -> bool:
         return False
 
+    def unguarded(self) -> Url:
+        return Url(self.text, self._driver, self._connect, Guard())
+
     def _in_same_store(self, without_query: str) -> Url:
-        return Url(without_query + self._query, self._driver, self._connect)
+        return Url(without_query + self._query, self._driver, self._connect, self.guard)
 
     @property
     def _path_in_store(self) -> Any:
@@ -164,9 +186,16 @@ class Url:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
-        """Give the block the store, and turn whatever it raises into an `OSError`."""
+        """Give the block the store, and turn any failure of the store into an `OSError`."""
         try:
             yield self._connect(os.getpid())
+        except TakenOverError:
+            raise
+        except NotImplementedError:
+            raise ValueError(
+                "a store's driver must be able to list, read, write, copy and remove files, but "
+                f"{self._driver.__name__}, the driver of {self}, cannot do all of that"
+            ) from None
         except Exception as error:
             has_secrets = redacted(self.text) != self.text
             if has_secrets:  # The client may have put one of them in its message.
@@ -230,15 +259,20 @@ class Url:
 
     def replace(self, write: Callable[[BinaryIO], object]) -> None:
         """Write this file with `write(file)`, whole or not at all."""
+
+        def write_and_check(file: BinaryIO) -> None:
+            write(file)
+            self.guard.check()  # As late as can be, since an upload may take minutes.
+
         with self._connected() as store:
             path = self._path_in_store
             if _is_bucket(store):
-                _write_or_discard(store, path, write)
+                _write_or_discard(store, path, write_and_check, block_size=_PART_BYTES)
                 return
             folder = posixpath.dirname(path)
             store.makedirs(folder, exist_ok=True)
             temporary = posixpath.join(folder, f".{self.name}{TEMPORARY_SUFFIX}")
-            _write_or_discard(store, temporary, write)
+            _write_or_discard(store, temporary, write_and_check)
             _move(store, temporary, path)
 
     def is_in_same_bucket(self, other: Url) -> bool:
@@ -248,9 +282,10 @@ class Url:
             return _is_bucket(store) and other.text.split("/")[:3] == protocol_and_bucket
 
     def copy_to(self, target: Url) -> None:
+        target.guard.check()
         # Entering the target too keeps its secrets out of any error.
         with self._connected() as store, target._connected():
-            store.cp_file(self._path_in_store, target._path_in_store)
+            store.cp_file(self._path_in_store, target._path_in_store, block=_PART_BYTES)
 
     def rename(self, target: Url) -> None:
         """Rename a file, or a folder of files."""
@@ -259,6 +294,7 @@ class Url:
                 (self / name).rename(target / name)
             self.remove_tree()
             return
+        self.guard.check()
         with self._connected() as store, target._connected():
             if not _is_bucket(store):
                 store.makedirs(posixpath.dirname(target._path_in_store), exist_ok=True)
@@ -266,13 +302,15 @@ class Url:
 
     def unlink(self, missing_ok: bool = True) -> None:
         """Remove this file. A missing file is never an error, whatever `missing_ok` says."""
+        self.guard.check()
         with contextlib.suppress(FileNotFoundError), self._connected() as store:
             store.rm_file(self._path_in_store)
 
     def remove_tree(self) -> None:
         """Remove a folder of files."""
+        self.guard.check()
         for name in self.names():
-            (self / name).unlink()
+            (self.unguarded() / name).unlink()
         with contextlib.suppress(OSError), self._connected() as store:
             if not _is_bucket(store):
                 store.rmdir(self._path_in_store)
@@ -285,8 +323,10 @@ def _check_bucket_exists(store: Any, path: str) -> None:
         store.info(bucket)
 
 
-def _write_or_discard(store: Any, path: str, write: Callable[[BinaryIO], object]) -> None:
-    file = store.open(path, "wb")
+def _write_or_discard(
+    store: Any, path: str, write: Callable[[BinaryIO], object], **options: Any
+) -> None:
+    file = store.open(path, "wb", **options)
     try:
         write(file)
         file.close()
@@ -307,7 +347,7 @@ def _move(store: Any, source: str, target: str) -> None:
     # fsspec's general `mv`, like its `rm`, takes `run[1]` for a pattern, which matches `run1`.
     has_general_mv = type(store).mv is fsspec.AbstractFileSystem.mv
     if _is_bucket(store) or has_general_mv:
-        store.cp_file(source, target)
+        store.cp_file(source, target, block=_PART_BYTES)
         store.rm_file(source)
     else:
         store.mv(source, target)

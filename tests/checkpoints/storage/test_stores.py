@@ -38,6 +38,7 @@ from support import (
     shuffled,
     start,
     torchrun,
+    wait_for,
 )
 from torch import nn
 
@@ -368,17 +369,24 @@ def test_the_driver_says_which_urls_are_one_folder(bucket):
 def test_a_kill_in_mid_upload_leaves_the_checkpoint_before(bucket, line):
     code = f"""
 import torch, support, fnhooks as fh
-model = torch.nn.Embedding(15_000, 1000)  # More than one part of an upload.
+model = torch.nn.Embedding(30_000, 1000)  # More than one part of an upload.
 support.run(fh.checkpoint({bucket!r}, keep=1), 2, state=fh.State(model))
 """
-    line.budget = 115_000_000
+    line.budget = 239_000_000
     child = start("-c", code)
     assert line.stalled.wait(100)
     child.kill()
     finish(child, -9)
     line.budget = None
     assert steps_in(bucket) == [1]
-    assert run(fh.chain(), 0, state=fh.State(nn.Embedding(15_000, 1000)), resume=bucket).step == 1
+    first_part = store(bucket)[0].call_s3(
+        "head_object",
+        Bucket="bucket",
+        Key=f"{bucket.rpartition('/')[2]}/checkpoint-000000001.pt",
+        PartNumber=1,
+    )
+    assert first_part["ContentLength"] == 112 * 2**20  # 10,000 of them hold more than 1 TiB.
+    assert run(fh.chain(), 0, state=fh.State(nn.Embedding(30_000, 1000)), resume=bucket).step == 1
 
 
 def test_ranks_save_and_resume_a_sharded_model(bucket):
@@ -450,3 +458,88 @@ def test_a_url_with_blanks_round_it_is_still_that_url():
     url = f"memory://{uuid.uuid4().hex}"
     count(1, fh.checkpoint(f" {url}\n"))
     assert steps_in(url) == [1] and not os.listdir()
+
+
+def contents(url):
+    files, path = store(url)
+    return {name: files.cat_file(name) for name in files.find(path)}
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("kind", ["s3", "memory"])
+@pytest.mark.filterwarnings("ignore:fnhooks.*cannot write the record")
+def test_the_newer_of_two_live_jobs_owns_the_prefix(kind, background, request):
+    url = request.getfixturevalue("bucket") if kind == "s3" else f"memory://{uuid.uuid4().hex}"
+    left_by_newer = {}
+
+    def job(steps, *hooks):
+        saver = fh.every(2)(fh.checkpoint(url, keep=1, background=background))
+        count(steps, fh.run_record(url), saver, *hooks, resume=url)
+
+    def newer(state, step):
+        wait_for(lambda: steps_in(url) == [2])
+        job(4)
+        left_by_newer.update(contents(url))
+
+    with pytest.raises(RuntimeError, match="newer run has taken"):
+        job(9, fh.at(3)(fh.tap(newer)))
+    assert contents(url) == left_by_newer
+    assert names(url) == ["checkpoint-000000004.pt", "run.json"]
+
+
+def test_an_older_job_does_not_replace_the_best_file(bucket):
+    def judge(scores):
+        return scripted("m", scores), fh.save_best(bucket, "m", mode="min")
+
+    newer = fh.at(1)(fh.tap(lambda state, step: count(1, *judge([7]))))
+    with pytest.raises(RuntimeError, match="newer run has taken"):
+        count(1, newer, *judge([1]))
+    assert load(f"{bucket}/best-m.pt")["value"] == 7
+
+
+def test_a_job_that_is_refused_at_its_start_leaves_the_live_one_its_prefix(bucket):
+    saver = fh.checkpoint(bucket, keep=1)
+
+    def start_others(state, step):
+        with pytest.raises(FileExistsError):
+            count(1, fh.checkpoint(bucket))
+        with pytest.raises(RuntimeError, match="another live run"):
+            count(1, saver, resume=bucket)
+
+    count(3, saver, fh.at(2)(fh.tap(start_others)))
+    assert names(bucket) == ["checkpoint-000000003.pt"]
+
+
+@pytest.mark.parametrize("lacking", ["cp_file", "rm_file"])
+def test_a_driver_that_cannot_copy_or_remove_is_refused_by_name_before_a_step(lacking):
+    def missing(*args, **kwargs):
+        raise NotImplementedError
+
+    base = fsspec.implementations.memory.MemoryFileSystem
+    fsspec.register_implementation("poor", type("Poor", (base,), {lacking: missing}), clobber=True)
+    with pytest.raises(ValueError, match="Poor, the driver"):
+        count(1, noting(seen := []), fh.checkpoint(f"poor://{uuid.uuid4().hex}"))
+    assert seen == []
+
+
+def test_another_runs_checkpoints_are_neither_pruned_nor_overwritten(home):
+    count(4, fh.checkpoint(f"{home}/other", keep=None))
+    files, path = store(home)
+
+    def copy_in(state, step):
+        for name in ("checkpoint-000000001.pt", "checkpoint-000000004.pt"):
+            files.cp_file(f"{path}/other/{name}", f"{path}/a/{name}")
+
+    saver = fh.every(2)(fh.checkpoint(f"{home}/a", keep=1))
+    with pytest.warns(UserWarning, match="another run"):
+        count(6, saver, fh.at(3)(fh.tap(copy_in)))
+    assert names(f"{home}/a") == [f"checkpoint-00000000{end}.pt" for end in ("1", "4.1", "6")]
+
+
+def test_a_file_that_is_rewritten_keeps_its_permissions():
+    paths = [Path("a/best-m.pt"), Path("a/run.json")]
+    restrict = fh.at(1)(fh.tap(lambda state, step: [path.chmod(0o640) for path in paths]))
+    judge = scripted("m", [2, 1]), fh.save_best("a", "m", mode="min")
+    count(2, fh.run_record("a"), *judge, restrict)
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o640, 0o640]
+    assert torch.load(paths[0])["step"] == 2
