@@ -31,7 +31,7 @@ from typing_extensions import TypeVar
 
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import FrozenDict, freeze, with_item
-from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
+from fnhooks.engine.kinds import check_nesting, has_state_dict, is_generator, is_optimizer
 from fnhooks.engine.messages import describe
 
 ModelT = TypeVar("ModelT", covariant=True, default=Any)
@@ -109,6 +109,8 @@ def _extras(extras: Mapping[str, Any]) -> Mapping[str, Any]:
                 f"generator or a types.SimpleNamespace, got {extra!r}; keep plain data in such a "
                 "namespace, or with state.remember(key, value)"
             )
+        if isinstance(extra, SimpleNamespace) and not has_state_dict(extra):
+            check_nesting({name: extra}, "extras")
     return FrozenDict(extras)
 
 
@@ -157,10 +159,15 @@ def _bests(values: Mapping[str, Any]) -> Mapping[str, Best]:
     return FrozenDict({name: Best(*best) for name, best in values.items()})
 
 
-def _frozen(values: Mapping[str, Any], field: str = "memory and recorded_at") -> Mapping[str, Any]:
+def _frozen(values: Mapping[str, Any], field: str = "memory") -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         raise TypeError(f"{field} must be a mapping by name, got {values!r}")
+    check_nesting(values, field)
     return FrozenDict({name: freeze(value) for name, value in values.items()})
+
+
+def _recorded_at(values: Mapping[str, int]) -> Mapping[str, int]:
+    return _frozen(values, "recorded_at")
 
 
 def _metrics(values: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -171,6 +178,7 @@ def frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
     """The metrics, detached. A large tensor, such as logits, is not copied."""
     if not isinstance(values, Mapping):
         raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
+    check_nesting(values, "metrics")
     frozen = {}
     for name, value in values.items():
         if not isinstance(name, str):
@@ -254,7 +262,7 @@ class State(Generic[ModelT, OptimizerT]):
     batch: Any = attrs.field(default=None, repr=False, eq=False, kw_only=True)
     metrics: Mapping[str, Any] = attrs.field(factory=dict, converter=_metrics, kw_only=True)
     recorded_at: Mapping[str, int] = attrs.field(
-        factory=dict, converter=_frozen, repr=False, kw_only=True
+        factory=dict, converter=_recorded_at, repr=False, kw_only=True
     )
     best: Mapping[str, Best] = attrs.field(factory=dict, converter=_bests, kw_only=True)
     timing: Timing = attrs.field(factory=Timing, converter=_timing, kw_only=True)
@@ -319,7 +327,8 @@ class State(Generic[ModelT, OptimizerT]):
 
     def remember(self, key: str, value: Any) -> Self:
         """A new state with a frozen copy of `value` in its memory under `key`."""
-        memory = with_item(self.memory, arguments.text("key", key), freeze(value))
+        check_nesting({arguments.text("key", key): value}, "memory")
+        memory = with_item(self.memory, key, freeze(value))
         return replace(self, {"memory": memory})
 
     def pause(self, reason: str) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from toolz import valfilter, valmap
+from toolz import valfilter
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -45,7 +45,7 @@ class UsedExtras:
 
     def copy(self, include_large: bool = True) -> dict[str, Any]:
         """A copy of the state of each extra that the data uses, or that is small and it may use."""
-        states = valmap(stateful.state_of, self._extras)
+        states = stateful.states_of(self._extras, stateful.state_of)
         copies = {}
         for name, state in states.items():
             if any(map(nn.parameter.is_lazy, kinds.leaves(state, _WIDTH_OF_LAZY_CHECK))):

@@ -21,7 +21,7 @@ from fnhooks.engine.messages import describe
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 
-# Of nested triggers or schedules. It leaves enough of Python's stack to run, print and copy them.
+# Of nested values, triggers and schedules. It leaves enough of the stack to run and copy them.
 MAX_DEPTH = 100
 
 _URL_SCHEME = re.compile(r"[A-Za-z][\w+.:-]+://")

@@ -85,7 +85,8 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
     """Copy plain data so that it holds no autograd graph and the caller can no longer change it.
 
     With `copy_arrays=False`, arrays and tensors of more than one element share their memory with
-    the original. Objects of unknown types are returned as they are.
+    the original. Objects of unknown types are returned as they are. The value must have passed
+    `kinds.check_nesting`.
     """
     kind = type(value)
     if kind in _ALREADY_FROZEN:

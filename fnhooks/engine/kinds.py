@@ -1,7 +1,9 @@
 """Tell apart the kinds of value that users give us, and look inside nested ones such as batches.
 
-Only dataclasses, dicts, lists, tuples and deques are opened. Any other container counts as a leaf,
-since it might load its items from files when they are read.
+`leaves` opens only dataclasses, dicts, lists, tuples and deques. Any other container counts as a
+leaf, since it might load its items from files when they are read.
+
+What enters a state passes `check_nesting`, so other code may recurse into it with no guard.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import random
 import sys
 from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -127,10 +130,18 @@ def are_same(left: Any, right: Any) -> bool:
 
 def survives_saving(value: Any) -> bool:
     """Whether `value` would come back from a checkpoint with exactly the same types in it."""
+    try:
+        check_nesting({"": value}, "")
+    except TypeError:
+        return False
+    return _has_plain_types(value)
+
+
+def _has_plain_types(value: Any) -> bool:
     if type(value) is dict:
-        return all(survives_saving(key) and survives_saving(item) for key, item in value.items())
+        return all(_has_plain_types(key) and _has_plain_types(item) for key, item in value.items())
     if type(value) in (list, tuple):
-        return all(survives_saving(item) for item in value)
+        return all(_has_plain_types(item) for item in value)
     numpy = sys.modules.get("numpy")
     if numpy and type(value) is numpy.ndarray:
         return value.dtype.char in _SAVABLE_NUMPY_DTYPES
@@ -142,3 +153,71 @@ def is_array(value: Any) -> bool:
     kind = type(value)  # `isinstance` would ask a proxy for its `__class__`.
     numpy = sys.modules.get("numpy")
     return issubclass(kind, torch.Tensor) or (numpy is not None and issubclass(kind, numpy.ndarray))
+
+
+# The limit on nesting
+
+ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_USUAL_LEAVES = ATOMS | {torch.Tensor}
+_CONTAINERS = (dict, list, tuple, deque, SimpleNamespace, Mapping)
+# A container is copied and saved once for each path to it, and the paths can double at each level.
+_MAX_REPEATS = 100_000
+
+
+def check_nesting(values: Mapping[Any, Any], field: str) -> None:
+    """Raise `TypeError` for a value that holds itself, is too deep, or repeats its parts too often.
+
+    The error names it as `field[key]`. A container that has several paths to it is opened once.
+    """
+    if _USUAL_LEAVES.issuperset(map(type, values.values())):
+        return
+    for key, value in values.items():
+        if isinstance(value, _CONTAINERS):
+            _Nesting(f"{field}[{key!r}]").measure(value, depth=1)
+
+
+class _Nesting:
+    """One check of one value."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._links = 0  # From one container to another, so far.
+        # By id: the measures, and the container, which is held so that no other gets its id.
+        self._measured: dict[int, tuple[int, int, Any]] = {}
+        self._open_ids: set[int] = set()
+
+    def measure(self, container: Any, depth: int) -> tuple[int, int]:
+        """The container's levels, and the number of paths from it to a container."""
+        if id(container) in self._open_ids:
+            raise TypeError(f"{self._name} holds itself, or a part that does; remove that loop")
+        levels, paths, known = self._measured.get(id(container), (1, 0, None))
+        if depth + levels - 1 > arguments.MAX_DEPTH:
+            raise TypeError(
+                f"{self._name} may be nested at most {arguments.MAX_DEPTH} levels deep, got more"
+            )
+        if known is not None:
+            return levels, paths
+        self._open_ids.add(id(container))
+        for item in _nested_items(container):
+            item_levels, item_paths = self.measure(item, depth + 1)
+            levels = max(levels, item_levels + 1)
+            paths += item_paths + 1
+            self._links += 1
+        self._open_ids.remove(id(container))
+        if paths - self._links > _MAX_REPEATS:
+            raise TypeError(
+                f"{self._name} may repeat the containers that it shares at most {_MAX_REPEATS:,} "
+                "times, got more; keep each part once, and refer to it by a key"
+            )
+        self._measured[id(container)] = (levels, paths, container)
+        return levels, paths
+
+
+def _nested_items(container: Any) -> list[Any]:
+    """The containers that are directly in this one."""
+    if isinstance(container, SimpleNamespace):
+        container = vars(container)
+    items = container.values() if isinstance(container, (dict, Mapping)) else container
+    if _USUAL_LEAVES.issuperset(map(type, items)):
+        return []
+    return [item for item in items if isinstance(item, _CONTAINERS)]

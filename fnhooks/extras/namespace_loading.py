@@ -28,10 +28,10 @@ import torch
 from torch import nn
 
 from fnhooks.engine import kinds
-from fnhooks.engine.kinds import has_state_dict, is_generator, is_optimizer
+from fnhooks.engine.kinds import ATOMS, has_state_dict, is_generator, is_optimizer
 from fnhooks.extras import namespaces, object_parts
 from fnhooks.extras.namespaces import Address, Notes, Origins, is_array, is_numeric
-from fnhooks.extras.object_parts import ATOMS, KeyPath, with_items
+from fnhooks.extras.object_parts import KeyPath, with_items
 from fnhooks.wrappers import rng
 
 

@@ -29,9 +29,9 @@ import torch
 from toolz import valfilter
 from torch import nn
 
-from fnhooks.engine.kinds import has_state_dict, is_generator
+from fnhooks.engine.kinds import ATOMS, check_nesting, has_state_dict, is_generator
 from fnhooks.extras import object_parts
-from fnhooks.extras.object_parts import ATOMS, KeyPath, Modes, with_items
+from fnhooks.extras.object_parts import KeyPath, Modes, with_items
 from fnhooks.wrappers import rng
 
 # `(root, path, keys)` is the part at `keys` of the object at `path`. With the root "state", that is
@@ -98,31 +98,29 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
     return [(key, item) for key, item in items if type(item) not in ATOMS]
 
 
-def walk(value: Any, path: KeyPath, parents: tuple[int, ...] = ()) -> Iterator[tuple[KeyPath, Any]]:
+def walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Yield `value` and each object in it, with its path."""
     yield path, value
-    if id(value) not in parents:
-        for key, child in children(value):
-            yield from walk(child, (*path, key), (*parents, id(value)))
+    for key, child in children(value):
+        yield from walk(child, (*path, key))
 
 
 def walk_extras(extras: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
-    for name, extra in extras.items():
-        if is_namespace(extra):
-            yield from walk(extra, (name,))
+    spaces = valfilter(is_namespace, extras)
+    check_nesting(spaces, "extras")
+    for name, space in spaces.items():
+        yield from walk(space, (name,))
 
 
-def plain_values(value: Any, parents: tuple[int, ...] = ()) -> Any:
+def plain_values(value: Any) -> Any:
     """`value` with each namespace in it as a dict, and each generator or object as its state."""
     if is_generator(value):
         return rng.get_state(value)
     if has_state_dict(value):
         return value.state_dict()
-    if id(value) in parents:  # It holds itself, which the save is going to refuse.
-        return value
     changed = {}
     for key, child in children(value):
-        plain = plain_values(child, (*parents, id(value)))
+        plain = plain_values(child)
         if plain is not child:
             changed[key] = plain
     if isinstance(value, SimpleNamespace):

@@ -17,14 +17,13 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import nn
 
-from fnhooks.engine.kinds import is_optimizer
+from fnhooks.engine.kinds import ATOMS, is_optimizer
 
 KeyPath: TypeAlias = tuple[Any, ...]
 # For each submodule its `training`, and for each tensor its `requires_grad` and its dtype.
 Modes: TypeAlias = dict[KeyPath, Any]
 _Found = TypeVar("_Found")
 
-ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _NOT_PARTS = (type, types.FunctionType, types.ModuleType, *weakref.ProxyTypes)
 _MAX_PARTS = 20_000  # An object may hold a whole dataset.
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,6 +55,14 @@ def state_of(extra: Any) -> Any:
     if is_generator_or_namespace(extra):
         return namespaces.plain_values(extra)
     return extra.state_dict()
+
+
+def states_of(extras: Mapping[str, Any], get_state: Callable[[Any], Any]) -> dict[str, Any]:
+    """The state of each extra. One that is past the limit on nesting is refused by its name."""
+    kinds.check_nesting(valfilter(is_namespace, extras), "extras")
+    states: dict[str, Any] = valmap(get_state, extras)
+    kinds.check_nesting(states, "extras")
+    return states
 
 
 def load(extra: Any, saved: Any) -> None:
@@ -125,8 +133,8 @@ def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
     origins.add(spaces)
     loader = NamespaceLoader(origins, origins.notes_on(spaces))
     # Hold the objects, so that the very same ones come back.
-    held = [list(namespaces.walk(space, ())) for space in spaces.values()]
-    before = deep_copy(valmap(_state_that_a_pass_may_change, extras))
+    held = list(namespaces.walk_extras(spaces))
+    before = deep_copy(states_of(extras, _state_that_a_pass_may_change))
     yield
     for name, extra in extras.items():
         if name in spaces:
@@ -170,6 +178,7 @@ def state_to_save(value: Any) -> Any:
             return state_of(value)
     state = state_of(value)
     if isinstance(optim.bare_scheduler(value), LRScheduler):
+        kinds.check_nesting(state, type(value).__name__)
         return _without_functions(state)
     return state
 

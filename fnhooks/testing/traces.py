@@ -115,7 +115,7 @@ def _contents_of(state: fh.State) -> Values:
     return {
         "weights": _weights_by_name(state.model),
         "optimizer": valmap(_optimizer_state, by_name(state.optimizer)),
-        "extra": weights.state_dict_of(state.extras),
+        "extra": weights.extras_to_save(state.extras),
         "metric": metrics | best,
         "memory": memory,
         "stop": {UNNAMED: has_ended(state)},

@@ -23,7 +23,7 @@ import torch
 
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import freeze
-from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.kinds import check_nesting, is_scalar
 from fnhooks.training import metrics
 from fnhooks.training.emitting import collecting, emit
 from fnhooks.training.metrics import BatchTotal, MetricWeights
@@ -68,6 +68,7 @@ def accumulate_gradients(
                 no_sync.close()
             with collecting() as emitted_by_batch:
                 values = backward(batches[index], len(batches), sizes.loss_factors[index])
+                check_nesting(values, "metrics")
                 values = freeze(values, copy_arrays=False)
             size = sizes.per_batch[index]
             latest_values.update(values)

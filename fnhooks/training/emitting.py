@@ -12,6 +12,7 @@ import torch
 
 from fnhooks.engine import arguments
 from fnhooks.engine.frozen import freeze
+from fnhooks.engine.kinds import check_nesting
 from fnhooks.engine.scope import Scope, training_scopes
 from fnhooks.schedules import Schedule
 from fnhooks.training.metrics import StepValues, append_value
@@ -91,12 +92,13 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
         return
     destinations = [emitted for scope, emitted in _destinations() if _is_due(schedule, scope)]
     if destinations:
-        frozen = _frozen(value() if callable(value) else value)
+        frozen = _frozen(name, value() if callable(value) else value)
         for emitted in destinations:
             append_value(emitted.setdefault(name, []), frozen)
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(name: str, value: Any) -> Any:
+    check_nesting({name: value}, "metrics")
     scope = Scope.current()
     if scope is not None:
         value = parallel.with_gathered_weights_copied(value, scope.state.model)

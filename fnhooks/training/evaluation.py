@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
-from fnhooks.engine.kinds import are_equal, by_name, is_scalar, modules_by_name
+from fnhooks.engine.kinds import are_equal, by_name, check_nesting, is_scalar, modules_by_name
 from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope, shared
 from fnhooks.engine.spec import FactoryCall, HookSpec, factory, spec_of
@@ -383,6 +383,7 @@ def named_metrics(result: Any, prefix: str = "") -> dict[str, Any]:
         if not is_scalar(result):
             raise TypeError(f"fn must return a scalar, a mapping or None, got {describe(result)}")
         result = {"loss": result}
+    check_nesting(result, "metrics")
     flat = metrics.flattened(result, f"{prefix}/" if prefix else "")
     return {name: tensors.gather_full(value) for name, value in flat.items()}
 

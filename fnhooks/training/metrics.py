@@ -27,7 +27,7 @@ import torch
 
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import with_item
-from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.kinds import check_nesting, is_scalar
 from fnhooks.engine.messages import describe
 from fnhooks.state import Best, State, frozen_metrics, replace
 
@@ -164,6 +164,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in values.items():
         if type(value) is not torch.Tensor and isinstance(value, Mapping):  # The first is quicker.
+            check_nesting({key: value}, "metrics")
             flat.update(flattened(value, f"{prefix}{key}/"))
         else:
             flat[f"{prefix}{key}"] = value

@@ -123,7 +123,7 @@ def _objects(state: State, unclaimed: dict[str, Any]) -> dict[str, Any]:
             name: optimizers.describe_parameters(optimizer, parameter_names)
             for name, optimizer in optimizers_by_name.items()
         },
-        "extras": unclaimed | weights.state_dict_of(state.extras),
+        "extras": unclaimed | weights.extras_to_save(state.extras),
     }
 
 

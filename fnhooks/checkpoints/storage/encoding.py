@@ -22,13 +22,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fnhooks.engine import arguments
 from fnhooks.engine.messages import describe
 from fnhooks.wrappers import naming, tensors
 
 TAG = "__fnhooks__"
 
 _MAX_INT_BITS = 2000  # torch cannot read a longer int.
-_MAX_DEPTH = 100  # The deepest nesting of containers that is saved.
+# A value at the limit on nesting lies in some dicts of the file's, and a tagged one takes 2 levels.
+_MAX_DEPTH = 2 * arguments.MAX_DEPTH + 10
 
 _PLAIN_TYPES = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
 _NUMPY_TYPES_SAVED_AS_PLAIN = ("float64", "int64", "bool", "str_")

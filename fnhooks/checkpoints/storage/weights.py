@@ -41,6 +41,10 @@ def state_dict_of(model: Any) -> Any:
     return naming.plain_state_dict(model)
 
 
+def extras_to_save(extras: Mapping[str, Any]) -> dict[str, Any]:
+    return stateful.states_of(extras, state_dict_of)
+
+
 def names_of(one_or_many: Any) -> list[str] | None:
     """The names in a mapping of models or optimizers, or None for a single one."""
     return list(one_or_many) if isinstance(one_or_many, Mapping) else None
