@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnhooks.control.stops import refuse_if_nothing_saves
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import BeforeKill, Scope, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import LOOP_WAS_LEFT, Hook, State
 
@@ -125,7 +125,7 @@ class _SignalPause:
             if self.scope.state.stop_reason == _stop_reason(number):
                 self.received.append(number)
         if self.received and self.reraise:
-            _raise_again(self.received[0])
+            _raise_again(self.received[0], self.scope.shared(BeforeKill))
 
 
 def _stop_reason(number: signal.Signals) -> str:
@@ -174,7 +174,10 @@ def _recording_signals(
             signal.signal(restored, handler)
 
 
-def _raise_again(number: signal.Signals) -> None:
+def _raise_again(number: signal.Signals, before_kill: BeforeKill) -> None:
+    if _has_default_handler(number):  # No `finally` and no `atexit` will run.
+        for callback in before_kill.values():
+            callback(128 + number)
     for stream in (sys.stdout, sys.stderr):  # Death by a signal flushes nothing.
         with contextlib.suppress(Exception):
             stream.flush()

@@ -21,6 +21,8 @@ POSTPONED = "postponed"
 # For a branch: the step of the checkpoint that it began from, and the id of that run.
 BRANCH_STEP = "branched_at"
 PARENT_RUN = "parent"
+# The names of the run's TensorBoard files, each with the last step that counts in it.
+EVENT_FILES = "tensorboard"
 
 # The config that `run_record` was given. A file stores it as its own entry, `config`.
 CONFIG = "run_record:config"
@@ -33,7 +35,9 @@ NOT_STORED_AS_NOTES = (CONFIG, BLOCK_RNG, FROZEN_CHECKSUMS)
 # Prefixes, to which a name is added: "jsonl:metrics.jsonl".
 # A log's elapsed times. Its sums are in `state.memory` under the same key.
 LOG_PREFIX = "log:"
-# The path and the last row of a JSON Lines log, and how many logs had been set aside beside it.
+# A JSON Lines log's path, its first and last rows, and how many logs had been set aside beside it.
 JSONL_PREFIX = "jsonl:"
+# The rows that a log's sinks had yet to write. The log's key follows.
+UNWRITTEN_PREFIX = "unwritten:"
 # The sums of a `mean` or of a hook that judges a metric, which are in `state.memory` alone.
 MEAN_PREFIX = "mean:"

@@ -430,6 +430,10 @@ def shared(kind: type[T]) -> T:
     return kind() if scope is None else scope.shared(kind)
 
 
+class BeforeKill(dict[object, Callable[[int], object]]):
+    """What must be called, with the exit code, before the run lets a signal end the process."""
+
+
 class _Told(set[object]):
     """The topics of the warnings that a run has given."""
 

@@ -2,7 +2,7 @@
 
 A resume cuts the file back to its checkpoint, so that each step is in it once. But it must never
 destroy the rows of another run, and a row does not say which run wrote it. So a checkpoint keeps a
-note with the last row that was written, by which the run knows its log again. Any other log at the
+note with its first and last rows, by which the run knows its log again. Any other log at the
 path is set aside, which means that it is renamed with a number.
 
 Say run A saves at step 200, and then a new run B starts with the same path. B sets A's log aside.
@@ -14,11 +14,15 @@ People also edit logs, even during a run. Their comments and line endings are to
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import enum
 import json
 import math
 import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -28,7 +32,7 @@ from fnhooks.engine import arguments
 from fnhooks.engine.messages import warn
 
 Row: TypeAlias = dict[str, Any]
-_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")  # As they read with "surrogateescape".
+_ARRAY_OR_INDENTED = re.compile(rb'\s*(\[\s*\{\s*"|\{\s*\n\s+")')
 
 
 class WrittenBy(enum.Enum):
@@ -49,7 +53,10 @@ class JsonLinesWriter:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._last_row: Row = {}
+        self._reservation = path.with_name(f".{path.name}.reserved")
+        self._first_row: Row = {}
+        self._last_row: Row = {}  # The last one in the file.
+        self._latest_row: Row = {}  # The same, unless its write has failed.
         self._last_row_offset = 0
         self._end_offset = 0  # Where the next row will begin.
         self._status_after_write: object = None  # To notice that someone has changed the file.
@@ -61,9 +68,16 @@ class JsonLinesWriter:
         """What a checkpoint stores, to know this log again."""
         return {
             "path": str(self.path),
-            "last": self._last_row,
+            "first": _numbers(self._first_row),
+            "last": _numbers(self._last_row),
             "earlier_logs": self._logs_set_aside,
         }
+
+    def reserve_if_empty(self) -> None:
+        """A checkpoint knows an empty log by no row, so have the next run set that aside too."""
+        if not self._last_row:
+            with contextlib.suppress(OSError):  # The log's full disk must not cost a checkpoint.
+                self._reservation.touch()
 
     def start(
         self,
@@ -101,11 +115,13 @@ class JsonLinesWriter:
                 written_by = WrittenBy.PARENT_RUN
             else:
                 written_by = WrittenBy.UNRELATED_RUN
-        elif note and self._is_another_log(rows, note, written_by):
+        elif note and self._is_another_log(rows, note, written_by, step):
             written_by = WrittenBy.UNRELATED_RUN
 
         # Then save any other run's rows, before the file is cut.
-        if written_by is WrittenBy.UNRELATED_RUN and self.path.stat().st_size:
+        is_in_use = self.path.stat().st_size or self._reservation.exists()
+        if written_by is WrittenBy.UNRELATED_RUN and is_in_use:
+            self._reservation.unlink(missing_ok=True)
             folders.set_aside(self.path)
         elif written_by is WrittenBy.PARENT_RUN and rows:
             if max(rows) > step:
@@ -116,9 +132,10 @@ class JsonLinesWriter:
             shutil.copyfile(copy_from, self.path)
         self._logs_set_aside = folders.set_aside_count(self.path)
         self._cut_back(last_kept_step)
+        self._latest_row = self._last_row
 
     def _is_another_log(
-        self, rows: Mapping[int, Row], note: Mapping[str, Any], written_by: WrittenBy
+        self, rows: Mapping[int, Row], note: Mapping[str, Any], written_by: WrittenBy, step: int
     ) -> bool:
         """Whether `rows` cannot be those of the log that `note` describes."""
         if _has_row(rows, note["last"]):
@@ -126,9 +143,15 @@ class JsonLinesWriter:
         logged_elsewhere = note["path"] != str(self.path)
         if written_by is WrittenBy.PARENT_RUN and logged_elsewhere:
             return True
+        if not rows:
+            return False
+        if note.get("first") == {}:  # The run had written no row before this step.
+            return min(rows) < step
+        if note.get("first") and not _has_row(rows, note["first"]):
+            return True
         # People may have removed the row, but hardly from the middle of the log.
         noted_step: int = note["last"].get("step", -1)
-        return bool(rows) and min(rows) <= noted_step <= max(rows)
+        return min(rows) <= noted_step <= max(rows)
 
     def _set_copy_aside(self) -> None:
         """By this copy, the parent run will know that the rows which follow are not its own."""
@@ -143,18 +166,23 @@ class JsonLinesWriter:
         if self._file_status() != self._status_after_write:
             # Someone has edited the file, or a write has failed halfway.
             self._cut_back(math.inf)
-        offset = self._end_offset
-        if self._last_row.get("step") == row["step"]:
-            offset = self._last_row_offset
-            row = self._last_row | row
+        if self._latest_row.get("step") == row["step"]:
+            row = self._latest_row | row
             if repeated:
-                row |= self._last_row
+                row |= self._latest_row
+        self._latest_row = row
+        replaces_last_row = self._last_row.get("step") == row["step"]
+        offset = self._last_row_offset if replaces_last_row else self._end_offset
         line = _encode_row(row)
         with self.path.open("r+b") as file:
             file.seek(offset)
             file.write(line)
             file.truncate()
         status = self._file_status()
+        if not self._last_row:
+            self._reservation.unlink(missing_ok=True)
+        if self._first_row.get("step", row["step"]) == row["step"]:
+            self._first_row = row
         self._last_row = row
         self._last_row_offset = offset
         self._end_offset = offset + len(line)
@@ -163,6 +191,7 @@ class JsonLinesWriter:
     def _cut_back(self, last_kept_step: float) -> None:
         """Remove the later rows and a torn last line, and find where the next row goes."""
         self._create_if_missing()
+        self._first_row = {}
         self._last_row = {}
         self._last_row_offset = 0
         self._end_offset = 0
@@ -172,6 +201,7 @@ class JsonLinesWriter:
         with self.path.open("rb") as file:
             for line in self._kept_lines(last_kept_step):
                 content = _encode_line(line)
+                self._first_row = self._first_row or line.row or {}
                 self._last_row = line.row or {}
                 self._last_row_offset = self._end_offset
                 self._end_offset += len(content)
@@ -222,13 +252,20 @@ def _has_row(rows: Mapping[int, Row], noted_row: Row) -> bool:
     row = rows.get(noted_row.get("step", -1))
     if row is None:
         return False
-    for name, noted in noted_row.items():
-        value = row.get(name)
-        if not isinstance(noted, int | float) or not isinstance(value, int | float):
-            continue
-        if not math.isnan(noted) and not math.isclose(noted, value, rel_tol=1e-4, abs_tol=1e-9):
-            return False
-    return True
+    numbers = _numbers(row)
+    return all(
+        math.isclose(noted, numbers.get(name, noted), rel_tol=1e-4, abs_tol=1e-9)
+        for name, noted in _numbers(noted_row).items()
+    )
+
+
+def _numbers(row: Row) -> dict[str, float]:
+    """The finite numbers of a row, which may hold anything after an edit."""
+    return {
+        name: value
+        for name, value in row.items()
+        if isinstance(value, int | float) and abs(value) <= sys.float_info.max
+    }
 
 
 # Reading.
@@ -243,8 +280,6 @@ def read_lines(path: Path) -> Iterator[Line]:
     """Each line that is not blank. Bytes that are no UTF-8, as in a comment, are kept."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for text in file:
-            if text.startswith(_UTF16_MARKS):
-                raise ValueError(f"{path} must be UTF-8, but is UTF-16; save it as UTF-8 again")
             if text.strip():
                 yield Line(text, _parse_row(text))
 
@@ -254,7 +289,7 @@ def _parse_row(text: str) -> Row | None:
         row = json.loads(text)
         step = arguments.integer("step", float(row["step"]), minimum=0)
         return {**row, "step": step}
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
 
 
@@ -281,30 +316,22 @@ def _is_torn(line: Line) -> bool:
 
 
 def check_is_json_lines(path: Path) -> None:
-    """Refuse a log that was saved as an array or indented, and warn of single damaged rows."""
-    first_text = None
-    has_rows = False
-    damaged = []
-    for line in _complete_lines(path):
-        text = line.text.strip()
-        if first_text is None:
-            first_text = text
-        is_comment = text.startswith(("#", "//"))
-        if line.row is not None:
-            has_rows = True
-        elif not is_comment and '"step"' in text.lower():
-            damaged.append(text)
-    if not damaged:
-        return
-    example = damaged[0][:60]
-    is_array = first_text is not None and first_text.startswith("[")
-    if is_array or not has_rows:
+    """Refuse a log that was saved in another form, and warn of single damaged rows."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    is_marked_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if is_marked_utf16 and '"step"' in head.decode("utf-16", errors="ignore"):
+        raise ValueError(f"{path} must be UTF-8, but is UTF-16; save it as UTF-8 again")
+    if _ARRAY_OR_INDENTED.match(head.removeprefix(codecs.BOM_UTF8)):
         raise ValueError(
-            f'{path} must be JSON Lines, with one object a line that has a "step", but it holds '
-            f"{example!r}. If it is one JSON array or is indented, save it as lines again "
-            "(with pandas: to_json(orient='records', lines=True)), or move it away"
+            f"{path} must be JSON Lines, with one object a line, but is one JSON array or is "
+            "indented. Save it as lines again (with pandas: to_json(orient='records', "
+            "lines=True)), or move it away"
         )
-    warn(
-        f"{path} has {len(damaged)} line(s) that are no rows, such as {example!r}. A row is a JSON "
-        "object with the key 'step'. Correct or delete those lines"
-    )
+    texts = [line.text.strip() for line in _complete_lines(path) if line.row is None]
+    damaged = [text for text in texts if '"step"' in text.lower() and text[0] not in "#/"]
+    if damaged:
+        warn(
+            f"{path} has {len(damaged)} line(s) that are no rows, such as {damaged[0][:60]!r}. A "
+            "row is a JSON object with the key 'step'. Correct or delete those lines"
+        )

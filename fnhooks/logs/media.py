@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +26,14 @@ class Media(NamedTuple):
     value: Any  # As the user recorded it.
 
 
-def local_part(name: str, value: Any) -> Any:
+def local_part(value: Any) -> Any:
     """What this rank holds of a metric that may be a sharded tensor, or a list of them."""
     if isinstance(value, list | tuple) and any(map(is_sharded, value)):
-        return [local_part(name, item) for item in value]
+        return [local_part(item) for item in value]
     if is_sharded(value) and any(placement.is_partial() for placement in value.placements):
-        warn_once(
-            ("partial picture", name),
-            f"{name!r} is drawn from rank 0's term of a sum over the ranks, since it is a Partial "
-            "DTensor. Record its full_tensor() on all ranks",
+        raise ValueError(
+            "a Partial DTensor is only this rank's term of a sum over the ranks. Record its "
+            "full_tensor() on all ranks"
         )
     return local_shard(value)
 
@@ -157,19 +156,9 @@ def bin_edges(values: Any) -> Any:
 
 
 @contextlib.contextmanager
-def errors_deferred() -> Iterator[Callable[..., None]]:
-    """Yield `attempt(function, *args)`. The first error of any attempt is raised after the block.
-
-    So a picture that cannot be drawn costs nothing else in its row.
-    """
-    errors: list[Exception] = []
-
-    def attempt(function: Callable[..., object], *args: Any) -> None:
-        try:
-            function(*args)
-        except Exception as error:
-            errors.append(error)
-
-    yield attempt
-    if errors:
-        raise errors[0]
+def drawing(name: str) -> Iterator[None]:
+    """A picture that cannot be drawn costs nothing else in its row, and is not tried again."""
+    try:
+        yield
+    except Exception as error:
+        warn_once(("picture", name), f"{name!r} cannot be drawn, and is left out: {error!r}")

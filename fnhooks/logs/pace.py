@@ -20,6 +20,7 @@ import torch
 from fnhooks.combinators import declare
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.formatting import format_duration
+from fnhooks.engine.messages import printable
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import HookSpec, factory, no_op
 from fnhooks.schedules import At, Schedule, Steps
@@ -242,8 +243,9 @@ def _print_report(seconds: Mapping[str, float]) -> None:
     """Print the largest share first."""
     total = sum(seconds.values()) or 1.0
     for name in sorted(seconds, key=lambda name: seconds[name], reverse=True):
+        duration = format_duration(seconds[name])
         with contextlib.suppress(OSError):  # A full disk or a closed pipe must not fail the run.
-            print(f"{seconds[name] / total:6.1%}  {format_duration(seconds[name]):>8}  {name}")
+            print(f"{seconds[name] / total:6.1%}  {duration:>8}  {printable(name)}")
 
 
 @factory

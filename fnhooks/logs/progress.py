@@ -11,6 +11,7 @@ from fnhooks.combinators import declare
 from fnhooks.engine import arguments
 from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.formatting import format_metric
+from fnhooks.engine.messages import printable
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory, no_op
 from fnhooks.state import Hook, State, expected_steps
@@ -107,7 +108,8 @@ class _ProgressBar:
         for name in self._metric_names:
             if name in state.metrics and is_number_or_text(state.metrics[name]):
                 values[name] = state.metrics[name]
-        return ", ".join(format_metric(name, value) for name, value in to_host(values).items())
+        texts = [format_metric(name, value) for name, value in to_host(values).items()]
+        return printable(", ".join(texts))
 
     def _update_bar(self, state: State, postfix: str) -> None:
         if self._bar is None:

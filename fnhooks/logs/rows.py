@@ -8,30 +8,31 @@ A resumed run must write the same rows as an unbroken one. Say there is a row ev
 checkpoint at step 250, and the job is killed at step 320. The checkpoint holds the sums of steps
 201 to 250. The resume restores those, and has the sinks take back their rows after step 200. It
 then writes the row of step 300 again, with the same means.
+
+An evaluation between two rows gets a row of its own, with what hooks have recorded at that step.
+That row leaves the window open, and a resume keeps it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import attrs
 from toolz import dissoc
 
 from fnhooks.engine import arguments, notes, ranks
 from fnhooks.engine.kinds import is_scalar
-from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.logs.jsonlines import Row
-from fnhooks.logs.media import MEDIA_KINDS, Media, local_part
-from fnhooks.logs.sinks import Sink, Writer, as_sink
+from fnhooks.logs.media import MEDIA_KINDS, Media, drawing, local_part
+from fnhooks.logs.sinks import OpenSink, Sink, as_sink
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.training import metrics
-from fnhooks.training.metrics import Drawn
+from fnhooks.training.metrics import Drawn, EvaluationListeners
 from fnhooks.training.sums import FormerRanks, Totals, Window, reduce_over_ranks
 
 _REDUCTIONS = ("mean", "sum", "rate", "last")
@@ -49,7 +50,11 @@ def log(
 
     The training step's values are averaged over those steps on their device, so `log` waits for
     the device only once a row. Of a value that a hook records, the row holds the latest. The row
-    is written after all other hooks of the step have run. A last row is written when the run stops.
+    is written after all other hooks of the step have run. A last row is written when the run stops,
+    and each `evaluate` gets a row at its own step.
+
+    A sink that fails is offered its rows again with each later row, and up to 1,000 can wait. If
+    any is unwritten when the run closes, that is an error.
 
     Args:
         *sinks: `console()`, `jsonl(path)`, `tensorboard(folder)`, `wandb(run)`, or any function
@@ -81,8 +86,8 @@ def log(
             open_sinks = []
             if scope.is_main:
                 for sink in all_sinks:
-                    writer = stack.enter_context(_open_tolerantly(sink, scope))
-                    open_sinks.append(_OpenSink(sink.key, writer))
+                    assert sink.open is not None
+                    open_sinks.append(OpenSink(sink, stack.enter_context(sink.open(scope))))
             description = repr([scope.triggers, all_sinks, options.reductions])
             key = scope.claim_numbered(_memory_key(all_sinks), description)
             open_log = _Log(scope, key, options, open_sinks)
@@ -92,9 +97,9 @@ def log(
                 yield open_log.hook
             except BaseException:
                 with ranks.alone():  # After an error, the other ranks may not come.
-                    scope.state = open_log.write_row(scope.state, after_error=True)
+                    open_log.close(after_error=True)
                 raise
-            scope.state = open_log.write_row(scope.state)
+            open_log.close(after_error=False)
 
     return managed(open, together=True)
 
@@ -130,15 +135,10 @@ class _Options:
     has_epoch_step: bool
 
 
-class _OpenSink(NamedTuple):
-    label: str | None
-    writer: Writer
-
-
 class _Log:
     """One `log` during one run. Every rank has one, but only that of rank 0 has sinks."""
 
-    def __init__(self, scope: Scope, key: str, options: _Options, sinks: list[_OpenSink]) -> None:
+    def __init__(self, scope: Scope, key: str, options: _Options, sinks: list[OpenSink]) -> None:
         self._scope = scope
         self._key = key  # In `state.memory` for the window, and in the notes for its times.
         self._options = options
@@ -149,7 +149,10 @@ class _Log:
         self._start_seconds = 0.0
         self._end_seconds = 0.0
         self._metrics_at_last_row: Mapping[str, Any] = {}
+        # The metrics that have had an evaluation's row in this window, each with that row's step.
+        self._evaluated: dict[str, int] = {}
         self._trigger_has_fired = False
+        self._has_evaluation = False  # Whether one is waiting for its row.
         self._repeated_step: int | None = None  # Its row may have been written before a resume.
         # The step of the latest checkpoint, and the window that was open then.
         self._checkpoint_step: int | None = None
@@ -159,6 +162,7 @@ class _Log:
         scope.on_step(self._add_step)
         scope.on_snapshot(self._before_snapshot)
         scope.on_stop(self._on_stop)
+        scope.shared(EvaluationListeners).append(self._on_evaluation)
 
     # Starting and resuming.
 
@@ -167,8 +171,11 @@ class _Log:
         stored_key = self._find_stored_key(state)
         window = self._first_window(state, stored_key)
         continues_ended_run = stored_key is not None and has_ended(state)
-        # A row after the window's start was written on an error, and its steps will come again.
-        last_kept_step = state.step if continues_ended_run else window.start_step
+        if stored_key is not None:
+            self._evaluated = dict(state.memory[stored_key].get("evaluated", {}))
+        # Any later row was written on an error, and its steps will come again.
+        last_row_step = max([window.start_step, *self._evaluated.values()])
+        last_kept_step = state.step if continues_ended_run else last_row_step
         self._rewind_sinks(last_kept_step, stored_key)
 
         self._window = window
@@ -218,10 +225,10 @@ class _Log:
         return Window.empty(state.step)
 
     def _rewind_sinks(self, last_kept_step: int, stored_key: str | None) -> None:
-        for label, writer in self._sinks:
-            if writer.rewind is not None:
-                has_logged = stored_key is not None and label in _sink_labels(stored_key)
-                writer.rewind(last_kept_step, has_logged)
+        unwritten = self._scope.notes.pop(f"{notes.UNWRITTEN_PREFIX}{stored_key}", {})
+        for sink in self._sinks:
+            has_logged = stored_key is not None and sink.label in _sink_labels(stored_key)
+            sink.rewind(last_kept_step, has_logged, unwritten.get(sink.label, []))
 
     def _restore_times(self, state: State, stored_key: str | None) -> None:
         if stored_key is not None and stored_key in self._scope.notes:
@@ -243,6 +250,7 @@ class _Log:
         self._end_seconds = state.timing.elapsed
 
     def _before_snapshot(self, state: State) -> State:
+        self._write_evaluation(state)
         self._mark_checkpoint(state)
         return self._store_window(state)
 
@@ -255,7 +263,12 @@ class _Log:
             return state
         self._window.add_recorded(state)
         self._scope.notes[self._key] = (self._start_seconds, self._end_seconds)
-        return state.remember(self._key, self._window.to_memory())
+        unwritten = {sink.label: sink.rows_to_save() for sink in self._sinks}
+        self._scope.notes[notes.UNWRITTEN_PREFIX + self._key] = unwritten
+        stored = self._window.to_memory()
+        if self._evaluated:
+            stored["evaluated"] = self._evaluated
+        return state.remember(self._key, stored)
 
     # Writing rows.
 
@@ -273,6 +286,44 @@ class _Log:
             return state
         return self.write_row(state)
 
+    def _on_evaluation(self) -> None:
+        self._has_evaluation = True
+        self._scope.defer(self._write_evaluation)
+
+    def _write_evaluation(self, state: State) -> None:
+        """Write what hooks have recorded at this step, unless a whole row is about to hold it.
+
+        The values are rank 0's, as in any row, so an evaluation on that rank alone works too.
+        """
+        window = self._window
+        row_follows = self._trigger_has_fired or state.stop_reason is not None
+        if window is None or row_follows or not self._has_evaluation:
+            return
+        self._has_evaluation = False
+        summed = window.from_step | self._options.reductions.keys()
+        recorded = {}
+        for name, value in state.metrics.items():
+            is_of_this_step = state.recorded_at.get(name) == state.step
+            has_own_row = summed.isdisjoint(metrics.flattened({name: value}))
+            if is_of_this_step and has_own_row and self._is_new(name, state, window):
+                recorded[name] = value
+        columns = metrics.flattened(recorded)
+        local = self._local_values(state, window)
+        values = metrics.to_host({name: local[name] for name in local if name in columns})
+        if values:
+            self._evaluated = self._evaluated | dict.fromkeys(recorded, state.step)
+            self._metrics_at_last_row = {**self._metrics_at_last_row, **recorded}
+            self._send(state, values, self._sinks)
+
+    def close(self, after_error: bool) -> None:
+        """Write the last row. If a sink has lost any, all ranks raise."""
+        state = self.write_row(self._scope.state, after_error)
+        errors = [error for sink in self._sinks if (error := sink.finish())]
+        self._scope.state = self._store_window(state)
+        message = ranks.broadcast("; ".join(errors), "a log's close")
+        if message:
+            raise RuntimeError(message)
+
     def write_row(self, state: State, after_error: bool = False, repeated: bool = False) -> State:
         """Write the window as a row, unless there is nothing to write. All ranks must call it."""
         window = self._window
@@ -283,29 +334,38 @@ class _Log:
         values = self._reduced_values(state, window)
         if not values and not row_is_due:
             return state
-        row = self._make_row(state, values)
 
+        shares_evaluations_row = state.step in self._evaluated.values()
         # This comes first, so that no interruption can make the close write these steps again.
         self._window = Window.empty(state.step)
         self._start_seconds = self._end_seconds
         self._metrics_at_last_row = state.metrics
+        self._evaluated = {}
+        self._has_evaluation = False
 
         # Say step 251 fails, just after the checkpoint of step 250. This row holds steps 201 to
         # 250, but so does the checkpoint's window, and the resume counts them again in row 300.
         is_in_checkpoint = self._checkpoint_step == state.step and self._checkpoint_window is window
         will_come_again = after_error and is_in_checkpoint and not has_ended(state)
-        media = self._media(state, values) if self._sinks else {}
-        for _, writer in self._sinks:
-            sink_row = dissoc(row, *self._options.media_kinds)  # A copy, which the sink may change.
-            if writer.takes_media:
-                sink_row.update(media)
-            if writer.rewind is not None:
-                writer.write(sink_row, repeated)
-            elif writer.allows_duplicates or not will_come_again:
-                # This sink cannot merge rows, so any row of the repeated step counts as repeated.
-                writer.write(sink_row, state.step == self._repeated_step)
+        sinks = self._sinks
+        if will_come_again:
+            # A resume keeps the row of an evaluation, and all that has been merged into it.
+            sinks = [sink for sink in sinks if sink.may_repeat(shares_evaluations_row)]
+        self._send(state, values, sinks, repeated)
         ranks.barrier("a log row's sinks")
         return self._store_window(state)
+
+    def _send(
+        self, state: State, values: Mapping[str, Any], sinks: list[OpenSink], repeated: bool = False
+    ) -> None:
+        row = dissoc(self._make_row(state, values), *self._options.media_kinds)
+        media = self._media(state, values) if sinks else {}
+        for sink in sinks:
+            sink_row = row | media if sink.writer.takes_media else row
+            if sink.writer.rewind is not None:
+                sink.write(sink_row, repeated)
+            else:  # It cannot merge rows, so any row of the repeated step counts as repeated.
+                sink.write(sink_row, state.step == self._repeated_step)
 
     def _make_row(self, state: State, values: Mapping[str, Any]) -> Row:
         row: Row = {"step": state.step, "epoch": state.epoch}
@@ -325,7 +385,8 @@ class _Log:
         latest = metrics.flattened(state.metrics)
         for name, kind in self._options.media_kinds.items():
             if name in values and name in latest:
-                media[name] = Media(kind, local_part(name, latest[name]))
+                with drawing(name):
+                    media[name] = Media(kind, local_part(latest[name]))
         return media
 
     def _reduced_values(self, state: State, window: Window) -> dict[str, Any]:
@@ -386,7 +447,8 @@ class _Log:
     def _is_new(self, name: str, state: State, window: Window) -> bool:
         """Whether the metric's latest value was recorded after the last row was written."""
         step = state.recorded_at.get(name, -1)
-        if step == window.start_step:  # A hook may have recorded it later in that same step.
+        if step in (window.start_step, self._evaluated.get(name)):
+            # A hook may have recorded it again after the row, in that same step.
             return state.metrics[name] is not self._metrics_at_last_row.get(name)
         return step > window.start_step
 
@@ -399,36 +461,6 @@ class _Log:
             f"{name!r} is too large for a log row, or is no number, and is left out. To draw "
             f"it, pass media={{{name!r}: 'image'}}, or 'histogram', to log",
         )
-
-
-@contextlib.contextmanager
-def _open_tolerantly(sink: Sink, scope: Scope) -> Iterator[Writer]:
-    """Open a sink, and turn its failures to write or to close into warnings.
-
-    A sink that keeps failing gives one warning, and no more until it has worked again.
-    """
-    is_failing = False
-
-    def call_or_warn(action: Callable[..., object], *args: Any) -> None:
-        nonlocal is_failing
-        try:
-            action(*args)
-            is_failing = False
-        except Exception as error:
-            if not is_failing:
-                is_failing = True
-                warn(
-                    f"the sink {describe(sink)} failed at step {scope.state.step}, with {error!r}; "
-                    "training goes on"
-                )
-
-    assert sink.open is not None
-    stack = contextlib.ExitStack()
-    writer = stack.enter_context(sink.open(scope))
-    try:
-        yield writer._replace(write=functools.partial(call_or_warn, writer.write))
-    finally:
-        call_or_warn(stack.close)
 
 
 class _OpenLogs(set[str]):

@@ -21,8 +21,8 @@ To add a built-in sink, write a factory like this one, and export it from `fnhoo
     closed
 
 Check the arguments in the factory, so that a mistake shows before the run. `Writer` lists what else
-a sink can offer. `log` turns an error in `write` or in closing into a warning. An error in
-opening or in `rewind` ends the run.
+a sink can offer. If `write` raises, it is offered that row again, so it must leave no half of a
+row behind. Any other error ends the run.
 
 For a sink whose rows a resume takes back, follow `jsonl`. It keeps what it must know about its file
 in `scope.notes`, which checkpoints store.
@@ -33,23 +33,27 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from toolz import valfilter
+
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.storage import folders
+from fnhooks.checkpoints.storage import folders, locks
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.formatting import format_metric
-from fnhooks.engine.messages import describe, warn
-from fnhooks.engine.scope import Scope
+from fnhooks.engine.messages import describe, printable, scrubbed, warn
+from fnhooks.engine.scope import BeforeKill, Scope
 from fnhooks.engine.spec import HookSpec, factory, is_our_factory
-from fnhooks.logs.event_files import EventFileWriter
+from fnhooks.logs.event_files import EventFileWriter, our_files
 from fnhooks.logs.jsonlines import JsonLinesWriter, Row, WrittenBy
-from fnhooks.logs.media import Media, bin_edges, errors_deferred, finite_values, to_pil_image
+from fnhooks.logs.media import Media, bin_edges, drawing, finite_values, to_pil_image
 
 Sink: TypeAlias = HookSpec
+_MAX_WAITING_ROWS = 1000
 
 
 class Writer(NamedTuple):
@@ -71,6 +75,80 @@ class Writer(NamedTuple):
     rewind: Callable[[int, bool], None] | None = None
     allows_duplicates: bool = False
     takes_media: bool = False
+
+
+class OpenSink:
+    """A sink during one run. The rows that it has failed to write wait here, in order."""
+
+    def __init__(self, sink: Sink, writer: Writer) -> None:
+        self.label = sink.key
+        self.writer = writer
+        self._name = describe(sink)
+        self._waiting: deque[tuple[Row, bool]] = deque()  # The arguments of `writer.write`.
+        self._lost_steps: list[int] = []
+        self._last_error = ""
+
+    def rewind(self, last_kept_step: int, has_logged: bool, unwritten: list[Row]) -> None:
+        """`unwritten` is what `rows_to_save` gave. The sink may have written some of them since."""
+        if self.writer.rewind is None:
+            return
+        if unwritten:
+            last_kept_step = unwritten[0]["step"] - 1
+        self.writer.rewind(last_kept_step, has_logged)
+        for row in unwritten:
+            self.write(row, repeated=False)
+
+    def rows_to_save(self) -> list[Row]:
+        """The waiting rows, for a checkpoint. A sink without `rewind` might get them twice."""
+        if self.writer.rewind is None:
+            return []
+        return [
+            valfilter(lambda value: not isinstance(value, Media), row) for row, _ in self._waiting
+        ]
+
+    def may_repeat(self, row_is_kept: bool) -> bool:
+        """Whether it can take a row whose steps a resume will log again."""
+        is_taken_back = self.writer.rewind is not None and not row_is_kept
+        return is_taken_back or self.writer.allows_duplicates
+
+    def write(self, row: Row, repeated: bool) -> None:
+        was_failing = bool(self._waiting)
+        self._waiting.append((row, repeated))
+        while self._waiting and self._write_oldest():
+            pass
+        if len(self._waiting) > _MAX_WAITING_ROWS:
+            self._give_up_oldest()
+        if self._waiting and not was_failing:
+            warn(
+                f"the sink {self._name} failed at step {row['step']}, with {self._last_error}; "
+                "training goes on, and the sink will be offered its rows again"
+            )
+
+    def finish(self) -> str | None:
+        """Offer each waiting row a last time. Returns an error's message if any row is lost."""
+        while self._waiting:
+            if not self._write_oldest():
+                self._give_up_oldest()
+        if not self._lost_steps:
+            return None
+        return (
+            f"the sink {self._name} has not written {len(self._lost_steps)} row(s), of the steps "
+            f"{describe(self._lost_steps)}. It failed with {self._last_error}"
+        )
+
+    def _write_oldest(self) -> bool:
+        row, repeated = self._waiting.popleft()  # First, so that Ctrl-C cannot repeat the row.
+        try:
+            self.writer.write(dict(row), repeated)
+        except Exception as error:
+            self._waiting.appendleft((row, repeated))
+            self._last_error = printable(scrubbed(repr(error)))
+            return False
+        return True
+
+    def _give_up_oldest(self) -> None:
+        row, _ = self._waiting.popleft()
+        self._lost_steps.append(row["step"])
 
 
 def make_sink(open: Callable[[Scope], Iterator[Writer]], label: str, origin: Any = None) -> Sink:
@@ -136,7 +214,7 @@ def _print_row(row: Row, repeated: bool) -> None:
     epoch_fraction = row.pop("epoch_fraction", None)
     if epoch_fraction is not None:
         epoch = f"{epoch_fraction:.2f}"
-    values = [format_metric(name, value) for name, value in row.items()]
+    values = [printable(format_metric(name, value)) for name, value in row.items()]
     with tqdm_class().external_write_mode():
         print(f"step {step}", f"epoch {epoch}", *values, sep="  ", flush=True)
 
@@ -148,7 +226,8 @@ def jsonl(path: arguments.PathLike) -> Sink:
     A resume takes back the rows after its checkpoint, so each step is in the file once.
 
     Args:
-        path: A local file. Another run's log there is renamed, never overwritten.
+        path: A local file. Another run's log there is renamed, never overwritten. If that run is
+            still live, this one is refused.
 
     Examples:
         >>> hook = fh.log(jsonl("a.jsonl"))
@@ -174,7 +253,9 @@ def jsonl(path: arguments.PathLike) -> Sink:
             writer.write(row, repeated)
             scope.notes[note_key] = writer.note()
 
-        yield Writer(write, rewind)
+        scope.on_snapshot(lambda state: writer.reserve_if_empty())
+        with locks.locked_file(file.resolve()):
+            yield Writer(write, rewind)
 
     return make_sink(open, label=file.name)
 
@@ -209,7 +290,7 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
     It needs the extra `tensorboard`.
 
     Args:
-        folder: A local folder. Give each run its own; a writer of yours may share it.
+        folder: A local folder. It shows one run at a time; a writer of yours may share it.
 
     Examples:
         >>> fh.log(tensorboard("runs/a"))
@@ -219,20 +300,37 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
     arguments.import_optional("tensorboard", "tensorboard")
 
     def open(scope: Scope) -> Iterator[Writer]:
-        key = f"tensorboard:{path}"
+        key = f"tensorboard:{path.resolve()}"
         numbered_key = scope.claim_numbered(key)
         number = numbered_key.removeprefix(key).strip("#")  # "" for the first sink, then "2", ...
-        with contextlib.closing(EventFileWriter(path, number)) as writer:
-            yield Writer(writer.write, writer.rewind, takes_media=True)
+        writer = EventFileWriter(path, number)
+
+        def rewind(last_kept_step: int, has_logged: bool) -> None:
+            own_files = scope.notes.get(notes.EVENT_FILES, {})
+            is_made_by_hand = scope.state.step > 0 and not scope.resumed_from
+            if not own_files and (has_logged or is_made_by_hand):
+                scope.shared(_EventFolders).are_adopted = True
+            if scope.shared(_EventFolders).are_adopted:
+                own_files = {file.name: None for file in our_files(path)} | own_files
+            scope.notes[notes.EVENT_FILES] = writer.start(last_kept_step, own_files, has_logged)
+
+        with contextlib.nullcontext() if number else locks.locked_file(path / "events"):
+            yield Writer(writer.write, rewind, takes_media=True)
 
     return make_sink(open, label="tensorboard")
+
+
+class _EventFolders:
+    # Whether the run goes on from a state that names no event files, and so takes those it finds.
+    are_adopted = False
 
 
 @factory
 def wandb(run: Any) -> Sink:
     """A sink for `log` that sends rows to Weights & Biases, with `step` as the x axis.
 
-    When the run closes, the latest values and `best/<metric>` go into the W&B run's summary.
+    When the run closes, the latest values and `best/<metric>` go into the W&B run's summary. If
+    `pause_on_signal` then lets a signal end the process, it first finishes the W&B run.
 
     Args:
         run: What `wandb.init` returned; you call `finish`. Ranks other than 0 may pass `None`.
@@ -257,11 +355,16 @@ def wandb(run: Any) -> Sink:
             latest_values.update(values)
             if repeated:
                 return
-            with errors_deferred() as attempt:
-                for name, item in media.items():
-                    attempt(_add_wandb_media, values, name, item)
-                run.log(values)
+            for name, item in media.items():
+                with drawing(name):
+                    _add_wandb_media(values, name, item)
+            run.log(values)
 
+        def finish(exit_code: int) -> None:
+            run.mark_preempting()
+            run.finish(exit_code)  # Nothing else makes W&B write out the rows that it holds.
+
+        scope.shared(BeforeKill)[id(run)] = finish
         yield Writer(write, takes_media=True)
         best_values = {f"best/{name}": best.value for name, best in scope.state.best.items()}
         run.summary.update(latest_values | best_values)

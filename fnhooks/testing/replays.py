@@ -6,19 +6,24 @@ run is a real call of `fit`, whose training step only returns the next row of me
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fnhooks as fh
+from fnhooks.combinators import EveryEpoch, OnFraction, OnSchedule, Trigger
 from fnhooks.engine import arguments
-from fnhooks.engine.messages import warn
+from fnhooks.engine.messages import logger
 from fnhooks.engine.spec import no_op
 from fnhooks.logs import jsonlines
+from fnhooks.state import replace
 from fnhooks.training.metrics import MissingMetric
 
 Rows = Mapping[int, Mapping[str, Any]]  # By step, the metrics of that step.
+_LONG_GAP = 100  # In steps between two rows.
 
 
 class Replay(NamedTuple):
@@ -34,6 +39,9 @@ def replay(
     step_seconds: float = 1.0,
 ) -> Replay:
     """Run a real hook over recorded metrics, with no model. Hooks that write files do write them.
+
+    Where two rows are more than 100 steps apart, it takes only those steps between them that a
+    trigger names by steps, epochs or fractions, and at most 100 for each trigger.
 
     Args:
         hook: The hook. If its metric first appears in a later row, the hook waits for that row.
@@ -107,19 +115,77 @@ def run_rows(
     resume: arguments.PathLike | None = None,
 ) -> fh.State:
     """Make a real run whose steps return the rows, and take `step_seconds` on a made-up clock."""
+    last_step = max(rows)
+    epoch_length = steps_per_epoch or last_step
+    has_long_gaps = any(step - before > _LONG_GAP for before, step in _gaps(rows))
+    steps = _steps_worth_taking(rows, epoch_length)
     now = 0.0
 
     def train_step(state: fh.State, batch: int) -> Mapping[str, Any] | None:
         nonlocal now
-        now += step_seconds
-        return rows.get(state.step + 1)
+        step = state.step + 1
+        if has_long_gaps:
+            step = next(steps)
+            _jump_to(step, epoch_length)
+        now += step_seconds * (step - state.step)
+        return rows.get(step)
 
-    last_step = max(rows)
-    data = range(steps_per_epoch or last_step)
+    # A run that jumps counts its epochs itself, so its data must not end one.
+    data = range(sys.maxsize if has_long_gaps else epoch_length)
     state = state.record(rows.get(0, {}))  # What was logged at the start, before any step.
     return fh.fit(
         state, data, train_step, hook, max_steps=last_step, resume=resume, clock=lambda: now
     )
+
+
+def _gaps(rows: Rows) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(sorted({0, *rows}))
+
+
+def _current_scope() -> fh.Scope:
+    scope = fh.Scope.current()
+    assert scope is not None
+    return scope
+
+
+def _jump_to(step: int, epoch_length: int) -> None:
+    """Have the loop count the training step that is under way as `step`."""
+    scope = _current_scope()
+    epoch, epoch_step = divmod(step, epoch_length)
+    before = {"step": step - 1, "epoch": epoch, "epoch_step": epoch_step - 1}
+    scope.state = replace(scope.state, before | {"steps_per_epoch": epoch_length})
+
+
+def _steps_worth_taking(rows: Rows, epoch_length: int) -> Iterator[int]:
+    """The steps of the rows and of short gaps, and those that the current run's triggers name."""
+    triggers = [atom for gate in _current_scope()._run.tree.gates() for atom in gate.atoms]
+    lengths = {"epoch": epoch_length, "run": max(rows)}
+    for before, row_step in _gaps(rows):
+        if row_step - before <= _LONG_GAP:
+            yield from range(before + 1, row_step + 1)
+            continue
+        steps = {row_step}
+        for trigger in triggers:
+            step: float = before
+            for _ in range(_LONG_GAP):
+                step = _next_named_step(trigger, int(step), lengths)
+                if step >= row_step:
+                    break
+                steps.add(int(step))
+        yield from sorted(steps)
+
+
+def _next_named_step(trigger: Trigger, step: int, lengths: Mapping[str, int]) -> float:
+    """The next step at which the trigger may fire, or infinity if it does not go by steps."""
+    if isinstance(trigger, OnSchedule):
+        return trigger.next_check(step) or math.inf
+    periods: list[Any] = []
+    if isinstance(trigger, EveryEpoch):
+        periods = [trigger.n * lengths["epoch"]]
+    elif isinstance(trigger, OnFraction):
+        periods = [fraction * lengths[trigger.of] for fraction in trigger.fractions if fraction]
+    multiples = [math.ceil((step // period + 1) * period) for period in periods]
+    return min(multiples, default=math.inf)
 
 
 def _read_log(path: arguments.PathLike) -> tuple[Rows, int | None]:
@@ -136,7 +202,7 @@ def _read_log(path: arguments.PathLike) -> tuple[Rows, int | None]:
         line.pop("epoch", None)
         line.pop("epoch_step", None)
         epochs_done = line.pop("epoch_fraction", 0)
-        if isinstance(epochs_done, int | float) and epochs_done > 0:
+        if isinstance(epochs_done, int | float) and 1e-18 < epochs_done <= step:
             steps_per_epoch = round(step / epochs_done)
         row = rows.setdefault(step, {})  # Several lines may be of one step.
         for name, value in line.items():
@@ -159,7 +225,7 @@ def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
         has_gaps = nulls != sorted(nulls)  # Nulls only at the end are a metric that has diverged.
         if has_gaps and 2 * sum(nulls) >= len(nulls):
             sparse.add(name)
-            warn(f"replay reads a null in {name!r} as no value, since {path} has gaps there")
+            logger.info("fnhooks: replay reads a null in %r as no value: %s has gaps", name, path)
     return sparse
 
 

@@ -180,6 +180,8 @@ class _Evaluator:
         per_class = by_class(not_drawn)
         values = _agreed_by_ranks(metrics.to_host(per_class | values))
         shared(_Evaluations).claim(values, self)
+        for listener in shared(metrics.EvaluationListeners):
+            listener()
         return state.record(values), False
 
     def _evaluate_with_retry(self, state: State, step: int) -> _Outputs:

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -372,3 +372,7 @@ class Drawn:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
+
+
+class EvaluationListeners(list[Callable[[], None]]):
+    """What `evaluate` calls whenever it runs. So a run's logs learn that a row is due."""

@@ -65,7 +65,7 @@ def in_a_child(kind, line, *arguments):
     def fault():
         if kind == "kill":
             os._exit(0)
-        # An error inside a sink stops nothing: it is a warning, and that row is lost.
+        # An error inside a sink stops nothing: it is a warning, and the row waits.
         in_sink = any(
             frame.name == "attempt" and "fnhooks" in frame.filename
             for frame in traceback.extract_stack()
@@ -141,7 +141,8 @@ def test_a_closing_evaluation_that_failed_reaches_the_last_row_on_a_resume():
     with pytest.raises(ZeroDivisionError):
         train(fail=True)
     train(fail=False)
-    assert [(row["step"], row["loss"], row["val/loss"]) for row in rows_in(LOG)] == [(5, 2, 5)]
+    rows = [(row["step"], row.get("loss"), row["val/loss"]) for row in rows_in(LOG)]
+    assert rows == [(4, None, 4), (5, 2, 5)]
 
 
 def logged(steps, *hooks, path=LOG, data=range(100), **options):
@@ -248,8 +249,7 @@ def test_a_log_from_a_dataframe_replays_as_the_run_did(null):
     losses = {10: 2, 20: 1, 30: 2, 40: 2, 50: 2, 60: 0}
     rows = ({"step": n, "loss": 1, "val": losses.get(n, null)} for n in range(2, 61, 2))
     Path("log").write_text("\n".join(map(json.dumps, rows)))
-    with pytest.warns(UserWarning, match="'val' as no value"):
-        assert replay(fh.early_stop("val", mode="min", patience=3), "log").state.step == 50
+    assert replay(fh.early_stop("val", mode="min", patience=3), "log").state.step == 50
 
 
 def test_a_full_stderr_does_not_end_the_run():

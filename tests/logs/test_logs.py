@@ -123,7 +123,7 @@ def test_a_stop_between_rows_loses_and_repeats_nothing(stop):
     logged(*hooks, stop(6), period=4, sinks=sinks)
     logged(*hooks, period=4, sinks=sinks, resume="a", reopen=True)
     assert rows == rows_in(LOG)
-    assert (column(rows, "loss"), column(rows, "val/loss")) == ({4: 2.5, 6: 5.5, 8: 7.5}, {6: 1})
+    assert (column(rows, "loss"), column(rows, "val/loss")) == ({4: 2.5, 6: 5.5, 8: 7.5}, {5: 1})
 
 
 def test_resuming_a_finished_run_adds_no_row_but_mends_a_missing_one():
@@ -183,12 +183,6 @@ def test_a_fresh_run_never_destroys_an_older_log():
             logged(steps=steps)
     names = ["log.1.jsonl", "log.2.jsonl", "log.jsonl"]
     assert [len(rows_in(LOG.with_name(name))) for name in names] == [3, 2, 1]
-
-
-def test_a_failing_sink_warns_once_and_training_and_other_sinks_go_on():
-    with pytest.warns(UserWarning, match="failed at step 3.*ZeroDivisionError") as warned:
-        state = logged(sinks=[lambda step, row: 1 / (step not in (3, 4)), fh.jsonl(LOG)])
-    assert (len(warned), state.step, len(rows_in(LOG))) == (1, 8, 8)
 
 
 @pytest.mark.parametrize(

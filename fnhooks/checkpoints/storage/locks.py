@@ -27,19 +27,30 @@ def locked(folder: Path) -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return
-    lock_file = folder / _LOCK_FILE
     # There are two locks. The one on the folder still holds if someone deletes the lock file, and
     # the one on the file is seen by other machines. A `FileLock` could not lock the folder.
-    with _flocked(folder, os.O_RDONLY, folder):
-        while True:
-            with _flocked(lock_file, os.O_RDWR | os.O_CREAT, folder) as descriptor:
-                if os.fstat(descriptor).st_nlink == 0:
-                    continue  # The file's last owner has just removed it, so make a new one.
-                try:
-                    yield
-                finally:
-                    lock_file.unlink(missing_ok=True)
-                return
+    with _flocked(folder, os.O_RDONLY, folder), _holding(folder / _LOCK_FILE, folder):
+        yield
+
+
+def locked_file(path: Path) -> contextlib.AbstractContextManager[None]:
+    """As `locked`, for one name in a folder that runs may share. The file may be replaced."""
+    if sys.platform == "win32":
+        return contextlib.nullcontext()
+    return _holding(path.with_name(f".{path.name}{_LOCK_FILE}"), path)
+
+
+@contextlib.contextmanager
+def _holding(lock_file: Path, guarded: Path) -> Iterator[None]:
+    while True:
+        with _flocked(lock_file, os.O_RDWR | os.O_CREAT, guarded) as descriptor:
+            if os.fstat(descriptor).st_nlink == 0:
+                continue  # The file's last owner has just removed it, so make a new one.
+            try:
+                yield
+            finally:
+                lock_file.unlink(missing_ok=True)
+            return
 
 
 def is_locked(folder: Path) -> bool | None:
@@ -93,7 +104,7 @@ def _lock_or_raise(descriptor: int, folder: Path) -> None:
         return
     time.sleep(0.1)  # `is_locked` in another process takes the lock for a moment.
     if not filelock.lock_descriptor(descriptor, blocking=False):
-        raise RuntimeError(f"another live run is using {folder}; stop it, or choose another folder")
+        raise RuntimeError(f"another live run is using {folder}; stop it, or choose another path")
 
 
 def _close_inherited_descriptors() -> None:
