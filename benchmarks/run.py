@@ -21,6 +21,7 @@ JOBS = [
     ["whole_hook.py", "wide"],
     on_ranks(2, "whole_hook.py", "wide"),
     on_ranks(2, "whole_hook.py", "digits"),
+    on_ranks(2, "whole_hook.py", "workers"),
     *(on_ranks(count, "exchanges.py") for count in (2, 4, 8)),
     ["saves.py"],
     ["fresh_processes.py"],

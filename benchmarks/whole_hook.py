@@ -46,7 +46,8 @@ class Job:
         self.model = DistributedDataParallel(self.bare) if RANKS > 1 else self.bare
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, self.steps)
         sampler = DistributedSampler(train, RANKS, RANK)
-        self.loader = DataLoader(train, 32, sampler=sampler, generator=torch.Generator())
+        workers = {"num_workers": 1, "persistent_workers": True} if kind == "workers" else {}
+        self.loader = DataLoader(train, 32, sampler=sampler, generator=torch.Generator(), **workers)
         self.val = DataLoader(val, 256, generator=torch.Generator())
 
     def judges(self, step):
@@ -205,6 +206,9 @@ def plan(kind):
         work = "the wide model with the whole hook, protection, the record and the trace / by hand"
         work = work if RANKS == 1 else f"the same on {RANKS} ranks / DDP by hand with no stop flag"
         return {"ours": protected, "hand": deaf}, {work: ("ours", "hand")}
+    if kind == "workers":
+        work = f"digits with a loader's worker, on {RANKS} ranks / DDP by hand with no stop flag"
+        return {"ours": with_fnhooks, "deaf": deaf}, {work: ("ours", "deaf")}
     loops = {"ours": with_fnhooks, "hand": by_hand}
     if RANKS > 1:
         return loops | {"deaf": deaf}, {
@@ -222,7 +226,9 @@ def main(kind):
     if RANKS > 1:
         dist.init_process_group("gloo")
     (train, val, _), (loops, rows) = digits.splits(), plan(kind)
-    rounds = [one_round(loops, kind, train, val) for _ in range(4 if kind == "wide" else 12)][1:]
+    rounds = [
+        one_round(loops, kind, train, val) for _ in range(4 if kind in ("wide", "workers") else 8)
+    ][1:]
     times = {name: [seconds[name] for seconds in rounds] for name in loops}
     for work, names in rows.items() if RANK == 0 else ():
         report(work, *map(times.get, names))

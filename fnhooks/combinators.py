@@ -839,8 +839,7 @@ class EverySeconds(TriggerWithMemory):
 
     def holds(self, now: Now) -> bool:
         waited = now.state.timing.elapsed - (now.memory(self) or 0.0)
-        answers = now.ask_ranks(lambda: waited >= self.seconds)
-        return answers[0]  # Rank 0's clock decides.
+        return now.poll(self, lambda: waited >= self.seconds)
 
 
 @attrs.frozen(repr=False, slots=False)

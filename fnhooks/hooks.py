@@ -13,7 +13,7 @@ from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State
 from fnhooks.training import finiteness, metrics
 from fnhooks.training.metrics import MetricValue, Mode
-from fnhooks.training.sums import judging, last_step_was_skipped
+from fnhooks.training.sums import checked_loss, judging, last_step_was_skipped
 
 
 @factory
@@ -128,6 +128,8 @@ def fail_on_nan(metric: str = "loss") -> Hook:
     arguments.text("metric", metric)
 
     def hook(state: State, step: int) -> tuple[State, bool]:
+        if checked_loss(state, metric) is not None:
+            return state, False
         if metric in state.metrics:
             _check_finite(metric, state.metrics[metric], step)
         elif not last_step_was_skipped():  # A skipped step leaves its bad values out.

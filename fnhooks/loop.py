@@ -43,6 +43,7 @@ from fnhooks.engine import arguments, opening, ranks
 from fnhooks.engine.clock import Clock
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import add_note, describe, logger, noting, scrub_error, scrubbed
+from fnhooks.engine.polls import Polls
 from fnhooks.engine.scope import Callbacks, Claims, Effect, Scope, call_within, note_if_training
 from fnhooks.engine.tree import STEP, Event, Gate, Node, Pass, Place, open_scopes
 from fnhooks.state import (
@@ -335,6 +336,7 @@ class Run(Generic[ModelT, OptimizerT]):
         self.bookmark = bookmark._replace(notes=self.notes)
         self.scope = Scope(self)
 
+        self._polls = Polls()
         self._hook = chain(hook)
         self._first_epoch = state.epoch
         self._in_fit = in_fit
@@ -598,6 +600,8 @@ class Run(Generic[ModelT, OptimizerT]):
     ) -> None:
         """The loop of `fit`. The whole of it belongs to this run, so it needs no checks."""
         batches = self._take_data(data, accumulate, skip_by_index)
+        assert self.feed is not None
+        self.feed.train_step = train_step
         if self.saves:
             train_step = self.resumption.watched(train_step)
         for batch in batches:
@@ -692,7 +696,7 @@ class Run(Generic[ModelT, OptimizerT]):
 
     def run_hooks(self, event: Event) -> Pass:
         """Make one pass over the tree, and have all ranks agree on whether to stop."""
-        hook_pass = Pass(self._state, self._state.step, event, self.clock.elapsed)
+        hook_pass = Pass(self._state, self._state.step, event, self.clock.elapsed, self._polls)
         if self.saves and (event is STEP or event is Event.LATE_EPOCH_END):
             hook_pass.on_failed_evaluation = self.resumption.postponed.begin
         self.make_pass(hook_pass, [self.tree])

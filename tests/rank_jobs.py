@@ -1079,6 +1079,96 @@ def an_evaluation_that_fails_on_any_rank_keeps_the_checkpoint():
         assert_same_run(resumed, train(ddp_state(), hook(f"{folder}2", (), place)))
 
 
+def rounds_a_step(step, *hooks, steps=200, **options):
+    """The blocking exchanges of a step, with a clock by which 64 steps fit between two polls."""
+    clock = Clock()
+    tick = fh.tap(clock.takes(1 / 256))
+    data = loader(samples(8 * SIZE * steps), **options.pop("loading", {}))
+    counts = []
+    with counting(distributed, "_all_gather_bytes") as calls:
+        note = fh.at([steps // 2, steps])(noting(counts, lambda state: len(calls)))
+        hook = fh.chain(*hooks, tick, note)
+        fh.fit(ddp_state(), data, step, hook, max_steps=steps, clock=clock, **options)
+    return (counts[1] - counts[0]) / (steps // 2)
+
+
+@scenario
+def a_step_makes_few_exchanges():
+    requests = fh.stop_on_file("STOP"), fh.stop_on_cancel(fh.CancelToken()), fh.pause_after(999)
+    outside = fh.chain(*requests, fh.pause_on_signal())
+    assert rounds_a_step(fh.backprop(mse), outside) < 0.1
+    assert rounds_a_step(fh.backprop(mse), fh.every_seconds(600)(fh.checkpoint("a"))) < 0.2
+    protection = fh.on_spike()(fh.roll_back("b")), fh.every(999)(fh.checkpoint("b"))
+    assert 1 <= rounds_a_step(fh.backprop(mse, skip_nonfinite=True), *protection, outside) < 1.1
+    counts = fh.count("a", len), fh.count("b", lambda batch: len(batch[0]))
+    assert 1 <= rounds_a_step(fh.backprop(mse), *counts, outside, loading={"num_workers": 1}) < 1.1
+    sized = fh.backprop(mse, batch_size=lambda batch: len(batch[0]))
+    assert rounds_a_step(sized, *counts, accumulate=2) == 2  # The fetch, and the CPU's loss.
+
+
+@scenario
+def counts_that_travel_with_the_fetch_are_exact_on_uneven_ranks():
+    data = [samples()[: 2 + RANK + n] for n in range(5 + RANK)]
+    step = fh.backprop(mse, batch_size=lambda batch: len(batch[0]))
+    with warnings.catch_warnings(action="ignore"):
+        direct, wrapped = [
+            fh.fit(
+                ddp_state(),
+                data,
+                one,
+                fh.count("n", lambda batch: len(batch[0])),
+                max_epochs=2,
+                accumulate=2,
+            )
+            for one in (step, lambda state, batch: step(state, batch))
+        ]
+    assert direct.metrics["n"] == wrapped.metrics["n"] == 2 * (20 + 25)
+    assert_same(direct.model, wrapped.model)
+
+
+@scenario
+def a_request_between_two_polls_pauses_all_ranks_soon_and_exactly():
+    token, clock = fh.CancelToken(), Clock()
+    ask = fh.at(101)(fh.tap(lambda state, step: RANK and token.cancel()))
+    saves = fh.chain(fh.every(999)(fh.checkpoint("a")), fh.tap(clock.takes(1 / 32)))
+    options = {"max_steps": 130, "accumulate": 1, "clock": clock}
+    paused = train(ddp_state(), ask, saves, fh.stop_on_cancel(token, pause=True), **options)
+    assert paused.paused and 101 <= paused.step <= 109 and saved_steps("a") == [paused.step]
+    assert_same_run(train(ddp_state(), saves, resume="a", **options), train(ddp_state(), **options))
+
+
+@scenario
+def a_timer_that_is_polled_waits_for_the_trigger_beside_it():
+    clock = Clock()
+    trigger = fh.every_seconds(0.5) & fh.every(97)
+    assert fired(trigger, 400, step=clock.takes(1 / 128), clock=clock) == [97, 194, 291, 388]
+
+
+@scenario
+def a_loss_that_a_hook_replaces_on_one_rank_is_judged_alike_on_all():
+    def replace_loss(state, step):
+        return (state.record({"loss": 1e9}) if RANK and step == 30 else state), False
+
+    for hook in (replace_loss, fh.declare(replace_loss, stops=False)):
+        spikes = []
+        hooks = fh.chain(hook, fh.on_spike()(noting(spikes)))
+        fh.fit(ddp_state(), loader(), fh.backprop(mse, skip_nonfinite=True), hooks, max_steps=31)
+        assert spikes == [30]
+
+
+def debug_detail():
+    """A slow rank sends notices, so that the ranks have made different numbers of calls."""
+    dist.barrier()
+    slow = fh.main_process(fh.at(2)(fh.tap(lambda state, step: time.sleep(0.1))))
+    step = fh.backprop(mse, batch_size=lambda batch: len(batch[0]))
+    for steps in (4, 8):
+        hook = fh.chain(slow, judge("a"), fh.checkpoint("a"), fh.run_record("a"))
+        model = mlp()  # torch 2.13's DDP crashes by itself under these checks.
+        state = fh.State(model, torch.optim.Adam(model.parameters()))
+        state = fh.fit(state, loader(), step, hook, max_steps=steps, resume="a")
+    assert state.step == 8
+
+
 def failure_ahead_of_a_collective():
     def validate(model):
         if RANK == 1:

@@ -124,6 +124,21 @@ def test_backprop_does_not_wait_to_upload_weigh_or_clip(device, accumulate):
     assert len(skipping) == 10
 
 
+@on_an_accelerator
+def test_a_protected_step_waits_once(device):
+    protection = fh.on_spike()(fh.roll_back("a")), fh.fail_on_nan()
+    hook = fh.chain(*protection, fh.every(99)(fh.checkpoint("a")))
+    with fh.running(state_on(device), hook, max_steps=30) as own:
+        step = fh.backprop(mse, device=device, skip_nonfinite=True)
+        batches = own.batches(shuffled())
+        for _ in range(10):  # The resume trace reads the losses of the first steps.
+            own.step(step(own.state, next(batches)))
+        with waits(device) as found:
+            for _ in range(10):
+                own.step(step(own.state, next(batches)))
+    assert len(found) == 10
+
+
 class Still(torch.optim.Optimizer):
     """Two groups with a rate on the device, which only a fused or capturable step leaves unread."""
 

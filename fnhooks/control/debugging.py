@@ -13,7 +13,7 @@ from fnhooks.control.stops import take_flag_file
 from fnhooks.engine import alarm, arguments, ranks
 from fnhooks.engine.messages import describe, warn
 from fnhooks.engine.scope import Scope, managed
-from fnhooks.engine.spec import factory
+from fnhooks.engine.spec import factory, with_role
 from fnhooks.state import Hook, State
 from fnhooks.wrappers import rng
 
@@ -54,7 +54,7 @@ def debug_shell(
 
         yield hook
 
-    return managed(open, together=True)
+    return with_role("polls", managed(open, together=True))
 
 
 def _choose_shell(shell: str | None) -> str:

@@ -20,7 +20,7 @@ from typing import Any
 
 from fnhooks.control.stops import refuse_if_nothing_saves
 from fnhooks.engine.scope import BeforeKill, Scope, managed
-from fnhooks.engine.spec import factory
+from fnhooks.engine.spec import factory, with_role
 from fnhooks.state import LOOP_WAS_LEFT, Hook, State
 
 # For each signal, the outermost open run that pauses on it. A run inside another run's evaluation
@@ -62,7 +62,7 @@ def pause_on_signal(*signals: int, reraise: bool = True) -> Hook:
         scope.on_data_error(pause.hook)  # The signal may have killed the loader's workers.
         yield pause.hook
 
-    return managed(open)
+    return with_role("polls", managed(open))
 
 
 def _checked_signal(number: Any) -> signal.Signals:

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fnhooks.checkpoints.storage.folders import RunFolders
-from fnhooks.combinators import declare
 from fnhooks.engine import arguments
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope, managed
-from fnhooks.engine.spec import factory
+from fnhooks.engine.spec import HookSpec, factory, with_role
 from fnhooks.state import Hook, State
 
 
@@ -41,7 +40,7 @@ def stop_on_file(path: arguments.PathLike, *, pause: bool = False) -> Hook:
             return state, False
         return _stopped(state, f"stop_on_file: found {file}", pause), True
 
-    return declare(hook)
+    return _request(hook, pause)
 
 
 class CancelToken:
@@ -87,7 +86,7 @@ def stop_on_cancel(token: CancelToken, *, pause: bool = False) -> Hook:
             return state, False
         return _stopped(state, "stop_on_cancel: cancelled", pause), True
 
-    return declare(hook)
+    return _request(hook, pause)
 
 
 @factory
@@ -115,7 +114,17 @@ def pause_after(seconds: float) -> Hook:
 
         yield hook
 
-    return managed(open)
+    return with_role("polls", managed(open))
+
+
+def _request(hook: Hook, pause: bool) -> Hook:
+    """A hook that looks for a request from outside. It can also be called by hand."""
+
+    def open(scope: Scope) -> Iterator[Hook]:
+        refuse_if_nothing_saves(scope, "pause=True")
+        yield hook
+
+    return HookSpec(hook, call=hook, open=open if pause else None, role="polls")
 
 
 def _stopped(state: State, reason: str, pause: bool) -> State:

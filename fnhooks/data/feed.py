@@ -96,6 +96,9 @@ class Feed:
         self.is_live = loaders.is_live(data)
         self.at_epoch_boundary = False  # Whether the batch just taken may be its epoch's last.
         self.sizes: list[int] = []  # Of the batches of the latest step; see `Cursor.size`.
+        self.train_step: Any = None  # Under `fit`, the function that gets each batch.
+        self._measures: dict[str, Callable[[Any], Any]] = {}  # See `totals_by_rank`.
+        self._totals: dict[str, list[Any]] = {}
         self._scope = scope
         self._recorder = scope.shared(BatchRecorder)
         self._pending_seek: Callable[[], None] | None = None
@@ -237,7 +240,7 @@ class Feed:
             group.append(batch)
             self.sizes.append(cursor.size)
 
-        size, stop = self._agree_on_group(len(group))
+        size, stop = self._agree_on_group(group)
         if self._workers_may_die and stop:
             # A fetch has failed on some rank, so all stop as if this step had not begun.
             cursor.set_target(position_before)
@@ -253,14 +256,28 @@ class Feed:
             return END
         return group if self.accumulate > 1 else group[0]
 
-    def _agree_on_group(self, size: int) -> tuple[int, Stop | None]:
+    def totals_by_rank(self, key: str, measure: Callable[[Any], Any]) -> list[Any] | None:
+        """Each rank's sum of `measure` over this step's batches, if the fetch has exchanged them.
+
+        From the first call on, each fetch does so, and all measures share that one exchange.
+        """
+        if ranks.world().size > 1 and key not in self._measures:
+            self._measures[key] = measure
+            self._ranks_agree_on_each_fetch = True
+            self._takes_single_batches = False
+        return self._totals.pop(key, None)
+
+    def _agree_on_group(self, group: Group) -> tuple[int, Stop | None]:
         """The size of the ranks' smallest group, and a stop if any of their fetches has failed."""
         if not self._ranks_agree_on_each_fetch:
-            return size, self._stop
-        answers = ranks.gather((size, self._stop), "the next batch")
-        sizes = [rank_size for rank_size, _ in answers]
-        stops = [stop for _, stop in answers if stop]
-        return min(sizes), min(stops, default=None)
+            return len(group), self._stop
+        measured = [list(map(measure, group)) for measure in self._measures.values()]
+        answers = ranks.gather((len(group), self._stop, measured), "the next batch")
+        size = min(rank_size for rank_size, _, _ in answers)
+        for index, key in enumerate(self._measures):
+            self._totals[key] = [sum(values[index][:size]) for _, _, values in answers]
+        stops = [stop for _, stop, _ in answers if stop]
+        return size, min(stops, default=None)
 
     def _unless_stopping(self, fetch: Callable[[], Any]) -> Any:
         """Return `fetch()`, or END if it fails while a stop is pending."""

@@ -12,7 +12,7 @@ from fnhooks.combinators import HookGroup, OnCount, tree_of, wrapped_hook
 from fnhooks.engine import ranks
 from fnhooks.engine.scope import Scope
 from fnhooks.engine.spec import identity, no_op, spec_of
-from fnhooks.engine.tree import Event, Gate, Leaf, Node, Place
+from fnhooks.engine.tree import Event, Gate, Leaf, Node, Place, PollingLeaf
 from fnhooks.state import Hook, count_key, missing_count
 
 if TYPE_CHECKING:
@@ -24,7 +24,11 @@ def open_hooks(run: Run, hook: Hook) -> Gate:
     tree = _Opener(run).tree_of(hook, Place())
     _claim_trigger_keys(run, tree)
     _check_counts(run, tree)
-    for leaf in tree.callers():
+    leaves = tree.callers()
+    slow = [leaf for leaf in leaves if leaf.together and leaf.spec.role in ("evaluates", "saves")]
+    for leaf in leaves:
+        if isinstance(leaf, PollingLeaf):
+            leaf.slow_leaves = slow
         if leaf.place.is_skipped_on_this_rank():
             # A wrapper passes the call on, for a `log` that also stands outside `main_process`.
             leaf.call = wrapped_hook(leaf.hook) or no_op
@@ -75,11 +79,11 @@ class _Opener:
         """The node for a single hook. For a managed one, it calls what that has yielded."""
         spec = spec_of(hook)
         if not spec.open:
-            return Leaf(hook, place)
+            return _leaf(hook, place)
         main_only = all(other.main_only for other in self.run.places[identity(hook)])
         if spec.together:  # One `log` inside and outside `main_process` needs all ranks in both.
             place = place._replace(main_only=main_only)
-        leaf = Leaf(hook, place)
+        leaf = _leaf(hook, place)
         if main_only and not ranks.is_main():
             return leaf
 
@@ -94,6 +98,14 @@ class _Opener:
             leaf.call = no_op  # It stays, so that its together= and stops= make the ranks agree.
             children.insert(0, leaf)
         return Gate(None, children, place)
+
+
+def _leaf(hook: Hook, place: Place) -> Leaf:
+    if spec_of(hook).role == "polls" and ranks.world().size > 1 and not place.is_wrapped:
+        leaf = PollingLeaf(hook, place)
+        leaf.needs_agreement = True  # That says when to look again.
+        return leaf
+    return Leaf(hook, place)
 
 
 def _is_plain_function(hook: Hook) -> bool:

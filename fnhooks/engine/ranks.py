@@ -50,7 +50,6 @@ class World(NamedTuple):
     rank: int = 0
     size: int = 1
     exchange: Callable[[Any, str], list[Any]] = _exchange_with_nobody  # It implements `gather`.
-    group: Any = None  # The process group, for code that exchanges tensors on the CPU.
     alone: bool = False  # Other ranks exist but do not run this code, as inside `main_process`.
     broadcast: Callable[[Any, str], Any] = _broadcast_to_nobody
     link: Link | None = None

@@ -21,7 +21,7 @@ from fnhooks.engine.kinds import are_equal
 from fnhooks.engine.messages import describe
 from fnhooks.state import Hook, State
 
-Role: TypeAlias = Literal["evaluates", "saves"] | None
+Role: TypeAlias = Literal["evaluates", "saves", "polls"] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
 # While a user's wrapper runs: the hook that it wraps, and what calling that hook does.
@@ -99,7 +99,8 @@ class HookSpec:
         key_content: Hooks with an equal `key_content` may have one `key`, since they keep the same
             thing there. For `track_best`, that is the metric and the mode.
         role: What sets a few built-in hooks apart. After one that "evaluates" has raised, only one
-            that "saves" is still run at that step.
+            that "saves" is still run at that step. One that "polls" looks for a lasting request
+            from outside, so several ranks may leave it out for a fraction of a second.
         needs_count: The name of a `count` without which it cannot work.
     """
 

@@ -25,7 +25,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -33,7 +33,8 @@ import attrs
 
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.messages import add_note, describe, noting, scrubbed
-from fnhooks.engine.spec import bound_to, spec_of
+from fnhooks.engine.polls import Polls
+from fnhooks.engine.spec import FactoryCall, bound_to, spec_of
 from fnhooks.state import Hook, State, Stop, Timing, replace, with_run_token
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ class Pass:
     step: int
     event: Event
     elapsed: Callable[[Timing], float]  # Gives `timing.elapsed` as it would be counted now.
+    polls: Polls = attrs.Factory(Polls)
     stop: Stop | None = None
     # Whether the ranks may differ on `stop`, and so must agree on it. All ranks set it alike.
     needs_agreement: bool = False
@@ -113,11 +115,17 @@ class Pass:
         if self.stop is None or (self.stop.paused and not stop.paused):
             self.stop = stop
 
+    def may_have_split_the_ranks(self) -> bool:
+        """Whether the user's code may have changed the state in this pass, on some ranks only."""
+        return self.needs_agreement or any(leaf.is_users for leaf in self.ran)
+
     def agree(self) -> None:
         """Have all ranks stop if one of them would, and fail if rank 0's evaluation has."""
-        answers = ranks.gather((self.stop, self.failure is not None), "whether to stop")
+        poll_steps = self.polls.proposal(self.step, self.elapsed(self.state.timing))
+        answers = ranks.gather((self.stop, self.failure is not None, poll_steps), "whether to stop")
+        self.polls.steps = min(steps for _, _, steps in answers)
         self.stop = None
-        for stop, has_failed in answers:
+        for stop, has_failed, _ in answers:
             if stop:
                 self.request_stop(stop)
             if has_failed and not self.failure:
@@ -140,6 +148,7 @@ class Leaf:
         self.place = place
         self.spec = spec_of(hook)
         self.name = describe(hook)
+        self.is_users = not isinstance(self.spec.origin, FactoryCall)
         self.call: Hook = self.spec.call or hook  # Opening the run may replace or wrap it.
         self.together = self.spec.together and not place.main_only
         may_stop_one_rank = self.spec.stops and not self.together
@@ -194,6 +203,18 @@ class Leaf:
         hook_pass.state = state
 
 
+class PollingLeaf(Leaf):
+    """On several ranks, a hook that looks for a request from outside; see `polls.py`."""
+
+    slow_leaves: Sequence[Leaf] = ()  # After an evaluation or a save, it is time to look.
+
+    def run(self, hook_pass: Pass, awake: bool) -> None:
+        has_just_looked = hook_pass.step - self.last_step < hook_pass.polls.steps
+        follows_slow_work = any(leaf.last_step >= self.last_step for leaf in self.slow_leaves)
+        if hook_pass.event is not STEP or follows_slow_work or not has_just_looked:
+            super().run(hook_pass, awake)
+
+
 class Gate:
     """A trigger with the nodes that it gates. A chain has None for a trigger."""
 
@@ -208,6 +229,8 @@ class Gate:
         remembering = [] if trigger is None else trigger.atoms_with_memory()
         self.keys = {atom: f"{atom!r} in {place.triggers}" for atom in remembering}
         self.timers = [atom for atom in self.keys if not atom.observes]
+        # For each timer, the step at which the ranks have last asked it, and its answer.
+        self.timer_answers: dict[TriggerWithMemory, tuple[int, bool]] = {}
         self.observers = [(self, atom) for atom in self.keys if atom.observes]
         # A trigger's memory must stay the same on all ranks, so they must all fire it together.
         shares_memory = bool(self.keys) and not place.main_only
@@ -292,6 +315,8 @@ class Gate:
     def with_timers_at(self, state: State, elapsed: float) -> State:
         """The state in which each `every_seconds` of the trigger counts from `elapsed`."""
         for atom in self.timers:
+            if atom in self.timer_answers:
+                self.timer_answers[atom] = (self.timer_answers[atom][0], False)
             state = state.remember(self.keys[atom], elapsed)
         return state
 
@@ -338,6 +363,16 @@ class Now(NamedTuple):
             return ranks.gather(answer, "a trigger")
         self.hook_pass.needs_agreement = True
         return [answer]
+
+    def poll(self, timer: TriggerWithMemory, question: Callable[[], object]) -> bool:
+        """Rank 0's answer to a question of time. Between two polls, the last answer stands."""
+        last_step, answer = self.gate.timer_answers.get(timer, (-math.inf, False))
+        has_just_asked = 0 < self.step - last_step < self.hook_pass.polls.steps
+        if self.event is not STEP or not has_just_asked:
+            answer = self.ask_ranks(question)[0]
+            self.hook_pass.needs_agreement = True  # That says when to ask again.
+            self.gate.timer_answers[timer] = (self.step, answer)
+        return answer
 
 
 class _WrapperLeaf(Leaf):

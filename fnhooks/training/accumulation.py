@@ -41,14 +41,16 @@ def accumulate_gradients(
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
     weights: MetricWeights,
+    rank_sizes: list[float] | None,
 ) -> dict[str, Any]:
     """Run `backward` on each batch, and return the means of their metrics.
 
     The gradients of `models_to_sync_once` are reduced over the ranks only at the last batch.
-    The step's size and the metrics' totals are noted in `weights`.
+    The step's size and the metrics' totals are noted in `weights`. `rank_sizes` are the ranks'
+    sums of `batch_size`, if they have exchanged those already.
     """
     if batch_size:
-        sizes = _measure(batches, batch_size)
+        sizes = _measure([size_of(batch_size, batch) for batch in batches], rank_sizes)
         weights.step_size = sum(sizes.per_batch)
     elif len(set(loader_sizes)) > 1:
         sizes = _Sizes(loader_sizes, [size / sum(loader_sizes) for size in loader_sizes])
@@ -113,11 +115,12 @@ class _Sizes(NamedTuple):
         return self.rank_count > 1
 
 
-def _measure(batches: Sequence[Any], batch_size: Callable[[Any], Any]) -> _Sizes:
-    sizes = [
-        arguments.number("batch_size(batch)", batch_size(batch), minimum=0) for batch in batches
-    ]
-    rank_sizes = ranks.gather(sum(sizes), "the size of a step")
+def size_of(batch_size: Callable[[Any], Any], batch: Any) -> float:
+    return arguments.number("batch_size(batch)", batch_size(batch), minimum=0)
+
+
+def _measure(sizes: list[float], rank_sizes: list[float] | None) -> _Sizes:
+    rank_sizes = rank_sizes or ranks.gather(sum(sizes), "the size of a step")
     # The ranks' gradients are averaged, so each rank divides by their mean size.
     factors = [size * len(rank_sizes) / sum(rank_sizes) if size else 0.0 for size in sizes]
     return _Sizes(sizes, factors, len(rank_sizes))

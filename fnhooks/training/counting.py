@@ -15,12 +15,12 @@ from toolz import isdistinct
 
 from fnhooks.combinators import chain, declare
 from fnhooks.data import fingerprints
-from fnhooks.data.feed import Group
+from fnhooks.data.feed import Group, feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import leaves
 from fnhooks.engine.messages import warn
 from fnhooks.engine.scope import Scope, managed
-from fnhooks.engine.spec import factory
+from fnhooks.engine.spec import HookSpec, factory
 from fnhooks.state import Hook, State, count_key, count_start_key
 
 
@@ -71,6 +71,9 @@ class _Counter:
             state = state.remember(count_start_key(self.name), state.step)
         return state.remember(self.key, (0, 0)).record({self.name: 0})
 
+    def count_in(self, batch: Any) -> int:
+        return arguments.integer("fn(batch)", self.fn(batch), minimum=0)
+
     def add_step(self, scope: Scope, state: State, step_metrics: Mapping[str, Any]) -> State:
         name = self.name
         if state.batch is None:
@@ -78,16 +81,21 @@ class _Counter:
         if name in step_metrics:
             raise ValueError(f"count and the step both record {name!r}; rename one of them")
         batches = state.batch if isinstance(state.batch, Group) else [state.batch]
-        local_count = 0
-        for batch in batches:
-            local_count += arguments.integer("fn(batch)", self.fn(batch), minimum=0)
+        feed = feed_of(scope)
+        # A step of the user's may add to the batch what `fn` counts.
+        is_as_fetched = feed is not None and isinstance(feed.train_step, HookSpec)
+        rank_counts = (
+            feed.totals_by_rank(self.key, self.count_in) if feed and is_as_fetched else None
+        )
+        if rank_counts is None:
+            rank_counts = ranks.gather(sum(map(self.count_in, batches)), self.key)
 
         _, previous_total = state.memory[self.key]
-        rank_counts = ranks.gather(local_count, self.key)
         total = previous_total + sum(rank_counts)
         is_first_step = state.step == scope.first_step + 1
         if is_first_step and len(rank_counts) > 1:
-            _warn_if_ranks_share_a_batch(name, state.batch if local_count else None)
+            has_counted = rank_counts[ranks.world().rank] > 0
+            _warn_if_ranks_share_a_batch(name, state.batch if has_counted else None)
         return state.remember(self.key, (previous_total, total)).record({name: total})
 
 

@@ -30,6 +30,7 @@ from fnhooks.engine.frozen import with_item
 from fnhooks.engine.kinds import check_nesting, is_scalar
 from fnhooks.engine.messages import describe
 from fnhooks.state import Best, State, frozen_metrics, replace
+from fnhooks.wrappers import tensors
 
 Mode: TypeAlias = Literal["min", "max"]
 
@@ -68,9 +69,13 @@ def read(state: State, name: str) -> MetricValue:
         raise MissingMetric(name, sorted(state.metrics))
     latest_step = max(entry.step for entry in recorded)
     values = [entry.value for entry in recorded if entry.step == latest_step]
+    return MetricValue(mean_of_ranks(values), latest_step)
+
+
+def mean_of_ranks(values: list[float]) -> float:
     if len(set(values)) == 1:  # Summing and dividing equal values could round them.
-        return MetricValue(values[0], latest_step)
-    return MetricValue(sum(values) / len(values), latest_step)
+        return values[0]
+    return sum(values) / len(values)
 
 
 def _read_on_this_rank(state: State, name: str) -> MetricValue | None:
@@ -264,6 +269,15 @@ class WeightedMetrics(dict[str, Any]):
     """A step's metrics, together with how they count in a log's row."""
 
     weights: MetricWeights
+    mean_loss: float | None = None  # Over the ranks, if `skip_nonfinite` has read it already.
+
+
+class CheckedLoss(NamedTuple):
+    """A loss that `skip_nonfinite` has read and found finite, on all ranks."""
+
+    tensor: torch.Tensor
+    version: int  # The step may go on to change it in place.
+    mean: float
 
 
 class BackpropResult(NamedTuple):
@@ -306,6 +320,7 @@ class StepValues:
     emitted: dict[str, list[Any]] = attrs.Factory(dict)
     weights: MetricWeights = attrs.Factory(MetricWeights)
     backprop_results: list[BackpropResult] = attrs.Factory(list)
+    checked_loss: CheckedLoss | None = None
 
     def add_backprop_result(self, values: Mapping[str, Any], weights: MetricWeights) -> None:
         """Its names keep their weights, even if the step goes on to compute with their values."""
@@ -336,6 +351,10 @@ class StepValues:
                 if name in originals and originals[name] is mean:
                     totals[name] = BatchTotal(copies[name], total)
         merged.weights = self.weights
+        checked = self.checked_loss
+        is_returned = checked is not None and values.get("loss") is checked.tensor
+        if checked and is_returned and tensors.version(checked.tensor) == checked.version:
+            merged.mean_loss = checked.mean
         return merged
 
     def _emitted_means(self, result: Mapping[str, Any], batches: int) -> dict[str, Any]:

@@ -31,15 +31,14 @@ from fnhooks.engine.scope import (
     shared,
     warn_once,
 )
-from fnhooks.engine.spec import HookSpec, factory
+from fnhooks.engine.spec import HookSpec, factory, spec_of
 from fnhooks.state import State
 from fnhooks.training import metrics
-from fnhooks.training.accumulation import accumulate_gradients, refuse_token_labels
+from fnhooks.training.accumulation import accumulate_gradients, refuse_token_labels, size_of
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import Steps, collecting, step_values
 from fnhooks.training.metrics import MetricWeights, StepValues
-from fnhooks.wrappers import naming, optim, parallel, rng
-from fnhooks.wrappers.tensors import all_finite
+from fnhooks.wrappers import naming, optim, parallel, rng, tensors
 
 # The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
 SCALER_EXTRA = "backprop:scaler"
@@ -158,7 +157,7 @@ def _run_callback(name: str, callback: Callable[[State], object], state: State) 
         )
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Backprop:
     loss_fn: Callable[[Any, Any], Any]
     optimizer_name: str | None
@@ -309,9 +308,19 @@ class _Backprop:
             backward=functools.partial(self._forward_backward, state),
             batch_size=self.batch_size,
             weights=weights,
+            rank_sizes=self._rank_sizes_from_fetch(),
         )
         _step_values().add_backprop_result(values, weights)
         return values
+
+    def _rank_sizes_from_fetch(self) -> list[float] | None:
+        """Each rank's size of this step, if the fetch has brought them. Asks for the next ones."""
+        feed = feed_of(Scope.current())
+        # Under a step of the user's, the batch may have been changed since its fetch.
+        is_fed_directly = feed is not None and spec_of(feed.train_step).call == self.step
+        if feed is None or self.batch_size is None or not is_fed_directly:
+            return None
+        return feed.totals_by_rank("batch_size", functools.partial(size_of, self.batch_size))
 
     def _forward_backward(
         self, state: State, batch: Any, batch_count: int = 1, loss_factor: float | None = None
@@ -471,7 +480,13 @@ def _is_finite_on_all_ranks(loss: torch.Tensor, optimizers: Iterable[Any]) -> bo
     for parameter in _parameters(optimizers):
         if parameter.grad is not None:
             checked.append(parameter.grad)
-    return all(ranks.gather(all_finite(checked), "whether to skip the step"))
+    answers = ranks.gather(tensors.all_finite_and_read(checked, loss), "whether to skip the step")
+    is_finite = all(finite for finite, _ in answers)
+    losses = [value for _, value in answers if value is not None]
+    if is_finite and len(losses) == len(answers):  # This spares `on_spike` a read and an exchange.
+        mean = metrics.mean_of_ranks(losses)
+        _step_values().checked_loss = metrics.CheckedLoss(loss, tensors.version(loss), mean)
+    return is_finite
 
 
 def _has_diverged(state: State) -> bool:

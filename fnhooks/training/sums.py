@@ -451,8 +451,28 @@ def last_step_was_skipped() -> bool:
     return isinstance(latest, metrics.WeightedMetrics) and latest.weights.skipped
 
 
+def checked_loss(state: State, name: str) -> float | None:
+    """The metric's mean over the ranks, if it is the loss that `skip_nonfinite` has just read."""
+    latest = shared(Steps).latest
+    if name != "loss" or not isinstance(latest, metrics.WeightedMetrics):
+        return None
+    return latest.mean_loss if state.metrics.get(name) is latest.get(name) else None
+
+
+def _ranks_may_differ() -> bool:
+    """Whether a hook may have replaced a metric on some ranks only. All ranks answer alike."""
+    world = ranks.world()
+    if world.size == 1:
+        return world.alone
+    scope = Scope.current()
+    hook_pass = scope._run.hook_pass if scope else None
+    return hook_pass is None or hook_pass.may_have_split_the_ranks()
+
+
 def read_metric(state: State, name: str) -> MetricValue:
     """A metric's latest value over all ranks, or NaN if every step so far has been skipped."""
+    if (loss := checked_loss(state, name)) is not None and not _ranks_may_differ():
+        return MetricValue(loss, state.step)
     try:
         return metrics.read(state, name)
     except metrics.MissingMetric:

@@ -5,10 +5,10 @@ their own on the CPU, so that no GPU waits. `links.py` decides how long a rank w
 
 Every exchange begins with a packet of one fixed size from each rank:
 
-    | checksum of the topic | length of the pickle | the first 40 bytes of the pickle |
+    | checksum of the topic | length of the pickle | the first 248 bytes of the pickle |
 
 So ranks that have reached different exchanges can still read each other's packets, and raise an
-error instead of hanging. A flag or a number fits into the packet. Only if some rank's pickle is
+error instead of hanging. A few numbers fit into the packet. Only if some rank's pickle is
 longer does a second round follow, with the whole pickles.
 """
 
@@ -23,7 +23,6 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from fnhooks.engine import ranks
@@ -33,7 +32,7 @@ from fnhooks.wrappers.links import LONG_WAIT, Link
 from fnhooks.wrappers.parallel import rank_and_size
 
 _HEADER = struct.Struct("II")  # The checksum of the topic, and the length of the pickle.
-_PACKET_BYTES = 48
+_PACKET_BYTES = 256
 _INLINE_BYTES = _PACKET_BYTES - _HEADER.size
 
 # For each default process group, our links by their time-out.
@@ -49,7 +48,6 @@ def connected_world(model: Any) -> ranks.World:
         size,
         exchange=functools.partial(_gather, link),
         broadcast=functools.partial(_broadcast, link),
-        group=link.group(),
         link=link,
     )
 
@@ -73,6 +71,8 @@ def _training_timeout(model: Any) -> datetime.timedelta:
 def _backend_timeouts(group: Any) -> list[datetime.timedelta]:
     """torch has no public way to read these. A backend such as MPI has none."""
     backends = [group._get_backend(device) for device in group._device_types]
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
+    backends = [getattr(backend, "wrapped_pg", backend) for backend in backends]
     options: list[Any] = [getattr(backend, "options", None) for backend in backends]
     return [option._timeout for option in options if hasattr(option, "_timeout")]
 
@@ -136,9 +136,21 @@ def _broadcast(link: Link, value: Any, topic: str) -> Any:
     lengths, pickles = _exchange_packets(link, pickled, topic, kind="broadcast")
     if lengths[0] <= _INLINE_BYTES:
         return pickle.loads(pickles[0])
-    buffer = bytearray(pickled.ljust(lengths[0]))
-    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), group=link.group(), group_src=0)
-    return pickle.loads(buffer)
+    return pickle.loads(_pass_down(link, pickled, lengths[0]))
+
+
+def _pass_down(link: Link, payload: bytes, length: int) -> bytes:
+    """Hand rank 0's bytes down a binary tree of the ranks.
+
+    It is no collective, since under TORCH_DISTRIBUTED_DEBUG=DETAIL torch compares the number of a
+    group's calls at each one, and our notices make that number differ between the ranks.
+    """
+    world = ranks.world()
+    if world.rank > 0:
+        payload = link.read_payload(length, source=(world.rank - 1) // 2)
+    children = [rank for rank in (2 * world.rank + 1, 2 * world.rank + 2) if rank < world.size]
+    link.send_payload(payload, children)
+    return payload
 
 
 def _exchange_packets(

@@ -111,9 +111,16 @@ class Link:
     def swap_payloads(self, payload: bytes, destination: int, source: int) -> bytes:
         """Send and receive equally many bytes, once the ranks have met. They may be very many."""
         sending = self.start_send(payload, destination, _PAYLOAD_TAG)
-        received = self.read(len(payload), source, _PAYLOAD_TAG, LONG_WAIT)
+        received = self.read_payload(len(payload), source)
         sending.wait(LONG_WAIT)
         return received
+
+    def send_payload(self, payload: bytes, destinations: list[int]) -> None:
+        for destination in destinations:
+            self.start_send(payload, destination, _PAYLOAD_TAG).wait(LONG_WAIT)
+
+    def read_payload(self, length: int, source: int) -> bytes:
+        return self.read(length, source, _PAYLOAD_TAG, LONG_WAIT)
 
     def start_send(self, data: bytes, destination: int, tag: int) -> Any:
         tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)

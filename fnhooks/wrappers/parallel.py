@@ -233,7 +233,8 @@ def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     world = ranks.world()
     if world.size == 1:
         return tensor
+    if tensor.is_cpu:  # The training's group may be for GPUs only.
+        return tensor.new_tensor(ranks.gather(tensor.tolist(), "a sum")).sum(0)
     total = tensor.clone()
-    group = world.group if total.is_cpu else None  # None is the training's default group.
-    dist.all_reduce(total, group=group)
+    dist.all_reduce(total)
     return total

@@ -77,6 +77,11 @@ def all_finite(tensors: Iterable[Any]) -> bool:
 
     As long as all is finite, this waits for each device only once.
     """
+    return all_finite_and_read(tensors, None)[0]
+
+
+def all_finite_and_read(tensors: Iterable[Any], scalar: Any) -> tuple[bool, float | None]:
+    """`all_finite`, and the value of a plain tensor with one element, for the same wait."""
     summable = [_summable_values(tensor) for tensor in tensors]
     total = 0.0
     on_devices = []
@@ -85,12 +90,18 @@ def all_finite(tensors: Iterable[Any]) -> bool:
             total += tensor.sum().item()
         elif not tensor.is_meta:
             on_devices.append(tensor)
+    value = None
+    is_readable = type(scalar) is torch.Tensor and not scalar.is_meta
     if on_devices:
-        total += torch.nn.utils.get_total_norm(on_devices).item()
-    if cmath.isfinite(total):
-        return True
+        norm = torch.nn.utils.get_total_norm(on_devices)
+        if is_readable and scalar.device == norm.device:
+            norm, value = torch.stack([norm, scalar.detach().reshape(())]).tolist()
+        total += float(norm)
+    if is_readable and value is None:
+        value = scalar.item()
     # The total may only have overflowed, so look at each element.
-    return all(bool(tensor.isfinite().all()) for tensor in summable)
+    is_finite = cmath.isfinite(total) or all(bool(one.isfinite().all()) for one in summable)
+    return is_finite, value
 
 
 def _summable_values(tensor: Any) -> Any:

@@ -165,3 +165,8 @@ def test_a_shell_opens_on_one_rank_while_the_other_waits():
 def test_a_failed_evaluation_does_not_wait_for_a_rank_that_is_in_a_collective():
     _, errors = finish(launch("failure_ahead_of_a_collective"), code=1, timeout=100)
     assert "ZeroDivisionError: only on rank 1" in errors
+
+
+def test_torchs_detailed_checks_pass(monkeypatch):
+    monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
+    finish(launch("debug_detail"))
