@@ -117,9 +117,10 @@ def load_weights(
     """
     strict = arguments.flag("strict", strict)
     selection = Selection.from_arguments(skip, prefix)
-    paths = _files_to_load(path)
+    paths = _locations(path)
     matches_by_file = (
-        selection.matches(_read_weights(file, model, name), model, file, strict) for file in paths
+        selection.matches(_pick_weights(saved, file, model, name), model, file, strict)
+        for file, saved in map(_read, paths)
     )
     matches = next(matches_by_file) if len(paths) == 1 else _mean_over_files(matches_by_file)
     for match in matches:
@@ -129,23 +130,28 @@ def load_weights(
     return _keys_left_out(matches)
 
 
-def _files_to_load(path: Any) -> list[Location]:
+def _locations(path: Any) -> list[Location]:
     is_list = isinstance(path, Iterable) and not isinstance(path, str | os.PathLike)
     given = list(path) if is_list else [path]
     if not given:
         raise ValueError(f"path must be a file or a list of at least one, got {given}")
-    locations = [stores.location("path", entry) for entry in given]
-    return [entry if entry.is_file() else _newest_checkpoint_in(entry) for entry in locations]
+    return [stores.location("path", entry) for entry in given]
 
 
-def _newest_checkpoint_in(folder: Location) -> Location:
+def _read(place: Location) -> tuple[Location, dict[str, Any]]:
+    """The file that a file's or a folder's name stands for, and its content."""
+    if place.is_file():
+        return place, files.read_on_all_ranks(place)
+    return _read_newest_checkpoint(place)
+
+
+def _read_newest_checkpoint(folder: Location) -> tuple[Location, dict[str, Any]]:
     def is_finite(saved: dict[str, Any]) -> bool:
         return not saved.get("non_finite")
 
     newest_first = list(reversed(folders.checkpoints(folder).values()))
     if newest_first:
-        path, _ = history.read_first_usable(newest_first, is_finite)
-        return path
+        return history.read_first_usable(newest_first, is_finite)
 
     message = (
         f"path must be a checkpoint or best file, or a folder with checkpoints, got {str(folder)!r}"
@@ -156,9 +162,11 @@ def _newest_checkpoint_in(folder: Location) -> Location:
     raise FileNotFoundError(message)
 
 
-def _read_weights(path: Location, model: Any, name: str | None) -> dict[str, Any]:
-    """Read the file, so that the weights that `name` picks are under "model" in the result."""
-    saved = per_rank.with_rank_weights(files.read_on_all_ranks(path), path)
+def _pick_weights(
+    saved: dict[str, Any], path: Location, model: Any, name: str | None
+) -> dict[str, Any]:
+    """The file's content, with the weights that `name` picks under "model"."""
+    saved = per_rank.with_rank_weights(saved, path)
     if name is None or name == saved.get("source"):  # A best file names the model that it holds.
         return saved
 
@@ -197,7 +205,8 @@ def mean_weights(paths: Sequence[Location], saved: dict[str, Any], model: Any) -
 
     The others are read one at a time, to save memory.
     """
-    contents = itertools.chain([saved], (_read_weights(path, model, None) for path in paths[1:]))
+    others = (per_rank.with_rank_weights(files.read_on_all_ranks(path), path) for path in paths[1:])
+    contents = itertools.chain([saved], others)
     matches_by_file = (
         Selection().matches(content, model, path, strict=True)
         for path, content in zip(paths, contents, strict=True)

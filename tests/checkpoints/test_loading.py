@@ -100,3 +100,14 @@ def test_a_file_without_frozen_parameters_needs_the_same_base_only_where_it_is_l
     fh.load_weights("a", new := classifier(), skip="head.*")
     assert_same(new.body, old.body)
     assert not torch.equal(new.head.weight, old.head.weight)
+
+
+def test_a_folders_checkpoint_is_loaded_once(monkeypatch):
+    old = saved(classifier())
+    loads, load = [], torch.load
+    monkeypatch.setattr(
+        torch, "load", lambda file, **options: loads.append(file) or load(file, **options)
+    )
+    fh.load_weights("a", new := classifier())
+    assert_same(new, old)
+    assert len(loads) == 1
