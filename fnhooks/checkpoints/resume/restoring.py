@@ -7,7 +7,6 @@ calls `roll_back_objects`, which loads less. Both use `_load` and `_load_extras`
 from __future__ import annotations
 
 import contextlib
-import difflib
 import functools
 import itertools
 import re
@@ -297,17 +296,30 @@ def best_matches(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, st
 
     They need not be equal, since a description may hold a file's path, and the folder may be moved.
     """
+    matches = {key: key for key in old if new.get(key) == old[key]}
+    old_parts = {key: _parts(text) for key, text in old.items() if key not in matches}
+    new_parts = {key: _parts(text) for key, text in new.items() if key not in matches}
 
     def likeness(pair: tuple[str, str]) -> tuple[float, bool]:
         old_key, new_key = pair
-        matcher = difflib.SequenceMatcher(None, old[old_key], new[new_key], autojunk=False)
-        return matcher.ratio(), old_key == new_key
+        common = len(old_parts[old_key] & new_parts[new_key])
+        total = len(old_parts[old_key]) + len(new_parts[new_key])
+        return common / total, old_key == new_key
 
-    matches: dict[str, str] = {}
-    for old_key, new_key in sorted(itertools.product(old, new), key=likeness, reverse=True):
-        if old_key not in matches and new_key not in matches.values():
+    taken = set()
+    for old_key, new_key in sorted(
+        itertools.product(old_parts, new_parts), key=likeness, reverse=True
+    ):
+        if old_key not in matches and new_key not in taken:
             matches[old_key] = new_key
+            taken.add(new_key)
     return matches
+
+
+def _parts(description: str) -> set[str]:
+    """What descriptions are compared by: the whole, each word, and each three letters in a row."""
+    triples = (description[start : start + 3] for start in range(len(description) - 2))
+    return {description, *re.findall(r"\w+", description), *triples}
 
 
 def renumber(saved: dict[str, Any], owners: Mapping[str, str]) -> None:
