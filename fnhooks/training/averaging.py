@@ -19,7 +19,7 @@ import contextlib
 import copy
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
@@ -28,7 +28,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fnhooks.engine import arguments
-from fnhooks.engine.kinds import by_name
+from fnhooks.engine.kinds import are_equal, by_name
 from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
@@ -40,6 +40,8 @@ from fnhooks.wrappers import naming, parallel, tensors
 _NOT_STARTED = -1  # As `n_averaged`. A checkpoint that holds the average overwrites it.
 # Weights that must be cast are cast in pieces of about 1/64 of the model, to save memory.
 _CAST_PIECES = 64
+
+_Lists: TypeAlias = tuple[list[Any], list[Any]]  # Tensors to write, and their sources.
 
 
 @factory
@@ -112,6 +114,15 @@ def _new_average(model: nn.Module) -> AveragedModel | SwappedAverage:
     return SwappedAverage(model)
 
 
+class _Pairs(NamedTuple):
+    """Which tensors an update reads and writes. It holds for as long as the layout is the same."""
+
+    layout: list[Any]
+    weights: list[_Lists]
+    buffers: _Lists
+    rounded: _Lists  # The averages in half precision, and the exact ones.
+
+
 @attrs.define
 class _Updater:
     """Updates one average during one run."""
@@ -121,6 +132,7 @@ class _Updater:
     model_name: str | None
     decay: float
     debias: bool
+    _pairs: _Pairs | None = None  # Those of the last update.
 
     def start(self, state: State) -> None:
         if self.average.n_averaged < 0:  # It was made before the model's weights were loaded.
@@ -147,31 +159,59 @@ class _Updater:
     def _set_to(self, model: nn.Module) -> None:
         """Make the average equal to the model's weights."""
         if isinstance(self.average, SwappedAverage):
-            for averages, values in _matched_lists(self.average.averages, _parameters(model)):
+            for averages, values in _grouped(self.average.averages, _parameters(model)):
                 _copy_all(averages, values)
+            return
+        self._pairs = None
+        self.float32.averages = {}
+        if _differ_only_in_values(model, self.average.module):
+            _copy_all(list(self.average.module.parameters()), list(model.parameters()))
         else:
             self._copy_model(self.average, model, reused={})
-            _copy_buffers(model, self.average.module)
+        _copy_buffers(model, self.average.module)
 
     @torch.no_grad()
     def _update(self, model: nn.Module, decay: float) -> None:
         if isinstance(self.average, SwappedAverage):
-            _blend(self.average.averages, _parameters(model), decay)
+            _blend(_grouped(self.average.averages, _parameters(model)), decay)
             return
+        if self._pairs is None or self._pairs.layout != self._layout(self.average, model):
+            self._pairs = None  # It would keep an outgrown copy in memory.
+            self._pairs = self._pair_up(self.average, model)
+        _blend(self._pairs.weights, decay)
+        _copy_all(*self._pairs.buffers)
+        _copy_all(*self._pairs.rounded)
+
+    def _layout(self, average: AveragedModel, model: nn.Module) -> list[Any]:
+        """It differs once a tensor is replaced, resized or moved. `_Pairs` keeps the ids taken."""
+        names, live = naming.registered(model)
+        _, copies = naming.registered(average.module)
+        return [
+            names,
+            list(map(id, (*live, *copies, *self.float32.averages.values()))),
+            [tensor.size() for tensor in live],
+            [tensor.dtype for tensor in (*live, *copies)],
+            [tensor.device for tensor in (*live, *copies[:1])],  # The copy moves as a whole.
+        ]
+
+    def _pair_up(self, average: AveragedModel, model: nn.Module) -> _Pairs:
         current = dict(naming.named_parameters(model))
-        averages = dict(naming.named_parameters(self.average.module))
+        averages = dict(naming.named_parameters(average.module))
         if _shapes(current) != _shapes(averages):  # A layer was added, or has grown.
             unchanged = _shapes(current) & _shapes(averages)
             reused = {id(current[name]): averages[name] for name, _ in unchanged}
-            self._copy_model(self.average, model, reused)
-            averages = dict(naming.named_parameters(self.average.module))
-        _copy_buffers(model, self.average.module)
-
-        rounded_averages = valfilter(metrics.is_half, averages)
-        self.float32.cover(rounded_averages, model)
-        _blend(averages | self.float32.averages, current, decay)
-        for name, rounded in rounded_averages.items():
-            rounded.copy_(self.float32.averages[name])
+            self._copy_model(average, model, reused)
+            averages = dict(naming.named_parameters(average.module))
+        buffers = _copy_buffers(model, average.module)
+        rounded = valfilter(metrics.is_half, averages)
+        self.float32.cover(rounded, model)
+        exact = self.float32.averages
+        return _Pairs(
+            layout=self._layout(average, model),
+            weights=_grouped(averages | exact, current),
+            buffers=buffers,
+            rounded=(list(rounded.values()), [exact[name] for name in rounded]),
+        )
 
     def _copy_model(
         self, average: AveragedModel, model: nn.Module, reused: Mapping[int, Any]
@@ -278,45 +318,49 @@ def _shapes(parameters: Mapping[str, Any]) -> set[tuple[str, Any]]:
     }
 
 
-def _blend(averages: Mapping[str, Any], current: Mapping[str, Any], decay: float) -> None:
+def _differ_only_in_values(model: nn.Module, copied: nn.Module) -> bool:
+    """Whether copying the tensors' values does all that a new copy of the model would."""
+
+    def outline(root: nn.Module) -> list[Any]:
+        named = (*root.named_parameters(), *root.named_buffers())
+        return [
+            [(name, tensor.size(), _kind(tensor)) for name, tensor in named],
+            [(type(module), naming.plain_attributes(module)) for module in root.modules()],
+        ]
+
+    return are_equal(outline(model), outline(copied))
+
+
+def _grouped(averages: Mapping[str, Any], current: Mapping[str, Any]) -> list[_Lists]:
+    """Lists of averages and of their weights. For torch's fused update, each has one `_kind`."""
+    groups: dict[Any, _Lists] = defaultdict(lambda: ([], []))
+    for name, whole_average in averages.items():
+        average = tensors.local_shard(whole_average)
+        value = tensors.local_shard(current[name])
+        average_list, value_list = groups[_kind(average), _kind(value)]
+        average_list.append(average)
+        value_list.append(value)
+    return list(groups.values())
+
+
+def _blend(groups: list[_Lists], decay: float) -> None:
     """In place, set each average to `decay * average + (1 - decay) * current`."""
     update = get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]
-    for average_list, value_list in _matched_lists(averages, current):
-        if average_list[0].is_floating_point() or average_list[0].is_complex():
-            update(average_list, value_list, None)
-        else:  # Integers cannot be averaged.
-            _copy_all(average_list, value_list)
+    for averages, values in groups:
+        if not (averages[0].is_floating_point() or averages[0].is_complex()):
+            _copy_all(averages, values)  # Integers cannot be averaged.
+        elif _kind(averages[0]) == _kind(values[0]):
+            update(averages, values, None)
+        else:  # The weights are cast a piece at a time, so that there is no second copy of them.
+            piece_size = sum(average.numel() for average in averages) // _CAST_PIECES + 1
+            for average, value in zip(averages, values, strict=True):
+                for average_piece, value_piece in _pieces(average, value, piece_size):
+                    update([average_piece], [value_piece.to(average_piece)], None)
 
 
 def _copy_all(targets: list[Any], values: list[Any]) -> None:
     for target, value in zip(targets, values, strict=True):
         target.copy_(value)
-
-
-def _matched_lists(
-    averages: Mapping[str, Any], current: Mapping[str, Any]
-) -> Iterator[tuple[list[Any], list[Any]]]:
-    """Yield lists of averages with the lists of their weights, all of one device and one dtype.
-
-    torch's fused update needs such lists. Weights of another device or dtype than their averages
-    are cast a piece at a time, so that there is never a second copy of the model.
-    """
-    pairs_by_kind = defaultdict(list)
-    element_count = 0
-    for name, whole_average in averages.items():
-        average = tensors.local_shard(whole_average)
-        value = tensors.local_shard(current[name])
-        pairs_by_kind[_kind(average), _kind(value)].append((average, value))
-        element_count += average.numel()
-    piece_size = element_count // _CAST_PIECES + 1
-
-    for (average_kind, value_kind), pairs in pairs_by_kind.items():
-        if average_kind == value_kind:
-            yield [average for average, _ in pairs], [value for _, value in pairs]
-            continue
-        for average, value in pairs:
-            for average_piece, value_piece in _pieces(average, value, piece_size):
-                yield [average_piece], [value_piece.to(average_piece)]
 
 
 def _kind(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
@@ -353,20 +397,28 @@ def _frozen_copy(model: nn.Module, reused: Mapping[int, Any]) -> nn.Module:
     return copied
 
 
-def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()) -> None:
-    """Give the copy the model's buffers. It goes by name, since a model may replace or add some."""
+def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()) -> _Lists:
+    """Give the copy the model's buffers, and return its own with those.
+
+    It goes by name, since a model may replace or add some.
+    """
+    targets, sources = [], []
     old_buffers = dict(copied.named_buffers())
     for path, buffer in model.named_buffers():
         if path in skip or nn.parameter.is_lazy(buffer):
             continue
-        old = old_buffers.get(path)
-        if old is not None and _can_overwrite(old, buffer):
-            old.copy_(buffer.detach())
+        target = old_buffers.get(path)
+        if target is not None and _can_overwrite(target, buffer):
+            target.copy_(buffer.detach())
         else:
+            target = buffer.detach().clone()
             module_path, _, name = path.rpartition(".")
             is_persistent = path in model.state_dict()
             module = copied.get_submodule(module_path)
-            module.register_buffer(name, buffer.detach().clone(), persistent=is_persistent)
+            module.register_buffer(name, target, persistent=is_persistent)
+        targets.append(target)
+        sources.append(buffer)
+    return targets, sources
 
 
 def _can_overwrite(old: torch.Tensor, new: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from toolz import keymap
+from toolz import dissoc, keymap
 from torch import nn
 
 from fnhooks.wrappers import parallel
@@ -131,6 +131,31 @@ def buffers_with_modules(model: Any) -> Iterator[tuple[nn.Module, str, Any]]:
         for name, buffer in module._buffers.items():
             yield module, name, buffer
         queue.extend(child for child in module._modules.values() if child is not None)
+
+
+def registered(model: Any) -> tuple[list[str], list[Any]]:
+    """The names and the tensors that all submodules have registered. It makes no paths."""
+    names: list[str] = []
+    tensors = []
+    queue = [model]  # It grows while the loop reads it.
+    for module in queue:
+        if module is None:
+            continue
+        if parameters := module._parameters:
+            names += parameters.keys()
+            tensors += parameters.values()
+        if buffers := module._buffers:
+            names += buffers.keys()
+            tensors += buffers.values()
+        if children := module._modules:
+            names += children.keys()
+            queue += children.values()
+    return names, [tensor for tensor in tensors if tensor is not None]
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds besides its parameters, buffers and submodules."""
+    return dict(dissoc(vars(module), "_parameters", "_buffers", "_modules"))
 
 
 def has_custom_loading(module: nn.Module) -> bool:
