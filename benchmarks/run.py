@@ -26,6 +26,7 @@ JOBS = [
     ["saves.py"],
     ["fresh_processes.py"],
     ["growth.py"],
+    ["features.py"],
     ["empty_steps.py"],
 ]
 
