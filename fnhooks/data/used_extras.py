@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 # Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
 # data is seen to use is copied whatever its size.
 _MAX_EXTRA_BYTES = 2**21
-_WIDTH_OF_LAZY_CHECK = 1024  # So many items of each container are searched for a lazy tensor.
 _NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
 
@@ -31,6 +30,8 @@ class UsedExtras:
         def may_use(extra: Any) -> bool:
             if id(extra) in data_parts.used_ids and not isinstance(extra, nn.Module | DataLoader):
                 return True
+            if namespaces.is_namespace(extra) and not is_saved:
+                return self._is_seen_to_use(extra)
             # The search may miss a use, so an extra that is a generator or a namespace counts too.
             return stateful.is_generator_or_namespace(extra)
 
@@ -48,7 +49,7 @@ class UsedExtras:
         states = stateful.states_of(self._extras, stateful.state_of)
         copies = {}
         for name, state in states.items():
-            if any(map(nn.parameter.is_lazy, kinds.leaves(state, _WIDTH_OF_LAZY_CHECK))):
+            if any(map(nn.parameter.is_lazy, kinds.parts(state))):
                 continue  # A lazy module has nothing to copy before its first forward pass.
             is_small = kinds.estimate_bytes(state, _MAX_EXTRA_BYTES) <= _MAX_EXTRA_BYTES
             if is_small or (include_large and self._is_seen_to_use(self._extras[name])):

@@ -14,7 +14,7 @@ import math
 import random
 import sys
 from collections import UserDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,7 +76,10 @@ def are_equal(left: object, right: object) -> bool:
         return False
 
 
-_DEFAULT_LEAF_BYTES = 32
+_NUMBERS = {type(None), bool, int, float, complex}
+ATOMS = _NUMBERS | {str, bytes}
+_USUAL_LEAVES = ATOMS | {torch.Tensor}
+_BYTES_PER_ITEM = 32
 _SAVABLE_NUMPY_DTYPES = "?bhilqBHILQefd"  # Bool, the integers, and floats of up to 64 bits.
 
 
@@ -87,26 +90,54 @@ def leaves(value: Any, width: int = 2**24) -> Iterator[Any]:
     """
     queue = [value]  # It grows while the loop reads it.
     for item in itertools.islice(queue, 8 * width):
-        if dataclasses.is_dataclass(type(item)):
-            queue.extend(getattr(item, field.name, None) for field in dataclasses.fields(item))
-        elif isinstance(item, dict | UserDict):
-            queue.extend(itertools.islice(item.values(), width))
-        elif isinstance(item, list | tuple | deque):
-            queue.extend(itertools.islice(item, width))
-        else:
+        items = _items(item)
+        if items is None:
             yield item
+        else:
+            queue.extend(itertools.islice(items, width))
+
+
+def _items(value: Any) -> Collection[Any] | None:
+    """What a container holds, or None for a leaf."""
+    if type(value) in _USUAL_LEAVES:
+        return None
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, (dict, UserDict)):
+        return value.values()
+    return value if isinstance(value, (list, tuple, deque)) else None
+
+
+def parts(value: Any) -> Iterator[Any]:
+    """Yield `value` and all that it holds, each once. Numbers, which may be many, are left out."""
+    seen = {}
+    queue = [value]  # It grows while the loop reads it.
+    for part in queue:
+        if id(part) not in seen:
+            seen[id(part)] = part
+            yield part
+            items = _items(part)
+            if items and not _NUMBERS.issuperset(map(type, items)):
+                queue.extend(item for item in items if type(item) not in _NUMBERS)
+
+
+def is_flat(value: Any) -> bool:
+    """Whether it is a plain list, deque or dict that holds only numbers and text."""
+    if type(value) is dict:
+        return ATOMS.issuperset(map(type, value.values())) and ATOMS.issuperset(map(type, value))
+    return type(value) in (list, deque) and ATOMS.issuperset(map(type, value))
 
 
 def estimate_bytes(value: Any, limit: float = math.inf) -> int:
     """Estimate how many bytes `value` holds. The count stops as soon as it is past `limit`."""
     total = 0
-    for leaf in leaves(value):
-        if isinstance(leaf, torch.Tensor):  # A sparse tensor has no `nbytes`.
-            total += leaf.numel() * leaf.element_size()
-        elif isinstance(leaf, str | bytes):
-            total += len(leaf)
+    for part in parts(value):
+        if isinstance(part, torch.Tensor):  # A sparse tensor has no `nbytes`.
+            total += part.numel() * part.element_size()
+        elif isinstance(part, (str, bytes)):
+            total += len(part)
         else:
-            total += getattr(leaf, "nbytes", _DEFAULT_LEAF_BYTES)
+            total += getattr(part, "nbytes", 0) + _BYTES_PER_ITEM * len(_items(part) or ())
         if total > limit:
             break
     return total
@@ -157,8 +188,6 @@ def is_array(value: Any) -> bool:
 
 # The limit on nesting
 
-ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_USUAL_LEAVES = ATOMS | {torch.Tensor}
 _CONTAINERS = (dict, list, tuple, deque, SimpleNamespace, Mapping)
 # A container is copied and saved once for each path to it, and the paths can double at each level.
 _MAX_REPEATS = 100_000
@@ -182,42 +211,46 @@ class _Nesting:
     def __init__(self, name: str) -> None:
         self._name = name
         self._links = 0  # From one container to another, so far.
+        self._open_ids: set[int] = set()
         # By id: the measures, and the container, which is held so that no other gets its id.
         self._measured: dict[int, tuple[int, int, Any]] = {}
-        self._open_ids: set[int] = set()
 
-    def measure(self, container: Any, depth: int) -> tuple[int, int]:
-        """The container's levels, and the number of paths from it to a container."""
-        if id(container) in self._open_ids:
-            raise TypeError(f"{self._name} holds itself, or a part that does; remove that loop")
-        levels, paths, known = self._measured.get(id(container), (1, 0, None))
-        if depth + levels - 1 > arguments.MAX_DEPTH:
+    def measure(self, container: Any, depth: int) -> tuple[int, int, Any]:
+        """The container's levels, the number of paths from it to a container, and itself."""
+        measures = self._measured.get(id(container))
+        if measures is None:
+            measures = (1, 0, container)
+            if depth <= arguments.MAX_DEPTH and (items := _nested_items(container)):
+                measures = self._measure_items(container, items, depth)
+            self._measured[id(container)] = measures
+        if depth + measures[0] - 1 > arguments.MAX_DEPTH:
             raise TypeError(
                 f"{self._name} may be nested at most {arguments.MAX_DEPTH} levels deep, got more"
             )
-        if known is not None:
-            return levels, paths
-        self._open_ids.add(id(container))
-        for item in _nested_items(container):
-            item_levels, item_paths = self.measure(item, depth + 1)
-            levels = max(levels, item_levels + 1)
-            paths += item_paths + 1
-            self._links += 1
-        self._open_ids.remove(id(container))
-        if paths - self._links > _MAX_REPEATS:
+        return measures
+
+    def _measure_items(self, container: Any, items: list[Any], depth: int) -> tuple[int, int, Any]:
+        if id(container) in self._open_ids:
+            raise TypeError(f"{self._name} holds itself, or a part that does; remove that loop")
+        self._open_ids.add(id(container))  # Once it is measured, it does not come here again.
+        levels, paths, _ = zip(*[self.measure(item, depth + 1) for item in items], strict=True)
+        self._links += len(items)
+        path_count = len(items) + sum(paths)
+        if path_count - self._links > _MAX_REPEATS:
             raise TypeError(
                 f"{self._name} may repeat the containers that it shares at most {_MAX_REPEATS:,} "
                 "times, got more; keep each part once, and refer to it by a key"
             )
-        self._measured[id(container)] = (levels, paths, container)
-        return levels, paths
+        return 1 + max(levels), path_count, container
 
 
 def _nested_items(container: Any) -> list[Any]:
     """The containers that are directly in this one."""
-    if isinstance(container, SimpleNamespace):
-        container = vars(container)
-    items = container.values() if isinstance(container, (dict, Mapping)) else container
+    items = container
+    if isinstance(container, (dict, Mapping)):  # The first is quicker.
+        items = container.values()
+    elif isinstance(container, SimpleNamespace):
+        items = vars(container).values()
     if _USUAL_LEAVES.issuperset(map(type, items)):
         return []
     return [item for item in items if isinstance(item, _CONTAINERS)]

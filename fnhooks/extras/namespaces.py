@@ -84,25 +84,25 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
     """The keys and items of a namespace or a container, except for plain numbers and text."""
-    if has_state_dict(value):
+    if not isinstance(value, (dict, list, tuple, deque, SimpleNamespace)) or has_state_dict(value):
         return ()
-    items: Iterable[tuple[Any, Any]]
     if isinstance(value, SimpleNamespace):
-        items = vars(value).items()
-    elif isinstance(value, dict):
-        items = value.items()
-    elif isinstance(value, list | tuple | deque) and not ATOMS.issuperset(map(type, value)):
-        items = enumerate(value)
-    else:
+        value = vars(value)
+    is_dict = isinstance(value, dict)
+    if ATOMS.issuperset(map(type, value.values() if is_dict else value)):
         return ()
+    items = value.items() if is_dict else enumerate(value)
     return [(key, item) for key, item in items if type(item) not in ATOMS]
 
 
 def walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Yield `value` and each object in it, with its path."""
-    yield path, value
-    for key, child in children(value):
-        yield from walk(child, (*path, key))
+    stack = [(path, value)]
+    while stack:
+        path, value = stack.pop()
+        yield path, value
+        if items := children(value):
+            stack += reversed([((*path, key), item) for key, item in items])
 
 
 def walk_extras(extras: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
@@ -114,10 +114,8 @@ def walk_extras(extras: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
 
 def plain_values(value: Any) -> Any:
     """`value` with each namespace in it as a dict, and each generator or object as its state."""
-    if is_generator(value):
-        return rng.get_state(value)
-    if has_state_dict(value):
-        return value.state_dict()
+    if _has_state(value):
+        return rng.get_state(value) if is_generator(value) else value.state_dict()
     changed = {}
     for key, child in children(value):
         plain = plain_values(child)
@@ -167,9 +165,11 @@ class Origins:
         self._references[path] = weakref.ref(value) if is_numeric(value) else value
         if self.path_of(value) is None:
             self._paths_by_id[id(value)] = path
-        self._attribute_names[path] = list(vars(value)) if is_namespace(value) else []
-        self._was_lazy[path] = object_parts.is_lazy(value)
-        if _is_container_subclass(value):
+        if is_namespace(value):
+            self._attribute_names[path] = list(vars(value))
+        elif has_state_dict(value):
+            self._was_lazy[path] = object_parts.is_lazy(value)
+        elif isinstance(value, (list, dict, deque, set)) and type(value) not in _REBUILDABLE_TYPES:
             self._settings[path] = object_parts.settings_of(value)
 
     def at(self, path: KeyPath | None) -> Any:
@@ -192,26 +192,31 @@ class Origins:
     def attribute_names(self, namespace: Any) -> list[str]:
         return self._attribute_names.get(self.path_of(namespace) or (), [])
 
-    def notes_on(self, extras: Mapping[str, Any]) -> Notes:
+    def notes_on(self, extras: Mapping[str, Any], for_saving: bool = False) -> Notes:
+        """With `for_saving`, a value that a resume would not give back raises `TypeError`."""
         values = dict(walk_extras(extras))
         notes = Notes({}, {}, {}, {}, step=self.step())
         first_paths: dict[int, KeyPath] = {}
         for path, value in values.items():
-            if kind := _kind_of(value):
-                notes.kinds[path] = kind
             if origin := self.path_of(value):
                 notes.kept[path] = origin
             elif _has_identity(value):
                 first_path = first_paths.setdefault(id(value), path)
                 if first_path != path:
                     notes.aliases[path] = first_path
-            lost = [name for name in self.attribute_names(value) if name not in vars(value)]
-            if lost:
-                notes.deleted[path] = lost
-        return self._with_addresses(notes, values)
+            if kind := _kind_of(value):
+                notes.kinds[path] = kind
+                lost = [name for name in self.attribute_names(value) if name not in vars(value)]
+                if lost:
+                    notes.deleted[path] = lost
+        notes = self._with_addresses(notes, values)
+        if for_saving:
+            self._check_can_come_back(values, notes)
+        return notes
 
     def _with_addresses(self, notes: Notes, values: dict[KeyPath, Any]) -> Notes:
-        if not any(is_numeric(value) or _has_state(value) for value in values.values()):
+        others = (value for value in values.values() if type(value) not in _REBUILDABLE_TYPES)
+        if not any(is_numeric(value) or _has_state(value) for value in others):
             return notes  # This spares a look at the whole model.
         addresses = self._addresses(values)
         shared = {}
@@ -268,17 +273,16 @@ class Origins:
 
         return object_parts.find(holder, address_of)
 
-    def check_can_come_back(self, extras: Mapping[str, Any], notes: Notes) -> None:
-        """Raise `TypeError` for a value that a resume would give back changed, or not at all."""
-        for path, value in walk_extras(extras):
+    def _check_can_come_back(self, values: dict[KeyPath, Any], notes: Notes) -> None:
+        for path, value in values.items():
             if reason := self._why_it_cannot_come_back(path, value, notes):
                 where = "extras" + "".join(f"[{key!r}]" for key in path)
                 raise TypeError(f"cannot save {where}: {reason}")
 
     def _why_it_cannot_come_back(self, path: KeyPath, value: Any, notes: Notes) -> str | None:
-        if isinstance(value, dict | set | frozenset) and _has_numpy_keys(value):
+        if isinstance(value, (dict, set, frozenset)) and _has_numpy_keys(value):
             return "its NumPy keys would come back as Python's. Convert each with .item()"
-        if path in notes.shared or path in notes.aliases or not _needs_existing_instance(value):
+        if not _needs_existing_instance(value) or path in notes.shared or path in notes.aliases:
             return None
         name = type(value).__name__
         first_path = notes.kept.get(path) or self.template_path(path)
@@ -291,7 +295,7 @@ class Origins:
         if first_path in self._settings:
             lost = object_parts.changed_settings(self._settings[first_path], value)
             remedy = "Give the class a state_dict"
-        elif first is value or self._was_lazy[first_path] or not has_state_dict(value):
+        elif first is value or not has_state_dict(value) or self._was_lazy.get(first_path):
             return None
         else:
             lost = object_parts.lost_in_loading(first, value)
@@ -304,12 +308,9 @@ class Origins:
         )
 
 
-def _is_container_subclass(value: Any) -> bool:
-    is_container = isinstance(value, list | dict | deque | set)
-    return is_container and type(value) not in _REBUILDABLE_TYPES and not has_state_dict(value)
-
-
 def _has_numpy_keys(keys: Iterable[Any]) -> bool:
+    if ATOMS.issuperset(map(type, keys)):
+        return False
     return any(
         _has_numpy_keys(key) if isinstance(key, tuple) else _is_numpy_scalar(key) for key in keys
     )
@@ -320,7 +321,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _has_state(value: Any) -> bool:
-    return has_state_dict(value) or is_generator(value)
+    return type(value) not in _REBUILDABLE_TYPES and (has_state_dict(value) or is_generator(value))
 
 
 def _has_identity(value: Any) -> bool:
@@ -339,6 +340,8 @@ def _needs_existing_instance(value: Any) -> bool:
 
 
 def _kind_of(value: Any) -> tuple[str, ...]:
+    if type(value) in _REBUILDABLE_TYPES:
+        return ()
     if isinstance(value, torch.Tensor):
         if isinstance(value, nn.Parameter):
             return ("parameter", "trained" if value.requires_grad else "frozen")

@@ -162,8 +162,12 @@ def _state_that_a_pass_may_change(extra: Any) -> Any:
 
 def deep_copy(state: Any) -> Any:
     """Like `copy.deepcopy`, but it also copies tensors with an autograd graph, detached."""
-    tensors = (leaf for leaf in kinds.leaves(state) if isinstance(leaf, torch.Tensor))
-    memo = {id(tensor): tensor.detach().clone() for tensor in tensors}
+    memo = {}  # `deepcopy` takes what is in here as copied already.
+    for part in kinds.parts(state):
+        if isinstance(part, torch.Tensor):
+            memo[id(part)] = part.detach().clone()
+        elif kinds.is_flat(part):
+            memo[id(part)] = copy.copy(part)
     return copy.deepcopy(state, memo)
 
 

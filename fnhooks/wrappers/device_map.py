@@ -32,7 +32,7 @@ def find_device_tensors(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPat
             yield path, str(value.device)
         return
     for key, item in _items(value):
-        if type(item) not in (int, float):  # This keeps long lists of numbers quick.
+        if type(item) not in (int, float, str):  # This keeps long lists of numbers quick.
             yield from find_device_tensors(item, (*path, key))
 
 

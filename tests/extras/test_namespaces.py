@@ -268,3 +268,17 @@ def test_what_would_come_back_changed_is_refused_before_the_second_step(change, 
     with pytest.raises(TypeError, match=word):
         fh.fit(fh.State(extras={"kept": kept}), range(9), step, fh.every(5)(fh.checkpoint("a")))
     assert len(steps) == 1
+
+
+def test_a_run_that_never_saves_does_not_copy_a_namespace_that_the_data_does_not_use():
+    class Asked:
+        times = 0
+        load_state_dict = print
+
+        def state_dict(self):
+            Asked.times += 1
+            return {}
+
+    state = fh.State(extras={"kept": SimpleNamespace(asked=Asked())})
+    fh.fit(state, [1, 2], lambda *_: None, max_epochs=3)
+    assert Asked.times == 0

@@ -167,7 +167,7 @@ def test_it_keeps_no_model_of_an_earlier_attempt_alive():
         check_resume(script(change))
     finally:
         gc.enable()
-    assert len(alive) == 9 and max(alive) <= 2
+    assert len(alive) == 9 and max(alive) == 1
 
 
 def test_the_key_that_differs_within_a_value_is_named():

@@ -18,7 +18,7 @@ from torch import nn
 
 from fnhooks.checkpoints.storage import shards
 from fnhooks.data.attributes import Attributes
-from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
+from fnhooks.engine.kinds import by_name, has_state_dict, is_optimizer, modules_by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.extras.namespaces import walk_extras
 from fnhooks.state import LOOP_WAS_LEFT, State
@@ -37,19 +37,24 @@ class ModelState:
 
     def start(self, scope: Scope) -> None:
         """Call it before anything is loaded."""
-        self.watch(scope.state)
-        for optimizer in _torch_optimizers(scope.state):
+        holders = _holders(scope.state)
+        self._watch(holders)
+        for optimizer in _torch_optimizers(holders):
             scope.close_last(optimizer.register_step_post_hook(_mark_gradients_as_used))
 
     def watch(self, state: State) -> None:
         """Note how the modules and parameters begin that have not been seen so far."""
-        self._attributes = Attributes(modules_of(state), of_data=False, earlier=self._attributes)
-        for path, parameter in _parameters(state).items():
+        self._watch(_holders(state))
+
+    def _watch(self, holders: dict[str, Any]) -> None:
+        self._attributes = Attributes(_modules(holders), of_data=False, earlier=self._attributes)
+        for path, parameter in _parameters(holders).items():
             self._first_requires_grad.setdefault(path, parameter.requires_grad)
 
     def entries(self, state: State) -> dict[str, Any]:
         """Its part of a checkpoint."""
-        self.watch(state)
+        holders = _holders(state)
+        self._watch(holders)
         modules = self._attributes.changed()
         if state.stop_reason == LOOP_WAS_LEFT:  # The code after the loop may have called `eval()`.
             modules = valmap(lambda changes: dissoc(changes, "training"), modules)
@@ -57,10 +62,10 @@ class ModelState:
             "modules": modules,
             "requires_grad": {
                 path: parameter.requires_grad
-                for path, parameter in _parameters(state).items()
+                for path, parameter in _parameters(holders).items()
                 if parameter.requires_grad != self._first_requires_grad[path]
             },
-            "gradients": {path: one.grad.detach() for path, one in self._waiting(state).items()},
+            "gradients": {path: one.grad.detach() for path, one in self._waiting(holders).items()},
         }
 
     def restore_attributes(self, state: State, saved: dict[str, Any]) -> None:
@@ -70,7 +75,7 @@ class ModelState:
 
     def restore_gradients(self, state: State, saved: dict[str, Any]) -> None:
         """Call it after the weights are loaded, which gives a lazy parameter its shape."""
-        parameters = _parameters(state)
+        parameters = _parameters(_holders(state))
         gradients = shards.read_and_place(saved["gradients"], like=parameters)
         for path, parameter in parameters.items():
             if path in saved["requires_grad"]:
@@ -80,16 +85,16 @@ class ModelState:
 
     def drop_waiting_gradients(self, state: State) -> None:
         """After a roll-back, they belong to weights that are gone, and may be the reason for it."""
-        for parameter in self._waiting(state).values():
+        for parameter in self._waiting(_holders(state)).values():
             parameter.grad = None
 
-    def _waiting(self, state: State) -> dict[str, Any]:
+    def _waiting(self, holders: dict[str, Any]) -> dict[str, Any]:
         if not self.may_have_waiting_gradients:
             return {}
-        trained = {id(one) for each in _torch_optimizers(state) for one in optim.parameters(each)}
+        trained = {id(one) for each in _torch_optimizers(holders) for one in optim.parameters(each)}
         return {
             path: parameter
-            for path, parameter in _parameters(state).items()
+            for path, parameter in _parameters(holders).items()
             if id(parameter) in trained and _is_waiting(parameter.grad)
         }
 
@@ -114,19 +119,24 @@ def _holders(state: State) -> dict[str, Any]:
     holders |= {f"optimizer/{name}": one for name, one in by_name(state.optimizer).items()}
     holders |= {f"extras/{name}": extra for name, extra in state.extras.items()}
     for keys, value in walk_extras(state.extras):
-        holders["/".join(map(str, ("extras", *keys)))] = value
+        if has_state_dict(value) or is_optimizer(value):
+            holders["/".join(map(str, ("extras", *keys)))] = value
     return holders
 
 
-def _torch_optimizers(state: State) -> list[torch.optim.Optimizer]:
-    bare = [optim.bare_optimizer(one) for one in _holders(state).values() if is_optimizer(one)]
+def _torch_optimizers(holders: dict[str, Any]) -> list[torch.optim.Optimizer]:
+    bare = [optim.bare_optimizer(one) for one in holders.values() if is_optimizer(one)]
     return [one for one in bare if optim.takes_step_hooks(one)]
 
 
 def modules_of(state: State) -> dict[str, nn.Module]:
     """Each module of the models and extras once, by a path that does not depend on wrappers."""
+    return _modules(_holders(state))
+
+
+def _modules(holders: dict[str, Any]) -> dict[str, nn.Module]:
     found: dict[int, tuple[str, nn.Module]] = {}
-    for name, holder in _holders(state).items():
+    for name, holder in holders.items():
         if isinstance(holder, nn.Module) and not parallel.uses_fsdp1(holder):
             for path, module in _without_wrappers(name, holder):
                 found.setdefault(id(module), (path, module))
@@ -144,13 +154,13 @@ def _without_wrappers(path: str, root: nn.Module) -> Iterator[tuple[str, nn.Modu
             )
 
 
-def _parameters(state: State) -> dict[str, Any]:
+def _parameters(holders: dict[str, Any]) -> dict[str, Any]:
     """Each parameter once. One that no module holds goes by its place in its optimizer."""
     found: dict[int, tuple[str, Any]] = {}
-    for path, module in modules_of(state).items():
+    for path, module in _modules(holders).items():
         for name, parameter in module.named_parameters(recurse=False):
             found.setdefault(id(parameter), (f"{path}.{name}", parameter))
-    for path, holder in _holders(state).items():
+    for path, holder in holders.items():
         for index, parameter in enumerate(optim.parameters(holder)):
             found.setdefault(id(parameter), (f"{path}.{index}", parameter))
     return dict(found.values())

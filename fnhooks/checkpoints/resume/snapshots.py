@@ -57,8 +57,7 @@ def take(run: Run, scope: Scope, unclaimed: dict[str, Any]) -> dict[str, Any]:
     state = run.state
     position = run.feed.position(state) if run.feed else run.bookmark.position
     recorded = _recorded_values(state)
-    namespace_notes = scope.shared(Origins).notes_on(state.extras)
-    scope.shared(Origins).check_can_come_back(state.extras, namespace_notes)
+    namespace_notes = scope.shared(Origins).notes_on(state.extras, for_saving=True)
     rank_entry = _rank_entry(run, position)
     rank_entry["namespaces"] = namespace_notes._asdict()
     run.notes[notes.KEY_OWNERS] = dict(run.claims.descriptions)

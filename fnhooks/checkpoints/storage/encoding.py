@@ -16,9 +16,9 @@ from __future__ import annotations
 import enum
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -36,6 +36,9 @@ _PLAIN_TYPES = {type(None), bool, float, complex, str, torch.dtype, torch.device
 _NUMPY_TYPES_SAVED_AS_PLAIN = ("float64", "int64", "bool", "str_")
 _MAPPING_TYPES = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _DEFAULT_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+_Path: TypeAlias = tuple[Any, ...]  # It is made into a `where` only for a tensor or an error.
 
 
 class _NamedTensor(NamedTuple):
@@ -64,35 +67,40 @@ class Encoder:
 
     def encode(self, value: Any, where: str) -> Any:
         """Return a loadable form of the value, or raise `TypeError`."""
+        return self._encode(value, (where,))
+
+    def _encode(self, value: Any, path: _Path) -> Any:
         kind = type(value)
         if kind in _PLAIN_TYPES:
             return value
         if kind is int and value.bit_length() < _MAX_INT_BITS:
             return value
-        if where.count("[") > _MAX_DEPTH:
+        if kind in (dict, list, tuple) and _is_flat(value):
+            return kind(value)
+        if len(path) > _MAX_DEPTH:
             raise TypeError(
-                f"cannot save {where[:60]}...: it holds itself, or is nested too deeply"
+                f"cannot save {format_path(path[:5])}...: it holds itself, or is nested too deeply"
             )
         if isinstance(value, torch.Tensor):
-            return self._encode_tensor(value, where)
+            return self._encode_tensor(value, format_path(path))
         if kind.__module__ == "numpy" and kind.__name__ in _NUMPY_TYPES_SAVED_AS_PLAIN:
             return value.item()
         if recipe := _recipe_for(value):
-            tagged = {TAG: recipe.tag, "args": self.encode(recipe.args, where)}
+            tagged = {TAG: recipe.tag, "args": self._encode(recipe.args, path)}
             if isinstance(value, bytearray):
                 tagged["mutable"] = True
             return tagged
         if _is_ordinary_mapping(value):
-            return self._encode_mapping(value, where)
+            return self._encode_mapping(value, path)
         if kind is tuple:
-            return tuple(self._encode_items(list(value), where))
+            return tuple(self._encode_items(value, path))
         if isinstance(value, MutableSequence):  # This includes OmegaConf's lists.
-            return self._encode_items(list(value), where)
+            return self._encode_items(value, path)
         if isinstance(value, set):
-            return {self._encode_key(item, where) for item in value}
+            return {self._encode_key(item, path) for item in value}
         if isinstance(value, str) and not isinstance(value, enum.Enum):
             return "".join(value)  # This makes a plain `str` of a subclass.
-        raise _cannot_save(value, where)
+        raise _cannot_save(value, format_path(path))
 
     def new_buffers(self) -> dict[str, torch.Tensor]:
         """Allocate a CPU buffer for each dense tensor encoded so far. Its memory is untouched."""
@@ -102,29 +110,30 @@ class Encoder:
             if not tensor.is_quantized
         }
 
-    def _encode_items(self, items: list[Any], where: str) -> list[Any]:
-        if _are_small_ints(items):  # A random generator's state has these by the thousand.
-            return items
-        return [self.encode(item, f"{where}[{index}]") for index, item in enumerate(items)]
+    def _encode_items(self, items: Iterable[Any], path: _Path) -> list[Any]:
+        return [self._encode(item, (*path, index)) for index, item in enumerate(items)]
 
-    def _encode_mapping(self, mapping: Mapping[Any, Any], where: str) -> Any:
+    def _encode_mapping(self, mapping: Mapping[Any, Any], path: _Path) -> Any:
         items = {
-            self._encode_key(key, where): self.encode(value, f"{where}[{key!r}]")
+            self._encode_key(key, path): self._encode(value, (*path, key))
             for key, value in mapping.items()
         }
         if isinstance(mapping, OrderedDict):  # A `state_dict` carries its modules' versions.
-            versions = self.encode(naming.module_versions(mapping), where)
+            versions = self._encode(naming.module_versions(mapping), path)
             return naming.with_module_versions(items, versions)
         if isinstance(mapping, Counter):
             return Counter(items)
         return items
 
-    def _encode_key(self, key: Any, where: str) -> Any:
-        encoded = self.encode(key, f"a key of {where}")
+    def _encode_key(self, key: Any, path: _Path) -> Any:
+        if type(key) is str:
+            return key
+        key_path = (f"a key of {path[0]}", *path[1:])
+        encoded = self._encode(key, key_path)
         try:
             hash(encoded)
         except TypeError:
-            raise _cannot_save(key, f"a key of {where}") from None
+            raise _cannot_save(key, format_path(key_path)) from None
         return encoded
 
     def _encode_tensor(self, value: torch.Tensor, where: str) -> Any:
@@ -165,7 +174,7 @@ def decode(value: Any, make_shard: Callable[..., Any] | None = None) -> Any:
             value[key] = decode(item, make_shard)
         return value
     if type(value) in (list, tuple):
-        if _are_small_ints(value):  # There may be millions, as in a sampler's order.
+        if _is_flat(value):  # There may be millions, as in a sampler's order.
             return type(value)(value)
         return type(value)(decode(item, make_shard) for item in value)
     return value
@@ -189,10 +198,18 @@ def _is_ordinary_mapping(value: Any) -> bool:
     return isinstance(value, Mapping) and not isinstance(value, defaultdict)
 
 
-def _are_small_ints(items: Sequence[Any]) -> bool:
-    if set(map(type, items)) != {int}:
-        return False
-    return max(map(int.bit_length, items)) < _MAX_INT_BITS
+def _is_flat(container: Any) -> bool:
+    """Whether all that a dict, a list or a tuple holds is stored as it is."""
+    items = container
+    if type(container) is dict:
+        if TAG in container:
+            return False
+        items = (*container, *container.values())
+    for item in items:
+        kind = type(item)
+        if kind not in _PLAIN_TYPES and (kind is not int or item.bit_length() >= _MAX_INT_BITS):
+            return False
+    return True
 
 
 def _memory_key(tensor: torch.Tensor, where: str) -> Hashable:
