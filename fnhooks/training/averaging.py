@@ -165,6 +165,7 @@ class _Updater:
         self._pairs = None
         self.float32.averages = {}
         if _differ_only_in_values(model, self.average.module):
+            self.average.module.requires_grad_(False)
             _copy_all(list(self.average.module.parameters()), list(model.parameters()))
         else:
             self._copy_model(self.average, model, reused={})
