@@ -28,9 +28,9 @@ import torch
 from torch import nn
 
 from fnhooks.engine import kinds
-from fnhooks.engine.kinds import ATOMS, has_state_dict, is_generator, is_optimizer
+from fnhooks.engine.kinds import ATOMS, has_state_dict, is_array, is_generator, is_optimizer
 from fnhooks.extras import namespaces, object_parts
-from fnhooks.extras.namespaces import Address, Notes, Origins, is_array, is_numeric
+from fnhooks.extras.namespaces import Address, Notes, Origins, is_numpy_array
 from fnhooks.extras.object_parts import KeyPath, with_items
 from fnhooks.wrappers import rng
 
@@ -108,7 +108,7 @@ class NamespaceLoader:
         if not (self.fills_new_objects and self._is_new(live)):
             return False
         # A tensor may be a constant of the script's, so it stays only if it is right already.
-        return not is_numeric(live) or kinds.are_same(live, saved)
+        return not is_array(live) or kinds.are_same(live, saved)
 
     def _is_new(self, value: Any) -> bool:
         if not _is_mutable(value) or self.origins.path_of(value):
@@ -265,7 +265,7 @@ def _is_mutable(value: Any) -> bool:
 
 def _has_shape_of(live: Any, saved: Any) -> bool:
     """True too for what is no tensor or array."""
-    return not is_numeric(live) or live.shape == getattr(saved, "shape", None)
+    return not is_array(live) or live.shape == getattr(saved, "shape", None)
 
 
 def _new_generator(state: Any, library: str, device_type: str = "cpu") -> Any:
@@ -314,7 +314,7 @@ def try_fill(live: Any, saved: Any) -> bool:
         live.detach().copy_(saved)
     elif _was_given_other_data(live, saved):
         live.data = saved
-    elif is_array(live) and is_array(saved):
+    elif is_numpy_array(live) and is_numpy_array(saved):
         if not (live.flags.writeable and live.shape == saved.shape and live.dtype == saved.dtype):
             return kinds.are_same(live, saved)
         live[...] = saved

@@ -29,7 +29,7 @@ import torch
 from toolz import valfilter
 from torch import nn
 
-from fnhooks.engine.kinds import ATOMS, check_nesting, has_state_dict, is_generator
+from fnhooks.engine.kinds import ATOMS, check_nesting, has_state_dict, is_array, is_generator
 from fnhooks.extras import object_parts
 from fnhooks.extras.object_parts import KeyPath, Modes, with_items
 from fnhooks.wrappers import rng
@@ -68,13 +68,9 @@ def is_namespace(value: Any) -> bool:
     return isinstance(value, SimpleNamespace) and not has_state_dict(value)
 
 
-def is_array(value: Any) -> bool:
+def is_numpy_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
-
-
-def is_numeric(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or is_array(value)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -97,12 +93,9 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Yield `value` and each object in it, with its path."""
-    stack = [(path, value)]
-    while stack:
-        path, value = stack.pop()
-        yield path, value
-        if items := children(value):
-            stack += reversed([((*path, key), item) for key, item in items])
+    yield path, value
+    for key, child in children(value):
+        yield from walk(child, (*path, key))
 
 
 def walk_extras(extras: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
@@ -162,7 +155,7 @@ class Origins:
         if not _has_identity(value):
             return
         # A tensor that the script lets go of must not stay in memory for our sake.
-        self._references[path] = weakref.ref(value) if is_numeric(value) else value
+        self._references[path] = weakref.ref(value) if is_array(value) else value
         if self.path_of(value) is None:
             self._paths_by_id[id(value)] = path
         if is_namespace(value):
@@ -215,10 +208,9 @@ class Origins:
         return notes
 
     def _with_addresses(self, notes: Notes, values: dict[KeyPath, Any]) -> Notes:
-        others = (value for value in values.values() if type(value) not in _REBUILDABLE_TYPES)
-        if not any(is_numeric(value) or _has_state(value) for value in others):
+        if not any(is_array(value) or _has_state(value) for value in values.values()):
             return notes  # This spares a look at the whole model.
-        addresses = self._addresses(values)
+        addresses = self._addresses(notes, values)
         shared = {}
         links = {}
         modes = {}
@@ -235,16 +227,12 @@ class Origins:
                     modes[path] = object_parts.modes_of(value, skipped=links[path])
         return notes._replace(shared=shared, links=links, modes=modes)
 
-    def _addresses(self, values: dict[KeyPath, Any]) -> dict[int, Address]:
+    def _addresses(self, notes: Notes, values: dict[KeyPath, Any]) -> dict[int, Address]:
         """By id, where a resume finds each object: in the state, else kept, else saved."""
         addresses: dict[int, Address] = {}
         for path, value in self.state_objects().items():
             addresses.setdefault(id(value), ("state", path, ()))
-        kept = {}
-        for value in values.values():
-            origin = self.path_of(value)
-            if origin:
-                kept[origin] = value
+        kept = {origin: values[path] for path, origin in notes.kept.items()}
         for root, by_path in (("kept", kept), ("saved", values)):
             for path, value in by_path.items():
                 if _has_identity(value):
@@ -334,7 +322,7 @@ def _needs_existing_instance(value: Any) -> bool:
         return True
     if type(value) in _REBUILDABLE_TYPES or type(value) is SimpleNamespace:
         return False
-    if is_array(value):
+    if is_numpy_array(value):
         return type(value) is not sys.modules["numpy"].ndarray
     return isinstance(value, SimpleNamespace | Mapping | MutableSequence | set)
 

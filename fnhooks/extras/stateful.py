@@ -46,10 +46,6 @@ def is_generator_or_namespace(value: Any) -> bool:
     return is_generator(value) or is_namespace(value)
 
 
-def _is_extra(value: Any) -> bool:
-    return is_generator_or_namespace(value) or has_state_dict(value)
-
-
 def state_of(extra: Any) -> Any:
     """What to save for an extra. Like a `state_dict`, the result may share memory with it."""
     if is_generator_or_namespace(extra):
@@ -81,7 +77,7 @@ def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
     loaded_ids = set()
     for name, saved_value in saved.items():
         live = attributes.get(name)
-        if _is_extra(live):
+        if is_generator_or_namespace(live) or has_state_dict(live):
             load(live, saved_value)
         elif id(live) in loaded_ids:
             # Two attributes began as one object, and may have parted since. The first keeps it.

@@ -25,7 +25,7 @@ import torch
 from fnhooks.checkpoints.resume.model_state import ModelState
 from fnhooks.checkpoints.storage import optimizers, per_rank, weights
 from fnhooks.engine import arguments, notes, ranks
-from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
+from fnhooks.engine.kinds import by_name, is_array, is_optimizer, modules_by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.extras import namespaces
 from fnhooks.extras.namespaces import Origins
@@ -151,7 +151,7 @@ def _parts(holder: Any) -> dict[Any, Any]:
     if is_optimizer(holder):
         return dict(enumerate(optim.parameters(holder)))
     attributes = getattr(holder, "__dict__", {})
-    return {name: value for name, value in attributes.items() if namespaces.is_numeric(value)}
+    return {name: value for name, value in attributes.items() if is_array(value)}
 
 
 def _rank_entry(run: Run, position: dict[str, Any] | None) -> dict[str, Any]:
