@@ -30,7 +30,7 @@ from torch import nn
 from typing_extensions import TypeVar
 
 from fnhooks.engine import arguments
-from fnhooks.engine.frozen import FrozenDict, freeze, with_item
+from fnhooks.engine.frozen import FrozenDict, freeze, freeze_together, with_item
 from fnhooks.engine.kinds import check_nesting, has_state_dict, is_generator, is_optimizer
 from fnhooks.engine.messages import describe
 
@@ -179,12 +179,12 @@ def frozen_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(values, Mapping):
         raise TypeError(f"metrics must be a mapping of names to values, got {values!r}")
     check_nesting(values, "metrics")
-    frozen = {}
-    for name, value in values.items():
+    for name in values:
         if not isinstance(name, str):
             raise TypeError(f"a metric's name must be a string, got {name!r}")
-        frozen[name] = freeze(value, copy_arrays=False)
-    return frozen
+    if len(values) > 8:  # A few are quicker to copy one by one.
+        return freeze_together(values)
+    return {name: freeze(value, copy_arrays=False) for name, value in values.items()}
 
 
 class _Changes(TypedDict, total=False):

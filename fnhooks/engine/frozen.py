@@ -10,7 +10,7 @@ and lists, can be pickled, and are read at full speed.
 from __future__ import annotations
 
 import copy
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -110,6 +110,30 @@ def freeze(value: Any, copy_arrays: bool = True) -> Any:
     if hasattr(value, "__array__") and (copy_arrays or getattr(value, "size", None) == 1):
         return copy.copy(value)
     return value
+
+
+class Stacked(dict[str, Any]):
+    """Values by name, of which some are views of a few vectors."""
+
+    # Each vector, by the names of its elements.
+    vectors: Mapping[tuple[str, ...], torch.Tensor] = FrozenDict()
+
+
+def freeze_together(values: Mapping[str, Any]) -> Stacked:
+    """`freeze` each value but copy no array. Numbers take one copy for each device and dtype."""
+    names_by_kind = defaultdict(list)
+    frozen = Stacked(values)
+    for name, value in values.items():
+        if type(value) is torch.Tensor and value.ndim == 0 and not value.is_sparse:
+            names_by_kind[value.dtype, value.device].append(name)
+        else:
+            frozen[name] = freeze(value, copy_arrays=False)
+    frozen.vectors = {}
+    for names in names_by_kind.values():
+        vector = torch.stack([values[name] for name in names]).detach()
+        frozen.update(zip(names, vector.unbind(), strict=True))
+        frozen.vectors[tuple(names)] = vector
+    return frozen
 
 
 def _freeze_tensor(tensor: Any, copy_arrays: bool) -> Any:

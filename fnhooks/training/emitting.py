@@ -90,32 +90,31 @@ def emit(name: str, value: Any | Callable[[], Any], schedule: Schedule | None = 
 
         compiling.trace_emit(emit, name, value, schedule)
         return
-    destinations = [emitted for scope, emitted in _destinations() if _is_due(schedule, scope)]
-    if destinations:
-        frozen = _frozen(name, value() if callable(value) else value)
-        for emitted in destinations:
-            append_value(emitted.setdefault(name, []), frozen)
-
-
-def _frozen(name: str, value: Any) -> Any:
+    destinations = _destinations(schedule)
+    if not destinations:
+        return
+    if callable(value):
+        value = value()
     check_nesting({name: value}, "metrics")
     scope = Scope.current()
     if scope is not None:
         value = parallel.with_gathered_weights_copied(value, scope.state.model)
-    return freeze(value, copy_arrays=False)
+    frozen = freeze(value, copy_arrays=False)
+    for emitted in destinations:
+        append_value(emitted.setdefault(name, []), frozen)
 
 
-def _destinations() -> list[_Collector]:
+def _destinations(schedule: Schedule | None) -> list[dict[str, list[Any]]]:
     """Where emitted values go now. It is empty if nothing would read them."""
     collector = _collector.get()
     # A run that is started inside another one's evaluation keeps its values to itself.
     if collector is not None and collector.scope is Scope.current():
-        return [collector]
+        return [collector.emitted] if _is_due(schedule, collector.scope) else []
     scopes = training_scopes()
     if len(scopes) == 1:
-        return [_Collector(scopes[0], step_values(scopes[0]).emitted)]
+        return [step_values(scopes[0]).emitted] if _is_due(schedule, scopes[0]) else []
     # Each run gets the value for now, and `assign_emitted` leaves it with one of them.
-    return [_Collector(scope, scope.shared(Steps).unassigned) for scope in scopes]
+    return [scope.shared(Steps).unassigned for scope in scopes if _is_due(schedule, scope)]
 
 
 def assign_emitted(stepping: Scope) -> None:

@@ -26,7 +26,7 @@ import attrs
 import torch
 
 from fnhooks.engine import arguments, ranks
-from fnhooks.engine.frozen import with_item
+from fnhooks.engine.frozen import Stacked, with_item
 from fnhooks.engine.kinds import check_nesting, is_scalar
 from fnhooks.engine.messages import describe
 from fnhooks.state import Best, State, frozen_metrics, replace
@@ -248,6 +248,13 @@ class MetricWeights:
             if other_name in other.finite_only:
                 self.finite_only.add(name)
 
+    def is_plain(self, name: str, value: Any) -> bool:
+        """Whether the value simply counts once, in the mean and in the sum."""
+        if self.skipped or name in self.finite_only:
+            return False
+        weight, total = self.contribution(name, value)
+        return type(weight) is int and weight == 1 and total is value
+
     def contribution(self, name: str, value: Any) -> tuple[Any, Any]:
         """The weight of the step's `value` in a row's mean, and what it adds to the row's sum."""
         weight: float = 1
@@ -265,7 +272,7 @@ class MetricWeights:
         return (weight, total) if math.isfinite(value) else (0, 0)
 
 
-class WeightedMetrics(dict[str, Any]):
+class WeightedMetrics(Stacked):
     """A step's metrics, together with how they count in a log's row."""
 
     weights: MetricWeights
@@ -341,7 +348,11 @@ class StepValues:
                 for name, value in values.items()
                 if name in self.weights.recorded_if_nonfinite or not _is_nonfinite_scalar(value)
             }
-        merged = WeightedMetrics(frozen_metrics(values))
+        # What was emitted is frozen already.
+        returned = frozen_metrics({name: values[name] for name in result if name in values})
+        merged = WeightedMetrics(values | returned)
+        if isinstance(returned, Stacked):
+            merged.vectors = returned.vectors
         # Freezing has copied the means. `contribution` compares with `is`, so it needs the copies.
         totals = self.weights.totals
         if totals:
@@ -365,7 +376,7 @@ class StepValues:
         returned = flattened(result)
         totals = self.weights.totals
         for name, values in self.emitted.items():
-            mean = mean_or_last(values)
+            mean = values[0] if len(values) == 1 else mean_or_last(values)
             means[name] = mean
             if name in totals:
                 # `accumulate_gradients` has noted the total and emitted the mean, which `emit` has

@@ -32,12 +32,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from toolz import concat, groupby, merge_with
 
 from fnhooks.engine import arguments, notes, ranks
+from fnhooks.engine.frozen import Stacked
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.scope import Scope, managed, shared
 from fnhooks.engine.spec import HookSpec, factory, spec_of
@@ -47,6 +48,7 @@ from fnhooks.training.emitting import Steps
 from fnhooks.training.metrics import MetricValue
 
 _MAX_PENDING_TENSORS = 256
+_Names: TypeAlias = tuple[str | None, ...]  # Of a vector's elements. None leaves one out.
 
 
 class Totals(NamedTuple):
@@ -73,6 +75,9 @@ class Sums:
         self._weighted_sums = _Column()
         self._weights = _Column()
         self._totals = _Column()  # Only of the names for which it is not the weighted sum.
+        # The vectors that are not in the columns yet, by their names. No name is in two keys.
+        self._vectors: dict[_Names, list[torch.Tensor]] = {}
+        self._in_vectors: set[str | None] = set()
         for name, (weighted_sum, weight, total) in (start or {}).items():
             self._weighted_sums.sums[name] = weighted_sum
             self._weights.sums[name] = weight
@@ -81,6 +86,8 @@ class Sums:
 
     def add(self, name: str, value: Any, weight: Any = 1, total: Any = None) -> None:
         """Give `value` this `weight` in the mean. The plain sum gets `total`, or else the value."""
+        if name in self._in_vectors:
+            self._settle_vectors()
         if total is None:
             total = value
         weighted = _times_weight(value, weight)
@@ -91,7 +98,36 @@ class Sums:
         self._weighted_sums.add(name, weighted)
         self._weights.add(name, weight)
 
+    def add_vector(self, names: _Names, vector: torch.Tensor) -> None:
+        """`add` each element under its name, with the weight 1."""
+        vectors = self._vectors.get(names)
+        if vectors is None:
+            if not self._in_vectors.isdisjoint(set(names) - {None}):
+                self._settle_vectors()
+            vectors = self._vectors[names] = []
+            self._in_vectors.update(names)
+            for name in names:
+                if name is not None:  # So the order of the names does not depend on when we settle.
+                    self._weighted_sums.sums.setdefault(name, 0)
+        vectors.append(vector)
+        if len(vectors) >= _MAX_PENDING_TENSORS:
+            self._settle_vectors()
+
+    def _settle_vectors(self) -> None:
+        for names, vectors in self._vectors.items():
+            matrix = metrics.as_double(torch.stack(vectors, dim=1), (len(names), -1))
+            with_totals = [name if name in self._totals.sums else None for name in names]
+            if any(with_totals):
+                self._totals.add_rows(with_totals, matrix.clone())
+            self._weighted_sums.add_rows(names, matrix)
+            for name in names:
+                if name is not None:
+                    self._weights.add(name, len(vectors))
+        self._vectors = {}
+        self._in_vectors = set()
+
     def totals(self) -> dict[str, Totals]:
+        self._settle_vectors()
         weights = self._weights.settled()
         totals = self._totals.settled()
         return {
@@ -146,14 +182,20 @@ class _Column:
         )
         for (length, device), names in names_by_length.items():
             tensors = [tensor for name in names for tensor in pending[name]]
-            matrix = metrics.stacked(tensors, device).view(-1, length)
-            for row, name in enumerate(names):
-                if torch.is_tensor(self.sums[name]) or self.sums[name] != 0:
-                    matrix[row, 0] += self.sums[name]
-            # `cumsum` adds in order, so on the CPU the bits do not depend on when we settle.
-            vector = matrix.cumsum(1)[:, -1] if matrix.is_cpu else matrix.sum(1)
-            self.sums.update(zip(names, vector.unbind(), strict=True))
+            self.add_rows(names, metrics.stacked(tensors, device).view(-1, length))
         return self.sums
+
+    def add_rows(self, names: Sequence[str | None], matrix: torch.Tensor) -> None:
+        """Add each row to the sum of its name, if it has one. The matrix is used up."""
+        sums = self.settled()
+        for row, name in enumerate(names):
+            if name in sums and (torch.is_tensor(sums[name]) or sums[name] != 0):
+                matrix[row, 0] += sums[name]
+        # `cumsum` adds in order, so on the CPU the bits do not depend on when we settle.
+        vector = matrix.cumsum(1)[:, -1] if matrix.is_cpu else matrix.sum(1)
+        for name, total in zip(names, vector.unbind(), strict=True):
+            if name is not None:
+                sums[name] = total
 
 
 def reduce_over_ranks(local: Mapping[str, Any], topic: str) -> dict[str, Any]:
@@ -257,6 +299,8 @@ class Window:
     def add_step(self, step: int, values: Mapping[str, Any], only: str | None = None) -> None:
         """Add a training step's values, or `only` one. Nested ones count as `outer/inner`."""
         weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
+        if only is None and isinstance(values, Stacked):
+            values = self._add_vectors(step, values, weights)
         for name, value in metrics.flattened(values).items():
             if only not in (None, name):
                 continue
@@ -270,10 +314,25 @@ class Window:
             self._last_steps[name] = step
             self.from_step.add(name)
 
+    def _add_vectors(
+        self, step: int, values: Stacked, weights: metrics.MetricWeights | None
+    ) -> dict[str, Any]:
+        """Add whole vectors of the values that count once. Returns the other values."""
+        added: dict[str, int] = {}
+        for names, vector in values.vectors.items():
+            plain = [name for name in names if not weights or weights.is_plain(name, values[name])]
+            if plain and not vector.is_complex():
+                added |= dict.fromkeys(plain, step)
+                kept = tuple([name if name in added else None for name in names])
+                self.sums.add_vector(kept, vector)
+        self._last_steps |= added
+        self.from_step.update(added)
+        return {name: value for name, value in values.items() if name not in added}
+
     def add_recorded(self, state: State) -> None:
         """Add the scalars in `state.metrics` that are not counted yet. No step counts twice."""
         for name, step in state.recorded_at.items():
-            if self._is_counted(name, step):
+            if step <= self._last_steps.get(name, self._counted_step):  # Quicker than a call.
                 continue
             for column, value in metrics.flattened({name: state.metrics.get(name)}).items():
                 if is_scalar(value) and not self._is_counted(column, step):
