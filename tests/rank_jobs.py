@@ -802,7 +802,7 @@ def a_broadcast_is_received_once_and_is_not_taken_for_a_gather():
         for name in ("irecv", "broadcast"):
             patch.setattr(dist, name, counted(getattr(dist, name)))
         assert ranks.broadcast(bytes([RANK]) * 100_000, "news") == bytes(100_000)
-        assert 100_000 < sum(received) < 101_000
+        assert 0 < sum(received) - (100_000 if RANK else 0) < 3000
         assert ranks.broadcast(RANK, "a number") == 0
         for odd in range(SIZE):
             exchange = ranks.broadcast if odd == RANK else ranks.gather

@@ -50,9 +50,6 @@ _SKIPS_UNTIL_ERROR = 100
 _LOWEST_SCALE = 2.0**-40
 _STEPS_BETWEEN_SCALE_CHECKS = 50  # Reading the scale waits for the device.
 
-# An autocast around the step is meant for the forward pass alone. This covers every device type.
-_without_autocast = torch._C._DisableAutocast
-
 
 @factory
 def backprop(
@@ -236,7 +233,7 @@ class _Backprop:
             values["grad_norm"] = parallel.clip_grad_norm(parameters, self.clip_norm)
         if self.before_update:
             _run_callback("before_update", self.before_update, state)
-        with _without_autocast():
+        with tensors.without_autocast():
             self._step_optimizers(optimizers)
 
     def _optimizers(self, state: State) -> Collection[Any]:
@@ -349,7 +346,7 @@ class _Backprop:
             loss = loss / batch_count
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
-        with _without_autocast():
+        with tensors.without_autocast():
             torch.autograd.backward(loss)
         return values
 

@@ -217,3 +217,8 @@ def _subsample(array: Any) -> Any:
 def version(tensor: Any) -> int:
     """A count of the changes in place, which is read without waiting for the device."""
     return int(tensor._version)
+
+
+def without_autocast() -> Any:
+    """A block in which autocast is off for every type of device."""
+    return torch._C._DisableAutocast()

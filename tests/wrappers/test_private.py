@@ -75,6 +75,7 @@ USED = {
     "_get_lr_called_within_step": scheduler,
     "_is_initial": scheduler,
     "_C": lambda: torch,
+    "_DisableAutocast": lambda: torch._C,
     "PyTorchFileWriter": lambda: torch._C,
     "write_end_of_file": lambda: torch._C.PyTorchFileWriter,
     "_save": lambda: torch.serialization,
@@ -92,7 +93,7 @@ SINCE_TORCH = {"_is_initial": "2.8"}  # We only pass over this key, so it may be
 
 NAMED_TUPLE = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 # Our own, where they are used outside the file that defines them, or are only text.
-OURS = {"_run", "_open", "_bookmark", "_run_token", "_Live", "_built_again"}
+OURS = {"_run", "_hook", "_open", "_bookmark", "_run_token", "_Live", "_built_again"}
 OURS |= {"_epoch", "_seconds", "_per_second", "_names", "_fnhooks_used_version"}
 
 
