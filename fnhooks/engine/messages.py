@@ -17,13 +17,17 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from pathlib import PurePath
+from types import FrameType
 from typing import Any
 
 import attrs
 
+from fnhooks.engine import ranks
 from fnhooks.engine.formatting import clipped
 
 logger = logging.getLogger("fnhooks")
+
+_LIBRARIES = ("fnhooks", "torch", "contextlib")  # A warning points at the code that called them.
 
 MASK = "***"
 _MIN_SECRET_LENGTH = 6  # A shorter one is not looked for in other text, where it would match words.
@@ -68,8 +72,24 @@ _short_repr.maxstring = sys.maxsize
 _short_repr.maxother = sys.maxsize
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    warnings.warn(f"fnhooks: {_shown(message)}", category, stacklevel=2)
+def warn(message: str, category: type[Warning] = UserWarning, *, any_rank: bool = False) -> None:
+    """Warn at the user's line, on rank 0. Pass `any_rank` for what rank 0 may not know."""
+    if ranks.is_main():
+        prefix = "fnhooks:"
+    elif any_rank:
+        prefix = f"fnhooks: on rank {ranks.world().rank},"
+    else:
+        return
+    level = 1
+    frame = sys._getframe()
+    while frame.f_back and _package_of(frame) in _LIBRARIES:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(f"{prefix} {_shown(message)}", category, stacklevel=level)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _shown(message: str) -> str:
@@ -88,7 +108,7 @@ logger.addFilter(_scrub_log_record)
 def scrub_error(error: BaseException) -> None:
     """Scrub the text of an error that the library has raised. A user's own error is left alone."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_ours = frames and frames[-1].f_globals.get("__name__", "").startswith("fnhooks.")
+    is_ours = frames and _package_of(frames[-1]) == "fnhooks"
     if is_ours:
         with contextlib.suppress(AttributeError):  # It may be frozen.
             error.args = tuple(_shown(arg) if type(arg) is str else arg for arg in error.args)
