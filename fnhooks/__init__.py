@@ -44,6 +44,7 @@ _NAMES_BY_MODULE = {
     "training.rates": ("lr_schedule"),
     "training.spikes": ("on_spike"),
     "training.step": ("backprop"),
+    "usual": ("standard"),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -99,6 +100,7 @@ if TYPE_CHECKING:
     from fnhooks.training.spikes import on_spike
     from fnhooks.training.step import backprop
     from fnhooks.training.sums import mean
+    from fnhooks.usual import standard
 else:
 
     def __getattr__(name: str) -> object:
@@ -175,6 +177,7 @@ __all__ = [
     "run_record",
     "running",
     "save_best",
+    "standard",
     "stop_if",
     "stop_on_cancel",
     "stop_on_file",

@@ -67,6 +67,11 @@ def scenario(function):
     return function
 
 
+def warns_on_rank_0(category, match):
+    """A warning on another rank is an error here."""
+    return contextlib.nullcontext() if RANK else pytest.warns(category, match=match)
+
+
 def on_rank(rank, hook):
     return hook if rank == RANK else noting([])
 
@@ -289,7 +294,7 @@ def ddp_resumes_exactly_and_all_ranks_fall_back_together():
     if RANK == 0:
         os.truncate("b/checkpoint-000000005.pt", 100)
     dist.barrier()
-    with pytest.warns(UserWarning, match="damaged"):
+    with warns_on_rank_0(UserWarning, match="damaged"):
         resumed = train(ddp_state(7), *hooks("b"), resume="b")
     assert_same_run(resumed, unbroken)
     assert rows_in("a/log") == rows_in("b/log")
@@ -305,7 +310,7 @@ def the_witness_holds_every_rank_and_all_hear_of_one_ranks_difference():
     with counting(logging.getLogger("fnhooks"), "info") as said:
         attempt(1)
     assert len(said) == (RANK == 0)
-    with pytest.warns(fh.InexactResume, match="step 3 has loss="):
+    with warns_on_rank_0(fh.InexactResume, match="step 3 has loss="):
         attempt(1 + RANK)
 
 
@@ -336,7 +341,7 @@ def fsdp_is_saved_sharded_pruned_checked_and_resumed_exactly():
         content[len(content) // 2] ^= 1
         piece.write_bytes(content)
     dist.barrier()
-    with pytest.warns(UserWarning, match="__1_0.distcp"):
+    with warns_on_rank_0(UserWarning, match="__1_0.distcp"):
         resumed = train(fsdp_state(7), judge("a"), fh.checkpoint("a", keep=2), resume="a")
     assert_same(weights := whole(resumed.model), whole(unbroken.model))
     assert len(list(Path("a").glob("*.shards"))) == 3
@@ -354,7 +359,7 @@ def fsdp_is_saved_sharded_pruned_checked_and_resumed_exactly():
 
 @scenario
 def a_checkpoint_of_one_process_resumes_on_two_sharded_ranks():
-    with pytest.warns(UserWarning, match="1 rank.*data order differs"):
+    with warns_on_rank_0(UserWarning, match="1 rank.*data order differs"):
         state = train(fsdp_state(3), resume="../single", max_steps=3)
     saved = load("../single/checkpoint-000000003.pt")
     assert_same(whole(state.model), dict(saved["model"]))
@@ -815,7 +820,7 @@ def a_bad_batch_or_a_spike_on_one_rank_is_one_on_all():
     data = [(x * (math.nan if (n, RANK) == (2, 1) else 1), y) for n, (x, y) in enumerate(loader())]
     hook = noting(seen := [], lambda state: state.metrics["skipped"])
     for state in (ddp_state(), fsdp_state()):
-        with pytest.warns(UserWarning, match="step 3 was skipped"):
+        with warns_on_rank_0(UserWarning, match="step 3 was skipped"):
             fh.fit(state, data, fh.backprop(mse, skip_nonfinite=True), hook)
     assert seen == [0, 0, 1, 0, 0] * 2
     run(fh.on_spike(window=3)(noting(seen := [])), 6, [1, 1, 1, 1, 1 + 9 * RANK, 1], echo)
@@ -864,10 +869,8 @@ def rank_0_keeps_the_record_and_draws_and_a_changed_config_hides_no_difference()
     rows = []
     attempt(1, fh.at(2)(fh.checkpoint("a", final=False), picture, log), pause_at(7))
     assert RANK or rows[0]["val/x"].sum() == 0
-    with pytest.warns(UserWarning) as said:
+    with warns_on_rank_0(fh.InexactResume, match="config has changed"):
         attempt(2)
-    assert [one.category for one in said] == [UserWarning, fh.InexactResume][RANK:]
-    assert RANK or "scale: was 1" in str(said[0].message)
     assert json.loads(Path("a/run.json").read_text())["config"] == {"scale": 2, "rank": 0}
 
 
@@ -1017,7 +1020,7 @@ def three_ranks():
     assert_same_run(train(distilled_state(), resume="d"), unbroken)
     unbroken = train_with_carried_state(0, fh.at(4)(fh.checkpoint("c", final=False)))
     assert_same(train_with_carried_state(7, fh.chain(), resume="c"), unbroken)
-    with pytest.warns(UserWarning, match="last bits"):
+    with warns_on_rank_0(UserWarning, match="last bits"):
         fh.fit(
             ddp_state(), loader(), lambda s, b: mse(s.model, b).backward(), max_steps=5, resume="a"
         )
@@ -1154,6 +1157,13 @@ def a_loss_that_a_hook_replaces_on_one_rank_is_judged_alike_on_all():
         hooks = fh.chain(hook, fh.on_spike()(noting(spikes)))
         fh.fit(ddp_state(), loader(), fh.backprop(mse, skip_nonfinite=True), hooks, max_steps=31)
         assert spikes == [30]
+
+
+@scenario
+def other_data_on_one_rank_is_told_once_by_rank_0():
+    run(fh.checkpoint("a"), 2, [torch.zeros(1)] * 9, resume="a")
+    with warns_on_rank_0(fh.InexactResume, match="on rank 1"):
+        run(fh.checkpoint("a"), 4, [torch.zeros(1) + RANK] * 9, resume="a")
 
 
 def debug_detail():

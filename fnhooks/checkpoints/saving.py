@@ -16,6 +16,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypedDict
@@ -31,8 +32,9 @@ from fnhooks.checkpoints.storage import files, folders, frozen_parameters, store
 from fnhooks.checkpoints.storage.encoding import Encoder
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.engine import notes, ranks
+from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.kinds import by_name, modules_by_name
-from fnhooks.engine.scope import Scope
+from fnhooks.engine.scope import Report, Scope
 from fnhooks.schedules import Schedule
 from fnhooks.state import State
 from fnhooks.training import finiteness
@@ -72,6 +74,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.frozen_checksums = frozen_checksums_at_start(scope) if options.trainable_only else {}
         self.note_key = str(folder.folder)
         self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
+        self.written_step: int | None = None  # Of the last file that is whole.
         self.has_tried_saving = False
         _refuse_flat_fsdp(scope.state)
 
@@ -105,6 +108,12 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.folder.wait_for_save = lambda: None
         self.wait()
         self.trace.close(self.scope.state, failed=error_type is not None)
+        state = self.scope.state
+        if state.paused and state.step in (self.written_step, self.loaded_step):
+            path = folders.checkpoint_path(self.folder.folder, state.step)
+            message = f"paused at step {state.step} ({state.stop_reason}), and saved {path}"
+            with tqdm_class().external_write_mode(file=sys.stderr):  # A bar may still be open.
+                self.scope.shared(Report).say(message)
 
     # Asking for a save.
 
@@ -174,6 +183,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         """
         content = write.content
         write()
+        self.written_step = content["step"]
         self.folder.info_by_step[content["step"]] = folders.CheckpointInfo.from_header(content)
         self.folder.prune(content["step"], abandoned)
         if self.options.on_saved:

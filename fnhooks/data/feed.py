@@ -314,8 +314,9 @@ class Feed:
         if not self._warned_of_uneven_ranks:
             self._warned_of_uneven_ranks = True
             warn(
-                f"rank {ranks.world().rank} has more batches than another rank. "
-                "Each epoch ends with the shortest rank, and the rest is left out"
+                "this rank has more batches than another rank. "
+                "Each epoch ends with the shortest rank, and the rest is left out",
+                any_rank=True,
             )
 
     def _boundary_in_place_of_a_batch(self) -> EpochBoundary:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fnhooks.engine import ranks
 from fnhooks.engine.messages import warn
 
 # The remedy that messages give for an object whose state is not saved.
@@ -44,6 +45,7 @@ class ResumeStatus:
     # A change that would explain a difference, but may as well have nothing to do with it.
     possible_cause: str | None = None
     outcome: str | None = None  # "verified", "not verified" or "inexact", once that is decided.
+    _first_warning: str | None = None
 
     def __init__(self) -> None:
         # Given a run's notes, how the script's config differs from theirs. `run_record` sets it.
@@ -51,13 +53,23 @@ class ResumeStatus:
 
     def inexact(self, fact: str) -> None:
         """Warn of a difference that is certain."""
-        self.warned = True
-        warn(f"this resume is not exact: {fact}", InexactResume)
+        self._warn(f"this resume is not exact: {fact}")
 
     def suspect(self, evidence: str) -> None:
         """Warn of the first sign of a difference, unless the resume trace is going to settle it."""
         if self.has_traced_losses and not self.intended_change:
             self.possible_cause = self.possible_cause or evidence
         elif not self.warned:
-            self.warned = True
-            warn(f"this resume may not be exact: {evidence}", InexactResume)
+            self._warn(f"this resume may not be exact: {evidence}")
+
+    def _warn(self, message: str) -> None:
+        self.warned = True
+        self._first_warning = self._first_warning or message
+        warn(message, InexactResume)
+
+    def tell_of_other_ranks(self, *_: object) -> None:
+        """Warn once of what only other ranks have seen so far. All ranks must call this."""
+        by_rank = ranks.gather(self._first_warning, "signs of an inexact resume")
+        seen = [f"on rank {rank}, {message}" for rank, message in enumerate(by_rank) if message]
+        if seen and not by_rank[0]:
+            warn(seen[0], InexactResume)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -18,7 +19,7 @@ import attrs
 from fnhooks.combinators import Trigger, all_of, declare
 from fnhooks.engine import alarm, arguments, ranks
 from fnhooks.engine.kinds import are_equal
-from fnhooks.engine.messages import add_note, describe, warn
+from fnhooks.engine.messages import add_note, describe, logger, warn
 from fnhooks.engine.spec import HookSpec, identity, spec_of
 from fnhooks.engine.tree import Event, checked_result, checked_state, open_scopes
 from fnhooks.state import Hook, State, Stop
@@ -444,3 +445,13 @@ def warn_once(topic: object, message: str) -> None:
     if topic not in told:
         told.add(topic)
         warn(message)
+
+
+class Report:
+    """Says what a run has done. `progress_bar` raises the level to one that needs no set-up."""
+
+    level = logging.INFO
+
+    def say(self, message: str) -> None:
+        if ranks.is_main():
+            logger.log(self.level, "fnhooks: %s", message)

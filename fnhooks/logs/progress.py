@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from fnhooks.engine import arguments
 from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.formatting import format_metric
 from fnhooks.engine.messages import printable
-from fnhooks.engine.scope import Scope, managed
+from fnhooks.engine.scope import Report, Scope, managed
 from fnhooks.engine.spec import factory, no_op
 from fnhooks.state import Hook, State, expected_steps
 from fnhooks.training.metrics import is_number_or_text, to_host
@@ -26,6 +27,9 @@ def progress_bar(
     metrics: str | Iterable[str] = ("loss",), *, refresh_seconds: float | None = None
 ) -> Hook:
     """Show the run's progress on stderr. It waits for the device only when it redraws.
+
+    With it, the lines on a resume and on a pause's checkpoint are logged as warnings and not as
+    INFO, so that they reach stderr with no set-up of logging.
 
     Args:
         metrics: The names of the metrics to show beside the bar.
@@ -46,6 +50,7 @@ def progress_bar(
         if not scope.is_main:
             yield no_op
             return
+        scope.shared(Report).level = logging.WARNING
         bar = _ProgressBar(names, refresh_seconds)
         scope.on_start(bar.start)
         try:

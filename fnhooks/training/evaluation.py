@@ -199,7 +199,8 @@ class _Evaluator:
                 warn(
                     f"the evaluation at step {step} lost a loader's worker, and is started once "
                     "more; a side effect of the evaluation, such as adding to a counter, happens "
-                    f"again. The error was: {error}"
+                    f"again. The error was: {error}",
+                    any_rank=True,
                 )
             workers.drop_dead_workers()
             return self._evaluate(state, step)

@@ -30,6 +30,7 @@ from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import logger, masked, warn
+from fnhooks.engine.scope import Report
 from fnhooks.engine.tree import Event, Gate
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.stateful import OptionalExtra
@@ -181,6 +182,7 @@ class Resumption:
         self._restore_rng()
         if saved["step"] and ranks.world().size > 2:
             self.scope.on_step(self._check_ddp_buckets, once=True)
+        self.scope.on_step(self.scope.shared(ResumeStatus).tell_of_other_ranks, once=True)
         trace.TraceChecker(run, self.scope, path, saved).start()
 
     def _repeat_once_reached(self, last_step: int) -> None:
@@ -270,6 +272,9 @@ class Resumption:
             return
         has_no_step = bool(run.origin.earlier_end or run.limits.reached(run.state))
         self.is_finished = has_ended(run.state) and has_no_step
+        if not has_no_step:
+            file = run.origin.file
+            self.scope.shared(Report).say(f"resuming at step {run.state.step} from {file}")
         if self.is_finished:
             config_changes = self.scope.shared(ResumeStatus).config_changes(run.notes)
             self._refuse_changes(self.changes + ranks.broadcast(config_changes, "the config"))

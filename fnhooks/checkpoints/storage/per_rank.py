@@ -150,7 +150,7 @@ def with_rank_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
     saved_world_size = len(saved["ranks"])
     if world_size == saved_world_size:
         apply_differences(saved, rank)
-    else:
+    elif rank == 0:
         warn(
             f"{path} holds other weights for each of {saved_world_size} ranks; these are rank 0's. "
             "To give each rank its own weights, call load_weights on as many ranks as saved the "
