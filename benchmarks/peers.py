@@ -1,4 +1,4 @@
-"""The work of the README's hook in Ignite and in Lightning, each with its own built-in parts."""
+"""The work of the whole hook in Ignite and in Lightning, each with its own built-in parts."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Two models with the README's whole hook, against other loops that do the same work.
+"""Two models with a real run's whole hook, against other loops that do the same work.
 
 The loops are generators that take turns every few steps, since a shared machine's speed drifts
 by more than the difference between them. It also runs under torchrun.

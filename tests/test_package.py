@@ -20,7 +20,6 @@ PUBLIC = [
     for module in map(importlib.import_module, ("fnhooks", "fnhooks.online", "fnhooks.testing"))
     for name in module.__all__
 ]
-FULL_NAMES = sorted(f"{module.__name__}.{name}" for module, name in PUBLIC)
 
 
 def blocks(page):
@@ -57,19 +56,27 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in slugs, f"{page.name}: {anchor}"
 
 
-def test_the_reference_has_one_plain_line_for_each_public_name_and_the_core_first():
+def as_called(name, value):
+    """A function or a class that users build, with its arguments and their defaults."""
+    is_built = name in ("State", "Every", "At", "Between", "Logarithmic")
+    if not (inspect.isfunction(value) or is_built):
+        return name
+    signature = inspect.signature(value)
+    public = [one for one in signature.parameters.values() if not one.name.startswith("_")]
+    if name == "State":  # The run fills in the other fields.
+        return f"State({', '.join(one.name for one in public[:2])}, *, extras, ...)"
+    bare = [one.replace(annotation=one.empty) for one in public]
+    return name + re.sub(r"<.*?>", "...", str(inspect.Signature(bare))).replace("'", '"')
+
+
+def test_the_reference_has_each_public_name_with_its_arguments():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    entry = re.compile(r"^- `([\w.]+)`: [A-Z].*\.$", re.M)
-    assert sorted(f"fnhooks.{name}" for name in entry.findall(reference)) == FULL_NAMES
-    assert ":::" not in reference
-    first_section = reference.split("\n## ")[1]
-    assert first_section.startswith("The core") and len(entry.findall(first_section)) == 10
-
-
-def test_the_api_page_has_each_public_name_and_hides_the_methods_of_trigger():
-    api = (ROOT / "docs" / "api.md").read_text()
-    assert sorted(re.findall(r"^::: (.*)", api, re.M)) == FULL_NAMES
-    assert "::: fnhooks.Trigger\n    options:\n      members: false\n" in api
+    shown = re.findall(r"^- `(.*?)`: [A-Z].*\.$", reference, re.M)
+    expected = [
+        as_called(f"{module.__name__}.{name}".removeprefix("fnhooks."), getattr(module, name))
+        for module, name in PUBLIC
+    ]
+    assert sorted(shown) == sorted(expected)
 
 
 def test_the_docstring_of_every_public_function_has_every_argument():

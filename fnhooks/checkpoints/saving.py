@@ -110,7 +110,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.trace.close(self.scope.state, failed=error_type is not None)
         state = self.scope.state
         if state.paused and state.step in (self.written_step, self.loaded_step):
-            path = folders.checkpoint_path(self.folder.folder, state.step)
+            path = stores.short_text(folders.checkpoint_path(self.folder.folder, state.step))
             message = f"paused at step {state.step} ({state.stop_reason}), and saved {path}"
             with tqdm_class().external_write_mode(file=sys.stderr):  # A bar may still be open.
                 self.scope.shared(Report).say(message)

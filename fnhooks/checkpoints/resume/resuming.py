@@ -272,8 +272,9 @@ class Resumption:
             return
         has_no_step = bool(run.origin.earlier_end or run.limits.reached(run.state))
         self.is_finished = has_ended(run.state) and has_no_step
-        if not has_no_step:
-            file = run.origin.file
+        loaded_file = self.scope.shared(History).loaded_file
+        if loaded_file and not has_no_step:
+            file = stores.short_text(loaded_file)
             self.scope.shared(Report).say(f"resuming at step {run.state.step} from {file}")
         if self.is_finished:
             config_changes = self.scope.shared(ResumeStatus).config_changes(run.notes)

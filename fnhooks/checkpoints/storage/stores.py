@@ -49,6 +49,13 @@ def path_or_url_text(place: Location) -> Any:
     return place
 
 
+def short_text(place: Location) -> str:
+    """For a message: a path within the working folder is given from there."""
+    if isinstance(place, Path) and place.is_relative_to(Path.cwd()):
+        return str(place.relative_to(Path.cwd()))
+    return str(place)
+
+
 def list_names(folder: Location) -> list[str]:
     """The names of what is in the folder now. A folder that does not exist is empty."""
     if isinstance(folder, Url):
