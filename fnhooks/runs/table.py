@@ -14,6 +14,8 @@ import os
 import posixpath
 import sys
 from collections.abc import Sequence
+from functools import reduce
+from operator import truediv
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,7 +24,7 @@ from fnhooks.checkpoints.storage import stores
 from fnhooks.engine import arguments
 from fnhooks.engine.formatting import clipped, format_duration, format_number, format_table
 from fnhooks.engine.messages import printable, redacted, scrubbed
-from fnhooks.runs import configs, sweeps
+from fnhooks.runs import configs, curves, sweeps
 from fnhooks.runs.sweeps import RECORD_NAME, Run
 
 Table: TypeAlias = list[list[Any]]  # The first row is the header, and None is an empty cell.
@@ -33,26 +35,30 @@ _REASON_WIDTH = 80
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if any folder could not be read, and 2 for an unknown column."""
+    """Returns the exit status: 1 if any folder could not be read, and 2 if an option fails."""
     options = _parser().parse_args(argv)
     errors: list[Exception] = []
-    runs = []
+    found = []
     for folder in options.folders:
         try:
-            runs += _read_folder(folder, errors)
+            found += _read_folder(folder, errors)
         except (OSError, ValueError, ImportError) as error:
             errors.append(error)
+    runs = [run for _, run in found]
     names = [_shown_name(folder) for folder in options.folders]
     if not runs and not errors:
         errors.append(ValueError(f"FOLDER must be a folder, got the file {names[0]}"))
     for problem in errors:
         _print_error(problem)
-    if runs and options.sort is not None:
-        try:
+    try:
+        if runs and options.sort is not None:
             runs = _sorted_runs(runs, options.sort)
-        except ValueError as error:
-            _print_error(error)
-            return 2
+        if runs and options.plot is not None:
+            for name in curves.plot(found, options.plot, options.out):
+                _print_error(ValueError(f"{name} is not drawn, since it has no {options.plot}"))
+    except (OSError, ValueError, ImportError) as error:
+        _print_error(error)
+        return 2
 
     if options.json:
         print(json.dumps(runs, indent=2))
@@ -70,11 +76,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--sort", metavar="COLUMN", help="sort by this column, smallest first")
     parser.add_argument("--json", action="store_true", help="print a list of the whole records")
+    parser.add_argument("--plot", metavar="METRIC", help="also draw this metric of each run")
+    parser.add_argument("--out", default="curves.png", help="the file for --plot (%(default)s)")
     parser.add_argument("--version", action="version", version=f"fnhooks {__version__}")
     return parser
 
 
-def _read_folder(folder: str, errors: list[Exception]) -> list[Run]:
+def _read_folder(folder: str, errors: list[Exception]) -> list[tuple[stores.Location, Run]]:
     """The runs in and under the folder. Those that cannot be read are added to `errors`."""
     place = stores.location("FOLDER", folder)
     if _is_other_file(place):  # A shell's `runs/*` names files too.
@@ -87,7 +95,10 @@ def _read_folder(folder: str, errors: list[Exception]) -> list[Run]:
             f"or a {RECORD_NAME} that run_record wrote"
         )
     name = _shown_name(folder)
-    return [run | {"folder": posixpath.join(name, *parts)} for parts, run in found.items()]
+    return [
+        (reduce(truediv, parts, place), run | {"folder": posixpath.join(name, *parts)})
+        for parts, run in found.items()
+    ]
 
 
 def _is_other_file(place: stores.Location) -> bool:
