@@ -28,6 +28,7 @@ def scheduler():
 USED = {
     "_orig_mod": lambda: torch.compile(nn.ReLU()),
     "_modules": nn.ReLU,
+    "_parameters": nn.ReLU,
     "_buffers": nn.ReLU,
     "_non_persistent_buffers_set": nn.ReLU,
     "_checkpoint_wrapped_module": lambda: checkpoint_wrapper(nn.ReLU()),
@@ -89,6 +90,7 @@ USED = {
     "relative_path": lambda: dcp.filesystem._StorageInfo("a", 0, 0),
 }
 USED_OF_FSSPEC = ("_get_kwargs_from_urls", "_strip_protocol", "async_impl")
+USED_OF_OMEGACONF = ("_get_root", "_get_node")  # The tests of configs need both.
 SINCE_TORCH = {"_is_initial": "2.8"}  # We only pass over this key, so it may be missing.
 
 NAMED_TUPLE = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
@@ -175,7 +177,11 @@ def foreign_names(source):
 def test_they_are_all_listed_and_those_of_torch_are_used_in_one_folder():
     unlisted = {}
     for path in (ROOT / "fnhooks").rglob("*.py"):
-        allowed = {*USED_OF_FSSPEC, *(USED if path.parent.name == "wrappers" else ())}
+        allowed = {
+            *USED_OF_FSSPEC,
+            *USED_OF_OMEGACONF,
+            *(USED if path.parent.name == "wrappers" else ()),
+        }
         if names := foreign_names(path.read_text()) - allowed:
             unlisted[path.name] = names
     assert not unlisted
