@@ -44,7 +44,7 @@ _NAMES_BY_MODULE = {
     "training.rates": ("lr_schedule"),
     "training.spikes": ("on_spike"),
     "training.step": ("backprop"),
-    "usual": ("standard"),
+    "runs.usual": ("standard"),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -88,6 +88,7 @@ if TYPE_CHECKING:
     from fnhooks.logs.sinks import console, jsonl, tensorboard, wandb, wandb_upload
     from fnhooks.loop import Run, fit, running
     from fnhooks.runs.record import run_record
+    from fnhooks.runs.usual import standard
     from fnhooks.schedules import At, Between, Every, Logarithmic, Schedule
     from fnhooks.state import Best, Hook, State, Timing
     from fnhooks.training.averaging import ema
@@ -100,7 +101,6 @@ if TYPE_CHECKING:
     from fnhooks.training.spikes import on_spike
     from fnhooks.training.step import backprop
     from fnhooks.training.sums import mean
-    from fnhooks.usual import standard
 else:
 
     def __getattr__(name: str) -> object:
