@@ -223,7 +223,8 @@ def _print_row(row: Row, repeated: bool) -> None:
 def jsonl(path: arguments.PathLike) -> Sink:
     """A sink for `log` that writes one JSON object a line. NaN and infinity become `null`.
 
-    A resume takes back the rows after its checkpoint, so each step is in the file once.
+    A resume takes back the rows after its checkpoint, so each step is in the file once. You may
+    edit or delete the file while the run is live; lines that you add stay. Keep it in UTF-8.
 
     Args:
         path: A local file. Another run's log there is renamed, never overwritten. If that run is

@@ -54,7 +54,7 @@ def run_record(folder: arguments.PathLike, config: Any = None) -> Hook:
 
     Rank 0 writes the file at the start, at each save and however the run stops, whatever the
     trigger. A failure to write it only warns. `python -m fnhooks FOLDER...` prints a table of
-    such runs.
+    such runs. Top-level keys that you add to the file are kept.
 
     Args:
         folder: A path or a URL, usually that of the checkpoints.

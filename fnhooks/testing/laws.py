@@ -249,6 +249,10 @@ def check_schedule(
 ) -> None:
     """Raise `AssertionError`, with the law and the smallest step, if a schedule breaks a law.
 
+    `step in schedule` must be a `bool`, false below step 1, and independent of earlier questions.
+    `next_check` must move forward and skip no member. `.steps`, `|`, `&`, `~` and a real run must
+    agree with `in`. Each law has a time limit, so a slow schedule is checked at fewer steps.
+
     Args:
         schedule: A `Schedule`, or a Hypothesis strategy of them.
         until: The check asks about every step up to this one, and then about round and random steps

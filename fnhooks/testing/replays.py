@@ -45,7 +45,8 @@ def replay(
 
     Args:
         hook: The hook. If its metric first appears in a later row, the hook waits for that row.
-        rows: A mapping of metrics for each step, or the path of a JSON Lines log.
+        rows: A mapping of metrics for each step, or the path of a JSON Lines log. A `null` there is
+            NaN, but in a column that is mostly `null` between its values, it is no value.
         steps_per_epoch: An epoch's length. By default, the length that the log shows.
         step_seconds: How long each step takes on the run's clock.
 
