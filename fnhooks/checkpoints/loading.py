@@ -96,6 +96,8 @@ def load_weights(
         skip: A glob such as `"head.*"`, or several. Keys that match are left out of both the file
             and the model, which keeps its own values for them. In a mapping, `"critic.head.*"`
             means one model's head, and `"head.*"` that of each, unless a model is called `head`.
+            A skipped weight that is tied to a loaded one is loaded too. Each rank checks its own
+            model, so in a pipeline, pass `skip` only on the stages that have those layers.
         prefix: Load only this submodule of the saved model, such as `"body."`, with the prefix
             taken off its keys. For a mapping, it applies to each model.
         strict: Pass `False` to allow missing and extra layers.

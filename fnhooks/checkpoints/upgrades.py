@@ -5,6 +5,10 @@ the format, raise `FORMAT`, and add a function to `_STEPS` that turns the last o
 
 What cannot be upgraded without the live run has a function of its own below. Those import torch's
 modules when they are called, since the command line reads headers without torch.
+
+`data/positions.py` reads the older positions itself. Up to version 2, "start" has "first", a kind
+and a checksum for each leaf of the first batch, and "peek" may hold the "batches" themselves. The
+keys "carried" and "recent_batches" of those versions are not read.
 """
 
 from __future__ import annotations

@@ -8,6 +8,10 @@ save stores `Notes` beside the plain values. `namespace_loading.py` reads them.
 Objects that were one at the save are one again after the load. So the notes also give an `Address`
 for each value that is a part of a model or the like, and for each such part of a value.
 
+A replacement that has a `state_dict` is loaded into a copy of the first, so it needs the same
+class, shapes and settings. Of a user's own list or dict, only the items are saved. NumPy refuses
+to `resize` in place an array that the run began with, so a script must replace that.
+
 A path begins with the extra's name: `("tracker", "stats", "mean")` is `tracker.stats["mean"]`.
 
 To support another class of value, give it a plain form in `plain_values` and a kind in `_kind_of`,

@@ -7,6 +7,9 @@ If the losses are about 1.0 and the thresholds come out as 1.5 and 2.0:
     1.0  1.7  1.6  1.8   fires at the third high value in a row
     1.0  2.5             fires at once, as NaN and infinity do
 
+A value is high at `factor` deviations above the median. One deviation is the distance from the
+median to the 90th percentile, over 1.28, with lower bounds for curves that are flat or near zero.
+
 A steady rise fills the window, and lifts those thresholds ahead of itself. So the trigger also
 keeps a ceiling, which never rises, and fires when the median of the latest values is above that.
 
@@ -78,8 +81,8 @@ def on_spike(
     Args:
         metric: The name of the metric to watch.
         window: How many recent values to compare with.
-        factor: How many robust deviations above their median count as far above. The guide has
-            the rule.
+        factor: How many robust deviations above their median count as far above. For normally
+            distributed values, one deviation is the standard deviation.
 
     Examples:
         >>> losses = [1.0, 1.1, 0.9] * 10 + [50.0, 1.0]

@@ -5,7 +5,9 @@ common type is therefore stored as a tagged dict that says how to build it again
 
     deque([1, 2], maxlen=5)    ->    {"__fnhooks__": "deque", "args": [[1, 2], 5]}
 
-Any other value is refused when it is saved, rather than when the file is needed.
+Any other value is refused when it is saved, rather than when the file is needed. Outside a
+namespace, NumPy's `float64`, `int64`, `bool` and `str_` come back as Python's types, and other
+list-like and dict-like objects as lists and dicts.
 
 Throughout, `where` names the value at hand, as in `optimizer['state'][0]`. It appears in errors,
 and it is the key of a tensor's buffer and of a sharded tensor.
