@@ -261,7 +261,8 @@ def declare(
 
     Args:
         hook: One hook, not a combined one.
-        key: The memory key that it uses. A run refuses two different hooks with one key.
+        key: The memory key that it uses. A run refuses two different hooks with one key. Leave
+            settings that you may tune out of it, so that a resume still finds the memory.
         together: All ranks must run it at the same steps, and they stop alike. A hook that calls
             `gather` needs this.
         stops: `False` promises that it never stops a run, so ranks need not agree after it.

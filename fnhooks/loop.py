@@ -186,6 +186,9 @@ def running(
 ) -> Run[ModelT, OptimizerT]:
     """`fit` for your own loop. Enter the `Run` that it returns, and call its `step`.
 
+    One loop may have several runs open, which share only the global random generators. `backprop`
+    finds its run from the state; what you `emit` elsewhere goes to the run that steps next.
+
     Args:
         state: As for `fit`.
         hook: As for `fit`.

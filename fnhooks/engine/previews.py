@@ -90,6 +90,8 @@ def preview(
 ) -> Preview:
     """Show when each hook would run in a fresh run. No hook is called and no file is touched.
 
+    Schedules of your own are counted step by step. If that takes too long, the rest shows as `?`.
+
     Args:
         hook: The hook that you would pass to `fit`.
         max_steps: The number of steps in the run.

@@ -186,6 +186,7 @@ class Scope:
 
         Other ranks wait for the block as for a slow hook, if they next meet this rank in one of
         fnhooks's exchanges, such as `gather`. A backward pass keeps the training group's time-out.
+        A hook needs this block round a single call that holds the GIL for longer than that.
         """
         with self._run.clock.stopped(), alarm.armed(None), ranks.slow_work():
             yield

@@ -83,6 +83,10 @@ def detect_shift(
 ) -> Hook:
     """Record `shift/level` and `shift/domain` for each window, and `shift/jump` at a shift.
 
+    A level is a window's mean, read from the device once a window. The first one, and the first
+    after each shift, is the baseline, so slow drift is found too. The jump is the level minus the
+    baseline. The domain goes up by 1 at a shift up, and down by 1 at a shift down.
+
     Args:
         metric: The name of a metric that shows the domain and needs no label, such as an entropy.
             Values that are not finite are left out.
@@ -269,13 +273,23 @@ def adapt(
 
     The hook records the plan for the next step as `adapt/budget`, `adapt/lr` and `adapt/mix`.
 
+    Let `r` be `abs(jump)` over the threshold for a shift up. `lerp(a, b)` goes from `a` at
+    `source_level` to `b` at `far_level`, and is constant beyond them. `n` is `base_steps`, times
+    `lerp(*return_scale)` for a shift down. The mixing ratio is `lerp(*mix)`, and by policy:
+
+    - `"adaptive_slope"`: the budget grows by `int(r * n)`. Over it, the rate falls linearly from
+      `lerp(lr, far_lr)` to 0.
+    - `"constant"`: the same, but the rate does not fall.
+    - `"adaptive_init"`: the budget is `int(n)`. The rate, which is 0 if no budget was left, rises
+      by `2 * r * lr`, and then falls linearly toward 0 over `base_steps`.
+
     Args:
         source_level: The detector's level on the data that the model was trained on.
         far_level: The detector's level on the farthest data that you expect.
         base_steps: The budget for a shift that is just at the threshold.
         lr: The rate at `source_level`, for the first parameter group. The other groups keep their
             proportion to the first.
-        policy: `"adaptive_slope"`, `"adaptive_init"` or `"constant"`; the guide has their formulas.
+        policy: `"adaptive_slope"`, `"adaptive_init"` or `"constant"`.
         far_lr: The rate at `far_level`. By default `lr`.
         max_lr: A cap on the rate, for `"adaptive_init"`.
         max_budget: A cap on the budget, for the other two policies.
@@ -427,7 +441,7 @@ def adaptive_step(
     Args:
         predict: `predict(model, batch)` returns metrics. It runs without gradients.
         loss_fn: `loss_fn(model, batch, mix)` returns the loss.
-        train: `"always"` and `"never"` give baselines; leave `adapt` out for those.
+        train: `"always"` and `"never"` give baselines; leave `adapt` out, and `mix` is 0.5.
         **backprop_options: As for `backprop`.
 
     Examples:

@@ -32,6 +32,8 @@ _DOUBLE = struct.Struct("<d")
 def frame_rate(path: arguments.PathLike | None = None, *, frames_per_step: int = 1) -> Hook:
     """Record `fps` and `fps_std` when the run stops. The time spent in hooks counts too.
 
+    `fps` is all frames over the total time, and `fps_std` the deviation of the single steps' rates.
+
     Args:
         path: A `.npy` file to stream each step's seconds to.
         frames_per_step: The number of frames in one batch.

@@ -70,6 +70,7 @@ def backprop(
 
     By default every optimizer of the state is stepped. Hooks can read the gradients afterwards.
     A model with dropout or running statistics is refused if it is wholly in eval mode.
+    The backward pass runs on the calling thread, so that `emit` works in backward hooks.
 
     Args:
         loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a mapping that holds it
@@ -97,7 +98,8 @@ def backprop(
             1), and keeps the bad values out of the metrics and rows. It waits for the device once a
             step. The 100th skipped step in a row raises `FloatingPointError`.
         sync_each_batch: Under `accumulate`, reduce the gradients after every batch. FSDP2 then
-            keeps them sharded, which saves memory and costs more traffic.
+            keeps them sharded, which saves memory and costs more traffic. A DDP with
+            `static_graph`, or a plain module of several wrapped parts, always does so.
 
     Examples:
         >>> model = torch.nn.Linear(1, 1)
