@@ -1,8 +1,12 @@
 """What each feature costs, as a ratio of CPU time to the plain torch code for the same job."""
 
+import contextlib
 import copy
 import functools
 import gc
+import io
+import json
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -11,8 +15,10 @@ from types import SimpleNamespace
 import torch
 from measuring import interleaved, report
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fnhooks as fh
+from fnhooks.__main__ import main as command_line
 
 STEPS = 100
 ROW_STEPS = 50
@@ -118,6 +124,81 @@ def resuming_logs(scratch):
     return lambda _: train(200, 2), lambda _: train(20, 2)
 
 
+def small_batches():
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+    samples = TensorDataset(torch.randn(8_000, 32), torch.randint(10, (8_000,)))
+    return model, DataLoader(samples, 16)
+
+
+def cross_entropy(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def evaluating(scratch):
+    model, loader = small_batches()
+
+    @torch.no_grad()
+    def by_hand(folder):
+        float(sum(cross_entropy(model, batch) * len(batch[1]) for batch in loader))
+
+    return lambda _: fh.average(cross_entropy, loader)(model), by_hand
+
+
+def predicting(scratch):
+    model, loader = small_batches()
+
+    @torch.no_grad()
+    def by_hand(folder):
+        torch.cat([model(x) for x, _ in loader])
+
+    return lambda _: fh.predict(lambda model, batch: model(batch[0]), loader)(model), by_hand
+
+
+def accumulating(scratch):
+    model, loader = small_batches()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def by_hand(folder):
+        for number, batch in enumerate(loader, 1):
+            (cross_entropy(model, batch) / 4).backward()
+            if number % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def train(folder):
+        fh.fit(fh.State(model, optimizer), loader, fh.backprop(cross_entropy), accumulate=4)
+
+    return train, by_hand
+
+
+def saving_many_modules(scratch):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(1000)))
+    saves = 5
+
+    def by_hand(folder):
+        for step in range(saves):
+            torch.save(model.state_dict(), folder / f"{step}.pt")
+
+    return lambda folder: fh.fit(
+        fh.State(model), range(saves), no_step, fh.checkpoint(folder)
+    ), by_hand
+
+
+def listing_runs(scratch):
+    for number in range(300):
+        config = {f"key {index}": number % (index + 1) for index in range(30)}
+        if number < 2:
+            fh.fit(fh.State(), [1], no_step, fh.run_record(scratch / str(number), config))
+        else:
+            shutil.copytree(scratch / str(number % 2), scratch / str(number))
+
+    def table(folder):
+        with contextlib.redirect_stdout(io.StringIO()):
+            command_line([str(scratch)])
+
+    return table, lambda _: [json.loads(path.read_text()) for path in scratch.glob("*/run.json")]
+
+
 # Each job returns our work and what it is compared with. Both take an empty folder.
 JOBS = {
     "`log` with 200 metrics / sums by hand": logging,
@@ -127,6 +208,11 @@ JOBS = {
     "saving a namespace of 8,000 dicts / `torch.save`": saving,
     "`load_weights(folder)` / `torch.load`": loading,
     "a resume with 200 logs / with 20": resuming_logs,
+    "`average` over small batches / a loop": evaluating,
+    "`predict` over small batches / a loop": predicting,
+    "`accumulate=4` over small batches / a loop": accumulating,
+    "checkpoints of 1,000 small modules / `torch.save`": saving_many_modules,
+    "the table of 300 runs / parsing their records": listing_runs,
 }
 
 

@@ -758,7 +758,7 @@ class Run(Generic[ModelT, OptimizerT]):
         timing = self._state.timing
         began = self.clock.elapsed(timing)
         while queue := self.callbacks.deferred or self.callbacks.deferred_last:
-            effect = queue.pop(next(iter(queue)))
+            _, effect = queue.popitem(last=False)
             self._state = effect(self._state) or self._state
         if hook_pass is None:
             return

@@ -154,6 +154,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+@functools.lru_cache(maxsize=4096)  # A sweep has the same keys in each of its runs.
 def names_a_secret(name: str) -> bool:
     """Whether a key or an option is one for a token, a password, a secret or an API key.
 

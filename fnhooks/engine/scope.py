@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -339,8 +339,8 @@ class Callbacks:
     hook_wrappers: list[Wrap] = attrs.Factory(list)
     callback_wrappers: list[Wrap] = attrs.Factory(list)
     # From `Scope.defer`. The keys are the effects as they were given, so that each runs once.
-    deferred: dict[Any, Effect] = attrs.Factory(dict)
-    deferred_last: dict[Any, Effect] = attrs.Factory(dict)
+    deferred: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
+    deferred_last: OrderedDict[Any, Effect] = attrs.Factory(OrderedDict)
 
     # A resume sets these.
     after_at_start: list[Callable[[], None]] = attrs.Factory(list)
