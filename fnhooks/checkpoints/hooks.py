@@ -14,7 +14,7 @@ from fnhooks.checkpoints import best_files, loading, saving
 from fnhooks.checkpoints.best_files import BestFiles, FilesToRestore
 from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.saving import OnSaved
-from fnhooks.checkpoints.storage import files, folders, frozen_parameters, per_rank, stores, weights
+from fnhooks.checkpoints.storage import files, folders, per_rank, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.combinators import declare
@@ -255,7 +255,7 @@ class _BestSaver:
         per_rank.add_rank_weights(content, modules_by_name(model))
         if self.frozen_checksums:
             live = {"model": by_name(model)}
-            frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
+            weights.omit_unchanged(content, live, self.frozen_checksums)
         return content
 
     def _log_not_better(self, state: State, latest: MetricValue) -> None:

@@ -17,15 +17,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from fnhooks.checkpoints.resume import history
-from fnhooks.checkpoints.storage import (
-    files,
-    folders,
-    frozen_parameters,
-    per_rank,
-    shards,
-    stores,
-    weights,
-)
+from fnhooks.checkpoints.storage import files, folders, per_rank, shards, stores, weights
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import arguments
 from fnhooks.engine.kinds import by_name
@@ -240,10 +232,10 @@ class _RunningMean:
     total: Any = None  # For a value that cannot be averaged, this is the first file's value.
     count: int = 0
     # One placeholder for each file that left the parameter out, because it was frozen.
-    omitted: list[frozen_parameters.Unchanged] = attrs.Factory(list)
+    omitted: list[weights.Unchanged] = attrs.Factory(list)
 
     def add(self, value: Any) -> None:
-        if isinstance(value, frozen_parameters.Unchanged):
+        if isinstance(value, weights.Unchanged):
             self.omitted.append(value)
         elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
             double = value.to(torch.complex128 if value.is_complex() else torch.float64)

@@ -15,7 +15,7 @@ import attrs
 from fnhooks.checkpoints import best_files
 from fnhooks.checkpoints.resume import restoring
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
+from fnhooks.checkpoints.storage import files, folders, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.data.resume_status import ResumeStatus
@@ -122,9 +122,7 @@ class _RollBack:
             saved = files.unless_damaged(files.read_on_all_ranks, path)
             if saved is None:
                 continue
-            lacks_a_trained_layer = frozen_parameters.changed_since(
-                saved, modules_by_name(state.model)
-            )
+            lacks_a_trained_layer = weights.changed_since(saved, modules_by_name(state.model))
             if not lacks_a_trained_layer and is_finite(saved):
                 self._load(state, saved, path)
                 return int(saved["step"])

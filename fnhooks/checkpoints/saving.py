@@ -28,7 +28,7 @@ from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import restoring, snapshots
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter, steps_to_spare
-from fnhooks.checkpoints.storage import files, folders, frozen_parameters, stores
+from fnhooks.checkpoints.storage import files, folders, stores, weights
 from fnhooks.checkpoints.storage.encoding import Encoder
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.engine import notes, ranks
@@ -166,7 +166,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         content = self.scope.snapshot(trial=trial)
         if self.frozen_checksums:
             live = {"model": by_name(state.model), "extras": state.extras}
-            frozen_parameters.omit_unchanged(content, live, self.frozen_checksums)
+            weights.omit_unchanged(content, live, self.frozen_checksums)
         return content
 
     def _retention_flags(self, step: int) -> dict[str, bool]:
@@ -309,7 +309,7 @@ def run_before_save_callbacks(scope: Scope, state: State) -> None:
         callback(state)
 
 
-def frozen_checksums_at_start(scope: Scope) -> frozen_parameters.Checksums:
+def frozen_checksums_at_start(scope: Scope) -> weights.Checksums:
     """The frozen parameters as the run began. Call it while opening, before anything is loaded."""
     saves = scope.shared(Saves)
     if saves.frozen_at_start is None:
@@ -318,7 +318,7 @@ def frozen_checksums_at_start(scope: Scope) -> frozen_parameters.Checksums:
             # the checksums that it noted will do.
             saves.frozen_at_start = dict(scope.notes.get(notes.FROZEN_CHECKSUMS, {}))
         else:
-            saves.frozen_at_start = frozen_parameters.checksums_of(scope.state)
+            saves.frozen_at_start = weights.checksums_of(scope.state)
         scope.notes[notes.FROZEN_CHECKSUMS] = saves.frozen_at_start
     return saves.frozen_at_start
 
@@ -329,4 +329,4 @@ class Saves:
 
     before_save: list[Callable[[State], None]] = attrs.Factory(list)  # Also of a best file.
     folders: list[str] = attrs.Factory(list)  # Of the `checkpoint` hooks, in their order.
-    frozen_at_start: frozen_parameters.Checksums | None = None  # For `trainable_only`.
+    frozen_at_start: weights.Checksums | None = None  # For `trainable_only`.

@@ -41,7 +41,7 @@ from typing import Any, NamedTuple, TypeAlias
 from toolz import valfilter
 
 from fnhooks.checkpoints.resume.history import History
-from fnhooks.checkpoints.storage import folders, locks
+from fnhooks.checkpoints.storage import folders, stores
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.bars import tqdm_class
 from fnhooks.engine.formatting import format_metric
@@ -255,7 +255,7 @@ def jsonl(path: arguments.PathLike) -> Sink:
             scope.notes[note_key] = writer.note()
 
         scope.on_snapshot(lambda state: writer.reserve_if_empty())
-        with locks.locked_file(file.resolve()):
+        with stores.locked_file(file.resolve()):
             yield Writer(write, rewind)
 
     return make_sink(open, label=file.name)
@@ -315,7 +315,7 @@ def tensorboard(folder: arguments.PathLike) -> Sink:
                 own_files = {file.name: None for file in our_files(path)} | own_files
             scope.notes[notes.EVENT_FILES] = writer.start(last_kept_step, own_files, has_logged)
 
-        with contextlib.nullcontext() if number else locks.locked_file(path / "events"):
+        with contextlib.nullcontext() if number else stores.locked_file(path / "events"):
             yield Writer(writer.write, rewind, takes_media=True)
 
     return make_sink(open, label="tensorboard")

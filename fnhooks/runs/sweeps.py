@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fnhooks.checkpoints.storage import folders, locks, stores
+from fnhooks.checkpoints.storage import folders, stores
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import arguments
 from fnhooks.engine.messages import masked
@@ -136,7 +136,7 @@ def _run_in(folder: Location) -> Run | None:
     run = _read_run(folder, file_names)
     if run and run["status"] in _MAY_BE_RUNNING and isinstance(folder, Path):
         # A killed run cannot say so, but a live one holds the folder's lock.
-        is_locked = locks.is_locked(folder)  # None if that cannot be told.
+        is_locked = stores.is_locked(folder)  # None if that cannot be told.
         if is_locked:
             run["status"] = "running"
         elif is_locked is False:

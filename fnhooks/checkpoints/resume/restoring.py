@@ -31,7 +31,7 @@ from fnhooks.extras.namespaces import Notes, Origins, is_namespace, walk_extras
 from fnhooks.state import Best, State, Timing
 from fnhooks.training import optimizer_settings
 from fnhooks.training.sums import FormerRanks
-from fnhooks.wrappers import device_map, optim, parallel, rng
+from fnhooks.wrappers import optim, parallel, rng, serialization
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
@@ -104,7 +104,7 @@ def _namespace_notes(saved: dict[str, Any]) -> Notes:
 
 
 def _move_to_devices(
-    state: State, saved: dict[str, Any], placements: device_map.DeviceMap, origins: Origins
+    state: State, saved: dict[str, Any], placements: serialization.DeviceMap, origins: Origins
 ) -> None:
     """Move the listed tensors of `saved` to the devices that they were saved from."""
     # What an extra copies into a tensor of its own stays on the CPU, to need no more memory.
@@ -117,7 +117,7 @@ def _move_to_devices(
     copied_in_place = {("extras", *path) for path in paths}
     to_move = [(keys, device) for keys, device in placements if keys not in copied_in_place]
     saved_devices = _rank_entry(saved)["devices"]
-    device_map.restore(saved, to_move, saved_devices, snapshots.devices(state))
+    serialization.restore_devices(saved, to_move, saved_devices, snapshots.devices(state))
 
 
 # Objects: models, optimizers and extras.

@@ -32,7 +32,7 @@ from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
 from fnhooks.training.step import SCALER_EXTRA
-from fnhooks.wrappers import device_map, naming, optim, rng
+from fnhooks.wrappers import naming, optim, rng, serialization
 
 if TYPE_CHECKING:
     from fnhooks.loop import Run
@@ -193,13 +193,13 @@ def _still_claimable(run: Run, unclaimed: dict[str, Any]) -> dict[str, Any]:
 
 def _device_map(
     state: State, content: dict[str, Any], position: dict[str, Any] | None
-) -> device_map.DeviceMap:
+) -> serialization.DeviceMap:
     """The device of each tensor that no `load_state_dict` is going to put back on its device."""
     module_extras = modules_by_name(state.extras)
     plain_data = {name: content[name] for name in (*PER_RANK, "modules")}
     plain_data["data"] = position
     plain_data["extras"] = {k: v for k, v in content["extras"].items() if k not in module_extras}
     return [
-        *device_map.find_device_tensors(plain_data),
-        *device_map.not_moved_by_load_state_dict(content),
+        *serialization.find_device_tensors(plain_data),
+        *serialization.not_moved_by_load_state_dict(content),
     ]

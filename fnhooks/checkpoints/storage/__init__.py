@@ -1,10 +1,9 @@
 """Writing and reading checkpoints, on a disk or in an object store. From the top down:
 
-- `weights`, `optimizers`, `per_rank` and `frozen_parameters` convert between live objects and a
-  file's content.
+- `weights`, `optimizers` and `per_rank` convert between live objects and a file's content.
 - `files` and `encoding` define the format of one file. `shards` adds the folder beside it.
 - `folders` names and prunes a run's files, and `archives` checks one and reads its header.
-- `stores` and `urls` move the bytes, and `locks` and `claims` keep a folder to one writer.
+- `stores` and `urls` move the bytes, and keep a folder to one writer.
 
-The last six import no torch, so that the command line starts without it.
+The last four import no torch, so that the command line starts without it.
 """

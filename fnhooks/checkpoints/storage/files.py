@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import torch
 
 from fnhooks.checkpoints import upgrades
-from fnhooks.checkpoints.storage import archives, folders, frozen_parameters, shards, stores
+from fnhooks.checkpoints.storage import archives, folders, shards, stores, weights
 from fnhooks.checkpoints.storage.encoding import Encoder, decode, format_path
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.checkpoints.upgrades import FORMAT
@@ -135,7 +135,7 @@ def read(path: Location) -> dict[str, Any]:
     shard_folder = _checked_shard_folder(path, saved)
     content: dict[str, Any] = decode(saved, functools.partial(shards.Shard, shard_folder))
     upgrades.upgrade(content)
-    frozen_parameters.add_placeholders(content)
+    weights.add_placeholders(content)
     return content | {_SHARD_FOLDER: shard_folder}
 
 

@@ -177,8 +177,8 @@ def test_a_folder_is_listed_and_its_headers_are_read_without_torch():
     run(fh.checkpoint("a"), 2)
     code = """
 import sys
-from fnhooks.checkpoints.storage import folders, locks, stores
+from fnhooks.checkpoints.storage import folders, stores
 folder = stores.location("folder", "a")
-print(folders.newest_header(folder)["step"], locks.is_locked(folder), "torch" in sys.modules)
+print(folders.newest_header(folder)["step"], stores.is_locked(folder), "torch" in sys.modules)
 """
     assert finish(start("-c", code))[0].split() == ["2", "False", "False"]
