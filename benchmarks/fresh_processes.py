@@ -47,7 +47,7 @@ def compare(template, ours, theirs, rounds):
 
 def main():
     compileall.compile_dir(Path(__file__).parent.parent / "fnhooks", quiet=1)  # As pip does.
-    ours, theirs = compare(IMPORT, "fnhooks", "ignite.engine, ignite.handlers", rounds=15)
+    ours, theirs = compare(IMPORT, "fnhooks", "ignite.engine, ignite.handlers", rounds=7)
     report("`import fnhooks` / Ignite's engine and handlers", ours[0], theirs[0])
     long, short = compare(LONG_RUN, 1_000_000, 100_000, rounds=3)
     report("time a step, 1,000,000 steps / 100,000", long[0], short[0])

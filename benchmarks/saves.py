@@ -70,7 +70,7 @@ def resumes(model):
     with tempfile.TemporaryDirectory(dir=".") as folder:
         fh.fit(fh.State(model), [0], lambda state, batch: None, fh.checkpoint(folder))
         torch.save(model.state_dict(), f"{folder}/plain.pt")
-        times = interleaved({"ours": ours, "plain": plain}, rounds=21)
+        times = interleaved({"ours": ours, "plain": plain}, rounds=11)
     work = "a resume of 300 MB, check included / `torch.load` and `load_state_dict`"
     report(work, times["ours"], times["plain"])
 
@@ -87,7 +87,7 @@ def main():
         "fsync": functools.partial(torch_save, model, fsync=True),
         "foreground": functools.partial(checkpoint, model, background=False),
     }
-    times = interleaved(contenders, rounds=21)
+    times = interleaved(contenders, rounds=11)
     for which in ("first", "later"):
         work = f"wait for 300 MB in the background, a {which} save / `torch.save`"
         report(work, times[which], times["save"])

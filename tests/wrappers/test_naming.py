@@ -59,9 +59,10 @@ def test_names_are_those_of_the_bare_model(wrap):
 def test_nan_in_a_wrapped_layer_is_seen_and_a_frozen_one_is_left_out(wrap):
     wreck = fh.tap(lambda state, step: list(state.model.parameters())[-1].data.fill_(math.nan))
     hook = fh.chain(fh.at(2)(wreck), fh.checkpoint("a", keep=1, trainable_only=True))
-    run(hook, 3, state=state_with(wrap))
-    saved = load("a/checkpoint-000000003.pt")
-    assert saved_steps("a") == [1, 3] and saved["non_finite"] == [("", "2.bias")]
+    with pytest.raises(FloatingPointError, match=r"2\.bias"):
+        run(hook, 3, state=state_with(wrap))
+    saved = load("a/checkpoint-000000001.pt")
+    assert saved_steps("a") == [1]
     assert "0.weight" not in saved["model"]
 
 

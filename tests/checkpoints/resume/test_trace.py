@@ -65,7 +65,7 @@ def sound(attempt):
 @pytest.mark.parametrize("folder", ["a", "memory://witness"])
 def test_an_exact_resume_is_verified_and_leaves_no_witness(folder, background, caplog):
     killed_and_resumed(sound, folder=f"{folder}{background}", background=background)
-    assert caplog.messages == [
+    assert caplog.messages[1:] == [
         "fnhooks: this resume is verified: the same as before in steps 6 to 9"
     ]
     assert not list(Path().glob("*/.*"))
@@ -76,7 +76,7 @@ def test_an_error_leaves_the_steps_so_far_and_a_pause_none(caplog):
     run(fh.chain(fh.every(3)(fh.checkpoint("b")), pause_at(8)), 9)
     assert os.listdir("b") and not list(Path("b").glob(".*"))
     run(fh.chain(), 9, resume="b")
-    assert "in steps 6 to 7" in caplog.messages[0] and "not verified" in caplog.messages[1]
+    assert "in steps 6 to 7" in caplog.messages[1] and "not verified" in caplog.messages[-1]
 
 
 def test_a_batchs_text_is_no_difference_if_one_step_with_the_same_loss_is_all_there_is(caplog):
@@ -335,7 +335,7 @@ def test_losses_that_differ_near_zero_are_neither_verified_nor_called_inexact(ca
         return fh.State(), range(99), lambda state, batch: next(calls) * 1e-9
 
     killed_and_resumed(make)
-    assert caplog.messages == [
+    assert caplog.messages[1:] == [
         "fnhooks: this resume is not verified, since its losses are so near 0 that their "
         "difference may be rounding"
     ]

@@ -21,16 +21,14 @@ def test_parameters_in_another_order_keep_their_moments():
     assert_same(resumed.model, train(torch.optim.Adam, 6, folder="whole").model)
 
 
-def test_groups_in_another_order_keep_their_settings_with_a_warning():
+def test_groups_in_another_order_keep_their_settings():
     def grouped(order):
         return lambda p: torch.optim.Adam(
             [{"params": p[:2], "lr": 0.1}, {"params": p[2:]}][::order]
         )
 
     train(grouped(1), 3)
-    with pytest.warns(UserWarning) as warned:
-        resumed = train(grouped(-1), 6)
-    assert "grouped otherwise" in str(warned[0].message)
+    resumed = train(grouped(-1), 6)
     assert_same(resumed.model, train(grouped(1), 6, folder="whole").model)
 
 

@@ -239,7 +239,7 @@ def test_only_what_has_changed_is_saved_and_it_loads_onto_the_same_base_only(hom
     for name in ("checkpoint-000000006.pt", "best-val_loss.pt"):
         saved = load(f"{home}/a/{name}")
         assert (saved["format"], list(saved["model"])) == (
-            2,
+            3,
             ["0.bias", "2.weight", "2.bias", "3.weight", "3.bias"],
         )
         assert store(home)[0].size(store(f"{home}/a/{name}")[1]) < 100_000
