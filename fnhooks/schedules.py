@@ -17,7 +17,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, SupportsInt, TypeAlias
+from typing import Any, SupportsInt, TypeAlias
 
 import attrs
 
@@ -206,14 +206,6 @@ class Between(Schedule):
         return f"Between({self.first}, {self.last})"
 
 
-class _Stretch(NamedTuple):
-    """A span of steps within which a `Logarithmic` schedule has the multiples of one interval."""
-
-    first: int
-    last: int | None  # None in the final stretch, which has no end.
-    interval: int
-
-
 @attrs.frozen(init=False)
 class Logarithmic(Schedule):
     """A schedule whose interval grows with the step: it fires often at first, and seldom later.
@@ -241,21 +233,22 @@ class Logarithmic(Schedule):
         factor = arguments.integer("factor", factor, minimum=2)
         self.__attrs_init__(start, max_interval, factor)
 
-    def stretches(self) -> Iterator[_Stretch]:
-        """Yield the spans of steps within which the interval stays the same, in order."""
-        first = self.start
-        while first < self.max_interval:
-            yield _Stretch(first, last=first * self.factor - 1, interval=first)
-            first *= self.factor
-        yield _Stretch(first, last=None, interval=self.max_interval)
+    def stretches(self, until: int) -> Iterator[range]:
+        """Yield the steps of each interval, in order. Those of the last one end at `until`."""
+        interval = self.start
+        while interval < self.max_interval:
+            yield range(interval, interval * self.factor, interval)
+            interval *= self.factor
+        first = _next_multiple(self.max_interval, after=interval - 1)
+        yield range(first, until + 1, self.max_interval)
 
     def __contains__(self, step: int) -> bool:
         return self.next_check(step - 1) == step
 
     def next_check(self, step: int) -> int:
-        for stretch in self.stretches():
-            multiple = _next_multiple(stretch.interval, after=max(step, stretch.first - 1))
-            if stretch.last is None or multiple <= stretch.last:
+        for stretch in self.stretches(step):
+            multiple = max(stretch.start, _next_multiple(stretch.step, after=step))
+            if multiple < stretch.stop:
                 break
         return multiple
 
@@ -427,11 +420,8 @@ def as_ranges(schedule: Schedule, after: int, until: int) -> ranges.Terms:
             in_all_parts = ranges.intersect(in_all_parts, as_ranges(part, after, until))
         return in_all_parts
     if isinstance(schedule, Union):
-        in_no_part = everything
-        for part in schedule.parts:
-            not_in_part = ranges.subtract(everything, as_ranges(part, after, until))
-            in_no_part = ranges.intersect(in_no_part, not_in_part)
-        return ranges.subtract(everything, in_no_part)
+        in_no_part = Intersection(tuple(map(Complement, schedule.parts)))
+        return as_ranges(Complement(in_no_part), after, until)
     # One range more than is allowed is enough for `intersect` to raise.
     pieces = itertools.islice(_disjoint_ranges(schedule, after, until), ranges.MAX_TERMS + 1)
     return ranges.intersect(everything, Counter(pieces))
@@ -446,10 +436,7 @@ def _disjoint_ranges(schedule: Schedule, after: int, until: int) -> Iterator[ran
         last = until if schedule.last is None else schedule.last
         yield range(schedule.first, last + 1)
     elif type(schedule) is Logarithmic:
-        for stretch in schedule.stretches():
-            first = _next_multiple(stretch.interval, after=stretch.first - 1)
-            last = until if stretch.last is None else stretch.last
-            yield range(first, last + 1, stretch.interval)
+        yield from schedule.stretches(until)
     elif type(schedule) is At and isinstance(schedule.members, range):
         yield schedule.members
     else:

@@ -57,7 +57,11 @@ def run_command(
         failure = None
         with ranks.slow_work():
             if ranks.is_main():
-                failure = _failure_of(words, state, timeout_seconds)
+                values = {**state.metrics, "step": state.step, "epoch": state.epoch}
+                try:
+                    _execute(_filled_in(words, values), timeout_seconds)
+                except _FAILURES as error:
+                    failure = str(error)
             failure = ranks.broadcast(failure, "a command")
         if failure is None:
             return
@@ -87,16 +91,6 @@ def run_command(
         return state, False
 
     return HookSpec(open, call=call_by_hand, open=open, together=True)
-
-
-def _failure_of(words: list[str], state: State, timeout_seconds: float) -> str | None:
-    """Run the command. Returns what has gone wrong, if anything."""
-    values = {**state.metrics, "step": state.step, "epoch": state.epoch}
-    try:
-        _execute(_filled_in(words, values), timeout_seconds)
-    except _FAILURES as error:
-        return str(error)
-    return None
 
 
 def _filled_in(words: list[str], values: Mapping[str, Any]) -> list[str]:

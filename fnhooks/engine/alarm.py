@@ -12,39 +12,34 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TypeAlias
 
 _STDERR_DESCRIPTOR = 2  # `sys.stderr` may have been replaced by something that is not a file.
 
 
-class Timeout(NamedTuple):
-    seconds: float
-    exit: bool  # Whether the process exits after the dump.
+Timeout: TypeAlias = tuple[float, bool]  # The seconds, and whether the process then exits.
 
-
-_timeouts: list[Timeout | None] = []  # One for each open `armed` block, the innermost last.
+_timeouts: dict[object, Timeout | None] = {}  # One for each open `armed` block, the innermost last.
 _restart_at = math.inf  # From this `time.monotonic()` on, `progress` restarts the timer.
 
 
 @contextlib.contextmanager
-def armed(timeout: tuple[float, bool] | None) -> Iterator[None]:
+def armed(timeout: Timeout | None) -> Iterator[None]:
     """Dump all stacks if the block goes too long without calling `progress`.
 
-    `timeout` has the fields of a `Timeout`. None turns the timer off for the block.
+    None turns the timer off for the block.
     """
     if timeout is None and not _timeouts:
         yield  # If the timer is running, someone else has set it. Leave it alone.
         return
-    entry = None if timeout is None else Timeout(*timeout)
-    _timeouts.append(entry)
+    block = object()
+    _timeouts[block] = timeout
     try:
         _restart_timer()
         yield
     finally:
-        if entry in _timeouts:  # In a forked child, the list has been cleared.
-            _timeouts.reverse()  # Of equal ones, the innermost goes.
-            _timeouts.remove(entry)
-            _timeouts.reverse()
+        if block in _timeouts:  # In a forked child, they have been cleared.
+            del _timeouts[block]
             _restart_timer()
 
 
@@ -56,18 +51,17 @@ def progress(state: object = None, metrics: object = None) -> None:
 
 def _restart_timer() -> None:
     global _restart_at
-    timeout = _timeouts[-1] if _timeouts else None
+    timeout = next(reversed(_timeouts.values()), None)
     if timeout is None:
         _restart_at = math.inf
         faulthandler.cancel_dump_traceback_later()
         return
+    seconds, exit = timeout
     # Setting the timer is too slow to do at every step. So it is set `slack` seconds too long, and
     # is restarted at most once in that time.
-    slack = min(timeout.seconds / 10, 1.0)
+    slack = min(seconds / 10, 1.0)
     _restart_at = time.monotonic() + slack
-    faulthandler.dump_traceback_later(
-        timeout.seconds + slack, file=_STDERR_DESCRIPTOR, exit=timeout.exit
-    )
+    faulthandler.dump_traceback_later(seconds + slack, file=_STDERR_DESCRIPTOR, exit=exit)
 
 
 def _cancel_before_fork() -> None:

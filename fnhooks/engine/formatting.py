@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-_MINUTE = 60
-_HOUR = 60 * _MINUTE
-_DAY = 24 * _HOUR
+_UNITS = (("d", 24 * 3600), ("h", 3600), ("m", 60), ("s", 1))  # Each with its seconds.
 
 
 def format_metric(name: str, value: Any) -> str:
@@ -41,16 +40,10 @@ def format_duration(seconds: float) -> str:
     """
     if not math.isfinite(seconds):
         return str(seconds)
-    rounded = round(seconds)
-    if rounded >= _DAY:
-        days, rest = divmod(rounded, _DAY)
-        return f"{days}d {rest // _HOUR:02d}h"
-    if rounded >= _HOUR:
-        hours, rest = divmod(rounded, _HOUR)
-        return f"{hours}h {rest // _MINUTE:02d}m"
-    if rounded >= _MINUTE:
-        minutes, rest = divmod(rounded, _MINUTE)
-        return f"{minutes}m {rest:02d}s"
+    for (unit, length), (next_unit, next_length) in itertools.pairwise(_UNITS):
+        count, rest = divmod(round(seconds), length)
+        if count > 0:
+            return f"{count}{unit} {rest // next_length:02d}{next_unit}"
     return f"{seconds:.2g}s"
 
 

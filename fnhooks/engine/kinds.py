@@ -196,52 +196,38 @@ _MAX_REPEATS = 100_000
 def check_nesting(values: Mapping[Any, Any], field: str) -> None:
     """Raise `TypeError` for a value that holds itself, is too deep, or repeats its parts too often.
 
-    The error names it as `field[key]`. A container that has several paths to it is opened once.
+    The error names it as `field[key]`.
     """
     if _USUAL_LEAVES.issuperset(map(type, values.values())):
         return
     for key, value in values.items():
-        if isinstance(value, _CONTAINERS):
-            _Nesting(f"{field}[{key!r}]").measure(value, depth=1)
-
-
-class _Nesting:
-    """One check of one value."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._links = 0  # From one container to another, so far.
-        self._open_ids: set[int] = set()
-        # By id: the measures, and the container, which is held so that no other gets its id.
-        self._measured: dict[int, tuple[int, int, Any]] = {}
-
-    def measure(self, container: Any, depth: int) -> tuple[int, int, Any]:
-        """The container's levels, the number of paths from it to a container, and itself."""
-        measures = self._measured.get(id(container))
-        if measures is None:
-            measures = (1, 0, container)
-            if depth <= arguments.MAX_DEPTH and (items := _nested_items(container)):
-                measures = self._measure_items(container, items, depth)
-            self._measured[id(container)] = measures
-        if depth + measures[0] - 1 > arguments.MAX_DEPTH:
+        if isinstance(value, _CONTAINERS) and not _is_within_limits(value):
             raise TypeError(
-                f"{self._name} may be nested at most {arguments.MAX_DEPTH} levels deep, got more"
+                f"{field}[{key!r}] holds itself, is nested more than {arguments.MAX_DEPTH} levels "
+                f"deep, or repeats the containers that it shares over {_MAX_REPEATS:,} times; "
+                "keep each part once, and refer to it by a key"
             )
-        return measures
 
-    def _measure_items(self, container: Any, items: list[Any], depth: int) -> tuple[int, int, Any]:
-        if id(container) in self._open_ids:
-            raise TypeError(f"{self._name} holds itself, or a part that does; remove that loop")
-        self._open_ids.add(id(container))  # Once it is measured, it does not come here again.
-        levels, paths, _ = zip(*[self.measure(item, depth + 1) for item in items], strict=True)
-        self._links += len(items)
-        path_count = len(items) + sum(paths)
-        if path_count - self._links > _MAX_REPEATS:
-            raise TypeError(
-                f"{self._name} may repeat the containers that it shares at most {_MAX_REPEATS:,} "
-                "times, got more; keep each part once, and refer to it by a key"
-            )
-        return 1 + max(levels), path_count, container
+
+def _is_within_limits(value: Any) -> bool:
+    """Go down level by level. A container that has several paths to it is opened once."""
+    opened: dict[int, list[Any]] = {}  # By id. It holds the containers, so no id is used twice.
+    repeats = 0
+    level = [value]
+    for _ in range(arguments.MAX_DEPTH):
+        next_level = []
+        for container in level:
+            if id(container) in opened:
+                repeats += len(opened[id(container)])
+            else:
+                opened[id(container)] = _nested_items(container)
+            if repeats > _MAX_REPEATS:
+                return False
+            next_level += opened[id(container)]
+        if not next_level:
+            return True
+        level = next_level
+    return False
 
 
 def _nested_items(container: Any) -> list[Any]:

@@ -12,7 +12,6 @@ two differ, the table shows a question mark.
 from __future__ import annotations
 
 import bisect
-import itertools
 import math
 from collections import Counter
 from fractions import Fraction
@@ -68,16 +67,11 @@ class Preview:
 
 
 def _cells(row: Row) -> list[str]:
-    if row.count is None:
-        fires = "?"
-    elif row.count == 0:
-        fires = "NEVER"
-    else:
-        fires = f"{row.count:,}"
+    fires = "?" if row.count is None else f"{row.count:,}"
     return [
         clipped(row.hook, _NAME_WIDTH),
         clipped(row.trigger, _NAME_WIDTH),
-        fires,
+        "NEVER" if row.count == 0 else fires,
         "" if row.first is None else f"{row.first:,}",
         "" if row.last is None else f"{row.last:,}",
         row.timeline,
@@ -133,12 +127,8 @@ def steps_so_far(trigger: Trigger, state: State) -> Schedule | None:
 
 def _unknowns(trigger: Trigger, lengths: RunLengths) -> list[str]:
     """What the trigger depends on that only a run can tell, in words and without repeats."""
-    unknowns = []
-    for atom in trigger.atoms():
-        planned = _planned_steps(atom, lengths)
-        if isinstance(planned, str) and planned not in unknowns:
-            unknowns.append(planned)
-    return unknowns
+    planned = [planned_steps(atom, lengths) for atom in trigger.atoms()]
+    return list(dict.fromkeys(words for words in planned if isinstance(words, str)))
 
 
 def _make_row(hook: Hook, trigger: Trigger, lengths: RunLengths) -> Row:
@@ -147,18 +137,18 @@ def _make_row(hook: Hook, trigger: Trigger, lengths: RunLengths) -> Row:
     certain = _Firings(trigger, lengths, unknown_fires=False)
     possible = _Firings(trigger, lengths, unknown_fires=True) if unknowns else certain
 
-    horizon = min(certain.steps.horizon, possible.steps.horizon)
+    horizon = min(certain.horizon, possible.horizon)
     if horizon < max_steps:
         unknowns.append(f"steps after {horizon:,}, which were not asked")
     count = certain.count_up_to(max_steps)
     all_known = horizon >= max_steps and count == possible.count_up_to(max_steps)
-    first_is_known = all_known or certain.first() == possible.first()
+    first_is_known = all_known or certain.nth(1) == possible.nth(1)
     return Row(
         hook=describe(hook),
         trigger=repr(trigger) or "every step",
         count=count if all_known else None,
-        first=certain.first() if first_is_known else None,
-        last=certain.last() if all_known else None,
+        first=certain.nth(1) if first_is_known else None,
+        last=certain.nth(count) if all_known else None,
         depends_on="" if all_known else " and ".join(unknowns),
         timeline=_timeline(certain, possible, max_steps),
     )
@@ -171,7 +161,7 @@ def _timeline(certain: _Firings, possible: _Firings, max_steps: int) -> str:
         until = max_steps * column // _TIMELINE_WIDTH
         if certain.any_between(after, until):
             timeline += "|"
-        elif until > possible.steps.horizon or possible.any_between(after, until):
+        elif until > possible.horizon or possible.any_between(after, until):
             timeline += "?"
         else:
             timeline += "."
@@ -189,36 +179,39 @@ class _Firings:
         def planner(event: Event) -> _Planner:
             return _Planner(event, lengths, unknown_fires)
 
-        self.max_steps = lengths.run
         schedule = planner(Event.STEP).holds(trigger)
-        fires_at_end = self.max_steps in planner(Event.END).wakes(trigger)
+        fires_at_end = lengths.run in planner(Event.END).wakes(trigger)
         if fires_at_end:
-            schedule = Union((schedule, At(self.max_steps)))
+            schedule = Union((schedule, At(lengths.run)))
         # A schedule cannot hold step 0. For the start it has all steps or none, so ask about any.
-        self.fires_at_start = 1 in planner(Event.FRESH_START).wakes(trigger)
-        self.steps = index_steps(schedule, self.max_steps)
+        fires_at_start = 1 in planner(Event.FRESH_START).wakes(trigger)
+        self.listed = [0] if fires_at_start else []  # The steps that `terms` lacks.
+        self.horizon = lengths.run  # Nothing is known about the steps after this one.
+        try:
+            self.terms = schedules.as_ranges(schedule, 0, lengths.run)
+        except ranges.TooIrregular:
+            self.terms = Counter()
+            self._list_one_by_one(schedule)
+
+    def _list_one_by_one(self, schedule: Schedule) -> None:
+        for checks, step in enumerate(schedules.candidates(schedule, 0, self.horizon)):
+            if checks == schedules.MAX_CHECKS:
+                self.horizon = step - 1
+                return
+            if step in schedule:
+                self.listed.append(step)
 
     def count_up_to(self, step: int) -> int:
-        if step < 0:
-            return 0
-        count = self.steps.count_up_to(step)
-        return count + 1 if self.fires_at_start else count
+        return ranges.count_up_to(self.terms, step) + bisect.bisect_right(self.listed, step)
 
     def any_between(self, after: int, until: int) -> bool:
         return self.count_up_to(until) > self.count_up_to(after)
 
-    def first(self) -> int | None:
-        if self.fires_at_start:
-            return 0
-        if self.steps.count_up_to(self.max_steps) == 0:
+    def nth(self, n: int) -> int | None:
+        """The step of the n-th firing, counting from 1. None if there is no such firing."""
+        if not 1 <= n <= self.count_up_to(self.horizon):
             return None
-        return self.steps.nth(1)
-
-    def last(self) -> int | None:
-        count = self.steps.count_up_to(self.max_steps)
-        if count > 0:
-            return self.steps.nth(count)
-        return 0 if self.fires_at_start else None
+        return ranges.first_true(lambda step: self.count_up_to(step) >= n, 0, self.horizon)
 
 
 class _Planner(NamedTuple):
@@ -241,7 +234,7 @@ class _Planner(NamedTuple):
             return _ALWAYS
         if self.event is Event.FRESH_START and not isinstance(trigger, combinators.When):
             return _NEVER  # Before the first step, only a predicate can be true.
-        planned = _planned_steps(trigger, self.lengths)
+        planned = planned_steps(trigger, self.lengths)
         if isinstance(planned, Schedule):
             return planned
         return _ALWAYS if self.unknown_fires else _NEVER
@@ -255,7 +248,7 @@ class _Planner(NamedTuple):
         return Intersection((by_any_part, self.holds(trigger)))
 
 
-def _planned_steps(atom: Trigger, lengths: RunLengths) -> Schedule | str:
+def planned_steps(atom: Trigger, lengths: RunLengths) -> Schedule | str:
     """A single trigger's steps, or else in words what they depend on."""
     match atom:
         case combinators.OnSchedule():
@@ -297,38 +290,3 @@ class _Multiples(Schedule):
     def next_check(self, step: int) -> int:
         periods_passed = max(step, 0) // self.period
         return math.ceil((periods_passed + 1) * self.period)
-
-
-class StepIndex(NamedTuple):
-    """A schedule's steps, in a form that is quick to count. Only one of the two forms is filled."""
-
-    terms: ranges.Terms  # The steps as ranges that are added and subtracted.
-    listed: list[int]  # The steps one by one, for a schedule that is too irregular for that.
-    horizon: int  # Nothing is known about the steps after this one.
-
-    def count_up_to(self, step: int) -> int:
-        """How many of the steps are at most `step`."""
-        return ranges.count_up_to(self.terms, step) + bisect.bisect_right(self.listed, step)
-
-    def nth(self, n: int) -> int:
-        """The n-th of the steps, counting from 1."""
-        return ranges.first_true(lambda step: self.count_up_to(step) >= n, 0, self.horizon)
-
-
-def index_steps(schedule: Schedule, until: int) -> StepIndex:
-    """Index the steps up to `until`, or fewer if too many would have to be tested one by one."""
-    try:
-        return StepIndex(schedules.as_ranges(schedule, 0, until), listed=[], horizon=until)
-    except ranges.TooIrregular:
-        return _index_one_by_one(schedule, until)
-
-
-def _index_one_by_one(schedule: Schedule, until: int) -> StepIndex:
-    limit = schedules.MAX_CHECKS
-    candidates = list(itertools.islice(schedules.candidates(schedule, 0, until), limit + 1))
-    horizon = until
-    if len(candidates) > limit:
-        first_untested = candidates.pop()
-        horizon = first_untested - 1
-    listed = [step for step in candidates if step in schedule]
-    return StepIndex(Counter(), listed, horizon)

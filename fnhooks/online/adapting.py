@@ -18,10 +18,10 @@ With `window=2, threshold=0.5`:
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict, cast
 
-import attrs
 import torch
 
 from fnhooks import (
@@ -106,98 +106,72 @@ def detect_shift(
     if not isinstance(threshold, tuple | list):
         threshold = (threshold, threshold)
     up, down = _checked_pair("threshold", threshold, arguments.positive)
-    detector = _Detector(metric, window, up, down, name)
-    return declare(detector.hook, key=detector.key, together=True)
+    key = _DETECTOR_PREFIX + name
 
-
-@attrs.frozen
-class _Detector:
-    """The settings of a `detect_shift`. Its methods change a copy of the memory in place."""
-
-    metric: str
-    window: int
-    threshold_up: float
-    threshold_down: float
-    name: str
-
-    @property
-    def key(self) -> str:
-        return _DETECTOR_PREFIX + self.name
-
-    def hook(self, state: State, step: int) -> tuple[State, bool]:
-        memory = self._copy_of_memory(state)
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        memory = _copy_of_memory(state.memory.get(key, {}), metric)
         if step <= memory["step"]:  # This step has been counted already.
             return state, False
         # Among ranks, another one may have the metric. That shows when the window is closed.
-        if self.metric not in state.metrics and ranks.world().size == 1:
-            raise MissingMetric(self.metric, sorted(state.metrics))
-        has_new_value = state.recorded_at.get(self.metric, -1) > memory["step"]
+        if metric not in state.metrics and ranks.world().size == 1:
+            raise MissingMetric(metric, sorted(state.metrics))
+        has_new_value = state.recorded_at.get(metric, -1) > memory["step"]
         if has_new_value:
-            self._add_value(memory, state.metrics[self.metric])
+            _add_value(memory, state.metrics[metric])
         memory["step"] = step
         memory["steps"] += 1
-        if memory["steps"] >= self.window:
-            level = self._close_window(memory, state)
-            if level is not None:
-                state = state.record(self._compare_with_baseline(memory, level, step))
-        return state.remember(self.key, memory), False
+        level = _close_window(memory, state, key) if memory["steps"] >= window else None
+        if level is not None:
+            state = state.record(compare_with_baseline(memory, level, step))
+        return state.remember(key, memory), False
 
-    def _copy_of_memory(self, state: State) -> _DetectorMemory:
-        stored = state.memory.get(self.key, {})
-        if stored.get("metric") == self.metric:
-            return cast(_DetectorMemory, dict(stored))
-        return _DetectorMemory(
-            metric=self.metric,
-            step=-1,
-            baseline=None,
-            domain=0,
-            shift=None,
-            steps=0,
-            total=0.0,
-            finite=0,
-        )
-
-    def _add_value(self, memory: _DetectorMemory, value: Any) -> None:
-        if not is_scalar(value):
-            raise TypeError(f"{self.metric!r} must be one number, got {value!r}")
-        # `+=` would change a tensor in place that the old state holds too.
-        if isinstance(value, torch.Tensor):  # Mask it on its device, since reading it would wait.
-            memory["total"] = memory["total"] + as_double(value.nan_to_num(0.0, 0.0, 0.0))
-            memory["finite"] = memory["finite"] + as_double(value.isfinite())
-        elif math.isfinite(value):
-            memory["total"] = memory["total"] + as_double(value)
-            memory["finite"] = memory["finite"] + 1
-
-    def _close_window(self, memory: _DetectorMemory, state: State) -> float | None:
-        """Empty the window. Returns its mean over all ranks, or None if no value was finite."""
-        on_host = to_host({"total": memory["total"], "finite": memory["finite"]})
-        own = (on_host["total"], on_host["finite"], self.metric in state.metrics)
-        totals, finite_counts, has_metric = zip(*gather(own, self.key), strict=True)
-        if not any(has_metric):
-            raise MissingMetric(self.metric, sorted(state.metrics))
-        memory.update({"steps": 0, "total": 0.0, "finite": 0})
-        if not any(finite_counts):
-            return None
-        return float(sum(totals) / sum(finite_counts))
-
-    def _compare_with_baseline(
-        self, memory: _DetectorMemory, level: float, step: int
-    ) -> dict[str, float]:
+    def compare_with_baseline(memory: _DetectorMemory, level: float, step: int) -> dict[str, float]:
         """Note a shift or a new baseline in the memory. Returns the metrics to record."""
-        baseline = memory["baseline"]
-        jump = 0.0 if baseline is None else level - baseline
-        is_shift = jump > self.threshold_up or jump < -self.threshold_down
-        if is_shift:
-            strength = abs(jump) / self.threshold_up
-            memory["shift"] = _Shift(step=step, level=level, jump=jump, strength=strength)
+        if memory["baseline"] is None:
+            memory["baseline"] = level
+        jump = level - memory["baseline"]
+        at_shift = {}
+        if jump > up or jump < -down:
+            memory["shift"] = _Shift(step=step, level=level, jump=jump, strength=abs(jump) / up)
             memory["domain"] += 1 if jump > 0 else -1
             memory["baseline"] = None  # The next window gives the new domain's baseline.
-        elif baseline is None:
-            memory["baseline"] = level
-        metrics = {f"{self.name}/level": level, f"{self.name}/domain": memory["domain"]}
-        if is_shift:
-            metrics[f"{self.name}/jump"] = jump
-        return metrics
+            at_shift = {f"{name}/jump": jump}
+        return {f"{name}/level": level, f"{name}/domain": memory["domain"]} | at_shift
+
+    return declare(hook, key=key, together=True)
+
+
+def _copy_of_memory(stored: Mapping[str, Any], metric: str) -> _DetectorMemory:
+    if stored.get("metric") == metric:
+        return cast(_DetectorMemory, dict(stored))
+    return _DetectorMemory(
+        metric=metric, step=-1, baseline=None, domain=0, shift=None, steps=0, total=0.0, finite=0
+    )
+
+
+def _add_value(memory: _DetectorMemory, value: Any) -> None:
+    if not is_scalar(value):
+        raise TypeError(f"{memory['metric']!r} must be one number, got {value!r}")
+    # `+=` would change a tensor in place that the old state holds too.
+    if isinstance(value, torch.Tensor):  # Mask it on its device, since reading it would wait.
+        memory["total"] = memory["total"] + as_double(value.nan_to_num(0.0, 0.0, 0.0))
+        memory["finite"] = memory["finite"] + as_double(value.isfinite())
+    elif math.isfinite(value):
+        memory["total"] = memory["total"] + as_double(value)
+        memory["finite"] = memory["finite"] + 1
+
+
+def _close_window(memory: _DetectorMemory, state: State, key: str) -> float | None:
+    """Empty the window. Returns its mean over all ranks, or None if no value was finite."""
+    on_host = to_host({"total": memory["total"], "finite": memory["finite"]})
+    own = (on_host["total"], on_host["finite"], memory["metric"] in state.metrics)
+    totals, finite_counts, has_metric = zip(*gather(own, key), strict=True)
+    if not any(has_metric):
+        raise MissingMetric(memory["metric"], sorted(state.metrics))
+    memory.update({"steps": 0, "total": 0.0, "finite": 0})
+    if not any(finite_counts):
+        return None
+    return float(sum(totals) / sum(finite_counts))
 
 
 def shifted(state: State, step: int) -> bool:
@@ -313,89 +287,58 @@ def adapt(
     arguments.one_of("policy", policy, ("adaptive_slope", "adaptive_init", "constant"))
     base_steps = arguments.integer("base_steps", base_steps)
     lr = arguments.positive("lr", lr)
-    planner = _Planner(
-        source_level=source,
-        far_level=far,
-        policy=policy,
-        base_steps=base_steps,
-        lr=lr,
-        far_lr=lr if far_lr is None else arguments.positive("far_lr", far_lr),
-        max_lr=math.inf if max_lr is None else arguments.positive("max_lr", max_lr),
-        max_budget=None if max_budget is None else arguments.integer("max_budget", max_budget),
-        return_scale=_checked_pair("return_scale", return_scale, arguments.number, 0),
-        mix=_checked_pair("mix", mix, arguments.number, 0, 1),
-        detector_key=_DETECTOR_PREFIX + arguments.text("detector", detector),
-    )
+    far_lr = lr if far_lr is None else arguments.positive("far_lr", far_lr)
+    lr_cap = math.inf if max_lr is None else arguments.positive("max_lr", max_lr)
+    budget_cap = sys.maxsize if max_budget is None else arguments.integer("max_budget", max_budget)
+    return_scale = _checked_pair("return_scale", return_scale, arguments.number, 0)
+    mix = _checked_pair("mix", mix, arguments.number, 0, 1)
+    detector_key = _DETECTOR_PREFIX + arguments.text("detector", detector)
+
+    def plan_for(shift: _Shift, current: Adaptation, step: int) -> _Plan:
+        """`current` is what is left of the plan before the shift."""
+        distance = (shift["level"] - source) / (far - source)
+        steps: float = base_steps
+        if shift["jump"] <= 0:
+            steps *= _interpolate(distance, *return_scale)
+
+        fall: int | None
+        if policy == "adaptive_init":  # A stronger shift gets a higher rate.
+            budget = int(steps)
+            rate = min(current.lr + 2 * shift["strength"] * lr, lr_cap)
+            fall = base_steps
+        else:  # A stronger shift gets more steps.
+            budget = min(int(shift["strength"] * steps) + current.budget, budget_cap)
+            rate = _interpolate(distance, lr, far_lr)
+            fall = budget if policy == "adaptive_slope" else None
+        ratio = _interpolate(distance, *mix)
+        return _Plan(budget=budget, lr=rate, fall=fall, mix=ratio, shift=shift["step"], since=step)
+
+    def on_start(state: State) -> State:
+        no_training = _Plan(shift=-1, since=0, budget=0, lr=0.0, fall=None, mix=mix[0])
+        return state.remember(_PLAN_KEY, state.memory.get(_PLAN_KEY, no_training))
+
+    def hook(state: State, step: int) -> tuple[State, bool]:
+        shift = state.memory.get(detector_key, {}).get("shift")
+        is_new_shift = shift and shift["step"] > state.memory[_PLAN_KEY]["shift"]
+        if not is_new_shift:
+            return state, False
+        plan = plan_for(shift, adaptation(state), step)
+        return _apply_plan(state.remember(_PLAN_KEY, plan)), False
 
     def open(scope: Scope) -> Iterator[Hook]:
         for optimizer in by_name(scope.state.optimizer).values():
             optim.unshare_rates(optimizer)
-        scope.on_start(planner.on_start)
+        scope.on_start(on_start)
         # The rate must fall at every step, whatever the trigger above the hook.
         scope.on_step(lambda state, metrics: _apply_plan(state))
-        yield planner.hook
+        yield hook
 
     return managed(open, key=_PLAN_KEY, together=True)
 
 
-@attrs.frozen
-class _Planner:
-    """The checked arguments of an `adapt`, and how they turn a shift into a plan."""
-
-    source_level: float
-    far_level: float
-    policy: str
-    base_steps: int
-    lr: float
-    far_lr: float
-    max_lr: float
-    max_budget: int | None
-    return_scale: tuple[float, float]
-    mix: tuple[float, float]
-    detector_key: str
-
-    def on_start(self, state: State) -> State:
-        if _PLAN_KEY in state.memory:
-            return state
-        no_training = _Plan(shift=-1, since=0, budget=0, lr=0.0, fall=None, mix=self.mix[0])
-        return state.remember(_PLAN_KEY, no_training)
-
-    def hook(self, state: State, step: int) -> tuple[State, bool]:
-        shift = state.memory.get(self.detector_key, {}).get("shift")
-        is_new_shift = shift and shift["step"] > state.memory[_PLAN_KEY]["shift"]
-        if not is_new_shift:
-            return state, False
-        plan = self._plan(shift, adaptation(state), step)
-        return _apply_plan(state.remember(_PLAN_KEY, plan)), False
-
-    def _plan(self, shift: _Shift, current: Adaptation, step: int) -> _Plan:
-        """The plan for a shift. `current` is what is left of the plan before it."""
-        level = shift["level"]
-        steps: float = self.base_steps
-        if shift["jump"] <= 0:
-            steps *= self._interpolate(level, *self.return_scale)
-
-        decay_steps: int | None
-        if self.policy == "adaptive_init":  # A stronger shift gets a higher rate.
-            budget = int(steps)
-            lr = min(current.lr + 2 * shift["strength"] * self.lr, self.max_lr)
-            decay_steps = self.base_steps
-        else:  # A stronger shift gets more steps.
-            budget = int(shift["strength"] * steps) + current.budget
-            if self.max_budget is not None:
-                budget = min(budget, self.max_budget)
-            lr = self._interpolate(level, self.lr, self.far_lr)
-            decay_steps = budget if self.policy == "adaptive_slope" else None
-        mix = self._interpolate(level, *self.mix)
-        return _Plan(
-            budget=budget, lr=lr, fall=decay_steps, mix=mix, shift=shift["step"], since=step
-        )
-
-    def _interpolate(self, level: float, at_source: float, at_far: float) -> float:
-        """A value that is linear in `level` between the two levels, and constant beyond them."""
-        fraction = (level - self.source_level) / (self.far_level - self.source_level)
-        fraction = min(max(fraction, 0.0), 1.0)
-        return at_source + (at_far - at_source) * fraction
+def _interpolate(distance: float, at_source: float, at_far: float) -> float:
+    """A value that is linear from the distance 0 to 1, and constant beyond them."""
+    return at_source + (at_far - at_source) * min(max(distance, 0.0), 1.0)
 
 
 def _apply_plan(state: State) -> State:

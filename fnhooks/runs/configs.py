@@ -20,7 +20,6 @@ from typing import Any
 import attrs
 
 from fnhooks.engine import arguments
-from fnhooks.engine.formatting import clipped
 from fnhooks.engine.messages import MASK, describe, known_secrets, masked
 
 _ABSENT = "(absent)"
@@ -94,15 +93,12 @@ class _Converter:
         if id(value) in self._seen:
             self._repeats += length
         self._seen[id(value)] = value
-        if id(value) in parent_ids:
-            rule = "must not hold itself"
-        elif len(parent_ids) >= arguments.MAX_DEPTH:
-            rule = f"may be nested at most {arguments.MAX_DEPTH} levels deep"
-        elif self._repeats > _MAX_REPEATS:
-            rule = f"may repeat at most {_MAX_REPEATS} values through shared parts"
-        else:
-            return
-        raise ValueError(f"config {rule}; see {clipped(path, 80)}")
+        is_too_deep = len(parent_ids) >= arguments.MAX_DEPTH
+        if id(value) in parent_ids or is_too_deep or self._repeats > _MAX_REPEATS:
+            raise ValueError(
+                f"config must not hold itself, be nested more than {arguments.MAX_DEPTH} levels "
+                f"deep, or repeat over {_MAX_REPEATS} values through shared parts; see {path:.80}"
+            )
 
     def _is_from_environment(self, container: Any, key: Any, item: Any) -> bool:
         """Whether OmegaConf has filled in an environment variable. Their values become secrets."""

@@ -41,10 +41,11 @@ def plot(found: Sequence[tuple[Location, Run]], metric: str, out: str) -> list[s
             curves.append(curves_by_name[metric])
         else:
             left_out.append(run["folder"])
-    if not logged_names:
-        raise ValueError("--plot needs the rows that log(jsonl(path)) writes, and found none")
     if not runs:
-        raise ValueError(f"--plot must be one of {sorted(logged_names)}, got {metric!r}")
+        raise ValueError(
+            f"--plot must be a metric that log(jsonl(path)) wrote, one of {sorted(logged_names)}, "
+            f"got {metric!r}"
+        )
     _draw(curves, labels(runs), metric, out)
     return left_out
 
@@ -110,20 +111,13 @@ def _finite(curve: Curve) -> list[float]:
 def labels(runs: Sequence[Run]) -> list[str]:
     """The config keys that differ, as far as they fit, and the folder if they leave any doubt."""
     differences = configs.differences([run["config"] or {} for run in runs])
-    columns = [
-        [f"{key}={clipped(str(value), _VALUE_WIDTH)}" for value in values]
-        for key, values in differences.items()
-    ]
-    texts = [""] * len(runs)
-    is_whole = True
     # A sweep's own keys have few values, while a name or a path has one for each run.
-    for column in sorted(columns, key=lambda column: len(set(column))):
-        longer = [f"{text}  {cell}" for text, cell in zip(texts, column, strict=True)]
-        if max(map(len, longer)) <= _LABEL_WIDTH:
-            texts = longer
-        else:
-            is_whole = False
-    if not (is_whole and all(texts) and len(set(texts)) == len(texts)):
+    keys = sorted(differences, key=lambda key: len(set(map(str, differences[key]))))
+    texts = []
+    for index in range(len(runs)):
+        cells = [f"{key}={clipped(str(differences[key][index]), _VALUE_WIDTH)}" for key in keys]
+        texts.append(clipped("  ".join(cells), _LABEL_WIDTH))
+    if not keys or len(set(texts)) < len(texts):
         texts = [f"{text}  {run['folder']}" for text, run in zip(texts, runs, strict=True)]
     return [printable(text.strip()) for text in texts]
 

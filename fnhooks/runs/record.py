@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import json
 import platform
 import re
@@ -27,7 +28,6 @@ from typing import Any
 import torch
 
 from fnhooks import __version__
-from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.saving import Saves
 from fnhooks.checkpoints.storage import folders, stores
 from fnhooks.checkpoints.storage.folders import RunFolders
@@ -36,7 +36,7 @@ from fnhooks.combinators import chain, declare
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, notes
 from fnhooks.engine.kinds import is_scalar
-from fnhooks.engine.messages import describe, logger, masked, scrubbed, warn
+from fnhooks.engine.messages import describe, known_secrets, logger, masked, scrubbed, warn
 from fnhooks.engine.scope import Scope, managed, warn_once
 from fnhooks.engine.spec import factory
 from fnhooks.runs import configs
@@ -101,13 +101,16 @@ class _Recorder:
         self._config = config  # The script's.
         self._config_made_results = False
         self._resume_status = scope.shared(ResumeStatus)
-        self._cached_earlier_record: dict[str, Any] | None = None
         self._first_step: int | None = None  # None until the run has started.
         self._attempt: dict[str, Any] = {
             "started": _now(),
             "status": "running",
             "error": None,
-            "versions": _versions(),
+            "versions": {
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+                "fnhooks": __version__,
+            },
             "git": _current_commit(),
         }
 
@@ -159,7 +162,7 @@ class _Recorder:
     def _config_of_later_steps(self) -> dict[str, Any] | None:
         """The record's config, which is newer than the checkpoint's if an attempt never saved."""
         with self.warn_instead_of(Exception):
-            earlier = self._earlier_record()
+            earlier = self._earlier_record
             if earlier and earlier["step"] >= self._first_step:
                 return earlier["config"] or None
         return None
@@ -180,32 +183,17 @@ class _Recorder:
         if not changes:
             return
         self._attempt["config_changes"] = changes
-        if self._starts_a_branch():
-            return
+        if self._scope.notes.get(notes.BRANCH_STEP) == self._first_step:
+            return  # All the steps so far are another run's.
         for change in _described(changes):
             logger.warning("fnhooks: %s", change)
 
-    def _starts_a_branch(self) -> bool:
-        """Whether all the steps so far are another run's."""
-        if self._scope.notes.get(notes.BRANCH_STEP) == self._first_step:
-            return True
-        # A run that saves no checkpoints keeps its parent's id, so only its folder tells.
-        loaded_file = self._scope.shared(History).loaded_file
-        if loaded_file is None or self._scope.shared(RunFolders).saved_to():
-            return False
-        has_own_folder = loaded_file.parent.resolve() != self._path.parent.resolve()
-        return has_own_folder and not self._cached_earlier_record
-
+    @functools.cached_property
     def _earlier_record(self) -> dict[str, Any]:
-        """What this run's earlier attempts have recorded, or an empty dict. It is read once."""
-        if self._cached_earlier_record is None:
-            record = self._read_or_set_aside()
-            mark_as_killed(record.get("attempts", ()))
-            self._cached_earlier_record = record
-        return self._cached_earlier_record
+        """What this run's earlier attempts have recorded, or an empty dict.
 
-    def _read_or_set_aside(self) -> dict[str, Any]:
-        """A file that is not this run's record is renamed, so that it is not overwritten."""
+        A file that is not this run's record is renamed, so that it is not overwritten.
+        """
         if not self._path.exists():
             return {}
         try:
@@ -222,6 +210,7 @@ class _Recorder:
             kept = folders.rename_to_numbered(self._path)
             logger.info("fnhooks: the config is another, so the old record is now %s", kept)
             return {}
+        mark_as_killed(record["attempts"])
         return record
 
     def _mask_record(self, record: dict[str, Any]) -> None:
@@ -232,10 +221,6 @@ class _Recorder:
         for attempt in record["attempts"]:
             if "config_changes" in attempt:
                 attempt["config_changes"] = configs.masked_like(attempt["config_changes"], masks)
-        for entry in (record, *record["attempts"]):
-            for key in ("error", "stop_reason"):
-                if isinstance(entry.get(key), str):
-                    entry[key] = scrubbed(entry[key])
 
     def _begins_again_with_other_config(self, record: dict[str, Any]) -> bool:
         """Whether the record is of attempts that left no checkpoint, and had another config."""
@@ -268,7 +253,8 @@ class _Recorder:
             self._attempt["status"] = "paused"
         else:
             self._attempt["status"] = "ended"
-        self._attempt["error"] = None if error is None else _describe_error(error)
+        if error is not None:
+            self._attempt["error"] = _describe_error(error)
         self.write(state)
 
     @contextlib.contextmanager
@@ -282,31 +268,20 @@ class _Recorder:
             raise
 
     def write(self, state: State) -> None:
-        if state.stop_reason:
-            state = state.evolve(stop_reason=scrubbed(state.stop_reason))
         with self.warn_instead_of(Exception):
-            earlier = self._earlier_record()
+            earlier = self._earlier_record
             attempt = self._attempt_entry(state)
             # These two keys are named here so that they come first in the file.
             record: dict[str, Any] = {"format": 1, "status": None, **earlier}
             # An attempt that fails before its start knows less than the earlier record does.
-            failed_before_start = self._first_step is None
-            keeps_earlier_results = failed_before_start or self._repeats_end_with_other_config()
-            if not (earlier and keeps_earlier_results):
+            if self._first_step is not None or not earlier:
                 record.update(self._run_entries(state))
             record["status"] = attempt["status"]
             record["attempts"] = [*earlier.get("attempts", ()), attempt]
+            for key in ("stop_reason", "attempts"):
+                record[key] = masked(record.get(key), known_secrets)
             content = json.dumps(record, indent=2).encode() + b"\n"
             stores.write_atomically(self._path, lambda file: file.write(content))
-
-    def _repeats_end_with_other_config(self) -> bool:
-        """Whether the run had ended at this step, so that `at_end` would overwrite its results."""
-        if self._config_of_results() == self._config or self._config is None:
-            return False
-        for attempt in self._earlier_record().get("attempts", ()):
-            if attempt.get("status") == "ended" and attempt.get("last_step") == self._first_step:
-                return True
-        return False
 
     def _run_entries(self, state: State) -> dict[str, Any]:
         scalars = {name: value for name, value in state.metrics.items() if is_scalar(value)}
@@ -341,9 +316,8 @@ class _Recorder:
         """What is known so far of whether the resume is exact. None if there was no resume."""
         if not self._scope.resumed_from:
             return None
-        if self._resume_status.outcome:
-            return self._resume_status.outcome
-        return "inexact" if self._resume_status.warned else "not verified"
+        so_far = "inexact" if self._resume_status.warned else "not verified"
+        return self._resume_status.outcome or so_far
 
 
 def _now() -> str:
@@ -354,14 +328,6 @@ def _describe_error(error: BaseException) -> str:
     """The error's type, message and notes. A traceback would show lines of the user's script."""
     text = "".join(traceback.format_exception_only(error)).strip()
     return scrubbed(text)[:_MAX_ERROR_LENGTH]
-
-
-def _versions() -> dict[str, str]:
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "fnhooks": __version__,
-    }
 
 
 def _current_commit() -> dict[str, Any] | None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import math
 import os
 import posixpath
 import sys
@@ -55,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             runs = _sorted_runs(runs, options.sort)
         if runs and options.plot is not None:
             for name in curves.plot(found, options.plot, options.out):
-                _print_error(ValueError(f"{name} is not drawn, since it has no {options.plot}"))
+                _print_error(f"{name} is not drawn, since it has no {options.plot}")
     except (OSError, ValueError, ImportError) as error:
         _print_error(error)
         return 2
@@ -139,7 +138,7 @@ def _sort_key(value: Any) -> tuple[int, Any]:
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = float(value)  # A record has "inf" as text, and YAML reads 1e-3 as text.
-    is_nan = isinstance(value, float) and math.isnan(value)
+    is_nan = value != value
     if value is None or is_nan:
         return (2, 0)
     if isinstance(value, int | float):
@@ -220,7 +219,7 @@ def _error_or_stop_reason(run_or_attempt: dict[str, Any]) -> Any:
     return run_or_attempt.get("stop_reason")
 
 
-def _print_error(error: Exception) -> None:
+def _print_error(error: Exception | str) -> None:
     print(f"fnhooks: {printable(scrubbed(str(error)))}", file=sys.stderr)
 
 

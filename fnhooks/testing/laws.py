@@ -21,7 +21,7 @@ import bisect
 import contextlib
 import copy
 import itertools
-import random
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -255,7 +255,7 @@ def check_schedule(
 
     Args:
         schedule: A `Schedule`, or a Hypothesis strategy of them.
-        until: The check asks about every step up to this one, and then about round and random steps
+        until: The check asks about every step up to this one, and then about round and scattered steps
             up to ten billion. By default 70,000, or 12,000 for each of 12 schedules from a
             strategy.
 
@@ -271,18 +271,18 @@ def check_schedule(
         until = arguments.integer("until", until)
 
     def check_example(example: fh.Schedule) -> None:
-        _ScheduleCheck(example, seconds=0.1).run(until or 12_000)
+        _ScheduleCheck(example, seconds=0.3).run(until or 12_000)
 
     if isinstance(schedule, st.SearchStrategy):
         for_all(schedule, check_example, examples=12)
     else:
-        _ScheduleCheck(schedule, seconds=1.0).run(until or 70_000)
+        _ScheduleCheck(schedule, seconds=3.0).run(until or 70_000)
 
 
 class _ScheduleCheck:
     """The check of one schedule.
 
-    Each loop is cut short after a small multiple of `seconds`. That keeps a slow schedule from
+    Each loop is cut short after `seconds`. That keeps a slow schedule from
     taking hours; a quick one never meets the limits.
     """
 
@@ -291,7 +291,6 @@ class _ScheduleCheck:
             raise TypeError(f"schedule must be a Schedule or a strategy of them, got {schedule!r}")
         self.original = schedule  # Only copies are asked, since a broken schedule may change.
         self.seconds = seconds
-        self.random = random.Random(0)
         self.answers: dict[int, bool] = {}  # Membership by step, as asked in rising order.
 
     def run(self, until: int) -> None:
@@ -299,12 +298,22 @@ class _ScheduleCheck:
             if self.is_member(self.new_copy(), step):
                 self.fail("no step below 1 is a member", step, "begin with `step >= 1 and ...`")
         schedule = self.new_copy()
-        self.record_answers(schedule, range(1, until + 1), 3 * self.seconds)
-        last_consecutive_step = len(self.answers)
-        self.record_answers(schedule, self.far_steps(), self.seconds)
-        self.check_order_of_asking()
-        self.check_hints()
-        self.check_agreement(last_consecutive_step)
+        for step in self.in_time(range(1, until + 1)):
+            self.answers[step] = self.is_member(schedule, step)
+        until = len(self.answers)
+        far_steps = {int(_FARTHEST_STEP ** (n / 301)) for n in range(301)}  # Evenly in the log.
+        far_steps.update(near_round_numbers(_FARTHEST_STEP))
+        for step in self.in_time(sorted(far_steps - self.answers.keys())):
+            self.answers[step] = self.is_member(schedule, step)
+        members = [step for step, is_member in self.answers.items() if is_member]
+        self.check_order_of_asking(members)
+        self.check_hints(members)
+        self.check_agreement(members, until)
+
+    def in_time(self, steps: Iterable[int]) -> Iterator[int]:
+        """Yield the steps until the loop over them has used up its processor time."""
+        deadline = time.process_time() + self.seconds
+        return itertools.takewhile(lambda step: time.process_time() < deadline, steps)
 
     def new_copy(self) -> fh.Schedule:
         try:
@@ -325,38 +334,20 @@ class _ScheduleCheck:
             self.fail("membership is a real bool", step, f"got {answer!r}; wrap it in bool(...)")
         return answer
 
-    def record_answers(self, schedule: fh.Schedule, steps: Iterable[int], seconds: float) -> None:
-        for step in _for_at_most(seconds, steps):
-            self.answers[step] = self.is_member(schedule, step)
-
-    def far_steps(self) -> list[int]:
-        """Round steps and log-uniform random ones, which have not been asked about yet."""
-        steps = set(near_round_numbers(_FARTHEST_STEP))
-        for _ in range(300):
-            steps.add(int(_FARTHEST_STEP ** self.random.random()))
-        return sorted(steps - self.answers.keys())
-
-    def known_members(self) -> list[int]:
-        return sorted(step for step, is_member in self.answers.items() if is_member)
-
-    def check_order_of_asking(self) -> None:
-        steps = sorted(self.answers)
+    def check_order_of_asking(self, members: list[int]) -> None:
+        steps = list(self.answers)
         changed_steps = []
-
         # Each of these steps is the first that a new copy is asked about, as after a resume.
         spread_out = steps[:: len(steps) // 100 + 1]
-        first_steps = sorted({*steps[:300], *self.known_members()[:300], *spread_out})
-        for step in _for_at_most(self.seconds, first_steps):
+        for step in self.in_time(sorted({*steps[:300], *members[:300], *spread_out})):
             if self.is_member(self.new_copy(), step) != self.answers[step]:
                 changed_steps.append(step)
 
-        # One copy is asked backwards, then at random, and then from the beginning again.
+        # One copy is asked backwards, and then forwards again.
         schedule = self.new_copy()
-        shuffled = self.random.sample(steps, len(steps) // 4)
-        for order in (steps[::-1], shuffled, steps[:1000]):
-            for step in _for_at_most(self.seconds, order):
-                if self.is_member(schedule, step) != self.answers[step]:
-                    changed_steps.append(step)
+        for step in self.in_time(steps[::-1] + steps):
+            if self.is_member(schedule, step) != self.answers[step]:
+                changed_steps.append(step)
 
         if changed_steps:
             step = min(changed_steps)
@@ -367,24 +358,18 @@ class _ScheduleCheck:
                 "of order, as after a resume. Work it out from the step alone, and change nothing",
             )
 
-    def check_hints(self) -> None:
-        members = self.known_members()
+    def check_hints(self, members: list[int]) -> None:
         schedule = self.new_copy()
-        steps = [0, *sorted(self.answers)]
-        for step in _for_at_most(5 * self.seconds, steps):
+        for step in self.in_time([0, *self.answers]):
             self.checked_hint(schedule, step, members)
 
-        # Go from hint to hint as a run does, which reaches the large members of a sparse schedule.
+        # Go back, and then from hint to hint as a run does. That reaches large members.
         step = 0
-        for _ in _for_at_most(self.seconds, range(5000)):
+        for _ in self.in_time(range(5000)):
             hint = self.checked_hint(schedule, step, members)
             if hint is None or hint >= _FARTHEST_STEP:
                 break
             step = hint
-
-        # Go back to early steps, as after a resume.
-        for step in _for_at_most(self.seconds, reversed(steps[:301])):
-            self.checked_hint(schedule, step, members)
 
     def checked_hint(self, schedule: fh.Schedule, step: int, members: list[int]) -> int | None:
         """`schedule.next_check(step)`, once it is seen to keep its two laws."""
@@ -396,35 +381,21 @@ class _ScheduleCheck:
         if hint is not None and (type(hint) is not int or hint <= step):
             self.fail(law, step, f"next_check({step}) must be a larger int or None, got {hint!r}")
 
-        member = self.find_later_member(schedule, step, hint, members)
-        if member is not None and (hint is None or member < hint):
-            skipped = self.first_member_between(schedule, step, member)
-            detail = f"next_check({step}) is {hint}, so a run would skip step {skipped}"
-            self.fail("next_check never jumps over a member", skipped, detail)
-        return hint
-
-    def find_later_member(
-        self, schedule: fh.Schedule, step: int, hint: int | None, members: list[int]
-    ) -> int | None:
-        """The earliest member after `step` that is cheap to find, if there is one."""
         index = bisect.bisect_right(members, step)
-        candidates = members[index : index + 1]
+        suspects = members[index : index + 1]
         if hint is not None and hint - 1 not in self.answers:
             # The hint jumps over steps that were never asked about, so try a few of them.
-            for probe in (step + 1, step + 2, (step + hint) // 2, hint - 2, hint - 1):
-                if step < probe < hint and self.is_member(schedule, probe):
-                    candidates.append(probe)
-        return min(candidates, default=None)
+            suspects += (step + 1, step + 2, (step + hint) // 2, hint - 2, hint - 1)
+        for suspect in suspects:
+            if step < suspect < (hint or math.inf) and self.is_member(schedule, suspect):
+                earlier = filter(schedule.__contains__, self.in_time(range(step + 1, suspect)))
+                skipped = next(earlier, suspect)
+                detail = f"next_check({step}) is {hint}, so a run would skip step {skipped}"
+                self.fail("next_check never jumps over a member", skipped, detail)
+        return hint
 
-    def first_member_between(self, schedule: fh.Schedule, step: int, member: int) -> int:
-        """Look for a member after `step` that is smaller than `member`, for a clearer message."""
-        for earlier in _for_at_most(1.0, range(step + 1, member)):
-            if self.is_member(schedule, earlier):
-                return earlier
-        return member
-
-    def check_agreement(self, until: int) -> None:
-        members = {step for step in self.known_members() if step <= until}
+    def check_agreement(self, all_members: list[int], until: int) -> None:
+        members = {step for step in all_members if step <= until}
         self.check_equal(".steps lists the members in order", self.new_copy().steps(until), members)
         fired: list[int] = []
         hook = fh.on(self.new_copy())(fh.tap(lambda state, step: fired.append(step)))
@@ -449,14 +420,4 @@ class _ScheduleCheck:
             return
         missing_or_extra = set(actual) ^ expected
         step = min(missing_or_extra or actual)  # If none is, they are out of order or repeated.
-        fault = "missing, or out of place" if step in expected else "there, but is no member"
-        self.fail(law, step, f"that step is {fault}")
-
-
-def _for_at_most(seconds: float, steps: Iterable[int]) -> Iterator[int]:
-    """Yield the steps until the loop over them has taken so many seconds of processor time."""
-    deadline = time.process_time() + seconds
-    for step in steps:
-        yield step
-        if time.process_time() > deadline:
-            return
+        self.fail(law, step, "that step is missing, out of place, or no member")

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fnhooks as fh
-from fnhooks.combinators import EveryEpoch, OnFraction, OnSchedule, Trigger
 from fnhooks.engine import arguments
 from fnhooks.engine.messages import logger
+from fnhooks.engine.previews import RunLengths, planned_steps
 from fnhooks.engine.spec import no_op
 from fnhooks.logs import jsonlines
+from fnhooks.schedules import candidates
 from fnhooks.state import replace
 from fnhooks.training.metrics import MissingMetric
 
@@ -119,15 +120,12 @@ def run_rows(
     last_step = max(rows)
     epoch_length = steps_per_epoch or last_step
     has_long_gaps = any(step - before > _LONG_GAP for before, step in _gaps(rows))
-    steps = _steps_worth_taking(rows, epoch_length)
+    jumps = _jump_through(rows, epoch_length)
     now = 0.0
 
     def train_step(state: fh.State, batch: int) -> Mapping[str, Any] | None:
         nonlocal now
-        step = state.step + 1
-        if has_long_gaps:
-            step = next(steps)
-            _jump_to(step, epoch_length)
+        step = next(jumps) if has_long_gaps else state.step + 1
         now += step_seconds * (step - state.step)
         return rows.get(step)
 
@@ -143,50 +141,24 @@ def _gaps(rows: Rows) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(sorted({0, *rows}))
 
 
-def _current_scope() -> fh.Scope:
+def _jump_through(rows: Rows, epoch_length: int) -> Iterator[int]:
+    """Each `next` has the loop count the step that is under way as the next one worth taking."""
     scope = fh.Scope.current()
     assert scope is not None
-    return scope
-
-
-def _jump_to(step: int, epoch_length: int) -> None:
-    """Have the loop count the training step that is under way as `step`."""
-    scope = _current_scope()
-    epoch, epoch_step = divmod(step, epoch_length)
-    before = {"step": step - 1, "epoch": epoch, "epoch_step": epoch_step - 1}
-    scope.state = replace(scope.state, before | {"steps_per_epoch": epoch_length})
-
-
-def _steps_worth_taking(rows: Rows, epoch_length: int) -> Iterator[int]:
-    """The steps of the rows and of short gaps, and those that the current run's triggers name."""
-    triggers = [atom for gate in _current_scope()._run.tree.gates() for atom in gate.atoms]
-    lengths = {"epoch": epoch_length, "run": max(rows)}
+    lengths = RunLengths(max(rows), epoch_length)
+    triggers = [atom for gate in scope._run.tree.gates() for atom in gate.atoms]
+    planned = [planned_steps(trigger, lengths) for trigger in triggers]
+    schedules = [schedule for schedule in planned if isinstance(schedule, fh.Schedule)]
     for before, row_step in _gaps(rows):
-        if row_step - before <= _LONG_GAP:
-            yield from range(before + 1, row_step + 1)
-            continue
         steps = {row_step}
-        for trigger in triggers:
-            step: float = before
-            for _ in range(_LONG_GAP):
-                step = _next_named_step(trigger, int(step), lengths)
-                if step >= row_step:
-                    break
-                steps.add(int(step))
-        yield from sorted(steps)
-
-
-def _next_named_step(trigger: Trigger, step: int, lengths: Mapping[str, int]) -> float:
-    """The next step at which the trigger may fire, or infinity if it does not go by steps."""
-    if isinstance(trigger, OnSchedule):
-        return trigger.next_check(step) or math.inf
-    periods: list[Any] = []
-    if isinstance(trigger, EveryEpoch):
-        periods = [trigger.n * lengths["epoch"]]
-    elif isinstance(trigger, OnFraction):
-        periods = [fraction * lengths[trigger.of] for fraction in trigger.fractions if fraction]
-    multiples = [math.ceil((step // period + 1) * period) for period in periods]
-    return min(multiples, default=math.inf)
+        is_short = row_step - before <= _LONG_GAP
+        for schedule in [fh.Every(1)] if is_short else schedules:
+            steps.update(itertools.islice(candidates(schedule, before, row_step), _LONG_GAP))
+        for step in sorted(steps):
+            epoch, epoch_step = divmod(step, epoch_length)
+            counters = {"step": step - 1, "epoch": epoch, "epoch_step": epoch_step - 1}
+            scope.state = replace(scope.state, counters | {"steps_per_epoch": epoch_length})
+            yield step
 
 
 def _read_log(path: arguments.PathLike) -> tuple[Rows, int | None]:
@@ -194,7 +166,7 @@ def _read_log(path: arguments.PathLike) -> tuple[Rows, int | None]:
     file = arguments.path("rows", path)
     jsonlines.check_is_json_lines(file)
     lines = [row for _, row in jsonlines.read_lines(file) if row]
-    sparse_columns = _sparse_columns(lines, path)
+    sparse_columns = _sparse_columns(lines)
 
     rows: dict[int, dict[str, Any]] = {}
     steps_per_epoch = None
@@ -213,7 +185,7 @@ def _read_log(path: arguments.PathLike) -> tuple[Rows, int | None]:
     return rows, steps_per_epoch
 
 
-def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
+def _sparse_columns(lines: list[dict[str, Any]]) -> set[str]:
     """The columns in which `null` means "no value at this step". Elsewhere it means NaN.
 
     A log that has been through a dataframe has every column in every line, with `null` in the gaps.
@@ -226,7 +198,7 @@ def _sparse_columns(lines: list[dict[str, Any]], path: object) -> set[str]:
         has_gaps = nulls != sorted(nulls)  # Nulls only at the end are a metric that has diverged.
         if has_gaps and 2 * sum(nulls) >= len(nulls):
             sparse.add(name)
-            logger.info("fnhooks: replay reads a null in %r as no value: %s has gaps", name, path)
+            logger.info("fnhooks: replay reads a null in %r as no value, since it has gaps", name)
     return sparse
 
 

@@ -28,6 +28,7 @@ from fnhooks.data.feed import feed_of
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name
 from fnhooks.engine.messages import warn
+from fnhooks.schedules import listed
 from fnhooks.testing import traces
 from fnhooks.wrappers import parallel, rng
 
@@ -100,9 +101,7 @@ def check_resume(
 
 
 def _checked_cuts(cuts: Iterable[SupportsInt] | SupportsInt, max_steps: int) -> list[int]:
-    if not isinstance(cuts, Iterable):
-        cuts = [cuts]
-    steps = [arguments.integer("each of cuts", cut) for cut in cuts]
+    steps = [arguments.integer("each of cuts", cut) for cut in listed(cuts)]
     if not steps or max(steps) >= max_steps:
         raise ValueError(f"cuts must hold steps below steps={max_steps}, got {steps}")
     return steps
@@ -159,32 +158,27 @@ def _collecting_resume_warnings() -> Iterator[list[str]]:
 def _first_mismatch_on_any_rank(
     expected: traces.Trace, actual: traces.Trace
 ) -> traces.Difference | None:
-    on_this_rank = traces.first_difference(expected, actual)
-    with ranks.use_world(parallel.world_for_new_run()):
-        by_rank = ranks.gather(on_this_rank, "a difference")
+    by_rank = _gather(traces.first_difference(expected, actual), "a difference")
     return min((mismatch for mismatch in by_rank if mismatch is not None), default=None)
 
 
 def _run_script(train: Train, max_steps: int | None, *, cut: int | None = None) -> _Watcher:
     """Make one whole run: in one call of `train`, or in two with a pause at the step `cut`."""
     trace: traces.Trace = {}
-    with _folder_of_all_ranks() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(_gather(temporary, "a folder")[0])  # All ranks use that of rank 0.
         if cut is not None:
             _Watcher(trace, folder, max_steps, pause_at=cut).run(train)
         watcher = _Watcher(trace, folder, max_steps, must_resume=cut is not None)
         watcher.run(train)
+        _gather(None, "the folder's removal")
     return watcher
 
 
-@contextlib.contextmanager
-def _folder_of_all_ranks() -> Iterator[Path]:
-    """Rank 0's temporary folder. Unless the block fails, it stays until all ranks have left it."""
-    with tempfile.TemporaryDirectory() as temporary:
-        with ranks.use_world(parallel.world_for_new_run()):
-            folder = Path(ranks.broadcast(temporary, "a folder"))
-        yield folder
-        with ranks.use_world(parallel.world_for_new_run()):
-            ranks.barrier("the folder's removal")
+def _gather(value: Any, what: str) -> list[Any]:
+    """Each rank's value, between two runs."""
+    with ranks.use_world(parallel.world_for_new_run()):
+        return ranks.gather(value, what)
 
 
 @attrs.define(eq=False)
@@ -257,7 +251,7 @@ class _Watcher:
         """What goes into a step, and so may explain a difference in what comes out of it."""
         return {
             "batch": {traces.UNNAMED: state.batch},
-            "learning rate": {traces.UNNAMED: _learning_rates(state)},
+            "learning rate": {traces.UNNAMED: [group.get("lr") for group in _groups(state)]},
             "generator": self.generator_hashes(),
         }
 
@@ -303,9 +297,6 @@ def _should_reach_third_epoch(state: fh.State) -> bool:
     return not has_reached_it and epoch_length <= _LONGEST_EPOCH
 
 
-def _learning_rates(state: fh.State) -> list[Any]:
-    rates = []
+def _groups(state: fh.State) -> Iterator[dict[str, Any]]:
     for optimizer in by_name(state.optimizer).values():
-        for group in getattr(optimizer, "param_groups", ()):
-            rates.append(group.get("lr"))
-    return rates
+        yield from getattr(optimizer, "param_groups", ())

@@ -113,24 +113,13 @@ def _contents_of(state: fh.State) -> Values:
     }
     best = {f"best {name}": best for name, best in state.best.items()}
     return {
-        "weights": _weights_by_name(state.model),
+        "weights": weights.state_dict_of(state.model) or {},
         "optimizer": valmap(_optimizer_state, by_name(state.optimizer)),
         "extra": weights.extras_to_save(state.extras),
         "metric": metrics | best,
         "memory": memory,
         "stop": {UNNAMED: has_ended(state)},
     }
-
-
-def _weights_by_name(model: Any) -> dict[str, Any]:
-    """One flat `state_dict`. Of several models, each one's name goes before its keys."""
-    if not isinstance(model, dict):
-        return weights.state_dict_of(model) or {}
-    flat = {}
-    for model_name, state_dict in weights.state_dict_of(model).items():
-        for key, value in state_dict.items():
-            flat[f"{model_name}.{key}"] = value
-    return flat
 
 
 def _optimizer_state(optimizer: Any) -> list[dict[str, Any]]:
@@ -156,8 +145,7 @@ def fingerprint(value: Any) -> str:
     if isinstance(value, list | tuple | deque):
         return "[" + ", ".join(map(fingerprint, value)) + "]"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return fingerprint(fields)
+        return fingerprint([getattr(value, field.name) for field in dataclasses.fields(value)])
     if isinstance(value, torch.Tensor):
         return _tensor_fingerprint(value)
     if hasattr(value, "tolist"):

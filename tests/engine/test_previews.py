@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support import fired, noting
 
 import fnhooks as fh
-from fnhooks.engine.previews import index_steps
 from fnhooks.testing import schedules, triggers
 
 
@@ -38,16 +37,15 @@ def test_preview_agrees_with_what_fit_does(nested, steps, epochs_known):
 
 @given(schedules(200), st.integers(1, 500))
 def test_counting_agrees_with_listing(schedule, until):
-    steps, counted = list(schedule.steps(until)), index_steps(schedule, until)
-    assert [counted.nth(n + 1) for n in range(counted.count_up_to(until))] == steps
+    steps = list(schedule.steps(until))
+    expected = (len(steps), min(steps, default=None), max(steps, default=None))
+    assert row(fh.on(schedule), until)[2:5] == expected
 
 
 @given(*[st.integers(1, 12)] * 4)
 def test_two_ranges_are_counted_where_they_meet(a, b, m, n):
     both = fh.At(range(a, 200, m)) & fh.At(range(b, 200, n))
-    assert index_steps(both, 200).count_up_to(200) == len(
-        set(range(a, 200, m)) & set(range(b, 200, n))
-    )
+    assert row(fh.on(both), 200).count == len(set(range(a, 200, m)) & set(range(b, 200, n)))
 
 
 def test_a_billion_steps_are_counted_and_not_visited():
