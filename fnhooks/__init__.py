@@ -17,8 +17,7 @@ _NAMES_BY_MODULE = {
     ),
     "control.commands": ("run_command"),
     "control.debugging": ("debug_shell watchdog"),
-    "control.signals": ("pause_on_signal"),
-    "control.stops": ("CancelToken pause_after stop_on_cancel stop_on_file"),
+    "control.stops": ("CancelToken pause_after pause_on_signal stop_on_cancel stop_on_file"),
     "data.feed": ("Group"),
     "data.loaders": ("live"),
     "data.resume_status": ("InexactResume"),
@@ -73,8 +72,13 @@ if TYPE_CHECKING:
     )
     from fnhooks.control.commands import run_command
     from fnhooks.control.debugging import debug_shell, watchdog
-    from fnhooks.control.signals import pause_on_signal
-    from fnhooks.control.stops import CancelToken, pause_after, stop_on_cancel, stop_on_file
+    from fnhooks.control.stops import (
+        CancelToken,
+        pause_after,
+        pause_on_signal,
+        stop_on_cancel,
+        stop_on_file,
+    )
     from fnhooks.data.feed import Group
     from fnhooks.data.loaders import live
     from fnhooks.data.resume_status import InexactResume

@@ -32,7 +32,7 @@ from fnhooks.checkpoints.storage import files, folders, stores, weights
 from fnhooks.checkpoints.storage.encoding import Encoder
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.engine import notes, ranks
-from fnhooks.engine.bars import tqdm_class
+from fnhooks.engine.formatting import tqdm_class
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.scope import Report, Scope
 from fnhooks.schedules import Schedule

@@ -32,7 +32,7 @@ from fnhooks.data.feed import Feed
 from fnhooks.data.positions import Bookmark, EpochStart, Position, Prefetch
 from fnhooks.data.resume_status import EXTRAS_REMEDY, ResumeStatus
 from fnhooks.engine import alarm, ranks
-from fnhooks.engine.bars import best_effort_stderr, tqdm_class
+from fnhooks.engine.formatting import best_effort_stderr, tqdm_class
 from fnhooks.engine.kinds import has_state_dict
 from fnhooks.wrappers import rng, workers
 

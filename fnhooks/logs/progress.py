@@ -10,8 +10,7 @@ from typing import Any
 
 from fnhooks.combinators import declare
 from fnhooks.engine import arguments
-from fnhooks.engine.bars import tqdm_class
-from fnhooks.engine.formatting import format_metric
+from fnhooks.engine.formatting import format_metric, tqdm_class
 from fnhooks.engine.messages import printable
 from fnhooks.engine.scope import Report, Scope, managed
 from fnhooks.engine.spec import factory, no_op

@@ -43,8 +43,7 @@ from toolz import valfilter
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import folders, stores
 from fnhooks.engine import arguments, notes
-from fnhooks.engine.bars import tqdm_class
-from fnhooks.engine.formatting import format_metric
+from fnhooks.engine.formatting import format_metric, tqdm_class
 from fnhooks.engine.messages import describe, printable, scrubbed, warn
 from fnhooks.engine.scope import BeforeKill, Scope
 from fnhooks.engine.spec import HookSpec, factory, is_our_factory

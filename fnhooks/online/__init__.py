@@ -13,8 +13,7 @@ from fnhooks.online.adapting import (
     detect_shift,
     on_shift,
 )
-from fnhooks.online.frames import frame_rate
-from fnhooks.online.streams import paired
+from fnhooks.online.streams import frame_rate, paired
 
 __all__ = [
     "Adaptation",

@@ -37,7 +37,7 @@ from fnhooks.checkpoints.storage.encoding import Encoder
 from fnhooks.engine import arguments
 from fnhooks.engine.messages import describe
 from fnhooks.engine.spec import no_op
-from fnhooks.testing import traces
+from fnhooks.testing import resumes
 from fnhooks.testing.replays import Rows, rows_by_step, run_rows
 from fnhooks.testing.strategies import for_all, metric_curves, near_round_numbers
 from fnhooks.wrappers import rng
@@ -163,7 +163,7 @@ def _check_every_cut(
                 make_hook(), new_state(), rows, {}, resume=stores.path_or_url_text(path)
             )
             after_cut = {step: unbroken[step] for step in unbroken if step > cut}
-            difference = traces.first_difference(after_cut, resumed)
+            difference = resumes.first_difference(after_cut, resumed)
             if difference:
                 raise _BrokenLaw(
                     f"a resumed run decides the same: cut after step {cut}, it differs at step "
@@ -181,9 +181,9 @@ def _traced_run(
     *,
     saver: fh.Hook = no_op,
     resume: Path | None = None,
-) -> traces.Trace:
+) -> resumes.Trace:
     """Run the hook over the rows, checking each call of it and noting in `has_run` what ran."""
-    trace: traces.Trace = {}
+    trace: resumes.Trace = {}
     places = itertools.count()
 
     def with_checks(name: str, call: Callable[..., Any]) -> fh.Hook:
@@ -199,7 +199,7 @@ def _traced_run(
 
     def watch(scope: fh.Scope) -> Iterator[fh.Hook]:
         scope.wrap_hooks(with_checks)
-        traces.record(scope, trace, lambda state: {"pause": {traces.UNNAMED: state.paused}})
+        resumes.record_trace(scope, trace, lambda state: {"pause": {resumes.UNNAMED: state.paused}})
         yield no_op
 
     with contextlib.suppress(FloatingPointError):  # `fail_on_nan` raises it for a made-up NaN.
@@ -238,7 +238,7 @@ def _check_memory(state: fh.State, step: int) -> None:
 
 
 def _state_fingerprint(state: fh.State) -> str:
-    return traces.fingerprint([state.metrics, state.memory, state.best, state.step])
+    return resumes.fingerprint([state.metrics, state.memory, state.best, state.step])
 
 
 _FARTHEST_STEP = 10**10
@@ -255,7 +255,7 @@ def check_schedule(
 
     Args:
         schedule: A `Schedule`, or a Hypothesis strategy of them.
-        until: The check asks about every step up to this one, and then about round and scattered steps
+        until: The check asks about every step up to this one, and then about round and other steps
             up to ten billion. By default 70,000, or 12,000 for each of 12 schedules from a
             strategy.
 
