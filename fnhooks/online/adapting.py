@@ -127,9 +127,9 @@ def detect_shift(
 
     def compare_with_baseline(memory: _DetectorMemory, level: float, step: int) -> dict[str, float]:
         """Note a shift or a new baseline in the memory. Returns the metrics to record."""
-        if memory["baseline"] is None:
-            memory["baseline"] = level
-        jump = level - memory["baseline"]
+        baseline = level if memory["baseline"] is None else memory["baseline"]
+        memory["baseline"] = baseline
+        jump = level - baseline
         at_shift = {}
         if jump > up or jump < -down:
             memory["shift"] = _Shift(step=step, level=level, jump=jump, strength=abs(jump) / up)

@@ -152,7 +152,8 @@ def _jump_through(rows: Rows, epoch_length: int) -> Iterator[int]:
     for before, row_step in _gaps(rows):
         steps = {row_step}
         is_short = row_step - before <= _LONG_GAP
-        for schedule in [fh.Every(1)] if is_short else schedules:
+        followed = [fh.Every(1)] if is_short else schedules
+        for schedule in followed:
             steps.update(itertools.islice(candidates(schedule, before, row_step), _LONG_GAP))
         for step in sorted(steps):
             epoch, epoch_step = divmod(step, epoch_length)
