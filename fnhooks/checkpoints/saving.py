@@ -30,7 +30,6 @@ from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter, steps_to_spare
 from fnhooks.checkpoints.storage import files, folders, stores, weights
 from fnhooks.checkpoints.storage.encoding import Encoder
-from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.formatting import tqdm_class
 from fnhooks.engine.kinds import by_name, modules_by_name
@@ -38,7 +37,6 @@ from fnhooks.engine.scope import Report, Scope
 from fnhooks.schedules import Schedule
 from fnhooks.state import State
 from fnhooks.training import finiteness
-from fnhooks.wrappers import parallel
 
 OnSaved: TypeAlias = Callable[[Any], object] | None
 
@@ -76,15 +74,15 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         self.loaded_step: int | None = None  # After a resume, a step that needs no new save.
         self.written_step: int | None = None  # Of the last file that is whole.
         self.has_tried_saving = False
-        _refuse_flat_fsdp(scope.state)
+        snapshots.refuse_flat_fsdp(scope.state, ranks.world().size)
 
         # For saving in the background.
         self.pool = ThreadPoolExecutor(1, "fnhooks-checkpoint") if options.background else None
         self.in_flight: Future[None] | None = None
         self.buffers: dict[str, Any] = {}  # CPU memory that the tensors are copied to.
 
-        submit = self.pool.submit if self.pool else operator.call
-        self.trace = TraceWriter(scope, folder.folder, submit)
+        self.submit: Callable[..., Any] = self.pool.submit if self.pool else operator.call
+        self.trace = TraceWriter(scope, folder.folder, self.submit)
 
     def register(self) -> None:
         """Tell the other hooks that the folder gets checkpoints, and add the run's callbacks."""
@@ -149,16 +147,11 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         run_before_save_callbacks(self.scope, state)
         ranks.gather(None, "an earlier save")  # Not `barrier`: a rank may be stuck in the step.
 
-        self.scope.notes[notes.SAVED_IN] = self.note_key
         content = self._snapshot(state) | self._retention_flags(state.step)
-        content["non_finite"] = []
         path = folders.checkpoint_path(self.folder.folder, state.step)
         write = files.prepare(path, content, self.buffers if self.pool else None)
         if self.scope.is_main:
-            if self.pool:
-                self.in_flight = self.pool.submit(self._finish, write, self.folder.abandoned)
-            else:
-                self._finish(write, self.folder.abandoned)
+            self.in_flight = self.submit(self._finish, write, self.folder.abandoned)
         ranks.barrier("a save")
         self.trace.begin(content)
 
@@ -169,9 +162,10 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
             weights.omit_unchanged(content, live, self.frozen_checksums)
         return content
 
-    def _retention_flags(self, step: int) -> dict[str, bool]:
+    def _retention_flags(self, step: int) -> dict[str, Any]:
         """The keys of a checkpoint by which pruning and `roll_back` judge it."""
         return {
+            "non_finite": [],
             "scheduled": step in self._note()["asked"],
             "milestone": step in self.folder.milestones,
         }
@@ -246,19 +240,10 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
     def _find_notes(self) -> None:
         """Put each folder's note under the path that the folder has now, which may be another."""
         stored = self.scope.notes.get(notes.SAVES, {})
-        upgrades.name_folders(stored, self.scope.shared(Saves).folders)
-        folders_now = {str(folder): folder for folder in self.scope.shared(RunFolders).saved_to()}
-        old = {key: key for key in stored if key not in folders_now}
-        new = {key: key for key in folders_now if key not in stored}
-
-        loaded = self.scope.shared(History).loaded_file
-        saved_in = self.scope.notes.get(notes.SAVED_IN)
-        for key, folder in folders_now.items():
-            holds_loaded = loaded is not None and loaded.parent.resolve() == folder.resolve()
-            if holds_loaded and key in new and saved_in in old:
-                stored[new.pop(key)] = stored.pop(old.pop(saved_in))
-        for old_key, new_key in restoring.best_matches(old, new).items():
-            stored[new_key] = stored.pop(old_key)
+        paths = self.scope.shared(Saves).folders
+        upgrades.name_folders(stored, paths)
+        moves = restoring.best_matches({old: old for old in stored}, {new: new for new in paths})
+        self.scope.notes[notes.SAVES] = {new: stored[old] for old, new in moves.items()}
 
     def _catch_up(self, loaded: stores.Location, state: State) -> None:
         """The run was resumed from another of its folders, so this one may have fallen behind."""
@@ -282,16 +267,9 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         if ranks.is_main() and (was_passed_over or not path.exists()):
             write = files.prepare_copy(loaded, path)
             write.content["notes"][notes.SAVES] = self.scope.notes[notes.SAVES]
-            write.content["notes"][notes.SAVED_IN] = self.note_key
             write.content.update(self._retention_flags(state.step))
             self._finish(write, self.folder.abandoned)
         ranks.barrier("a save")
-
-
-def _refuse_flat_fsdp(state: State) -> None:
-    models = by_name(state.model).values()
-    if ranks.world().size > 1 and any(parallel.uses_fsdp1(model) for model in models):
-        raise ValueError(snapshots.FLAT_FSDP_MESSAGE)
 
 
 def _touch_pages(buffers: list[Any]) -> None:

@@ -82,16 +82,6 @@ def what_is_lost(saved: dict[str, Any]) -> str | None:
     return None
 
 
-def correct_stale_rates(saved: dict[str, Any], run_notes: dict[str, Any]) -> None:
-    """A reused optimizer's stale rate was noted as the script's, and must not look like an edit."""
-    if "stale_rates" in saved["notes"]:
-        return
-    for name, stale_rate in run_notes.get("stale_rates", {}).items():
-        settings = saved["notes"].get("given", {}).get(name, {})
-        if settings.get("lr") == stale_rate:
-            settings["lr"] = run_notes["given"][name]["lr"]
-
-
 def name_folders(notes_by_folder: dict[Any, Any], folders: Sequence[str]) -> None:
     """A folder's note was stored under its number among the folders that the run saves to."""
     numbers = [key for key in notes_by_folder if isinstance(key, int)]

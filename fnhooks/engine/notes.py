@@ -12,8 +12,6 @@ TAKEN_OUT = "taken_out"
 FINITE_BUFFERS = "statistics"
 # For each folder of checkpoints, by its path, the steps at which a save was last due.
 SAVES = "saves"
-# The key in `SAVES` of the folder that the checkpoint was written to.
-SAVED_IN = "saved_in"
 # For each key that may have a number, such as "log:console#2", a description of its hook.
 KEY_OWNERS = "key_owners"
 # The hooks of this step that a failed evaluation has kept from running, and any stop before it.

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import attrs
 import torch
+from toolz import concat
 from torch import nn
 
 from fnhooks.engine import notes, ranks
@@ -115,12 +116,8 @@ def note_finite_buffers(run_notes: dict[str, Any], state: State) -> None:
         for name in _non_finite_among(buffers)
         if name not in were_finite or _is_mask(buffers[name])
     ]
-    all_buffers: set[TensorName] = set()
-    all_masks: set[TensorName] = set()
-    for rank_buffers, rank_masks in ranks.gather((list(buffers), masks), "the masks"):
-        all_buffers.update(rank_buffers)
-        all_masks.update(rank_masks)
-    run_notes[notes.FINITE_BUFFERS] = sorted(all_buffers - all_masks)
+    all_buffers, all_masks = zip(*ranks.gather((list(buffers), masks), "the masks"), strict=True)
+    run_notes[notes.FINITE_BUFFERS] = sorted(set(concat(all_buffers)) - set(concat(all_masks)))
 
 
 def checkpoint_test(run_notes: dict[str, Any], state: State) -> Callable[[dict[str, Any]], bool]:

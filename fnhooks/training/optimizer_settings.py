@@ -42,8 +42,6 @@ _NOT_SETTINGS = {
 OPTIMIZER = "optimizer"
 FUNCTION = "function"  # Among a scheduler's settings, a checksum of the functions that it calls.
 SETTINGS_NOTE = "given"  # In `Scope.notes`, the settings by their owners.
-# There, for a group of a reused optimizer, the earlier run's `initial_lr`, which was replaced.
-STALE_RATES_NOTE = "stale_rates"
 _UNKNOWN = object()  # Stands for a value that cannot be compared, such as a function.
 
 
@@ -79,12 +77,13 @@ def settings_of(state: State) -> dict[str, Settings]:
     by_owner = {name: _group_settings(group) for name, group in groups(state).items()}
     for name, scheduler in schedulers(state).items():
         by_owner[name] = _scheduler_settings(scheduler)
-        by_owner[name][OPTIMIZER] = _name_of_optimizer(scheduler, state)
+        by_owner[name][OPTIMIZER] = name_of_optimizer(scheduler, by_name(state.optimizer))
     return by_owner
 
 
-def _name_of_optimizer(scheduler: Any, state: State) -> str | None:
-    for name, optimizer in by_name(state.optimizer).items():
+def name_of_optimizer(scheduler: Any, optimizers: Mapping[str, Any]) -> str | None:
+    """Which of these optimizers the scheduler is bound to."""
+    for name, optimizer in optimizers.items():
         if optim.bare_optimizer(optimizer) is optim.bare_optimizer(scheduler.optimizer):
             return name
     return None
@@ -150,7 +149,7 @@ def _comparable(value: Any) -> Any:
 def changes(
     saved: Mapping[str, Settings], from_script: Mapping[str, Settings], loaded: State
 ) -> list[Change]:
-    """The settings in which today's script differs from the script that saved the checkpoint.
+    """The settings, other than code, in which today's script differs from the one that saved.
 
     A setting does not count if the `loaded` state has today's value anyway.
     """
@@ -162,10 +161,9 @@ def changes(
         if is_another_scheduler(old, new):
             changed.append(Change(owner, "class", _classes(old), _classes(new)))
             continue
-        for key in sorted((old.keys() & new.keys()) - {OPTIMIZER}):
+        for key in sorted((old.keys() & new.keys()) - {OPTIMIZER, FUNCTION}):
             loaded_value = in_force.get(owner, {}).get(key, _UNKNOWN)
-            is_in_force = new[key] == loaded_value and key != FUNCTION  # Code is never loaded.
-            if new[key] != old[key] and not is_in_force:
+            if new[key] not in (old[key], loaded_value):
                 changed.append(Change(owner, key, old[key], new[key]))
     return changed
 
@@ -188,21 +186,16 @@ def preserved(state: State, from_script: Mapping[str, Settings]) -> Iterator[Non
     Some optimizers keep running sums in their groups, which a roll-back must load. A value that
     training has not changed is no such sum, but a setting.
     """
-    unchanged = {
-        name: _unchanged_values(group, from_script.get(name, {}))
+    unchanged = [
+        (name, key, group[key])
         for name, group in groups(state).items()
-    }
-    yield
-    for name, group in groups(state).items():
-        group.update(unchanged[name])
-
-
-def _unchanged_values(group: optim.ParamGroup, from_script: Settings) -> dict[str, Any]:
-    return {
-        key: group[key]
-        for key, given in from_script.items()
+        for key, given in from_script.get(name, {}).items()
         if key in group and _comparable(group[key]) == given
-    }
+    ]
+    yield
+    loaded_groups = groups(state)
+    for name, key, value in unchanged:
+        loaded_groups[name][key] = value
 
 
 def prepare_optimizers(scope: Scope) -> None:
@@ -212,7 +205,7 @@ def prepare_optimizers(scope: Scope) -> None:
     if state.step == 0 and has_base_rates:
         from fnhooks.training import reused_optimizers
 
-        scope.notes[STALE_RATES_NOTE] = reused_optimizers.drop_stale_rates(state)
+        reused_optimizers.drop_stale_rates(state)
     note_settings(scope)
     scope.on_start(functools.partial(_check_that_it_trains, scope))
 

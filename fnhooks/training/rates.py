@@ -26,6 +26,7 @@ from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope, managed
 from fnhooks.engine.spec import factory
 from fnhooks.state import Hook, State, has_ended
+from fnhooks.training.optimizer_settings import name_of_optimizer
 from fnhooks.training.sums import JudgedMetric
 from fnhooks.wrappers import optim
 from fnhooks.wrappers.tensors import is_on_host
@@ -102,19 +103,21 @@ def lr_schedule(
 
 def _check_metric(source: Any, metric: str | None) -> None:
     scheduler = optim.bare_scheduler(source)
-    requires_metric = False
-    accepts_metric = False
-    if hasattr(scheduler, "step"):
-        step_arguments = set(inspect.signature(scheduler.step).parameters) - {"epoch"}
-        requires_metric = optim.takes_metric(scheduler)
-        accepts_metric = requires_metric or bool(step_arguments)
-    is_missing = metric is None and requires_metric
-    is_unwanted = metric is not None and not accepts_metric
-    if is_missing or is_unwanted:
+    has_step = hasattr(scheduler, "step")
+    if metric is None:
+        is_wrong = has_step and optim.takes_metric(scheduler)
+    else:
+        is_wrong = not (has_step and _accepts_metric(scheduler))
+    if is_wrong:
         raise ValueError(
             "metric must be given for a scheduler whose step takes one, such as "
             f"ReduceLROnPlateau, and only for that, got metric={metric!r} for {describe(source)}"
         )
+
+
+def _accepts_metric(scheduler: Any) -> bool:
+    step_arguments = set(inspect.signature(scheduler.step).parameters) - {"epoch"}
+    return bool(step_arguments) or optim.takes_metric(scheduler)
 
 
 def chosen_optimizers(state: State, name: str | None) -> Mapping[str, Any]:
@@ -154,13 +157,10 @@ def _from_scheduler(
         scope.claim(stepper.key)
         scope.keep(stepper.key, scheduler)
         scope.shared(RateHooks).scheduled_optimizers.add(stepper.optimizer_name)
-        optim.unshare_rates(stepper.bare_optimizer)
+        optim.unshare_rates(stepper.optimizer)
         scope.on_start(stepper.start)
-        hook: Hook = stepper.hook
-        if optim.is_of_timm(scheduler):
-            hook = stepper.timm_hook()
         try:
-            yield hook
+            yield stepper.timm_hook() if optim.is_of_timm(scheduler) else stepper.hook
         finally:
             optim.note_final_rates(stepper.optimizer)
 
@@ -180,23 +180,19 @@ class _SchedulerStepper:
     ) -> None:
         self.scope = scope
         self.scheduler = scheduler
-        self.bare_optimizer = optim.bare_optimizer(optim.bare_scheduler(scheduler).optimizer)
         candidates = chosen_optimizers(scope.state, optimizer_name)
-        self.optimizer_name = self._find_own_optimizer(candidates)
-        self.optimizer = candidates[self.optimizer_name]
+        own_name = name_of_optimizer(optim.bare_scheduler(scheduler), candidates)
+        if own_name is None:
+            raise ValueError(
+                f"source must be bound to the state's optimizer, got {describe(scheduler)} of "
+                "another one; build the scheduler from the optimizer that you give to State"
+            )
+        self.optimizer_name = own_name
+        self.optimizer = optim.bare_optimizer(candidates[own_name])
         # The scheduler's name in `state.extras`. Under the same key, `state.memory` has the step of
         # the last value of `metric` that the scheduler has been given.
         self.key = _join_nonempty(":", "lr_schedule", self.optimizer_name, label)
         self.metric = None if metric is None else JudgedMetric(scope, metric, self.key)
-
-    def _find_own_optimizer(self, candidates: Mapping[str, Any]) -> str:
-        for name, optimizer in candidates.items():
-            if optim.bare_optimizer(optimizer) is self.bare_optimizer:
-                return name
-        raise ValueError(
-            f"source must be bound to the state's optimizer, got {describe(self.scheduler)} of "
-            "another one; build the scheduler from the optimizer that you give to State"
-        )
 
     def start(self, state: State) -> None:
         if optim.is_plateau(self.scheduler) and not self.scheduler.last_epoch:
@@ -231,30 +227,26 @@ class _SchedulerStepper:
             return state, False
         value = None if self.metric is None else self.metric.read(state).value
         first_step, *_ = self.scope.notes.get(STARTS_NOTE, {}).get(self.key, [0])
-        with optim.unscaled_rates(self.bare_optimizer.param_groups):
+        with optim.unscaled_rates(self.optimizer.param_groups):
             step_timm(self.scheduler, state, first_step, value)
         return state.remember(self.key, state.epoch) if by_epoch else state, False
 
     def _step_with_metric(self, value: float, step: int) -> None:
         """Step the scheduler. If a plateau scheduler reduces the rate, note that for a resume."""
         scheduler = self.scheduler
-        reductions = None
-        if optim.is_plateau(scheduler):
-            reductions = self.scope.notes.get(CUTS_NOTE, {}).get(self.key)
-        if reductions is None:
+        if not optim.is_plateau(scheduler):
             self._step_scheduler(value)
             return
         # Comparing the rates would miss a reduction that `min_lr` has held back.
-        out_of_patience = (
-            not scheduler.in_cooldown and scheduler.num_bad_epochs >= scheduler.patience
-        )
+        is_patient = scheduler.in_cooldown or scheduler.num_bad_epochs < scheduler.patience
         best_before = scheduler.best
         self._step_scheduler(value)
-        if out_of_patience and scheduler.best == best_before:
+        if not is_patient and scheduler.best == best_before:
+            reductions = self.scope.notes.get(CUTS_NOTE, {}).get(self.key, [])
             reductions.append((step, scheduler.factor))
 
     def _step_scheduler(self, *metric_value: float) -> None:
-        groups = self.bare_optimizer.param_groups
+        groups = self.optimizer.param_groups
         _check_knows_all_groups(optim.bare_scheduler(self.scheduler), len(groups))
         if optim.FACTOR in groups[0]:  # Many schedulers compute a rate from the one before.
             with optim.unscaled_rates(groups):
@@ -391,21 +383,16 @@ def _record_rates(state: State, optimizers: Mapping[str, Any]) -> State:
 
 def _named_rates(groups: list[optim.ParamGroup], prefix: str) -> dict[str, Any]:
     """One rate under `prefix` if all groups have the same, and otherwise one for each group."""
-    if len(groups) == 1:
-        record_common = True
-        record_each = False
-    elif all(is_on_host(group["lr"]) for group in groups):
-        record_common = _have_same_rate(groups)
-        record_each = not record_common
-    else:  # Comparing the rates would wait for their device, so they get both kinds of name.
-        record_common = True
-        record_each = True
+    is_single = len(groups) == 1
+    # Comparing rates on a device would wait for it, so those get both kinds of name.
+    can_compare = not is_single and all(is_on_host(group["lr"]) for group in groups)
+    are_same = is_single or (can_compare and _have_same_rate(groups))
 
     rates = {}
-    if record_common:
+    if are_same or not can_compare:
         rates[prefix] = groups[0]["lr"]
     for index, group in enumerate(groups):
-        if record_each or "name" in group:
+        if not are_same or "name" in group:
             rates[f"{prefix}/{group.get('name', index)}"] = group["lr"]
     return rates
 

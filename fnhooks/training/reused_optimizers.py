@@ -11,35 +11,23 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from toolz import groupby
+
 from fnhooks.engine.kinds import by_name
 from fnhooks.state import State
 from fnhooks.training import optimizer_settings, scheduler_replay
 from fnhooks.wrappers import optim
 
 
-def drop_stale_rates(state: State) -> dict[str, float]:
-    """Call it before the first step of a run, once its hooks have been opened.
-
-    Returns each stale `initial_lr` that a scheduler had adopted, by the name of its group.
-    """
-    groups = optimizer_settings.groups(state)
-    old_rates = {
-        name: float(group["initial_lr"]) for name, group in groups.items() if "initial_lr" in group
-    }
-    all_schedulers = optimizer_settings.schedulers(state).values()
-    for wrapped in by_name(state.optimizer).values():
-        optimizer = optim.bare_optimizer(wrapped)
-        schedulers = [
-            scheduler
-            for scheduler in all_schedulers
-            if optim.bare_optimizer(scheduler.optimizer) is optimizer
-        ]
-        _drop_from_groups(optimizer, schedulers)
-    return {
-        name: old_rate
-        for name, old_rate in old_rates.items()
-        if float(groups[name].get("initial_lr", old_rate)) != old_rate
-    }
+def drop_stale_rates(state: State) -> None:
+    """Call it before the first step of a run, once its hooks have been opened."""
+    optimizers = by_name(state.optimizer)
+    by_optimizer = groupby(
+        lambda scheduler: optimizer_settings.name_of_optimizer(scheduler, optimizers),
+        optimizer_settings.schedulers(state).values(),
+    )
+    for name, optimizer in optimizers.items():
+        _drop_from_groups(optim.bare_optimizer(optimizer), by_optimizer.get(name, []))
 
 
 def _drop_from_groups(optimizer: Any, schedulers: list[Any]) -> None:

@@ -77,34 +77,21 @@ def cuts(plateau: Any, reductions: Sequence[tuple[int, float]]) -> Iterator[Even
 
 def set_first_rates(scheduler: Any) -> None:
     """Set the first rates of a scheduler that has not been stepped, as its constructor did."""
+    if optim.takes_metric(scheduler):
+        return
     parts = optim.inner_schedulers(scheduler)
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        groups = scheduler.optimizer.param_groups
-        for group, rate in zip(groups, _base_rates(scheduler), strict=False):
-            optim.set_group_value(group, "lr", optim.rate_value(rate))
+        for group in scheduler.optimizer.param_groups:
+            optim.set_group_value(group, "lr", optim.base_rate(group))
         set_first_rates(parts[0])
     elif parts:
         for part in parts:
             set_first_rates(part)
-    elif optim.is_of_timm(scheduler) and not optim.takes_metric(scheduler):
+    elif optim.is_of_timm(scheduler):
         scheduler.step(0)
         scheduler.step_update(0)
-    elif _is_at_its_start(scheduler):
+    elif isinstance(scheduler, lr_scheduler.LRScheduler) and scheduler.last_epoch == 0:
         optim.repeat_initial_step(scheduler)
-
-
-def _base_rates(scheduler: Any) -> list[Any]:
-    """The rates that its parts were built with, from which each of them starts in its turn."""
-    for part in optim.scheduler_parts(scheduler):
-        if hasattr(part, "base_lrs"):
-            return list(part.base_lrs)
-    return [optim.base_rate(group) for group in scheduler.optimizer.param_groups]
-
-
-def _is_at_its_start(scheduler: Any) -> bool:
-    if not isinstance(scheduler, lr_scheduler.LRScheduler) or optim.takes_metric(scheduler):
-        return False
-    return scheduler.last_epoch == 0
 
 
 def _reduce_rates(plateau: Any, factor: float) -> None:

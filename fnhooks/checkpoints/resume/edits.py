@@ -15,11 +15,12 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from toolz import unique, valmap
+from toolz import groupby, unique, valmap
 from torch.optim.lr_scheduler import LambdaLR
 
 from fnhooks.checkpoints.resume.history import History
@@ -139,16 +140,13 @@ class _Merge:
         self.has_new_schedule = False  # Of the schedulers that the checkpoint knows.
 
     def apply(self, changes: list[Change], has_other_limit: bool) -> None:
-        edits = self.edits
-        rates_before = {name: optim.rate_value(group["lr"]) for name, group in self._with_rates()}
-        lines_before = len(edits.lines)
         for change in changes:
             self._set(change)
         for name in self.own:
             if name in self.added:
-                edits.lines.append(f"{name} is new")
+                self.edits.lines.append(f"{name} is new")
             else:
-                self._check_function(name, changes, has_other_limit)
+                self._check_function(name, has_other_limit)
         if not self.has_function:
             self._drop_factors()
         if self.has_new_rate or self.has_new_schedule or self.added or self.dropped:
@@ -158,19 +156,8 @@ class _Merge:
             if not self.own:  # A rate function then goes by `initial_lr`.
                 for group in self.groups.values():
                     group.pop(optim.SCHEDULED_RATE, None)
-
-        if len(edits.lines) > lines_before:
+        if self.edits.lines:
             optimizers.add_missing_moments(self.optimizer)
-            moves = [
-                f"{float(rates_before[name]):.6g} to {float(group['lr']):.6g}"
-                for name, group in self._with_rates()
-                if rates_before[name] != group["lr"]
-            ]
-            if moves:
-                edits.lines[-1] += f". At step {self.step}, the rate goes from {moves[0]}"
-
-    def _with_rates(self) -> list[tuple[str, optim.ParamGroup]]:
-        return [(name, group) for name, group in self.groups.items() if group.get("lr") is not None]
 
     # What has changed.
 
@@ -178,9 +165,8 @@ class _Merge:
         """Set a plain setting, or note that the rates must be worked out anew."""
         owner = change.owner
         key = change.setting.split(".")[0].split("[")[0]  # Of "a[0].b", the key is "a".
-        if owner not in (*self.groups, *self.own, *self.dropped) or key == FUNCTION:
-            return
-        if owner in self.added and owner not in self.dropped:
+        is_known = owner in self.own and owner not in self.added
+        if not (is_known or owner in self.groups or owner in self.dropped):
             return
         old = describe(change.saved)
         new = describe(change.from_script)
@@ -193,7 +179,7 @@ class _Merge:
             # A scheduler may keep its settings in the groups, as `OneCycleLR` keeps `max_lr`.
             is_the_optimizers = key == "name" or key in getattr(self.optimizer, "defaults", ())
             self.has_new_schedule |= bool(self.own) and not is_the_optimizers
-        elif owner in self.own and owner not in self.added:
+        elif is_known:
             scheduler = self.edits.schedulers[owner]
             script_state = self.edits.script_states[owner]
             if not optim.takes_metric(scheduler):
@@ -201,15 +187,16 @@ class _Merge:
             elif key in script_state:  # What a plateau scheduler has done so far stands.
                 scheduler.load_state_dict(scheduler.state_dict() | {key: script_state[key]})
 
-    def _check_function(self, name: str, changes: list[Change], has_other_limit: bool) -> None:
+    def _check_function(self, name: str, has_other_limit: bool) -> None:
         """A function is asked again only for a reason, since it may read what a hook has set."""
         edits = self.edits
         scheduler = edits.schedulers[name]
-        is_edited = any(one.owner == name and one.setting == FUNCTION for one in changes)
+        old_code = edits.old.get(name, {}).get(FUNCTION)
+        has_new_code = old_code not in (None, edits.new[name].get(FUNCTION))
         lambdas = [part for part in optim.scheduler_parts(scheduler) if type(part) is LambdaLR]
-        has_new_code = is_edited
+        is_edited = has_new_code
         if lambdas:
-            has_reason = is_edited or has_other_limit or edits.retune
+            has_reason = has_new_code or has_other_limit or edits.retune
             is_edited = has_reason and any(map(_gives_another_rate, lambdas))
 
         may_begin_here = edits.is_branch and not edits.retune and lambdas == [scheduler]
@@ -225,11 +212,12 @@ class _Merge:
 
     def _drop_factors(self) -> None:
         """The script no longer has a rate function. A new scheduler goes on from its last rate."""
+        is_handed_over = self.added and self.added == self.own and not self.edits.retune
         scaled = [group for group in self.groups.values() if optim.FACTOR in group]
         if scaled:
             self.edits.lines.append("the rate function of lr_schedule is gone")
         for group in scaled:
-            if len(self.added) < len(self.own) or not self.added or self.edits.retune:
+            if not is_handed_over:
                 optim.set_lr_factor(group, 1.0)
             optim.drop_factors(group)
 
@@ -247,21 +235,18 @@ class _Merge:
         if edits.retune:
             self._stand_in_for_dropped()
         replayed = [name for name in self.own if name not in beginning]
-        # A scheduler that replaces another goes on from where that one has left the rate.
-        is_handed_over = bool(beginning and self.dropped)
-        must_replay = self.has_new_schedule or (bool(self.added or self.dropped) and not beginning)
-        can_scale = all(scheduler_replay.only_multiplies(edits.schedulers[one]) for one in replayed)
+        has_other_schedulers = bool(self.added or self.dropped)
 
-        if must_replay or (self.has_new_rate and not is_handed_over and self._can_replay(replayed)):
-            self._replay(replayed)
-        elif self.has_new_rate and not (is_handed_over or can_scale):
-            self._refuse(replayed[0], "the checkpoint does not say how it has changed the rate")
-        elif self.has_new_rate and (replayed or is_handed_over):
+        if self.has_new_schedule or (has_other_schedulers and not beginning):
+            self._replay(replayed, self._timelines(replayed))
+        elif self.has_new_rate and self.dropped:  # The new one goes on from where that has left it.
             self._scale()
+        elif self.has_new_rate:
+            self._replay_or_scale(replayed)
         if beginning:
             start = _Start(self.step, [self._reached_factor(name) for name in self.groups])
             edits.starts |= dict.fromkeys(beginning, start)
-            scheduler_replay.replay([self._beginnings(beginning)])
+            self._begin(start, beginning)
 
     def _stand_in_for_dropped(self) -> None:
         """With `retune`, a new scheduler was stepped as often as the one that it replaces."""
@@ -270,10 +255,17 @@ class _Merge:
             former = name if name in self.dropped else next(iter(self.dropped), name)
             edits.counts[name] = edits.counts.get(former)
             edits.cuts.pop(name, None)
-            if former in edits.starts and not edits.is_branch:
-                edits.starts[name] = edits.starts[former]
-            else:
-                edits.starts.pop(name, None)
+            edits.starts.pop(name, None)
+
+    def _replay_or_scale(self, names: list[str]) -> None:
+        try:
+            timelines = self._timelines(names)
+        except ValueError:
+            if not all(scheduler_replay.only_multiplies(self.edits.schedulers[n]) for n in names):
+                raise
+            self._scale()
+        else:
+            self._replay(names, timelines)
 
     def _scale(self) -> None:
         """If the schedulers have quartered the old `lr`, they would quarter the new one."""
@@ -291,20 +283,12 @@ class _Merge:
         factor = float(self.groups[name]["lr"]) / (self.edits.new[name]["lr"] or math.inf)
         return float(factor) if factor > 1e-12 else 1.0
 
-    def _can_replay(self, names: list[str]) -> bool:
-        try:
-            self._timelines(names)
-        except ValueError:
-            return False
-        return True
-
-    def _replay(self, names: list[str]) -> None:
+    def _replay(self, names: list[str], timelines: list[Iterable[Event]]) -> None:
         """Go back to how the script has built things, and do again what the run has done."""
         edits = self.edits
-        timelines = self._timelines(names)
+        # The constructor of a scheduler that only begins now may have changed the rate.
+        is_untouched = names == self.own
         for name, group in self.groups.items():
-            # The constructor of a scheduler that only begins now may have changed the rate.
-            is_untouched = len(names) == len(self.own)
             first_rate = edits.script_groups[name]["lr"] if is_untouched else edits.new[name]["lr"]
             optim.set_group_value(group, "lr", first_rate)
             if "initial_lr" in group:
@@ -313,7 +297,7 @@ class _Merge:
             scheduler = edits.schedulers[name]
             if not optim.takes_metric(scheduler):
                 scheduler.load_state_dict(copy_containers(edits.script_states[name]))
-                if len(names) < len(self.own):
+                if not is_untouched:
                     scheduler_replay.set_first_rates(scheduler)
         try:
             scheduler_replay.replay(timelines)
@@ -329,13 +313,13 @@ class _Merge:
     def _timeline(self, name: str, all_names: list[str]) -> Iterable[Event]:
         edits = self.edits
         scheduler = edits.schedulers[name]
+        state = edits.scope.state
         first_step = edits.starts[name].step if name in edits.starts else 0
         if optim.is_plateau(scheduler) and (name in edits.cuts or not scheduler.last_epoch):
             return scheduler_replay.cuts(scheduler, edits.cuts.get(name, ()))
         if optim.takes_metric(scheduler):
             self._refuse(name, "the checkpoint does not say how its metric has changed the rate")
         if optim.is_of_timm(scheduler):
-            state = edits.scope.state
             return [Event(self.step, lambda: rates.step_timm(scheduler, state, first_step))]
         by_triggers = scheduler_replay.steps_by_triggers(edits.scope, scheduler, first_step)
         if by_triggers is not None:
@@ -347,28 +331,27 @@ class _Merge:
         count -= optim.times_stepped(edits.script_states[name]) or 0
         others = [edits.schedulers[other] for other in all_names]
         order_matters = len(others) > 1 and not all(map(scheduler_replay.only_multiplies, others))
-        epoch_length = edits.scope.state.steps_per_epoch
-        if epoch_length and not first_step and count == edits.scope.state.epoch:
+        epoch_length = state.steps_per_epoch
+        if epoch_length and not first_step and count == state.epoch:
             return scheduler_replay.steps_by_count(scheduler, count, 0, count * epoch_length)
         if order_matters and count != self.step - first_step:
             self._refuse(name, "that depends on when it was stepped between the other schedulers")
         return scheduler_replay.steps_by_count(scheduler, count, first_step, self.step)
 
     def _beginnings(self, names: list[str]) -> Iterator[Event]:
-        """Each scheduler that begins in mid-run does so from the rates that were reached."""
-        starts = {name: self.edits.starts[name] for name in names if name in self.edits.starts}
-        for start in unique(sorted(starts.values()), key=lambda start: start.step):
-            yield Event(start.step, functools.partial(self._set_reached_rates, start))
-            for name in starts:
-                if starts[name].step == start.step:
-                    scheduler = self.edits.schedulers[name]
-                    begin = functools.partial(scheduler_replay.set_first_rates, scheduler)
-                    yield Event(start.step, begin)
+        starts = self.edits.starts
+        begun = [name for name in names if name in starts]
+        for step, together in sorted(groupby(lambda name: starts[name].step, begun).items()):
+            yield Event(step, functools.partial(self._begin, starts[together[0]], together))
 
-    def _set_reached_rates(self, start: _Start) -> None:
+    def _begin(self, start: _Start, names: list[str]) -> None:
+        """Schedulers that begin in mid-run do so from the rates that were reached."""
         for (name, group), factor in zip(self.groups.items(), start.factors, strict=False):
-            optim.set_group_value(group, "lr", self.edits.new[name]["lr"] * factor)
             group["initial_lr"] = self.edits.new[name]["lr"]
+            optim.set_group_value(group, "lr", group["initial_lr"] * factor)
+        with warnings.catch_warnings(action="ignore"):  # The optimizer has not been stepped yet.
+            for name in names:
+                scheduler_replay.set_first_rates(self.edits.schedulers[name])
 
     def _refuse(self, name: str, reason: str) -> NoReturn:
         raise ValueError(

@@ -167,7 +167,11 @@ class History:
         decision = self._decide(scope, run_folders.saved_to()) if scope.is_main else (Plan(), [])
         plan, names = ranks.broadcast(decision, "the checkpoints")
         if plan.refused:
-            raise self._refusal(places[names.index(plan.refused)])
+            folder = str(places[names.index(plan.refused)])
+            raise FileExistsError(
+                f"{folder} holds checkpoints that this run does not continue. To go on from them, "
+                f"name that folder first, as in resume=[{folder!r}]; or use another folder"
+            )
         if plan.missing:
             raise FileNotFoundError(
                 f"resume names {places[names.index(plan.missing)]}, which does not exist and which "
@@ -203,16 +207,6 @@ class History:
         absent = [name for name, entry in entries if is_fresh and not entry.exists()]
         plan = choose(listing, resume, saved_to, (scope.run_id, scope.state.step), absent)
         return plan, resume + saved_to
-
-    def _refusal(self, folder: Location) -> FileExistsError:
-        suggestion = repr(str(folder))
-        if self.entries:
-            suggestion = f"[{suggestion}, ...]"
-        newest_step = max(folders.checkpoints(folder), default=0)
-        return FileExistsError(
-            f"{folder} holds checkpoints, up to step {newest_step}, that this run does not "
-            f"continue. Pass resume={suggestion} to go on from them, or use another folder"
-        )
 
     def branch_point(self, scope: Scope) -> Location | None:
         """The parent's checkpoint that this run began from, if `resume=` still leads to it."""

@@ -37,24 +37,21 @@ class ModelState:
 
     def start(self, scope: Scope) -> None:
         """Call it before anything is loaded."""
-        holders = _holders(scope.state)
-        self._watch(holders)
-        for optimizer in _torch_optimizers(holders):
+        self.watch(scope.state)
+        for optimizer in _torch_optimizers(_holders(scope.state)):
             scope.close_last(optimizer.register_step_post_hook(_mark_gradients_as_used))
 
     def watch(self, state: State) -> None:
         """Note how the modules and parameters begin that have not been seen so far."""
-        self._watch(_holders(state))
-
-    def _watch(self, holders: dict[str, Any]) -> None:
+        holders = _holders(state)
         self._attributes = Attributes(_modules(holders), of_data=False, earlier=self._attributes)
         for path, parameter in _parameters(holders).items():
             self._first_requires_grad.setdefault(path, parameter.requires_grad)
 
     def entries(self, state: State) -> dict[str, Any]:
         """Its part of a checkpoint."""
+        self.watch(state)
         holders = _holders(state)
-        self._watch(holders)
         modules = self._attributes.changed()
         if state.stop_reason == LOOP_WAS_LEFT:  # The code after the loop may have called `eval()`.
             modules = valmap(lambda changes: dissoc(changes, "training"), modules)

@@ -7,6 +7,7 @@ calls `roll_back_objects`, which loads less. Both use `_load` and `_load_extras`
 from __future__ import annotations
 
 import contextlib
+import difflib
 import functools
 import itertools
 import re
@@ -31,7 +32,7 @@ from fnhooks.extras.namespaces import Notes, Origins, is_namespace, walk_extras
 from fnhooks.state import Best, State, Timing
 from fnhooks.training import optimizer_settings
 from fnhooks.training.sums import FormerRanks
-from fnhooks.wrappers import optim, parallel, rng, serialization
+from fnhooks.wrappers import optim, rng, serialization
 
 # Plain data: counters, metrics, memory, the RNG state and the position in the data.
 
@@ -253,10 +254,8 @@ def _naming_the_file(path: object) -> Iterator[None]:
 def _check_optimizer_kinds(state: State, saved: dict[str, Any]) -> None:
     """Raise unless the file holds whole optimizers, with the live ones' names and classes."""
     weights.pair_with_saved(state.optimizer, saved, "optimizer")  # It raises if the names differ.
-    if len(saved["ranks"]) > 1 and state.optimizer is not None:
-        models = by_name(state.model).values()
-        if any(parallel.uses_fsdp1(model) for model in models):
-            raise ValueError(snapshots.FLAT_FSDP_MESSAGE)
+    if state.optimizer is not None:
+        snapshots.refuse_flat_fsdp(state, len(saved["ranks"]))
     for name, optimizer in by_name(state.optimizer).items():
         saved_type = saved["optimizer_types"][name]
         live_type = optimizers.type_of(optimizer)
@@ -297,29 +296,19 @@ def best_matches(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, st
     They need not be equal, since a description may hold a file's path, and the folder may be moved.
     """
     matches = {key: key for key in old if new.get(key) == old[key]}
-    old_parts = {key: _parts(text) for key, text in old.items() if key not in matches}
-    new_parts = {key: _parts(text) for key, text in new.items() if key not in matches}
+    old_keys = [key for key in old if key not in matches]
+    new_keys = [key for key in new if key not in matches]
 
     def likeness(pair: tuple[str, str]) -> tuple[float, bool]:
         old_key, new_key = pair
-        common = len(old_parts[old_key] & new_parts[new_key])
-        total = len(old_parts[old_key]) + len(new_parts[new_key])
-        return common / total, old_key == new_key
+        matcher = difflib.SequenceMatcher(a=old[old_key], b=new[new_key], autojunk=False)
+        return matcher.ratio(), old_key == new_key
 
-    taken = set()
-    for old_key, new_key in sorted(
-        itertools.product(old_parts, new_parts), key=likeness, reverse=True
-    ):
-        if old_key not in matches and new_key not in taken:
+    pairs = sorted(itertools.product(old_keys, new_keys), key=likeness, reverse=True)
+    for old_key, new_key in pairs:
+        if old_key not in matches and new_key not in matches.values():
             matches[old_key] = new_key
-            taken.add(new_key)
     return matches
-
-
-def _parts(description: str) -> set[str]:
-    """What descriptions are compared by: the whole, each word, and each three letters in a row."""
-    triples = (description[start : start + 3] for start in range(len(description) - 2))
-    return {description, *re.findall(r"\w+", description), *triples}
 
 
 def renumber(saved: dict[str, Any], owners: Mapping[str, str]) -> None:
@@ -336,8 +325,6 @@ def renumber(saved: dict[str, Any], owners: Mapping[str, str]) -> None:
         # Drop what is stored under today's keys, unless a match moves it to another.
         renames |= dict.fromkeys(new_keys)
         renames |= best_matches(old, new)
-    if not renames:
-        return
     saved["notes"] = _renamed(saved["notes"], renames)
     for part in (saved, *saved["ranks"]):
         if "memory" in part:

@@ -14,7 +14,6 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume import restoring, snapshots, trace, undeclared
 from fnhooks.checkpoints.resume.edits import Edits
 from fnhooks.checkpoints.resume.history import History
@@ -48,10 +47,9 @@ class Resumption:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.scope = run.scope
+        self.history = run.scope.shared(History)
         self.postponed = Postponed(run)
         self.sources = [stores.location("resume", entry) for entry in run.origin.sources]
-        self.reopen = run.origin.reopen
-        self.retune = run.origin.retune
         self.is_prepared = False
         self.first_parameters: dict[str, set[str]] = {}  # Of each optimizer, as the run began.
         self.limits = [run.limits.steps, run.limits.epochs, dict(run.limits.counts)]
@@ -64,9 +62,8 @@ class Resumption:
 
     def choose_source(self) -> None:
         """Set `scope.resume`, which hooks may read while they open."""
-        history = self.scope.shared(History)
-        history.entries = self.sources
-        if first := history.first_source():
+        self.history.entries = self.sources
+        if first := self.history.first_source():
             self.run.origin.resume = stores.path_or_url_text(first)
 
     def _prepare_for_snapshots(self) -> None:
@@ -86,16 +83,15 @@ class Resumption:
         run.callbacks.after_at_start.append(self._restore_rng)
         self._note_triggers()
         self._note_settings_after_once_reached()
-        if not (self.sources or self.scope.shared(RunFolders).saved_to()):
+        if not (self.sources or self._writes_checkpoints()):
             return
         if self._writes_checkpoints():
             self.scope.on_step(lambda *_: undeclared.watch_schedulers(self.scope), once=True)
         finiteness.note_finite_buffers(run.notes, run.state)
-        history = self.scope.shared(History)
         is_finite = finiteness.checkpoint_test(run.notes, run.state)
-        saved = history.load(self.scope, self.scope.shared(RunFolders), is_finite)
-        if saved and history.loaded_file:
-            self._load_checkpoint(history.loaded_file, saved)
+        saved = self.history.load(self.scope, self.scope.shared(RunFolders), is_finite)
+        if saved and self.history.loaded_file:
+            self._load_checkpoint(self.history.loaded_file, saved)
         run.notes[notes.LIMITS] = self.limits
 
     def _writes_checkpoints(self) -> bool:
@@ -153,7 +149,7 @@ class Resumption:
             )
         run = self.run
         run_id = saved["run_id"]
-        if self.scope.shared(History).is_branch:
+        if self.history.is_branch:
             run_id = ranks.broadcast(new_run_id(), "a branch's id")
         restoring.renumber(saved, run.claims.descriptions)
         rank_values = restoring.for_this_rank(run.state, saved, path, self.scope)
@@ -170,8 +166,7 @@ class Resumption:
         run.state = restoring.with_plain_data(run.state, saved, rank_values)
 
         late_groups = run.notes[SETTINGS_NOTE].keys() - first_owners
-        upgrades.correct_stale_rates(saved, run.notes)
-        edits = Edits(self.scope, saved, self.retune, late_groups)
+        edits = Edits(self.scope, saved, run.origin.retune, late_groups)
         optimizers.take_out(run.state, saved["notes"].get(notes.TAKEN_OUT, {}))
         self.unclaimed = restoring.load_objects(run.state, saved, path, self.scope)
         self._load_notes(saved)
@@ -183,7 +178,7 @@ class Resumption:
         if saved["step"] and ranks.world().size > 2:
             self.scope.on_step(self._check_ddp_buckets, once=True)
         self.scope.on_step(self.scope.shared(ResumeStatus).tell_of_other_ranks, once=True)
-        trace.TraceChecker(run, self.scope, path, saved).start()
+        trace.TraceChecker(run, path, saved).start()
 
     def _repeat_once_reached(self, last_step: int) -> None:
         """Run the hooks of each `once_reached` that has passed, for what they do to the model."""
@@ -201,7 +196,7 @@ class Resumption:
         run_notes.update(saved["notes"])
         if "config" in saved:
             run_notes[notes.CONFIG] = masked(saved["config"])
-        if self.scope.shared(History).is_branch:
+        if self.history.is_branch:
             run_notes[notes.BRANCH_STEP] = saved["step"]
             run_notes[notes.PARENT_RUN] = saved["run_id"]
             run_notes[notes.SAVES] = {}
@@ -213,7 +208,7 @@ class Resumption:
         if source in self.sources:
             origin.resume = stores.path_or_url_text(source)
         ended_by_a_hook = saved["stop_reason"] and not saved["paused"] and not saved["at_limit"]
-        if ended_by_a_hook and not self.reopen:
+        if ended_by_a_hook and not origin.reopen:
             origin.earlier_end = Stop(paused=False, reason=saved["stop_reason"])
 
     def _check_extras(self, saved: dict[str, Any], path: Location, told: set[str]) -> None:
@@ -272,7 +267,7 @@ class Resumption:
             return
         has_no_step = bool(run.origin.earlier_end or run.limits.reached(run.state))
         self.is_finished = has_ended(run.state) and has_no_step
-        loaded_file = self.scope.shared(History).loaded_file
+        loaded_file = self.history.loaded_file
         if loaded_file and not has_no_step:
             file = stores.short_text(loaded_file)
             self.scope.shared(Report).say(f"resuming at step {run.state.step} from {file}")

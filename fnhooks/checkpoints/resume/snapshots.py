@@ -32,7 +32,7 @@ from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.object_parts import KeyPath, of_module
 from fnhooks.state import State, expected_steps
 from fnhooks.training.step import SCALER_EXTRA
-from fnhooks.wrappers import naming, optim, rng, serialization
+from fnhooks.wrappers import naming, optim, parallel, rng, serialization
 
 if TYPE_CHECKING:
     from fnhooks.loop import Run
@@ -41,11 +41,6 @@ if TYPE_CHECKING:
 COUNTERS = ("step", "max_steps", "epoch", "epoch_step", "steps_per_epoch", "stop_reason", "paused")
 # The fields of `State` in which the ranks differ. They are the keys of `_recorded_values`.
 PER_RANK = ("metrics", "recorded_at", "memory")
-
-FLAT_FSDP_MESSAGE = (
-    "with FullyShardedDataParallel, a checkpoint holds only rank 0's part of the optimizer, so it "
-    "cannot be resumed from. Use fully_shard (FSDP2), or load_weights for the weights alone"
-)
 
 
 def take(run: Run, scope: Scope, unclaimed: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +75,16 @@ def take(run: Run, scope: Scope, unclaimed: dict[str, Any]) -> dict[str, Any]:
             rank_entry |= recorded
         content["ranks"] = per_rank.gather_parts(rank_entry)
     return content
+
+
+def refuse_flat_fsdp(state: State, rank_count: int) -> None:
+    models = by_name(state.model).values()
+    if rank_count > 1 and any(map(parallel.uses_fsdp1, models)):
+        raise ValueError(
+            "with FullyShardedDataParallel, a checkpoint holds only rank 0's part of the "
+            "optimizer, so it cannot be resumed from. Use fully_shard (FSDP2), or load_weights "
+            "for the weights alone"
+        )
 
 
 def _progress(state: State) -> dict[str, Any]:

@@ -191,18 +191,17 @@ class _Finding(NamedTuple):
     """How one step on one rank compares with the trace."""
 
     has_same_loss: bool = False
-    difference: str | None = None  # It goes on from "step 102 ...".
-    doubt: str | None = None  # Why the comparison can tell nothing.
+    difference: str = ""  # It goes on from "step 102 ...".
+    doubt: str = ""  # Why the comparison can tell nothing.
 
 
 class TraceChecker:
     """Compares the first steps of a resumed run with the trace, and sets the resume's outcome."""
 
-    def __init__(
-        self, run: Run, scope: Scope, checkpoint: Location, saved: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, run: Run, checkpoint: Location, saved: Mapping[str, Any]) -> None:
         """All ranks must call it."""
         self.run = run
+        scope = run.scope
         self.status = scope.shared(ResumeStatus)
         self.recorder = scope.shared(BatchRecorder)
         read_here = _read_file(checkpoint.parent, saved) if ranks.is_main() else []
@@ -215,20 +214,30 @@ class TraceChecker:
         self.saved_limits = (saved["max_steps"], saved["max_counts"])
         self.steps_verified = 0  # Those that had the same loss on all ranks.
         self.saw_rounding = False
-        self.precision = Precision(scope.shared(Steps).compute_dtypes)
+        self.dtypes = scope.shared(Steps).compute_dtypes
+        self.forward_hooks = contextlib.ExitStack()  # Closing it ends the watching of dtypes.
 
     def start(self) -> None:
         self.status.step = self.saved_step
         self.status.has_traced_losses = any(step.losses for step in self.expected)
         if self.status.has_traced_losses:
-            self.run.enter(self.precision.forward_hooks)
-            Scope(self.run).on_start(self.precision.watch)
+            self.run.enter(self.forward_hooks)
+            Scope(self.run).on_start(self._watch_dtypes)
         self.recorder.watchers.add(self)
         self.run.scope.on_step(self._after_step, once=True)
         self.run.callbacks.on_stop.append(self._conclude)
 
+    def _watch_dtypes(self, state: State) -> None:
+        """Note the dtypes of the models' weights, and from now on those of their forward passes."""
+        if not rng.accelerators():
+            return
+        for model in modules_by_name(state.model).values():
+            self.dtypes.update(parameter.dtype for parameter in model.parameters())
+            if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
+                self.forward_hooks.enter_context(model.register_forward_pre_hook(_note_dtypes))
+
     def _after_step(self, state: State, step_metrics: Mapping[str, Any]) -> None:
-        self.precision.forward_hooks.close()
+        self.forward_hooks.close()
         steps_taken = state.step - self.saved_step
         finding = _Finding()
         if self.status.intended_change:
@@ -242,8 +251,8 @@ class TraceChecker:
         self.status.warned = any(warned)
         if all(other.has_same_loss for other in findings):
             self.steps_verified += 1
-        difference = _first_text(other.difference for other in findings)
-        doubt = _first_text(other.doubt for other in findings)
+        difference = max(other.difference for other in findings)  # Any text is more than "".
+        doubt = max(other.doubt for other in findings)
         if difference or doubt or steps_taken >= self.steps_to_check:
             self._conclude(state, difference, doubt)
         else:
@@ -251,13 +260,13 @@ class TraceChecker:
 
     def _compare(self, expected: StepRecord, actual: StepRecord) -> _Finding:
         on_host = _on_host(actual)
-        loss_tolerance = self.precision.tolerance(actual.losses.values())
+        loss_tolerance = _tolerance(self.dtypes, actual.losses.values())
         loss = _first_change(expected.losses, on_host.losses, loss_tolerance)
         if not loss and _first_change(expected.losses, on_host.losses, 0):
             self.saw_rounding = True
         # A long schedule moves very little in a step. But a rate that is computed from the loss or
         # the gradients shares their rounding.
-        rate_tolerance = self.precision.tolerance() if self.saw_rounding else 1e-9
+        rate_tolerance = _tolerance(self.dtypes) if self.saw_rounding else 1e-9
         rate = _first_change(expected.rates, on_host.rates, rate_tolerance)
 
         is_batch_known = expected.batch is not None and actual.batch is not None
@@ -282,17 +291,18 @@ class TraceChecker:
             "that it is saved"
         )
 
-    def _conclude(
-        self, state: State, difference: str | None = None, doubt: str | None = None
-    ) -> None:
+    def _conclude(self, state: State, difference: str = "", doubt: str = "") -> None:
         """Set the outcome and tell the user, unless that is done or no step has been taken."""
         status = self.status
         self.recorder.watchers.discard(self)
         if status.outcome or state.step <= self.saved_step:
             return
+        # An update shows only in the loss of the step after it.
+        steps_needed = 1 if state.optimizer is None else 2
         if not doubt and (difference or status.warned):
             self._inexact(f"step {state.step} {difference}")
-        elif reason := doubt or self._why_too_little_was_compared(state):
+        elif doubt or self.steps_verified < steps_needed:
+            reason = doubt or "too few losses were noted after its checkpoint to compare with"
             self._tell("not verified", f", since {reason}")
         else:
             steps = f"step {state.step}"
@@ -309,15 +319,6 @@ class TraceChecker:
         if self.status.possible_cause:
             fact += f". Another possible cause is that {self.status.possible_cause}"
         self.status.inexact(f"{fact}. The checkpoint of step {self.saved_step} is kept for good")
-
-    def _why_too_little_was_compared(self, state: State) -> str | None:
-        if not self.expected:
-            return "no losses were noted after its checkpoint, so there is nothing to compare with"
-        if not self.steps_verified:
-            return "the step returns no loss to compare"
-        if self.steps_verified == 1 and state.optimizer is not None:
-            return "only one step was compared, and an update shows in the loss of the next"
-        return None
 
     def _tell(self, outcome: str, detail: str) -> None:
         self.status.outcome = outcome
@@ -353,47 +354,23 @@ def _other_loss(name: str, old: float, new: float, *, is_other_batch: bool) -> _
     )
 
 
-def _first_text(texts: Iterable[str | None]) -> str | None:
-    return next((text for text in texts if text), None)
-
-
 # In which precision a resumed step computes, and so how far its loss may be from the trace's.
 #
 # The loss alone does not show that, since it is float32 under autocast. So `backprop` notes its
-# `autocast` in `Steps.compute_dtypes`, and for any other step, `Precision` watches the models.
+# `autocast` in `Steps.compute_dtypes`, and for any other step, `_note_dtypes` watches the models.
 
 
 _HALF_DTYPES = {torch.float16, torch.bfloat16}
 
 
-class Precision:
-    """The precision of one run's step."""
-
-    def __init__(self, dtypes: set[torch.dtype]) -> None:
-        self.dtypes = dtypes
-        self.forward_hooks = contextlib.ExitStack()  # Closing it ends the watching.
-
-    def watch(self, state: State) -> None:
-        """Note the dtypes of the models' weights, and from now on those of their forward passes."""
-        if not rng.accelerators():
-            return
-        for model in modules_by_name(state.model).values():
-            self.dtypes.update(parameter.dtype for parameter in model.parameters())
-            if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
-                self.forward_hooks.enter_context(model.register_forward_pre_hook(_note_dtypes))
-
-    def tolerance(self, losses: Iterable[Any] = ()) -> float:
-        """How far kernels that are not deterministic may move a loss within a few steps."""
-        tolerances = [2e-5]
-        if rng.accelerators():
-            tolerances.append(2e-3)
-            tolerances.extend(map(_half_tolerance, self.dtypes & _HALF_DTYPES))
-        tolerances.extend(_half_tolerance(loss.dtype) for loss in losses if metrics.is_half(loss))
-        return max(tolerances)
-
-
-def _half_tolerance(dtype: torch.dtype) -> float:
-    return 4 * torch.finfo(dtype).eps
+def _tolerance(step_dtypes: set[torch.dtype], losses: Iterable[Any] = ()) -> float:
+    """How far kernels that are not deterministic may move a loss within a few steps."""
+    least = 2e-5
+    half_dtypes = {loss.dtype for loss in losses if metrics.is_half(loss)}
+    if rng.accelerators():
+        least = 2e-3
+        half_dtypes |= step_dtypes & _HALF_DTYPES
+    return max((4 * torch.finfo(dtype).eps for dtype in half_dtypes), default=least)
 
 
 def _note_dtypes(model: nn.Module, inputs: Any) -> None:

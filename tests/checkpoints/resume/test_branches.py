@@ -183,7 +183,7 @@ def test_a_script_that_drops_its_schedule_has_its_plain_rate(old, folder, caplog
     parent(old)
     assert branch(constant, crash_at(25), folder=folder) == [0.1] * 5
     assert branch(constant, folder=folder) == [0.1] * 6
-    assert caplog.text.count("the rate goes from 0.05 to 0.1") == 1
+    assert len(caplog.messages) == 1
 
 
 def test_a_cool_down_after_a_schedule_that_has_ended_at_0_begins_at_the_scripts_rate():
@@ -452,10 +452,9 @@ def test_the_rate_that_is_set_after_a_range_test_is_the_scripts_setting(test, sc
     assert train(after_range_test(test, 1e-2), 12) == pytest.approx(expected[3:])
 
 
-def test_an_older_file_that_noted_the_range_tests_rate_as_the_scripts_resumes_in_silence():
+def test_an_older_file_that_noted_the_range_tests_rate_as_the_scripts_resumes_exactly():
     def as_in_older_files(scope):
         def unnote(state):
-            del scope.notes["stale_rates"]
             scope.notes["given"]["optimizer.param_groups[0]"]["lr"] = 1e-5
 
         scope.on_start(unnote)

@@ -273,12 +273,12 @@ def test_after_a_kill_it_warns_if_and_only_if_the_next_steps_differ(
 
 def test_equal_batches_with_no_loss_do_not_verify(caplog):
     killed_and_resumed(lambda attempt: (fh.State(), range(99), idle))
-    assert "not verified, since no losses were noted" in caplog.text
+    assert "not verified, since too few losses" in caplog.text
 
 
 def test_one_equal_loss_does_not_verify_the_update_that_follows_it(caplog):
     killed_and_resumed(sound, kill=6)
-    assert "not verified, since only one step was compared" in caplog.text
+    assert "not verified, since too few losses" in caplog.text
 
 
 def test_a_decay_that_was_not_saved_is_found_by_the_rate():
