@@ -53,7 +53,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fnhooks as fh
 from fnhooks import online
-from fnhooks.checkpoints.resume import postponing
+from fnhooks.checkpoints.resume import resuming
 from fnhooks.engine import ranks
 from fnhooks.testing import check_resume
 from fnhooks.wrappers import distributed
@@ -1185,7 +1185,7 @@ def failure_ahead_of_a_collective():
             raise ZeroDivisionError("only on rank 1")
         dist.all_reduce(torch.ones(1))
 
-    postponing._PATIENCE_SECONDS = 1
+    resuming._PATIENCE_SECONDS = 1
     train(ddp_state(), fh.checkpoint("a"), fh.evaluate(validate))
 
 

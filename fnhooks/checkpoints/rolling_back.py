@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from fnhooks.checkpoints import best_files
-from fnhooks.checkpoints.resume import restoring
+from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import files, folders, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
@@ -136,7 +136,7 @@ class _RollBack:
         with optimizer_settings.preserved(
             state, self.scope.notes[optimizer_settings.SETTINGS_NOTE]
         ):
-            restoring.roll_back_objects(state, saved, path, self.scope)
+            snapshots.roll_back_objects(state, saved, path, self.scope)
         best_files.note_weights_replaced(state)
 
     def _candidates(self, state: State) -> Iterator[Location]:

@@ -25,7 +25,7 @@ import attrs
 from torch import nn
 
 from fnhooks.checkpoints import upgrades
-from fnhooks.checkpoints.resume import restoring, snapshots
+from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.trace import TraceWriter, steps_to_spare
 from fnhooks.checkpoints.storage import files, folders, stores, weights
@@ -242,7 +242,7 @@ class Saver(contextlib.AbstractContextManager["Saver"]):
         stored = self.scope.notes.get(notes.SAVES, {})
         paths = self.scope.shared(Saves).folders
         upgrades.name_folders(stored, paths)
-        moves = restoring.best_matches({old: old for old in stored}, {new: new for new in paths})
+        moves = snapshots.best_matches({old: old for old in stored}, {new: new for new in paths})
         self.scope.notes[notes.SAVES] = {new: stored[old] for old, new in moves.items()}
 
     def _catch_up(self, loaded: stores.Location, state: State) -> None:

@@ -118,7 +118,7 @@ class Position:
     batch_offset: int = 0  # The samples that the epoch's first batch lacks.
     rank_offset: int = 0  # The samples by which the order that the ranks share is rotated.
     sharding: Sharding | None = None
-    # None in a checkpoint. `resume/restoring.py` fills it in if the number of ranks has changed.
+    # None in a checkpoint. `resume/snapshots.py` fills it in if the number of ranks has changed.
     saved_world_size: int | None = None
     epoch_step: int | None = None
     accumulate: int | None = None

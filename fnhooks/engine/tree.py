@@ -106,7 +106,7 @@ class Pass:
     ran: list[Leaf] = attrs.Factory(list)
     # Each gate with a timer whose hooks have run, and the elapsed time at which they finished.
     timed: list[tuple[Gate, float]] = attrs.Factory(list)
-    # Set if the run can still save its step after an evaluation has raised; see `postponing.py`.
+    # Set if the run can still save its step after an evaluation has raised; see `Postponed`.
     on_failed_evaluation: Callable[[Pass, Leaf, Exception], None] | None = None
     failure: Failure | None = None
 

@@ -203,9 +203,9 @@ def prepare_optimizers(scope: Scope) -> None:
     state = scope.state
     has_base_rates = any("initial_lr" in group for group in groups(state).values())
     if state.step == 0 and has_base_rates:
-        from fnhooks.training import reused_optimizers
+        from fnhooks.training import scheduler_replay
 
-        reused_optimizers.drop_stale_rates(state)
+        scheduler_replay.drop_stale_rates(state)
     note_settings(scope)
     scope.on_start(functools.partial(_check_that_it_trains, scope))
 

@@ -2,23 +2,25 @@
 
 A run that saves or resumes has a `Resumption`. `loop.py` calls it in this order:
 
-    choose_source()     before the hooks open: which entry of `resume=` names this run
-    load()              after they have opened: load the newest sound checkpoint, if there is one
-    enter_block()       under `running` only, as the user's `with` block begins
-    take_data()         when the data has arrived
+    choose_source()       before the hooks open: which entry of `resume=` names this run
+    load()                after they have opened: load the newest sound checkpoint, if any
+    enter_block()         under `running` only, as the user's `with` block begins
+    take_data()           when the data has arrived
+    postponed.catch_up()  before the first step: run the hooks that a failed evaluation has left
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from fnhooks.checkpoints.resume import restoring, snapshots, trace, undeclared
+from fnhooks.checkpoints.resume import model_state, snapshots, trace
 from fnhooks.checkpoints.resume.edits import Edits
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.resume.model_state import ModelState
-from fnhooks.checkpoints.resume.postponing import Postponed
 from fnhooks.checkpoints.storage import optimizers, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
@@ -28,9 +30,9 @@ from fnhooks.data.positions import Position, new_run_id
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
 from fnhooks.engine.kinds import by_name
-from fnhooks.engine.messages import logger, masked, warn
+from fnhooks.engine.messages import logger, masked, scrubbed, warn
 from fnhooks.engine.scope import Report
-from fnhooks.engine.tree import Event, Gate
+from fnhooks.engine.tree import STEP, Event, Failure, Gate, Leaf, Pass
 from fnhooks.extras.namespaces import Origins
 from fnhooks.extras.stateful import OptionalExtra
 from fnhooks.state import Hook, State, Stop, has_ended
@@ -86,7 +88,7 @@ class Resumption:
         if not (self.sources or self._writes_checkpoints()):
             return
         if self._writes_checkpoints():
-            self.scope.on_step(lambda *_: undeclared.watch_schedulers(self.scope), once=True)
+            self.scope.on_step(lambda *_: model_state.watch_schedulers(self.scope), once=True)
         finiteness.note_finite_buffers(run.notes, run.state)
         is_finite = finiteness.checkpoint_test(run.notes, run.state)
         saved = self.history.load(self.scope, self.scope.shared(RunFolders), is_finite)
@@ -97,10 +99,10 @@ class Resumption:
     def _writes_checkpoints(self) -> bool:
         return bool(self.scope.shared(RunFolders).saved_to())
 
-    def watched(self, train_step: undeclared.TrainStep) -> undeclared.TrainStep:
+    def watched(self, train_step: model_state.TrainStep) -> model_state.TrainStep:
         """The step for `fit` to call. It refuses to change what a checkpoint would lack."""
         if self._writes_checkpoints():
-            return undeclared.watched_step(train_step, self.scope)
+            return model_state.watched_step(train_step, self.scope)
         return train_step
 
     def _note_origins(self) -> None:
@@ -151,8 +153,8 @@ class Resumption:
         run_id = saved["run_id"]
         if self.history.is_branch:
             run_id = ranks.broadcast(new_run_id(), "a branch's id")
-        restoring.renumber(saved, run.claims.descriptions)
-        rank_values = restoring.for_this_rank(run.state, saved, path, self.scope)
+        snapshots.renumber(saved, run.claims.descriptions)
+        rank_values = snapshots.for_this_rank(run.state, saved, path, self.scope)
         self.saved_rng = rank_values["rng"]
         self.block_rng = rank_values["block_rng"] or rng.capture()
         run.bookmark = run.bookmark._replace(run_id=run_id, position=rank_values["data"])
@@ -161,14 +163,14 @@ class Resumption:
         first_owners = set(run.notes[SETTINGS_NOTE])
         # The plain data is loaded twice: first for the `once_reached` hooks to read, and then to
         # undo what repeating them has changed, such as the step and the metrics.
-        run.state = restoring.with_plain_data(run.state, saved, rank_values)
+        run.state = snapshots.with_plain_data(run.state, saved, rank_values)
         self._repeat_once_reached(saved["step"])
-        run.state = restoring.with_plain_data(run.state, saved, rank_values)
+        run.state = snapshots.with_plain_data(run.state, saved, rank_values)
 
         late_groups = run.notes[SETTINGS_NOTE].keys() - first_owners
         edits = Edits(self.scope, saved, run.origin.retune, late_groups)
         optimizers.take_out(run.state, saved["notes"].get(notes.TAKEN_OUT, {}))
-        self.unclaimed = restoring.load_objects(run.state, saved, path, self.scope)
+        self.unclaimed = snapshots.load_objects(run.state, saved, path, self.scope)
         self._load_notes(saved)
         edits.apply(has_other_limit=run.notes.get(notes.LIMITS) != self.limits)
         self.changes = edits.lines
@@ -301,3 +303,91 @@ def _once_reached(run: Run) -> list[tuple[Gate, int]]:
     for group in run.tree.gates():
         found += [(group, atom.k) for atom in group.atoms if isinstance(atom, OnceReached)]
     return found
+
+
+# Keeping a step's checkpoint when an evaluation raises, without losing the evaluation.
+
+# A rank that does not come in this time may be waiting for ours, in a collective of the model's.
+_PATIENCE_SECONDS = 20
+
+
+class Postponed:
+    """The hooks that a failed evaluation has kept from running.
+
+        every_epoch()(evaluate(...), early_stop(...), checkpoint(...))
+
+    If the evaluation raises here, `early_stop` is not run, and the checkpoint is written with a
+    note of both hooks. Then the error rises. A resume runs those two first, and so equals an
+    unbroken run.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def begin(self, hook_pass: Pass, evaluation: Leaf, error: Exception) -> None:
+        """Let the pass go on to its checkpoint, or raise if the other ranks cannot join in."""
+        link = ranks.world().link
+        if link is None or evaluation.place.main_only:
+            hook_pass.failure = Failure(error, [evaluation], is_known_to_all=link is None)
+            return
+        own_text = None if isinstance(error, ranks.OutOfStep) else repr(error)
+        with link.waiting_at_most(_PATIENCE_SECONDS), contextlib.suppress(RuntimeError):
+            texts = _gather_when_all_have_failed(own_text)
+            hook_pass.failure = Failure(_error_of(texts, error), [evaluation])
+            return
+        raise error
+
+    def save_and_raise(self, hook_pass: Pass, failure: Failure) -> NoReturn:
+        """Write what is due at this step, and raise the evaluation's error."""
+        run = self.run
+        places = self._places()
+        run.notes[notes.POSTPONED] = {
+            "hooks": [places[leaf] for leaf in failure.postponed],
+            "stop": list(hook_pass.stop) if hook_pass.stop else None,
+        }
+        try:
+            if hook_pass.stop or run.limits.reached(run.state):  # The final checkpoint is due.
+                run.state = run.state.pause("an evaluation has failed")
+                run.apply(run.callbacks.on_stop)
+            run.run_deferred(hook_pass)
+        except Exception as error:
+            failure.error.add_note(scrubbed(f"fnhooks: saving failed too, with {error!r}"))
+        finally:
+            del run.notes[notes.POSTPONED]
+        raise failure.error
+
+    def catch_up(self) -> Stop | None:
+        """After a resume, run the hooks that were postponed. Returns a stop that they ask for."""
+        run = self.run
+        note = run.notes.pop(notes.POSTPONED, None)
+        if note is None:
+            return None
+        hook_pass = Pass(run.state, run.state.step, STEP, run.clock.elapsed, needs_agreement=True)
+        if note["stop"] and not Stop(*note["stop"]).paused:
+            hook_pass.request_stop(Stop(*note["stop"]))
+        postponed = [leaf for leaf, place in self._places().items() if place in note["hooks"]]
+        return run.make_pass(hook_pass, postponed).stop
+
+    def _places(self) -> dict[Leaf, str]:
+        """A name for each hook, such as "evaluate#1", that outlasts most edits of the script."""
+        places: dict[Leaf, str] = {}
+        counts: Counter[str] = Counter()
+        for leaf in self.run.tree.leaves():
+            name = leaf.spec.name
+            counts[name] += 1
+            places[leaf] = f"{name}#{counts[name]}"
+        return places
+
+
+def _gather_when_all_have_failed(text: str | None) -> list[str | None]:
+    """A rank whose evaluation was sound meets this exchange in place of its own, and so fails."""
+    while True:
+        with contextlib.suppress(ranks.OutOfStep):
+            return ranks.gather(text, "a failed evaluation")
+
+
+def _error_of(texts: list[str | None], own: Exception) -> Exception:
+    for rank, text in enumerate(texts):
+        if text and isinstance(own, ranks.OutOfStep):
+            return RuntimeError(f"the evaluation has failed on rank {rank}, with {text}")
+    return own
