@@ -91,7 +91,7 @@ def test_the_weights_of_a_folder_are_those_of_its_newest_sound_checkpoint():
     one_warning("is damaged", lambda: fh.load_weights("a", model))
     assert model.weight == 2
     run(fh.save_best("b", "loss", mode="min"), 1, step=lambda state, batch: 1)
-    with pytest.raises(FileNotFoundError, match=r"which holds \['best-loss.pt'\]"):
+    with pytest.raises(FileNotFoundError, match="best file in full"):
         fh.load_weights("b", model)
 
 

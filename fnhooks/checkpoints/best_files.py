@@ -16,9 +16,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from toolz import dissoc
+import attrs
+from toolz import dissoc, unique
 
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import files, folders, stores
@@ -47,7 +48,7 @@ def _list_files(best_path: Location) -> list[Location]:
     return best + _list_runners_up(best_path)
 
 
-def is_inherited(header: Mapping[str, Any], state: State, first_step: int) -> bool:
+def _is_inherited(header: Mapping[str, Any], state: State, first_step: int) -> bool:
     """Whether the file has this run's best value, and that is from before this `fit` began."""
     is_from_before = first_step > 0 and header["step"] <= first_step
     return is_from_before and state.best.get(header["metric"]) == (header["value"], header["step"])
@@ -61,18 +62,19 @@ def is_from_before_the_branch(step: int, scope: Scope | None) -> bool:
 # Writing, for `save_best`.
 
 
+@attrs.define
 class BestFiles:
     """Only rank 0 touches the files. All ranks know what they hold, and so decide alike."""
 
-    def __init__(self, scope: Scope, path: Location, metric: str, mode: Mode, keep: int) -> None:
-        self.scope = scope
-        self.path = path
-        self.metric = metric
-        self.mode = mode
-        self.max_runners_up = keep - 1
-        self.best: MetricValue | None = None  # That of the file, which may be ahead of the state.
-        self.runners_up: list[MetricValue] = []
-        self.foreign: list[Location] = []  # Others' files, set aside when this run first writes.
+    scope: Scope
+    path: Location
+    metric: str
+    mode: Mode
+    max_runners_up: int
+    best: MetricValue | None = None  # That of the file, which may be ahead of the state.
+    runners_up: list[MetricValue] = attrs.Factory(list)
+    # Others' files, which are set aside when this run first writes.
+    foreign: list[Location] = attrs.Factory(list)
 
     def start(self, state: State, is_checkpoint_folder: bool) -> State:
         """Find out what the folder holds already. All ranks must call it.
@@ -110,7 +112,7 @@ class BestFiles:
             if header is None:
                 self.foreign.append(path)
                 continue
-            inherited = is_inherited(header, state, self.scope.first_step)
+            inherited = _is_inherited(header, state, self.scope.first_step)
             if inherited:
                 inherited_paths.append(path)
             is_parents = inherited or is_from_before_the_branch(header["step"], self.scope)
@@ -129,7 +131,7 @@ class BestFiles:
         """A branch that was killed before its first checkpoint begins again as another run."""
         for path in _list_files(self.path):
             header = self._header(path)
-            if header and not is_inherited(header, state, self.scope.first_step):
+            if header and not _is_inherited(header, state, self.scope.first_step):
                 new_path = folders.set_aside(path, quietly=True)
                 logger.info("fnhooks: %s is from before this branch, and is now %s", path, new_path)
 
@@ -145,7 +147,7 @@ class BestFiles:
         runner_up = _runner_up_path(parents_best, state.best[self.metric].step)
         for source in (parents_best, runner_up):
             header = self._header(source) if source.is_file() else None
-            if header and is_inherited(header, state, self.scope.first_step):
+            if header and _is_inherited(header, state, self.scope.first_step):
                 files.copy(source, self.path)
                 return
 
@@ -188,7 +190,10 @@ class BestFiles:
         if is_new_best and self.max_runners_up and self.best and self.best.step != latest.step:
             demoted = self.best
         if ranks.is_main():
-            self._set_foreign_files_aside()
+            while self.foreign:
+                path = self.foreign.pop()
+                if path.exists():
+                    folders.set_aside(path)
             if demoted and self.path.exists():
                 files.copy(self.path, _runner_up_path(self.path, demoted.step))
             write()
@@ -200,12 +205,6 @@ class BestFiles:
             others = [other for other in self.runners_up if other.step != latest.step]
             self.runners_up = [*others, latest]
         self._prune()
-
-    def _set_foreign_files_aside(self) -> None:
-        while self.foreign:
-            path = self.foreign.pop()
-            if path.exists():
-                folders.set_aside(path)
 
     def _ranked_runners_up(self) -> list[MetricValue]:
         """The best comes first, and of equal values the earliest."""
@@ -261,12 +260,28 @@ def passed_over(state: State, metric: str, latest: MetricValue) -> State:
 # Reading, for `restore_best`.
 
 
-class FilesToRestore(NamedTuple):
-    best: Location
-    runners_up: list[Location]  # Empty unless they are to be averaged with the best.
+def files_to_restore(
+    path: Location, header: Mapping[str, Any], state: State, average: bool
+) -> list[Location]:
+    """The file with the best weights, and then any runners-up that are to be averaged with them."""
+    scope = Scope.current()  # None if the hook is called by hand, outside a run.
+    run_id = ranks.broadcast(scope.run_id if scope else None, "a run's id")  # Files have rank 0's.
+    if header["run_id"] == run_id:
+        return _files_of_this_attempt(path, header, state, average)
+
+    is_foreign = scope is not None and not _is_inherited(header, state, scope.first_step)
+    if is_foreign and path.name in shared(folders.RunFolders).get(path.parent).best_files:
+        raise FileNotFoundError(
+            f"{path} is from another run, and this run has not saved a best {header['metric']!r} "
+            "there. To load that one on purpose, use load_weights"
+        )
+    if not average:
+        return [path]
+    # A branch may have added runners-up of its own to the best file that it has inherited.
+    return [path, *_sound_runners_up(path, header, None if is_foreign else run_id)]
 
 
-def sound_runners_up(
+def _sound_runners_up(
     best_path: Location, best_header: Mapping[str, Any], run_id: str | None
 ) -> dict[Location, int]:
     """The runners-up of the best file's run or of `run_id`, each with its step.
@@ -288,9 +303,9 @@ def sound_runners_up(
     return {best_path.with_name(name): step for name, step in step_by_name.items()}
 
 
-def files_of_this_attempt(
-    path: Location, header: Mapping[str, Any], state: State, average: bool, status: ResumeStatus
-) -> FilesToRestore:
+def _files_of_this_attempt(
+    path: Location, header: Mapping[str, Any], state: State, average: bool
+) -> list[Location]:
     """The files with the weights that an unbroken run would restore now. It warns if some are gone.
 
     `path` is this run's best file. But an attempt that was killed may have written it at a step
@@ -298,8 +313,8 @@ def files_of_this_attempt(
     """
     file_is_current = _is_current(header, state)
     if file_is_current and not average:
-        return FilesToRestore(path, [])
-    runners_up = sound_runners_up(path, header, None)
+        return [path]
+    runners_up = _sound_runners_up(path, header, None)
     reached = {other: step for other, step in runners_up.items() if step <= state.step}
     source = path
     best_of_run = state.best.get(header["metric"])
@@ -309,7 +324,7 @@ def files_of_this_attempt(
     lacks_the_best = not file_is_current and source == path
     lacks_a_runner_up = not file_is_current or reached != runners_up
     if lacks_the_best or (average and lacks_a_runner_up):
-        status.inexact(
+        shared(ResumeStatus).inexact(
             f"restore_best at step {state.step} lacks weights that this run has judged: an attempt "
             f"that was cut has replaced them in {path.parent}, or they were lost. That is, "
             "save_best chose weights whose file is gone, or was overwritten before the run was "
@@ -318,8 +333,8 @@ def files_of_this_attempt(
             "evaluation, or raise save_best's keep="
         )
     if not average:
-        return FilesToRestore(source, [])
-    return FilesToRestore(source, [other for other in reached if other != source])
+        return [source]
+    return list(unique([source, *reached]))
 
 
 def _is_current(header: Mapping[str, Any], state: State) -> bool:

@@ -10,19 +10,20 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
+
 from fnhooks.checkpoints import best_files, loading, saving
-from fnhooks.checkpoints.best_files import BestFiles, FilesToRestore
+from fnhooks.checkpoints.best_files import BestFiles
 from fnhooks.checkpoints.resume import snapshots
 from fnhooks.checkpoints.saving import OnSaved
 from fnhooks.checkpoints.storage import files, folders, per_rank, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.combinators import declare
-from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.kinds import by_name, modules_by_name
 from fnhooks.engine.messages import logger
-from fnhooks.engine.scope import Scope, managed, shared, will_save
+from fnhooks.engine.scope import Scope, managed, will_save
 from fnhooks.engine.spec import factory, with_role
 from fnhooks.schedules import Schedule
 from fnhooks.state import Best, Hook, State, has_ended
@@ -144,8 +145,10 @@ def save_best(
     def open(scope: Scope) -> Iterator[Hook]:
         scope.claim(f"best:{metric}", (metric, mode))
         finiteness.guard(scope)
-        kept = BestFiles(scope, path, metric, mode, keep)
-        saver = _BestSaver(scope, kept, model, on_saved, trainable_only)
+        kept = BestFiles(scope, path, metric, mode, max_runners_up=keep - 1)
+        judged = JudgedMetric(scope, metric, "save_best")
+        frozen_checksums = saving.frozen_checksums_at_start(scope) if trainable_only else {}
+        saver = _BestSaver(scope, kept, judged, model, on_saved, frozen_checksums)
         with scope.shared(RunFolders).locked(path.parent) as run_folder:
             run_folder.best_files.add(path.name)
             scope.on_start(functools.partial(saver.start, run_folder))
@@ -159,26 +162,17 @@ def _best_path(folder: arguments.PathLike, metric: str) -> Location:
     return folders.best_path(stores.location("folder", folder), arguments.text("metric", metric))
 
 
+@attrs.define
 class _BestSaver:
     """One `save_best` hook in one run."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        kept: BestFiles,
-        model_name: str | None,
-        on_saved: OnSaved,
-        trainable_only: bool,
-    ) -> None:
-        self.scope = scope
-        self.kept = kept
-        self.metric = kept.metric
-        self.judged = JudgedMetric(scope, kept.metric, "save_best")
-        self.mode = kept.mode
-        self.model_name = model_name
-        self.on_saved = on_saved
-        self.frozen_checksums = saving.frozen_checksums_at_start(scope) if trainable_only else {}
-        self.first_step: int | None = None  # None until the run has started.
+    scope: Scope
+    kept: BestFiles
+    judged: JudgedMetric
+    model_name: str | None
+    on_saved: OnSaved
+    frozen_checksums: weights.Checksums
+    first_step: int | None = None  # None until the run has started.
 
     def start(self, run_folder: folders.CheckpointFolder, state: State) -> State:
         pick_model(state, self.model_name)  # It refuses a wrong name before any step.
@@ -188,15 +182,10 @@ class _BestSaver:
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         if self.first_step is None:  # Under `once_reached`, before the weights are loaded.
             return state, False
-        metric = self.metric
+        metric = self.kept.metric
         latest = self.judged.read(state)
         if best_files.is_of_replaced_weights(self.scope, state, metric, latest):
-            _log_info(
-                "%s=%.6g is of weights that have been replaced, as by roll_back, so save_best "
-                "ignores it",
-                metric,
-                latest.value,
-            )
+            _log_info(f"{metric}={latest.value:.6g} is ignored: its weights have been replaced")
             return best_files.passed_over(state, metric, latest), False
 
         is_of_live_weights = latest.step == state.step
@@ -206,13 +195,13 @@ class _BestSaver:
         if is_of_live_weights and not finiteness.may_save(self.scope, state):
             return best_files.passed_over(state, metric, latest), False
 
-        state = metrics.with_best(state, metric, latest, self.mode)
+        state = metrics.with_best(state, metric, latest, self.kept.mode)
         path = self._path_for(state, latest)
         judged_by_earlier_call = 0 < latest.step <= self.first_step
         if is_of_live_weights and path:
             self._write(state, latest, path)
         elif is_of_live_weights:
-            self._log_not_better(state, latest)
+            _log_info(f"{metric}={latest.value:.6g} is not better")
         elif path and not judged_by_earlier_call:
             raise ValueError(
                 f"{metric!r} was recorded at step {latest.step}, but the weights are those of "
@@ -224,16 +213,16 @@ class _BestSaver:
         best_on_disk = self.kept.best
         if has_ended(state) and best_on_disk and latest.value == best_on_disk.value:
             return None  # These are the best weights, judged again after `restore_best`.
-        is_best_of_run = state.best.get(self.metric) == Best(latest.value, latest.step)
+        is_best_of_run = state.best.get(self.kept.metric) == Best(latest.value, latest.step)
         return self.kept.path_for(latest, is_best_of_run)
 
     def _write(self, state: State, latest: MetricValue, path: Location) -> None:
         saving.run_before_save_callbacks(self.scope, state)
-        source = self.model_name or evaluated_extra(state, self.metric)
+        source = self.model_name or evaluated_extra(state, self.kept.metric)
         with eval_weights(state, source) as model:
             content = self._content(state, latest, model) | {"source": source}
             self.kept.add(latest, files.prepare(path, content))
-        _log_info("saved %s, with %s=%.6g of step %d", path, self.metric, latest.value, latest.step)
+        _log_info(f"saved {path}, with {self.kept.metric}={latest.value:.6g} of step {latest.step}")
         if self.on_saved and self.scope.is_main:
             self.on_saved(stores.path_or_url_text(path))
         ranks.barrier("a best file")
@@ -242,8 +231,8 @@ class _BestSaver:
         """What a best file holds."""
         content = {
             "kind": "best",
-            "metric": self.metric,
-            "mode": self.mode,
+            "metric": self.kept.metric,
+            "mode": self.kept.mode,
             "value": latest.value,
             "step": latest.step,
             "run_id": self.scope.run_id,
@@ -258,17 +247,10 @@ class _BestSaver:
             weights.omit_unchanged(content, live, self.frozen_checksums)
         return content
 
-    def _log_not_better(self, state: State, latest: MetricValue) -> None:
-        best = self.kept.best or state.best.get(self.metric)
-        about_best = "there is no best"
-        if best:
-            about_best = f"the best is {best.value:.6g}, of step {best.step}"
-        _log_info("%s=%.6g is not better; %s", self.metric, latest.value, about_best)
 
-
-def _log_info(message: str, *values: object) -> None:
+def _log_info(message: str) -> None:
     if ranks.is_main():
-        logger.info(f"fnhooks: {message}", *values)
+        logger.info("fnhooks: %s", message)
 
 
 @factory
@@ -298,20 +280,6 @@ def restore_best(folder: arguments.PathLike, metric: str, *, average: bool = Fal
 
 
 def _restore_best(state: State, path: Location, metric: str, average: bool) -> None:
-    scope = Scope.current()  # None if the hook is called by hand, outside a run.
-    saved = _read_best_file(state, path, metric)
-    source, runners_up = _files_to_restore(scope, state, path, saved, average)
-    if source != path:
-        saved = files.read_on_all_ranks(source)
-    saved = per_rank.with_rank_weights(saved, source)
-    _log_info("restore_best loads %s", ", ".join(file.name for file in [source, *runners_up]))
-    model = pick_model(state, saved["source"])
-    matches = loading.mean_weights([source, *runners_up], saved, model)
-    _load_best_weights(state, state.extras.get(saved["source"]), matches)
-    best_files.note_weights_replaced(state)
-
-
-def _read_best_file(state: State, path: Location, metric: str) -> dict[str, Any]:
     exists_for_rank_0 = ranks.broadcast(path.exists(), "a best file")
     if not exists_for_rank_0:
         raise FileNotFoundError(
@@ -321,30 +289,15 @@ def _read_best_file(state: State, path: Location, metric: str) -> dict[str, Any]
     saved = files.read_on_all_ranks(path)
     if saved["metric"] != metric:
         raise ValueError(f"{path} holds the best {saved['metric']!r}, not {metric!r}")
-    return saved
 
-
-def _files_to_restore(
-    scope: Scope | None, state: State, path: Location, saved: dict[str, Any], average: bool
-) -> FilesToRestore:
-    """Which files to load, given whose the best file at `path` is."""
-    run_id = ranks.broadcast(scope.run_id if scope else None, "a run's id")  # Files have rank 0's.
-    if scope and saved["run_id"] == run_id:
-        return best_files.files_of_this_attempt(
-            path, saved, state, average, scope.shared(ResumeStatus)
-        )
-
-    is_foreign = scope is not None and not best_files.is_inherited(saved, state, scope.first_step)
-    if is_foreign and path.name in shared(RunFolders).get(path.parent).best_files:
-        raise FileNotFoundError(
-            f"{path} is from another run, and this run has not saved a best {saved['metric']!r} "
-            "there. To load that one on purpose, use load_weights"
-        )
-    if not average:
-        return FilesToRestore(path, [])
-    # A branch may have added runners-up of its own to the best file that it has inherited.
-    runners_up = best_files.sound_runners_up(path, saved, None if is_foreign else run_id)
-    return FilesToRestore(path, list(runners_up))
+    paths = best_files.files_to_restore(path, saved, state, average)
+    if paths[0] != path:
+        saved = files.read_on_all_ranks(paths[0])
+    _log_info(f"restore_best loads {', '.join(file.name for file in paths)}")
+    model = pick_model(state, saved["source"])
+    matches = loading.mean_weights(paths, model, first_content=saved)
+    _load_best_weights(state, state.extras.get(saved["source"]), matches)
+    best_files.note_weights_replaced(state)
 
 
 def _load_best_weights(state: State, extra: Any, matches: list[loading.Match]) -> None:

@@ -500,7 +500,7 @@ def test_save_best_says_what_it_did(caplog):
         count(judged([1, 2]), 2)
     assert caplog.messages == [
         f"fnhooks: saved {BEST.absolute()}, with val/acc=1 of step 1",
-        "fnhooks: val/acc=2 is not better; the best is 1, of step 1",
+        "fnhooks: val/acc=2 is not better",
     ]
 
 

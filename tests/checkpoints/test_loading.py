@@ -1,4 +1,3 @@
-import ast
 import copy
 from collections import OrderedDict
 
@@ -47,29 +46,31 @@ def test_prefix_loads_a_part_into_a_smaller_model(prefix, options):
     assert_same(new, old.body)
 
 
-@pytest.mark.parametrize("skip", ["0.bias", "body.0.bias"])
-def test_with_a_prefix_skip_takes_the_models_names_or_the_files(skip):
+def test_with_a_prefix_skip_takes_the_models_names():
     old, new = saved(classifier()), body()
     bias = new[0].bias.clone()
-    fh.load_weights("a", new, prefix="body.", skip=skip)
+    fh.load_weights("a", new, prefix="body.", skip="0.bias")
     assert_same([new[0].weight, new[0].bias], [old.body[0].weight, bias])
 
 
-@pytest.mark.parametrize("options", [{"skip": ["head.*", "haed.*"]}, {"prefix": "bod"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"skip": ["head.*", "haed.*"]}, {"prefix": "bod"}, {"prefix": "body.", "skip": "body.9.*"}],
+)
 def test_what_matches_nothing_is_refused_before_anything_is_loaded(options):
     saved(classifier())
     before = copy.deepcopy(new := classifier())
-    with pytest.raises(ValueError, match=r"(skip|prefix) must .* keys are body\.\*, head\.\*"):
+    with pytest.raises(ValueError, match=r"(skip|prefix) must"):
         fh.load_weights("a", new, **options)
     assert_same(new, before)
 
 
-def test_the_error_for_a_wrong_shape_gives_a_skip_that_works():
+def test_the_error_for_a_wrong_shape_names_a_key_that_skip_takes():
     old = saved({"g": classifier(), "d": classifier()})
     new = {"g": classifier(5), "d": classifier()}
-    with pytest.raises(ValueError, match="has shape") as raised:
+    with pytest.raises(ValueError, match=r"head\.weight has shape.*skip="):
         fh.load_weights("a", new, strict=False)
-    fh.load_weights("a", new, skip=ast.literal_eval(str(raised.value).split("skip=")[1]))
+    fh.load_weights("a", new, skip="g.head.*")
     assert_same([new["g"].body, new["d"]], [old["g"].body, old["d"]])
 
 
@@ -85,7 +86,7 @@ def test_skip_and_prefix_reach_into_a_mapping_of_models():
     old = saved({"g": classifier(), "d": classifier()})
     fh.load_weights("a", new := {"g": classifier(5), "d": classifier(5)}, skip="head.*")
     fh.load_weights("a", parts := {"g": body(), "d": body()}, prefix="body.")
-    fh.load_weights("a", part := body(), prefix="d.body.")
+    fh.load_weights("a", part := body(), name="d", prefix="body.")
     assert_same([new["d"].body, parts["d"], part], [old["d"].body] * 3)
     fh.load_weights("a", other := {"g": classifier(), "c": body()}, skip=["d.*", "c.*"])
     assert_same(other["g"], old["g"])

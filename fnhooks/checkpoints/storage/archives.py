@@ -175,7 +175,8 @@ class ChecksumReader(io.RawIOBase):
         # A file that a user has loaded and saved again has no trailer, but the zip's checksums.
         end_record = tail[-_END_RECORD_BYTES:]
         if end_record.startswith(_END_RECORD_SIGNATURE) and end_record.endswith(_EMPTY_COMMENT):
-            return _members_are_intact(self._file) or _lacks_checksums(self._file)
+            matches = _read_unless_damaged(self._file, lambda archive: archive.testzip() is None)
+            return matches or _lacks_checksums(self._file)
         return False
 
     def _sum_up_to(self, end: int) -> None:
@@ -262,10 +263,6 @@ class _Ignored:
 # error arose. A failed read is raised as it is, and whatever else `zipfile` trips over is damage.
 
 
-def _members_are_intact(file: BinaryIO) -> bool:
-    return bool(_read_unless_damaged(file, lambda archive: archive.testzip() is None))
-
-
 def _lacks_checksums(file: BinaryIO) -> bool:
     """Whether the archive was saved with torch's `compute_crc32` off, which makes all CRCs zero."""
     members = _read_unless_damaged(file, zipfile.ZipFile.infolist)
@@ -309,30 +306,14 @@ class _BoundedFile:
         self.failure: Exception | None = None
         self._file = file
         self._size = file.seek(0, os.SEEK_END)
-        self._position = 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        position = origins[whence] + offset
-        if not 0 <= position <= self._size:
-            raise OSError(f"offset {position} is outside the file")
-        self._position = position
-        return position
+        self.seek = file.seek  # It reads nothing, so it fails only for a damaged offset.
+        self.tell = file.tell
+        self.seekable = file.seekable
 
     def read(self, size: int = -1) -> bytes:
-        remaining = self._size - self._position
-        count = remaining if size < 0 else min(size, remaining)
+        remaining = max(0, self._size - self.tell())
         try:
-            self._file.seek(self._position)
-            chunk = self._file.read(count)
+            return self._file.read(remaining if size < 0 else min(size, remaining))
         except Exception as error:
             self.failure = error
             raise
-        self._position += len(chunk)
-        return chunk

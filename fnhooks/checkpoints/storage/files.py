@@ -12,9 +12,8 @@ returns needs only rank 0, and can run in the background.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
@@ -178,34 +177,30 @@ def read_rank_values(saved: dict[str, Any], rank: int) -> Any:
 
 
 def _load(path: Location) -> Any:
+    """Load the file and verify its checksum, in one pass."""
     # The checksum is known only after the load. But torch must not run a damaged pickle, which
     # could ask for any amount of memory.
-    if path.is_file() and archives.read_pickle(path) is None and archives.is_damaged(path):
-        raise _checksum_error(path)
-    with _open_checked(path) as file:
-        return serialization.load(file)
-
-
-@contextlib.contextmanager
-def _open_checked(path: Location) -> Iterator[BinaryIO]:
-    """Open the file for the block, and verify its checksum afterwards.
-
-    For a damaged file this raises `DamagedFile`, whether the block returned or raised.
-    """
-    if not path.is_file():
-        raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
+    if archives.read_pickle(path) is None:
+        _check_whole_file(path)
     with path.open("rb") as file:
         reader = archives.ChecksumReader(file)
         try:
-            yield cast(BinaryIO, reader)
+            saved = serialization.load(cast(BinaryIO, reader))
         except Exception:
-            if not reader.is_intact():
-                raise _checksum_error(path) from None
+            _check_whole_file(path)
             if reader.failure:
                 raise reader.failure from None
             raise
         if not reader.is_intact():
             raise _checksum_error(path)
+        return saved
+
+
+def _check_whole_file(path: Location) -> None:
+    if not path.is_file():
+        raise DamagedFile(f"{path} is damaged: it has gone, or is a link that leads nowhere")
+    if archives.is_damaged(path):
+        raise _checksum_error(path) from None
 
 
 def _checksum_error(path: Location) -> DamagedFile:
@@ -223,8 +218,8 @@ def _checked_shard_folder(path: Location, saved: dict[str, Any]) -> shards.Shard
 
 def read_checked_header(path: Location) -> dict[str, Any]:
     """Return the header, after checking the whole file and all its shards on this rank alone."""
-    with _open_checked(path):
-        saved = archives.read_header(path) or {}
+    _check_whole_file(path)
+    saved = archives.read_header(path) or {}
     with ranks.alone():
         _checked_shard_folder(path, saved)
     return saved

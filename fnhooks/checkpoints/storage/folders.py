@@ -200,7 +200,7 @@ class CheckpointInfo(NamedTuple):
     """The facts about one checkpoint that decide whether it is kept."""
 
     run_id: str | None = None  # None for a damaged file, which is taken for this run's.
-    finite: bool = False
+    usable: bool = False  # False if it is damaged, or its weights are not finite.
     scheduled: bool = True  # False if it was written only because the run stopped there.
     milestone: bool = False  # A milestone is never removed.
 
@@ -209,7 +209,7 @@ class CheckpointInfo(NamedTuple):
         """The facts about a checkpoint with this content or header."""
         return cls(
             run_id=saved["run_id"],
-            finite=not saved["non_finite"],
+            usable=not saved["non_finite"],
             scheduled=saved["scheduled"],
             milestone=saved["milestone"],
         )
@@ -233,7 +233,7 @@ def roll_back_candidates(
     ordinary = []
     for step, entry in sorted(entries.items()):
         is_abandoned = any(target < step < origin for target, origin in abandoned)
-        if is_abandoned or not entry.finite or not entry.scheduled:
+        if is_abandoned or not entry.usable or not entry.scheduled:
             continue
         if entry.milestone:
             milestones.append(step)
@@ -255,16 +255,16 @@ def steps_to_remove(
 ) -> list[int]:
     """The steps of the checkpoints that `keep` has no room for.
 
-    A checkpoint that is not finite never pushes out a finite one. `abandoned` is None in a run
-    that never rolls back to this folder.
+    A checkpoint that is not usable never pushes out one that is. `abandoned` is None in a run that
+    never rolls back to this folder.
     """
     removable = {step: entry for step, entry in entries.items() if not entry.milestone}
-    finite_steps = sorted(step for step, entry in removable.items() if entry.finite)
+    usable_steps = sorted(step for step, entry in removable.items() if entry.usable)
     if abandoned is None:
-        kept = set(finite_steps[-keep:])
+        kept = set(usable_steps[-keep:])
     else:
         kept = set(roll_back_candidates(removable, keep, abandoned, margin))
-    kept.update(finite_steps[-1:])  # A resume goes on from the newest finite one.
+    kept.update(usable_steps[-1:])  # A resume goes on from the newest usable one.
     kept.update(sorted(removable)[-1:])  # It may only be unreadable for the moment.
     return sorted(removable.keys() - kept)
 

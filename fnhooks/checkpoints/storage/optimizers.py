@@ -20,8 +20,9 @@ no name and is saved nowhere else, so the listing holds its value.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -53,18 +54,12 @@ _SETTINGS = {
 _MOMENTS_SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
-class _OptionalMoment(NamedTuple):
-    """A moment that an optimizer keeps only if one of its settings is on."""
-
-    name: str
-    setting: str
-    sibling: str  # A moment that this kind of optimizer always has.
-
-
+# The moments that an optimizer keeps only if a setting is on: each with that setting, and with a
+# sibling that this kind of optimizer always has.
 _OPTIONAL_MOMENTS = (
-    _OptionalMoment("max_exp_avg_sq", setting="amsgrad", sibling="exp_avg_sq"),  # Adam
-    _OptionalMoment("momentum_buffer", setting="momentum", sibling="square_avg"),  # RMSprop
-    _OptionalMoment("grad_avg", setting="centered", sibling="square_avg"),  # RMSprop
+    ("max_exp_avg_sq", "amsgrad", "exp_avg_sq"),  # Adam
+    ("momentum_buffer", "momentum", "square_avg"),  # RMSprop
+    ("grad_avg", "centered", "square_avg"),  # RMSprop
 )
 
 
@@ -135,10 +130,9 @@ def match_parameters(optimizer: Any, state: State, listing: list[Any]) -> list[i
 
     # A loose parameter of another shape cannot be the one that was saved.
     for position, index in enumerate(order):
-        if index is None:
+        if index is None or isinstance(listing[index], str):
             continue
-        saved_shape = getattr(listing[index], "shape", None)
-        if saved_shape is not None and list(saved_shape) != list(live[position].shape):
+        if list(listing[index].shape) != list(live[position].shape):
             order[position] = None
     return order
 
@@ -194,49 +188,27 @@ def reordered(
     if not _has_torch_layout(stored):
         return stored
     saved_groups = stored["param_groups"]
-    saved_sizes = _sizes(saved_groups)
-    live_sizes = _sizes(_groups(optimizer))
-    if sorted(saved_sizes) != sorted(live_sizes):
-        raise ValueError(
-            f"its optimizer has parameter groups of sizes {saved_sizes}, not {live_sizes}. "
-            "Add a later group under once_reached(step), so that a resume adds it too"
-        )
-    if None in order:
-        raise ValueError(
-            f"its optimizer holds other parameters; its parameter number {order.index(None)} is "
-            "new since the checkpoint"
-        )
-
-    saved_keys = _keys(saved_groups)
-    key_by_position = {
-        position: saved_keys[index] for position, index in enumerate(order) if index is not None
-    }
+    saved_members = [frozenset(indices) for indices in _positions_by_group(saved_groups)]
     live_members = [
-        frozenset(key_by_position[position] for position in positions)
-        for positions in _positions_by_group(optimizer)
+        frozenset(order[position] for position in positions)
+        for positions in _positions_by_group(_groups(optimizer))
     ]
-    groups = _match_groups(
-        saved_groups, live_members, id(optim.bare_optimizer(optimizer)) in scheduled_ids
-    )
-    return _renumbered(optimizer, stored, key_by_position, groups)
-
-
-def _match_groups(
-    saved_groups: list[Any], live_members: list[frozenset[Any]], has_scheduler: bool
-) -> list[Any]:
-    """For each live group, the saved group with the same members."""
-    saved_members = [frozenset(group["params"]) for group in saved_groups]
     if saved_members == live_members:
-        return saved_groups
-    group_by_members = dict(zip(saved_members, saved_groups, strict=True))
-    if not group_by_members.keys() >= set(live_members):
-        raise ValueError("its optimizer groups the parameters otherwise; restore those groups")
-    if has_scheduler:
+        return _renumbered(optimizer, stored, order, saved_groups)
+
+    if Counter(saved_members) != Counter(live_members):
+        raise ValueError(
+            "its optimizer holds other parameters, or groups them otherwise: its groups have the "
+            f"sizes {list(map(len, saved_members))}. Restore those groups, and add a later one "
+            "under once_reached(step), so that a resume adds it too"
+        )
+    if id(optim.bare_optimizer(optimizer)) in scheduled_ids:
         raise ValueError(
             "its optimizer has the parameter groups in another order, so a scheduler would give "
             "each the rate of another; restore the order"
         )
-    return [group_by_members[members] for members in live_members]
+    groups = [saved_groups[saved_members.index(members)] for members in live_members]
+    return _renumbered(optimizer, stored, order, groups)
 
 
 def with_live_settings(optimizer: Any, stored: dict[str, Any], order: list[int | None]) -> Any:
@@ -246,20 +218,12 @@ def with_live_settings(optimizer: Any, stored: dict[str, Any], order: list[int |
     """
     if not _has_torch_layout(stored):
         return stored
-    saved_groups = stored["param_groups"]
-    saved_keys = _keys(saved_groups)
-    key_by_position = {
-        position: saved_keys[index]
-        for position, index in enumerate(order)
-        if index is not None and index < len(saved_keys)
-    }
-    groups = []
-    for number, group in enumerate(optimizer.param_groups):
+    groups = list(optimizer.param_groups)
+    if not _is_from_torch(optimizer):
         # Some optimizers of other packages keep running sums in their groups. Those go back too.
-        if number < len(saved_groups) and not _is_from_torch(optimizer):
-            group = group | _running_sums(saved_groups[number])
-        groups.append(group)
-    return _renumbered(optimizer, stored, key_by_position, groups)
+        for number, saved_group in enumerate(stored["param_groups"][: len(groups)]):
+            groups[number] = groups[number] | _running_sums(saved_group)
+    return _renumbered(optimizer, stored, order, groups)
 
 
 def _running_sums(group: dict[str, Any]) -> dict[str, Any]:
@@ -271,38 +235,32 @@ def _running_sums(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _renumbered(
-    optimizer: Any, stored: dict[str, Any], key_by_position: dict[int, Any], groups: list[Any]
+    optimizer: Any, stored: dict[str, Any], order: list[int | None], groups: list[Any]
 ) -> dict[str, Any]:
     """Return `stored` with these groups, and with the live parameters' positions as its keys."""
     saved_states = stored["state"]
+    saved_keys = [key for group in stored["param_groups"] for key in group["params"]]
+    state_by_index: dict[int | None, Any] = {
+        index: saved_states[key] for index, key in enumerate(saved_keys) if key in saved_states
+    }
     states = {
-        position: saved_states[key]
-        for position, key in key_by_position.items()
-        if key in saved_states
+        position: state_by_index[index]
+        for position, index in enumerate(order)
+        if index in state_by_index
     }
     # Some optimizers keep a counter or the like beside their parameters' states.
-    for key, value in saved_states.items():
-        if not isinstance(key, int):
-            states[key] = value
+    states |= {key: value for key, value in saved_states.items() if not isinstance(key, int)}
     numbered_groups = [
         group | {"params": positions}
-        for group, positions in zip(groups, _positions_by_group(optimizer), strict=True)
+        for group, positions in zip(groups, _positions_by_group(_groups(optimizer)), strict=True)
     ]
     return stored | {"state": states, "param_groups": numbered_groups}
 
 
-def _sizes(groups: Iterable[Any]) -> list[int]:
-    return [len(group["params"]) for group in groups]
-
-
-def _keys(saved_groups: Iterable[Any]) -> list[Any]:
-    return [key for group in saved_groups for key in group["params"]]
-
-
-def _positions_by_group(optimizer: Any) -> list[list[int]]:
-    """Number the live parameters: groups of sizes 2 and 1 give `[[0, 1], [2]]`."""
+def _positions_by_group(groups: Iterable[Any]) -> list[list[int]]:
+    """Number the parameters: groups of sizes 2 and 1 give `[[0, 1], [2]]`."""
     positions = itertools.count()
-    return [[next(positions) for _ in group["params"]] for group in _groups(optimizer)]
+    return [[next(positions) for _ in group["params"]] for group in groups]
 
 
 def check_shapes(optimizer: Any, stored: dict[str, Any]) -> None:
@@ -359,10 +317,9 @@ def load(optimizer: Any, stored: dict[str, Any], recast: Container[int]) -> None
 
 def _restore_saved_dtypes(loaded: Any, saved: Any) -> None:
     """Change one parameter's loaded state in place."""
-    if not isinstance(loaded, dict) or not saved:
-        return
-    for key in loaded.keys() & saved.keys():
-        if key != "step":  # torch converts that one to what the optimizer's kernel needs.
+    if isinstance(loaded, dict) and saved:
+        # torch converts "step" to what the optimizer's kernel needs.
+        for key in loaded.keys() & (saved.keys() - {"step"}):
             loaded[key] = _undo_cast(loaded[key], saved[key])
 
 

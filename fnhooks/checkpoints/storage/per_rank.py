@@ -18,7 +18,7 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from toolz import get_in
@@ -100,10 +100,9 @@ def gather_parts(part: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _compared_objects(content: dict[str, Any]) -> dict[KeyPath, Any]:
-    objects: dict[KeyPath, Any] = {}
-    for field in _COMPARED_FIELDS:
-        if field in content:
-            objects[(field,)] = content[field]
+    objects: dict[KeyPath, Any] = {
+        (field,): content[field] for field in _COMPARED_FIELDS if field in content
+    }
     for name, value in content.get("extras", {}).items():
         objects[("extras", name)] = value
     return objects
@@ -162,40 +161,18 @@ def with_rank_weights(saved: dict[str, Any], path: object) -> dict[str, Any]:
 # Comparing with rank 0
 
 
-class _ChecksumTree(NamedTuple):
-    """A value's checksum. For a dict it covers only the keys, and each value has a subtree."""
-
-    checksum: int
-    children: list[_ChecksumTree]
-
-
-_ABSENT = _ChecksumTree(-1, [])  # For an object that rank 0 lacks. It equals no real checksum.
-
-
 def _differences_from_rank_0(objects: dict[KeyPath, Any]) -> list[Difference]:
-    shard_checksums = _gather_shard_checksums(objects)
-    trees = {path: _checksum_tree(path, value, shard_checksums) for path, value in objects.items()}
-    to_send = trees if ranks.is_main() else {}
-    rank_0_trees = ranks.broadcast(to_send, "what the ranks have in common")
-    differences: list[Difference] = []
-    for path, value in objects.items():
-        differences.extend(_compare(path, value, trees[path], rank_0_trees.get(path, _ABSENT)))
-    return differences
+    own = dict(_checksums(objects, _gather_shard_checksums(objects)))
+    of_rank_0 = ranks.broadcast(own if ranks.is_main() else {}, "what the ranks have in common")
 
+    def smallest_differences(values: dict[KeyPath, Any]) -> Iterator[Difference]:
+        for path, value in values.items():
+            if own[path] == of_rank_0.get(path):
+                yield from smallest_differences(_parts(path, value))
+            elif not _is_consolidated_on_rank_0(path, value):
+                yield path, value
 
-def _compare(
-    path: KeyPath, value: Any, tree: _ChecksumTree, rank_0_tree: _ChecksumTree
-) -> Iterator[Difference]:
-    """Yield the smallest parts of `value` that differ from rank 0's."""
-    if _is_consolidated_on_rank_0(path, value):
-        return
-    if tree.checksum != rank_0_tree.checksum or len(tree.children) != len(rank_0_tree.children):
-        yield path, value
-    elif tree.children:
-        for index, (key, item) in enumerate(value.items()):
-            yield from _compare(
-                (*path, key), item, tree.children[index], rank_0_tree.children[index]
-            )
+    return list(smallest_differences(objects))
 
 
 def _is_consolidated_on_rank_0(path: KeyPath, value: Any) -> bool:
@@ -232,22 +209,26 @@ def _gather_shard_checksums(objects: dict[KeyPath, Any]) -> dict[int, list[int |
     }
 
 
-def _checksum_tree(path: KeyPath, value: Any, shard_checksums: Mapping[int, Any]) -> _ChecksumTree:
-    if _is_compared_by_key(path, value):
-        children = [
-            _checksum_tree((*path, key), item, shard_checksums) for key, item in value.items()
-        ]
-        return _ChecksumTree(_checksum(list(value)), children)
-    if tensors.is_sharded(value):
-        return _ChecksumTree(_checksum([value.shape, shard_checksums.get(id(value))]), [])
-    encoded = Encoder().encode(value, format_path(path))
-    return _ChecksumTree(_checksum(encoded), [])
+def _checksums(
+    values: dict[KeyPath, Any], shard_checksums: Mapping[int, Any]
+) -> Iterator[tuple[KeyPath, int]]:
+    """The checksum at each path. That of a dict covers only its keys, if its parts have paths."""
+    for path, value in values.items():
+        if parts := _parts(path, value):
+            yield path, _checksum(f"the keys {list(value)}")
+            yield from _checksums(parts, shard_checksums)
+        elif tensors.is_sharded(value):
+            yield path, _checksum([value.shape, shard_checksums.get(id(value))])
+        else:
+            yield path, _checksum(Encoder().encode(value, format_path(path)))
 
 
-def _is_compared_by_key(path: KeyPath, value: Any) -> bool:
-    if not isinstance(value, dict) or len(path) > _MAX_DEPTH:
-        return False
-    return all(type(key) in (str, int) for key in value)
+def _parts(path: KeyPath, value: Any) -> dict[KeyPath, Any]:
+    """The items of a dict by their paths. A value that is compared as a whole has none."""
+    is_shallow_dict = isinstance(value, dict) and len(path) <= _MAX_DEPTH
+    if is_shallow_dict and all(type(key) in (str, int) for key in value):
+        return {(*path, key): item for key, item in value.items()}
+    return {}
 
 
 def _checksum(encoded: Any) -> int:

@@ -34,6 +34,9 @@ from fnhooks.engine.messages import redacted
 TEMPORARY_SUFFIX = ".fnhooks-tmp"  # It ends the name of a file that is still being written.
 
 _CACHE_PREFIXES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
+# No bucket, or two slashes after it, as in `bucket//run`. A key that begins with a slash can be
+# written and read, but is never listed. So it can name a single `.pt` file, but no folder.
+_EMPTY_PART = re.compile(r"/*(\?|$)|/*[^/?]+//+[^/?](?![^?]*\.pt(\?|$))")
 _READ_BUFFER_BYTES = 32 * 2**20
 _PART_BYTES = 112 * 2**20  # S3 takes 10,000 parts, which makes 1.17 TB.
 
@@ -72,7 +75,7 @@ def parse(name: str, text: str) -> Url:
         raise ImportError(f"{redacted(text)} needs a driver. {error}") from None
     except ValueError:
         raise ValueError(f"fsspec knows no protocol {protocol!r}, got {redacted(text)}") from None
-    if _is_bucket(driver) and _has_empty_part(address):
+    if _is_bucket(driver) and _EMPTY_PART.match(address):
         raise ValueError(
             f"{name} must have a bucket and then a single slash, got {redacted(text)}; "
             "is a part of it empty?"
@@ -88,18 +91,6 @@ def parse(name: str, text: str) -> Url:
         return store
 
     return Url(text, driver, connect, Guard())
-
-
-def _has_empty_part(address: str) -> bool:
-    """Whether the bucket is missing, or is followed by two slashes, as in `bucket//run`.
-
-    A key that begins with a slash can be written and read, but is never listed. So it can name a
-    single `.pt` file, but no folder.
-    """
-    path = address.partition("?")[0]
-    has_no_bucket = re.match(r"/*$", path)
-    is_unlisted_folder = re.match(r"/*[^/]+//+[^/](?!.*\.pt$)", path)
-    return bool(has_no_bucket or is_unlisted_folder)
 
 
 def _is_bucket(store_or_driver: Any) -> bool:

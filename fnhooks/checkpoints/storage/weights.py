@@ -81,9 +81,10 @@ def pair_with_saved(live: Any, saved: dict[str, Any], field: str) -> list[tuple[
 
 def check_same_names(stored: Collection[str], live: Collection[str], field: str) -> None:
     if set(stored) != set(live):
-        saved_names = [name or f"one {field}" for name in stored]
-        live_names = [name or f"one {field}" for name in live]
-        raise ValueError(f"it holds {saved_names} for the {field}, but was given {live_names}")
+        raise ValueError(
+            f"it holds {sorted(stored)} for the {field}, but was given {sorted(live)}, where '' "
+            f"stands for one {field} that has no name"
+        )
 
 
 def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection[str] = ()) -> None:
@@ -99,31 +100,13 @@ def check_fit(model: Any, weights: Any, strict: bool = True, skipped: Collection
         mismatches += [f"{key} is missing from the file" for key in live if key not in weights]
         mismatches += [f"{key} is not in the model" for key in weights if key not in live]
     mismatches.extend(_tensor_mismatches(model, weights))
-    if len(mismatches) > _MAX_MISMATCHES_SHOWN:
-        mismatches = [*mismatches[:_MAX_MISMATCHES_SHOWN], "..."]
     if mismatches:
-        raise ValueError("; ".join(mismatches))
-
-
-def keys_of_another_shape(model: Any, weights: Any) -> list[str]:
-    if not isinstance(model, nn.Module):
-        return []
-    tensors = _tensors_of_fixed_shape(model, weights)
-    return [name for name, tensor, saved in tensors if list(saved.shape) != list(tensor.shape)]
+        shown = "; ".join(mismatches[:_MAX_MISMATCHES_SHOWN])
+        raise ValueError(f"{shown} ({len(mismatches)} in all)")
 
 
 def _tensor_mismatches(model: nn.Module, weights: Any) -> Iterator[str]:
     """Describe each tensor of another shape, and each omitted frozen one of another value."""
-    for name, tensor, saved in _tensors_of_fixed_shape(model, weights):
-        is_omitted = isinstance(saved, Unchanged)
-        if list(saved.shape) != list(tensor.shape):
-            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
-        elif is_omitted and checksum(tensor) != saved.checksum:
-            yield f"it was saved on another base model: the frozen {name} differs"
-
-
-def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Yield `(name, live tensor, saved tensor)` wherever the two must have the same shape."""
     # A module with custom loading code may accept a buffer of another shape, so skip its buffers.
     fixed_shape: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -132,10 +115,15 @@ def _tensors_of_fixed_shape(model: nn.Module, weights: Any) -> Iterator[tuple[st
 
     plain_names = naming.plain_names_by_path(model)
     for path, tensor in fixed_shape.items():
-        name = plain_names.get(path, path)
+        name = plain_names[path]
         saved = weights.get(name)
-        if saved is not None and not nn.parameter.is_lazy(tensor):
-            yield name, tensor, saved
+        if saved is None or nn.parameter.is_lazy(tensor):
+            continue
+        is_omitted = isinstance(saved, Unchanged)
+        if list(saved.shape) != list(tensor.shape):
+            yield f"{name} has shape {list(saved.shape)}, not {list(tensor.shape)}"
+        elif is_omitted and checksum(tensor) != saved.checksum:
+            yield f"it was saved on another base model: the frozen {name} differs"
 
 
 def dtype_changes(matched: list[tuple[Any, Any]]) -> dict[int, str]:
@@ -203,7 +191,9 @@ def _placed_like(live: dict[str, Any], weights: Any) -> Any:
 # 2. `omit_unchanged` takes them out of the content of each file.
 # 3. `add_placeholders` puts an `Unchanged` in the place of each when a file is read.
 
-OMITTED = "base"  # The key under which a file lists the parameters that it leaves out.
+# The key under which a file lists the parameters that it leaves out. Each entry is a tuple of the
+# field ("model" or "extras"), the module's name, the parameter's key, its checksum and its shape.
+OMITTED = "base"
 
 # By a frozen parameter's name, its checksums as the run began. Several models may share a name.
 Checksums: TypeAlias = dict[str, set[int]]
@@ -212,16 +202,6 @@ Checksums: TypeAlias = dict[str, set[int]]
 class Unchanged(NamedTuple):
     """The placeholder for a parameter that the file leaves out, and the script's model has."""
 
-    checksum: int
-    shape: list[int]
-
-
-class _Omitted(NamedTuple):
-    """One parameter that a file leaves out. It is stored as a plain tuple, so keep this order."""
-
-    field: str  # "model" or "extras".
-    module_name: str
-    key: str
     checksum: int
     shape: list[int]
 
@@ -267,35 +247,25 @@ def omit_unchanged(
     `live` maps the fields "model" and "extras" to their modules, by name. An EMA's copies of the
     frozen parameters are left out too.
     """
-    omitted: list[_Omitted] = []
-    for field, modules in live.items():
-        for module_name, module in modules.items():
-            omitted.extend(_unchanged_in(content, field, module_name, module, at_start))
-    for entry in omitted:
-        del _state_dict_in(content, entry.field, entry.module_name)[entry.key]
-    if omitted:
-        content[OMITTED] = [tuple(entry) for entry in omitted]
-
-
-def _unchanged_in(
-    content: dict[str, Any], field: str, module_name: str, module: Any, at_start: Checksums
-) -> Iterator[_Omitted]:
-    for key, parameter in _frozen_parameters(module):
-        # An `AveragedModel` keeps its copy of the model under `module`.
-        key_in_model = key if field == "model" else key.removeprefix("module.")
-        start_checksums = at_start.get(key_in_model)
-        if not start_checksums or key not in _state_dict_in(content, field, module_name):
-            continue
-        current = checksum(parameter)
-        if current in start_checksums:
-            yield _Omitted(field, module_name, key, current, list(parameter.shape))
+    modules = [(field, *item) for field, by_field in live.items() for item in by_field.items()]
+    for field, module_name, module in modules:
+        for key, parameter in _frozen_parameters(module):
+            # An `AveragedModel` keeps its copy of the model under `module`.
+            key_in_model = key if field == "model" else key.removeprefix("module.")
+            if key_in_model not in at_start:
+                continue
+            state_dict = _state_dict_in(content, field, module_name)
+            current = checksum(parameter)
+            if key in state_dict and current in at_start[key_in_model]:
+                del state_dict[key]
+                entry = (field, module_name, key, current, list(parameter.shape))
+                content.setdefault(OMITTED, []).append(entry)
 
 
 def add_placeholders(saved: dict[str, Any]) -> None:
     """Put an `Unchanged` in the place of each parameter that the file left out."""
-    for entry in _omitted_from(saved):
-        state_dict = _state_dict_in(saved, entry.field, entry.module_name)
-        state_dict[entry.key] = Unchanged(entry.checksum, entry.shape)
+    for field, module_name, key, *placeholder in saved.get(OMITTED, ()):
+        _state_dict_in(saved, field, module_name)[key] = Unchanged(*placeholder)
 
 
 def changed_since(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str | None:
@@ -303,20 +273,13 @@ def changed_since(saved: dict[str, Any], models: Mapping[str, nn.Module]) -> str
 
     All ranks must call this.
     """
-    live = {
-        ("model", module_name, key): parameter
-        for module_name, model in models.items()
-        for key, parameter in naming.named_parameters(model, remove_duplicate=False)
-    }
-    for entry in _omitted_from(saved):
-        parameter = live.get((entry.field, entry.module_name, entry.key))
-        if parameter is not None and checksum(parameter) != entry.checksum:
-            return entry.key
+    for name, stored in stored_by_name(saved, "model").items():
+        if name in models:
+            for key, parameter in naming.named_parameters(models[name], remove_duplicate=False):
+                value = stored.get(key)
+                if isinstance(value, Unchanged) and checksum(parameter) != value.checksum:
+                    return key
     return None
-
-
-def _omitted_from(saved: dict[str, Any]) -> list[_Omitted]:
-    return [_Omitted(*entry) for entry in saved.get(OMITTED, ())]
 
 
 def _frozen_parameters(model: Any) -> Iterator[tuple[str, Any]]:
