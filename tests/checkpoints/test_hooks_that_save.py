@@ -318,7 +318,7 @@ def test_named_models_and_optimizers_resume_and_load_by_name():
     assert_same(run(fh.chain(), 1, state=gan(), resume="a").model, state.model)
     fh.load_weights(path(1), one := network(), name="g")
     assert_same(one, state.model["g"])
-    with pytest.raises(ValueError, match=r"holds \['g', 'd'\]"):
+    with pytest.raises(ValueError, match=r"holds \['d', 'g'\]"):
         fh.load_weights(path(1), one)
 
 

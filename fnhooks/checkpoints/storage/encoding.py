@@ -20,7 +20,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -36,21 +36,12 @@ _MAX_DEPTH = 2 * arguments.MAX_DEPTH + 10
 
 _PLAIN_TYPES = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
 _NUMPY_TYPES_SAVED_AS_PLAIN = ("float64", "int64", "bool", "str_")
+_NUMPY_DTYPES = "?bhilqBHILQefdFDU"  # Booleans, text and numbers, but for long doubles.
 _MAPPING_TYPES = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _DEFAULT_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 _Path: TypeAlias = tuple[Any, ...]  # It is made into a `where` only for a tensor or an error.
-
-
-class _NamedTensor(NamedTuple):
-    where: str
-    tensor: torch.Tensor
-
-
-class _CpuCopy(NamedTuple):
-    original: torch.Tensor  # Kept alive, so that no other tensor is given its address.
-    copy: torch.Tensor
 
 
 class Encoder:
@@ -63,9 +54,10 @@ class Encoder:
     def __init__(self, buffers: dict[str, torch.Tensor] | None = None) -> None:
         self.buffers = buffers
         self.sharded: dict[str, Any] = {}  # The sharded tensors that were set aside.
-        # These two are keyed by `_memory_key`, so that tied weights have one entry.
-        self._dense_tensors: dict[Hashable, _NamedTensor] = {}
-        self._cpu_copies: dict[Hashable, _CpuCopy] = {}
+        # These two are keyed by `_memory_key`, so that tied weights have one entry. The first
+        # keeps the tensors alive, so that no other is given the same address.
+        self._dense_tensors: dict[Hashable, tuple[str, torch.Tensor]] = {}  # Each with its `where`.
+        self._cpu_copies: dict[Hashable, torch.Tensor] = {}
 
     def encode(self, value: Any, where: str) -> Any:
         """Return a loadable form of the value, or raise `TypeError`."""
@@ -88,7 +80,8 @@ class Encoder:
         if kind.__module__ == "numpy" and kind.__name__ in _NUMPY_TYPES_SAVED_AS_PLAIN:
             return value.item()
         if recipe := _recipe_for(value):
-            tagged = {TAG: recipe.tag, "args": self._encode(recipe.args, path)}
+            tag, *args = recipe
+            tagged = {TAG: tag, "args": self._encode(args, path)}
             if isinstance(value, bytearray):
                 tagged["mutable"] = True
             return tagged
@@ -130,12 +123,11 @@ class Encoder:
     def _encode_key(self, key: Any, path: _Path) -> Any:
         if type(key) is str:
             return key
-        key_path = (f"a key of {path[0]}", *path[1:])
-        encoded = self._encode(key, key_path)
+        encoded = self._encode(key, path)
         try:
             hash(encoded)
         except TypeError:
-            raise _cannot_save(key, format_path(key_path)) from None
+            raise _cannot_save(key, f"a key of {format_path(path)}") from None
         return encoded
 
     def _encode_tensor(self, value: torch.Tensor, where: str) -> Any:
@@ -152,12 +144,12 @@ class Encoder:
         # Tied weights are copied once, and so stay tied in the file.
         key = _memory_key(tensor, where)
         if tensor.layout == torch.strided:
-            self._dense_tensors.setdefault(key, _NamedTensor(where, tensor))
+            self._dense_tensors.setdefault(key, (where, tensor))
         if self.buffers is None:
             return tensor
         if key not in self._cpu_copies:
-            self._cpu_copies[key] = _CpuCopy(tensor, _copy_to_cpu(tensor, where, self.buffers))
-        return self._cpu_copies[key].copy
+            self._cpu_copies[key] = _copy_to_cpu(tensor, where, self.buffers)
+        return self._cpu_copies[key]
 
 
 def decode(value: Any, make_shard: Callable[..., Any] | None = None) -> Any:
@@ -177,7 +169,7 @@ def decode(value: Any, make_shard: Callable[..., Any] | None = None) -> Any:
         return value
     if type(value) in (list, tuple):
         if _is_flat(value):  # There may be millions, as in a sampler's order.
-            return type(value)(value)
+            return value
         return type(value)(decode(item, make_shard) for item in value)
     return value
 
@@ -240,34 +232,27 @@ def _can_hold(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
 # The values that are stored as tagged dicts. To add a type, extend `_recipe_for` and `_BUILDERS`.
 
 
-class _Recipe(NamedTuple):
-    """`_BUILDERS[tag](*args)` builds the value again."""
-
-    tag: str
-    args: list[Any]
+_Recipe: TypeAlias = tuple[Any, ...]  # For `(tag, *args)`, `_BUILDERS[tag](*args)` builds it again.
 
 
 def _recipe_for(value: Any) -> _Recipe | None:
     if type(value) is int:  # Only one that is too long for torch gets here.
-        return _Recipe("int", [hex(value)])
+        return "int", hex(value)
     if _is_ordinary_mapping(value) and TAG in value:  # It would be mistaken for a tagged dict.
         type_name = type(value).__name__
-        if type_name not in _MAPPING_TYPES:
-            type_name = "dict"
-        return _Recipe("dict", [type_name, list(value.items())])
+        return "dict", type_name, list(value.items())
     if isinstance(value, bytes | bytearray):
-        return _Recipe("bytes", [value.hex()])
+        return "bytes", value.hex()
     if isinstance(value, defaultdict) and value.default_factory in _DEFAULT_FACTORIES.values():
-        factory_name = getattr(value.default_factory, "__name__", "")
-        return _Recipe("defaultdict", [factory_name, dict(value)])
+        return "defaultdict", value.default_factory.__name__, dict(value)
     if isinstance(value, deque):
-        return _Recipe("deque", [list(value), value.maxlen])
+        return "deque", list(value), value.maxlen
     if isinstance(value, frozenset):
-        return _Recipe("frozenset", [list(value)])
+        return "frozenset", list(value)
     if isinstance(value, PurePath):
-        return _Recipe("path", [str(value)])
+        return "path", str(value)
     if isinstance(value, range):
-        return _Recipe("range", [value.start, value.stop, value.step])
+        return "range", value.start, value.stop, value.step
     return _numpy_recipe_for(value)
 
 
@@ -275,11 +260,9 @@ def _numpy_recipe_for(value: Any) -> _Recipe | None:
     numpy = sys.modules.get("numpy")  # NumPy is optional.
     if not numpy or not isinstance(value, numpy.ndarray | numpy.generic):
         return None
-    if value.dtype.kind not in "biufcU":  # These are booleans, numbers and text.
+    if value.dtype.char not in _NUMPY_DTYPES:
         return None
     array = numpy.array(value)
-    if array.dtype.char in "gG":  # These are long doubles, which no other type can hold.
-        return None
     if array.dtype.kind == "U":
         items = array.tolist()
     else:
@@ -287,7 +270,7 @@ def _numpy_recipe_for(value: Any) -> _Recipe | None:
         native = native.view(native.dtype.str)  # torch knows only one of a type's names.
         items = torch.from_numpy(native)
     is_scalar = isinstance(value, numpy.generic)
-    return _Recipe("numpy", [items, array.dtype.str, list(array.shape), is_scalar])
+    return "numpy", items, array.dtype.str, list(array.shape), is_scalar
 
 
 def _build_array(items: Any, dtype: str, shape: list[int], is_scalar: bool) -> Any:
@@ -303,7 +286,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "bytes": bytes.fromhex,
     "defaultdict": lambda factory, items: defaultdict(_DEFAULT_FACTORIES[factory], items),
     "deque": deque,
-    "dict": lambda type_name, items: _MAPPING_TYPES[type_name](dict(items)),
+    "dict": lambda type_name, items: _MAPPING_TYPES.get(type_name, dict)(dict(items)),
     "frozenset": frozenset,
     "int": lambda digits: int(digits, 16),
     "numpy": _build_array,

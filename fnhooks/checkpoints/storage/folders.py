@@ -32,7 +32,7 @@ L = TypeVar("L", bound=Location)
 AbandonedRanges: TypeAlias = Sequence[Sequence[int]]
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{9,})\.pt")
-_SHARD_FOLDER_NAME = re.compile(r"(?P<file>.+\.pt)\.(?P<token>[0-9a-f]{8})\.shards")
+_SHARD_FOLDER_NAME = re.compile(r"(?P<file>.+\.pt)\.[0-9a-f]{8}\.shards")
 # A folder of shards gets this file once its checkpoint is whole, which may then be moved anywhere.
 _FINISHED_MARK = ".finished"
 
@@ -51,11 +51,9 @@ def best_path(folder: Location, metric: str) -> Location:
 
 def checkpoints(folder: Location) -> dict[int, Location]:
     """The folder's checkpoints by step, oldest first."""
-    steps_and_paths = []
-    for name in stores.list_names(folder):
-        if match := _CHECKPOINT_NAME.fullmatch(name):
-            steps_and_paths.append((int(match[1]), folder / name))
-    return dict(sorted(steps_and_paths))
+    matches = map(_CHECKPOINT_NAME.fullmatch, stores.list_names(folder))
+    paths = {int(match[1]): folder / match[0] for match in matches if match}
+    return dict(sorted(paths.items()))
 
 
 def step_in_name(path: Location) -> int | None:
@@ -76,12 +74,8 @@ def owner_of(name: str) -> str | None:
 
 def shard_folders(path: Location) -> dict[str, Location]:
     """The folders of shards that are named after this file, by their token."""
-    folders = {}
-    for name in stores.list_names(path.parent):
-        match = _SHARD_FOLDER_NAME.fullmatch(name)
-        if match and match["file"] == path.name:
-            folders[match["token"]] = path.with_name(name)
-    return folders
+    names = [name for name in stores.list_names(path.parent) if owner_of(name) == path.name]
+    return {name.split(".")[-2]: path.with_name(name) for name in names}
 
 
 def find_shards(path: Location, token: str) -> Location:
@@ -229,22 +223,18 @@ def roll_back_candidates(
     Only scheduled checkpoints count, so the answer is the same whether or not the run was ever
     interrupted. They are the last `keep`, and any older ones that `margin` needs now or later.
     """
-    milestones = []
-    ordinary = []
-    for step, entry in sorted(entries.items()):
-        is_abandoned = any(target < step < origin for target, origin in abandoned)
-        if is_abandoned or not entry.usable or not entry.scheduled:
-            continue
-        if entry.milestone:
-            milestones.append(step)
-        else:
-            ordinary.append(step)
-    if keep and ordinary:
-        next_step = ordinary[-1] + 1
-        old_enough = [step for step in ordinary if step <= next_step - margin]
-        too_recent_count = len(ordinary) - len(old_enough)
-        ordinary = ordinary[-max(keep, too_recent_count + 1) :]
-    return sorted(milestones + ordinary)
+    steps = [
+        step
+        for step, entry in sorted(entries.items())
+        if entry.usable and entry.scheduled
+        if not any(target < step < origin for target, origin in abandoned)
+    ]
+    ordinary = [step for step in steps if not entries[step].milestone]
+    if not keep:
+        return steps
+    too_recent = [step for step in ordinary if ordinary[-1] + 1 - step < margin]
+    unneeded = ordinary[: -max(keep, len(too_recent) + 1)]
+    return [step for step in steps if step not in unneeded]
 
 
 def steps_to_remove(
