@@ -244,7 +244,7 @@ def _recipe_for(value: Any) -> _Recipe | None:
     if isinstance(value, bytes | bytearray):
         return "bytes", value.hex()
     if isinstance(value, defaultdict) and value.default_factory in _DEFAULT_FACTORIES.values():
-        return "defaultdict", value.default_factory.__name__, dict(value)
+        return "defaultdict", getattr(value.default_factory, "__name__", ""), dict(value)
     if isinstance(value, deque):
         return "deque", list(value), value.maxlen
     if isinstance(value, frozenset):

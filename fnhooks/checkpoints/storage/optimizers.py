@@ -188,7 +188,7 @@ def reordered(
     if not _has_torch_layout(stored):
         return stored
     saved_groups = stored["param_groups"]
-    saved_members = [frozenset(indices) for indices in _positions_by_group(saved_groups)]
+    saved_members: list[Any] = [frozenset(indices) for indices in _positions_by_group(saved_groups)]
     live_members = [
         frozenset(order[position] for position in positions)
         for positions in _positions_by_group(_groups(optimizer))

@@ -45,7 +45,7 @@ def containers(inner):
 
 def again(value):
     with tempfile.TemporaryDirectory() as folder:
-        files.prepare(path := Path(folder, "a.pt"), {"value": value})()
+        files.prepare(path := Path(folder, "a.pt"), {"kind": "test", "value": value})()
         return files.read(path)
 
 
@@ -62,7 +62,7 @@ def test_a_value_comes_back_as_it_was_or_is_refused_when_saving(value):
 @pytest.mark.parametrize("value", [{"a": b""}, {TAG: 1}, 2**3000], ids=["plain", "tag", "long"])
 def test_every_file_has_the_current_version(value):
     saved = again(value)
-    assert (saved["format"], saved["value"]) == (2, value)
+    assert (saved["format"], saved["value"]) == (files.FORMAT, value)
 
 
 def test_a_value_that_holds_itself_is_refused():
