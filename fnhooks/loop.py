@@ -40,10 +40,9 @@ from fnhooks.data import loaders
 from fnhooks.data.feed import BatchT, Data, EpochBoundary, Feed
 from fnhooks.data.positions import Bookmark, new_run_id
 from fnhooks.engine import arguments, opening, ranks
-from fnhooks.engine.clock import Clock
+from fnhooks.engine.clock import Clock, Polls
 from fnhooks.engine.kinds import is_scalar
 from fnhooks.engine.messages import add_note, describe, logger, noting, scrub_error, scrubbed
-from fnhooks.engine.polls import Polls
 from fnhooks.engine.scope import Callbacks, Claims, Effect, Scope, call_within, note_if_training
 from fnhooks.engine.tree import STEP, Event, Gate, Node, Pass, Place, open_scopes
 from fnhooks.state import (

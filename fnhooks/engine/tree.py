@@ -32,8 +32,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import attrs
 
 from fnhooks.engine import arguments, ranks
+from fnhooks.engine.clock import Polls
 from fnhooks.engine.messages import add_note, describe, noting, scrubbed
-from fnhooks.engine.polls import Polls
 from fnhooks.engine.spec import FactoryCall, bound_to, spec_of
 from fnhooks.state import Hook, State, Stop, Timing, replace, with_run_token
 
@@ -204,7 +204,7 @@ class Leaf:
 
 
 class PollingLeaf(Leaf):
-    """On several ranks, a hook that looks for a request from outside; see `polls.py`."""
+    """On several ranks, a hook that looks for a request from outside; see `Polls`."""
 
     slow_leaves: Sequence[Leaf] = ()  # After an evaluation or a save, it is time to look.
 
