@@ -5,6 +5,7 @@ import os
 import random
 import tempfile
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -475,3 +476,20 @@ def test_a_roll_back_passes_over_a_file_that_left_out_a_layer_that_is_trained_no
     state = fh.State(model, torch.optim.SGD(model.parameters(), 0.1))
     run(hook, 5, [torch.ones(1)], fh.backprop(lambda model, x: model(x).sum()), state)
     assert "from step 5 to the weights of step 4" in caplog.text
+
+
+def test_a_module_in_a_namespace_that_the_data_uses_goes_back_and_the_datas_part_goes_on():
+    kept = types.SimpleNamespace(head=torch.nn.Linear(1, 1), position=0)
+
+    class Stream:
+        def __iter__(self):
+            while True:
+                kept.position += 1
+                yield kept.position
+
+    def step(state, batch):
+        kept.head.bias.data.fill_(batch)
+
+    hook = fh.chain(fh.at(2)(fh.checkpoint("a")), fh.at(9)(fh.roll_back("a", margin=1)))
+    fh.fit(fh.State(extras={"kept": kept}), Stream(), step, hook, max_steps=9)
+    assert (kept.head.bias.item(), kept.position) == (2, 9)

@@ -30,7 +30,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from toolz import groupby
+from toolz import get_in, groupby, keyfilter
 
 from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume.model_state import ModelState
@@ -357,8 +357,8 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     """For a roll-back, load what training has changed.
 
     The learning rates go on. So do schedulers and generators, also within a namespace, and
-    whatever the data uses of the extras. A module's plain attributes and `requires_grad` stay too,
-    since the hook that has set them does not fire again.
+    whatever the data uses of the extras, but for modules. A module's plain attributes and
+    `requires_grad` stay too, since the hook that has set them does not fire again.
     """
     _prepare_for_this_rank(state, saved, scope.shared(Origins))
     with _naming_the_file(path):
@@ -372,6 +372,13 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     ]
     _load(models, matches, _dtype_changes(state, saved))
     _load_extras(state, saved, extra_names, scope.shared(Origins), untouched_ids)
+    passed_over = keyfilter(lambda name: name not in extra_names, state.extras)
+    for keys, value in walk_extras(
+        passed_over
+    ):  # The data may use a namespace with a module in it.
+        stored = get_in(keys, saved["extras"])
+        if isinstance(value, torch.nn.Module) and isinstance(stored, dict):
+            weights.load(value, stored)
     scope.shared(ModelState).drop_waiting_gradients(state)
     for match in matches:
         optimizers.add_missing_moments(match.optimizer)
