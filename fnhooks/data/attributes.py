@@ -16,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
+import itertools
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -236,7 +237,7 @@ def _summary(value: Any, depth: int = 2) -> Any:
 
 def _items(container: Any) -> list[Any]:
     items = container.values() if isinstance(container, dict) else container
-    return [item for item, _ in zip(items, range(_SUMMARY_ITEMS), strict=False)]
+    return list(itertools.islice(items, _SUMMARY_ITEMS))
 
 
 def _order_among(value: Any, initial_items: Any) -> list[int] | None:
@@ -283,7 +284,7 @@ def _restore(holder: Any, name: str, form: str, stored: Any, initial: _Initial) 
     elif form == "generator":
         kind, state = stored
         if not kinds.is_generator(live):
-            live = vars(holder)[name] = rng.new_generator(kind)
+            live = vars(holder)[name] = rng.new_generator(state, *kind)
         rng.set_state(live, state)
     elif form == "order":
         # The script may have been given other data since.

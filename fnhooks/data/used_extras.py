@@ -42,7 +42,8 @@ class UsedExtras:
             self.origins.add(self._extras)
 
     def _is_seen_to_use(self, extra: Any) -> bool:
-        return any(id(value) in self._ids_in_use for _, value in namespaces.walk(extra, ()))
+        held = [value for _, value in namespaces.walk_extras({"": extra})]
+        return not self._ids_in_use.isdisjoint(map(id, [extra, *held]))
 
     def copy(self, include_large: bool = True) -> dict[str, Any]:
         """A copy of the state of each extra that the data uses, or that is small and it may use."""

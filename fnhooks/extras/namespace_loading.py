@@ -17,7 +17,6 @@ from __future__ import annotations
 import array
 import copy
 import functools
-import random
 from collections import deque
 from collections.abc import Collection, Mapping, MutableMapping, MutableSequence
 from types import SimpleNamespace
@@ -147,7 +146,7 @@ class NamespaceLoader:
     def _load_by_kind(self, target: Any, saved: Any, path: KeyPath, live: Any) -> Any:
         kind, *details = self.notes.kinds.get(path, ("plain",))
         if kind == "generator":
-            generator = target if is_generator(target) else _new_generator(saved, *details)
+            generator = target if is_generator(target) else rng.new_generator(saved, *details)
             rng.set_state(generator, saved)
             return generator
         if kind == "object":
@@ -268,17 +267,6 @@ def _has_shape_of(live: Any, saved: Any) -> bool:
     return not is_array(live) or live.shape == getattr(saved, "shape", None)
 
 
-def _new_generator(state: Any, library: str, device_type: str = "cpu") -> Any:
-    if library == "torch":
-        return torch.Generator(device_type)
-    if library == "random":
-        return random.Random()
-    import numpy
-
-    bit_generator = getattr(numpy.random, state["bit_generator"])()
-    return getattr(numpy.random, library)(bit_generator)
-
-
 def _as_kind(value: Any, kind: str, details: list[str]) -> Any:
     if kind == "parameter":
         return nn.Parameter(value, requires_grad=details == ["trained"])
@@ -292,12 +280,13 @@ def _as_kind(value: Any, kind: str, details: list[str]) -> Any:
 
 
 def can_fill_tensor(live: Any, saved: Any) -> bool:
-    if not isinstance(live, torch.Tensor) or not isinstance(saved, torch.Tensor):
+    """`saved` may also be a file's description of a tensor, which has a dtype and a shape."""
+    if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
         return False
-    if not live.layout == saved.layout == torch.strided:
+    if not live.layout == getattr(saved, "layout", torch.strided) == torch.strided:
         return False
     is_expanded = 0 in live.stride() and not live.is_contiguous()
-    return live.dtype == saved.dtype and live.shape == saved.shape and not is_expanded
+    return list(live.shape) == list(saved.shape) and not is_expanded
 
 
 def _was_given_other_data(live: Any, saved: Any) -> bool:

@@ -22,6 +22,7 @@ and rebuild it in `NamespaceLoader._load_by_kind`. What has no plain form is ref
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -33,6 +34,7 @@ import torch
 from toolz import valfilter
 from torch import nn
 
+from fnhooks.engine.arguments import MAX_DEPTH
 from fnhooks.engine.kinds import ATOMS, check_nesting, has_state_dict, is_array, is_generator
 from fnhooks.extras import object_parts
 from fnhooks.extras.object_parts import KeyPath, Modes, with_items
@@ -82,45 +84,55 @@ def _is_numpy_scalar(value: Any) -> bool:
     return numpy is not None and isinstance(value, numpy.generic)
 
 
-def children(value: Any) -> Iterable[tuple[Any, Any]]:
+def children(value: Any) -> list[tuple[Any, Any]]:
     """The keys and items of a namespace or a container, except for plain numbers and text."""
-    if not isinstance(value, (dict, list, tuple, deque, SimpleNamespace)) or has_state_dict(value):
-        return ()
-    if isinstance(value, SimpleNamespace):
-        value = vars(value)
-    is_dict = isinstance(value, dict)
-    if ATOMS.issuperset(map(type, value.values() if is_dict else value)):
-        return ()
-    items = value.items() if is_dict else enumerate(value)
+    if not isinstance(value, (dict, list, tuple, deque, SimpleNamespace)):
+        return []
+    held: Any = vars(value) if isinstance(value, SimpleNamespace) else value
+    is_dict = isinstance(held, dict)
+    if ATOMS.issuperset(map(type, held.values() if is_dict else held)) or has_state_dict(value):
+        return []
+    items = held.items() if is_dict else enumerate(held)
     return [(key, item) for key, item in items if type(item) not in ATOMS]
 
 
-def walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield `value` and each object in it, with its path."""
-    yield path, value
-    for key, child in children(value):
-        yield from walk(child, (*path, key))
-
-
-def walk_extras(extras: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+def walk_extras(extras: Mapping[str, Any]) -> list[tuple[KeyPath, Any]]:
+    """Each namespace and each object in it, depth first, with its path."""
     spaces = valfilter(is_namespace, extras)
-    check_nesting(spaces, "extras")
+    check_once = functools.cache(lambda: check_nesting(spaces, "extras"))
+    found = []
+    opened_ids = set()
+
+    def visit(path: KeyPath, value: Any) -> None:
+        found.append((path, value))
+        if items := children(value):
+            may_be_past_limits = id(value) in opened_ids or len(path) > MAX_DEPTH
+            if may_be_past_limits:  # The check takes as long as the walk.
+                check_once()
+            opened_ids.add(id(value))
+            for key, child in items:
+                visit((*path, key), child)
+
     for name, space in spaces.items():
-        yield from walk(space, (name,))
+        visit((name,), space)
+    return found
 
 
-def plain_values(value: Any) -> Any:
-    """`value` with each namespace in it as a dict, and each generator or object as its state."""
-    if _has_state(value):
-        return rng.get_state(value) if is_generator(value) else value.state_dict()
-    changed = {}
-    for key, child in children(value):
-        plain = plain_values(child)
-        if plain is not child:
-            changed[key] = plain
-    if isinstance(value, SimpleNamespace):
-        return vars(value) | changed
-    return with_items(value, changed)
+def plain_values(namespace: SimpleNamespace) -> Any:
+    """It and each namespace in it as a dict, with each generator or object as its state."""
+    changed: dict[KeyPath, dict[Any, Any]] = defaultdict(dict)  # The items, by container's path.
+    for path, value in reversed(walk_extras({"": namespace})):
+        if _has_state(value):
+            plain = rng.get_state(value) if is_generator(value) else value.state_dict()
+            check_nesting({path[-1]: plain}, "extras[...]")
+        elif isinstance(value, SimpleNamespace):
+            plain = vars(value) | changed[path]
+        elif path in changed:
+            plain = with_items(value, changed[path])
+        else:
+            continue
+        changed[path[:-1]][path[-1]] = plain
+    return changed[()][""]
 
 
 class Origins:
@@ -133,7 +145,6 @@ class Origins:
         self._references: dict[KeyPath, Any] = {}
         self._paths_by_id: dict[int, KeyPath] = {}
         self._attribute_names: dict[KeyPath, list[str]] = {}  # Of each namespace.
-        self._was_lazy: dict[KeyPath, bool] = {}
         self._settings: dict[KeyPath, dict[str, str]] = {}  # Of each container of a user's class.
 
     def add(self, extras: Mapping[str, Any]) -> None:
@@ -164,9 +175,7 @@ class Origins:
             self._paths_by_id[id(value)] = path
         if is_namespace(value):
             self._attribute_names[path] = list(vars(value))
-        elif has_state_dict(value):
-            self._was_lazy[path] = object_parts.is_lazy(value)
-        elif isinstance(value, (list, dict, deque, set)) and type(value) not in _REBUILDABLE_TYPES:
+        elif _is_container_of_own_class(value):
             self._settings[path] = object_parts.settings_of(value)
 
     def at(self, path: KeyPath | None) -> Any:
@@ -206,14 +215,17 @@ class Origins:
                 lost = [name for name in self.attribute_names(value) if name not in vars(value)]
                 if lost:
                     notes.deleted[path] = lost
-        notes = self._with_addresses(notes, values)
+            if for_saving and isinstance(value, (dict, set, frozenset)) and _has_numpy_keys(value):
+                raise _refusal(path, "its NumPy keys would come back as Python's. Use .item()")
+        objects = [value for value in values.values() if type(value) not in _REBUILDABLE_TYPES]
+        if any(is_array(value) or _has_state(value) for value in objects):
+            notes = self._with_addresses(notes, values)  # It looks at the whole model.
         if for_saving:
-            self._check_can_come_back(values, notes)
+            for path in notes.kinds:
+                self._check_can_come_back(path, values[path], notes)
         return notes
 
     def _with_addresses(self, notes: Notes, values: dict[KeyPath, Any]) -> Notes:
-        if not any(is_array(value) or _has_state(value) for value in values.values()):
-            return notes  # This spares a look at the whole model.
         addresses = self._addresses(notes, values)
         shared = {}
         links = {}
@@ -265,39 +277,36 @@ class Origins:
 
         return object_parts.find(holder, address_of)
 
-    def _check_can_come_back(self, values: dict[KeyPath, Any], notes: Notes) -> None:
-        for path, value in values.items():
-            if reason := self._why_it_cannot_come_back(path, value, notes):
-                where = "extras" + "".join(f"[{key!r}]" for key in path)
-                raise TypeError(f"cannot save {where}: {reason}")
-
-    def _why_it_cannot_come_back(self, path: KeyPath, value: Any, notes: Notes) -> str | None:
-        if isinstance(value, (dict, set, frozenset)) and _has_numpy_keys(value):
-            return "its NumPy keys would come back as Python's. Convert each with .item()"
+    def _check_can_come_back(self, path: KeyPath, value: Any, notes: Notes) -> None:
         if not _needs_existing_instance(value) or path in notes.shared or path in notes.aliases:
-            return None
-        name = type(value).__name__
+            return
+        check_nesting({path[-1]: value}, "extras[...]")  # The walk opens no `UserDict`.
         first_path = notes.kept.get(path) or self.template_path(path)
         first = self.at(first_path)
-        if path not in notes.kept and type(first) is not type(value):
-            return (
+        name = type(value).__name__
+        if type(first) is not type(value):
+            raise _refusal(
+                path,
                 f"a resume could not make a {name}, and there was none to load into when the run "
-                "began. Put one there before fit, or use plain data"
+                "began. Put one there before fit, or use plain data",
             )
+        lost = []
         if first_path in self._settings:
             lost = object_parts.changed_settings(self._settings[first_path], value)
-            remedy = "Give the class a state_dict"
-        elif first is value or not has_state_dict(value) or self._was_lazy.get(first_path):
-            return None
-        else:
+        elif first is not value and has_state_dict(value):
             lost = object_parts.lost_in_loading(first, value)
-            remedy = "Make it under once_reached, which a resume repeats, or use plain tensors"
-        if not lost:
-            return None
-        return (
-            f"a resume would load this {name} into the one that the run began with, and lose its "
-            f"{', '.join(lost)}. {remedy}"
-        )
+        if lost:
+            raise _refusal(
+                path,
+                f"a resume would load this {name} into the one that the run began with, and lose "
+                f"its {', '.join(lost)}. Put that in a state_dict, or make the object under "
+                "once_reached, which a resume repeats",
+            )
+
+
+def _refusal(path: KeyPath, reason: str) -> TypeError:
+    keys = "".join(f"[{key!r}]" for key in path)
+    return TypeError(f"cannot save extras{keys}: {reason}")
 
 
 def _has_numpy_keys(keys: Iterable[Any]) -> bool:
@@ -314,6 +323,11 @@ def _is_module(value: Any) -> bool:
 
 def _has_state(value: Any) -> bool:
     return type(value) not in _REBUILDABLE_TYPES and (has_state_dict(value) or is_generator(value))
+
+
+def _is_container_of_own_class(value: Any) -> bool:
+    is_plain = type(value) in _REBUILDABLE_TYPES
+    return not is_plain and isinstance(value, list | dict | deque | set) and not _has_state(value)
 
 
 def _has_identity(value: Any) -> bool:
@@ -339,7 +353,7 @@ def _kind_of(value: Any) -> tuple[str, ...]:
             return ("parameter", "trained" if value.requires_grad else "frozen")
         return ("trained",) if value.requires_grad and value.is_leaf else ()
     if is_generator(value):
-        return ("generator", *_generator_kind(value))
+        return ("generator", *rng.kind_of(value))
     if has_state_dict(value):
         return ("object",)
     if isinstance(value, SimpleNamespace):
@@ -347,11 +361,3 @@ def _kind_of(value: Any) -> tuple[str, ...]:
     if _is_numpy_scalar(value):
         return ("scalar", value.dtype.str)
     return ("subclass",) if _needs_existing_instance(value) else ()
-
-
-def _generator_kind(generator: Any) -> tuple[str, ...]:
-    if isinstance(generator, torch.Generator):
-        return ("torch", generator.device.type)
-    if hasattr(generator, "getstate"):
-        return ("random",)
-    return ("Generator",) if hasattr(generator, "bit_generator") else ("RandomState",)

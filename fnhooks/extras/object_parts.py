@@ -152,13 +152,6 @@ def set_modes(module: nn.Module, modes: Modes) -> None:
                 part.requires_grad = requires_grad
 
 
-def is_lazy(value: Any) -> bool:
-    """Whether it is a module with a tensor whose shape is not known yet."""
-    if not isinstance(value, nn.Module):
-        return False
-    return any(nn.parameter.is_lazy(part) for _, part in of_module(value))
-
-
 def settings_of(value: Any) -> dict[str, str]:
     """As text, the attributes of an object or a container that saving it may leave out."""
     attributes = getattr(value, "__dict__", {})

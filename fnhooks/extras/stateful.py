@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from toolz import get_in, unique, valfilter, valmap
+from toolz import dissoc, get_in, valfilter, valmap
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -48,16 +48,16 @@ def is_generator_or_namespace(value: Any) -> bool:
 
 def state_of(extra: Any) -> Any:
     """What to save for an extra. Like a `state_dict`, the result may share memory with it."""
-    if is_generator_or_namespace(extra):
-        return namespaces.plain_values(extra)
-    return extra.state_dict()
+    if is_generator(extra):
+        return rng.get_state(extra)
+    return namespaces.plain_values(extra) if is_namespace(extra) else extra.state_dict()
 
 
 def states_of(extras: Mapping[str, Any], get_state: Callable[[Any], Any]) -> dict[str, Any]:
     """The state of each extra. One that is past the limit on nesting is refused by its name."""
-    kinds.check_nesting(valfilter(is_namespace, extras), "extras")
     states: dict[str, Any] = valmap(get_state, extras)
-    kinds.check_nesting(states, "extras")
+    spaces = valfilter(is_namespace, extras)  # `plain_values` has checked these.
+    kinds.check_nesting(dissoc(states, *spaces), "extras")
     return states
 
 
@@ -79,10 +79,8 @@ def _load_namespace(namespace: SimpleNamespace, saved: dict[str, Any]) -> None:
         live = attributes.get(name)
         if is_generator_or_namespace(live) or has_state_dict(live):
             load(live, saved_value)
-        elif id(live) in loaded_ids:
-            # Two attributes began as one object, and may have parted since. The first keeps it.
-            attributes[name] = saved_value
-        elif not _try_load_in_place(live, saved_value):
+        # Two attributes that began as one object may have parted since. The first keeps it.
+        elif id(live) in loaded_ids or not _try_load_in_place(live, saved_value):
             attributes[name] = saved_value
         loaded_ids.add(id(live))
 
@@ -95,21 +93,14 @@ def _try_load_in_place(live: Any, saved: Any) -> bool:
 
 def can_copy_into(live: Any, saved: Any) -> bool:
     """Whether `live` is a dense, contiguous tensor with the dtype and the shape of `saved`."""
-    if not isinstance(live, torch.Tensor) or getattr(saved, "dtype", None) != live.dtype:
-        return False
-    saved_layout = getattr(saved, "layout", torch.strided)
-    if live.layout != torch.strided or saved_layout != torch.strided:
-        return False
-    return list(live.shape) == list(saved.shape) and live.is_contiguous()
+    return can_fill_tensor(live, saved) and bool(live.is_contiguous())
 
 
 def keys_loaded_in_place(extra: Any, saved: Any) -> list[str]:
     """The keys of `saved` that `load` will copy into the extra's existing tensors on a device."""
-    loads_in_place = is_namespace(extra) or isinstance(extra, LoadsInPlace)
-    if not loads_in_place or not saved:
+    if not isinstance(extra, LoadsInPlace) or not saved:
         return []
-    # A tensor that has two keys is filled through the first one only.
-    items = unique(state_of(extra).items(), key=lambda item: id(item[1]))
+    items = state_of(extra).items()
     return [key for key, live in items if can_copy_into(live, saved.get(key)) and not live.is_cpu]
 
 
@@ -129,7 +120,7 @@ def preserved(extras: Mapping[str, Any]) -> Iterator[None]:
     origins.add(spaces)
     loader = NamespaceLoader(origins, origins.notes_on(spaces))
     # Hold the objects, so that the very same ones come back.
-    held = list(namespaces.walk_extras(spaces))
+    held = namespaces.walk_extras(spaces)
     before = deep_copy(states_of(extras, _state_that_a_pass_may_change))
     yield
     for name, extra in extras.items():

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -180,27 +179,27 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
-def kind_of(generator: Any) -> str:
-    """What `new_generator` needs to make another like this one."""
+def kind_of(generator: Any) -> tuple[str, ...]:
+    """What `new_generator` needs to make another like this one. Checkpoints store it."""
     if isinstance(generator, torch.Generator):
-        return f"torch {generator.device}"
+        return ("torch", generator.device.type)
     if isinstance(generator, random.Random):
-        return "random"
-    if hasattr(generator, "bit_generator"):
-        return f"numpy {type(generator.bit_generator).__name__}"
-    return "RandomState"
+        return ("random",)
+    return ("Generator",) if hasattr(generator, "bit_generator") else ("RandomState",)
 
 
-def new_generator(kind: str) -> Any:
-    library, _, detail = kind.partition(" ")
-    if library == "torch":
-        return torch.Generator(detail)
-    if library == "random":
+def new_generator(state: Any, kind: str, device: str = "cpu") -> Any:
+    """A generator that `state` fits."""
+    if kind == "torch":
+        return torch.Generator(device)
+    if kind == "random":
         return random.Random()
-    numpy_random = importlib.import_module("numpy.random")
-    if library == "numpy" and detail in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"):
-        return numpy_random.Generator(getattr(numpy_random, detail)())
-    return numpy_random.RandomState()
+    import numpy
+
+    # The name comes from a file, so it must not reach just any function.
+    known = {one.__name__: one for one in numpy.random.BitGenerator.__subclasses__()}
+    make = numpy.random.Generator if kind == "Generator" else numpy.random.RandomState
+    return make(known[state["bit_generator"]]())
 
 
 def _arrays_to_lists(state: Any) -> Any:
