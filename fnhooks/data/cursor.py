@@ -92,7 +92,8 @@ class Cursor:
         self.epoch = epoch
         self.batches_taken = 0  # In this epoch.
         self.batch_offset = 0  # See `positions.py`.
-        self.last_epoch_length = 0
+        self.rank_offset = 0
+        self._end_of_last_pass = (0, 0, 0)  # Those three, for `put_back`.
         self.passes_begun = 0  # By this cursor, which may have started at any epoch.
         self.iterator: Iterator[Any] | None = None  # None between two passes.
         self.first_batch: int | None = None  # The checksum of the latest pass's.
@@ -189,24 +190,17 @@ class Cursor:
         else:
             batch = self._journal.fetch(functools.partial(next, self.iterator, END))
         self.fetches_by_pass[-1] += 1
-        if self._with_size:
-            batch = self._note_size(batch)
-        if self.links and batch is not END:
-            self._count_batch()
-        return batch
+        return self._received(batch) if self._with_size or self.links else batch
 
-    def _note_size(self, item: Any) -> Any:
+    def _received(self, item: Any) -> Any:
         """The batch in what the data's iterator has given."""
-        size = None
-        if self._with_size and item is not END:
-            item, size = self._with_size(item)
-        self._fetched_sizes.append(size or 0)
-        return item
-
-    def _count_batch(self) -> None:
-        link = self.links[0]
-        if link is not None and self._counts_batches_of(link.loader):
+        if self._with_size:
+            item, size = (END, 0) if item is END else self._with_size(item)
+            self._fetched_sizes.append(size or 0)
+        link = self.links[0] if self.links else None
+        if link and item is not END and self._counts_batches_of(link.loader):
             link.count_batch()
+        return item
 
     # Beginning and ending a pass.
 
@@ -221,7 +215,7 @@ class Cursor:
             batch = self.begin_pass(fetch=True)
 
         new_threads = set(threading.enumerate()) - threads_before
-        if not all(workers.is_dataloader_thread(thread) for thread in new_threads):
+        if not all(map(workers.is_dataloader_thread, new_threads)):
             self.data_parts.has_threads = True
         if self.data_parts.has_threads:  # A thread draws at any time, and not within a fetch.
             self._journal = None
@@ -229,8 +223,6 @@ class Cursor:
         # changed. An epoch of one batch has no middle, and the model will have changed.
         is_compared = self.length != 1 and not self.data_parts.uses_model
         self.first_batch = fingerprints.of_batch(batch) if is_compared else None
-        if self.links and batch is not END:
-            self._count_batch()
         return batch
 
     def begin_pass(self, fetch: bool) -> Any:
@@ -315,7 +307,7 @@ class Cursor:
             self.iterator = iter(self.data)
             if self._cuts_evenly:
                 self._samples = len(workers.bare_loader(self.data).batch_sampler.sampler)
-            return self._note_size(next(self.iterator, END)) if fetch else None
+            return self._received(next(self.iterator, END)) if fetch else None
 
     def _note_iterators(self, before: list[Any]) -> None:
         """After a pass has begun: does the data hold an iterator that it held before?"""
@@ -337,9 +329,8 @@ class Cursor:
         """Leave the pass. One that gave no batch does not count as an epoch."""
         if self.batches_taken > 0:
             self.epoch += 1
-        self.last_epoch_length = self.batches_taken
-        self.batches_taken = 0
-        self.batch_offset = 0
+        self._end_of_last_pass = (self.batches_taken, self.batch_offset, self.rank_offset)
+        self.batches_taken = self.batch_offset = self.rank_offset = 0
         self._drop_iterator()
         for link in filter(None, self.links):
             link.end_pass()
@@ -371,14 +362,11 @@ class Cursor:
         ended_the_pass = self.batches_taken == 0
         if ended_the_pass:
             self.epoch -= 1
-            self.batches_taken = self.last_epoch_length
-            self.batch_offset = self.epoch_start.batch_offset if self.epoch_start else 0
+            self.batches_taken, self.batch_offset, self.rank_offset = self._end_of_last_pass
             self.prefetched.insert(0, END)
         self.batches_taken -= len(batches)
         self.prefetched[:0] = batches
-        if before is None:
-            before = Prefetch()
-        self.prefetch = attrs.evolve(before, count=len(self.prefetched))
+        self.prefetch = attrs.evolve(before or Prefetch(), count=len(self.prefetched))
 
     # The position.
 
@@ -397,7 +385,7 @@ class Cursor:
             epoch=self.epoch,
             batches_taken=self.batches_taken,
             batch_offset=self.batch_offset,
-            rank_offset=epoch_start.rank_offset if epoch_start and self.batches_taken else 0,
+            rank_offset=self.rank_offset,
             sharding=self.sharding,
             length=self.length,
             batch_sizes=self.batch_sizes(),
@@ -478,32 +466,23 @@ class Cursor:
         self.epoch = target.epoch
         self.batches_taken = target.batches_taken
         self.batch_offset = target.batch_offset
+        self.rank_offset = target.rank_offset
         self._drop_iterator()
 
     def go_on(self, target: Position) -> None:
         """A seek has arrived at its target."""
         self.target = None
-        self.first_batch = (
-            target.first_batch if target.first_batch is not None else self.first_batch
-        )
-        if self.epoch_start:
-            self.epoch_start = attrs.evolve(
-                self.epoch_start, batch_offset=target.batch_offset, rank_offset=target.rank_offset
-            )
+        if target.first_batch is not None:
+            self.first_batch = target.first_batch
         if self.iterator is None and not target.earlier_passes:
             self._carried_at_pass_start = self.attributes.carried()
-
-    def go_on_between_passes(self) -> None:
-        """Drop the target, since an earlier call of `fit` has left this very data there."""
-        self.target = None
 
     def start_workers(self, loader: Any) -> None:
         """Call `iter(loader)` for what that does to the loader, and take no batch."""
         with contextlib.ExitStack() as stack:
             for link in self.links:
                 if link is not None and link.loader is loader:
-                    states = link.unsent
-                    stack.callback(setattr, link, "unsent", states)
+                    stack.callback(setattr, link, "unsent", link.unsent)
                     stack.enter_context(link.beginning_pass(epoch=None))
             iter(loader)
 
@@ -571,4 +550,4 @@ class Cursor:
         return None
 
     def _workers_started(self) -> bool:
-        return any(workers.workers_started(loader) for loader in self.data_parts.loaders)
+        return any(map(workers.workers_started, self.data_parts.loaders))

@@ -21,9 +21,9 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from types import FunctionType, GeneratorType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from toolz import unique, valmap
+from toolz import unique, valfilter, valmap
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import (
@@ -64,30 +64,33 @@ class DataParts:
     def __init__(self, data: Any, state: State = NO_STATE, is_saved: bool = False) -> None:
         self.data = data
         is_in_memory = loaders.is_in_memory(data)
-        searched = () if is_in_memory else data
-        graph = ObjectGraph(skip_iterators=False)
-        result = search(searched, graph)
-        self.stock_parts = result.stock_parts
-        self.other_parts = result.other_parts
-        self.parts = result.stock_parts + result.other_parts
-        self.loaders: list[Any] = [part for part in self.parts if workers.is_loader(part)]
+        self._root = () if is_in_memory else data
+        graph = self.graph = ObjectGraph(skip_iterators=False)
+        self.stock_parts = list(_stock_parts(self._root).values())  # The data comes first.
+        givers = graph.walk(self._root, _may_give_data).values()
+        self.parts = list(unique([*self.stock_parts, *givers], key=id))
+        self._other_generators: dict[str, Any] = {}
+        self._find_generators(graph)
+        self.loaders: list[Any] = list(filter(workers.is_loader, self.parts))
         self.has_workers = any(loader.num_workers > 0 for loader in self.loaders)
         # Whether a thread of the data may draw at any time, so that its draws must not be undone.
-        self.has_threads = any(_is_thread_or_queue(value) for value in graph.neighbours())
-        self._stock_generators = result.stock_generators
-        self._other_generators = result.other_generators
+        self.has_threads = any(map(_is_thread_or_queue, graph.neighbours()))
 
         model_ids = {id(model) for model in by_name(state.model).values()}
-        reached = _walk_deep(searched, graph, skipped_ids=model_ids)
-        self._graph = graph
+        reached = self._reach(skipped_ids=model_ids, deep=True).values()
         self._saved_elsewhere = [*by_name(state.model).values(), *state.extras.values()]
         self._used = graph.neighbours()  # Held, so that no other object is given one of their ids.
         # A checkpoint need not hold the generators inside an iterator, since a replay brings them
         # back. An evaluation puts them back, unless a thread may draw from them at any time.
         has_pool = any(issubclass(type(value), Executor) for value in self._used)
         may_draw_at_any_time = has_pool or any(map(_is_thread_or_queue, self._used))
-        self._inner_generators = [] if may_draw_at_any_time else _generators_of_loaders(reached)
-        self.used_ids = {id(value) for value in self._used} - {id(data)}
+        inner_loaders = [] if may_draw_at_any_time else filter(workers.is_loader, reached)
+        self._inner_generators = [
+            generator
+            for loader in inner_loaders
+            for generator in _stock_generators(loader).values()
+        ]
+        self.used_ids = set(map(id, self._used)) - {id(data)}
         self.extras: UsedExtras | None = None
         if state.extras and not is_in_memory:
             from fnhooks.data import used_extras  # A run without extras never needs it.
@@ -95,6 +98,21 @@ class DataParts:
             self.extras = used_extras.UsedExtras(self, state.extras, is_saved)
         # If so, a replay may give other batches through no fault of the data.
         self.uses_model = not model_ids.isdisjoint(self.used_ids)
+
+    def _reach(self, skipped_ids: set[int], deep: bool = False) -> dict[str, Any]:
+        def should_follow(value: Any) -> bool:
+            return _may_lead_to_generator(value) and id(value) not in skipped_ids
+
+        return self.graph.walk(self._root, should_follow, deep=deep)
+
+    def _find_generators(self, graph: ObjectGraph) -> None:
+        self._stock_generators = _stock_generators(self._root)
+        if type(self._root) is GeneratorType:  # A Python generator, unlike the random ones below.
+            return
+        stock_ids = set(map(id, self._stock_generators.values()))
+        for path, value in graph.walk(self._root, _may_lead_to_generator).items():
+            if is_generator(value) and id(value) not in stock_ids:
+                self._other_generators[path] = value
 
     @property
     def ids_in_use(self) -> set[int]:
@@ -108,23 +126,15 @@ class DataParts:
         for module in self._saved_elsewhere:
             if isinstance(module, nn.Module):
                 saved_ids.update(map(id, module.modules()))
-        searched = () if loaders.is_in_memory(self.data) else self.data
-        found = self._graph.walk(
-            searched, lambda one: _may_lead_to_generator(one) and id(one) not in saved_ids
-        )
         if isinstance(self.data, loaders.Stream):  # It saves what it holds by itself.
             return {}
-        return {path: value for path, value in found.items() if _has_own_attributes(value)}
+        return valfilter(_has_own_attributes, self._reach(saved_ids))
 
     def iterators(self) -> list[Any]:
         """The iterators that the data holds or uses."""
         # Persistent workers' iterator begins anew at each pass, and is no such one.
         own_ids = {id(self.data), *(id(workers.iterator_of(loader)) for loader in self.loaders)}
         return [value for value in self._used if is_iterator(value) and id(value) not in own_ids]
-
-    def variables(self) -> list[Any]:
-        """The values of the globals and closures that the user's code in the data names."""
-        return self._graph.variables()
 
     def split(self) -> dict[str, int]:
         """A checksum of the indices by which the data is cut from a larger set, by their counts."""
@@ -142,10 +152,7 @@ class DataParts:
 
     def search_again(self) -> None:
         """Look for generators that have been made or replaced since the last search."""
-        if not loaders.is_in_memory(self.data):
-            result = search(self.data, ObjectGraph(skip_iterators=True))
-            self._stock_generators = result.stock_generators
-            self._other_generators |= result.other_generators
+        self._find_generators(ObjectGraph(skip_iterators=True))  # Their contents come and go.
 
     @property
     def generators_by_path(self) -> dict[str, Any]:
@@ -193,54 +200,6 @@ class DataParts:
         return dict(zip(paths, states, strict=True))
 
 
-class SearchResult(NamedTuple):
-    stock_parts: list[Any]  # The data itself comes first.
-    other_parts: list[Any]
-    stock_generators: dict[str, Any]  # By path.
-    other_generators: dict[str, Any]  # By path.
-
-
-def search(data: Any, graph: ObjectGraph | None = None) -> SearchResult:
-    """Find the data's parts and generators.
-
-    Once the data is being read, pass a graph that skips iterators, whose contents come and go.
-    """
-    stock_parts = _stock_parts(data)
-    stock_generators = _generators_of(stock_parts)
-    stock_ids = {id(value) for value in (*stock_parts.values(), *stock_generators.values())}
-
-    graph = graph or ObjectGraph(skip_iterators=False)
-    parts = graph.walk(data, _may_give_data)
-    other_generators = {}
-    if type(data) is not GeneratorType:  # A Python generator, unlike the random ones below.
-        for path, value in graph.walk(data, _may_lead_to_generator).items():
-            if is_generator(value) and id(value) not in stock_ids:
-                other_generators[path] = value
-    return SearchResult(
-        stock_parts=list(stock_parts.values()),
-        other_parts=[part for part in parts.values() if id(part) not in stock_ids],
-        stock_generators=stock_generators,
-        other_generators=other_generators,
-    )
-
-
-def _walk_deep(data: Any, graph: ObjectGraph, skipped_ids: set[int]) -> list[Any]:
-    """What the data leads to by any way, also from inside a Python generator or a `map`."""
-
-    def should_follow(value: Any) -> bool:
-        return _may_lead_to_generator(value) and id(value) not in skipped_ids
-
-    return list(graph.walk(data, should_follow, deep=True).values())
-
-
-def _generators_of_loaders(values: list[Any]) -> list[Any]:
-    generators: list[Any] = []
-    for value in values:
-        if workers.is_loader(value):
-            generators += _generators_of(_stock_parts(value)).values()
-    return generators
-
-
 def _stock_parts(data: Any) -> dict[str, Any]:
     """The data and what it holds under torch's own names, breadth first, by the path to each."""
     queue = [("", data)]  # It grows while the loop runs.
@@ -263,16 +222,13 @@ def _stock_children(part: Any) -> dict[str, Any]:
     return children
 
 
-def _generators_of(parts: dict[str, Any]) -> dict[str, Any]:
-    """The generators among the parts' attributes, each under the first path that leads to it."""
-    generators = {}
-    seen_ids = set()
-    for path, part in parts.items():
-        for name, value in attributes_of(part).items():
-            if is_generator(value) and id(value) not in seen_ids:
-                seen_ids.add(id(value))
-                generators[f"{path}.{name}"] = value
-    return generators
+def _stock_generators(data: Any) -> dict[str, Any]:
+    """The generators among the stock parts' attributes, each under the first path to it."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, part in _stock_parts(data).items():
+        for name, value in valfilter(is_generator, attributes_of(part)).items():
+            found.setdefault(id(value), (f"{path}.{name}", value))
+    return dict(found.values())
 
 
 def _has_own_attributes(value: Any) -> bool:

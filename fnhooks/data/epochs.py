@@ -32,10 +32,11 @@ class Epochs:
 
     def __init__(self, data_parts: DataParts) -> None:
         data = data_parts.data
-        stock = [part for part in data_parts.stock_parts if _takes_epoch(part)]
+        stock = list(filter(_takes_epoch, data_parts.stock_parts))
         self._stock_count = len(stock)
-        others = [part for part in data_parts.other_parts if _takes_epoch(part)]
-        self._parts = stock if loaders.is_one_shot(data) else stock + others
+        self._parts = (
+            stock if loaders.is_one_shot(data) else list(filter(_takes_epoch, data_parts.parts))
+        )
         if isinstance(data, loaders.Stream):  # It has epochs of its own for what it holds.
             self._parts = [part for part in stock if part is data]
         elif _takes_epoch(data):

@@ -218,12 +218,8 @@ class Feed:
 
     def put_back(self, batch: Any) -> None:
         """Undo the taking of a batch that was not trained on."""
-        self.cursor.put_back(self._as_list(batch), self._before_last_batch)
-
-    def _as_list(self, batch: Any) -> list[Any]:
-        if isinstance(batch, Group) and self.accumulate > 1:
-            return list(batch)
-        return [batch]
+        batches = batch if self.accumulate > 1 else [batch]
+        self.cursor.put_back(batches, self._before_last_batch)
 
     def _take_group(self) -> Any:
         """Take a step's batches, and as many on every rank. Returns END if there are none."""

@@ -107,15 +107,26 @@ def is_streamed(parts: list[Any]) -> bool:
 def indexed_loader(data: Any) -> Any:
     """The loader whose batches the data's are, if those can be skipped by their indices."""
     loader = workers.bare_loader(data)
-    if not _iterates_as_usual(loader) or isinstance(loader.dataset, IterableDataset):
+    if not batches_by_index(data):
         return None
     if workers.has_unused_iterator(loader):  # It is too late to stand in for its sampler.
         return None
-    if loader is data:
-        return loader
     # Accelerate's wrapper loads a batch ahead. That must draw nothing in this process.
-    passes_on = type(data).__name__ == "DataLoaderShard" and not data.skip_batches
-    return loader if passes_on and (loader.num_workers or loads_without_rng(loader)) else None
+    return loader if loader is data or loader.num_workers or loads_without_rng(loader) else None
+
+
+def is_from_loader(data: Any) -> bool:
+    """Whether it is a loader, or Accelerate's wrapper that passes on each batch of one."""
+    if type(data).__name__ == "DataLoaderShard":
+        return not data.skip_batches
+    return workers.is_loader(data)
+
+
+def batches_by_index(data: Any) -> bool:
+    """Whether each of the data's batches is what a loader makes of its sampler's next indices."""
+    loader = workers.bare_loader(data)
+    is_loaded = is_from_loader(data) and _iterates_as_usual(loader)
+    return is_loaded and not isinstance(loader.dataset, IterableDataset)
 
 
 def _iterates_as_usual(loader: Any) -> bool:
@@ -166,10 +177,7 @@ def cuts_evenly(data: Any, loader: Any) -> bool:
 
 def count_batches(items: int, size: int, drop_last: bool = False) -> int:
     """How many batches of this size the items make."""
-    full_batches, rest = divmod(items, size)
-    if rest and not drop_last:
-        return int(full_batches) + 1
-    return int(full_batches)
+    return int(items // size if drop_last else (items + size - 1) // size)
 
 
 def can_rebatch(data: Any, loader: Any) -> bool:

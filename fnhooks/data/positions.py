@@ -72,7 +72,7 @@ class RngStates:
     """
 
     global_states: dict[str, Any] | None = None
-    stock_states: list[Any] | None = None  # In the order in which `discovery.search` finds them.
+    stock_states: list[Any] | None = None  # In the order in which `DataParts` finds them.
     stock_paths: list[str] = attrs.Factory(list)
     other_states: dict[str, Any] = attrs.Factory(dict)  # The data's other generators, by path.
 
@@ -89,8 +89,6 @@ class EpochStart:
     workers_started: bool = False  # Whether persistent workers were running.
     had_unused_iterator: bool = False  # Whether torchdata had made this pass beforehand.
     set_epoch_in_wrappers: bool = False  # The first release set no epoch inside a user's wrapper.
-    batch_offset: int = 0
-    rank_offset: int = 0
     extras: dict[str, Any] = attrs.Factory(dict)  # The states of the extras that the data may use.
     attributes: Changes | None = None
     epoch_offset: int = 0  # See `epochs.py`.

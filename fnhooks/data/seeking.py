@@ -20,6 +20,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ from fnhooks.engine.kinds import has_state_dict
 from fnhooks.wrappers import rng, workers
 
 if TYPE_CHECKING:
+    from fnhooks.data.worker_states import WorkerLink
     from fnhooks.loop import Run
 
 _REPLAY_FAILED = (
@@ -62,7 +64,7 @@ def set_target(run: Run, feed: Feed, skip_by_index: bool) -> None:
         cursor.set_target(rebatching.rebatched(position, cursor, status))
         is_untouched = not resumed and _has_same_data(run.bookmark, cursor)
         if is_untouched and not (position.batches_taken or position.prefetch):
-            cursor.go_on_between_passes()
+            cursor.target = None  # An earlier call of `fit` has left this very data there.
         else:
             feed.plan_seek(functools.partial(seek, cursor, status, skip_by_index))
     is_used_iterator = run.bookmark.iterator is not None and isinstance(cursor.data, Iterator)
@@ -130,14 +132,16 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
         return
     data_parts = cursor.data_parts
     holder = _holder_of_loader_state(cursor, target)
-    is_unordered = any(_is_unordered(loader) for loader in data_parts.loaders)
+    is_unordered = any(map(_is_unordered, data_parts.loaders))
     if target.batches_taken and is_unordered:
         status.suspect("with in_order=False, samples may be lost or repeated; leave it out")
 
-    with rng.preserved(), _extras_preserved(cursor):
+    with rng.preserved(), contextlib.ExitStack() as stack:
+        if extras := data_parts.extras:  # Also if the data fails, since a save may follow.
+            stack.callback(extras.load, extras.copy())
         _drop_iterators(cursor, target)
         if holder is not None:
-            _load_loader_state(cursor, holder, target, status)
+            _load_loader_state(cursor, holder, target)
         elif loaders.is_live(cursor.data):  # It was not yet marked so when it was saved.
             cursor.begin_pass(fetch=False)
         elif target.batches_taken or target.epoch_start:
@@ -183,28 +187,21 @@ def _is_unordered(loader: Any) -> bool:
     return bool(loader.num_workers > 1 and not getattr(loader, "in_order", True))
 
 
-@contextlib.contextmanager
-def _extras_preserved(cursor: Cursor) -> Iterator[None]:
-    """Undo what the block does to the data's extras, also if it fails: a save may follow."""
-    extras = cursor.data_parts.extras
-    states = extras.copy() if extras else {}
-    try:
-        yield
-    finally:
-        if extras:
-            extras.load(states)
-
-
 # The ways to the position.
 
 
 def _replay(cursor: Cursor, target: Position, status: ResumeStatus, skip_by_index: bool) -> None:
     """Go back to `epoch_start`, and from there through the finished batches."""
-    _go_to_epoch_start(cursor, target)
+    if start := target.epoch_start:
+        _start_persistent_workers(cursor, start.workers_started, start.workers)
+        _restore_epoch_start(cursor, start)
+        cursor.journals_to_replay = list(target.journals)
+    else:
+        _start_persistent_workers(cursor, target.workers_started, [])
     cursor.epoch -= len(target.earlier_passes)
     later_starts = list(target.later_starts)
     for fetches in target.earlier_passes:
-        _discard_showing_progress(_noting_failure(_fetches(cursor, fetches)), fetches)
+        _discard_showing_progress(_fetches(cursor, fetches), fetches)
         cursor.iterator = None
         cursor.epoch += 1
         if later_starts:
@@ -224,13 +221,19 @@ def _replay(cursor: Cursor, target: Position, status: ResumeStatus, skip_by_inde
         # At least one, to compare it. Whole rounds are skipped, so each worker keeps its turn.
         to_load = (to_load - 1) % max(1, cursor.data_parts.loaders[0].num_workers) + 1
         indices.skipped = range(to_load, target.batches_taken)
-        _plan_worker_states(cursor, target, indices)
+        if link := _link_with_states(cursor, target):
+            indices.after_skipping = link.plan_skip(target.workers[0])
 
-    batches = _noting_failure(_fetches(cursor, to_load))
+    batches = _fetches(cursor, to_load)
     next(batches, None)
-    _check_first_batch(cursor, target, status)
+    checksums = {target.first_batch, cursor.first_batch} - {None}
+    if len(checksums) > 1:
+        status.suspect(
+            "the epoch begins with another batch than it did. Either the data has changed, or it "
+            f"draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
+        )
     if skips or loaders.is_in_memory(cursor.data):
-        _discard(batches)
+        deque(batches, maxlen=0)
     else:
         _discard_showing_progress(batches, to_load)
     if indices is not None:
@@ -244,24 +247,17 @@ def _can_skip(cursor: Cursor, target: Position, user_has_asked: bool) -> bool:
         return False
     if user_has_asked or loaders.loads_without_rng(loader):
         return True
-    knows_workers = bool(target.workers and target.workers[0] and cursor.links[0])
+    knows_workers = bool(_link_with_states(cursor, target))
     return target.can_skip and (knows_workers or not loader.num_workers)
 
 
-def _plan_worker_states(cursor: Cursor, target: Position, indices: BatchIndices) -> None:
-    link = cursor.links[0]
-    if link is not None and target.workers and target.workers[0]:
-        indices.after_skipping = link.plan_skip(target.workers[0])
+def _link_with_states(cursor: Cursor, target: Position) -> WorkerLink | None:
+    """The link to the first loader's workers, if the target has their states."""
+    return cursor.links[0] if target.workers and target.workers[0] else None
 
 
-def _load_loader_state(cursor: Cursor, holder: Any, target: Position, status: ResumeStatus) -> None:
+def _load_loader_state(cursor: Cursor, holder: Any, target: Position) -> None:
     """Let data that has a `load_state_dict` find the position itself."""
-    if target.batches_taken and loaders.has_stock_order(cursor.data):
-        # With torch's own samplers one more pass changes nothing, so the first batch is checked.
-        _go_to_epoch_start(cursor, target)
-        cursor.fetch()
-        _check_first_batch(cursor, target, status)
-        workers.drop_iterator(cursor.data)
     if target.batches_taken and target.epoch_start:
         _restore_epoch_start(cursor, target.epoch_start)
     holder.load_state_dict(target.loader_state)
@@ -298,28 +294,7 @@ def _prefetch_again(cursor: Cursor, prefetch: Prefetch) -> None:
     cursor.prefetched[: len(prefetch.batches)] = prefetch.batches
 
 
-def _check_first_batch(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
-    if (
-        None not in (target.first_batch, cursor.first_batch)
-        and target.first_batch != cursor.first_batch
-    ):
-        status.suspect(
-            "the epoch begins with another batch than it did. Either the data has changed, or it "
-            f"draws on something that is not saved: seed it, or {EXTRAS_REMEDY}"
-        )
-
-
 # Beginning the epoch as it began.
-
-
-def _go_to_epoch_start(cursor: Cursor, target: Position) -> None:
-    start = target.epoch_start
-    if start is None:
-        _start_persistent_workers(cursor, target.workers_started, [])
-        return
-    _start_persistent_workers(cursor, start.workers_started, start.workers)
-    _restore_epoch_start(cursor, start)
-    cursor.journals_to_replay = list(target.journals)
 
 
 def _restore_epoch_start(cursor: Cursor, start: EpochStart) -> None:
@@ -354,26 +329,17 @@ def _give_to_workers(cursor: Cursor, states: list[Any]) -> None:
 
 
 def _fetches(cursor: Cursor, count: int) -> Iterator[Any]:
-    for _ in range(count):
-        batch = cursor.fetch()
-        if batch is END:
-            return
-        yield batch
-
-
-def _noting_failure(batches: Iterator[Any]) -> Iterator[Any]:
-    """Pass on replayed batches. An error in the data gets a note that it came from a replay."""
+    """An error in the data gets a note that it came from a replay."""
     try:
-        yield from batches
+        for _ in range(count):
+            batch = cursor.fetch()
+            if batch is END:
+                return
+            yield batch
     except Exception as error:
         with contextlib.suppress(AttributeError):  # A frozen exception cannot take a note.
             error.add_note(_REPLAY_FAILED)
         raise
-
-
-def _discard(items: Iterable[Any]) -> None:
-    for _ in items:
-        pass
 
 
 def _discard_showing_progress(batches: Iterable[Any], total: int) -> None:

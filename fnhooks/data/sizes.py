@@ -11,8 +11,9 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
+from fnhooks.data import loaders
 from fnhooks.data.batch_indices import BatchIndices
 from fnhooks.wrappers import workers
 
@@ -43,11 +44,9 @@ def counting(
     `indices` is the stand-in that the loader's batch sampler already has, if any.
     """
     loader = workers.bare_loader(data)
-    is_passed_on = type(data).__name__ == "DataLoaderShard" and not data.skip_batches  # Accelerate.
-    is_loaded = workers.is_loader(loader) and (loader is data or is_passed_on)
-    if not is_loaded or loader.batch_sampler is None:
+    if not loaders.is_from_loader(data) or loader.batch_sampler is None:
         yield lambda batch: (batch, None)
-    elif _keeps_order_of_indices(loader):
+    elif loaders.batches_by_index(data) and getattr(loader, "in_order", True):
         if indices is None:
             indices = BatchIndices(loader.batch_sampler)
         with workers.with_index_sampler(loader, indices):
@@ -56,15 +55,9 @@ def counting(
         # Persistent workers would keep this function, and a subclass would see its pairs.
         collate_fn = functools.partial(_collate_and_count, loader.collate_fn)
         with workers.replaced(loader, collate_fn=collate_fn):
-            yield lambda pair: (pair[0], pair[1])
+            yield tuple
     else:
         yield lambda batch: (batch, loader.batch_size if loader.drop_last else None)
-
-
-def _keeps_order_of_indices(loader: Any) -> bool:
-    is_stock = type(loader).__iter__ is DataLoader.__iter__ or workers.is_of_torchdata(loader)
-    has_indices = not isinstance(loader.dataset, IterableDataset)
-    return is_stock and has_indices and getattr(loader, "in_order", True)
 
 
 def _collate_and_count(collate_fn: Callable[[Any], Any], samples: Any) -> tuple[Any, int]:

@@ -15,6 +15,8 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, cast
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -64,8 +66,11 @@ class WorkerLink:
             return
         self._taken = {worker: report.batches for worker, report in states.items()}
         self.expect(states)
-        functions = _WorkerFunctions(loader, self._address, states)
-        with workers.replaced(loader, collate_fn=functions.collate, worker_init_fn=functions.init):
+        collate = partial(_collate_and_report, loader.collate_fn)
+        init = partial(
+            _init_worker, loader.worker_init_fn, loader.collate_fn, self._address, states
+        )
+        with workers.replaced(loader, collate_fn=collate, worker_init_fn=init):
             yield
 
     def end_pass(self) -> None:
@@ -132,11 +137,8 @@ class WorkerLink:
         is_map_style = not isinstance(self.loader.dataset, IterableDataset)
         has_batch_reports = any(report.batches for report in self.latest().values())
         is_idle = not workers.has_tasks(self.loader)
-        return self.is_waiting_to_begin() or (is_map_style and has_batch_reports and is_idle)
-
-    def is_waiting_to_begin(self) -> bool:
-        """Whether a resume has states for all workers, which their next pass will bring them."""
-        return len(self.unsent) == int(self.loader.num_workers)
+        resume_has_all = len(self.unsent) == int(self.loader.num_workers)
+        return resume_has_all or (is_map_style and has_batch_reports and is_idle)
 
     def carries_more(self) -> bool:
         """Whether persistent workers take something into the next pass that no state holds."""
@@ -157,16 +159,16 @@ def _deliver(address: str, worker: int, report: Report, batch: Any) -> Any:
 class _Reporter:
     """Reads and sets the state of this worker."""
 
-    def __init__(self, collate_fn: Any = None) -> None:
+    def __init__(self, address: str, collate_fn: Any = None) -> None:
         self.info = cast(Any, get_worker_info())
-        self.address = ""
+        self.address = address
         self.batches = 0
-        self.parts = DataParts(_Loading(self.info.dataset, collate_fn))
+        self.parts = DataParts(SimpleNamespace(dataset=self.info.dataset, collate_fn=collate_fn))
         self.epochs = epochs.Epochs(self.parts)
         holders = self.parts.holders()
         self.is_watched = len(holders) <= _MAX_WATCHED_PARTS
         self.attributes = attributes.Attributes(holders if self.is_watched else {}, of_data=True)
-        self.first_variables = attributes.summaries(self.parts.variables())
+        self.first_variables = attributes.summaries(self.parts.graph.variables())
 
     def generators(self) -> dict[str, Any]:
         return rng.global_generators() | self.parts.generators_by_path
@@ -178,7 +180,9 @@ class _Reporter:
             "attributes": self.attributes.changed(),
         }
         has_iterators = bool(self.attributes.iterators())
-        variables_changed = attributes.summaries(self.parts.variables()) != self.first_variables
+        variables_changed = (
+            attributes.summaries(self.parts.graph.variables()) != self.first_variables
+        )
         has_more = has_iterators or variables_changed or bool(self.attributes.unsaved())
         report = Report(
             self.batches,
@@ -200,39 +204,24 @@ class _Reporter:
                 rng.set_state(generator, state["generators"][name])
 
 
-class _Loading:
-    """What a worker runs, in the form of data."""
-
-    def __init__(self, dataset: Any, collate_fn: Any) -> None:
-        self.dataset = dataset
-        self.collate_fn = collate_fn
-
-
 _reporter: _Reporter | None = None  # This worker's.
 
 
-class _WorkerFunctions:
-    """A loader's `worker_init_fn` and `collate_fn`, with the reporting added."""
+def _init_worker(
+    users_init: Any, collate_fn: Any, address: str, states: dict[int, Report], worker: int
+) -> None:
+    global _reporter
+    if users_init is not None:
+        users_init(worker)
+    _reporter = _Reporter(address, collate_fn)
+    _reporter.restore(states.get(worker))
 
-    def __init__(self, loader: Any, address: str, states: dict[int, Report]) -> None:
-        self._init: Callable[[int], None] | None = loader.worker_init_fn
-        self._collate: Callable[[Any], Any] = loader.collate_fn
-        self._address = address
-        self._states = states
 
-    def init(self, worker: int) -> None:
-        global _reporter
-        if self._init is not None:
-            self._init(worker)
-        _reporter = _Reporter(self._collate)
-        _reporter.address = self._address
-        _reporter.restore(self._states.get(worker))
-
-    def collate(self, samples: Any) -> Any:
-        assert _reporter is not None
-        batch = self._collate(samples)
-        _reporter.batches += 1
-        return _reporter.message(batch)
+def _collate_and_report(collate_fn: Callable[[Any], Any], samples: Any) -> Message:
+    assert _reporter is not None
+    batch = collate_fn(samples)
+    _reporter.batches += 1
+    return _reporter.message(batch)
 
 
 def _restore_in_worker(report: Report, indices: Any) -> Any:
@@ -244,7 +233,7 @@ def _restore_in_worker(report: Report, indices: Any) -> Any:
 def _begin_pass_in_worker(address: str, states: dict[int, Report], epoch: int | None) -> Message:
     global _reporter
     if _reporter is None:  # The script has started the workers, by looking at a batch.
-        _reporter = _Reporter()
+        _reporter = _Reporter(address)
     _reporter.address = address
     _reporter.restore(states.get(_reporter.info.id))
     _reporter.batches = 0

@@ -113,12 +113,6 @@ def sending_to_all(loader: Any, message: Message) -> contextlib.AbstractContextM
     return replaced(loader._iterator, _shared_seed=message)
 
 
-def drop_workers(data: Any) -> None:
-    """Make a loader with persistent workers start new ones at its next pass."""
-    if workers_started(data):
-        drop_iterator(data)
-
-
 def drop_iterator(loader: Any) -> None:
     """Its next pass begins with a new iterator, and not with a state that torchdata has loaded."""
     loader = bare_loader(loader)
@@ -129,15 +123,16 @@ def drop_iterator(loader: Any) -> None:
 
 
 def drop_dead_workers() -> None:
-    """Call `drop_workers` on every loader in the process of which a worker has died."""
+    """Make each loader of which a persistent worker has died start new ones at its next pass."""
     for value in gc.get_objects():
-        if not is_loader(value) or getattr(value, "_iterator", None) is None:
+        if not is_loader(value) or iterator_of(value) is None:
             continue
         # A subclass may have another kind of iterator, and only the process that has started a
         # worker may ask whether it is alive.
         with contextlib.suppress(AttributeError, AssertionError):
-            if not all(worker.is_alive() for worker in value._iterator._workers):
-                drop_workers(value)
+            are_alive = all(worker.is_alive() for worker in value._iterator._workers)
+            if value.persistent_workers and not are_alive:
+                drop_iterator(value)
 
 
 def with_own_iterator(data: Any) -> Any:
@@ -147,9 +142,8 @@ def with_own_iterator(data: Any) -> Any:
     """
     if not isinstance(data, DataLoader):
         return data
-    loader: Any = object.__new__(
-        type(data)
-    )  # `copy.copy` would ask Accelerate's for its `__class__`.
+    # `copy.copy` would ask Accelerate's for its `__class__`.
+    loader: Any = object.__new__(type(data))
     vars(loader).update(vars(data))
     if bare_loader(data) is not data:
         loader.base_dataloader = with_own_iterator(bare_loader(data))

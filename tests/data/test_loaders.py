@@ -132,7 +132,7 @@ def test_thousands_of_parts_that_point_back_at_their_dataset_are_looked_into_onc
     original, calls, dataset = object_graph._used, [], Plain()
     dataset.groups = [[Sample(dataset) for _ in range(50)] for _ in range(50)]
     monkeypatch.setattr(object_graph, "_used", lambda part: calls.append(part) or original(part))
-    assert len(discovery.search(dataset).other_parts) > 2500
+    assert len(discovery.DataParts(dataset).parts) > 2500
     assert sum(isinstance(part, Sample) for part in calls) == 1
 
 
