@@ -95,7 +95,9 @@ class DataParts:
         if state.extras and not is_in_memory:
             from fnhooks.data import used_extras  # A run without extras never needs it.
 
-            self.extras = used_extras.UsedExtras(self, state.extras, is_saved)
+            self.extras = used_extras.UsedExtras(
+                state.extras, self.used_ids, self.ids_in_use, is_saved
+            )
         # If so, a replay may give other batches through no fault of the data.
         self.uses_model = not model_ids.isdisjoint(self.used_ids)
 

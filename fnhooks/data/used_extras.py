@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolz import valfilter
 from torch import nn
@@ -14,9 +14,6 @@ from fnhooks.engine.kinds import is_generator
 from fnhooks.extras import namespaces, stateful
 from fnhooks.extras.namespace_loading import NamespaceLoader
 
-if TYPE_CHECKING:
-    from fnhooks.data.discovery import DataParts
-
 # Of an extra whose state is copied at the start of each pass in case the data uses it. One that the
 # data is seen to use is copied whatever its size.
 _MAX_EXTRA_BYTES = 2**21
@@ -24,11 +21,18 @@ _NOTES_KEY = "fnhooks:namespaces"  # Among the copied extras.
 
 
 class UsedExtras:
-    def __init__(self, data_parts: DataParts, extras: Mapping[str, Any], is_saved: bool) -> None:
-        self._ids_in_use = data_parts.ids_in_use
+    """The extras that the data uses. A replay of an epoch begins with them as they were then.
+
+    The two sets of ids are those that `DataParts` has under these names.
+    """
+
+    def __init__(
+        self, extras: Mapping[str, Any], used_ids: set[int], ids_in_use: set[int], is_saved: bool
+    ) -> None:
+        self._ids_in_use = ids_in_use
 
         def may_use(extra: Any) -> bool:
-            if id(extra) in data_parts.used_ids and not isinstance(extra, nn.Module | DataLoader):
+            if id(extra) in used_ids and not isinstance(extra, nn.Module | DataLoader):
                 return True
             if namespaces.is_namespace(extra) and not is_saved:
                 return self._is_seen_to_use(extra)
