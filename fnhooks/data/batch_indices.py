@@ -8,18 +8,26 @@ with another batch size or number of ranks. For `DataLoader(range(10), batch_siz
     batch_offset = 1        [0, 1, 2]     [3, 4, 5, 6]  [7, 8, 9]
 
 With a `rank_offset`, the order that a `DistributedSampler` shares out begins so many samples later.
+
+The stand-in also counts the samples of each batch. An iterable dataset has no indices, so its
+`collate_fn` is made to return that number together with the batch.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader
+
+from fnhooks.data import loaders
+from fnhooks.wrappers import workers
 
 if TYPE_CHECKING:
     from fnhooks.data.journal import Journal
@@ -36,7 +44,7 @@ class BatchIndices:
         self.journal: Journal | None = None  # Of what the sampler draws.
         # Is given the number and the indices of each batch after the skipped ones.
         self.after_skipping: Callable[[int, Any], Any] | None = None
-        self.sizes: deque[int | None] = deque()  # Of the batches given out, for `sizes.py`.
+        self.sizes: deque[int | None] = deque()  # Of the batches given out, for `counting`.
         self._number = 0  # Of the next batch.
 
     def __iter__(self) -> Self:
@@ -99,3 +107,51 @@ def _rotated_indices(sampler: Any, rank_offset: int) -> Iterator[int]:
     turns_of_this_rank = range(sampler.rank, sampler.total_size, sampler.num_replicas)
     # Past the end it pads with the order's first samples, as a `DistributedSampler` does.
     return (order[(turn + rank_offset) % len(order)] for turn in turns_of_this_rank)
+
+
+_END = object()
+
+
+def with_sizes(data: Iterable[Any]) -> Iterator[tuple[Any, int | None]]:
+    """One pass over the data: each batch with its number of samples, or None if no loader tells.
+
+    Examples:
+        >>> [size for _, size in with_sizes(DataLoader(range(5), batch_size=2))]
+        [2, 2, 1]
+    """
+    with counting(data) as with_size:
+        batches = iter(data)
+        item = next(batches, _END)  # A wrapper begins its loader's pass only now.
+    while item is not _END:
+        yield with_size(item)
+        item = next(batches, _END)
+
+
+@contextlib.contextmanager
+def counting(
+    data: Any, indices: BatchIndices | None = None
+) -> Iterator[Callable[[Any], tuple[Any, int | None]]]:
+    """Begin a pass in the block. The function turns each of its items into a batch and its size.
+
+    `indices` is the stand-in that the loader's batch sampler already has, if any.
+    """
+    loader = workers.bare_loader(data)
+    if not loaders.is_from_loader(data) or loader.batch_sampler is None:
+        yield lambda batch: (batch, None)
+    elif loaders.batches_by_index(data) and getattr(loader, "in_order", True):
+        if indices is None:
+            indices = BatchIndices(loader.batch_sampler)
+        with workers.with_index_sampler(loader, indices):
+            yield lambda batch: (batch, indices.sizes.popleft() if indices.sizes else None)
+    elif type(data).__iter__ is DataLoader.__iter__ and not loader.persistent_workers:
+        # Persistent workers would keep this function, and a subclass would see its pairs.
+        collate_fn = functools.partial(_collate_and_count, loader.collate_fn)
+        with workers.replaced(loader, collate_fn=collate_fn):
+            yield tuple
+    else:
+        yield lambda batch: (batch, loader.batch_size if loader.drop_last else None)
+
+
+def _collate_and_count(collate_fn: Callable[[Any], Any], samples: Any) -> tuple[Any, int]:
+    size = len(samples)
+    return collate_fn(samples), size

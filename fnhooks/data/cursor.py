@@ -27,8 +27,7 @@ import attrs
 
 from fnhooks.data import fingerprints, loaders
 from fnhooks.data.attributes import Attributes
-from fnhooks.data.discovery import NO_STATE, DataParts
-from fnhooks.data.epochs import Epochs
+from fnhooks.data.discovery import NO_STATE, DataParts, Epochs
 from fnhooks.data.positions import EpochStart, Position, Prefetch, RngStates, Sharding
 from fnhooks.engine.kinds import has_state_dict
 from fnhooks.state import State
@@ -297,9 +296,9 @@ class Cursor:
             if indices is not None:
                 stack.enter_context(workers.with_index_sampler(self.data_parts.loaders[0], indices))
             if self._counts_samples:
-                from fnhooks.data import sizes
+                from fnhooks.data import batch_indices
 
-                self._with_size = stack.enter_context(sizes.counting(self.data, indices))
+                self._with_size = stack.enter_context(batch_indices.counting(self.data, indices))
             for link in filter(None, self.links):
                 stack.enter_context(
                     link.beginning_pass(self.epoch + self.epochs.offset(self.epoch))

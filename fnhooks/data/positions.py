@@ -91,7 +91,7 @@ class EpochStart:
     set_epoch_in_wrappers: bool = False  # The first release set no epoch inside a user's wrapper.
     extras: dict[str, Any] = attrs.Factory(dict)  # The states of the extras that the data may use.
     attributes: Changes | None = None
-    epoch_offset: int = 0  # See `epochs.py`.
+    epoch_offset: int = 0  # See `discovery.Epochs`.
     workers: list[Any] = attrs.Factory(list)  # For each loader, its persistent workers' states.
 
 

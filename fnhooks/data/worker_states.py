@@ -21,7 +21,7 @@ from typing import Any, cast
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fnhooks.data import attributes, epochs
+from fnhooks.data import attributes, discovery
 from fnhooks.data.discovery import DataParts
 from fnhooks.data.positions import Report
 from fnhooks.wrappers import rng, workers
@@ -164,7 +164,7 @@ class _Reporter:
         self.address = address
         self.batches = 0
         self.parts = DataParts(SimpleNamespace(dataset=self.info.dataset, collate_fn=collate_fn))
-        self.epochs = epochs.Epochs(self.parts)
+        self.epochs = discovery.Epochs(self.parts)
         holders = self.parts.holders()
         self.is_watched = len(holders) <= _MAX_WATCHED_PARTS
         self.attributes = attributes.Attributes(holders if self.is_watched else {}, of_data=True)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from fnhooks.checkpoints.storage import folders
 from fnhooks.combinators import declare
-from fnhooks.data import loaders, rebatching, seeking
+from fnhooks.data import loaders, seeking
 from fnhooks.data.cursor import END, Cursor
 from fnhooks.data.positions import Position
 from fnhooks.data.resume_status import ResumeStatus
@@ -95,7 +95,7 @@ class _Paired(loaders.Stream):
         status = shared(ResumeStatus)
         for name, cursor in (("target", self._target), ("source", self._source)):
             saved = Position.from_stored(state[name])
-            cursor.set_target(rebatching.rebatched(saved, cursor, status))
+            cursor.set_target(seeking.rebatched(saved, cursor, status))
             seeking.seek(cursor, status)
         self._just_loaded = True
 

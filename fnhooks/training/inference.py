@@ -16,8 +16,8 @@ from toolz import concat
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from fnhooks.data import loaders
+from fnhooks.data.batch_indices import with_sizes
 from fnhooks.data.discovery import DataParts
-from fnhooks.data.sizes import with_sizes
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import freeze
 from fnhooks.engine.kinds import is_scalar

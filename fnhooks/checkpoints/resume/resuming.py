@@ -25,7 +25,7 @@ from fnhooks.checkpoints.storage import optimizers, stores, weights
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.combinators import OnceReached
-from fnhooks.data import rebatching
+from fnhooks.data import seeking
 from fnhooks.data.positions import Position, new_run_id
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import notes, ranks
@@ -285,7 +285,7 @@ class Resumption:
         run = self.run
         if self.is_finished and run.feed and run.bookmark.position:
             position = Position.from_stored(run.bookmark.position)
-            changes = ranks.gather(rebatching.data_changes(position, run.feed.cursor), "the data")
+            changes = ranks.gather(seeking.data_changes(position, run.feed.cursor), "the data")
             self._refuse_changes(max(changes))
 
     def _refuse_changes(self, changes: list[str]) -> None:

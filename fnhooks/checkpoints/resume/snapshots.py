@@ -35,7 +35,7 @@ from toolz import get_in, groupby, keyfilter
 from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume.model_state import ModelState
 from fnhooks.checkpoints.storage import optimizers, per_rank, shards, weights
-from fnhooks.data import rebatching
+from fnhooks.data import seeking
 from fnhooks.data.feed import feed_of
 from fnhooks.data.resume_status import ResumeStatus
 from fnhooks.engine import arguments, notes, ranks
@@ -279,7 +279,7 @@ def _entry_for_another_world_size(
     scope.shared(FormerRanks).memories.extend((saved | entry)["memory"] for entry in entries)
     position = entries[0]["data"]
     if position is None:
-        rebatching.warn_of_other_ranks(scope.shared(ResumeStatus), len(entries), world.size)
+        seeking.warn_of_other_ranks(scope.shared(ResumeStatus), len(entries), world.size)
     else:
         position = position | {"ranks": len(entries)}  # The data may yet keep its order.
     is_new_rank = world.rank >= len(entries)

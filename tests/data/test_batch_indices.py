@@ -4,7 +4,7 @@ from support import pause_at, rows_in
 from torch.utils.data import DataLoader, IterableDataset
 
 import fnhooks as fh
-from fnhooks.data.sizes import with_sizes
+from fnhooks.data.batch_indices import with_sizes
 
 
 class Five(IterableDataset):
