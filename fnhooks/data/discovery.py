@@ -136,7 +136,7 @@ class DataParts:
                 saved_ids.update(map(id, module.modules()))
         if isinstance(self.data, loaders.Stream):  # It saves what it holds by itself.
             return {}
-        return valfilter(_has_own_attributes, self._reach(saved_ids))
+        return dict(valfilter(_has_own_attributes, self._reach(saved_ids)))
 
     def iterators(self) -> list[Any]:
         """The iterators that the data holds or uses."""
