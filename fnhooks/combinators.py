@@ -24,7 +24,6 @@ from toolz import groupby
 from fnhooks import schedules
 from fnhooks.engine import arguments
 from fnhooks.engine.messages import describe
-from fnhooks.engine.ranges import TooIrregular
 from fnhooks.engine.spec import (
     HookSpec,
     bound_call,
@@ -47,7 +46,7 @@ from fnhooks.engine.tree import (
     Wrapper,
     open_scopes,
 )
-from fnhooks.schedules import At, Between, Every, Schedule, Steps
+from fnhooks.schedules import At, Between, Every, Schedule, Steps, TooIrregular
 from fnhooks.state import Hook, Predicate, State, count_totals, exact_progress, replace
 
 _TOP = Place()

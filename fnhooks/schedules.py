@@ -5,7 +5,7 @@ gives a hint: `next_check(step)` is the next step that may be a member. A hint m
 but never too late. `Every(4) & Every(6)` hints at 6 after step 0, though its first member is 12.
 
 This file has the base class, the four simple schedules, the three that the operators make, and
-then the functions that list a schedule's steps. It deals in integers only, and knows nothing of
+then the functions that list and count steps. It deals in integers only, and knows nothing of
 torch or of a `State`.
 """
 
@@ -16,12 +16,12 @@ import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsInt, TypeAlias
 
 import attrs
 
-from fnhooks.engine import arguments, ranges
+from fnhooks.engine import arguments
 
 Steps: TypeAlias = SupportsInt | Iterable[SupportsInt]
 
@@ -378,7 +378,7 @@ def members(
         else:
             misses += 1
             if misses > max_misses:
-                raise ranges.TooIrregular
+                raise TooIrregular
             if misses == _MISSES_BEFORE_SKIPPING and _is_built_in(schedule):
                 step = _end_of_gap(schedule, step, until)
         step = _next_candidate(schedule, step)
@@ -388,13 +388,13 @@ def _end_of_gap(schedule: Schedule, after: int, until: int) -> int:
     """The step just before the next member, or `after` if arithmetic cannot find that."""
     try:
         remaining = as_ranges(schedule, after, until)
-    except ranges.TooIrregular:
+    except TooIrregular:
         return after
 
     def has_member_by(step: int) -> bool:
-        return ranges.count_up_to(remaining, step) > 0
+        return count_up_to(remaining, step) > 0
 
-    return ranges.first_true(has_member_by, after, until + 1) - 1
+    return first_true(has_member_by, after, until + 1) - 1
 
 
 def _is_built_in(schedule: Schedule) -> bool:
@@ -406,25 +406,25 @@ def _is_built_in(schedule: Schedule) -> bool:
     return type(schedule) in (Every, At, Between, Logarithmic)
 
 
-def as_ranges(schedule: Schedule, after: int, until: int) -> ranges.Terms:
+def as_ranges(schedule: Schedule, after: int, until: int) -> Terms:
     """The schedule's steps as ranges that are added and subtracted, which are quick to count.
 
     Raises `TooIrregular` if that takes too many ranges.
     """
     everything = Counter([range(after + 1, until + 1)])
     if isinstance(schedule, Complement):
-        return ranges.subtract(everything, as_ranges(schedule.part, after, until))
+        return subtract(everything, as_ranges(schedule.part, after, until))
     if isinstance(schedule, Intersection):
         in_all_parts = everything
         for part in schedule.parts:
-            in_all_parts = ranges.intersect(in_all_parts, as_ranges(part, after, until))
+            in_all_parts = intersect(in_all_parts, as_ranges(part, after, until))
         return in_all_parts
     if isinstance(schedule, Union):
         in_no_part = Intersection(tuple(map(Complement, schedule.parts)))
         return as_ranges(Complement(in_no_part), after, until)
     # One range more than is allowed is enough for `intersect` to raise.
-    pieces = itertools.islice(_disjoint_ranges(schedule, after, until), ranges.MAX_TERMS + 1)
-    return ranges.intersect(everything, Counter(pieces))
+    pieces = itertools.islice(_disjoint_ranges(schedule, after, until), MAX_TERMS + 1)
+    return intersect(everything, Counter(pieces))
 
 
 def _disjoint_ranges(schedule: Schedule, after: int, until: int) -> Iterator[range]:
@@ -441,7 +441,89 @@ def _disjoint_ranges(schedule: Schedule, after: int, until: int) -> Iterator[ran
         yield schedule.members
     else:
         for checks, step in enumerate(candidates(schedule, after, until)):
-            if checks > ranges.MAX_TERMS:
-                raise ranges.TooIrregular
+            if checks > MAX_TERMS:
+                raise TooIrregular
             if step in schedule:
                 yield range(step, step + 1)
+
+
+# Counting the members of a huge set without visiting them.
+#
+# `preview` must say at once how often `every(2) | every(3)` fires in a billion steps. For that, a
+# set is written as ranges that are added or subtracted, by inclusion and exclusion:
+#
+#     multiples of 2 or 3  =  range(2, n, 2) + range(3, n, 3) - range(6, n, 6)
+#
+# Two ranges intersect in a range, and the complement of `a` is `everything - a`.
+
+MAX_TERMS = 20_000
+
+# Each range with its coefficient: 1 if it is added once, -1 if it is subtracted once, and so on.
+Terms: TypeAlias = Counter[range]
+
+
+class TooIrregular(Exception):
+    """The set needs too many ranges, or too many membership tests, to be worked out quickly."""
+
+
+def count_up_to(terms: Terms, last: int) -> int:
+    """How many members of the set are at most `last`."""
+    total = 0
+    for term, coefficient in terms.items():
+        final = min(term.stop - 1, last)
+        if final >= term.start:
+            length = (final - term.start) // term.step + 1  # `len` overflows on a long range.
+            total += coefficient * length
+    return total
+
+
+def subtract(whole: Terms, subset: Terms) -> Terms:
+    """The members of `whole` that are not in `subset`."""
+    result = whole.copy()
+    result.subtract(subset)  # Unlike `-`, this keeps negative coefficients.
+    return result
+
+
+def intersect(a: Terms, b: Terms) -> Terms:
+    """The members of both sets. The two sums are multiplied out, term by term."""
+    if len(a) * len(b) > 10 * MAX_TERMS:
+        raise TooIrregular
+    products: Terms = Counter()
+    for term_a, term_b in itertools.product(a.items(), b.items()):
+        range_a, coefficient_a = term_a
+        range_b, coefficient_b = term_b
+        if common := _intersect_ranges(range_a, range_b):
+            products[common] += coefficient_a * coefficient_b
+    result = Counter({term: coefficient for term, coefficient in products.items() if coefficient})
+    if len(result) > MAX_TERMS:
+        raise TooIrregular
+    return result
+
+
+def _intersect_ranges(a: range, b: range) -> range:
+    """The members of both ranges, by the Chinese remainder theorem."""
+    gcd = math.gcd(a.step, b.step)
+    offset = b.start - a.start
+    if offset % gcd:
+        return range(0)
+    # Solve `a.start + k * a.step == b.start` modulo `b.step`, which gives one point on both grids.
+    k = offset // gcd * pow(a.step // gcd, -1, b.step // gcd)
+    on_both_grids = a.start + k * a.step
+    period = math.lcm(a.step, b.step)
+    start = max(a.start, b.start)
+    first = start + (on_both_grids - start) % period
+    return range(first, min(a.stop, b.stop), period)
+
+
+def first_true(predicate: Callable[[int], bool], low: int, high: int) -> int:
+    """Bisect for the lowest number from `low` on that passes `predicate`, or else return `high`.
+
+    All numbers after one that passes must pass too. Unlike in `bisect`, they may exceed 64 bits.
+    """
+    while low < high:
+        middle = (low + high) // 2
+        if predicate(middle):
+            high = middle
+        else:
+            low = middle + 1
+    return low

@@ -21,7 +21,7 @@ import attrs
 
 from fnhooks import combinators, schedules
 from fnhooks.combinators import Trigger, all_of, chain, tree_of
-from fnhooks.engine import arguments, ranges
+from fnhooks.engine import arguments
 from fnhooks.engine.formatting import clipped, format_table
 from fnhooks.engine.messages import describe
 from fnhooks.engine.tree import START, Event
@@ -189,7 +189,7 @@ class _Firings:
         self.horizon = lengths.run  # Nothing is known about the steps after this one.
         try:
             self.terms = schedules.as_ranges(schedule, 0, lengths.run)
-        except ranges.TooIrregular:
+        except schedules.TooIrregular:
             self.terms = Counter()
             self._list_one_by_one(schedule)
 
@@ -202,7 +202,7 @@ class _Firings:
                 self.listed.append(step)
 
     def count_up_to(self, step: int) -> int:
-        return ranges.count_up_to(self.terms, step) + bisect.bisect_right(self.listed, step)
+        return schedules.count_up_to(self.terms, step) + bisect.bisect_right(self.listed, step)
 
     def any_between(self, after: int, until: int) -> bool:
         return self.count_up_to(until) > self.count_up_to(after)
@@ -211,7 +211,7 @@ class _Firings:
         """The step of the n-th firing, counting from 1. None if there is no such firing."""
         if not 1 <= n <= self.count_up_to(self.horizon):
             return None
-        return ranges.first_true(lambda step: self.count_up_to(step) >= n, 0, self.horizon)
+        return schedules.first_true(lambda step: self.count_up_to(step) >= n, 0, self.horizon)
 
 
 class _Planner(NamedTuple):
