@@ -93,8 +93,9 @@ USED_OF_FSSPEC = ("_get_kwargs_from_urls", "_strip_protocol", "async_impl")
 USED_OF_OMEGACONF = ("_get_root", "_get_node")  # The tests of configs need both.
 SINCE_TORCH = {"_is_initial": "2.8"}  # We only pass over this key, so it may be missing.
 
-NAMED_TUPLE = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
+OF_PYTHON = {"_getframe", "_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 # Our own, where they are used outside the file that defines them, or are only text.
+
 OURS = {"_run", "_hook", "_open", "_bookmark", "_run_token", "_Live", "_built_again"}
 OURS |= {"_epoch", "_seconds", "_per_second", "_names", "_fnhooks_used_version"}
 
@@ -171,7 +172,7 @@ def foreign_names(source):
             map(ast.unparse, node.bases)
         ):
             found.update(inner.attr for inner in ast.walk(node) if is_on_self(inner))
-    return found - defined_in(nodes) - NAMED_TUPLE - OURS
+    return found - defined_in(nodes) - OF_PYTHON - OURS
 
 
 def test_they_are_all_listed_and_those_of_torch_are_used_in_one_folder():
