@@ -191,35 +191,18 @@ class JsonLinesWriter:
     def _cut_back(self, last_kept_step: float) -> None:
         """Remove the later rows and a torn last line, and find where the next row goes."""
         self._create_if_missing()
-        self._first_row = {}
-        self._last_row = {}
-        self._last_row_offset = 0
-        self._end_offset = 0
-        # Truncating is enough if the file begins with the kept lines, byte for byte. After an edit,
-        # such as new line endings or a blank line, it may not, and is then written anew.
-        can_truncate = True
-        with self.path.open("rb") as file:
-            for line in self._kept_lines(last_kept_step):
-                content = _encode_line(line)
-                self._first_row = self._first_row or line.row or {}
-                self._last_row = line.row or {}
-                self._last_row_offset = self._end_offset
-                self._end_offset += len(content)
-                if can_truncate and file.read(len(content)) != content:
-                    can_truncate = False
-        if can_truncate:
-            os.truncate(self.path, self._end_offset)
-        else:
-            contents = map(_encode_line, self._kept_lines(last_kept_step))
-            stores.write_atomically(
-                self.path.resolve(), lambda new_file: new_file.writelines(contents)
-            )
+        lines = _complete_lines(self.path)
+        kept = [line for line in lines if line.row is None or line.row["step"] <= last_kept_step]
+        content = b"".join(map(_encode_line, kept))
+        if self.path.read_bytes().startswith(content):
+            os.truncate(self.path, len(content))
+        else:  # After an edit, such as new line endings or a blank line.
+            stores.write_atomically(self.path.resolve(), lambda file: file.write(content))
         self._status_after_write = self._file_status()
-
-    def _kept_lines(self, last_kept_step: float) -> Iterator[Line]:
-        for line in _complete_lines(self.path):
-            if line.row is None or line.row["step"] <= last_kept_step:
-                yield line
+        self._first_row = next((line.row for line in kept if line.row), {})
+        self._last_row = (kept[-1].row or {}) if kept else {}
+        self._last_row_offset = content.rfind(b"\n", 0, -1) + 1
+        self._end_offset = len(content)
 
     def _create_if_missing(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -297,15 +280,10 @@ def _rows_by_step(path: Path) -> dict[int, Row]:
     return {line.row["step"]: line.row for line in read_lines(path) if line.row is not None}
 
 
-def _complete_lines(path: Path) -> Iterator[Line]:
+def _complete_lines(path: Path) -> list[Line]:
     """All lines but a last one that a kill has torn. Other lines without a row are the user's."""
-    previous = None
-    for line in read_lines(path):
-        if previous is not None:
-            yield previous
-        previous = line
-    if previous is not None and not _is_torn(previous):
-        yield previous
+    lines = list(read_lines(path))
+    return lines[:-1] if lines and _is_torn(lines[-1]) else lines
 
 
 def _is_torn(line: Line) -> bool:

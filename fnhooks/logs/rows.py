@@ -221,8 +221,8 @@ class _Log:
             return Window.restore(state, stored_key)
         if state.step == 0 and not self._scope.resumed_from:
             # A fresh run may write a row for step 0, such as that of a first evaluation.
-            return Window(start_step=-1, counted_step=0)
-        return Window.empty(state.step)
+            return Window(start_step=-1)
+        return Window(state.step)
 
     def _rewind_sinks(self, last_kept_step: int, stored_key: str | None) -> None:
         unwritten = self._scope.notes.pop(f"{notes.UNWRITTEN_PREFIX}{stored_key}", {})
@@ -337,7 +337,7 @@ class _Log:
 
         shares_evaluations_row = state.step in self._evaluated.values()
         # This comes first, so that no interruption can make the close write these steps again.
-        self._window = Window.empty(state.step)
+        self._window = Window(state.step)
         self._start_seconds = self._end_seconds
         self._metrics_at_last_row = state.metrics
         self._evaluated = {}

@@ -16,17 +16,17 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import attrs
 import torch
+from toolz import valmap
 
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import freeze
 from fnhooks.engine.kinds import check_nesting, is_scalar
 from fnhooks.training import metrics
 from fnhooks.training.emitting import collecting, emit
-from fnhooks.training.metrics import BatchTotal, MetricWeights
+from fnhooks.training.metrics import BatchTotals
 from fnhooks.wrappers import parallel
 
 # `backward(batch, number of batches, loss factor or None)` runs the forward and the backward pass
@@ -40,52 +40,59 @@ def accumulate_gradients(
     models_to_sync_once: Iterable[Any],
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
-    weights: MetricWeights,
+    weight: float,
     rank_sizes: list[float] | None,
-) -> dict[str, Any]:
-    """Run `backward` on each batch, and return the means of their metrics.
+) -> tuple[dict[str, Any], BatchTotals]:
+    """Run `backward` on each batch, and return the means and the totals of their metrics.
 
     The gradients of `models_to_sync_once` are reduced over the ranks only at the last batch.
-    The step's size and the metrics' totals are noted in `weights`. `rank_sizes` are the ranks'
-    sums of `batch_size`, if they have exchanged those already.
+    `weight` is the step's in a row, unless there is a `batch_size`. `rank_sizes` are the ranks'
+    sums of that, if they have exchanged those already.
     """
+    sizes: list[Any] = [None] * len(batches)  # None if the batches weigh alike.
+    loss_factors = sizes
+    rank_count = 1  # How many ranks have exchanged their sizes.
     if batch_size:
-        sizes = _measure([size_of(batch_size, batch) for batch in batches], rank_sizes)
-        weights.step_size = sum(sizes.per_batch)
+        sizes = [size_of(batch_size, batch) for batch in batches]
+        weight = sum(sizes)
+        rank_sizes = rank_sizes or ranks.gather(weight, "the size of a step")
+        rank_count = len(rank_sizes)
+        # The ranks' gradients are averaged, so each rank divides by their mean size.
+        loss_factors = [size * rank_count / sum(rank_sizes) if size else 0.0 for size in sizes]
     elif len(set(loader_sizes)) > 1:
-        sizes = _Sizes(loader_sizes, [size / sum(loader_sizes) for size in loader_sizes])
-    else:
-        sizes = _Sizes([None] * len(batches), [None] * len(batches))
-    indices = _indices_to_run(sizes)
+        sizes = loader_sizes
+        loss_factors = [size / sum(sizes) for size in sizes]
+    # The mean over no samples is NaN, so an empty batch is left out unless ranks wait for it.
+    # The step needs a loss, even if all its batches are empty.
+    indices = [index for index, size in enumerate(sizes) if size != 0 or rank_count > 1] or [0]
 
-    returned: dict[str, _BatchValues] = defaultdict(_BatchValues)
-    emitted: dict[str, _BatchValues] = defaultdict(_BatchValues)
+    returned = _BatchValues()
+    emitted = _BatchValues()
     latest_values: dict[str, Any] = {}
     with contextlib.ExitStack() as no_sync:
         if len(indices) > 1:
             for model in models_to_sync_once:
-                no_sync.enter_context(parallel.without_sync(model))
+                parallel.stop_sync(model, no_sync)
         for index in indices:
             if index == indices[-1]:
                 no_sync.close()
             with collecting() as emitted_by_batch:
-                values = backward(batches[index], len(batches), sizes.loss_factors[index])
+                values = backward(batches[index], len(batches), loss_factors[index])
                 check_nesting(values, "metrics")
                 values = freeze(values, copy_arrays=False)
-            size = sizes.per_batch[index]
-            latest_values.update(values)
-            for name, value in metrics.flattened(values).items():
-                returned[name].add(value, size)
-            for name, emitted_values in emitted_by_batch.items():
-                emitted[name].add(metrics.mean_or_last(emitted_values), size)
+            if sizes[index] != 0 or weight == 0:  # Empty batches count only if all are empty.
+                latest_values.update(values)
+                returned.add(metrics.flattened(values), sizes[index])
+                emitted.add(valmap(metrics.mean_or_last, emitted_by_batch), sizes[index])
 
-    for name, mean in _means(emitted, weights).items():
+    totals: BatchTotals = {}
+    for name, mean in emitted.means(totals, weight).items():
         emit(name, mean)
-    means = _nested_like(latest_values, _means(returned, weights))
-    if sizes.spans_ranks:
-        means["loss"] = _loss_over_ranks(means["loss"], sizes)
-        weights.totals["loss"] = BatchTotal(means["loss"], weights.totals["loss"].total)
-    return means
+    means = _nested_like(latest_values, returned.means(totals, weight))
+    if rank_count > 1:
+        means["loss"] = _loss_over_ranks(means["loss"], sum(loss_factors) / rank_count)
+        totals["loss"] = totals["loss"]._replace(mean=means["loss"])
+    return means, totals
 
 
 def refuse_token_labels(batch: Any) -> None:
@@ -103,66 +110,31 @@ def refuse_token_labels(batch: Any) -> None:
         )
 
 
-class _Sizes(NamedTuple):
-    """The sizes of a step's batches. If those weigh alike, each size and each factor is None."""
-
-    per_batch: list[Any]
-    loss_factors: list[Any]
-    rank_count: int = 1  # How many ranks have exchanged their sizes.
-
-    @property
-    def spans_ranks(self) -> bool:
-        return self.rank_count > 1
-
-
 def size_of(batch_size: Callable[[Any], Any], batch: Any) -> float:
     return arguments.number("batch_size(batch)", batch_size(batch), minimum=0)
 
 
-def _measure(sizes: list[float], rank_sizes: list[float] | None) -> _Sizes:
-    rank_sizes = rank_sizes or ranks.gather(sum(sizes), "the size of a step")
-    # The ranks' gradients are averaged, so each rank divides by their mean size.
-    factors = [size * len(rank_sizes) / sum(rank_sizes) if size else 0.0 for size in sizes]
-    return _Sizes(sizes, factors, len(rank_sizes))
-
-
-def _indices_to_run(sizes: _Sizes) -> list[int]:
-    """The mean over no samples is NaN, so an empty batch is left out unless ranks wait for it."""
-    if sizes.spans_ranks:
-        indices = list(range(len(sizes.per_batch)))
-    else:
-        indices = [index for index, size in enumerate(sizes.per_batch) if size != 0]
-    return indices or [0]  # The step needs a loss, even if all its batches are empty.
-
-
-@attrs.define
 class _BatchValues:
-    """One metric's value from each batch. Empty batches count only if there are no others."""
+    """Each metric's value from each batch, and the sizes of those batches."""
 
-    values: list[Any] = attrs.Factory(list)
-    sizes: list[Any] = attrs.Factory(list)
+    def __init__(self) -> None:
+        self._values: dict[str, list[Any]] = defaultdict(list)
+        self._sizes: dict[str, list[Any]] = defaultdict(list)
 
-    def add(self, value: Any, size: float | None) -> None:
-        has_nonempty_batch = bool(self.sizes) and self.sizes[-1] != 0
-        if size == 0 and has_nonempty_batch:
-            return
-        if size != 0 and not has_nonempty_batch:
-            self.values.clear()
-            self.sizes.clear()
-        metrics.append_value(self.values, value)
-        self.sizes.append(size)
+    def add(self, values: Mapping[str, Any], size: float | None) -> None:
+        for name, value in values.items():
+            metrics.append_value(self._values[name], value)
+            self._sizes[name].append(size)
 
-
-def _means(by_name: dict[str, _BatchValues], weights: MetricWeights) -> dict[str, Any]:
-    """Each scalar metric's mean, and any other's last value. The totals go into `weights`."""
-    means = {}
-    for name, batch_values in by_name.items():
-        if all(map(is_scalar, batch_values.values)):
-            weights.totals[name] = metrics.step_mean(batch_values.values, batch_values.sizes)
-            means[name] = weights.totals[name].mean
-        else:
-            means[name] = batch_values.values[-1]
-    return means
+    def means(self, totals: BatchTotals, weight: float) -> dict[str, Any]:
+        """Each scalar metric's mean, and any other's last value. It adds to `totals`."""
+        means = {}
+        for name, values in self._values.items():
+            means[name] = values[-1]
+            if all(map(is_scalar, values)):
+                totals[name] = metrics.step_mean(values, self._sizes[name])._replace(weight=weight)
+                means[name] = totals[name].mean
+        return means
 
 
 def _nested_like(
@@ -178,10 +150,9 @@ def _nested_like(
     return nested
 
 
-def _loss_over_ranks(local_loss: Any, sizes: _Sizes) -> Any:
+def _loss_over_ranks(local_loss: Any, fraction_of_samples: float) -> Any:
     """The mean loss over the samples of all ranks, given the mean over this rank's."""
-    fraction_of_samples = sum(sizes.loss_factors) / sizes.rank_count
     local_part = metrics.widened(local_loss).reshape(()) * fraction_of_samples
-    if sum(sizes.per_batch) == 0:  # The loss may be NaN, which a fraction of 0 does not remove.
+    if not fraction_of_samples:  # The loss may be NaN, which a fraction of 0 does not remove.
         local_part = local_part.new_zeros(())
     return parallel.all_reduce_sum(local_part)

@@ -10,14 +10,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from toolz import merge_with, valmap
+from toolz import dissoc, merge_with, valfilter, valmap
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,7 +30,7 @@ from fnhooks.state import Hook, State
 from fnhooks.training import metrics
 from fnhooks.training.averaging import SwappedAverage, pick_model
 from fnhooks.training.emitting import collecting
-from fnhooks.training.sums import Sums, reduce_over_ranks
+from fnhooks.training.sums import Sums
 from fnhooks.wrappers import optim, parallel, rng, tensors, workers
 
 _in_eval_context: ContextVar[bool] = ContextVar("fnhooks.in_eval_context", default=False)
@@ -139,11 +138,6 @@ def evaluated_extra(state: State, metric: str) -> str | None:
     return name if name in state.extras else None
 
 
-class _Outputs(NamedTuple):
-    returned: Any
-    emitted: dict[str, list[Any]]
-
-
 class _Evaluator:
     """The hook that `evaluate` makes. It keeps nothing from one call to the next."""
 
@@ -170,21 +164,22 @@ class _Evaluator:
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         # Wait for a rank that is still in a slow hook, before the model uses the training group.
         ranks.gather(None, "an evaluation")
-        outputs = self._evaluate_with_retry(state, step)
-        values = named_metrics(emitted_means(outputs.emitted), self.prefix)
-        values |= named_metrics(outputs.returned, self.prefix)
+        returned, emitted = self._evaluate_with_retry(state, step)
+        sums = Sums()
+        not_scalars = add_emitted(sums, emitted)
+        values = named_metrics(not_scalars | sums.means("what was emitted"), self.prefix)
+        values |= named_metrics(returned, self.prefix)
 
         # An array that a log draws as an image or a histogram is not split into its elements.
-        drawn = shared(metrics.Drawn).names
-        not_drawn = {name: value for name, value in values.items() if name not in drawn}
-        per_class = by_class(not_drawn)
+        not_drawn = dissoc(values, *shared(metrics.Drawn).names)
+        per_class = metrics.flattened(valmap(_elements, not_drawn))
         values = _agreed_by_ranks(metrics.to_host(per_class | values))
         shared(_Evaluations).claim(values, self)
         for listener in shared(metrics.EvaluationListeners):
             listener()
         return state.record(values), False
 
-    def _evaluate_with_retry(self, state: State, step: int) -> _Outputs:
+    def _evaluate_with_retry(self, state: State, step: int) -> tuple[Any, Any]:
         """Run the evaluation, and run it once more if a loader's worker has died."""
         try:
             return self._evaluate(state, step)
@@ -205,11 +200,11 @@ class _Evaluator:
             workers.drop_dead_workers()
             return self._evaluate(state, step)
 
-    def _evaluate(self, state: State, step: int) -> _Outputs:
+    def _evaluate(self, state: State, step: int) -> tuple[Any, Any]:
+        """What the function returns, and what it emits."""
         with (
             eval_weights(state, self.model_name) as model,
-            eval_context(state.model, model),
-            seeded(self.seed),
+            eval_context(state.model, model, seed=self.seed),
             collecting() as emitted,
         ):
             if self.step_is_keyword:
@@ -219,19 +214,16 @@ class _Evaluator:
             else:
                 returned = self.fn(model)
             returned = parallel.with_gathered_weights_copied(returned, model)
-        return _Outputs(returned, emitted)
+        return returned, emitted
 
 
 def _agreed_by_ranks(values: dict[str, Any]) -> dict[str, Any]:
     """Each number's mean over the ranks that have it, and the first rank's text. Arrays stay."""
 
     def agreed(by_rank: list[Any]) -> Any:
-        are_numbers = all(map(is_scalar, by_rank))
-        if not are_numbers or len(set(by_rank)) == 1:  # Summing and dividing could round them.
-            return by_rank[0]
-        return sum(by_rank) / len(by_rank)
+        return metrics.mean_of_ranks(by_rank) if all(map(is_scalar, by_rank)) else by_rank[0]
 
-    plain = {name: value for name, value in values.items() if metrics.is_number_or_text(value)}
+    plain = valfilter(metrics.is_number_or_text, values)
     return values | dict(merge_with(agreed, ranks.gather(plain, "an evaluation's results")))
 
 
@@ -246,22 +238,15 @@ def data_pass(model: Any, data: Any, generators: Sequence[Any]) -> Iterator[Any]
             # Each gets another seed, so that none repeats the numbers of a global generator.
             for offset, generator in enumerate(generators, 1):
                 rng.seed(generator, seed + offset)
-        yield _data_for_one_pass(data)
-
-
-def _data_for_one_pass(data: Any) -> Any:
-    """The data, or a form of it with an iterator of its own where the one it keeps will not do."""
-    feed = feed_of(Scope.current())
-    if feed and feed.cursor.data is data:  # The training's pass must be left alone.
-        return workers.with_own_iterator(data)
-    if _seed.get() is not None and getattr(data, "persistent_workers", False):
-        # Such workers are seeded only when they start, and the loader draws their seed only then.
-        return workers.with_own_iterator(data)
-    return data
+        feed = feed_of(Scope.current())
+        is_training_data = feed and feed.cursor.data is data  # Its pass must be left alone.
+        # Persistent workers are seeded only when they start.
+        needs_new_workers = seed is not None and getattr(data, "persistent_workers", False)
+        yield workers.with_own_iterator(data) if is_training_data or needs_new_workers else data
 
 
 @contextlib.contextmanager
-def eval_context(*models: Any) -> Iterator[None]:
+def eval_context(*models: Any, seed: int | None = None) -> Iterator[None]:
     """Use eval mode and no gradients in the block, and put back modes and generators after it.
 
     Each argument is a model or a mapping of models. The last is the one that is evaluated.
@@ -283,23 +268,12 @@ def eval_context(*models: Any) -> Iterator[None]:
         for model in models:
             for root in modules_by_name(model).values():
                 root.eval()
+        if seed is not None:
+            feed = feed_of(Scope.current())
+            has_threads = feed and feed.cursor.data_parts.has_threads  # Their draws would change.
+            rng.seed_globals(seed, but=("random", "numpy") if has_threads else ())
+            undo.callback(_seed.reset, _seed.set(seed))
         yield
-
-
-@contextlib.contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """Seed the global generators for the block. It belongs in `eval_context`, which undoes that."""
-    if seed is None:
-        yield
-        return
-    feed = feed_of(Scope.current())
-    has_threads = feed and feed.cursor.data_parts.has_threads  # Seeding would change their draws.
-    rng.seed_globals(seed, but=("random", "numpy") if has_threads else ())
-    token = _seed.set(seed)
-    try:
-        yield
-    finally:
-        _seed.reset(token)
 
 
 def all_modules(model: Any) -> list[nn.Module]:
@@ -370,9 +344,8 @@ def optimizers_in_train_mode(state: State) -> list[Any]:
     return result
 
 
-# Larger arrays are not split into a metric for each element.
-_MAX_VECTOR_ELEMENTS = 1000
-_MAX_MATRIX_ELEMENTS = 100
+# By the number of dimensions. Larger arrays are not split into a metric for each element.
+_MAX_ELEMENTS = {1: 1000, 2: 100}
 
 
 # Turning what an evaluation returns or emits into flat, named metrics.
@@ -388,48 +361,34 @@ def named_metrics(result: Any, prefix: str = "") -> dict[str, Any]:
         result = {"loss": result}
     check_nesting(result, "metrics")
     flat = metrics.flattened(result, f"{prefix}/" if prefix else "")
-    return {name: tensors.gather_full(value) for name, value in flat.items()}
+    return dict(valmap(tensors.gather_full, flat))
 
 
-def by_class(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers in small arrays, such as a score for each class, as `name/0`, `name/1`, ..."""
-    numbers = {}
-    for name, value in values.items():
-        for index, number in _elements(value).items():
-            suffix = "/".join(map(str, index))
-            numbers[f"{name}/{suffix}"] = number
-    return numbers
-
-
-def _elements(value: Any) -> dict[tuple[int, ...], Any]:
-    """The numbers of a small vector or matrix, by their index. Anything else has none."""
-    if isinstance(value, list | tuple) and all(map(is_scalar, value)):
-        if len(value) > _MAX_VECTOR_ELEMENTS:
-            return {}
-        return {(index,): number for index, number in enumerate(value)}
-
-    is_vector_or_matrix = hasattr(value, "tolist") and getattr(value, "ndim", 0) in (1, 2)
-    if not is_vector_or_matrix or is_scalar(value):
+def _elements(value: Any) -> dict[int, Any]:
+    """The numbers of a small vector or matrix by their index, as of a score for each class."""
+    if isinstance(value, list | tuple):
+        is_small_vector = len(value) <= _MAX_ELEMENTS[1] and all(map(is_scalar, value))
+        return dict(enumerate(value)) if is_small_vector else {}
+    shape = getattr(value, "shape", ())
+    is_small = math.prod(shape) <= _MAX_ELEMENTS.get(len(shape), -1)
+    if not is_small or not hasattr(value, "tolist") or is_scalar(value):
         return {}
-    limit = _MAX_VECTOR_ELEMENTS if value.ndim == 1 else _MAX_MATRIX_ELEMENTS
-    if math.prod(value.shape) > limit:
-        return {}
-    indices = itertools.product(*[range(length) for length in value.shape])
-    return dict(zip(indices, value.reshape(-1).tolist(), strict=True))
+    items = value.tolist()
+    return dict(enumerate(items if len(shape) == 1 else map(_elements, items)))
 
 
-def emitted_means(emitted: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Each scalar metric's mean over all that any rank has emitted.
+def add_emitted(
+    sums: Sums, emitted: Mapping[str, list[Any]], weight: int | None = None
+) -> dict[str, Any]:
+    """Add the scalars, and return the last value of any other metric.
 
-    Any other metric gets this rank's last value. All ranks must call this together.
+    The values of a metric share the `weight`. Without one, each counts once.
     """
-    sums = Sums()
-    others = {}
+    not_scalars = {}
     for name, values in emitted.items():
         if all(map(is_scalar, values)):
             for value in values:
-                sums.add(name, value)
+                sums.add(name, value, weight / len(values) if weight else 1)
         else:
-            others[name] = values[-1]
-    reduced = reduce_over_ranks(sums.totals(), "what was emitted")
-    return others | {name: totals.mean for name, totals in reduced.items()}
+            not_scalars[name] = values[-1]
+    return not_scalars

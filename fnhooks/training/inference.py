@@ -27,7 +27,7 @@ from fnhooks.state import State
 from fnhooks.training import evaluation
 from fnhooks.training.devices import Device, to_device, to_device_async
 from fnhooks.training.emitting import collecting, emit
-from fnhooks.training.sums import Sums, reduce_over_ranks
+from fnhooks.training.sums import Sums
 from fnhooks.wrappers import parallel, tensors, workers
 
 
@@ -78,9 +78,8 @@ def average(
                 is_mapping = isinstance(result, Mapping)
                 if weight and not batch.is_padding:
                     _add_batch(sums, result, weight)
-            reduced = reduce_over_ranks(sums.totals(), "an average")
+            means = sums.means("an average")
             is_mapping = any(ranks.gather(is_mapping, "an average's form"))
-        means = {name: totals.mean for name, totals in reduced.items()}
         if not means:
             raise _no_samples(data)
         return means if is_mapping else means["loss"]
@@ -184,7 +183,9 @@ class _Inference:
             with collecting() as emitted_by_batch:
                 result = self.fn(model, to_device_async(batch.content, self.device))
             if weight and not batch.is_padding:
-                _add_emitted(emitted, emitted_by_batch, weight)
+                not_scalars = evaluation.add_emitted(emitted, emitted_by_batch, weight)
+                for name, value in not_scalars.items():
+                    emit(name, value)
             return batch, result, weight
 
         with (
@@ -193,8 +194,8 @@ class _Inference:
             evaluation.data_pass(model, self.data, self.generators) as data,
         ):
             yield map(run, _padded_if_sharded(self._batches(data), model))
-            for name, totals in reduce_over_ranks(emitted.totals(), "what was emitted").items():
-                emit(name, totals.mean)
+            for name, mean in emitted.means("what was emitted").items():
+                emit(name, mean)
 
     def _ranks_taking_part(self, model: Any) -> contextlib.AbstractContextManager[None]:
         if self.all_ranks is False:
@@ -227,16 +228,6 @@ class _Inference:
         with workers.with_index_sampler(data, stand_in):
             for number, (content, size) in enumerate(with_sizes(data)):
                 yield _Batch(content, size, listed[number], number >= padding_from)
-
-
-def _add_emitted(sums: Sums, emitted: Mapping[str, list[Any]], weight: int) -> None:
-    """Add the scalars that one batch has emitted, and pass anything else on."""
-    for name, values in emitted.items():
-        if all(map(is_scalar, values)):
-            for value in values:
-                sums.add(name, value, weight / len(values))
-        else:
-            emit(name, values[-1])
 
 
 def _is_indexed(data: Any) -> bool:
@@ -287,22 +278,16 @@ def _padded_if_sharded(batches: Iterator[_Batch], model: Any) -> Iterator[_Batch
     if not is_sharded:
         yield from batches
         return
-    batch = None
-    for batch in batches:
-        _any_rank_has_more(has_more=True, had_batch=True)
-        yield batch
-    while _any_rank_has_more(has_more=False, had_batch=batch is not None):
-        assert batch is not None
-        yield batch._replace(is_padding=True)
-
-
-def _any_rank_has_more(has_more: bool, had_batch: bool) -> bool:
-    gathered = ranks.gather((has_more, had_batch), "a batch to evaluate")
-    any_has_more = any(rank_has_more for rank_has_more, _ in gathered)
-    all_had_batch = all(rank_had_batch for _, rank_had_batch in gathered)
-    if any_has_more and not all_had_batch:
-        raise ValueError("with a sharded model, data must give every rank at least one batch")
-    return any_has_more
+    last: Any = None
+    while True:
+        batch = next(batches, None)
+        have_batch = ranks.gather(batch is not None, "a batch to evaluate")
+        if not any(have_batch):
+            return
+        if last is None and not all(have_batch):
+            raise ValueError("with a sharded model, data must give every rank at least one batch")
+        last = batch or last._replace(is_padding=True)
+        yield last
 
 
 # Joining the outputs of `predict`.

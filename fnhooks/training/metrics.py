@@ -3,7 +3,7 @@
 Reading a tensor waits for its device, so sums and means stay on the device until a number is
 needed. Only `to_host` and `read` wait, and `StepValues.merged_with` after a skipped step.
 
-A step records one value for each metric, even if it has taken several batches. `MetricWeights`
+A step records one value for each metric, even if it has taken several batches. `WeightedMetrics`
 tells a log how that value counts in a row. With `backprop(..., batch_size=len)` and `accumulate`:
 
     step   batch sizes   batch losses   recorded loss              weight   total
@@ -19,11 +19,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 import torch
+from toolz import valfilter
 
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import Stacked, with_item
@@ -212,71 +213,44 @@ def mean_or_last(values: list[Any]) -> Any:
 
 
 class BatchTotal(NamedTuple):
-    """One metric over the batches of a step.
+    """How one metric of a step counts in a row, where it does not simply count once.
 
     `total` counts only if the step records the very object `mean`. A step that wraps `backprop` and
     returns `2 * loss` has made the total stale, so the row's sum gets `2 * loss` instead.
     """
 
-    mean: Any
-    total: Any
+    mean: Any = None
+    total: Any = None  # Over the step's batches. None stands for the recorded value.
+    weight: float = 1
+    finite_only: bool = False  # Whether NaN and infinity are left out of a row.
 
 
-@attrs.define
-class MetricWeights:
-    """How a step's values count in a log's row. By default, each counts once."""
-
-    # The sum of the step's batch sizes. It is the weight of the metrics in `totals`.
-    step_size: float = 1
-    # The metrics that come from the step's batches. `grad_norm`, for example, is not among them.
-    totals: dict[str, BatchTotal] = attrs.Factory(dict)
-    # A step may call several `backprop`. These metrics have the `step_size` of their own call.
-    sizes: dict[str, float] = attrs.Factory(dict)
-    # The metrics that are left out of a row when they are NaN or infinite.
-    finite_only: set[str] = attrs.Factory(set)
-    # After a skipped step, NaN and infinity are left out of the row. They are not recorded in the
-    # state either, except under the names in `recorded_if_nonfinite`.
-    skipped: bool = False
-    recorded_if_nonfinite: Container[str] = ()
-
-    def copy_from(self, other: MetricWeights, names: Mapping[str, str]) -> None:
-        """Count each metric in `names` as `other` counts the metric that it maps to."""
-        for name, other_name in names.items():
-            if other_name in other.totals:
-                self.totals[name] = other.totals[other_name]
-                self.sizes[name] = other.step_size
-            if other_name in other.finite_only:
-                self.finite_only.add(name)
-
-    def is_plain(self, name: str, value: Any) -> bool:
-        """Whether the value simply counts once, in the mean and in the sum."""
-        if self.skipped or name in self.finite_only:
-            return False
-        weight, total = self.contribution(name, value)
-        return type(weight) is int and weight == 1 and total is value
-
-    def contribution(self, name: str, value: Any) -> tuple[Any, Any]:
-        """The weight of the step's `value` in a row's mean, and what it adds to the row's sum."""
-        weight: float = 1
-        total = value
-        if name in self.totals:
-            weight = self.sizes.get(name, self.step_size)
-            if self.totals[name].mean is value:
-                total = self.totals[name].total
-        must_be_finite = self.skipped or name in self.finite_only
-        if not must_be_finite:
-            return weight, total
-        if isinstance(value, torch.Tensor):
-            is_finite = value.isfinite().reshape(())  # A mask, since an `if` would wait for it.
-            return is_finite * weight, torch.where(is_finite, total, 0)
-        return (weight, total) if math.isfinite(value) else (0, 0)
+BatchTotals: TypeAlias = dict[str, BatchTotal]
+_ONCE = BatchTotal()
 
 
 class WeightedMetrics(Stacked):
     """A step's metrics, together with how they count in a log's row."""
 
-    weights: MetricWeights
+    totals: BatchTotals
+    skipped: bool  # After a skipped step, NaN and infinity are left out of the row.
     mean_loss: float | None = None  # Over the ranks, if `skip_nonfinite` has read it already.
+
+    def count_once(self, names: Sequence[str]) -> bool:
+        """Whether each of these metrics simply counts once, in the mean and in the sum."""
+        return not self.skipped and self.totals.keys().isdisjoint(names)
+
+    def contribution(self, name: str, value: Any) -> tuple[Any, Any]:
+        """The weight of the step's `value` in a row's mean, and what it adds to the row's sum."""
+        _, total, weight, finite_only = self.totals.get(name, _ONCE)
+        if total is None:
+            total = value
+        if not (self.skipped or finite_only):
+            return weight, total
+        if isinstance(value, torch.Tensor):
+            is_finite = value.isfinite().reshape(())  # A mask, since an `if` would wait for it.
+            return is_finite * weight, torch.where(is_finite, total, 0)
+        return (weight, total) if math.isfinite(value) else (0, 0)
 
 
 class CheckedLoss(NamedTuple):
@@ -287,108 +261,76 @@ class CheckedLoss(NamedTuple):
     mean: float
 
 
-class BackpropResult(NamedTuple):
-    """What one call of a `backprop` has returned, and how that counts in a row."""
-
-    values: Mapping[str, Any]
-    weights: MetricWeights
-
-    def names_in(self, returned: Mapping[str, Any]) -> dict[str, str]:
-        """For each metric of the step that is one of these values, the name that it has here.
-
-        The step may nest the whole mapping, or rename a tensor. Both are matched with `is`.
-        A Python number is not, since two equal ones may be one object.
-        """
-        own_values = flattened(self.values)
-        own = own_values | {name: total.mean for name, total in self.weights.totals.items()}
-        tensor_names = {id(value): name for name, value in own.items() if torch.is_tensor(value)}
-        names = {}
-        for name, value in flattened(returned).items():
-            if id(value) in tensor_names:
-                names[name] = tensor_names[id(value)]
-        for prefix in _prefixes_of(self.values, returned):
-            names |= {prefix + name: name for name in own_values}
-        return names
-
-
-def _prefixes_of(inner: object, values: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
-    """Each prefix, such as `d/`, under which the very mapping `inner` stands in `values`."""
-    if values is inner:
-        yield prefix
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _prefixes_of(inner, value, f"{prefix}{key}/")
-
-
 @attrs.define
 class StepValues:
     """What `emit` and `backprop` have noted during a step, besides the result that it returns."""
 
     emitted: dict[str, list[Any]] = attrs.Factory(dict)
-    weights: MetricWeights = attrs.Factory(MetricWeights)
-    backprop_results: list[BackpropResult] = attrs.Factory(list)
     checked_loss: CheckedLoss | None = None
+    skipped: bool = False  # NaN and infinity are then not recorded,
+    has_diverged: bool = False  # except for the loss of a model that has diverged.
+    _totals: BatchTotals = attrs.Factory(dict)
+    # The step may nest the whole result of a `backprop`, or rename one of its tensors. Both are
+    # known by their identity. A Python number is not, since two equal ones may be one object.
+    _results: list[tuple[object, BatchTotals]] = attrs.Factory(list)
+    _by_tensor_id: dict[int, BatchTotal] = attrs.Factory(dict)
 
-    def add_backprop_result(self, values: Mapping[str, Any], weights: MetricWeights) -> None:
+    def add_backprop_result(self, values: Mapping[str, Any], totals: BatchTotals) -> None:
         """Its names keep their weights, even if the step goes on to compute with their values."""
-        self.backprop_results.append(BackpropResult(values, weights))
-        names = weights.totals.keys() | weights.finite_only
-        self.weights.copy_from(weights, {name: name for name in names})
-        if weights.totals:
-            self.weights.step_size = weights.step_size
+        self._totals |= totals
+        self._results.append((values, totals))
+        for total in totals.values():
+            if torch.is_tensor(total.mean):
+                self._by_tensor_id[id(total.mean)] = total
 
     def merged_with(self, result: Mapping[str, Any], batches: int) -> WeightedMetrics:
         """The step's frozen metrics, given what it has returned and how many batches it took."""
-        values = self._emitted_means(result, batches) | dict(result)
-        for backprop_result in self.backprop_results:
-            self.weights.copy_from(backprop_result.weights, backprop_result.names_in(result))
-        if self.weights.skipped:
-            values = {
-                name: value
-                for name, value in values.items()
-                if name in self.weights.recorded_if_nonfinite or not _is_nonfinite_scalar(value)
-            }
-        # What was emitted is frozen already.
-        returned = frozen_metrics({name: values[name] for name in result if name in values})
-        merged = WeightedMetrics(values | returned)
+        returned = frozen_metrics(result)
+        emitted = self._emitted_means(batches)  # These are frozen already.
+        merged = WeightedMetrics(emitted | returned)
         if isinstance(returned, Stacked):
             merged.vectors = returned.vectors
-        # Freezing has copied the means. `contribution` compares with `is`, so it needs the copies.
-        totals = self.weights.totals
-        if totals:
-            originals = flattened(values)
-            copies = flattened(merged)
-            for name, (mean, total) in totals.items():
-                if name in originals and originals[name] is mean:
-                    totals[name] = BatchTotal(copies[name], total)
-        merged.weights = self.weights
+        merged.totals = self._totals
+        merged.skipped = self.skipped
+        if self._totals:
+            self._find_results(result)
+            for name, value in flattened(result).items():
+                total = self._totals.get(name)
+                if total and total.mean is not value:
+                    self._totals[name] = total._replace(total=None)
+        if self.skipped:
+            for name in valfilter(_is_nonfinite_scalar, merged):
+                if name != "loss" or not self.has_diverged:
+                    del merged[name]
         checked = self.checked_loss
-        is_returned = checked is not None and values.get("loss") is checked.tensor
+        is_returned = checked is not None and result.get("loss") is checked.tensor
         if checked and is_returned and tensors.version(checked.tensor) == checked.version:
             merged.mean_loss = checked.mean
         return merged
 
-    def _emitted_means(self, result: Mapping[str, Any], batches: int) -> dict[str, Any]:
-        """Average each emitted metric, and note its total over the batches in the weights."""
-        if not self.emitted:
-            return {}
+    def _find_results(self, returned: Mapping[Any, Any], prefix: str = "") -> None:
+        """Note the totals of each `backprop` under the names that the step has given its values."""
+        for values, totals in self._results:
+            if values is returned:
+                self._totals |= {prefix + name: total for name, total in totals.items()}
+        for key, value in returned.items():
+            if id(value) in self._by_tensor_id:
+                self._totals[f"{prefix}{key}"] = self._by_tensor_id[id(value)]
+            elif isinstance(value, Mapping):
+                self._find_results(value, f"{prefix}{key}/")
+
+    def _emitted_means(self, batches: int) -> dict[str, Any]:
+        """Average each emitted metric, and note its total over the batches."""
         means = {}
-        returned = flattened(result)
-        totals = self.weights.totals
         for name, values in self.emitted.items():
             mean = values[0] if len(values) == 1 else mean_or_last(values)
             means[name] = mean
-            if name in totals:
-                # `accumulate_gradients` has noted the total and emitted the mean, which `emit` has
-                # copied. Pair the total with that copy, unless a returned value takes the name.
-                if name not in returned:
-                    totals[name] = BatchTotal(mean, totals[name].total)
-            elif len(values) > 1 and batches > 1 and is_scalar(mean):
+            if name not in self._totals and len(values) > 1 and batches > 1 and is_scalar(mean):
                 # Which batch a value came from is not known. With more values than batches, as
                 # from several layers, each batch counts as their mean.
                 at_most_one_per_batch = len(values) <= batches
                 total = step_mean(values).total if at_most_one_per_batch else mean * batches
-                totals[name] = BatchTotal(mean, total)
+                self._totals[name] = BatchTotal(mean, total)
         return means
 
 

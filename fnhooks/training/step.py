@@ -37,7 +37,7 @@ from fnhooks.training import metrics
 from fnhooks.training.accumulation import accumulate_gradients, refuse_token_labels, size_of
 from fnhooks.training.devices import Device, to_device_async
 from fnhooks.training.emitting import Steps, collecting, step_values
-from fnhooks.training.metrics import MetricWeights, StepValues
+from fnhooks.training.metrics import BatchTotal, StepValues
 from fnhooks.wrappers import naming, optim, parallel, rng, tensors
 
 # The name of `backprop`'s scaler among the extras. A second scaler has "#2" after it.
@@ -213,8 +213,6 @@ class _Backprop:
         """All that follows the backward pass. It adds its own metrics to `values`."""
         if self.scaler is not None:
             self._check_scale(self.scaler)
-            # The gradients overflow whenever the scaler tries a scale that is too large.
-            _step_values().add_backprop_result(values, MetricWeights(finite_only={"grad_norm"}))
             # A scaler refuses an optimizer without gradients, as when its layers are all frozen.
             optimizers = [optimizer for optimizer in optimizers if _has_gradients(optimizer)]
             self._unscale_if_needed(self.scaler, optimizers)
@@ -233,6 +231,9 @@ class _Backprop:
         if self.clip_norm is not None:
             parameters = _parameters_in_model_order(state, self._optimizers(state))
             values["grad_norm"] = parallel.clip_grad_norm(parameters, self.clip_norm)
+        if self.scaler is not None:  # The gradients overflow whenever it tries too large a scale.
+            norm = BatchTotal(values.get("grad_norm"), finite_only=True)
+            _step_values().add_backprop_result(values, {"grad_norm": norm})
         if self.before_update:
             _run_callback("before_update", self.before_update, state)
         with tensors.without_autocast():
@@ -298,18 +299,17 @@ class _Backprop:
         is_ordinary = not isinstance(batch, Group) and loader_sizes[0] == full_size
         if is_ordinary and not self.batch_size:
             return self._forward_backward(state, batch)
-        # A full step has the weight 1, so that equal sizes change no bit of a row.
-        weights = MetricWeights(step_size=sum(loader_sizes) / full_size)
-        values = accumulate_gradients(
+        values, totals = accumulate_gradients(
             batches,
             loader_sizes,
             models_to_sync_once=() if self.sync_each_batch else by_name(state.model).values(),
             backward=functools.partial(self._forward_backward, state),
             batch_size=self.batch_size,
-            weights=weights,
+            # A full step has the weight 1, so that equal sizes change no bit of a row.
+            weight=sum(loader_sizes) / full_size,
             rank_sizes=self._rank_sizes_from_fetch(),
         )
-        _step_values().add_backprop_result(values, weights)
+        _step_values().add_backprop_result(values, totals)
         return values
 
     def _rank_sizes_from_fetch(self) -> list[float] | None:
@@ -407,11 +407,10 @@ class _Backprop:
             self.skipped_in_a_row = 0
             raise _not_training(f"skip_nonfinite has skipped {_SKIPS_UNTIL_ERROR} steps in a row")
 
-        weights = _step_values().weights
-        weights.skipped = True
+        _step_values().skipped = True
         # Skipping cannot mend a model that has diverged, so its NaN loss is recorded after all,
         # for `on_spike` and `fail_on_nan` to see.
-        weights.recorded_if_nonfinite = {"loss"} if _has_diverged(state) else ()
+        _step_values().has_diverged = _has_diverged(state)
 
     def _check_scale(self, scaler: torch.amp.GradScaler) -> None:
         self.scaled_steps += 1

@@ -7,7 +7,7 @@ A `Window` is the `Sums` of some steps, such as those between two log rows. It c
 `state.memory`, so that a resume in its middle gives the same means. Here one sees two steps, goes
 through a checkpoint, and sees a third:
 
-    >>> window = Window.empty(step=0)
+    >>> window = Window(start_step=0)
     >>> window.add_step(1, {"loss": 4.0, "tokens": 10})
     >>> window.add_step(2, {"loss": 2.0, "tokens": 30})
     >>> saved = State(step=2).remember("key", window.to_memory())
@@ -32,7 +32,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from toolz import concat, groupby, merge_with
@@ -48,7 +48,6 @@ from fnhooks.training.emitting import Steps
 from fnhooks.training.metrics import MetricValue
 
 _MAX_PENDING_TENSORS = 256
-_Names: TypeAlias = tuple[str | None, ...]  # Of a vector's elements. None leaves one out.
 
 
 class Totals(NamedTuple):
@@ -69,15 +68,15 @@ class Totals(NamedTuple):
 
 
 class Sums:
-    """Weighted sums of scalars by name, in double precision. Nothing here reads a device."""
+    """Weighted sums of scalars by name, in double precision. Only `means` reads a device."""
 
     def __init__(self, start: Mapping[str, Totals] | None = None) -> None:
         self._weighted_sums = _Column()
         self._weights = _Column()
         self._totals = _Column()  # Only of the names for which it is not the weighted sum.
         # The vectors that are not in the columns yet, by their names. No name is in two keys.
-        self._vectors: dict[_Names, list[torch.Tensor]] = {}
-        self._in_vectors: set[str | None] = set()
+        self._vectors: dict[tuple[str, ...], list[torch.Tensor]] = {}
+        self._in_vectors: set[str] = set()
         for name, (weighted_sum, weight, total) in (start or {}).items():
             self._weighted_sums.sums[name] = weighted_sum
             self._weights.sums[name] = weight
@@ -98,31 +97,27 @@ class Sums:
         self._weighted_sums.add(name, weighted)
         self._weights.add(name, weight)
 
-    def add_vector(self, names: _Names, vector: torch.Tensor) -> None:
-        """`add` each element under its name, with the weight 1."""
-        vectors = self._vectors.get(names)
-        if vectors is None:
-            if not self._in_vectors.isdisjoint(set(names) - {None}):
+    def add_vector(self, names: tuple[str, ...], vector: torch.Tensor) -> bool:
+        """`add` each element with the weight 1, unless one has a total. Returns whether it did."""
+        if names not in self._vectors:
+            if not self._totals.sums.keys().isdisjoint(names):
+                return False
+            if not self._in_vectors.isdisjoint(names):
                 self._settle_vectors()
-            vectors = self._vectors[names] = []
+            self._vectors[names] = []
             self._in_vectors.update(names)
-            for name in names:
-                if name is not None:  # So the order of the names does not depend on when we settle.
-                    self._weighted_sums.sums.setdefault(name, 0)
+        vectors = self._vectors[names]
         vectors.append(vector)
         if len(vectors) >= _MAX_PENDING_TENSORS:
             self._settle_vectors()
+        return True
 
     def _settle_vectors(self) -> None:
         for names, vectors in self._vectors.items():
             matrix = metrics.as_double(torch.stack(vectors, dim=1), (len(names), -1))
-            with_totals = [name if name in self._totals.sums else None for name in names]
-            if any(with_totals):
-                self._totals.add_rows(with_totals, matrix.clone())
             self._weighted_sums.add_rows(names, matrix)
             for name in names:
-                if name is not None:
-                    self._weights.add(name, len(vectors))
+                self._weights.add(name, len(vectors))
         self._vectors = {}
         self._in_vectors = set()
 
@@ -134,6 +129,11 @@ class Sums:
             name: Totals(weighted_sum, weights[name], totals.get(name, weighted_sum))
             for name, weighted_sum in self._weighted_sums.settled().items()
         }
+
+    def means(self, topic: str) -> dict[str, Any]:
+        """The means over all ranks, which must call it together. It reads the device."""
+        reduced = reduce_over_ranks(self.totals(), topic)
+        return {name: totals.mean for name, totals in reduced.items() if totals.weight}
 
 
 def _times_weight(value: Any, weight: Any) -> Any:
@@ -185,17 +185,15 @@ class _Column:
             self.add_rows(names, metrics.stacked(tensors, device).view(-1, length))
         return self.sums
 
-    def add_rows(self, names: Sequence[str | None], matrix: torch.Tensor) -> None:
-        """Add each row to the sum of its name, if it has one. The matrix is used up."""
+    def add_rows(self, names: Sequence[str], matrix: torch.Tensor) -> None:
+        """Add each row to the sum of its name. The matrix is used up."""
         sums = self.settled()
         for row, name in enumerate(names):
             if name in sums and (torch.is_tensor(sums[name]) or sums[name] != 0):
                 matrix[row, 0] += sums[name]
         # `cumsum` adds in order, so on the CPU the bits do not depend on when we settle.
         vector = matrix.cumsum(1)[:, -1] if matrix.is_cpu else matrix.sum(1)
-        for name, total in zip(names, vector.unbind(), strict=True):
-            if name is not None:
-                sums[name] = total
+        sums.update(zip(names, vector.unbind(), strict=True))
 
 
 def reduce_over_ranks(local: Mapping[str, Any], topic: str) -> dict[str, Any]:
@@ -204,7 +202,7 @@ def reduce_over_ranks(local: Mapping[str, Any], topic: str) -> dict[str, Any]:
     Other values, such as text, may come along. Of such a metric the result is the value of the
     lowest rank that has one.
     """
-    return added_up(ranks.gather(on_host(local), topic))
+    return dict(merge_with(_add_totals, ranks.gather(on_host(local), topic)))
 
 
 def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -217,11 +215,6 @@ def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
         else next(read)
         for name, value in values.items()
     }
-
-
-def added_up(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    reduced: dict[str, Any] = merge_with(_add_totals, by_rank)
-    return reduced
 
 
 def _add_totals(values: list[Any]) -> Any:
@@ -238,19 +231,14 @@ class Window:
     reduction after a resume.
     """
 
-    def __init__(self, start_step: int, counted_step: int) -> None:
+    def __init__(self, start_step: int) -> None:
         self.start_step = start_step  # The window holds the steps after this one.
         self.sums = Sums()
         self.from_step: set[str] = set()  # The metrics that the training step has given.
         self.non_scalar_outputs: set[str] = set()  # What it returns besides numbers.
         self._last_steps: dict[str, int] = {}  # The step of each metric's latest value.
         # For a metric with no sums yet, values that were recorded up to this step are left out.
-        self._counted_step = counted_step
-
-    @staticmethod
-    def empty(step: int) -> Window:
-        """A window that begins after `step`."""
-        return Window(start_step=step, counted_step=step)
+        self._counted_step = max(start_step, 0)
 
     @staticmethod
     def restore(state: State, key: str) -> Window:
@@ -260,15 +248,15 @@ class Window:
         there were, and the others start empty, so that each counts once.
         """
         own: Any = state.memory[key]
-        # A window that is stored without "recorded" has not summed that, and can only begin now.
-        window = Window(own["step"], max(own["step"], 0) if "recorded" in own else state.step)
+        window = Window(own["step"])
+        if "recorded" not in own:  # It has not summed that, and can only begin now.
+            window._counted_step = state.step
         inherited = [own]
         if former_memories := shared(FormerRanks).memories:
             memories = former_memories if ranks.is_main() else []
             inherited = [memory[key] for memory in memories if key in memory]
-        window.sums = Sums(
-            added_up([window._take_over(stored, state.step) for stored in inherited])
-        )
+        by_rank = [window._take_over(stored, state.step) for stored in inherited]
+        window.sums = Sums(merge_with(_add_totals, by_rank))
         return window
 
     def _take_over(self, stored: Mapping[str, Any], current_step: int) -> dict[str, Totals]:
@@ -298,7 +286,7 @@ class Window:
 
     def add_step(self, step: int, values: Mapping[str, Any], only: str | None = None) -> None:
         """Add a training step's values, or `only` one. Nested ones count as `outer/inner`."""
-        weights = values.weights if isinstance(values, metrics.WeightedMetrics) else None
+        weights = values if isinstance(values, metrics.WeightedMetrics) else None
         if only is None and isinstance(values, Stacked):
             values = self._add_vectors(step, values, weights)
         for name, value in metrics.flattened(values).items():
@@ -315,16 +303,14 @@ class Window:
             self.from_step.add(name)
 
     def _add_vectors(
-        self, step: int, values: Stacked, weights: metrics.MetricWeights | None
+        self, step: int, values: Stacked, weights: metrics.WeightedMetrics | None
     ) -> dict[str, Any]:
         """Add whole vectors of the values that count once. Returns the other values."""
         added: dict[str, int] = {}
         for names, vector in values.vectors.items():
-            plain = [name for name in names if not weights or weights.is_plain(name, values[name])]
-            if plain and not vector.is_complex():
-                added |= dict.fromkeys(plain, step)
-                kept = tuple([name if name in added else None for name in names])
-                self.sums.add_vector(kept, vector)
+            count_once = weights is None or weights.count_once(names)
+            if count_once and not vector.is_complex() and self.sums.add_vector(names, vector):
+                added |= dict.fromkeys(names, step)
         self._last_steps |= added
         self.from_step.update(added)
         return {name: value for name, value in values.items() if name not in added}
@@ -332,15 +318,12 @@ class Window:
     def add_recorded(self, state: State) -> None:
         """Add the scalars in `state.metrics` that are not counted yet. No step counts twice."""
         for name, step in state.recorded_at.items():
-            if step <= self._last_steps.get(name, self._counted_step):  # Quicker than a call.
+            if step <= self._last_steps.get(name, self._counted_step):
                 continue
             for column, value in metrics.flattened({name: state.metrics.get(name)}).items():
-                if is_scalar(value) and not self._is_counted(column, step):
+                if is_scalar(value) and step > self._last_steps.get(column, self._counted_step):
                     self.sums.add(column, value)
                     self._last_steps[column] = step
-
-    def _is_counted(self, name: str, step: int) -> bool:
-        return step <= self._last_steps.get(name, self._counted_step)
 
 
 class FormerRanks:
@@ -377,27 +360,9 @@ def mean(*names: str, prefix: str = "train") -> Hook:
     arguments.text("prefix", prefix)  # It is empty now if it had only slashes.
 
     def open(scope: Scope) -> Iterator[Hook]:
-        _claim_names(scope, names, prefix)
         yield _Mean(scope, names, prefix).hook
 
     return managed(open, together=True)  # All ranks must run it, since it sums over them.
-
-
-def _claim_names(scope: Scope, names: tuple[str, ...], prefix: str) -> None:
-    """Two hooks that record one name would overwrite each other's mean."""
-    claimed = scope.shared(_Means).setdefault(prefix, [])
-    for others in claimed:
-        one_takes_all = not names or not others
-        if one_takes_all or set(names) & set(others):
-            raise ValueError(
-                f"two mean hooks would record the same metric under {prefix!r}. Give one a prefix= "
-                "of its own, or join their triggers with |"
-            )
-    claimed.append(names)
-
-
-def _memory_key(prefix: str, names: tuple[str, ...]) -> str:
-    return f"{notes.MEAN_PREFIX}{prefix}:{','.join(sorted(names))}"
 
 
 class _StepMeans:
@@ -410,7 +375,7 @@ class _StepMeans:
         self._scope = scope
         self._key = key
         self._only = only
-        self._window = Window.empty(0)
+        self._window = Window(0)
         self._last_step: int | None = None  # The window holds the steps up to this one.
         self._extra: dict[str, Any] = {}  # It is stored with the window.
         scope.on_start(self._start)
@@ -421,7 +386,7 @@ class _StepMeans:
     def _start(self, state: State) -> None:
         self._last_step = state.step
         key = self._find_stored_key(state)
-        self._window = Window.restore(state, key) if key else Window.empty(state.step)
+        self._window = Window.restore(state, key) if key else Window(state.step)
 
     def _find_stored_key(self, state: State) -> str | None:
         """A window of another step has missed some, as in a stage that did not have this hook."""
@@ -451,43 +416,41 @@ class _StepMeans:
 
     def _take(self, state: State) -> dict[str, float]:
         """The means over all ranks, which must call it together. A new window begins."""
-        reduced = reduce_over_ranks(self._window.sums.totals(), "a mean")
-        self._window = Window.empty(state.step)
-        return {name: totals.mean for name, totals in reduced.items() if totals.mean is not None}
+        means = self._window.sums.means("a mean")
+        self._window = Window(state.step)
+        return means
 
 
 class _Mean(_StepMeans):
     """One `mean`. It sums all the step's metrics, since a resume may ask for other names."""
 
     def __init__(self, scope: Scope, names: tuple[str, ...], prefix: str) -> None:
-        super().__init__(scope, _memory_key(prefix, names))
-        self._names = names
+        super().__init__(scope, f"{notes.MEAN_PREFIX}{prefix}:{','.join(sorted(names))}")
+        self._names = set(names)
         self._prefix = prefix
         self._extra = {"prefix": prefix, "names": names}
+        self._open_means = scope.shared(_Means)
+        for other in self._open_means.values():
+            have_common_name = not names or not other._names or self._names & other._names
+            if other._prefix == prefix and have_common_name:
+                raise ValueError(
+                    f"two mean hooks would record the same metric under {prefix!r}. Give one a "
+                    "prefix= of its own, or join their triggers with |"
+                )
+        self._open_means[self._key] = self
 
     def _find_stored_key(self, state: State) -> str | None:
         """The key of the window to go on with, also if the names, and so the key, have changed."""
-        up_to_date = []  # Any other window has missed steps, as in a stage that had no `mean`.
+        if key := super()._find_stored_key(state):
+            return key
+        likeness = {}
         for key, stored in state.memory.items():
             is_window = key.startswith(notes.MEAN_PREFIX) and isinstance(stored, Mapping)
-            if is_window and "names" in stored and stored.get("last_step") == state.step:
-                up_to_date.append(key)
-        if self._key in up_to_date:
-            return self._key
-        open_keys = self._open_keys()
-        orphans = [key for key in up_to_date if key not in open_keys]
-        return max(orphans, key=lambda key: self._likeness(state.memory[key]), default=None)
-
-    def _open_keys(self) -> set[str]:
-        """The memory keys of all the means of this run."""
-        keys: set[str] = set()
-        for prefix, all_names in self._scope.shared(_Means).items():
-            keys.update(_memory_key(prefix, names) for names in all_names)
-        return keys
-
-    def _likeness(self, stored: Mapping[str, Any]) -> tuple[bool, int]:
-        common_names = set(stored["names"]) & set(self._names)
-        return stored["prefix"] == self._prefix, len(common_names)
+            is_orphan = is_window and key not in self._open_means
+            if is_orphan and "names" in stored and stored.get("last_step") == state.step:
+                common_names = self._names.intersection(stored["names"])
+                likeness[key] = (stored["prefix"] == self._prefix, len(common_names))
+        return max(likeness, key=likeness.__getitem__, default=None)
 
     def hook(self, state: State, step: int) -> tuple[State, bool]:
         means = {}
@@ -497,8 +460,8 @@ class _Mean(_StepMeans):
         return state.record(means), False
 
 
-class _Means(dict[str, list[tuple[str, ...]]]):
-    """The names that each `mean` of a run records, by its prefix."""
+class _Means(dict[str, _Mean]):
+    """The means of a run, by their keys in `state.memory`."""
 
 
 # Reading the metric by which a hook decides: to keep a model, to stop, or to reduce the rate.
@@ -507,7 +470,7 @@ class _Means(dict[str, list[tuple[str, ...]]]):
 def last_step_was_skipped() -> bool:
     """Whether `backprop` has skipped the latest step, and left its bad values out of the state."""
     latest = shared(Steps).latest  # A user's own metric `skipped` does not say so.
-    return isinstance(latest, metrics.WeightedMetrics) and latest.weights.skipped
+    return isinstance(latest, metrics.WeightedMetrics) and latest.skipped
 
 
 def checked_loss(state: State, name: str) -> float | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from toolz import groupby
+from toolz import groupby, take
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,15 +51,6 @@ def uses_fsdp1(model: Any) -> bool:
     return any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules())
 
 
-def _outermost_parallel(model: Any) -> Any:
-    """The DDP, FSDP or the like that reduces the model's gradients, or None if there is none."""
-    for module in outside_in(model):
-        # `torch.compile` passes on the attributes of what it wraps, so the type must have this.
-        if is_fsdp2(module) or hasattr(type(module), "no_sync"):
-            return module
-    return model if hasattr(model, "no_sync") else None
-
-
 def passes_to_rebuild_buckets(model: Any) -> int:
     """After how many backward passes a new DDP regroups its gradients into buckets.
 
@@ -79,25 +70,22 @@ def _passes_of_ddp(ddp: DistributedDataParallel) -> int:
     return 1
 
 
-@contextlib.contextmanager
-def without_sync(model: Any) -> Iterator[None]:
-    """Keep DDP and FSDP2 from reducing gradients within the block, as accumulation wants."""
-    model = _outermost_parallel(model)
+def stop_sync(model: Any, undo: contextlib.ExitStack) -> None:
+    """Keep DDP and FSDP2 from reducing gradients until `undo` closes, as accumulation wants."""
     if is_fsdp2(model):
         model.set_requires_gradient_sync(False)
-        try:
-            yield
-        finally:
-            model.set_requires_gradient_sync(True)
-    elif getattr(model, "static_graph", False) is True:
-        # Such a DDP must sync in its first pass. We let all passes sync, so that the first one
-        # after a resume is no different from the same pass of an unbroken run.
-        yield
-    elif hasattr(model, "no_sync"):
-        with model.no_sync():
-            yield
-    else:
-        yield
+        undo.callback(model.set_requires_gradient_sync, True)
+    elif hasattr(model, "no_sync"):  # `torch.compile` passes on the attributes of what it wraps.
+        # A static graph must sync in its first pass. We let all its passes sync, so that the first
+        # one after a resume is no different from the same pass of an unbroken run.
+        if getattr(model, "static_graph", False) is not True:
+            undo.enter_context(model.no_sync())
+    elif isinstance(model, nn.Module):
+        # Any module counts as a wrapper if just one of its children is trained. That covers
+        # activation checkpointing, and a user's module that adds a loss or a frozen teacher.
+        trained = list(take(2, filter(_is_trained, model.children())))
+        if len(trained) == 1:
+            stop_sync(trained[0], undo)
 
 
 @contextlib.contextmanager
@@ -200,23 +188,6 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
-def outside_in(model: Any) -> Iterator[Any]:
-    """Yield the model, what it wraps, what that wraps, and so on.
-
-    Any module counts as a wrapper if just one of its children is trained. That covers
-    `torch.compile`, DDP, activation checkpointing, and a user's module that adds a loss or a
-    frozen teacher.
-    """
-    yield model
-    if not isinstance(model, nn.Module):
-        return
-    trained = filter(_is_trained, model.children())
-    first = next(trained, None)
-    second = next(trained, None)
-    if first is not None and second is None:
-        yield from outside_in(first)
-
-
 def ddps_in(model: Any) -> list[DistributedDataParallel]:
     """Every DDP that is the model or any part of it."""
     if not isinstance(model, nn.Module):
@@ -230,9 +201,6 @@ def _is_trained(module: nn.Module) -> bool:
 
 def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of `tensor` over the ranks, on its device. The host does not wait for the device."""
-    world = ranks.world()
-    if world.size == 1:
-        return tensor
     if tensor.is_cpu:  # The training's group may be for GPUs only.
         return tensor.new_tensor(ranks.gather(tensor.tolist(), "a sum")).sum(0)
     total = tensor.clone()
