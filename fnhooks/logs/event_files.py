@@ -144,9 +144,9 @@ def _summary(name: str, value: Any) -> Any:
     if not isinstance(value, Media):
         return summary.scalar(name, value)
     if value.kind == "image":
-        pixels = numpy.asarray(to_pil_image(name, value.value))
+        pixels = numpy.asarray(to_pil_image(value.value))
         return summary.image(name, pixels, dataformats="HWC")
-    values = finite_values(name, value.value)
+    values = finite_values(value.value)
     return summary.histogram(name, values, bin_edges(values)) if len(values) else None
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import warn_once
 from fnhooks.wrappers.tensors import is_sharded, local_shard
 
@@ -38,8 +37,8 @@ def local_part(value: Any) -> Any:
     return local_shard(value)
 
 
-def to_pil_image(name: str, value: Any) -> Any:
-    """The metric `name` as an RGB or RGBA image of PIL. A batch of images becomes a grid."""
+def to_pil_image(value: Any) -> Any:
+    """A metric as an RGB or RGBA image of PIL. A batch of images becomes a grid."""
     from PIL import Image
 
     unwrapped = getattr(value, "image", value)  # A `wandb.Image` holds a PIL image there.
@@ -47,40 +46,44 @@ def to_pil_image(name: str, value: Any) -> Any:
         if not unwrapped.mode.startswith(_WIDE_PIL_MODES):
             return unwrapped.convert("RGBA" if "A" in unwrapped.mode else "RGB")
         value = unwrapped
-    batch = _as_batch(name, _as_cpu_tensor(name, value))
+    pixels = _as_cpu_tensor(value)
+    batch = pixels.reshape((1,) * (4 - pixels.ndim) + pixels.shape)
+    if pixels.ndim not in (2, 3, 4) or batch.shape[1] not in (1, 3, 4) or not batch.numel():
+        raise ValueError(
+            "an image must be of shape (H, W), (C, H, W) or (N, C, H, W), with 1, 3 or 4 channels, "
+            f"got {tuple(pixels.shape)}. If the channels come last, record image.movedim(-1, -3)"
+        )
     grid = _as_grid(_as_bytes(batch))
     if len(grid) == 1:  # Grey.
         grid = grid.expand(3, -1, -1)
     return Image.fromarray(grid.permute(1, 2, 0).numpy())
 
 
-def _as_cpu_tensor(name: str, value: Any) -> torch.Tensor:
+def _as_cpu_tensor(value: Any) -> torch.Tensor:
     """A dense tensor of real numbers, whatever the user's default device is."""
     import numpy
 
     if isinstance(value, torch.Tensor):
-        _check_not_freed(name, value)
+        _check_not_freed(value)
         tensor = value.detach().cpu()
     elif isinstance(value, list | tuple) and any(map(torch.is_tensor, value)):
-        tensor = torch.stack([_as_cpu_tensor(name, item) for item in value])
+        tensor = torch.stack([_as_cpu_tensor(item) for item in value])
     else:
         array = numpy.asarray(value)
         # torch takes no array that is flipped, read-only or of another byte order, but this copy.
         tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    if tensor.is_complex():
-        tensor = tensor.to_dense().real
-    return tensor.to_dense()
+    return tensor.to_dense().real
 
 
-def _check_not_freed(name: str, tensor: torch.Tensor) -> None:
+def _check_not_freed(tensor: torch.Tensor) -> None:
     """FSDP2 shrinks the storage of a gathered weight to nothing. Reading it would crash."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     has_storage = is_plain and tensor.layout == torch.strided
     if has_storage and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(
-            f"the memory of {name!r} has been freed, as FSDP2 frees a weight after the backward "
+            "its memory has been freed, as FSDP2 frees a weight after the backward "
             "pass. Record weight.detach().clone() before that"
         )
 
@@ -90,12 +93,9 @@ def _as_bytes(pixels: torch.Tensor) -> torch.Tensor:
     if pixels.dtype == torch.uint8:
         return pixels
     values = pixels.double()
-    finite = values[values.isfinite()]
-    black = 0.0
-    white = 0.0
-    if len(finite) > 0:
-        black = min(black, finite.min().item())
-        white = max(white, finite.max().item())
+    finite = values.nan_to_num(posinf=0, neginf=0)
+    black = min(0, finite.min().item())
+    white = max(0, finite.max().item())
     # In a faint image, such as a gradient, even a small negative value is more than rounding.
     has_negatives = black < -_HALF_A_LEVEL * white
     is_from_0_to_1 = not has_negatives and white < 1 + _HALF_A_LEVEL
@@ -109,22 +109,6 @@ def _as_bytes(pixels: torch.Tensor) -> torch.Tensor:
     return (brightness * 255).round().byte()
 
 
-def _as_batch(name: str, pixels: torch.Tensor) -> torch.Tensor:
-    """One image or several, in the shape (N, C, H, W)."""
-    batch = pixels
-    while batch.ndim < 4:
-        batch = batch.unsqueeze(0)
-    if pixels.ndim not in (2, 3, 4) or batch.shape[1] not in (1, 3, 4):
-        raise ValueError(
-            f"the image {name!r} must be of shape (H, W), (C, H, W) or (N, C, H, W), with 1, 3 or "
-            f"4 channels, got {describe(tuple(pixels.shape))}. If the channels come last, "
-            "record image.movedim(-1, -3)"
-        )
-    if batch.numel() == 0:
-        raise ValueError(f"the image {name!r} must have pixels, got {tuple(pixels.shape)}")
-    return batch
-
-
 def _as_grid(batch: torch.Tensor) -> torch.Tensor:
     """Tile a batch into one image of shape (C, H, W). Blank images fill up the last row."""
     columns = min(len(batch), _GRID_COLUMNS)
@@ -135,9 +119,9 @@ def _as_grid(batch: torch.Tensor) -> torch.Tensor:
     return torch.cat(rows, dim=1)
 
 
-def finite_values(name: str, value: Any) -> Any:
-    """The finite elements of the metric `name` as a flat NumPy array, for a histogram."""
-    values = _as_cpu_tensor(name, value).double()
+def finite_values(value: Any) -> Any:
+    """The finite elements of a metric as a flat NumPy array, for a histogram."""
+    values = _as_cpu_tensor(value).double()
     return values[values.isfinite()].numpy()
 
 

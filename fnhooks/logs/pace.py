@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -242,10 +242,9 @@ def _make_profiler() -> Any:
 def _print_report(seconds: Mapping[str, float]) -> None:
     """Print the largest share first."""
     total = sum(seconds.values()) or 1.0
-    for name in sorted(seconds, key=lambda name: seconds[name], reverse=True):
-        duration = format_duration(seconds[name])
+    for name, share in Counter(seconds).most_common():
         with contextlib.suppress(OSError):  # A full disk or a closed pipe must not fail the run.
-            print(f"{seconds[name] / total:6.1%}  {duration:>8}  {printable(name)}")
+            print(f"{share / total:6.1%}  {format_duration(share):>8}  {printable(name)}")
 
 
 @factory
@@ -279,14 +278,13 @@ def time_report(report: Callable[[Mapping[str, float]], object] = _print_report)
                 seconds[name] += own_seconds
                 seconds_in_hooks += own_seconds
 
-        def with_timer(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-            return functools.partial(call_timed, name, call)
-
         def add_step(state: State, step_metrics: object) -> None:
             seconds["data"] += state.timing.data_seconds
             seconds["step"] += state.timing.step_seconds
 
-        scope.wrap_hooks(with_timer, callbacks=True)
+        scope.wrap_hooks(
+            lambda name, call: functools.partial(call_timed, name, call), callbacks=True
+        )
         scope.on_step(add_step)
         yield no_op
         if scope.is_main:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from toolz import valfilter
+
 from fnhooks.combinators import declare
 from fnhooks.engine import arguments
 from fnhooks.engine.formatting import format_metric, tqdm_class
@@ -67,12 +69,10 @@ class _ProgressBar:
         self._tqdm = tqdm_class()
         self._metric_names = metric_names
         self._is_interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-        if refresh_seconds is not None:
-            self._refresh_seconds = refresh_seconds
-        elif self._is_interactive:
-            self._refresh_seconds = _INTERACTIVE_REFRESH_SECONDS
-        else:
-            self._refresh_seconds = _REDIRECTED_REFRESH_SECONDS
+        default = (
+            _INTERACTIVE_REFRESH_SECONDS if self._is_interactive else _REDIRECTED_REFRESH_SECONDS
+        )
+        self._refresh_seconds = refresh_seconds or default
         self._bar: Any = None  # Made at the first draw, and only if interactive.
         # Where this call of `fit` began. The rate counts from there, not from step 0.
         self._first_step: int | None = None
@@ -108,11 +108,9 @@ class _ProgressBar:
                 self._print_line(state, postfix)
 
     def _format_metrics(self, state: State) -> str:
-        values = {}
-        for name in self._metric_names:
-            if name in state.metrics and is_number_or_text(state.metrics[name]):
-                values[name] = state.metrics[name]
-        texts = [format_metric(name, value) for name, value in to_host(values).items()]
+        latest = {name: state.metrics.get(name) for name in self._metric_names}
+        shown = to_host(valfilter(is_number_or_text, latest))
+        texts = [format_metric(name, value) for name, value in shown.items()]
         return printable(", ".join(texts))
 
     def _update_bar(self, state: State, postfix: str) -> None:

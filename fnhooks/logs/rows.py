@@ -20,7 +20,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-import attrs
 from toolz import dissoc
 
 from fnhooks.engine import arguments, notes, ranks
@@ -33,7 +32,7 @@ from fnhooks.logs.sinks import OpenSink, Sink, as_sink
 from fnhooks.state import Hook, State, has_ended
 from fnhooks.training import metrics
 from fnhooks.training.metrics import Drawn, EvaluationListeners
-from fnhooks.training.sums import FormerRanks, Totals, Window, reduce_over_ranks
+from fnhooks.training.sums import Totals, Window, reduce_over_ranks
 
 _REDUCTIONS = ("mean", "sum", "rate", "last")
 _RESERVED_COLUMNS = ("step", "epoch", "epoch_fraction")
@@ -75,11 +74,8 @@ def log(
     if not sinks:
         raise ValueError("log needs at least one sink, such as console() or jsonl(path), got none")
     all_sinks = [as_sink(sink) for sink in sinks]
-    options = _Options(
-        reductions=_checked_choices("reduce", reduce, _REDUCTIONS),
-        media_kinds=_checked_choices("media", media, MEDIA_KINDS),
-        has_epoch_step=bool(epoch_step),
-    )
+    reductions = _checked_choices("reduce", reduce, _REDUCTIONS)
+    media_kinds = _checked_choices("media", media, MEDIA_KINDS)
 
     def open(scope: Scope) -> Iterator[Hook]:
         with contextlib.ExitStack() as stack:
@@ -88,11 +84,11 @@ def log(
                 for sink in all_sinks:
                     assert sink.open is not None
                     open_sinks.append(OpenSink(sink, stack.enter_context(sink.open(scope))))
-            description = repr([scope.triggers, all_sinks, options.reductions])
+            description = repr([scope.triggers, all_sinks, reductions])
             key = scope.claim_numbered(_memory_key(all_sinks), description)
-            open_log = _Log(scope, key, options, open_sinks)
+            open_log = _Log(scope, key, open_sinks, reductions, media_kinds, epoch_step)
             scope.shared(_OpenLogs).add(key)
-            scope.shared(Drawn).names.update(options.media_kinds)
+            scope.shared(Drawn).names.update(media_kinds)
             try:
                 yield open_log.hook
             except BaseException:
@@ -128,21 +124,24 @@ def _sink_labels(key: str) -> set[str]:
     return set(labels.split(","))
 
 
-@attrs.frozen
-class _Options:
-    reductions: Mapping[str, str]  # The argument `reduce`.
-    media_kinds: Mapping[str, str]  # The argument `media`.
-    has_epoch_step: bool
-
-
 class _Log:
     """One `log` during one run. Every rank has one, but only that of rank 0 has sinks."""
 
-    def __init__(self, scope: Scope, key: str, options: _Options, sinks: list[OpenSink]) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        key: str,
+        sinks: list[OpenSink],
+        reductions: Mapping[str, str],
+        media_kinds: Mapping[str, str],
+        has_epoch_step: bool,
+    ) -> None:
         self._scope = scope
         self._key = key  # In `state.memory` for the window, and in the notes for its times.
-        self._options = options
         self._sinks = sinks
+        self._reductions = reductions
+        self._media_kinds = media_kinds
+        self._has_epoch_step = has_epoch_step
 
         self._window: Window | None = None  # None until the run has started.
         # For rates: `timing.elapsed` at the window's start, and at its latest step.
@@ -155,8 +154,7 @@ class _Log:
         self._has_evaluation = False  # Whether one is waiting for its row.
         self._repeated_step: int | None = None  # Its row may have been written before a resume.
         # The step of the latest checkpoint, and the window that was open then.
-        self._checkpoint_step: int | None = None
-        self._checkpoint_window: Window | None = None
+        self._at_checkpoint: tuple[int, Window | None] | None = None
 
         scope.on_start(self._start)
         scope.on_step(self._add_step)
@@ -171,8 +169,8 @@ class _Log:
         stored_key = self._find_stored_key(state)
         window = self._first_window(state, stored_key)
         continues_ended_run = stored_key is not None and has_ended(state)
-        if stored_key is not None:
-            self._evaluated = dict(state.memory[stored_key].get("evaluated", {}))
+        stored = state.memory[stored_key] if stored_key else {}
+        self._evaluated = dict(stored.get("evaluated", {}))
         # Any later row was written on an error, and its steps will come again.
         last_row_step = max([window.start_step, *self._evaluated.values()])
         last_kept_step = state.step if continues_ended_run else last_row_step
@@ -180,7 +178,9 @@ class _Log:
 
         self._window = window
         self._metrics_at_last_row = state.metrics
-        self._restore_times(state, stored_key)
+        # A checkpoint may have the times in the stored window, and not in the notes.
+        times = [stored.get(name, state.timing.elapsed) for name in ("since", "until")]
+        self._start_seconds, self._end_seconds = self._scope.notes.get(str(stored_key), times)
         if state.step:
             self._scope.defer(self._forget_orphans)
         if continues_ended_run and is_resumed:
@@ -188,7 +188,7 @@ class _Log:
             self._repeated_step = state.step
             state = self.write_row(state, repeated=True)
         if is_resumed:
-            self._mark_checkpoint(state)
+            self._at_checkpoint = (state.step, self._window)
         return self._store_window(state)
 
     def _find_stored_key(self, state: State) -> str | None:
@@ -206,15 +206,13 @@ class _Log:
     def _orphan_keys(self, state: State) -> list[str]:
         """The keys of the stored windows that belong to no log of this run."""
         open_logs = self._scope.shared(_OpenLogs)
-        log_keys = [key for key in state.memory if key.startswith(notes.LOG_PREFIX)]
-        return [key for key in log_keys if key not in open_logs]
+        return [
+            key for key in state.memory if key.startswith(notes.LOG_PREFIX) and key not in open_logs
+        ]
 
     def _forget_orphans(self, state: State) -> State:
         """If they stayed, a log that later gets its old sinks back would find a stale window."""
-        orphans = self._orphan_keys(state)
-        if not orphans:
-            return state
-        return state.evolve(memory=dissoc(dict(state.memory), *orphans))
+        return state.evolve(memory=dissoc(dict(state.memory), *self._orphan_keys(state)))
 
     def _first_window(self, state: State, stored_key: str | None) -> Window:
         if stored_key is not None:
@@ -230,17 +228,6 @@ class _Log:
             has_logged = stored_key is not None and sink.label in _sink_labels(stored_key)
             sink.rewind(last_kept_step, has_logged, unwritten.get(sink.label, []))
 
-    def _restore_times(self, state: State, stored_key: str | None) -> None:
-        if stored_key is not None and stored_key in self._scope.notes:
-            self._start_seconds, self._end_seconds = self._scope.notes[stored_key]
-            return
-        # A checkpoint may have the times in the stored window instead.
-        stored: Any = {}
-        if stored_key is not None and not self._scope.shared(FormerRanks).memories:
-            stored = state.memory[stored_key]
-        self._start_seconds = stored.get("since", state.timing.elapsed)
-        self._end_seconds = stored.get("until", state.timing.elapsed)
-
     # Summing and saving.
 
     def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
@@ -251,12 +238,8 @@ class _Log:
 
     def _before_snapshot(self, state: State) -> State:
         self._write_evaluation(state)
-        self._mark_checkpoint(state)
+        self._at_checkpoint = (state.step, self._window)
         return self._store_window(state)
-
-    def _mark_checkpoint(self, state: State) -> None:
-        self._checkpoint_step = state.step
-        self._checkpoint_window = self._window
 
     def _store_window(self, state: State) -> State:
         if self._window is None:
@@ -300,7 +283,7 @@ class _Log:
         if window is None or row_follows or not self._has_evaluation:
             return
         self._has_evaluation = False
-        summed = window.from_step | self._options.reductions.keys()
+        summed = window.from_step | self._reductions.keys()
         recorded = {}
         for name, value in state.metrics.items():
             is_of_this_step = state.recorded_at.get(name) == state.step
@@ -345,7 +328,7 @@ class _Log:
 
         # Say step 251 fails, just after the checkpoint of step 250. This row holds steps 201 to
         # 250, but so does the checkpoint's window, and the resume counts them again in row 300.
-        is_in_checkpoint = self._checkpoint_step == state.step and self._checkpoint_window is window
+        is_in_checkpoint = self._at_checkpoint == (state.step, window)
         will_come_again = after_error and is_in_checkpoint and not has_ended(state)
         sinks = self._sinks
         if will_come_again:
@@ -358,20 +341,19 @@ class _Log:
     def _send(
         self, state: State, values: Mapping[str, Any], sinks: list[OpenSink], repeated: bool = False
     ) -> None:
-        row = dissoc(self._make_row(state, values), *self._options.media_kinds)
+        row = dissoc(self._make_row(state, values), *self._media_kinds)
         media = self._media(state, values) if sinks else {}
         for sink in sinks:
             sink_row = row | media if sink.writer.takes_media else row
-            if sink.writer.rewind is not None:
-                sink.write(sink_row, repeated)
-            else:  # It cannot merge rows, so any row of the repeated step counts as repeated.
-                sink.write(sink_row, state.step == self._repeated_step)
+            # For a sink that cannot merge rows, any row of the repeated step counts as repeated.
+            is_repeated = repeated if sink.writer.rewind else state.step == self._repeated_step
+            sink.write(sink_row, is_repeated)
 
     def _make_row(self, state: State, values: Mapping[str, Any]) -> Row:
         row: Row = {"step": state.step, "epoch": state.epoch}
         if state.steps_per_epoch:
             row["epoch_fraction"] = state.epoch + state.epoch_step / state.steps_per_epoch
-        if self._options.has_epoch_step:
+        if self._has_epoch_step:
             row["epoch_step"] = state.epoch_step
         reserved = {*_RESERVED_COLUMNS, *row}
         for name, value in values.items():
@@ -383,7 +365,7 @@ class _Log:
         """This rank's images and histograms, of the metrics that are in the row."""
         media = {}
         latest = metrics.flattened(state.metrics)
-        for name, kind in self._options.media_kinds.items():
+        for name, kind in self._media_kinds.items():
             if name in values and name in latest:
                 with drawing(name):
                     media[name] = Media(kind, local_part(latest[name]))
@@ -396,7 +378,7 @@ class _Log:
         seconds = self._end_seconds - self._start_seconds
         values = {}
         for name, reduced in reduce_over_ranks(local, "a log row").items():
-            reduction = self._options.reductions.get(name)
+            reduction = self._reductions.get(name)
             if not isinstance(reduced, Totals):
                 values[name] = reduced
             elif reduction == "sum":
@@ -413,9 +395,9 @@ class _Log:
         local: dict[str, Any] = {}
         summed = window.sums.totals()
         for name, value, is_new in self._columns(state, window, summed):
-            reduction = self._options.reductions.get(name)
+            reduction = self._reductions.get(name)
             totals = summed.get(name)
-            if name in self._options.media_kinds:
+            if name in self._media_kinds:
                 if is_new:
                     local[name] = None  # Only the name is sent, since rank 0 draws its own value.
             elif totals is not None and reduction == "last" and is_scalar(value):
@@ -440,7 +422,7 @@ class _Log:
                 yield name, value, is_new
         # A later step's mapping may lack a key, and a checkpoint saves no mapping at all.
         for name in summed:
-            needs_latest = self._options.reductions.get(name) == "last"
+            needs_latest = self._reductions.get(name) == "last"
             if "/" in name and name not in names and not needs_latest:
                 yield name, None, False
 

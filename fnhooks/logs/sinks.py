@@ -38,7 +38,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from toolz import valfilter
+from toolz import dissoc
 
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import folders, stores
@@ -101,9 +101,7 @@ class OpenSink:
         """The waiting rows, for a checkpoint. A sink without `rewind` might get them twice."""
         if self.writer.rewind is None:
             return []
-        return [
-            valfilter(lambda value: not isinstance(value, Media), row) for row, _ in self._waiting
-        ]
+        return [_without_media(row) for row, _ in self._waiting]
 
     def may_repeat(self, row_is_kept: bool) -> bool:
         """Whether it can take a row whose steps a resume will log again."""
@@ -148,6 +146,10 @@ class OpenSink:
     def _give_up_oldest(self) -> None:
         row, _ = self._waiting.popleft()
         self._lost_steps.append(row["step"])
+
+
+def _without_media(row: Row) -> Row:
+    return {name: value for name, value in row.items() if not isinstance(value, Media)}
 
 
 def make_sink(open: Callable[[Scope], Iterator[Writer]], label: str, origin: Any = None) -> Sink:
@@ -278,9 +280,8 @@ def _who_wrote(
         return WrittenBy.PARENT_THAT_MAY_GO_ON
     if note is None or note["path"] == str(file) or file.is_relative_to(Path(checkpoint).parent):
         return WrittenBy.THIS_RUN
-    if os.path.exists(note["path"]):
-        return WrittenBy.PARENT_RUN
-    return WrittenBy.THIS_RUN  # The log is gone from its old path, so it has been moved here.
+    has_been_moved_here = not os.path.exists(note["path"])
+    return WrittenBy.THIS_RUN if has_been_moved_here else WrittenBy.PARENT_RUN
 
 
 @factory
@@ -350,14 +351,13 @@ def wandb(run: Any) -> Sink:
         latest_values: Row = {}
 
         def write(row: Row, repeated: bool) -> None:
-            media = {name: value for name, value in row.items() if isinstance(value, Media)}
-            values = {name: value for name, value in row.items() if name not in media}
+            values = _without_media(row)
             latest_values.update(values)
             if repeated:
                 return
-            for name, item in media.items():
+            for name, media in dissoc(row, *values).items():
                 with drawing(name):
-                    _add_wandb_media(values, name, item)
+                    _add_wandb_media(values, name, media)
             run.log(values)
 
         def finish(exit_code: int) -> None:
@@ -379,9 +379,9 @@ def _add_wandb_media(row: Row, name: str, media: Media) -> None:
     if isinstance(media.value, library.Image | library.Histogram):
         row[name] = media.value
     elif media.kind == "image":
-        row[name] = library.Image(to_pil_image(name, media.value))
+        row[name] = library.Image(to_pil_image(media.value))
     else:
-        values = finite_values(name, media.value)
+        values = finite_values(media.value)
         if len(values) > 0:
             row[name] = library.Histogram(np_histogram=numpy.histogram(values, bin_edges(values)))
 

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
-from toolz import valfilter, valmap
+from toolz import dissoc, valfilter, valmap
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -148,10 +148,8 @@ class _Updater:
         model = _followed_model(state, self.model_name)
         if count <= 0:
             self._set_to(model)
-        elif self.debias:
-            self._update(model, _debiased_decay(self.decay, count))
         else:
-            self._update(model, self.decay)
+            self._update(model, _debiased_decay(self.decay, count) if self.debias else self.decay)
         self.average.n_averaged += 1
         return state, False
 
@@ -253,12 +251,10 @@ class Float32Average(LoadsInPlace, OptionalExtra):
         return dict(self.averages)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        loaded = {}
+        loaded = dict(state)
         for name, saved in state.items():
             if can_copy_into(self.averages.get(name), saved):
                 loaded[name] = self.averages[name].copy_(saved)
-            else:
-                loaded[name] = saved
         self.averages = loaded
 
 
@@ -408,8 +404,12 @@ def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()
     for path, buffer in model.named_buffers():
         if path in skip or nn.parameter.is_lazy(buffer):
             continue
-        target = old_buffers.get(path)
-        if target is not None and _can_overwrite(target, buffer):
+        target: Any = old_buffers.get(path)
+        is_alike = target is not None and (target.shape, target.dtype) == (
+            buffer.shape,
+            buffer.dtype,
+        )
+        if is_alike and target.is_contiguous():
             target.copy_(buffer.detach())
         else:
             target = buffer.detach().clone()
@@ -422,10 +422,6 @@ def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()
     return targets, sources
 
 
-def _can_overwrite(old: torch.Tensor, new: torch.Tensor) -> bool:
-    return old.shape == new.shape and old.dtype == new.dtype and old.is_contiguous()
-
-
 def pick_model(state: State, name: str | None) -> Any:
     """The state's model, or the one that a hook's `model=` names among its models and extras.
 
@@ -434,14 +430,11 @@ def pick_model(state: State, name: str | None) -> Any:
     """
     if name is None:
         return state.model
-    models = {key: extra for key, extra in state.extras.items() if isinstance(extra, nn.Module)}
-    for key, model in by_name(state.model).items():
-        if key:  # A single model has no name.
-            models[key] = model
-    for key, extra in state.extras.items():
-        if isinstance(extra, SwappedAverage):
-            models[key] = extra.model
+    models = valfilter(lambda extra: isinstance(extra, nn.Module | SwappedAverage), state.extras)
+    models |= dissoc(dict(by_name(state.model)), "")  # A single model has no name.
     if name not in models:
         raise ValueError(f"model must name one of the state's models {list(models)}, got {name!r}")
     picked = models[name]
+    if isinstance(picked, SwappedAverage):
+        return picked.model
     return picked.module if isinstance(picked, AveragedModel) else picked

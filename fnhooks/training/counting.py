@@ -45,58 +45,56 @@ def count(name: str, fn: Callable[[Any], Any]) -> Hook:
     """
     arguments.text("name", name)
     arguments.function("fn", fn, "batch")
-    counter = _Counter(name, fn)
-    return declare(managed(counter.open, key=counter.key), stops=False)
+    key = count_key(name)
 
+    def count_in(batch: Any) -> int:
+        return arguments.integer("fn(batch)", fn(batch), minimum=0)
 
-class _Counter:
-    """The callbacks of one `count`. The total itself is in the state."""
-
-    def __init__(self, name: str, fn: Callable[[Any], Any]) -> None:
-        self.name = name
-        self.fn = fn
-        self.key = count_key(name)
-
-    def open(self, scope: Scope) -> Iterator[Hook]:
-        if ranks.world().alone:
-            raise ValueError("count needs every rank's batches; take it out of main_process")
-        scope.on_start(self.start)
-        scope.on_step(functools.partial(self.add_step, scope))
-        yield chain()  # The callbacks do all the work, so that no trigger can skip a batch.
-
-    def start(self, state: State) -> State:
-        if self.key in state.memory:
+    def start(state: State) -> State:
+        if key in state.memory:
             return state
         if state.step:
-            state = state.remember(count_start_key(self.name), state.step)
-        return state.remember(self.key, (0, 0)).record({self.name: 0})
+            state = state.remember(count_start_key(name), state.step)
+        return state.remember(key, (0, 0)).record({name: 0})
 
-    def count_in(self, batch: Any) -> int:
-        return arguments.integer("fn(batch)", self.fn(batch), minimum=0)
+    def open(scope: Scope) -> Iterator[Hook]:
+        if ranks.world().alone:
+            raise ValueError("count needs every rank's batches; take it out of main_process")
+        scope.on_start(start)
+        scope.on_step(functools.partial(_add_step, scope, name, count_in))
+        yield chain()  # The callbacks do all the work, so that no trigger can skip a batch.
 
-    def add_step(self, scope: Scope, state: State, step_metrics: Mapping[str, Any]) -> State:
-        name = self.name
-        if state.batch is None:
-            raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
-        if name in step_metrics:
-            raise ValueError(f"count and the step both record {name!r}; rename one of them")
+    return declare(managed(open, key=key), stops=False)
+
+
+def _add_step(
+    scope: Scope,
+    name: str,
+    count_in: Callable[[Any], int],
+    state: State,
+    step_metrics: Mapping[str, Any],
+) -> State:
+    if state.batch is None:
+        raise ValueError(f"count({name!r}) needs the step's batch; loop over run.batches(data)")
+    if name in step_metrics:
+        raise ValueError(f"count and the step both record {name!r}; rename one of them")
+    key = count_key(name)
+    feed = feed_of(scope)
+    rank_counts = None
+    # A step of the user's may add to the batch what `fn` counts.
+    if feed is not None and isinstance(feed.train_step, HookSpec):
+        rank_counts = feed.totals_by_rank(key, count_in)
+    if rank_counts is None:
         batches = state.batch if isinstance(state.batch, Group) else [state.batch]
-        feed = feed_of(scope)
-        # A step of the user's may add to the batch what `fn` counts.
-        is_as_fetched = feed is not None and isinstance(feed.train_step, HookSpec)
-        rank_counts = (
-            feed.totals_by_rank(self.key, self.count_in) if feed and is_as_fetched else None
-        )
-        if rank_counts is None:
-            rank_counts = ranks.gather(sum(map(self.count_in, batches)), self.key)
+        rank_counts = ranks.gather(sum(map(count_in, batches)), key)
 
-        _, previous_total = state.memory[self.key]
-        total = previous_total + sum(rank_counts)
-        is_first_step = state.step == scope.first_step + 1
-        if is_first_step and len(rank_counts) > 1:
-            has_counted = rank_counts[ranks.world().rank] > 0
-            _warn_if_ranks_share_a_batch(name, state.batch if has_counted else None)
-        return state.remember(self.key, (previous_total, total)).record({name: total})
+    _, previous_total = state.memory[key]
+    total = previous_total + sum(rank_counts)
+    is_first_step = state.step == scope.first_step + 1
+    if is_first_step and len(rank_counts) > 1:
+        has_counted = rank_counts[ranks.world().rank] > 0
+        _warn_if_ranks_share_a_batch(name, state.batch if has_counted else None)
+    return state.remember(key, (previous_total, total)).record({name: total})
 
 
 def _warn_if_ranks_share_a_batch(name: str, counted_batch: Any) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -123,7 +124,7 @@ def predict(
             data_set = 0 if is_shared else ranks.world().rank
             for batch, result, _ in results:
                 size = len(batch.indices) if batch.indices else None
-                output = _on_cpu(result, size)
+                output = _map_columns(functools.partial(_on_cpu, size), [result])
                 if not batch.is_padding:
                     outputs.append(output)
                     places += [(data_set, index) for index in batch.indices or ()]
@@ -132,7 +133,7 @@ def predict(
         outputs = list(concat(outputs_by_rank))
         if not outputs:
             raise _no_samples(data)
-        return _joined(outputs, _rows_in_order(places, is_shared))
+        return _map_columns(functools.partial(_joined, _rows_in_order(places, is_shared)), outputs)
 
     return outputs_for_data
 
@@ -218,7 +219,7 @@ class _Inference:
         if sampler := _distributed_sampler(data):
             takes_all = ranks.world().size == 1 and self.all_ranks is not False
             listed, padding_from = _share_of_rank(data, sampler, takes_all)
-        elif self.needs_indices and _has_batch_indices(data):
+        elif self.needs_indices and _is_indexed(data) and data.batch_sampler is not None:
             listed = [list(indices) for indices in data.batch_sampler]
             padding_from = len(listed)
         else:
@@ -233,10 +234,6 @@ class _Inference:
 def _is_indexed(data: Any) -> bool:
     """Whether this is a loader that gives a batch for each entry of its sampler, in that order."""
     return loaders.indexed_loader(data) is data and getattr(data, "in_order", True)
-
-
-def _has_batch_indices(data: Any) -> bool:
-    return _is_indexed(data) and data.batch_sampler is not None
 
 
 def _distributed_sampler(data: Any) -> Any:
@@ -293,12 +290,26 @@ def _padded_if_sharded(batches: Iterator[_Batch], model: Any) -> Iterator[_Batch
 # Joining the outputs of `predict`.
 
 
-def _on_cpu(output: Any, size: int | None) -> Any:
-    """A copy of one batch's output, since the next batch may overwrite it."""
-    if isinstance(output, Mapping):
-        return {name: _on_cpu(item, size) for name, item in output.items()}
-    if isinstance(output, tuple):
-        return _tuple_like(output, [_on_cpu(item, size) for item in output])
+def _map_columns(function: Callable[[list[Any]], Any], outputs: list[Any]) -> Any:
+    """Call the function on the outputs' tensors or lists at each place, and keep their nesting."""
+    forms = set(map(_form, outputs))
+    if len(forms) > 1:
+        raise ValueError(
+            f"fn must return the same keys and shapes for every batch, got {sorted(forms)}. "
+            "Return samples of unequal shapes in a list"
+        )
+    first: Any = outputs[0]
+    if isinstance(first, Mapping):
+        return {key: _map_columns(function, [output[key] for output in outputs]) for key in first}
+    if isinstance(first, tuple):
+        items = [_map_columns(function, list(column)) for column in zip(*outputs, strict=True)]
+        return getattr(first, "_make", tuple)(items)  # A named tuple keeps its class.
+    return function(outputs)
+
+
+def _on_cpu(size: int | None, column: list[Any]) -> Any:
+    """A copy of one batch's tensor or list, since the next batch may overwrite it."""
+    (output,) = column
     has_entries = isinstance(output, list) or (torch.is_tensor(output) and output.ndim > 0)
     if not has_entries or size not in (None, len(output)):
         raise TypeError(
@@ -308,10 +319,6 @@ def _on_cpu(output: Any, size: int | None) -> Any:
     if isinstance(output, list):
         return to_device(output, "cpu")
     return tensors.gather_full(output).detach().to("cpu", copy=True)
-
-
-def _tuple_like(example: Any, items: list[Any]) -> Any:
-    return example._make(items) if hasattr(example, "_make") else tuple(items)
 
 
 def _rows_in_order(places: list[tuple[int, Any]], is_shared: bool) -> list[int] | None:
@@ -324,30 +331,19 @@ def _rows_in_order(places: list[tuple[int, Any]], is_shared: bool) -> list[int] 
     return sorted(rows, key=places.__getitem__)
 
 
-def _joined(outputs: list[Any], rows: list[int] | None) -> Any:
-    first = outputs[0]
-    if len(set(map(_form, outputs))) > 1:
-        raise ValueError(
-            "fn must return the same keys and shapes for every batch, got "
-            f"{sorted(set(map(_form, outputs)))}. Return samples of unequal shapes in a list"
-        )
-    if isinstance(first, dict):
-        return {name: _joined([output[name] for output in outputs], rows) for name in first}
-    if isinstance(first, tuple):
-        columns = zip(*outputs, strict=True)
-        return _tuple_like(first, [_joined(list(column), rows) for column in columns])
-    if isinstance(first, list):
-        entries = list(concat(outputs))
+def _joined(rows: list[int] | None, column: list[Any]) -> Any:
+    if isinstance(column[0], list):
+        entries = list(concat(column))
         return entries if rows is None else [entries[row] for row in rows]
-    return torch.cat(outputs) if rows is None else torch.cat(outputs)[rows]
+    return torch.cat(column) if rows is None else torch.cat(column)[rows]
 
 
 def _form(output: Any) -> str:
-    if isinstance(output, dict):
+    if isinstance(output, Mapping):
         return f"the keys {sorted(map(str, output))}"
     if isinstance(output, tuple):
         return f"a tuple of {len(output)}"
-    return "a list" if isinstance(output, list) else f"rows of shape {list(output.shape[1:])}"
+    return f"rows of shape {list(output.shape[1:])}" if torch.is_tensor(output) else "a list"
 
 
 # Weighing the batches of `average`.

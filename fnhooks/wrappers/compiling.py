@@ -10,8 +10,9 @@ Import this module only while tracing, since it is slow to import at any other t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -19,16 +20,7 @@ from torch._higher_order_ops import effects
 
 from fnhooks.schedules import Every, Schedule
 
-
-class _CallSite(NamedTuple):
-    """The constant part of one call of `emit` in a graph."""
-
-    emit: Callable[..., None]
-    name: str
-    schedule: Schedule | None
-
-
-_call_sites: list[_CallSite] = []
+_call_sites: list[Callable[[Any], None]] = []  # Each call of `emit`, with all but its value.
 
 
 def trace_emit(emit: Callable[..., None], name: str, value: Any, schedule: Schedule | None) -> None:
@@ -74,16 +66,14 @@ def _register_call_site(
     """Returns the index in `_call_sites`. An int for `schedule` is the period of an `Every`."""
     if isinstance(schedule, int):
         schedule = Every(schedule)
-    _call_sites.append(_CallSite(emit, name, schedule))
+    _call_sites.append(functools.partial(emit, name, schedule=schedule))
     return len(_call_sites) - 1
 
 
 def _run_operator(index: int, tensor: torch.Tensor | None, scalar: Any) -> None:
-    site = _call_sites[index]
     # The graph reuses the tensor's memory, so it must be copied. `emit` gets the method `clone`,
     # which it calls only if it needs the value at this step.
-    value = scalar if tensor is None else tensor.clone
-    site.emit(site.name, value, site.schedule)
+    _call_sites[index](scalar if tensor is None else tensor.clone)
 
 
 def _define_operator() -> None:

@@ -92,14 +92,11 @@ def stop_sync(model: Any, undo: contextlib.ExitStack) -> None:
 def loading_in_place(model: Any) -> Iterator[None]:
     """Users can have `load_state_dict` swap parameters. That fails while a DDP holds them."""
     swaps = torch.__future__.get_swap_module_params_on_conversion()
-    if not (swaps and ddps_in(model)):
-        yield
-        return
-    torch.__future__.set_swap_module_params_on_conversion(False)
+    torch.__future__.set_swap_module_params_on_conversion(swaps and not ddps_in(model))
     try:
         yield
     finally:
-        torch.__future__.set_swap_module_params_on_conversion(True)
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
 
 
 def clip_grad_norm(parameters: list[Any], max_norm: float) -> Any:
