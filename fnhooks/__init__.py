@@ -24,9 +24,8 @@ _NAMES_BY_MODULE = {
     "engine.previews": ("preview"),
     "engine.ranks": ("gather"),
     "engine.scope": ("Scope managed"),
-    "hooks": ("early_stop fail_on_nan track_best"),
-    "logs.pace": ("eta profile throughput time_report"),
-    "logs.progress": ("progress_bar"),
+    "hooks": ("early_stop fail_on_nan track_best on_spike"),
+    "logs.pace": ("eta profile throughput time_report progress_bar"),
     "logs.rows": ("log"),
     "logs.sinks": ("console jsonl tensorboard wandb wandb_upload"),
     "loop": ("Run fit running"),
@@ -35,13 +34,12 @@ _NAMES_BY_MODULE = {
     "state": ("Best Hook State Timing"),
     "training.averaging": ("ema"),
     "training.counting": ("count"),
-    "training.devices": ("to_device"),
     "training.emitting": ("emit"),
     "training.evaluation": ("evaluate"),
     "training.inference": ("average predict"),
     "training.sums": ("mean"),
+    "wrappers.tensors": ("to_device"),
     "training.rates": ("lr_schedule"),
-    "training.spikes": ("on_spike"),
     "training.step": ("backprop"),
     "runs.usual": ("standard"),
 }
@@ -85,9 +83,8 @@ if TYPE_CHECKING:
     from fnhooks.engine.previews import preview
     from fnhooks.engine.ranks import gather
     from fnhooks.engine.scope import Scope, managed
-    from fnhooks.hooks import early_stop, fail_on_nan, track_best
-    from fnhooks.logs.pace import eta, profile, throughput, time_report
-    from fnhooks.logs.progress import progress_bar
+    from fnhooks.hooks import early_stop, fail_on_nan, on_spike, track_best
+    from fnhooks.logs.pace import eta, profile, progress_bar, throughput, time_report
     from fnhooks.logs.rows import log
     from fnhooks.logs.sinks import console, jsonl, tensorboard, wandb, wandb_upload
     from fnhooks.loop import Run, fit, running
@@ -97,14 +94,13 @@ if TYPE_CHECKING:
     from fnhooks.state import Best, Hook, State, Timing
     from fnhooks.training.averaging import ema
     from fnhooks.training.counting import count
-    from fnhooks.training.devices import to_device
     from fnhooks.training.emitting import emit
     from fnhooks.training.evaluation import evaluate
     from fnhooks.training.inference import average, predict
     from fnhooks.training.rates import lr_schedule
-    from fnhooks.training.spikes import on_spike
     from fnhooks.training.step import backprop
     from fnhooks.training.sums import mean
+    from fnhooks.wrappers.tensors import to_device
 else:
 
     def __getattr__(name: str) -> object:

@@ -26,10 +26,10 @@ from fnhooks.engine.messages import describe
 from fnhooks.engine.spec import factory
 from fnhooks.state import State
 from fnhooks.training import evaluation
-from fnhooks.training.devices import Device, to_device, to_device_async
 from fnhooks.training.emitting import collecting, emit
 from fnhooks.training.sums import Sums
 from fnhooks.wrappers import parallel, tensors, workers
+from fnhooks.wrappers.tensors import Device, to_device, to_device_async
 
 
 @factory
