@@ -71,13 +71,6 @@ def format_table(rows: Sequence[Sequence[str]], align: str = "") -> str:
     return "\n".join(lines)
 
 
-def clipped(text: str, width: int) -> str:
-    """Shorten `text` to at most `width` characters. Three dots show that it was cut."""
-    if len(text) <= width:
-        return text
-    return text[: width - 3] + "..."
-
-
 @functools.cache
 def tqdm_class() -> Any:
     """A subclass of tqdm that locks between threads only. The first call imports tqdm.

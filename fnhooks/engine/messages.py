@@ -23,7 +23,6 @@ from typing import Any
 import attrs
 
 from fnhooks.engine import ranks
-from fnhooks.engine.formatting import clipped
 
 logger = logging.getLogger("fnhooks")
 
@@ -147,6 +146,13 @@ def describe(value: Any) -> str:
 def _is_ours(value: Any) -> bool:
     """Whether it is a hook, a trigger or another value of ours, whose repr is short."""
     return type(value).__module__.startswith("fnhooks.") and attrs.has(type(value))
+
+
+def clipped(text: str, width: int) -> str:
+    """Shorten `text` to at most `width` characters. Three dots show that it was cut."""
+    if len(text) <= width:
+        return text
+    return text[: width - 3] + "..."
 
 
 def printable(text: str) -> str:

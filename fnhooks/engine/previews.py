@@ -22,8 +22,8 @@ import attrs
 from fnhooks import combinators, schedules
 from fnhooks.combinators import Trigger, all_of, chain, tree_of
 from fnhooks.engine import arguments
-from fnhooks.engine.formatting import clipped, format_table
-from fnhooks.engine.messages import describe
+from fnhooks.engine.formatting import format_table
+from fnhooks.engine.messages import clipped, describe
 from fnhooks.engine.tree import START, Event
 from fnhooks.schedules import At, Between, Complement, Every, Intersection, Schedule, Union
 from fnhooks.state import Hook, State

@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 from fnhooks.checkpoints.storage import folders
 from fnhooks.checkpoints.storage.stores import Location
 from fnhooks.engine import notes
-from fnhooks.engine.formatting import clipped
-from fnhooks.engine.messages import printable
+from fnhooks.engine.messages import clipped, printable
 from fnhooks.logs.jsonlines import Row, read_lines
 from fnhooks.runs import configs
 from fnhooks.runs.sweeps import RECORD_NAME, Run

@@ -21,8 +21,8 @@ from typing import Any, TypeAlias
 from fnhooks import __version__
 from fnhooks.checkpoints.storage import stores
 from fnhooks.engine import arguments
-from fnhooks.engine.formatting import clipped, format_duration, format_number, format_table
-from fnhooks.engine.messages import printable, redacted, scrubbed
+from fnhooks.engine.formatting import format_duration, format_number, format_table
+from fnhooks.engine.messages import clipped, printable, redacted, scrubbed
 from fnhooks.runs import configs, curves, sweeps
 from fnhooks.runs.sweeps import RECORD_NAME, Run
 
