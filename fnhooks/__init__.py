@@ -24,8 +24,9 @@ _NAMES_BY_MODULE = {
     "engine.previews": ("preview"),
     "engine.ranks": ("gather"),
     "engine.scope": ("Scope managed"),
-    "hooks": ("early_stop fail_on_nan track_best on_spike"),
-    "logs.pace": ("eta profile throughput time_report progress_bar"),
+    "hooks": ("early_stop fail_on_nan track_best"),
+    "logs.pace": ("eta profile throughput time_report"),
+    "logs.progress": ("progress_bar"),
     "logs.rows": ("log"),
     "logs.sinks": ("console jsonl tensorboard wandb wandb_upload"),
     "loop": ("Run fit running"),
@@ -34,12 +35,13 @@ _NAMES_BY_MODULE = {
     "state": ("Best Hook State Timing"),
     "training.averaging": ("ema"),
     "training.counting": ("count"),
+    "wrappers.tensors": ("to_device"),
     "training.emitting": ("emit"),
     "training.evaluation": ("evaluate"),
     "training.inference": ("average predict"),
     "training.sums": ("mean"),
-    "wrappers.tensors": ("to_device"),
     "training.rates": ("lr_schedule"),
+    "training.spikes": ("on_spike"),
     "training.step": ("backprop"),
     "runs.usual": ("standard"),
 }
@@ -83,8 +85,9 @@ if TYPE_CHECKING:
     from fnhooks.engine.previews import preview
     from fnhooks.engine.ranks import gather
     from fnhooks.engine.scope import Scope, managed
-    from fnhooks.hooks import early_stop, fail_on_nan, on_spike, track_best
-    from fnhooks.logs.pace import eta, profile, progress_bar, throughput, time_report
+    from fnhooks.hooks import early_stop, fail_on_nan, track_best
+    from fnhooks.logs.pace import eta, profile, throughput, time_report
+    from fnhooks.logs.progress import progress_bar
     from fnhooks.logs.rows import log
     from fnhooks.logs.sinks import console, jsonl, tensorboard, wandb, wandb_upload
     from fnhooks.loop import Run, fit, running
@@ -98,6 +101,7 @@ if TYPE_CHECKING:
     from fnhooks.training.evaluation import evaluate
     from fnhooks.training.inference import average, predict
     from fnhooks.training.rates import lr_schedule
+    from fnhooks.training.spikes import on_spike
     from fnhooks.training.step import backprop
     from fnhooks.training.sums import mean
     from fnhooks.wrappers.tensors import to_device
