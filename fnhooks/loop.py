@@ -457,8 +457,9 @@ class Run(Generic[ModelT, OptimizerT]):
         hook_pass = self.run_hooks(Event.FRESH_START if is_fresh else Event.RESUMED_START)
         for callback in self.callbacks.after_at_start:
             callback()
-        if self._resumption and (stop := self._resumption.postponed.catch_up()):
-            hook_pass.request_stop(stop)
+        postponed_stop = self._resumption.postponed.catch_up() if self._resumption else None
+        if postponed_stop:
+            hook_pass.request_stop(postponed_stop)
         self._stop_or_go_on(self.origin.earlier_end or hook_pass.stop, hook_pass)
         if self.stopped and not is_fresh and not self._state.paused and ranks.is_main():
             remedy = (

@@ -17,7 +17,6 @@ import functools
 import gc
 import inspect
 import itertools
-import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -213,7 +212,7 @@ def _used(part: Any) -> list[Edge]:
 def _used_by_frame(generator: Any) -> list[Edge]:
     """What a Python generator's code names, such as a global, and what the code there names."""
     frame = generator.gi_frame
-    if frame is None or frame.f_code.co_filename.startswith(_library_folders()):
+    if frame is None or _is_library(frame.f_code.co_filename):
         return []
     names = _names_in(frame.f_code)
     scope = {name: frame.f_globals[name] for name in names if name in frame.f_globals}
@@ -265,14 +264,20 @@ def _is_user_function(value: Any) -> bool:
     """Whether the value is a function from outside Python, the installed packages and fnhooks."""
     if type(value) is not FunctionType:
         return False
-    return not value.__code__.co_filename.startswith(_library_folders())
+    return not _is_library(value.__code__.co_filename)
 
 
 @functools.cache
-def _library_folders() -> tuple[str, ...]:
-    fnhooks_folder = os.path.join(Path(__file__).parent.parent, "")  # It may be editable.
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    return ("<frozen", fnhooks_folder, *installed)
+def _is_library(file: str) -> bool:
+    """Packages may lie outside this environment, as with `pip install --user` or in a container."""
+    if {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return True
+    folders = (
+        Path(__file__).parent.parent,
+        Path(torch.__file__).parent,
+        sysconfig.get_path("stdlib"),
+    )
+    return file.startswith("<frozen") or any(map(Path(file).is_relative_to, folders))
 
 
 @functools.lru_cache(1024)
