@@ -272,12 +272,9 @@ def _is_library(file: str) -> bool:
     """Packages may lie outside this environment, as with `pip install --user` or in a container."""
     if {"site-packages", "dist-packages"} & set(Path(file).parts):
         return True
-    folders = (
-        Path(__file__).parent.parent,
-        Path(torch.__file__).parent,
-        sysconfig.get_path("stdlib"),
-    )
-    return file.startswith("<frozen") or any(map(Path(file).is_relative_to, folders))
+    editable = [Path(__file__).parent.parent, Path(torch.__file__).parent]
+    folders = [*editable, Path(sysconfig.get_path("stdlib"))]
+    return file.startswith("<frozen") or any(Path(file).is_relative_to(one) for one in folders)
 
 
 @functools.lru_cache(1024)
