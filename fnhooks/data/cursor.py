@@ -78,9 +78,8 @@ class Cursor:
         self.indexed = loaders.indexed_loader(data) if self.state_holder is None else None
         has_short_cut = self.state_holder is not None or self.indexed is not None
         self.is_replayed = not has_short_cut and not loaders.is_in_memory(data)
-        # Whether a fetch within a pass is sure to leave every generator as it is.
-        self.fetch_keeps_rng = loaders.fetch_keeps_rng(data) and not self.data_parts.generators
-        self.can_fetch_again = self.fetch_keeps_rng or self.is_replayed  # With no more notes.
+        # Whether a resume can repeat a fetch without a note of how the generators stood before it.
+        self.can_fetch_again = self.is_replayed or loaders.fetch_keeps_rng(data)
 
         self.epochs = Epochs(self.data_parts)
         self.attributes = Attributes(self.data_parts.holders(), of_data=True, earlier=earlier)

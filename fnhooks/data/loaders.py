@@ -18,6 +18,7 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
     SequentialSampler,
     Subset,
     TensorDataset,
@@ -135,15 +136,24 @@ def _iterates_as_usual(loader: Any) -> bool:
 
 
 def has_stock_order(data: Any) -> bool:
-    """Whether the data is a loader that takes its samples by index, from torch's own samplers."""
+    """Whether the data is a loader whose order torch's own samplers settle as a pass begins."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return False
+    if _draws_as_it_goes(getattr(data.batch_sampler, "sampler", data.sampler)):
         return False
     parts = [part for part in (data, data.sampler, data.batch_sampler) if part is not None]
     return all(type(part).__module__.startswith(("torch.", "torchdata.")) for part in parts)
 
 
+def _draws_as_it_goes(sampler: Any) -> bool:
+    """Whether it draws within a pass from a generator that the step may move too."""
+    if type(sampler) is not RandomSampler or sampler.generator is None:
+        return False
+    return sampler.replacement or len(sampler) > len(sampler.data_source)
+
+
 def fetch_keeps_rng(data: Any) -> bool:
-    """Whether the data's type shows that a fetch within a pass changes no global generator."""
+    """Whether the data's type shows that a fetch within a pass depends on no generator."""
     loader = indexed_loader(data)
     if loader is None:
         return is_in_memory(data)

@@ -150,8 +150,7 @@ def _contents(value: Any) -> Iterable[Edge]:
     if isinstance(value, OPAQUE_TYPES):
         return ()
     if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return items if len(value) <= _MAX_CONTAINER_LENGTH else ()
+        return _items(value) if len(value) <= _MAX_CONTAINER_LENGTH else ()
     if inspect.isgenerator(value):
         return inspect.getgeneratorlocals(value).items()
     if inspect.isfunction(value):
@@ -163,6 +162,14 @@ def _contents(value: Any) -> Iterable[Edge]:
         for name in vars(cls).get("__slots__", ()):
             edges.append((name, getattr(value, name, None)))
     return edges
+
+
+def _items(container: Any) -> Iterable[Edge]:
+    if not isinstance(container, dict):
+        return enumerate(container)
+    if any(issubclass(type(key), torch.Tensor) for key in container):  # Its text reads a device.
+        return enumerate(container.values())
+    return container.items()
 
 
 def _is_c_iterator(value: Any) -> bool:

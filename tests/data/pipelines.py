@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from accelerate.data_loader import prepare_data_loader
 from support import Augmented, NoLength, Plain, Wrapped, samples
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Sampler
 from torch.utils.data import get_worker_info as worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -18,7 +18,12 @@ PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 def loader(dataset=None, kind=DataLoader, **options):
     dataset = samples(SIZE) if dataset is None else dataset
     has_order = "sampler" in options or isinstance(dataset, IterableDataset)
-    return kind(dataset, 3, **({} if has_order else {"shuffle": True}) | options)
+    return kind(dataset, **{"batch_size": 3, "shuffle": None if has_order else True} | options)
+
+
+def drawing(*args, **options):
+    """A stock sampler that draws within a pass, from a generator that the step moves too."""
+    return RandomSampler(range(SIZE), *args, generator=torch.default_generator, **options)
 
 
 def forever(data):
@@ -247,6 +252,9 @@ def in_this_process():
         "a buffer by NumPy": lambda: loader(Buffered(normal_draw)),
         "a prefetcher": lambda: Prefetching(loader(Augmented(SIZE))),
         "no length": lambda: NoLength(loader(Augmented(SIZE))),
+        "the step's generator": lambda: loader(generator=torch.default_generator),
+        "several shuffles a pass": lambda: loader(sampler=drawing(num_samples=30)),
+        "draws with replacement": lambda: loader(sampler=drawing(True, 70), batch_size=10),
         "a count of passes": lambda: loader(sampler=CountsItsPasses()),
         "a shuffle in place": lambda: loader(sampler=ShufflesInPlace()),
         "a sampler that draws as it goes": lambda: loader(sampler=DrawsAsItGoes()),

@@ -87,6 +87,21 @@ def test_a_returned_state_goes_on_with_the_same_batches(name, cut):
     assert seen == train(PIPELINES[name])
 
 
+@pytest.mark.parametrize("name", ["the step's generator", "several shuffles a pass"])
+@pytest.mark.parametrize("cut", [3, 4, 5])
+def test_a_loop_that_is_left_after_a_fetch_resumes_with_that_batch(name, cut):
+    seen = []
+    for last in (cut, None):
+        seed()
+        hook = fh.at_end(fh.checkpoint("a"))
+        with fh.running(fh.State(), hook, max_steps=STEPS, resume="a", reopen=True) as own:
+            for batch in own.batches(PIPELINES[name]()):
+                if own.state.step == last:
+                    break
+                own.step(noting_step(seen)(own.state, batch))
+    assert [batch for batch, _ in seen] == [batch for batch, _ in by_hand(PIPELINES[name])]
+
+
 def test_spawned_workers_resume_exactly():
     def build():
         options = {"num_workers": 1, "persistent_workers": True}

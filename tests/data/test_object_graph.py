@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from fnhooks.data.object_graph import ObjectGraph
 
@@ -16,3 +17,9 @@ def test_the_walk_stays_out_of_packages_wherever_they_are_installed(file, is_fol
     exec(compile("def collate(batch): return registry", file, "exec"), names)
     reached = ObjectGraph(skip_iterators=False).walk(names["collate"], lambda value: True)
     assert (registry in reached.values()) == is_followed
+
+
+def test_the_walk_never_reads_a_tensor_that_is_a_key():
+    weight = torch.tensor([1234.0])
+    reached = ObjectGraph(skip_iterators=False).walk({weight: {"moment": []}}, lambda value: True)
+    assert list(reached) == ["", ".0", ".0.moment"]

@@ -226,7 +226,7 @@ def watch_schedulers(scope: Scope) -> None:
     given = list(kinds.by_name(scope.state.optimizer).values())
     if not given:
         return
-    holders = gc.get_referrers(*given, *map(optim.bare_optimizer, given))
+    holders = gc.get_referrers(*unique([*given, *map(optim.bare_optimizer, given)], key=id))
     # Python gives either the scheduler, or the dict of its attributes.
     found = [vars(one) if _is_torch_scheduler(one) else one for one in holders]
     schedulers = [
