@@ -395,7 +395,9 @@ class _StepMeans:
 
     def _add_step(self, state: State, values: Mapping[str, Any]) -> None:
         self._last_step = state.step
-        self._window.add_step(state.step, values, self._only)
+        may_hold_it = self._only is None or self._only.startswith(tuple(values))
+        if may_hold_it:  # An evaluation's metric costs a step nothing.
+            self._window.add_step(state.step, values, self._only)
 
     def _store(self, state: State) -> State:
         # `_add_step` has missed this step if an earlier hook's callback has raised at it.

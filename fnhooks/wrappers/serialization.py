@@ -122,12 +122,11 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def not_moved_by_load_state_dict(checkpoint: dict[str, Any]) -> DeviceMap:
+def not_moved_by_load_state_dict(state_dicts: dict[str, Any]) -> DeviceMap:
     """The device map of the tensors in state dicts that `load_state_dict` does not move.
 
     They are the tensors in an optimizer's `param_groups`, and in a module's extra state.
     """
-    state_dicts = {field: checkpoint[field] for field in ("model", "optimizer", "extras")}
     device_map = []
     for path, device in find_device_tensors(state_dicts):
         is_extra_state = any(str(key).endswith("_extra_state") for key in path)

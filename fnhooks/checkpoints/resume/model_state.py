@@ -46,21 +46,27 @@ class ModelState:
 
     def start(self, scope: Scope) -> None:
         """Call it before anything is loaded."""
-        self.watch(scope.state)
-        for optimizer in _torch_optimizers(_holders(scope.state)):
+        holders = _holders(scope.state)
+        self._watch(holders)
+        for optimizer in _torch_optimizers(holders):
             scope.close_last(optimizer.register_step_post_hook(_mark_gradients_as_used))
 
     def watch(self, state: State) -> None:
         """Note how the modules and parameters begin that have not been seen so far."""
-        holders = _holders(state)
+        self._watch(_holders(state))
+
+    def _watch(self, holders: dict[str, Any]) -> dict[str, Any]:
+        """Returns the parameters."""
         self._attributes = Attributes(_modules(holders), of_data=False, earlier=self._attributes)
-        for path, parameter in _parameters(holders).items():
+        parameters = _parameters(holders)
+        for path, parameter in parameters.items():
             self._first_requires_grad.setdefault(path, parameter.requires_grad)
+        return parameters
 
     def entries(self, state: State) -> dict[str, Any]:
         """Its part of a checkpoint."""
-        self.watch(state)
         holders = _holders(state)
+        parameters = self._watch(holders)
         modules = self._attributes.changed()
         if state.stop_reason == LOOP_WAS_LEFT:  # The code after the loop may have called `eval()`.
             modules = valmap(lambda changes: dissoc(changes, "training"), modules)
@@ -68,7 +74,7 @@ class ModelState:
             "modules": modules,
             "requires_grad": {
                 path: parameter.requires_grad
-                for path, parameter in _parameters(holders).items()
+                for path, parameter in parameters.items()
                 if parameter.requires_grad != self._first_requires_grad[path]
             },
             "gradients": {path: one.grad.detach() for path, one in self._waiting(holders).items()},

@@ -30,7 +30,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from toolz import get_in, groupby, keyfilter
+from toolz import dissoc, get_in, groupby, keyfilter
 
 from fnhooks.checkpoints import upgrades
 from fnhooks.checkpoints.resume.model_state import ModelState
@@ -220,10 +220,12 @@ def _device_map(
     module_extras = modules_by_name(state.extras)
     plain_data = {name: content[name] for name in (*PER_RANK, "modules")}
     plain_data["data"] = position
-    plain_data["extras"] = {k: v for k, v in content["extras"].items() if k not in module_extras}
+    plain_data["extras"] = dissoc(content["extras"], *module_extras)
+    state_dicts = {name: content[name] for name in ("model", "optimizer")}
+    state_dicts["extras"] = dissoc(content["extras"], *plain_data["extras"])
     return [
         *serialization.find_device_tensors(plain_data),
-        *serialization.not_moved_by_load_state_dict(content),
+        *serialization.not_moved_by_load_state_dict(state_dicts),
     ]
 
 
@@ -373,9 +375,8 @@ def roll_back_objects(state: State, saved: dict[str, Any], path: object, scope: 
     _load(models, matches, _dtype_changes(state, saved))
     _load_extras(state, saved, extra_names, scope.shared(Origins), untouched_ids)
     passed_over = keyfilter(lambda name: name not in extra_names, state.extras)
-    for keys, value in walk_extras(
-        passed_over
-    ):  # The data may use a namespace with a module in it.
+    # The data may use a namespace with a module in it.
+    for keys, value in walk_extras(passed_over):
         stored = get_in(keys, saved["extras"])
         if isinstance(value, torch.nn.Module) and isinstance(stored, dict):
             weights.load(value, stored)
