@@ -283,7 +283,8 @@ class Cursor:
 
     def _iterate(self, journal: Journal | None, fetch: bool) -> Any:
         self.epochs.set(self.epoch, self.set_epoch_in_wrappers)
-        indices, self.indices = self.indices, None
+        indices = self.indices
+        self.indices = None
         if self.indexed is not None and journal is not None:
             from fnhooks.data.batch_indices import BatchIndices
 

@@ -301,9 +301,9 @@ class _Log:
     def close(self, after_error: bool) -> None:
         """Write the last row. If a sink has lost any, all ranks raise."""
         state = self.write_row(self._scope.state, after_error)
-        errors = [error for sink in self._sinks if (error := sink.finish())]
+        errors = [sink.finish() for sink in self._sinks]
         self._scope.state = self._store_window(state)
-        message = ranks.broadcast("; ".join(errors), "a log's close")
+        message = ranks.broadcast("; ".join(filter(None, errors)), "a log's close")
         if message:
             raise RuntimeError(message)
 

@@ -399,7 +399,8 @@ def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()
 
     It goes by name, since a model may replace or add some.
     """
-    targets, sources = [], []
+    targets = []
+    sources = []
     old_buffers = dict(copied.named_buffers())
     for path, buffer in model.named_buffers():
         if path in skip or nn.parameter.is_lazy(buffer):

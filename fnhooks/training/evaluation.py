@@ -234,7 +234,8 @@ def data_pass(model: Any, data: Any, generators: Sequence[Any]) -> Iterator[Any]
     # has done since, such as turning dropout on.
     outer = _training_rng_preserved() if _in_eval_context.get() else eval_context(model)
     with outer, rng.preserved(generators, but=("random", "numpy")):
-        if (seed := _seed.get()) is not None:
+        seed = _seed.get()
+        if seed is not None:
             # Each gets another seed, so that none repeats the numbers of a global generator.
             for offset, generator in enumerate(generators, 1):
                 rng.seed(generator, seed + offset)

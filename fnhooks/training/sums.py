@@ -495,7 +495,8 @@ def _ranks_may_differ() -> bool:
 
 def read_metric(state: State, name: str) -> MetricValue:
     """A metric's latest value over all ranks, or NaN if every step so far has been skipped."""
-    if (loss := checked_loss(state, name)) is not None and not _ranks_may_differ():
+    loss = checked_loss(state, name)
+    if loss is not None and not _ranks_may_differ():
         return MetricValue(loss, state.step)
     try:
         return metrics.read(state, name)

@@ -115,7 +115,8 @@ def _mark_gradients_as_used(optimizer: Any, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
     for parameter in optim.parameters(optimizer):
-        if (gradient := parameter.grad) is not None:
+        gradient = parameter.grad
+        if gradient is not None:
             setattr(gradient, _USED_VERSION, tensors.version(gradient))
 
 
