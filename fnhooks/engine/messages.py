@@ -44,10 +44,13 @@ _SECRET_NAME = re.compile(
 _HARMLESS_NAME = re.compile(
     r"(^|_)(audio|blank|bos|boi|class|cls|delimiter|end|eoi|eod|eos|eot|image|initializer|mask|pad"
     r"|padding|per|placeholder|prefix|sep|special|start|stop|suffix|unk|unknown|video"
-    r"|first|last|next)_token$"
+    r"|first|last|next|label|pool|query|target)_token$"
     r"|(^|_)(backward|band|first|forward|high|low|multi|one|second|single|two)_pass$"
     r"|_(dir|env|file|name|path|type|var)$"
 )
+# Under such a name, text is a secret if it looks like one: `sort_key="length"` does not.
+_DOUBTFUL_NAME = re.compile(r"(?i:(^|[\W_])(key|token)s?($|[\W_]))|[a-z]Key$")
+_CREDENTIAL = re.compile(r"(?=.*\d[a-zA-Z])(?=.*[a-zA-Z0-9]{16})[\w+=-]{20,}")
 _SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")  # A tokenizer's, such as <think> or [CLS].
 # A name that a value follows: `--token T`, `'--token', 'T'`, `token=T` or `'token': 'T'`.
 _NAME_BEFORE_VALUE = re.compile(
@@ -178,7 +181,11 @@ def scrubbed(text: str, secrets: Iterable[str] = known_secrets) -> str:
     'upload --token *** --to s3://***@bucket --max-tokens 5'
     """
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _MIN_SECRET_LENGTH:
+        if len(secret) < _MIN_SECRET_LENGTH:
+            continue
+        if secret.isalpha():  # The password "resnet" must leave "resnet50" alone.
+            text = re.sub(rf"(?<![^\W_]){secret}(?![^\W_])", MASK, text)
+        else:
             text = text.replace(secret, MASK).replace(repr(secret)[1:-1], MASK)
     text = _URL_IN_TEXT.sub(lambda url: redacted(url[0]), text)
     for name in reversed(list(_NAME_BEFORE_VALUE.finditer(text))):
@@ -202,7 +209,7 @@ def masked(value: Any, secrets: Iterable[str] = ()) -> Any:
     def visit(item: Any, key: str) -> Any:  # `key` is the secret key above the item, if any.
         if isinstance(item, dict):
             return {
-                scrubbed(name, ()): visit(child, name if names_a_secret(name) else key)
+                scrubbed(name, ()): visit(child, name if _holds_a_secret(name, child) else key)
                 for name, child in item.items()
             }
         if isinstance(item, list):
@@ -219,6 +226,12 @@ def masked(value: Any, secrets: Iterable[str] = ()) -> Any:
     visit(value, "")  # This finds the secrets, of which a copy may come before its key.
     known_secrets.update(found)
     return visit(value, "")
+
+
+def _holds_a_secret(name: str, value: Any) -> bool:
+    if isinstance(value, str) and _DOUBTFUL_NAME.search(name) and _CREDENTIAL.fullmatch(value):
+        return True
+    return names_a_secret(name)
 
 
 def _is_secret_option(word: Any) -> bool:

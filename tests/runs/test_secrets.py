@@ -86,6 +86,17 @@ def test_other_settings_stay():
     assert configs.to_json_value(config) == config
 
 
+@pytest.mark.parametrize("name", ["key", "neptune_key", "mlflowKey", "token_write"])
+def test_what_looks_like_a_credential_is_masked_under_any_key_or_token(name):
+    config = {"wandb": {name: "0a1b2c3d4e" * 4}, "other": {name: "layer1_attention_output"}}
+    assert configs.to_json_value(config) == config | {"wandb": {name: "***"}}
+
+
+def test_a_password_that_is_a_word_leaves_longer_words_alone():
+    config = {"password": "resnet", "model": "resnet50", "copy": "-p resnet"}
+    assert list(configs.to_json_value(config).values()) == ["***", "resnet50", "-p ***"]
+
+
 def test_a_stored_secret_is_not_passed_on_and_a_new_one_is_no_change(monkeypatch, capsys, caplog):
     with monkeypatch.context() as unmasked:
         unmasked.setattr(configs, "to_json_value", lambda value: value)
