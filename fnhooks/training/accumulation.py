@@ -1,7 +1,7 @@
 """Gradient accumulation: one step over several batches, each with its part of the gradient.
 
-Batches of one size weigh alike, so each loss is divided by their number. If the loader has collated
-different numbers of samples, each loss is multiplied by its share of this rank's samples. With
+Batches of one size weigh alike, so each loss is divided by their number. If they have different
+numbers of samples, each loss is multiplied by its share of this rank's samples. With
 `batch_size`, the ranks exchange their sizes, for the gradient of one large batch over all of them:
 
     rank 0 has batches of 2 and 6 samples, and rank 1 has batches of 1 and 3
@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -36,7 +36,7 @@ Backward: TypeAlias = Callable[[Any, int, float | None], dict[str, Any]]
 
 def accumulate_gradients(
     batches: Sequence[Any],
-    loader_sizes: list[int],
+    sample_counts: list[int],
     models_to_sync_once: Iterable[Any],
     backward: Backward,
     batch_size: Callable[[Any], Any] | None,
@@ -49,6 +49,7 @@ def accumulate_gradients(
     `weight` is the step's in a row, unless there is a `batch_size`. `rank_sizes` are the ranks'
     sums of that, if they have exchanged those already.
     """
+    is_short = weight < 1
     sizes: list[Any] = [None] * len(batches)  # None if the batches weigh alike.
     loss_factors = sizes
     rank_count = 1  # How many ranks have exchanged their sizes.
@@ -59,8 +60,8 @@ def accumulate_gradients(
         rank_count = len(rank_sizes)
         # The ranks' gradients are averaged, so each rank divides by their mean size.
         loss_factors = [size * rank_count / sum(rank_sizes) if size else 0.0 for size in sizes]
-    elif len(set(loader_sizes)) > 1:
-        sizes = loader_sizes
+    elif len(set(sample_counts)) > 1:
+        sizes = sample_counts
         loss_factors = [size / sum(sizes) for size in sizes]
     # The mean over no samples is NaN, so an empty batch is left out unless ranks wait for it.
     # The step needs a loss, even if all its batches are empty.
@@ -86,9 +87,10 @@ def accumulate_gradients(
                 emitted.add(valmap(metrics.mean_or_last, emitted_by_batch), sizes[index])
 
     totals: BatchTotals = {}
-    for name, mean in emitted.means(totals, weight).items():
+    is_last_sample = sample_counts == [1] and is_short
+    for name, mean in emitted.means(totals, weight, is_last_sample).items():
         emit(name, mean)
-    means = _nested_like(latest_values, returned.means(totals, weight))
+    means = _nested_like(latest_values, returned.means(totals, weight, is_last_sample))
     if rank_count > 1:
         means["loss"] = _loss_over_ranks(means["loss"], sum(loss_factors) / rank_count)
         totals["loss"] = totals["loss"]._replace(mean=means["loss"])
@@ -106,7 +108,8 @@ def refuse_token_labels(batch: Any) -> None:
             "accumulate needs batch_size when a batch has labels for each token, to weigh it by "
             "what its loss divides by. Add to backprop:\n"
             '    batch_size=lambda batch: (batch["labels"] != -100).sum()\n'
-            'For a causal language model, which shifts them, count batch["labels"][..., 1:]'
+            'For a causal language model, which shifts them, count batch["labels"][..., 1:]. '
+            'For several labels of one sample, count len(batch["labels"])'
         )
 
 
@@ -126,12 +129,18 @@ class _BatchValues:
             metrics.append_value(self._values[name], value)
             self._sizes[name].append(size)
 
-    def means(self, totals: BatchTotals, weight: float) -> dict[str, Any]:
-        """Each scalar metric's mean, and any other's last value. It adds to `totals`."""
+    def means(self, totals: BatchTotals, weight: float, is_last_sample: bool) -> dict[str, Any]:
+        """Each scalar metric's mean, and any other's last value. It adds to `totals`.
+
+        In a short batch of one sample, an output for each sample looks like a scalar. It is none.
+        """
         means = {}
         for name, values in self._values.items():
             means[name] = values[-1]
-            if all(map(is_scalar, values)):
+            is_output = is_last_sample and name != "loss" and _is_array(values[-1])
+            if is_output or not all(map(is_scalar, values)):
+                totals[name] = metrics.BatchTotal(means[name], total=0, weight=0)
+            else:
                 totals[name] = metrics.step_mean(values, self._sizes[name])._replace(weight=weight)
                 means[name] = totals[name].mean
         return means
@@ -156,3 +165,37 @@ def _loss_over_ranks(local_loss: Any, fraction_of_samples: float) -> Any:
     if not fraction_of_samples:  # The loss may be NaN, which a fraction of 0 does not remove.
         local_part = local_part.new_zeros(())
     return parallel.all_reduce_sum(local_part)
+
+
+# The size of a batch that comes from no loader.
+
+
+def lengths_in(batch: Any) -> set[int]:
+    """The lengths of the tensors and arrays in the batch, or else of its list of samples."""
+    leaves = list(_leaves(batch))
+    if lengths := {int(leaf.shape[0]) for leaf in leaves if _is_array(leaf)}:
+        return lengths
+    if leaves and isinstance(leaves[0], list | tuple):
+        return {len(leaves[0])}
+    return {1} if is_scalar(batch) or isinstance(batch, str) else set()
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    """What the batch's containers hold. A list of plain samples, such as texts, is one leaf."""
+    if isinstance(batch, Mapping):
+        for item in batch.values():
+            yield from _leaves(item)
+    elif isinstance(batch, list | tuple) and not all(map(_is_plain_sample, batch)):
+        for item in batch:
+            yield from _leaves(item)
+    else:
+        yield batch
+
+
+def _is_plain_sample(value: Any) -> bool:
+    return not isinstance(value, list | tuple | Mapping) and not _is_array(value)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether the value is a tensor or an array with at least one dimension."""
+    return bool(getattr(value, "shape", None))

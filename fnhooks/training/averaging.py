@@ -406,11 +406,8 @@ def _copy_buffers(model: nn.Module, copied: nn.Module, skip: Container[str] = ()
         if path in skip or nn.parameter.is_lazy(buffer):
             continue
         target: Any = old_buffers.get(path)
-        is_alike = target is not None and (target.shape, target.dtype) == (
-            buffer.shape,
-            buffer.dtype,
-        )
-        if is_alike and target.is_contiguous():
+        has_same_shape = target is not None and target.shape == buffer.shape
+        if has_same_shape and target.dtype == buffer.dtype and target.is_contiguous():
             target.copy_(buffer.detach())
         else:
             target = buffer.detach().clone()

@@ -13,19 +13,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from toolz import concat
-from torch.utils.data import BatchSampler, DistributedSampler
+from toolz import concat, dissoc, isdistinct, unique
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from fnhooks.data import loaders
+from fnhooks.data import fingerprints, loaders
 from fnhooks.data.batch_indices import with_sizes
 from fnhooks.data.discovery import DataParts
 from fnhooks.engine import arguments, ranks
 from fnhooks.engine.frozen import freeze
-from fnhooks.engine.kinds import is_scalar
+from fnhooks.engine.kinds import is_array, is_scalar
 from fnhooks.engine.messages import describe
 from fnhooks.engine.spec import factory
 from fnhooks.state import State
 from fnhooks.training import evaluation
+from fnhooks.training.accumulation import lengths_in
 from fnhooks.training.emitting import collecting, emit
 from fnhooks.training.sums import Sums
 from fnhooks.wrappers import parallel, tensors, workers
@@ -74,12 +75,13 @@ def average(
     def mean_over_data(model: Any) -> Any:
         sums = Sums()
         is_mapping = False
+        left_out: set[str] = set()
         with inference.results(model, weight_of) as results:
             for batch, result, weight in results:
                 is_mapping = isinstance(result, Mapping)
                 if weight and not batch.is_padding:
-                    _add_batch(sums, result, weight)
-            means = sums.means("an average")
+                    left_out |= _add_batch(sums, result, weight)
+            means = _means_without(left_out, sums)
             is_mapping = any(ranks.gather(is_mapping, "an average's form"))
         if not means:
             raise _no_samples(data)
@@ -99,12 +101,13 @@ def predict(
     """Make a function of a model that gives `fn`'s outputs for a whole data set, on every rank.
 
     The outputs are joined on the CPU, in the data set's order, even if the loader shuffles. Each
-    sample of a `DistributedSampler` is there once. Other data is taken as this rank's share, and
-    the shares are joined in the order of the ranks. Modes and generators are as under `average`.
+    sample of a `DistributedSampler` is there once. Other data is taken as this rank's share. Shares
+    of different data sets are joined in the order of the ranks, and equal ones count once. Modes
+    and generators are as under `average`.
 
     Args:
-        fn: `fn(model, batch)` returns a tensor or a list with an entry for each sample, or tuples
-            and mappings of those.
+        fn: `fn(model, batch)` returns a tensor, an array or a list with an entry for each sample,
+            or tuples and mappings of those.
         data: An iterable of batches that can be passed over more than once.
         device: The device to move each batch to first.
         all_ranks: As for `average`.
@@ -117,23 +120,21 @@ def predict(
     inference = _Inference(fn, data, device, all_ranks, needs_indices=True)
 
     def outputs_for_data(model: Any) -> Any:
-        outputs = []
-        places: list[tuple[int, Any]] = []  # For each sample, the data set and the index in it.
-        is_shared = _distributed_sampler(data) is not None
+        share = _Share([], [], [])
         with inference.results(model, lambda batch: batch.size or 1) as results:
-            data_set = 0 if is_shared else ranks.world().rank
             for batch, result, _ in results:
                 size = len(batch.indices) if batch.indices else None
                 output = _map_columns(functools.partial(_on_cpu, size), [result])
                 if not batch.is_padding:
-                    outputs.append(output)
-                    places += [(data_set, index) for index in batch.indices or ()]
-            outputs_by_rank = ranks.gather(outputs, "predictions")
-            places = list(concat(ranks.gather(places, "the order of predictions")))
-        outputs = list(concat(outputs_by_rank))
+                    share.add(batch, output)
+            shares = ranks.gather(share, "predictions")
+        # Each rank may have the whole set. Under tensor parallelism, several have the same part.
+        shares = list(unique(shares, key=lambda share: repr([share.indices, share.checksums])))
+        outputs = list(concat(share.outputs for share in shares))
         if not outputs:
             raise _no_samples(data)
-        return _map_columns(functools.partial(_joined, _rows_in_order(places, is_shared)), outputs)
+        rows = _rows_in_order([share.indices for share in shares], inference.is_shared_out)
+        return _map_columns(functools.partial(_joined, rows), outputs)
 
     return outputs_for_data
 
@@ -170,7 +171,15 @@ class _Inference:
         self.device = device
         self.all_ranks = None if all_ranks is None else arguments.flag("all_ranks", all_ranks)
         self.needs_indices = needs_indices
-        self.generators = DataParts(data, State()).generators
+        parts = DataParts(data, State())
+        self.generators = parts.generators
+        self.inner_loaders = parts.loaders
+        self.is_shared_out = _distributed_sampler(self._indexed_loader(data)) is not None
+        if not self.is_shared_out and any(map(_pads, parts.parts)):
+            raise ValueError(
+                f"data pads the ranks' shares with samples that would count twice, and they cannot "
+                f"be taken out of {describe(data)}. Pass a DataLoader with a DistributedSampler"
+            )
 
     @contextlib.contextmanager
     def results(
@@ -178,6 +187,7 @@ class _Inference:
     ) -> Iterator[Iterator[tuple[_Batch, Any, int]]]:
         """Each batch with its result and weight. In the block, `gather` joins those taking part."""
         emitted = Sums()
+        left_out: set[str] = set()
 
         def run(batch: _Batch) -> tuple[_Batch, Any, int]:
             weight = weight_of(batch)
@@ -185,6 +195,7 @@ class _Inference:
                 result = self.fn(model, to_device_async(batch.content, self.device))
             if weight and not batch.is_padding:
                 not_scalars = evaluation.add_emitted(emitted, emitted_by_batch, weight)
+                left_out.update(not_scalars)
                 for name, value in not_scalars.items():
                     emit(name, value)
             return batch, result, weight
@@ -195,7 +206,7 @@ class _Inference:
             evaluation.data_pass(model, self.data, self.generators) as data,
         ):
             yield map(run, _padded_if_sharded(self._batches(data), model))
-            for name, mean in emitted.means("what was emitted").items():
+            for name, mean in _means_without(left_out, emitted).items():
                 emit(name, mean)
 
     def _ranks_taking_part(self, model: Any) -> contextlib.AbstractContextManager[None]:
@@ -208,7 +219,7 @@ class _Inference:
         is_settled = world.alone or world.size == process_count  # As it is inside a run.
         if is_settled:
             return contextlib.nullcontext()
-        if self.all_ranks is None and _distributed_sampler(self.data) is None:
+        if self.all_ranks is None and not self.is_shared_out:
             raise ValueError(
                 f"outside a run, on {process_count} ranks, pass all_ranks=True if every rank makes "
                 "this call with its share of the data, or all_ranks=False for this rank's alone"
@@ -216,37 +227,82 @@ class _Inference:
         return ranks.use_world(parallel.world_for_new_run(model))
 
     def _batches(self, data: Any) -> Iterator[_Batch]:
-        if sampler := _distributed_sampler(data):
+        loader = self._indexed_loader(data)
+        if sampler := _distributed_sampler(loader):
             takes_all = ranks.world().size == 1 and self.all_ranks is not False
-            listed, padding_from = _share_of_rank(data, sampler, takes_all)
-        elif self.needs_indices and _is_indexed(data) and data.batch_sampler is not None:
-            listed = [list(indices) for indices in data.batch_sampler]
+            listed, padding_from = _share_of_rank(loader, sampler, takes_all)
+        elif self.needs_indices and loader is not None and _gives_lists(loader):
+            listed = [list(indices) for indices in workers.index_sampler(loader)]
             padding_from = len(listed)
         else:
             yield from (_Batch(content, size) for content, size in with_sizes(data))
             return
-        stand_in = list(concat(listed)) if data.batch_sampler is None else listed
-        with workers.with_index_sampler(data, stand_in):
+        with workers.with_index_sampler(
+            loader, listed if _gives_lists(loader) else [*concat(listed)]
+        ):
             for number, (content, size) in enumerate(with_sizes(data)):
                 yield _Batch(content, size, listed[number], number >= padding_from)
 
+    def _indexed_loader(self, data: Any) -> Any:
+        """The loader, if the data gives a batch for each entry of its sampler, in that order."""
+        if (
+            not loaders.is_from_loader(data) and len(self.inner_loaders) == 1
+        ):  # As in `tqdm(loader)`.
+            is_as_long = loaders.length(data) == loaders.length(self.inner_loaders[0])
+            data = self.inner_loaders[0] if is_as_long else None
+        loader = workers.bare_loader(data)
+        is_indexed = loaders.batches_by_index(data) and not workers.has_unused_iterator(loader)
+        return loader if is_indexed and getattr(loader, "in_order", True) else None
 
-def _is_indexed(data: Any) -> bool:
-    """Whether this is a loader that gives a batch for each entry of its sampler, in that order."""
-    return loaders.indexed_loader(data) is data and getattr(data, "in_order", True)
+
+def _means_without(left_out: set[str], sums: Sums) -> dict[str, Any]:
+    """An output for each sample looks like a scalar in a batch of one, but not in the others."""
+    left_out = left_out.union(*ranks.gather(left_out, "the names of outputs"))
+    return dict(dissoc(sums.means("an average"), *left_out))
 
 
-def _distributed_sampler(data: Any) -> Any:
+def _gives_lists(loader: Any) -> bool:
+    return loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
+
+
+def _is_of_accelerate(sampler: Any) -> bool:
+    return type(sampler).__name__ == "BatchSamplerShard" and sampler.num_processes > 1
+
+
+def _pads(sampler: Any) -> bool:
+    """Whether it repeats samples, so that all ranks have as many."""
+    if _is_of_accelerate(sampler):
+        return sampler.even_batches and not sampler.drop_last
+    is_stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+    return is_stock and sampler.total_size > len(sampler.dataset)
+
+
+def _distributed_sampler(loader: Any) -> Any:
     """The loader's `DistributedSampler`, or None. A subclass may share the data in another way."""
-    if not _is_indexed(data):
+    if loader is None:
         return None
-    is_batched_as_usual = isinstance(data.batch_sampler, BatchSampler)
-    sampler = getattr(data.batch_sampler, "sampler", None) if is_batched_as_usual else data.sampler
+    batches = workers.index_sampler(loader)
+    if _is_of_accelerate(batches):
+        return _in_place_of_accelerate(batches, loader.dataset)
+    sampler = getattr(batches, "sampler", None) if isinstance(batches, BatchSampler) else batches
     if not isinstance(sampler, DistributedSampler):
         return None
-    methods = [type(part).__iter__ for part in (sampler, data.batch_sampler) if part is not None]
+    methods = [type(sampler).__iter__, type(batches).__iter__]
     is_stock = all(method.__module__.startswith(("torch.", "torchdata.")) for method in methods)
     return sampler if is_stock else None
+
+
+def _in_place_of_accelerate(shard: Any, dataset: Any) -> Any:
+    """A sampler that shares out the same samples, if Accelerate's takes each of the set once."""
+    order = getattr(shard.batch_sampler, "sampler", None)
+    is_stock = isinstance(order, SequentialSampler | RandomSampler)
+    if (
+        not is_stock
+        or getattr(order, "replacement", False)
+        or loaders.length(order) != len(dataset)
+    ):
+        return None
+    return DistributedSampler(dataset, shard.num_processes, shard.process_index, shuffle=False)
 
 
 def _share_of_rank(loader: Any, sampler: Any, takes_all: bool) -> tuple[list[list[int]], int]:
@@ -257,8 +313,11 @@ def _share_of_rank(loader: Any, sampler: Any, takes_all: bool) -> tuple[list[lis
     replicas, rank = (1, 0) if takes_all else (sampler.num_replicas, sampler.rank)
     padded: Any = DistributedSampler(sampler.dataset, replicas, rank, sampler.shuffle, sampler.seed)
     padded.set_epoch(sampler.epoch)
-    batch_size = getattr(loader.batch_sampler, "batch_size", 1)
-    drop_last = getattr(loader.batch_sampler, "drop_last", False)
+    original = workers.index_sampler(loader)
+    batch_size = getattr(original, "batch_size", 1)
+    if getattr(original, "split_batches", False):  # Accelerate's size is then that of all ranks.
+        batch_size //= sampler.num_replicas
+    drop_last = getattr(original, "drop_last", False)
     batches = list(BatchSampler(padded, batch_size, drop_last))
     sample_count = len(range(rank, len(sampler.dataset), replicas))
     if sum(map(len, batches)) <= sample_count:
@@ -290,8 +349,25 @@ def _padded_if_sharded(batches: Iterator[_Batch], model: Any) -> Iterator[_Batch
 # Joining the outputs of `predict`.
 
 
+class _Share(NamedTuple):
+    """What one rank has predicted."""
+
+    outputs: list[Any]  # Of each batch.
+    indices: list[Any]  # Of each sample, if they are known.
+    checksums: list[Any]  # Of each batch and its output, on several ranks.
+
+    def add(self, batch: _Batch, output: Any) -> None:
+        self.outputs.append(output)
+        self.indices.extend(batch.indices or ())
+        if ranks.world().size > 1:
+            unknown = ranks.world().rank  # Then this share is like no other.
+            self.checksums.append(fingerprints.of_batch(batch.content) or unknown)
+            self.checksums.append(fingerprints.of_batch(output))
+
+
 def _map_columns(function: Callable[[list[Any]], Any], outputs: list[Any]) -> Any:
     """Call the function on the outputs' tensors or lists at each place, and keep their nesting."""
+    outputs = list(map(_as_column, outputs))
     forms = set(map(_form, outputs))
     if len(forms) > 1:
         raise ValueError(
@@ -305,6 +381,16 @@ def _map_columns(function: Callable[[list[Any]], Any], outputs: list[Any]) -> An
         items = [_map_columns(function, list(column)) for column in zip(*outputs, strict=True)]
         return getattr(first, "_make", tuple)(items)  # A named tuple keeps its class.
     return function(outputs)
+
+
+def _as_column(output: Any) -> Any:
+    if type(output) is tuple and all(isinstance(item, str) for item in output):
+        return list(output)  # That is how a loader collates texts.
+    return _as_tensor(output)
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.as_tensor(value) if is_array(value) and not torch.is_tensor(value) else value
 
 
 def _on_cpu(size: int | None, column: list[Any]) -> Any:
@@ -321,14 +407,16 @@ def _on_cpu(size: int | None, column: list[Any]) -> Any:
     return tensors.gather_full(output).detach().to("cpu", copy=True)
 
 
-def _rows_in_order(places: list[tuple[int, Any]], is_shared: bool) -> list[int] | None:
+def _rows_in_order(indices_by_rank: list[list[Any]], is_shared_out: bool) -> list[int] | None:
     """The rows of the joined outputs in the data set's order, or None if that is not known."""
+    places = [(rank, index) for rank, indices in enumerate(indices_by_rank) for index in indices]
     if not places or not all(is_scalar(index) for _, index in places):
         return None
-    rows: Iterable[int] = range(len(places))
-    if is_shared:  # Under tensor parallelism, several ranks have the same samples.
-        rows = {place: row for row, place in enumerate(places)}.values()
-    return sorted(rows, key=places.__getitem__)
+    indices = [int(index) for _, index in places]
+    if is_shared_out or isdistinct(indices):  # They are places in one data set.
+        row_by_index = {index: row for row, index in enumerate(indices)}
+        return [row_by_index[index] for index in sorted(row_by_index)]
+    return sorted(range(len(places)), key=places.__getitem__)
 
 
 def _joined(rows: list[int] | None, column: list[Any]) -> Any:
@@ -350,50 +438,23 @@ def _form(output: Any) -> str:
 
 
 def _common_length(batch: Any) -> int:
-    """The length of the tensors and arrays in the batch, or else of its lists of samples."""
-    leaves = list(_leaves(batch))
-    lengths = {int(leaf.shape[0]) for leaf in leaves if _is_array(leaf)}
-    if len(lengths) > 1:
-        raise ValueError(
-            f"cannot tell the size of a batch whose tensors have the lengths {sorted(lengths)}; "
-            "pass batch_size=fn"
+    lengths = lengths_in(batch)
+    if len(lengths) != 1:
+        problem = (
+            f"whose tensors have the lengths {sorted(lengths)}" if lengths else describe(batch)
         )
-    if lengths:
-        return lengths.pop()
-    if leaves and isinstance(leaves[0], list | tuple):
-        return len(leaves[0])
-    if is_scalar(batch) or isinstance(batch, str):
-        return 1
-    raise TypeError(f"cannot tell the size of the batch {describe(batch)}; pass batch_size=fn")
+        raise ValueError(f"cannot tell the size of a batch {problem}; pass batch_size=fn")
+    return lengths.pop()
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
-    """What the batch's containers hold. A list of plain samples, such as texts, is one leaf."""
-    if isinstance(batch, Mapping):
-        for item in batch.values():
-            yield from _leaves(item)
-    elif isinstance(batch, list | tuple) and not all(map(_is_plain_sample, batch)):
-        for item in batch:
-            yield from _leaves(item)
-    else:
-        yield batch
-
-
-def _is_plain_sample(value: Any) -> bool:
-    return not isinstance(value, list | tuple | Mapping) and not _is_array(value)
-
-
-def _is_array(value: Any) -> bool:
-    """Whether the value is a tensor or an array with at least one dimension."""
-    return bool(getattr(value, "shape", None))
-
-
-def _add_batch(sums: Sums, result: Any, size: int) -> None:
-    """Add what the user's function has returned for a batch of `size` samples."""
-    values = _without_outputs(result, size) if isinstance(result, Mapping) else {"loss": result}
+def _add_batch(sums: Sums, result: Any, size: int) -> set[str]:
+    """Add what `fn` has returned for a batch of `size` samples. Returns the names left out."""
+    returned = result if isinstance(result, Mapping) else {"loss": result}
+    values = _without_outputs(returned, size)
     for name, value in evaluation.named_metrics(values).items():
         # A copy, since the next batch may overwrite the tensor, as a CUDA graph does.
-        sums.add(name, freeze(_batch_mean(name, value, size)), size)
+        sums.add(name, freeze(_batch_mean(name, _as_tensor(value), size)), size)
+    return returned.keys() - values.keys()
 
 
 def _without_outputs(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
@@ -410,13 +471,13 @@ def _without_outputs(result: Mapping[str, Any], size: int) -> Mapping[str, Any]:
         has_row_per_sample = len(value) == size
         return not has_row_per_sample and not is_model_output
 
-    return {name: value for name, value in result.items() if is_metric(value)}
+    return {name: value for name, value in result.items() if name == "loss" or is_metric(value)}
 
 
 def _batch_mean(name: str, value: Any, size: int) -> Any:
     if is_scalar(value):
         return value
-    if isinstance(value, torch.Tensor) and value.shape == (size,):
+    if isinstance(value, torch.Tensor) and value.shape in ((size,), (size, 1)):
         return value.float().mean()
     raise TypeError(
         f"fn must return the batch's mean or a value per sample, got {describe(value)} for "

@@ -34,7 +34,12 @@ from fnhooks.engine.scope import (
 from fnhooks.engine.spec import HookSpec, factory, spec_of
 from fnhooks.state import State
 from fnhooks.training import metrics
-from fnhooks.training.accumulation import accumulate_gradients, refuse_token_labels, size_of
+from fnhooks.training.accumulation import (
+    accumulate_gradients,
+    lengths_in,
+    refuse_token_labels,
+    size_of,
+)
 from fnhooks.training.emitting import Steps, collecting, step_values
 from fnhooks.training.metrics import BatchTotal, StepValues
 from fnhooks.wrappers import naming, optim, parallel, rng, tensors
@@ -92,7 +97,8 @@ def backprop(
         batch_size: Weigh each batch by `batch_size(batch)`, such as its number of tokens. A step
             then has the gradient and the loss of one large batch, over all ranks, and log rows
             weigh their steps likewise. By default, a batch weighs as many samples as its
-            `DataLoader` has collated, within each rank; batches of other data weigh alike.
+            `DataLoader` has collated, within each rank. Without a loader, the batches of a step
+            weigh by the length that all their tensors have, or else alike.
         skip_nonfinite: Make no update when the loss or a gradient is not finite on any rank, and
             leave the model, its buffers and the optimizer as they were. It records `skipped` (0 or
             1), and keeps the bad values out of the metrics and rows. It waits for the device once a
@@ -295,18 +301,18 @@ class _Backprop:
     def _compute_gradients(self, state: State, batch: Any) -> dict[str, Any]:
         """Run the forward and backward passes of the step, and return its metrics."""
         batches = _as_batches(batch)
-        loader_sizes, full_size = _sizes_from_loader(len(batches))
-        is_ordinary = not isinstance(batch, Group) and loader_sizes[0] == full_size
+        sample_counts, full_size = _sample_counts(batches)
+        is_ordinary = not isinstance(batch, Group) and sample_counts[0] == full_size
         if is_ordinary and not self.batch_size:
             return self._forward_backward(state, batch)
         values, totals = accumulate_gradients(
             batches,
-            loader_sizes,
+            sample_counts,
             models_to_sync_once=() if self.sync_each_batch else by_name(state.model).values(),
             backward=functools.partial(self._forward_backward, state),
             batch_size=self.batch_size,
             # A full step has the weight 1, so that equal sizes change no bit of a row.
-            weight=sum(loader_sizes) / full_size,
+            weight=sum(sample_counts) / full_size,
             rank_sizes=self._rank_sizes_from_fetch(),
         )
         _step_values().add_backprop_result(values, totals)
@@ -437,12 +443,15 @@ def _step_values() -> StepValues:
     return StepValues()
 
 
-def _sizes_from_loader(batch_count: int) -> tuple[list[int], int]:
+def _sample_counts(batches: list[Any]) -> tuple[list[int], int]:
     """The number of samples in each of the step's batches, and in a full step."""
     feed = feed_of(Scope.current())
-    if feed is None or len(feed.sizes) != batch_count or not all(feed.sizes):
-        return [1] * batch_count, batch_count
-    return feed.sizes, feed.cursor.full_size * feed.accumulate
+    if feed is not None and len(feed.sizes) == len(batches) and all(feed.sizes):
+        return feed.sizes, feed.cursor.full_size * feed.accumulate
+    lengths = list(map(lengths_in, batches)) if len(batches) > 1 else [{1}]
+    is_clear = all(len(of_batch) == 1 and 0 not in of_batch for of_batch in lengths)
+    counts = list(map(min, lengths)) if is_clear else [1] * len(batches)
+    return counts, sum(counts)
 
 
 def _as_batches(batch: Any) -> list[Any]:

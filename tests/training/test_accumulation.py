@@ -62,6 +62,23 @@ def test_a_weighed_group_is_one_large_batch(sizes):
     assert row["loss"] == pytest.approx(loss.item())
 
 
+def test_the_batches_of_a_list_weigh_by_their_length():
+    x, whole = torch.arange(8.0).view(4, 2), linear()
+    square(whole.model, x).backward()
+    state = fh.fit(linear(), x.split([3, 1]), fh.backprop(square), accumulate=2)
+    torch.testing.assert_close(state.model.weight.grad, whole.model.weight.grad)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_output_for_each_sample_is_in_no_row_after_a_last_batch_of_one(accumulate):
+    def loss_fn(model, x):
+        return {"loss": square(model, x), "outputs": model(x)}
+
+    loader = torch.utils.data.DataLoader(torch.ones(3, 2), 2)
+    (row,) = rows_of(loader, fh.backprop(loss_fn), period=9, accumulate=accumulate)
+    assert "loss" in row and "outputs" not in row
+
+
 def test_half_precision_losses_are_averaged_in_full_precision():
     def loss_fn(model, value):
         fh.emit("emitted", torch.tensor(value, dtype=torch.bfloat16))

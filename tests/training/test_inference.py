@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import finish, run, start, torchrun
+from support import NoLength, Wrapped, finish, run, start, torchrun
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from tqdm import tqdm
 
 import fnhooks as fh
 
@@ -57,6 +58,36 @@ def test_predict_refuses_what_it_cannot_join():
         fh.predict(same, [])(None)
 
 
+def test_predict_takes_arrays_collated_texts_and_a_wrapper_around_a_shuffling_loader():
+    loader = DataLoader(list(enumerate("abcde")), 2, shuffle=True)
+    outputs = fh.predict(lambda model, batch: (batch[0].numpy(), batch[1]), Wrapped(loader))
+    numbers, texts = outputs(None)
+    assert numbers.tolist() == [0, 1, 2, 3, 4] and texts == list("abcde")
+
+
+def test_predict_orders_the_batches_of_a_data_set_that_is_indexed_by_lists():
+    values = torch.arange(5)
+    loader = DataLoader(values, None, sampler=BatchSampler(RandomSampler(values), 2, False))
+    assert fh.predict(same, loader)(None).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_an_output_for_each_sample_is_no_metric_in_a_last_batch_of_one():
+    def with_outputs(model, batch):
+        fh.emit("scores", batch)
+        return {"loss": batch.mean(), "logits": batch[:, None], "twice": 2 * batch.numpy().mean()}
+
+    loader = DataLoader(torch.tensor([0.0, 0, 9]), 2)
+    metrics = run(fh.evaluate(fh.average(with_outputs, loader)), 1).metrics
+    assert "val/logits" not in metrics and metrics["val/twice"] == 6
+    assert metrics["val/loss"] == 3 and metrics["val/scores"].tolist() == [0, 0]
+
+
+def test_padding_that_cannot_be_taken_out_is_refused():
+    loader = DataLoader(range(3), sampler=DistributedSampler(range(3), 2, 0))
+    with pytest.raises(ValueError, match="count twice"):
+        fh.average(mean, NoLength(loader))
+
+
 def test_two_ranks_count_each_sample_once_and_record_one_value():
     finish(start(*torchrun(), __file__))
 
@@ -71,6 +102,28 @@ def each_sample_counts_once():
         assert run(fh.evaluate(average), 1).metrics == {"val/loss": 3, "val/emitted": 3}
         alone = run(fh.main_process(fh.evaluate(average)), 1)
         assert dist.get_rank() or alone.metrics["val/loss"] == 3
+
+
+def each_sample_counts_once_behind_a_bar_and_under_accelerate():
+    from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader
+
+    values = torch.tensor([10.0, 1, 2, 3, 4])
+    shared_out = DataLoader(values, 2, sampler=DistributedSampler(values))
+    prepared = Accelerator(cpu=True).prepare(DataLoader(values, 2, shuffle=True))
+    split = prepare_data_loader(DataLoader(values, 4), split_batches=True)
+    for data in (tqdm(shared_out), prepared, tqdm(prepared), split):
+        assert fh.average(mean, data)(None) == pytest.approx(4)
+        assert fh.predict(same, data)(None).tolist() == values.tolist()
+    with pytest.raises(ValueError, match="count twice"):
+        fh.average(mean, prepare_data_loader(DataLoader(values, 2, sampler=[0, 1, 2])))
+
+
+def predict_gives_each_sample_once_however_the_ranks_share_them(rank):
+    values = torch.arange(5)
+    whole, by_turns = DataLoader(values, 2), DataLoader(values, 2, sampler=range(rank, 5, 2))
+    for data in (whole, by_turns, DataLoader(values.chunk(2)[rank], 2)):
+        assert fh.predict(same, data, all_ranks=True)(None).tolist() == values.tolist()
 
 
 def other_data_needs_all_ranks(rank):
@@ -98,6 +151,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     each_sample_counts_once()
+    each_sample_counts_once_behind_a_bar_and_under_accelerate()
+    predict_gives_each_sample_once_however_the_ranks_share_them(rank)
     other_data_needs_all_ranks(rank)
     gradients_with_uneven_batches_do_not_hang(rank)
     state = run(fh.chain(fh.evaluate(lambda _: rank), fh.track_best("val/loss", mode="min")), 1)
