@@ -40,6 +40,7 @@ def _add_missing_keys(saved: dict[str, Any]) -> None:
         saved.setdefault("max_counts", {})
         saved.setdefault("parameters", {})  # `name_parameters` fills it.
         saved.setdefault("non_finite", [])
+        saved.setdefault("accumulated", [])
         for key in ("modules", "requires_grad", "gradients"):
             saved.setdefault(key, {})
         saved.setdefault("scheduled", True)

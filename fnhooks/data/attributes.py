@@ -8,7 +8,7 @@ A resumed script builds its sampler anew, and the count of passes in this one wo
 
 So a checkpoint holds each attribute that has changed since `fit` began, if it is a number, a flag,
 a text or a random generator. Of a model's modules, it also holds tensors and plain data. Of the
-data, it holds orders and a sampler's plain data, but never what may be a training sample.
+data, it holds orders, weights and a sampler's plain data, but never what may be a sample.
 """
 
 from __future__ import annotations
@@ -96,13 +96,13 @@ class Attributes:
         changes: Changes = {}
         for path, holder in self._holders.items():
             stored = {}
-            is_whole = True
+            has_new_handle = False
             for name, value, initial in self._changed_values(path):
                 if entry := self._stored(holder, name, value, initial):
                     stored[name] = entry
-                else:
-                    is_whole = False
-            if not is_whole:
+                elif initial.value is None or initial is _NEW:
+                    has_new_handle |= self._of_data or not _is_collection(value)
+            if has_new_handle:
                 # `self.is_open = True` must not come back without the file that was opened.
                 stored = {name: entry for name, entry in stored.items() if entry[0] != "flag"}
             if stored:
@@ -129,7 +129,7 @@ class Attributes:
             return ("value", stateful.deep_copy(value)) if kinds.survives_saving(value) else None
         if order := _order_among(value, initial.contents):
             return "order", torch.tensor(order, device="cpu")
-        if kinds.survives_saving(value) and _holds_no_sample(holder, value):
+        if kinds.survives_saving(value) and _holds_no_sample(holder, value, initial):
             return "value", copy.deepcopy(value)
         return None
 
@@ -250,17 +250,22 @@ def _order_among(value: Any, initial_items: Any) -> list[int] | None:
     return None
 
 
-def _holds_no_sample(holder: Any, value: Any) -> bool:
-    """A sampler deals in indices. Elsewhere, only whole numbers are taken for indices or counts."""
+def _holds_no_sample(holder: Any, value: Any, initial: _Initial) -> bool:
+    """A sampler deals in indices. Elsewhere, whole numbers are taken for indices or counts.
+
+    A list of fractions that keeps its length is taken for a setting, such as a mixture's weights.
+    """
     if isinstance(holder, Sampler):
         return True
+    is_as_long = type(value) in (list, tuple, dict) and type(initial.value) is type(value)
+    is_as_long = is_as_long and len(value) == initial.summary[0]
     if isinstance(value, dict):
         value = list(value.values())
     items = value.tolist() if kinds.is_array(value) else value
     if not isinstance(items, list | tuple):
         return _is_number(items)
     if not all(type(item) is int for item in items):
-        return False
+        return is_as_long and all(map(_is_number, items))
     # An iterable's numbers may be tokens that are left over, unless they are an order.
     return not hasattr(holder, "__iter__") or sorted(items) == list(range(len(items)))
 

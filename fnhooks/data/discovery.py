@@ -250,7 +250,7 @@ def _has_own_attributes(value: Any) -> bool:
         # An iterable's `state_dict` is its position, which a replay brings back.
         return issubclass(kind, Sampler | Dataset) and not issubclass(kind, IterableDataset)
     if issubclass(kind, Dataset):
-        return not kind.__module__.startswith("torch.")
+        return kind is Subset or not kind.__module__.startswith("torch.")
     return issubclass(kind, Sampler) or is_user_class(kind)
 
 

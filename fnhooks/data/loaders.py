@@ -93,7 +93,10 @@ def state_holder(data: Any) -> Any:
         # Without one, torchdata would replay too, but count those batches twice at the next save.
         return data if dataset_has_state else None
     # Skipping indices is as quick as torchdata's own way, and brings back Accelerate's shuffle.
-    is_plain = workers.is_of_torchdata(loader) and not dataset_has_state and has_stock_order(loader)
+    # That way would also draw anew the order of a sampler that keeps no state.
+    sampler_has_state = any(map(has_state_dict, (loader.sampler, loader.batch_sampler)))
+    can_skip = has_stock_order(loader) or not sampler_has_state
+    is_plain = workers.is_of_torchdata(loader) and not dataset_has_state and can_skip
     return None if is_plain or loader is not data else data
 
 

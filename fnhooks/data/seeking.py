@@ -145,7 +145,7 @@ def seek(cursor: Cursor, status: ResumeStatus, skip_by_index: bool = False) -> N
             stack.callback(extras.load, extras.copy())
         _drop_iterators(cursor, target)
         if holder is not None:
-            _load_loader_state(cursor, holder, target)
+            _load_loader_state(cursor, holder, target, status)
         elif loaders.is_live(cursor.data):  # It was not yet marked so when it was saved.
             cursor.begin_pass(fetch=False)
         elif target.batches_taken or target.epoch_start:
@@ -260,7 +260,7 @@ def _link_with_states(cursor: Cursor, target: Position) -> WorkerLink | None:
     return cursor.links[0] if target.workers and target.workers[0] else None
 
 
-def _load_loader_state(cursor: Cursor, holder: Any, target: Position) -> None:
+def _load_loader_state(cursor: Cursor, holder: Any, target: Position, status: ResumeStatus) -> None:
     """Let data that has a `load_state_dict` find the position itself."""
     if target.batches_taken and target.epoch_start:
         _restore_epoch_start(cursor, target.epoch_start)
@@ -273,20 +273,25 @@ def _load_loader_state(cursor: Cursor, holder: Any, target: Position) -> None:
         cursor.iterator = iter(())
     elif target.batches_taken:
         cursor.begin_pass(fetch=False)
-        if _begins_at_its_first_fetch(cursor, holder):  # So that has to see the epoch's generators.
-            cursor.prefetch = Prefetch(loader_state=target.loader_state)
-            cursor.prefetched.append(cursor.fetch())
+        if inspect.isgenerator(cursor.iterator) and cursor.data_parts.loaders:
+            _fetch_as_the_epoch_began(cursor, target, status)
     elif workers.is_of_torchdata(workers.bare_loader(holder)):
         cursor.start_workers(holder)  # torchdata applies its state here, and draws more than later.
     else:
         cursor.loaded_between_passes = True
 
 
-def _begins_at_its_first_fetch(cursor: Cursor, holder: Any) -> bool:
-    """Whether it is a subclass of `DataLoader` whose only draws are made within a generator."""
-    if not workers.is_loader(holder) or not inspect.isgenerator(cursor.iterator):
-        return False
-    return bool(holder.num_workers or loaders.loads_without_rng(holder))
+def _fetch_as_the_epoch_began(cursor: Cursor, target: Position, status: ResumeStatus) -> None:
+    """A generator begins its loader's pass at its first fetch, and the loader shuffles then."""
+    cursor.prefetch = Prefetch(loader_state=target.loader_state)
+    cursor.prefetched.append(cursor.fetch())
+    if not all(
+        one.num_workers or loaders.loads_without_rng(one) for one in cursor.data_parts.loaders
+    ):
+        status.suspect(
+            "the data's load_state_dict goes on in a new pass of its loader, so samples that draw "
+            "random numbers get other ones. Without a state_dict, the data is resumed exactly"
+        )
 
 
 def _prefetch_again(cursor: Cursor, prefetch: Prefetch) -> None:

@@ -16,11 +16,12 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from fnhooks.data import object_graph
 from fnhooks.engine import arguments
-from fnhooks.engine.kinds import by_name, is_optimizer, modules_by_name
+from fnhooks.engine.kinds import by_name, has_state_dict, is_optimizer, modules_by_name
 from fnhooks.engine.scope import Scope
 from fnhooks.state import State
 from fnhooks.wrappers import optim
@@ -62,9 +63,17 @@ def groups(state: State) -> dict[str, optim.ParamGroup]:
 
 
 def schedulers(state: State) -> dict[str, Any]:
-    """The schedulers among the extras, by name, without any wrapper."""
+    """The schedulers among the extras, without any wrapper. One in a namespace goes by its path."""
     unwrapped = {name: optim.bare_scheduler(extra) for name, extra in state.extras.items()}
-    return {name: value for name, value in unwrapped.items() if is_scheduler(value)}
+    found = {name: value for name, value in unwrapped.items() if is_scheduler(value)}
+    if any(isinstance(extra, SimpleNamespace) for extra in state.extras.values()):
+        from fnhooks.extras.namespaces import walk_extras
+
+        for keys, value in walk_extras(state.extras):
+            scheduler = optim.bare_scheduler(value) if has_state_dict(value) else None
+            if is_scheduler(scheduler) and scheduler not in found.values():
+                found[".".join(map(str, keys))] = scheduler
+    return found
 
 
 def is_scheduler(value: Any) -> bool:

@@ -15,8 +15,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -42,6 +43,15 @@ SCHEDULER_PROGRESS_KEYS = ("_last_lr", "_step_count", "_get_lr_called_within_ste
 def bare_optimizer(optimizer: Any) -> Any:
     """The optimizer inside Accelerate's wrapper, or `optimizer` itself if it is not wrapped."""
     return getattr(optimizer, "optimizer", optimizer)
+
+
+def accumulating_accelerators(optimizers: Iterable[Any]) -> list[Any]:
+    """Those that have prepared these optimizers, if they update only after several batches."""
+    prepared = [one for one in optimizers if type(one).__name__ == "AcceleratedOptimizer"]
+    if all(one.gradient_state.num_steps == 1 for one in prepared):
+        return []
+    accelerators = [one for one in gc.get_objects() if type(one).__name__ == "Accelerator"]
+    return [one for one in accelerators if any(each in prepared for each in one._optimizers)]
 
 
 def parameters(optimizer: Any) -> list[Any]:

@@ -220,6 +220,27 @@ class SavesItsPlace(DataLoader):
         self.to_skip = state["taken"]
 
 
+class SkipsWhatItGave(Wrapped):
+    taken = 0
+
+    def __iter__(self):
+        for batch in itertools.islice(self.inner, self.taken, None):
+            self.taken += 1
+            yield batch
+        self.taken = 0
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+
+class Shuffles(CountsItsPasses):
+    def __iter__(self):
+        return iter(torch.randperm(SIZE).tolist())
+
+
 class ByEpoch(Plain):
     epoch = 0
 
@@ -270,6 +291,8 @@ def in_this_process():
         "the same, with a short batch": lambda: loader(KnowsItsPlace(11)),
         "a subclass with a state": lambda: loader(kind=SavesItsPlace, shuffle=False),
         "torchdata": lambda: loader(Augmented(SIZE), StatefulDataLoader),
+        "torchdata, own sampler": lambda: loader(None, StatefulDataLoader, sampler=Shuffles()),
+        "a wrapper with a state": lambda: SkipsWhatItGave(loader()),
         "Accelerate": lambda: accelerated(loader(Augmented(SIZE))),
         "stateful Accelerate": lambda: accelerated(loader(), use_stateful_dataloader=True),
         "seedable Accelerate": lambda: accelerated(loader(), use_seedable_sampler=True),

@@ -282,3 +282,35 @@ def test_an_evaluation_on_accelerates_training_loader_changes_no_batch():
 
     evaluation = fh.evaluate(lambda model: fh.average(lambda model, batch: 1.0, built[-1])(model))
     assert train(build, hook=[fh.every(3)(evaluation)]) == train(build)
+
+
+@pytest.mark.parametrize("cut", [3, 4, 6])
+def test_a_datas_settings_that_a_hook_has_changed_come_back(cut):
+    class Mixed(Plain):
+        def __init__(self):
+            super().__init__(SIZE)
+            self.mix = [0.5, 0.5]
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x * self.mix[0], y
+
+    def build():
+        subsets.append(torch.utils.data.Subset(Mixed(), list(range(SIZE))))
+        return loader(subsets[-1])
+
+    def change(state, step):
+        subsets[-1].dataset.mix = [0.9, 0.1]
+        subsets[-1].indices = [index // 2 for index in range(SIZE)]
+
+    subsets, hook = [], [fh.at(2)(fh.tap(change))]
+    assert train(build, [cut], hook=hook) == train(build, hook=hook)
+
+
+def test_a_wrapper_with_a_state_that_skips_samples_which_draw_loses_none_and_says_so():
+    def build():
+        return pipelines.SkipsWhatItGave(loader(Plain(SIZE)))
+
+    with pytest.warns(fh.InexactResume, match="state_dict"):
+        resumed = train(build, [2], steps=4)
+    assert [batch for batch, _ in resumed] == [batch for batch, _ in by_hand(build, 4)]

@@ -20,14 +20,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from toolz import groupby, unique, valmap
+from toolz import groupby, unique, valfilter, valmap
 from torch.optim.lr_scheduler import LambdaLR
 
 from fnhooks.checkpoints.resume.history import History
 from fnhooks.checkpoints.storage import optimizers
 from fnhooks.checkpoints.storage.folders import RunFolders
 from fnhooks.data.resume_status import ResumeStatus
-from fnhooks.engine.kinds import are_equal, by_name
+from fnhooks.engine.kinds import are_equal, by_name, has_state_dict
 from fnhooks.engine.messages import describe
 from fnhooks.engine.scope import Scope
 from fnhooks.training import optimizer_settings, rates, scheduler_replay
@@ -79,7 +79,9 @@ class Edits:
         self.cuts = notes.get(rates.CUTS_NOTE, {})
         self.starts = {name: _Start(*at) for name, at in notes.get(rates.STARTS_NOTE, {}).items()}
         self.counts = valmap(optim.times_stepped, saved["extras"])
-        self.added = {name for name in self.schedulers if self._is_added(name, saved)}
+        on_their_own = self.schedulers.keys() & valfilter(has_state_dict, scope.state.extras).keys()
+        self.in_namespaces = self.schedulers.keys() - on_their_own
+        self.added = {name for name in on_their_own if self._is_added(name, saved)}
         for name in self.added:
             saved["extras"].pop(name, None)
 
@@ -99,6 +101,9 @@ class Edits:
         state = self.scope.state
         if not self.old:  # The first release noted no settings, so only `retune` says to compare.
             self.old = optimizer_settings.settings_of(state) if self.retune else self.new
+        for name in self.in_namespaces:  # They are loaded with their namespace, and never added.
+            self.old.setdefault(name, self.new[name])
+            self.counts[name] = optim.times_stepped(self.schedulers[name].state_dict())
         changes = optimizer_settings.changes(self.old, self.new, state)
         for name, optimizer in by_name(state.optimizer).items():
             merge = _Merge(self, name, optim.bare_optimizer(optimizer))
@@ -147,6 +152,8 @@ class _Merge:
                 self.edits.lines.append(f"{name} is new")
             else:
                 self._check_function(name, has_other_limit)
+        if not self.added:
+            self._add_new_keys()
         if not self.has_function:
             self._drop_factors()
         if self.has_new_rate or self.has_new_schedule or self.added or self.dropped:
@@ -186,6 +193,7 @@ class _Merge:
                 self.has_new_schedule = True
             elif key in script_state:  # What a plateau scheduler has done so far stands.
                 scheduler.load_state_dict(scheduler.state_dict() | {key: script_state[key]})
+                self.has_new_rate |= key == "min_lrs"
 
     def _check_function(self, name: str, has_other_limit: bool) -> None:
         """A function is asked again only for a reason, since it may read what a hook has set."""
@@ -220,6 +228,15 @@ class _Merge:
             if not is_handed_over:
                 optim.set_lr_factor(group, 1.0)
             optim.drop_factors(group)
+
+    def _add_new_keys(self) -> None:
+        """Loading has removed a key that the script has added to a group, such as `lr_scale`."""
+        edits = self.edits
+        for name, group in self.groups.items():
+            added_keys = edits.new[name].keys() - edits.old.get(name, edits.new[name]).keys()
+            for key in sorted(added_keys & edits.script_groups[name].keys() - group.keys()):
+                group[key] = edits.script_groups[name][key]
+                edits.lines.append(f"{name} {key} is new, and is {describe(group[key])}")
 
     def _take_scripts_keys(self) -> None:
         """Loading has removed what a new scheduler had put in the groups, such as `swa_lr`."""

@@ -5,6 +5,7 @@ Of the state's models, a checkpoint holds these:
     "modules"          each module's changed attributes, such as a counter or `training`
     "requires_grad"    of each parameter that has been frozen or unfrozen
     "gradients"        those that are waiting for an update
+    "accumulated"      the batches that each `Accelerator` has counted towards an update
 
 Only changes since the run began are saved, so an edit of the script applies to all the rest.
 """
@@ -43,11 +44,13 @@ class ModelState:
         self._attributes = Attributes({}, of_data=False)
         self._first_requires_grad: dict[str, bool] = {}
         self.may_have_waiting_gradients = True
+        self._accelerators: list[Any] = []
 
     def start(self, scope: Scope) -> None:
         """Call it before anything is loaded."""
         holders = _holders(scope.state)
         self._watch(holders)
+        self._accelerators = optim.accumulating_accelerators(holders.values())
         for optimizer in _torch_optimizers(holders):
             scope.close_last(optimizer.register_step_post_hook(_mark_gradients_as_used))
 
@@ -78,6 +81,7 @@ class ModelState:
                 if parameter.requires_grad != self._first_requires_grad[path]
             },
             "gradients": {path: one.grad.detach() for path, one in self._waiting(holders).items()},
+            "accumulated": [accelerator.step for accelerator in self._accelerators],
         }
 
     def restore_attributes(self, state: State, saved: dict[str, Any]) -> None:
@@ -87,6 +91,8 @@ class ModelState:
 
     def restore_gradients(self, state: State, saved: dict[str, Any]) -> None:
         """Call it after the weights are loaded, which gives a lazy parameter its shape."""
+        for accelerator, count in zip(self._accelerators, saved["accumulated"], strict=False):
+            accelerator.step = count
         parameters = _parameters(_holders(state))
         gradients = shards.read_and_place(saved["gradients"], like=parameters)
         for path, parameter in parameters.items():
@@ -328,7 +334,10 @@ def _fingerprint(value: Any, saved_ids: set[int]) -> Any:
         # A frozen teacher in training mode updates its statistics, but does not use them.
         parts = [one for one in value.modules() if not hasattr(one, "track_running_stats")]
         buffers = [buffer for part in parts for buffer in _persistent_buffers(part)]
-        leaves = [one for one in (*value.parameters(), *buffers) if not nn.parameter.is_lazy(one)]
+        leaves: list[Any] = [
+            one for one in (*value.parameters(), *buffers) if not nn.parameter.is_lazy(one)
+        ]
+        leaves += [one for one in vars(value).values() if type(one) in (int, float)]
     else:
         try:
             leaves = list(kinds.leaves(value.state_dict(), width=256))

@@ -1,6 +1,7 @@
 """After an edit, the rate is the one that the new script would have had at that step."""
 
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +106,39 @@ def test_a_plateaus_past_cuts_are_kept_when_its_patience_changes():
     rates("a", 0.1, both(2), pause_at(11))
     assert rates("a", 0.1, both(50), steps=13) == pytest.approx([1e-4] * 2)
     assert rates("a", 0.2, both(50), steps=14) == pytest.approx([2e-4])
+
+
+def test_a_higher_floor_lifts_a_plateaus_rate():
+    def plateau(floor):
+        return lambda o: hooks_of(lr.ReduceLROnPlateau(o, patience=2, min_lr=floor))
+
+    rates("a", 0.1, plateau(0), pause_at(11))
+    assert rates("a", 0.1, plateau(0.01)) == pytest.approx([0.01])
+
+
+@pytest.mark.parametrize(("rate", "gamma"), [(0.1, 0.5), (0.2, 0.5), (0.1, 0.9)])
+@pytest.mark.parametrize("name", ["scheduler", "decay"])
+def test_a_scheduler_in_a_namespace_follows_the_script(name, rate, gamma):
+    def attempt(rate, gamma, *hooks):
+        optimizer = torch.optim.SGD([torch.zeros(1)], rate)
+        scheduler = lr.ExponentialLR(optimizer, gamma)
+        state = fh.State(None, optimizer, extras={"own": SimpleNamespace(**{name: scheduler})})
+        hook = fh.chain(fh.checkpoint("a"), *hooks)
+        run(hook, 5, step=lambda state, batch: scheduler.step(), state=state, resume="a")
+        return optimizer.param_groups[0]["lr"]
+
+    attempt(0.1, 0.5, pause_at(3))
+    assert attempt(rate, gamma) == pytest.approx(rate * gamma**5)
+
+
+def test_a_key_that_the_script_has_added_to_a_group_is_there(caplog):
+    def attempt(steps, **keys):
+        state = fh.State(None, torch.optim.SGD([{"params": [torch.zeros(1)], **keys}]))
+        return run(fh.checkpoint("a"), steps, state=state, resume="a").optimizer.param_groups[0]
+
+    attempt(1)
+    assert attempt(2, lr_scale=0.5)["lr_scale"] == 0.5
+    assert "lr_scale" in caplog.text
 
 
 def test_a_rate_that_cannot_be_worked_out_is_refused_and_nothing_is_lost():

@@ -110,3 +110,54 @@ def test_a_scheduler_is_refused_once_it_steps_in_ones_own_loop():
     with pytest.raises(ValueError, match="scheduler"):
         loop()
     assert torch.load("a/checkpoint-000000005.pt")["step"] == 5
+
+
+def test_a_flag_comes_back_beside_an_attribute_that_cannot_be_saved():
+    def step(state, batch):
+        state.model.latest = [object()]
+        state.model.is_warm = state.step > 0
+
+    train(new_state(), step, fh.checkpoint("a"), steps=2)
+    assert train(new_state(), step, resume="a", steps=2).model.is_warm is True
+
+
+def test_a_flag_does_not_come_back_without_the_object_that_was_made_with_it():
+    def step(state, batch):
+        if not getattr(state.model, "is_open", False):
+            state.model.handle, state.model.is_open = object(), True
+
+    train(new_state(), step, fh.checkpoint("a"), steps=2)
+    assert train(new_state(), step, resume="a", steps=3).model.handle
+
+
+def test_a_loss_module_that_counts_its_calls_is_refused():
+    annealed = Counting()
+    annealed.length, annealed.table, annealed.noise = 2, torch.ones(2), None
+    step = fh.backprop(lambda model, batch: loss(model, annealed(batch)))
+    with pytest.raises(ValueError, match="changes annealed, which"):
+        train(new_state(), step, fh.checkpoint("a"))
+
+
+def test_accelerates_accumulation_goes_on_where_it_was():
+    from accelerate import Accelerator
+
+    def attempt(*hooks, **options):
+        state = new_state()
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+        model, optimizer = accelerator.prepare(state.model, state.optimizer)
+
+        def step(state, batch):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return train(fh.State(model, optimizer), step, *hooks, **options)
+
+    try:
+        whole = attempt()
+        attempt(fh.checkpoint("a"), steps=4)
+        resumed = attempt(resume="a")
+    finally:
+        Accelerator(cpu=True, gradient_accumulation_steps=1)  # It is a setting of the process.
+    assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
