@@ -273,7 +273,8 @@ def _load_loader_state(cursor: Cursor, holder: Any, target: Position, status: Re
         cursor.iterator = iter(())
     elif target.batches_taken:
         cursor.begin_pass(fetch=False)
-        if inspect.isgenerator(cursor.iterator) and cursor.data_parts.loaders:
+        begins_late = inspect.isgenerator(cursor.iterator) and cursor.data_parts.loaders
+        if begins_late and not isinstance(holder, loaders.Stream):  # That seeks for itself.
             _fetch_as_the_epoch_began(cursor, target, status)
     elif workers.is_of_torchdata(workers.bare_loader(holder)):
         cursor.start_workers(holder)  # torchdata applies its state here, and draws more than later.

@@ -439,11 +439,13 @@ def _form(output: Any) -> str:
 
 def _common_length(batch: Any) -> int:
     lengths = lengths_in(batch)
-    if len(lengths) != 1:
-        problem = (
-            f"whose tensors have the lengths {sorted(lengths)}" if lengths else describe(batch)
+    if not lengths:
+        raise TypeError(f"cannot tell the size of the batch {describe(batch)}; pass batch_size=fn")
+    if len(lengths) > 1:
+        raise ValueError(
+            f"cannot tell the size of a batch whose tensors have the lengths {sorted(lengths)}; "
+            "pass batch_size=fn"
         )
-        raise ValueError(f"cannot tell the size of a batch {problem}; pass batch_size=fn")
     return lengths.pop()
 
 

@@ -53,6 +53,7 @@ USED = {
     "_tasks_outstanding": lambda: iter(DataLoader([0], num_workers=1)),
     "_last_yielded_worker_id": lambda: iter(StatefulDataLoader([0], num_workers=1)),
     "_initial_iter_for_state_dict": lambda: StatefulDataLoader([0]),
+    "_optimizers": lambda: pytest.importorskip("accelerate").Accelerator,
     "next_iter_state": lambda: StatefulDataLoader([0]),
     "DisableTorchFunctionSubclass": lambda: torch._C,
     "_has_rebuilt_buckets": lambda: DistributedDataParallel,
