@@ -212,7 +212,8 @@ class _Log:
 
     def _forget_orphans(self, state: State) -> State:
         """If they stayed, a log that later gets its old sinks back would find a stale window."""
-        return state.evolve(memory=dissoc(dict(state.memory), *self._orphan_keys(state)))
+        orphans = self._orphan_keys(state)
+        return state.evolve(memory=dissoc(dict(state.memory), *orphans)) if orphans else state
 
     def _first_window(self, state: State, stored_key: str | None) -> Window:
         if stored_key is not None:
