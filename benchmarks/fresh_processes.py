@@ -12,7 +12,7 @@ IMPORT = """
 import gc, time, torch
 gc.collect()  # Or a full collection of torch's objects may fall into either import.
 began = time.perf_counter()
-import {}
+{}
 print(time.perf_counter() - began)
 """
 
@@ -47,8 +47,11 @@ def compare(template, ours, theirs, rounds):
 
 def main():
     compileall.compile_dir(Path(__file__).parent.parent / "fnhooks", quiet=1)  # As pip does.
-    ours, theirs = compare(IMPORT, "fnhooks", "ignite.engine, ignite.handlers", rounds=7)
-    report("`import fnhooks` / Ignite's engine and handlers", ours[0], theirs[0])
+    usual = (
+        "from fnhooks import State, average, backprop, fit, standard"  # A name loads its module.
+    )
+    ours, theirs = compare(IMPORT, usual, "import ignite.engine, ignite.handlers", rounds=7)
+    report("importing the quick start's names / Ignite's engine and handlers", ours[0], theirs[0])
     long, short = compare(LONG_RUN, 1_000_000, 100_000, rounds=3)
     report("time a step, 1,000,000 steps / 100,000", long[0], short[0])
     grown = [a - b for a, b in zip(long[1], short[1], strict=True)]
