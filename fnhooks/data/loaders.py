@@ -258,7 +258,10 @@ def live(stream: Iterable[Any] | queue.Queue[Any]) -> Iterator[Any]:
         raise TypeError(f"stream must be an iterable or a queue, got {describe(stream)}")
 
     def until_none() -> Iterator[Any]:
-        while (frame := stream.get()) is not None:
+        while True:
+            frame = stream.get()
+            if frame is None:
+                return
             yield frame
 
     return _Live(until_none())

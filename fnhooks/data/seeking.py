@@ -286,9 +286,8 @@ def _fetch_as_the_epoch_began(cursor: Cursor, target: Position, status: ResumeSt
     """A generator begins its loader's pass at its first fetch, and the loader shuffles then."""
     cursor.prefetch = Prefetch(loader_state=target.loader_state)
     cursor.prefetched.append(cursor.fetch())
-    if not all(
-        one.num_workers or loaders.loads_without_rng(one) for one in cursor.data_parts.loaders
-    ):
+    in_this_process = [one for one in cursor.data_parts.loaders if not one.num_workers]
+    if not all(map(loaders.loads_without_rng, in_this_process)):
         status.suspect(
             "the data's load_state_dict goes on in a new pass of its loader, so samples that draw "
             "random numbers get other ones. Without a state_dict, the data is resumed exactly"

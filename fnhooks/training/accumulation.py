@@ -49,7 +49,7 @@ def accumulate_gradients(
     `weight` is the step's in a row, unless there is a `batch_size`. `rank_sizes` are the ranks'
     sums of that, if they have exchanged those already.
     """
-    is_short = weight < 1
+    is_last_sample = sample_counts == [1] and weight < 1  # A loader's short batch of one.
     sizes: list[Any] = [None] * len(batches)  # None if the batches weigh alike.
     loss_factors = sizes
     rank_count = 1  # How many ranks have exchanged their sizes.
@@ -87,7 +87,6 @@ def accumulate_gradients(
                 emitted.add(valmap(metrics.mean_or_last, emitted_by_batch), sizes[index])
 
     totals: BatchTotals = {}
-    is_last_sample = sample_counts == [1] and is_short
     for name, mean in emitted.means(totals, weight, is_last_sample).items():
         emit(name, mean)
     means = _nested_like(latest_values, returned.means(totals, weight, is_last_sample))
@@ -137,7 +136,7 @@ class _BatchValues:
         means = {}
         for name, values in self._values.items():
             means[name] = values[-1]
-            is_output = is_last_sample and name != "loss" and _is_array(values[-1])
+            is_output = is_last_sample and name != "loss" and _has_rows(values[-1])
             if is_output or not all(map(is_scalar, values)):
                 totals[name] = metrics.BatchTotal(means[name], total=0, weight=0)
             else:
@@ -170,10 +169,22 @@ def _loss_over_ranks(local_loss: Any, fraction_of_samples: float) -> Any:
 # The size of a batch that comes from no loader.
 
 
+def counts_by_length(batches: Sequence[Any]) -> list[int]:
+    """Each batch's length. If one is empty or has no clear length, they all count as 1."""
+    counts = []
+    for batch in batches:
+        lengths = lengths_in(batch)
+        if len(lengths) != 1 or 0 in lengths:
+            return [1] * len(batches)
+        counts.append(lengths.pop())
+    return counts
+
+
 def lengths_in(batch: Any) -> set[int]:
     """The lengths of the tensors and arrays in the batch, or else of its list of samples."""
     leaves = list(_leaves(batch))
-    if lengths := {int(leaf.shape[0]) for leaf in leaves if _is_array(leaf)}:
+    lengths = {int(leaf.shape[0]) for leaf in leaves if _has_rows(leaf)}
+    if lengths:
         return lengths
     if leaves and isinstance(leaves[0], list | tuple):
         return {len(leaves[0])}
@@ -193,9 +204,9 @@ def _leaves(batch: Any) -> Iterator[Any]:
 
 
 def _is_plain_sample(value: Any) -> bool:
-    return not isinstance(value, list | tuple | Mapping) and not _is_array(value)
+    return not isinstance(value, list | tuple | Mapping) and not _has_rows(value)
 
 
-def _is_array(value: Any) -> bool:
+def _has_rows(value: Any) -> bool:
     """Whether the value is a tensor or an array with at least one dimension."""
     return bool(getattr(value, "shape", None))

@@ -295,12 +295,9 @@ def _distributed_sampler(loader: Any) -> Any:
 def _in_place_of_accelerate(shard: Any, dataset: Any) -> Any:
     """A sampler that shares out the same samples, if Accelerate's takes each of the set once."""
     order = getattr(shard.batch_sampler, "sampler", None)
-    is_stock = isinstance(order, SequentialSampler | RandomSampler)
-    if (
-        not is_stock
-        or getattr(order, "replacement", False)
-        or loaders.length(order) != len(dataset)
-    ):
+    if not isinstance(order, SequentialSampler | RandomSampler):
+        return None
+    if getattr(order, "replacement", False) or loaders.length(order) != len(dataset):
         return None
     return DistributedSampler(dataset, shard.num_processes, shard.process_index, shuffle=False)
 

@@ -36,7 +36,7 @@ from fnhooks.state import State
 from fnhooks.training import metrics
 from fnhooks.training.accumulation import (
     accumulate_gradients,
-    lengths_in,
+    counts_by_length,
     refuse_token_labels,
     size_of,
 )
@@ -448,9 +448,9 @@ def _sample_counts(batches: list[Any]) -> tuple[list[int], int]:
     feed = feed_of(Scope.current())
     if feed is not None and len(feed.sizes) == len(batches) and all(feed.sizes):
         return feed.sizes, feed.cursor.full_size * feed.accumulate
-    lengths = list(map(lengths_in, batches)) if len(batches) > 1 else [{1}]
-    is_clear = all(len(of_batch) == 1 and 0 not in of_batch for of_batch in lengths)
-    counts = list(map(min, lengths)) if is_clear else [1] * len(batches)
+    if len(batches) == 1:
+        return [1], 1
+    counts = counts_by_length(batches)
     return counts, sum(counts)
 
 

@@ -334,10 +334,9 @@ def _fingerprint(value: Any, saved_ids: set[int]) -> Any:
         # A frozen teacher in training mode updates its statistics, but does not use them.
         parts = [one for one in value.modules() if not hasattr(one, "track_running_stats")]
         buffers = [buffer for part in parts for buffer in _persistent_buffers(part)]
-        leaves: list[Any] = [
-            one for one in (*value.parameters(), *buffers) if not nn.parameter.is_lazy(one)
-        ]
-        leaves += [one for one in vars(value).values() if type(one) in (int, float)]
+        weights = [one for one in (*value.parameters(), *buffers) if not nn.parameter.is_lazy(one)]
+        counters = [one for one in vars(value).values() if type(one) in (int, float)]
+        leaves = [*weights, *counters]
     else:
         try:
             leaves = list(kinds.leaves(value.state_dict(), width=256))
